@@ -1,0 +1,84 @@
+# make            builds target/dist/lib/libdat2.so.2
+# make test       runs every test
+# make demo       connects two programs and moves data
+# make install    honours PREFIX, LIBDIR and DESTDIR
+# make headers    regenerates include/dat2 from the Rust types
+
+PREFIX ?= /usr/local
+LIBDIR ?= $(PREFIX)/lib
+CARGO ?= cargo
+CARGO_TARGET_DIR ?= target
+export CARGO_TARGET_DIR
+
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+DIST := $(abspath $(CARGO_TARGET_DIR))/dist
+LIBRARY := $(DIST)/lib/libdat2.so.2
+ARCHIVE := $(CARGO_TARGET_DIR)/release/libdatrail.a
+SOURCES := Cargo.toml Cargo.lock build.rs $(shell find src build -type f)
+HEADERS := $(wildcard include/dat2/*.h)
+
+BUILD_PACKAGES := gcc libc6-dev pkg-config libclang-dev libibverbs-dev librdmacm-dev
+TEST_PACKAGES := g++ python3 dapl2-utils libdapl-dev
+
+.PHONY: all install headers test test-native test-lab test-programs demo clean
+.DELETE_ON_ERROR:
+# Two runs of apt, or of the lab, would get in each other's way.
+.NOTPARALLEL:
+
+all: $(LIBRARY)
+
+$(ARCHIVE): $(SOURCES)
+	@build/need-packages $(BUILD_PACKAGES)
+	$(CARGO) rustc --locked --release --lib --crate-type staticlib
+	@touch $@
+
+# rustc cannot give its exports a symbol version, so the C compiler does the last link.
+# The library's thread may outlive a dlclose, hence nodelete.
+$(LIBRARY): $(ARCHIVE)
+	@mkdir -p $(@D)
+	@$(CC) -shared -o $@ $(LDFLAGS) \
+	    $$(sed -n 's/^ *\(dat[a-z_]*\);$$/-Wl,-u,\1/p' build/libdat2.map) $< \
+	    -Wl,-soname,libdat2.so.2,--version-script=build/libdat2.map,--no-undefined-version \
+	    -Wl,--gc-sections,-z,nodelete,-z,defs,-z,relro,-z,now,-Bsymbolic \
+	    $$(pkg-config --libs libibverbs librdmacm) -pthread -ldl -lm
+	@ln -sf libdat2.so.2 $(@D)/libdat2.so
+
+install: $(LIBRARY)
+	install -d "$(DESTDIR)$(LIBDIR)/pkgconfig" "$(DESTDIR)$(PREFIX)/include/dat2"
+	install -m 755 $(LIBRARY) "$(DESTDIR)$(LIBDIR)"
+	ln -sf libdat2.so.2 "$(DESTDIR)$(LIBDIR)/libdat2.so"
+	install -m 644 $(HEADERS) "$(DESTDIR)$(PREFIX)/include/dat2"
+	sed -e "s|@PREFIX@|$$(realpath -ms "$(PREFIX)")|" -e "s|@LIBDIR@|$$(realpath -ms "$(LIBDIR)")|" \
+	    -e 's|@VERSION@|$(VERSION)|' pkgconfig/dat2.pc.in >"$(DESTDIR)$(LIBDIR)/pkgconfig/dat2.pc"
+	chmod 644 "$(DESTDIR)$(LIBDIR)/pkgconfig/dat2.pc"
+
+headers:
+	UPDATE_HEADERS=1 $(CARGO) test --locked --test headers
+
+TEST_CFLAGS := -std=gnu11 -D_GNU_SOURCE -O1 -g -Wall -Wextra -Werror -pthread -Iinclude
+HARNESS := $(wildcard c-tests/harness/*)
+
+$(DIST)/bin/api-tests: $(wildcard c-tests/api/*.c) $(HARNESS)
+$(DIST)/bin/pair-tests: $(wildcard c-tests/pair/*) $(HARNESS)
+$(DIST)/bin/%: $(HEADERS) | $(LIBRARY)
+	@mkdir -p $(@D)
+	$(CC) $(TEST_CFLAGS) -Ic-tests/harness -o $@ $(filter %.c,$^) -L$(DIST)/lib -ldat2
+
+test-programs: $(LIBRARY) $(DIST)/bin/api-tests $(DIST)/bin/pair-tests
+	@build/need-packages $(TEST_PACKAGES)
+
+test: test-native test-lab
+
+test-native: test-programs
+	$(CARGO) test --locked
+	c-tests/abi-test $(DIST)
+	c-tests/install-test
+
+test-lab: test-programs
+	c-tests/lab/run c-tests/verbs-suite $(DIST)
+
+demo: test-programs
+	c-tests/lab/run c-tests/demo $(DIST)
+
+clean:
+	$(CARGO) clean

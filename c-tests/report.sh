@@ -1,0 +1,49 @@
+# shellcheck shell=bash
+# Counts results, for the test scripts to source.
+
+passed=0 failed=0 skipped=0
+
+pass() {
+    passed=$((passed + 1))
+    echo "ok   $1"
+}
+
+fail() {
+    failed=$((failed + 1))
+    echo "FAIL $1"
+}
+
+skip() { # name, reason
+    skipped=$((skipped + 1))
+    echo "skip $1: $2"
+}
+
+check() { # name, command
+    local output
+    if output=$("${@:2}" 2>&1); then
+        pass "$1"
+    else
+        fail "$1"
+        tail -n 30 <<<"$output" | sed 's/^/       /'
+    fi
+}
+
+# Runs a C test program, and adds its counts to ours.
+tally() { # title, command
+    local output status counts='^([0-9]+) passed, ([0-9]+) failed, ([0-9]+) skipped$'
+    output=$("${@:2}" 2>&1)
+    status=$?
+    if [[ ${output##*$'\n'} =~ $counts ]] && [ $((status == 0)) = $((BASH_REMATCH[2] == 0)) ]; then
+        passed=$((passed + BASH_REMATCH[1]))
+        failed=$((failed + BASH_REMATCH[2]))
+        skipped=$((skipped + BASH_REMATCH[3]))
+    else
+        fail "$1 (exit status $status)"
+    fi
+    grep -v '^ok ' <<<"$output" | sed "\$s|^|$1: |"
+}
+
+summary() {
+    echo "$passed passed, $failed failed, $skipped skipped"
+    [ "$failed" = 0 ] && [ "$passed" -gt 0 ]
+}

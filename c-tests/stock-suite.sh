@@ -1,0 +1,97 @@
+# shellcheck shell=bash
+# 23 runs of Debian's unmodified uDAPL programs between two nodes. Source node.sh first.
+#
+#   stock_suite IA SERVER_ADDRESS SERVER_LIBRARY CLIENT_LIBRARY [CASE...]
+#
+# These programs often exit with 0 when they fail, so a case also needs its closing line.
+
+# shellcheck disable=SC2034 # for the caller
+transactions=(send mixed threads polled reserved-sp)
+
+stock_suite() {
+    local ia=$1 server=$2 library=$3 wanted=" ${*:5} " title object
+    title="${3/\/*/ours} to ${4/\/*/ours} on $ia"
+    [ "$NODE" = 0 ] || library=$4
+    if [ "$library" != stock ] && ! on "$library" ldd "$(command -v dtest)" | grep -qF "$library"; then
+        fail "$title: no libdat2.so.2 is loaded from $library"
+    fi
+
+    local side='listens_on_tcp 15828' small=(-b 4096 -B 10)
+    pair dtest "$side" PASSED dtest "${small[@]}"
+    pair dtest-poll "$side" PASSED dtest "${small[@]}" -p
+    pair dtest-cno "$side" PASSED dtest "${small[@]}" -c
+    pair dtest-large "$side" PASSED dtest -b 1048576 -B 2 -w
+    pair dtest-suppress "$side" PASSED dtest -b 64 -B 100 -S 25 -w -u
+    pair dtest-pingpong "$side" PASSED dtest -b 4096 -B 20 -W -D
+    pair dtestcm "$side" 'Test Complete' dtestcm -c 50 -w
+    pair dtestx "$side" PASSED dtestx
+    pair dtestsrq 'listens_on_rdma 45248' 'Test Complete' dtestsrq -c 1 -B 8
+    dapl send Stats -T T -i 50 -V client SR 4096 3 server SR 4096 3
+    dapl mixed Stats -T T -i 20 -V client SR 256 server RW 4096 2 server SR 256 client SR 256 \
+        server RR 4096 server SR 256
+    dapl threads Stats -T T -i 10 -t 3 -w 3 -V client SR 8192 3 server SR 8192 3
+    dapl polled Stats -T T -i 20 -P client RW 4096 1 server RW 2048 4 server RR 1024 1 \
+        client RR 2048 1 client SR 1024 3 -f server SR 256 3 -f
+    dapl reserved-sp Stats -T T -i 10 -r client SR 256 server SR 256
+    dapl write-bw Statistics -T P -i 50 -p 16 -m b RW 65536 2
+    dapl read-bw Statistics -T P -i 50 -p 4 -m b RR 32768 1
+    for object in ia pz evd ep psp lmr rpost; do limit "limit_$object" 8; done
+}
+
+begin_case() {
+    [ "$wanted" = "  " ] || [[ $wanted == *" $1 "* ]] || return 1
+    log=${scratch:?}/case.log
+    : >"$log"
+}
+
+logged() { on "$library" timeout -k 2 "${CASE_TIMEOUT:-60}" "$@" >>"$log" 2>&1; }
+
+judge() { # case, exit status, closing line
+    if [ "$2" = 0 ] && grep -qE "$3" "$log" && ! grep -qE 'FAILED|Error|no version information' "$log"; then
+        pass "$title: $1"
+    else
+        fail "$title: $1 (exit status $2)"
+        tail -n 8 "$log" | sed 's/^/       /'
+        cp "$log" "$OUT/${title// /-}.$1.$NODE.log"
+    fi
+    barrier
+}
+
+pair() { # case, test that the server is ready, closing line, program and its options
+    begin_case "$1" || return 0
+    if [ "$NODE" = 0 ]; then
+        logged "${@:4}" -P "$ia" -s &
+        # shellcheck disable=SC2086 # a command and its argument
+        await $2
+        barrier
+        wait $!
+    else
+        barrier
+        logged "${@:4}" -P "$ia" -h "$server"
+    fi
+    judge "$1" $? "$3"
+}
+
+dapl() { # case, the client's closing line, the client's options
+    begin_case "$1" || return 0
+    local status
+    if [ "$NODE" = 0 ]; then
+        logged dapltest -T S -D "$ia" &
+        await listens_on_rdma 62000
+        barrier
+        wait $!
+        judge "$1" $? Exiting
+    else
+        barrier
+        logged dapltest "${@:3:2}" -s "$server" -D "$ia" "${@:5}"
+        status=$?
+        logged dapltest -T Q -s "$server" -D "$ia"
+        judge "$1" $status "$2"
+    fi
+}
+
+limit() { # case, count
+    begin_case "$1" || return 0
+    logged dapltest -T L -D "$ia" -w 2 -m "$2" "$1"
+    judge "$1" $? "LimitTest: .*: $2\$"
+}

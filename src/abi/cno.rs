@@ -1,0 +1,87 @@
+//! Consumer notification objects.
+
+use super::{
+    arguments::{create, output, query},
+    call, call_for_code,
+};
+use crate::{
+    dat::{
+        cno::{Agent, Cno, Notification},
+        duration,
+        handle::Handle,
+    },
+    spec::*,
+};
+
+/// # Safety
+/// The function, if there is one, can be called with that data from any thread.
+unsafe fn wrap(agent: DAT_OS_WAIT_PROXY_AGENT) -> Option<Agent> {
+    let (function, instance_data) = (agent.proxy_agent_func?, agent.instance_data as usize);
+    // SAFETY: the caller's promise.
+    let call = move |evd: Handle<_>| unsafe { function(instance_data as DAT_PVOID, evd.raw()) };
+    Some(Agent { call: Box::new(call), function: Some(function), instance_data })
+}
+
+/// Makes a notification object, on which one thread can wait for several dispatchers.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_cno_create(
+    ia: DAT_IA_HANDLE,
+    agent: DAT_OS_WAIT_PROXY_AGENT,
+    cno: *mut DAT_CNO_HANDLE,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_cno_create", || unsafe {
+        create(cno, DAT_INVALID_ARG3, || Cno::create(Handle::from_raw(ia), wrap(agent)))
+    })
+}
+
+/// Sets the agent that the next event calls. An agent must not block.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_cno_modify_agent(
+    cno: DAT_CNO_HANDLE,
+    agent: DAT_OS_WAIT_PROXY_AGENT,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_cno_modify_agent", || unsafe {
+        Handle::<Cno>::from_raw(cno).lock()?.set_agent(wrap(agent));
+        Ok(())
+    })
+}
+
+/// Waits for a dispatcher that has an event. `*evd` is null after a timeout, which returns
+/// DAT_QUEUE_EMPTY, and when the last dispatcher or the adapter goes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_cno_wait(
+    cno: DAT_CNO_HANDLE,
+    timeout: DAT_TIMEOUT,
+    evd: *mut DAT_EVD_HANDLE,
+) -> DAT_RETURN {
+    call_for_code("dat_cno_wait", || {
+        // SAFETY: the contract of every export.
+        let evd = unsafe { output(evd, DAT_INVALID_ARG3) }?;
+        let (found, code) = match Cno::wait(Handle::from_raw(cno), duration(timeout))? {
+            Notification::From(found) => (found, DAT_SUCCESS),
+            Notification::Released => (Handle::NULL, DAT_SUCCESS),
+            Notification::TimedOut => (Handle::NULL, DAT_QUEUE_EMPTY),
+        };
+        evd.write(found.raw());
+        Ok(code)
+    })
+}
+
+/// Describes a notification object. Every field is filled, whatever the mask.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_cno_query(
+    cno: DAT_CNO_HANDLE,
+    _mask: DAT_CNO_PARAM_MASK,
+    param: *mut DAT_CNO_PARAM,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_cno_query", || unsafe { query(cno, param, |cno: &mut Cno| cno.parameters()) })
+}
+
+/// Frees a notification object that has no dispatcher and no waiter.
+#[unsafe(no_mangle)]
+pub extern "C" fn dat_cno_free(cno: DAT_CNO_HANDLE) -> DAT_RETURN {
+    call("dat_cno_free", || Cno::free(Handle::from_raw(cno)))
+}

@@ -1,0 +1,60 @@
+//! Connection requests.
+
+use super::{
+    arguments::{self, query},
+    call, not_implemented,
+};
+use crate::{
+    dat::{cr::Cr, handle::Handle},
+    spec::*,
+};
+
+/// Describes a request. Every field is filled, whatever the mask.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_cr_query(
+    cr: DAT_CR_HANDLE,
+    _mask: DAT_CR_PARAM_MASK,
+    param: *mut DAT_CR_PARAM,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_cr_query", || unsafe { query(cr, param, |cr: &mut Cr| cr.parameters()) })
+}
+
+/// Accepts on an unconnected endpoint, or with a null one on that of the RSP, and ends the
+/// handle. One event on the endpoint's connect dispatcher tells the outcome.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_cr_accept(
+    cr: DAT_CR_HANDLE,
+    ep: DAT_EP_HANDLE,
+    private_data_size: DAT_COUNT,
+    private_data: DAT_PVOID,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_cr_accept", || unsafe {
+        let data = arguments::private_data(private_data_size, private_data, DAT_INVALID_ARG3)?;
+        Cr::accept(Handle::from_raw(cr), Handle::optional(ep), &data)
+    })
+}
+
+/// Rejects a request, and ends the handle.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_cr_reject(
+    cr: DAT_CR_HANDLE,
+    private_data_size: DAT_COUNT,
+    private_data: DAT_PVOID,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_cr_reject", || unsafe {
+        let data = arguments::private_data(private_data_size, private_data, DAT_INVALID_ARG2)?;
+        Cr::reject(Handle::from_raw(cr), &data)
+    })
+}
+
+/// Returns DAT_NOT_IMPLEMENTED.
+#[unsafe(no_mangle)]
+pub extern "C" fn dat_cr_handoff(cr: DAT_CR_HANDLE, _qualifier: DAT_CONN_QUAL) -> DAT_RETURN {
+    call("dat_cr_handoff", || {
+        drop(Handle::<Cr>::from_raw(cr).lock()?);
+        Err(not_implemented("hand-offs"))
+    })
+}

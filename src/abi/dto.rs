@@ -1,0 +1,101 @@
+//! Data transfer.
+
+use super::{
+    arguments::{self, context_bits},
+    call,
+};
+use crate::{
+    dat::{
+        Result,
+        ep::{Ep, Post},
+        handle::Handle,
+    },
+    spec::*,
+    transport::{Operation, Remote, Segment},
+};
+
+#[inline(always)]
+fn post(
+    ep: DAT_EP_HANDLE,
+    operation: Operation,
+    segments: &[Segment],
+    remote: Remote,
+    cookie: DAT_DTO_COOKIE,
+    flags: DAT_COMPLETION_FLAGS,
+) -> Result<()> {
+    let post = Post { operation, segments, remote, cookie: context_bits(cookie), flags };
+    Handle::<Ep>::from_raw(ep).lock()?.post_request(&post)
+}
+
+/// Posts a buffer for the peer's next send, in any state. The list of segments, here and in
+/// every post, can be reused on return.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_ep_post_recv(
+    ep: DAT_EP_HANDLE,
+    count: DAT_COUNT,
+    local: *mut DAT_LMR_TRIPLET,
+    cookie: DAT_DTO_COOKIE,
+    _flags: DAT_COMPLETION_FLAGS,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_ep_post_recv", || unsafe {
+        let segments = arguments::segments(count, local)?;
+        Handle::<Ep>::from_raw(ep).lock()?.post_receive(segments, context_bits(cookie))
+    })
+}
+
+/// Sends a message, which waits until the peer has a receive for it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_ep_post_send(
+    ep: DAT_EP_HANDLE,
+    count: DAT_COUNT,
+    local: *mut DAT_LMR_TRIPLET,
+    cookie: DAT_DTO_COOKIE,
+    flags: DAT_COMPLETION_FLAGS,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_ep_post_send", || unsafe {
+        post(
+            ep,
+            Operation::Send,
+            arguments::segments(count, local)?,
+            Remote::default(),
+            cookie,
+            flags,
+        )
+    })
+}
+
+/// Writes the local segments to the peer's memory. Their lengths count, not the remote one.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_ep_post_rdma_write(
+    ep: DAT_EP_HANDLE,
+    count: DAT_COUNT,
+    local: *mut DAT_LMR_TRIPLET,
+    cookie: DAT_DTO_COOKIE,
+    remote: *const DAT_RMR_TRIPLET,
+    flags: DAT_COMPLETION_FLAGS,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_ep_post_rdma_write", || unsafe {
+        let segments = arguments::segments(count, local)?;
+        post(ep, Operation::Write, segments, arguments::remote(segments, remote)?, cookie, flags)
+    })
+}
+
+/// Fills the local segments from the peer's memory. Their lengths count, not the remote one.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_ep_post_rdma_read(
+    ep: DAT_EP_HANDLE,
+    count: DAT_COUNT,
+    local: *mut DAT_LMR_TRIPLET,
+    cookie: DAT_DTO_COOKIE,
+    remote: *const DAT_RMR_TRIPLET,
+    flags: DAT_COMPLETION_FLAGS,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_ep_post_rdma_read", || unsafe {
+        let segments = arguments::segments(count, local)?;
+        post(ep, Operation::Read, segments, arguments::remote(segments, remote)?, cookie, flags)
+    })
+}

@@ -1,0 +1,213 @@
+//! Endpoints and their connections.
+
+use super::{
+    arguments::{self, create, input, is_graceful, query, store},
+    call, not_implemented,
+};
+use crate::{
+    dat::{
+        Result, duration,
+        ep::{Attributes, ConnectOptions, Ep, PartHandles},
+        handle::Handle,
+    },
+    spec::*,
+};
+
+fn parts(pz: DAT_PZ_HANDLE, [receive, request, connect]: [DAT_EVD_HANDLE; 3]) -> PartHandles {
+    PartHandles {
+        pz: Handle::optional(pz),
+        receive_evd: Handle::optional(receive),
+        request_evd: Handle::optional(request),
+        connect_evd: Handle::optional(connect),
+    }
+}
+
+/// The arguments that both kinds of connect have. The timeout comes just before the size.
+///
+/// # Safety
+/// `data` is null or readable for `size` bytes.
+unsafe fn options(
+    timeout: DAT_TIMEOUT,
+    (size, data): (DAT_COUNT, DAT_PVOID),
+    size_argument: DAT_RETURN_SUBTYPE,
+    qos: DAT_QOS,
+    flags: DAT_CONNECT_FLAGS,
+) -> Result<ConnectOptions> {
+    ensure!(timeout != 0, DAT_INVALID_PARAMETER, size_argument - 1, "the timeout is 0");
+    // SAFETY: the caller's promise.
+    let private_data = unsafe { arguments::private_data(size, data, size_argument) }?;
+    Ok(ConnectOptions { timeout: duration(timeout), private_data, qos, flags, size_argument })
+}
+
+/// Makes an endpoint. Null attributes give 16 slots and 4 segments each way. A direction
+/// without a dispatcher cannot be used.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_ep_create(
+    ia: DAT_IA_HANDLE,
+    pz: DAT_PZ_HANDLE,
+    recv_evd: DAT_EVD_HANDLE,
+    request_evd: DAT_EVD_HANDLE,
+    connect_evd: DAT_EVD_HANDLE,
+    attr: *const DAT_EP_ATTR,
+    ep: *mut DAT_EP_HANDLE,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_ep_create", || unsafe {
+        let (parts, wanted) = (
+            parts(pz, [recv_evd, request_evd, connect_evd]),
+            attr.as_ref().map(Attributes::from_c),
+        );
+        create(ep, DAT_INVALID_ARG7, || Ep::create(Handle::from_raw(ia), parts, None, wanted))
+    })
+}
+
+/// Makes an endpoint that takes its receives from a shared queue.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_ep_create_with_srq(
+    ia: DAT_IA_HANDLE,
+    pz: DAT_PZ_HANDLE,
+    recv_evd: DAT_EVD_HANDLE,
+    request_evd: DAT_EVD_HANDLE,
+    connect_evd: DAT_EVD_HANDLE,
+    srq: DAT_SRQ_HANDLE,
+    attr: *const DAT_EP_ATTR,
+    ep: *mut DAT_EP_HANDLE,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_ep_create_with_srq", || unsafe {
+        let (parts, wanted) = (
+            parts(pz, [recv_evd, request_evd, connect_evd]),
+            attr.as_ref().map(Attributes::from_c),
+        );
+        let srq = Some(Handle::from_raw(srq));
+        create(ep, DAT_INVALID_ARG8, || Ep::create(Handle::from_raw(ia), parts, srq, wanted))
+    })
+}
+
+/// Describes an endpoint. Every field is filled, whatever the mask.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_ep_query(
+    ep: DAT_EP_HANDLE,
+    _mask: DAT_EP_PARAM_MASK,
+    param: *mut DAT_EP_PARAM,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_ep_query", || unsafe { query(ep, param, Ep::parameters) })
+}
+
+/// Changes the zone, dispatchers or attributes of an endpoint that has not yet connected.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_ep_modify(
+    ep: DAT_EP_HANDLE,
+    mask: DAT_EP_PARAM_MASK,
+    param: *const DAT_EP_PARAM,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_ep_modify", || unsafe {
+        Handle::<Ep>::from_raw(ep).lock()?.modify(mask, input(param, DAT_INVALID_ARG3)?)
+    })
+}
+
+/// Tells an endpoint's state, and whether each direction has nothing outstanding. Any of the
+/// outputs may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_ep_get_status(
+    ep: DAT_EP_HANDLE,
+    state: *mut DAT_EP_STATE,
+    recv_idle: *mut DAT_BOOLEAN,
+    request_idle: *mut DAT_BOOLEAN,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_ep_get_status", || unsafe {
+        let (current, has_no_receives, has_no_requests) =
+            Handle::<Ep>::from_raw(ep).lock()?.status();
+        store(state, current);
+        store(recv_idle, has_no_receives.into());
+        store(request_idle, has_no_requests.into());
+        Ok(())
+    })
+}
+
+/// Starts to connect. One event on the connect dispatcher tells the outcome.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_ep_connect(
+    ep: DAT_EP_HANDLE,
+    address: DAT_IA_ADDRESS_PTR,
+    qualifier: DAT_CONN_QUAL,
+    timeout: DAT_TIMEOUT,
+    private_data_size: DAT_COUNT,
+    private_data: DAT_PVOID,
+    qos: DAT_QOS,
+    flags: DAT_CONNECT_FLAGS,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_ep_connect", || unsafe {
+        let mut ep = Handle::<Ep>::from_raw(ep).lock()?;
+        let (address, data) = (arguments::address(address)?, (private_data_size, private_data));
+        ep.connect(address, qualifier, options(timeout, data, DAT_INVALID_ARG5, qos, flags)?)
+    })
+}
+
+/// Connects to the address and qualifier that `connected` is connected to.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_ep_dup_connect(
+    ep: DAT_EP_HANDLE,
+    connected: DAT_EP_HANDLE,
+    timeout: DAT_TIMEOUT,
+    private_data_size: DAT_COUNT,
+    private_data: DAT_PVOID,
+    qos: DAT_QOS,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_ep_dup_connect", || unsafe {
+        let (address, qualifier) = Handle::<Ep>::from_raw(connected).lock()?.destination()?;
+        let data = (private_data_size, private_data);
+        let options = options(timeout, data, DAT_INVALID_ARG4, qos, DAT_CONNECT_DEFAULT_FLAG)?;
+        Handle::<Ep>::from_raw(ep).lock()?.connect(address, qualifier, options)
+    })
+}
+
+/// Ends a connection, or an attempt at one; gracefully, once the posted requests are done.
+/// What is left is flushed before the event. It succeeds on a disconnected endpoint.
+#[unsafe(no_mangle)]
+pub extern "C" fn dat_ep_disconnect(ep: DAT_EP_HANDLE, flags: DAT_CLOSE_FLAGS) -> DAT_RETURN {
+    call("dat_ep_disconnect", || Handle::<Ep>::from_raw(ep).lock()?.disconnect(is_graceful(flags)?))
+}
+
+/// Makes a disconnected endpoint ready for another connection.
+#[unsafe(no_mangle)]
+pub extern "C" fn dat_ep_reset(ep: DAT_EP_HANDLE) -> DAT_RETURN {
+    call("dat_ep_reset", || Handle::<Ep>::from_raw(ep).lock()?.reset())
+}
+
+/// Disconnects abruptly and frees an endpoint. Its events stay queued.
+#[unsafe(no_mangle)]
+pub extern "C" fn dat_ep_free(ep: DAT_EP_HANDLE) -> DAT_RETURN {
+    call("dat_ep_free", || Ep::free(Handle::from_raw(ep)))
+}
+
+/// Returns DAT_NOT_IMPLEMENTED.
+#[unsafe(no_mangle)]
+pub extern "C" fn dat_ep_recv_query(
+    ep: DAT_EP_HANDLE,
+    _allocated: *mut DAT_COUNT,
+    _span: *mut DAT_COUNT,
+) -> DAT_RETURN {
+    call("dat_ep_recv_query", || {
+        drop(Handle::<Ep>::from_raw(ep).lock()?);
+        Err(not_implemented("queries of receives"))
+    })
+}
+
+/// Returns DAT_NOT_IMPLEMENTED.
+#[unsafe(no_mangle)]
+pub extern "C" fn dat_ep_set_watermark(
+    ep: DAT_EP_HANDLE,
+    _soft: DAT_COUNT,
+    _hard: DAT_COUNT,
+) -> DAT_RETURN {
+    call("dat_ep_set_watermark", || {
+        drop(Handle::<Ep>::from_raw(ep).lock()?);
+        Err(not_implemented("watermarks").bare())
+    })
+}

@@ -1,0 +1,140 @@
+//! Event dispatchers.
+
+use super::{
+    arguments::{create, input, output, query},
+    call, call_for_code,
+    event::deliver,
+};
+use crate::{
+    dat::{duration, evd::Evd, handle::Handle},
+    spec::*,
+};
+
+/// Makes a dispatcher. `cno` may be null. Completions and connection events are never lost,
+/// whatever the length; it bounds software events and connection requests.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_evd_create(
+    ia: DAT_IA_HANDLE,
+    qlen: DAT_COUNT,
+    cno: DAT_CNO_HANDLE,
+    flags: DAT_EVD_FLAGS,
+    evd: *mut DAT_EVD_HANDLE,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_evd_create", || unsafe {
+        create(evd, DAT_INVALID_ARG5, || {
+            Evd::create(Handle::from_raw(ia), qlen, Handle::optional(cno), flags)
+        })
+    })
+}
+
+/// Takes the next event, or returns DAT_QUEUE_EMPTY.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_evd_dequeue(evd: DAT_EVD_HANDLE, event: *mut DAT_EVENT) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call_for_code("dat_evd_dequeue", || unsafe {
+        let event = output(event, DAT_INVALID_ARG2)?;
+        let outcome = Handle::<Evd>::from_raw(evd).lock()?.dequeue()?;
+        Ok(deliver(outcome, evd, event))
+    })
+}
+
+/// Waits until `threshold` events are queued, and takes the first. `nmore` is how many are
+/// left, also after a timeout or a signal. One thread at a time may wait.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_evd_wait(
+    evd: DAT_EVD_HANDLE,
+    timeout: DAT_TIMEOUT,
+    threshold: DAT_COUNT,
+    event: *mut DAT_EVENT,
+    nmore: *mut DAT_COUNT,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call_for_code("dat_evd_wait", || unsafe {
+        let (event, nmore) = (output(event, DAT_INVALID_ARG4)?, output(nmore, DAT_INVALID_ARG5)?);
+        let waited = Evd::wait(Handle::from_raw(evd), duration(timeout), threshold)?;
+        nmore.write(waited.still_queued);
+        Ok(deliver(waited.outcome, evd, event))
+    })
+}
+
+/// Queues a DAT_SOFTWARE_EVENT.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_evd_post_se(
+    evd: DAT_EVD_HANDLE,
+    event: *const DAT_EVENT,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_evd_post_se", || unsafe {
+        let event = input(event, DAT_INVALID_ARG2)?;
+        let pointer = event.event_data.software_event_data.pointer;
+        Evd::post_software(Handle::from_raw(evd), event.event_number, pointer as usize)
+    })
+}
+
+/// Changes a dispatcher's length, keeping its events.
+#[unsafe(no_mangle)]
+pub extern "C" fn dat_evd_resize(evd: DAT_EVD_HANDLE, qlen: DAT_COUNT) -> DAT_RETURN {
+    call("dat_evd_resize", || Handle::<Evd>::from_raw(evd).lock()?.resize(qlen))
+}
+
+/// Attaches a dispatcher to a notification object, or to none.
+#[unsafe(no_mangle)]
+pub extern "C" fn dat_evd_modify_cno(evd: DAT_EVD_HANDLE, cno: DAT_CNO_HANDLE) -> DAT_RETURN {
+    call("dat_evd_modify_cno", || {
+        Handle::<Evd>::from_raw(evd).lock()?.set_cno(Handle::optional(cno))
+    })
+}
+
+/// Lets a dispatcher trigger its notification object.
+#[unsafe(no_mangle)]
+pub extern "C" fn dat_evd_enable(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
+    call("dat_evd_enable", || {
+        Handle::<Evd>::from_raw(evd).lock()?.set_enabled(true);
+        Ok(())
+    })
+}
+
+/// Keeps a dispatcher from triggering its notification object.
+#[unsafe(no_mangle)]
+pub extern "C" fn dat_evd_disable(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
+    call("dat_evd_disable", || {
+        Handle::<Evd>::from_raw(evd).lock()?.set_enabled(false);
+        Ok(())
+    })
+}
+
+/// Makes waits fail with DAT_INVALID_STATE, the one under way included.
+#[unsafe(no_mangle)]
+pub extern "C" fn dat_evd_set_unwaitable(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
+    call("dat_evd_set_unwaitable", || {
+        Handle::<Evd>::from_raw(evd).lock()?.set_waitable(false);
+        Ok(())
+    })
+}
+
+/// Allows waits again.
+#[unsafe(no_mangle)]
+pub extern "C" fn dat_evd_clear_unwaitable(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
+    call("dat_evd_clear_unwaitable", || {
+        Handle::<Evd>::from_raw(evd).lock()?.set_waitable(true);
+        Ok(())
+    })
+}
+
+/// Describes a dispatcher. Every field is filled, whatever the mask.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_evd_query(
+    evd: DAT_EVD_HANDLE,
+    _mask: DAT_EVD_PARAM_MASK,
+    param: *mut DAT_EVD_PARAM,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_evd_query", || unsafe { query(evd, param, |evd: &mut Evd| evd.parameters()) })
+}
+
+/// Frees a dispatcher that nothing reports to. Its waiter gets DAT_ABORT.
+#[unsafe(no_mangle)]
+pub extern "C" fn dat_evd_free(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
+    call("dat_evd_free", || Evd::free(Handle::from_raw(evd)))
+}

@@ -1,0 +1,103 @@
+//! The operations of `dat_extension_op`. `extension_op.c` calls these; none is exported.
+
+use super::{
+    arguments::{self, context_bits, free, output},
+    call,
+    ia::describe,
+    not_implemented,
+};
+use crate::{
+    dat::{
+        ep::{Ep, Post},
+        handle::Handle,
+        ia::Query,
+    },
+    diagnostics,
+    spec::*,
+    transport::{Operation, total_length},
+};
+use std::ffi::c_char;
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn datrail_post_extension(
+    ep: DAT_EP_HANDLE,
+    op: DAT_IB_OP,
+    operand: u64,
+    swap: u64,
+    count: DAT_COUNT,
+    local: *const DAT_LMR_TRIPLET,
+    cookie: DAT_DTO_COOKIE,
+    remote: *const DAT_RMR_TRIPLET,
+    flags: DAT_COMPLETION_FLAGS,
+) -> DAT_RETURN {
+    call("dat_extension_op", || {
+        // SAFETY: the contract of every export.
+        let (segments, remote) = unsafe {
+            let segments = arguments::segments(count, local)?;
+            (segments, arguments::remote(segments, remote)?)
+        };
+        let operation = match op {
+            DAT_IB_FETCH_AND_ADD_OP => Operation::FetchAdd(operand),
+            DAT_IB_CMP_AND_SWAP_OP => Operation::CompareSwap { compare: operand, swap },
+            _ => Operation::WriteImmediate(operand as u32),
+        };
+        let mut segments = segments;
+        let word;
+        if op != DAT_IB_RDMA_WRITE_IMMED_OP {
+            ensure!(
+                total_length(segments) >= Some(8) && remote.address.is_multiple_of(8),
+                DAT_INVALID_PARAMETER,
+                DAT_NO_SUBTYPE,
+                "an atomic needs 8 local bytes, and a remote address that is a multiple of 8"
+            );
+            word = [segments[0].part(0, 8)];
+            segments = &word;
+        }
+        let mut ep = Handle::<Ep>::from_raw(ep).lock()?;
+        ep.check_extension(operation)?;
+        ep.post_request(&Post { operation, segments, remote, cookie: context_bits(cookie), flags })
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn datrail_open_query(
+    name: *const c_char,
+    query: *mut DAT_HANDLE,
+    ia_mask: DAT_IA_ATTR_MASK,
+    ia_attr: *mut DAT_IA_ATTR,
+    provider_mask: DAT_PROVIDER_ATTR_MASK,
+    provider_attr: *mut DAT_PROVIDER_ATTR,
+) -> DAT_RETURN {
+    call("dat_ib_open_query", || {
+        diagnostics::start();
+        // SAFETY: the contract of every export.
+        let (name, query) =
+            unsafe { (arguments::name(name, DAT_INVALID_ARG1)?, output(query, DAT_INVALID_ARG2)?) };
+        ensure!(
+            !ia_attr.is_null() || !provider_attr.is_null(),
+            DAT_INVALID_PARAMETER,
+            DAT_INVALID_ARG5,
+            "there is nowhere to put the attributes"
+        );
+        let handle = Query::open(&name)?;
+        let ia = (if ia_attr.is_null() { 0 } else { ia_mask }, ia_attr);
+        let provider = (if provider_attr.is_null() { 0 } else { provider_mask }, provider_attr);
+        // SAFETY: the contract of every export.
+        let described = unsafe { describe(&handle.lock()?.ia, ia, provider) };
+        described.inspect_err(|_| drop(handle.remove()))?;
+        query.write(handle.raw());
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn datrail_close_query(query: DAT_HANDLE) -> DAT_RETURN {
+    call("dat_ib_close_query", || free::<Query>(query))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn datrail_unknown_extension(op: DAT_EXTENDED_OP) -> DAT_RETURN {
+    call("dat_extension_op", || {
+        Err(not_implemented(&format!("operation {op}, datagrams, counters and collectives")).bare())
+    })
+}

@@ -1,0 +1,68 @@
+/* dat_extension_op is variadic, which stable Rust cannot define. This fetches the arguments
+ * of each operation and passes them to extension.rs. */
+
+#include <dat2/dat_ib_extensions.h>
+#include <stdarg.h>
+
+DAT_RETURN datrail_post_extension(DAT_EP_HANDLE ep, DAT_EXTENDED_OP op, DAT_UINT64 operand,
+                                  DAT_UINT64 swap, DAT_COUNT count, const DAT_LMR_TRIPLET *local,
+                                  DAT_DTO_COOKIE cookie, const DAT_RMR_TRIPLET *remote,
+                                  DAT_COMPLETION_FLAGS flags);
+DAT_RETURN datrail_open_query(const char *name, DAT_HANDLE *query, DAT_IA_ATTR_MASK ia_mask,
+                              DAT_IA_ATTR *ia_attr, DAT_PROVIDER_ATTR_MASK provider_mask,
+                              DAT_PROVIDER_ATTR *provider_attr);
+DAT_RETURN datrail_close_query(DAT_HANDLE query);
+DAT_RETURN datrail_unknown_extension(DAT_EXTENDED_OP op);
+
+static DAT_RETURN post(DAT_EP_HANDLE ep, DAT_EXTENDED_OP op, va_list args)
+{
+    int is_write = op == DAT_IB_RDMA_WRITE_IMMED_OP;
+    DAT_COUNT count = is_write ? va_arg(args, DAT_COUNT) : 1;
+    DAT_UINT64 operand = is_write ? 0 : va_arg(args, DAT_UINT64);
+    DAT_UINT64 swap = op == DAT_IB_CMP_AND_SWAP_OP ? va_arg(args, DAT_UINT64) : 0;
+    DAT_LMR_TRIPLET *local = va_arg(args, DAT_LMR_TRIPLET *);
+    DAT_DTO_COOKIE cookie = va_arg(args, DAT_DTO_COOKIE);
+    DAT_RMR_TRIPLET *remote = va_arg(args, DAT_RMR_TRIPLET *);
+
+    if (is_write)
+        operand = va_arg(args, DAT_UINT32);
+    return datrail_post_extension(ep, op, operand, swap, count, local, cookie, remote,
+                                  va_arg(args, DAT_COMPLETION_FLAGS));
+}
+
+static DAT_RETURN open_query(va_list args)
+{
+    const char *name = va_arg(args, const char *);
+    DAT_HANDLE *query = va_arg(args, DAT_HANDLE *);
+    DAT_IA_ATTR_MASK ia_mask = va_arg(args, DAT_IA_ATTR_MASK);
+    DAT_IA_ATTR *ia_attr = va_arg(args, DAT_IA_ATTR *);
+    DAT_PROVIDER_ATTR_MASK provider_mask = va_arg(args, DAT_PROVIDER_ATTR_MASK);
+
+    return datrail_open_query(name, query, ia_mask, ia_attr, provider_mask,
+                              va_arg(args, DAT_PROVIDER_ATTR *));
+}
+
+DAT_RETURN dat_extension_op(DAT_HANDLE handle, DAT_EXTENDED_OP op, ...)
+{
+    DAT_RETURN code;
+    va_list args;
+
+    va_start(args, op);
+    switch (op) {
+    case DAT_IB_FETCH_AND_ADD_OP:
+    case DAT_IB_CMP_AND_SWAP_OP:
+    case DAT_IB_RDMA_WRITE_IMMED_OP:
+        code = post(handle, op, args);
+        break;
+    case DAT_IB_OPEN_QUERY_OP:
+        code = open_query(args);
+        break;
+    case DAT_IB_CLOSE_QUERY_OP:
+        code = datrail_close_query(handle);
+        break;
+    default:
+        code = datrail_unknown_extension(op);
+    }
+    va_end(args);
+    return code;
+}

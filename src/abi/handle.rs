@@ -1,0 +1,44 @@
+//! Calls that take a handle of any kind.
+
+use super::{
+    arguments::{context_bits, output},
+    call,
+};
+use crate::{dat::objects, spec::*};
+
+/// Keeps eight bytes of the program's with an object.
+#[unsafe(no_mangle)]
+pub extern "C" fn dat_set_consumer_context(handle: DAT_HANDLE, context: DAT_CONTEXT) -> DAT_RETURN {
+    call("dat_set_consumer_context", || {
+        *objects::context(handle)? = context_bits(context);
+        Ok(())
+    })
+}
+
+/// Returns those bytes, or zeros if none were set.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_get_consumer_context(
+    handle: DAT_HANDLE,
+    context: *mut DAT_CONTEXT,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_get_consumer_context", || unsafe {
+        let as_64 = *objects::context(handle)?;
+        output(context, DAT_INVALID_ARG2)?.write(DAT_CONTEXT { as_64 });
+        Ok(())
+    })
+}
+
+/// Tells what kind of object a handle names.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_get_handle_type(
+    handle: DAT_HANDLE,
+    kind: *mut DAT_HANDLE_TYPE,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_get_handle_type", || unsafe {
+        let found = objects::kind(handle)?;
+        output(kind, DAT_INVALID_ARG2)?.write(found);
+        Ok(())
+    })
+}

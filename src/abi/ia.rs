@@ -1,0 +1,148 @@
+//! The registry and interface adapters.
+
+use super::{
+    arguments::{self, is_graceful, output, store},
+    call, call_for_code,
+};
+use crate::{
+    dat::{
+        Result, count,
+        handle::Handle,
+        ia::{AsyncTarget, Ia, IaCore},
+        ia_attributes::name_field,
+        registry,
+    },
+    diagnostics,
+    spec::*,
+};
+
+/// Fills the structures that `list` points to with up to `capacity` adapters, working ones
+/// first. A capacity of 0 stores how many there are, and returns DAT_INVALID_PARAMETER.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_registry_list_providers(
+    capacity: DAT_COUNT,
+    listed: *mut DAT_COUNT,
+    list: *mut *mut DAT_PROVIDER_INFO,
+) -> DAT_RETURN {
+    call_for_code("dat_registry_list_providers", || {
+        diagnostics::start();
+        // SAFETY: the contract of every export.
+        let listed = unsafe { output(listed, DAT_INVALID_ARG2) }?;
+        let mut entries = registry::list();
+        if capacity <= 0 {
+            listed.write(count(entries.len()));
+            return Ok(DAT_CLASS_ERROR | DAT_INVALID_PARAMETER | DAT_INVALID_ARG1);
+        }
+        entries.truncate(capacity as usize);
+        ensure!(!list.is_null(), DAT_INVALID_PARAMETER, DAT_INVALID_ARG3, "the list is null");
+        // SAFETY: the list holds `capacity` pointers.
+        let slots = unsafe { std::slice::from_raw_parts(list, entries.len()) };
+        let has_null = slots.iter().any(|slot| slot.is_null());
+        ensure!(
+            !has_null,
+            DAT_INVALID_PARAMETER,
+            DAT_INVALID_ARG3,
+            "a pointer in the list is null"
+        );
+        for (&slot, entry) in slots.iter().zip(&entries) {
+            let info = DAT_PROVIDER_INFO {
+                ia_name: name_field(&entry.name),
+                dapl_version_major: 2,
+                dapl_version_minor: 0,
+                is_thread_safe: entry.thread_safe.into(),
+            };
+            // SAFETY: the contract of every export.
+            unsafe { store(slot, info) };
+        }
+        listed.write(count(entries.len()));
+        Ok(DAT_SUCCESS)
+    })
+}
+
+/// Opens an adapter; programs call it through dat_ia_open. If `*async_evd` is null it gets
+/// a new dispatcher, which the adapter owns. Otherwise it names another adapter's, to share.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_ia_openv(
+    name: DAT_NAME_PTR,
+    async_evd_qlen: DAT_COUNT,
+    async_evd: *mut DAT_EVD_HANDLE,
+    ia: *mut DAT_IA_HANDLE,
+    major: DAT_UINT32,
+    minor: DAT_UINT32,
+    _thread_safe: DAT_BOOLEAN,
+) -> DAT_RETURN {
+    call("dat_ia_openv", || {
+        diagnostics::start();
+        ensure!(!ia.is_null(), DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_IA, "the IA pointer is null");
+        // SAFETY: the contract of every export.
+        let (name, given) = unsafe {
+            (
+                arguments::name(name, DAT_INVALID_ARG1)?,
+                *arguments::input(async_evd, DAT_INVALID_ARG3)?,
+            )
+        };
+        registry::check_version(major, minor)?;
+        let target = Handle::optional(given)
+            .map_or(AsyncTarget::New { length: async_evd_qlen }, AsyncTarget::Shared);
+        let (opened, evd) = Ia::open(&name, target)?;
+        // SAFETY: the contract of every export.
+        unsafe {
+            store(async_evd, evd.raw());
+            store(ia, opened.raw());
+        }
+        Ok(())
+    })
+}
+
+/// Describes an adapter. A structure is filled whole unless its mask is 0, and its pointers
+/// are valid until the adapter is closed. `async_evd` may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_ia_query(
+    ia: DAT_IA_HANDLE,
+    async_evd: *mut DAT_EVD_HANDLE,
+    ia_mask: DAT_IA_ATTR_MASK,
+    ia_attr: *mut DAT_IA_ATTR,
+    provider_mask: DAT_PROVIDER_ATTR_MASK,
+    provider_attr: *mut DAT_PROVIDER_ATTR,
+) -> DAT_RETURN {
+    call("dat_ia_query", || {
+        let ia = Handle::<Ia>::from_raw(ia).lock()?;
+        // SAFETY: the contract of every export.
+        unsafe {
+            describe(&ia.ia, (ia_mask, ia_attr), (provider_mask, provider_attr))?;
+            store(async_evd, ia.ia.async_evd.get().unwrap_or(&Handle::NULL).raw());
+        }
+        Ok(())
+    })
+}
+
+/// # Safety
+/// Both pointers are null or writable.
+pub(super) unsafe fn describe(
+    ia: &IaCore,
+    (ia_mask, ia_attr): (DAT_IA_ATTR_MASK, *mut DAT_IA_ATTR),
+    (provider_mask, provider_attr): (DAT_PROVIDER_ATTR_MASK, *mut DAT_PROVIDER_ATTR),
+) -> Result<()> {
+    ensure!(ia_mask <= DAT_IA_FIELD_ALL, DAT_INVALID_PARAMETER, DAT_INVALID_ARG3, "unknown bits");
+    // SAFETY: the caller's promise.
+    let (ia_attr, provider_attr) = unsafe {
+        (
+            (ia_mask != 0).then(|| output(ia_attr, DAT_INVALID_ARG4)).transpose()?,
+            (provider_mask != 0).then(|| output(provider_attr, DAT_INVALID_ARG6)).transpose()?,
+        )
+    };
+    if let Some(out) = ia_attr {
+        out.write(ia.attributes());
+    }
+    if let Some(out) = provider_attr {
+        out.write(ia.provider_attributes());
+    }
+    Ok(())
+}
+
+/// Closes an adapter. An abrupt close frees all its objects and aborts their waiters; a
+/// graceful one fails while there are any.
+#[unsafe(no_mangle)]
+pub extern "C" fn dat_ia_close(ia: DAT_IA_HANDLE, flags: DAT_CLOSE_FLAGS) -> DAT_RETURN {
+    call("dat_ia_close", || Ia::close(Handle::from_raw(ia), is_graceful(flags)?))
+}

@@ -1,0 +1,56 @@
+//! The exported functions. Each checks its pointers, looks its handles up, calls one method
+//! and turns the result into a `DAT_RETURN`. Their doc comments go into the C headers.
+//!
+//! # Safety
+//!
+//! One contract holds for all: a pointer is null, or valid for what its type and its
+//! companion count say, until the call returns. A handle may be any value.
+
+#![allow(clippy::missing_safety_doc)]
+
+mod arguments;
+mod cno;
+mod cr;
+mod dto;
+mod ep;
+mod evd;
+mod event;
+mod extension;
+mod handle;
+mod ia;
+mod lmr;
+mod provider;
+mod pz;
+mod rmr;
+mod service_point;
+mod srq;
+mod strerror;
+
+use crate::{
+    dat::{Error, Result},
+    spec::*,
+};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+/// Runs the body of the export `name`, so that no panic crosses the ABI.
+#[inline(always)]
+fn call(name: &'static str, body: impl FnOnce() -> Result<()>) -> DAT_RETURN {
+    call_for_code(name, || body().map(|()| DAT_SUCCESS))
+}
+
+/// As `call`, where a code such as `DAT_QUEUE_EMPTY` is an answer, and nothing to log.
+#[inline(always)]
+fn call_for_code(name: &'static str, body: impl FnOnce() -> Result<DAT_RETURN>) -> DAT_RETURN {
+    #[cold]
+    #[inline(never)]
+    fn failed(name: &str, error: Error) -> DAT_RETURN {
+        log::error!("{name}: {error}");
+        error.code()
+    }
+    catch_unwind(AssertUnwindSafe(|| body().unwrap_or_else(|error| failed(name, error))))
+        .unwrap_or(DAT_CLASS_ERROR | DAT_INTERNAL_ERROR)
+}
+
+fn not_implemented(what: &str) -> Error {
+    error!(DAT_NOT_IMPLEMENTED, DAT_NO_SUBTYPE, "{what} are not supported")
+}

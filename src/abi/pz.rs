@@ -1,0 +1,36 @@
+//! Protection zones.
+
+use super::{
+    arguments::{create, query},
+    call,
+};
+use crate::{
+    dat::{handle::Handle, pz::Pz},
+    spec::*,
+};
+
+/// Makes a protection zone. An endpoint reaches only the memory in its own zone.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_pz_create(ia: DAT_IA_HANDLE, pz: *mut DAT_PZ_HANDLE) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_pz_create", || unsafe {
+        create(pz, DAT_INVALID_ARG2, || Pz::create(Handle::from_raw(ia)))
+    })
+}
+
+/// Describes a protection zone. Every field is filled, whatever the mask.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_pz_query(
+    pz: DAT_PZ_HANDLE,
+    _mask: DAT_PZ_PARAM_MASK,
+    param: *mut DAT_PZ_PARAM,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_pz_query", || unsafe { query(pz, param, |pz: &mut Pz| pz.parameters()) })
+}
+
+/// Frees a zone that holds no endpoint, region or shared receive queue.
+#[unsafe(no_mangle)]
+pub extern "C" fn dat_pz_free(pz: DAT_PZ_HANDLE) -> DAT_RETURN {
+    call("dat_pz_free", || Pz::free(Handle::from_raw(pz)))
+}

@@ -1,0 +1,75 @@
+//! Shared receive queues.
+
+use super::{
+    arguments::{context_bits, create, input, query, segments},
+    call, not_implemented,
+};
+use crate::{
+    dat::{handle::Handle, srq::Srq},
+    spec::*,
+};
+
+/// Makes a queue of receives that several endpoints consume.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_srq_create(
+    ia: DAT_IA_HANDLE,
+    pz: DAT_PZ_HANDLE,
+    attr: *mut DAT_SRQ_ATTR,
+    srq: *mut DAT_SRQ_HANDLE,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_srq_create", || unsafe {
+        let wanted = *input(attr, DAT_INVALID_ARG3)?;
+        create(srq, DAT_INVALID_ARG4, || {
+            Srq::create(Handle::from_raw(ia), Handle::from_raw(pz), wanted)
+        })
+    })
+}
+
+/// Posts a buffer. Its completion names the endpoint that consumed it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_srq_post_recv(
+    srq: DAT_SRQ_HANDLE,
+    count: DAT_COUNT,
+    local: *mut DAT_LMR_TRIPLET,
+    cookie: DAT_DTO_COOKIE,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_srq_post_recv", || unsafe {
+        Handle::<Srq>::from_raw(srq)
+            .lock()?
+            .post_receive(segments(count, local)?, context_bits(cookie))
+    })
+}
+
+/// Describes a shared receive queue. Every field is filled, whatever the mask.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_srq_query(
+    srq: DAT_SRQ_HANDLE,
+    _mask: DAT_SRQ_PARAM_MASK,
+    param: *mut DAT_SRQ_PARAM,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_srq_query", || unsafe { query(srq, param, |srq: &mut Srq| srq.parameters()) })
+}
+
+/// Changes how many receives the queue holds, keeping those that are posted.
+#[unsafe(no_mangle)]
+pub extern "C" fn dat_srq_resize(srq: DAT_SRQ_HANDLE, max_recv_dtos: DAT_COUNT) -> DAT_RETURN {
+    call("dat_srq_resize", || Handle::<Srq>::from_raw(srq).lock()?.resize(max_recv_dtos))
+}
+
+/// Returns DAT_NOT_IMPLEMENTED.
+#[unsafe(no_mangle)]
+pub extern "C" fn dat_srq_set_lw(srq: DAT_SRQ_HANDLE, _low_watermark: DAT_COUNT) -> DAT_RETURN {
+    call("dat_srq_set_lw", || {
+        drop(Handle::<Srq>::from_raw(srq).lock()?);
+        Err(not_implemented("watermarks"))
+    })
+}
+
+/// Frees a queue that feeds no endpoint. Its receives are dropped without events.
+#[unsafe(no_mangle)]
+pub extern "C" fn dat_srq_free(srq: DAT_SRQ_HANDLE) -> DAT_RETURN {
+    call("dat_srq_free", || Srq::free(Handle::from_raw(srq)))
+}

@@ -1,0 +1,29 @@
+//! The names of return codes.
+
+use super::{arguments::store, call_for_code};
+use crate::spec::*;
+use std::ffi::c_char;
+
+/// Names the type and the subtype of a return code. The strings are static, and either
+/// pointer may be null. An unknown code gives DAT_INVALID_PARAMETER, and strings that say so.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_strerror(
+    code: DAT_RETURN,
+    type_name: *mut *const c_char,
+    subtype_name: *mut *const c_char,
+) -> DAT_RETURN {
+    call_for_code("dat_strerror", || {
+        let major = RETURN_TYPE_NAMES.c_name(code & DAT_TYPE_MASK);
+        let minor = match code & DAT_SUBTYPE_MASK {
+            DAT_NO_SUBTYPE => Some(c""),
+            subtype => RETURN_SUBTYPE_NAMES.c_name(subtype),
+        };
+        // SAFETY: the contract of every export.
+        unsafe {
+            store(type_name, major.unwrap_or(c"unknown error").as_ptr());
+            store(subtype_name, minor.unwrap_or(c"unknown minor error").as_ptr());
+        }
+        let is_known = major.is_some() && (minor.is_some() || subtype_name.is_null());
+        Ok(if is_known { DAT_SUCCESS } else { DAT_INVALID_PARAMETER })
+    })
+}

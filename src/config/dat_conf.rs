@@ -1,0 +1,222 @@
+//! Finds and parses dat.conf.
+
+use std::{
+    env,
+    fs::File,
+    io::{self, Read},
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+};
+
+const USUAL_PLACES: [&str; 3] = ["/etc/dat.conf", "/etc/rdma/dat.conf", "/usr/local/etc/dat.conf"];
+const MAX_FILE_BYTES: u64 = 1 << 20;
+const MAX_NAME_BYTES: usize = 255;
+
+/// What the library named on a line stands for. The library itself is never loaded.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Provider {
+    RdmaCm,
+    Unsupported(String),
+}
+
+/// One adapter of dat.conf.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub name: String,
+    pub thread_safe: bool,
+    pub provider: Provider,
+    /// A netdev, an IP address or this host's name.
+    pub device: String,
+    /// The last field: `name=value` settings.
+    pub settings: String,
+}
+
+/// The DAT 2.0 entries in file order. Only an unreadable `DAT_OVERRIDE` is an error.
+pub fn read_dat_conf() -> Result<Vec<Entry>, String> {
+    if let Some(path) = env::var_os("DAT_OVERRIDE").filter(|path| !path.is_empty()) {
+        let path = PathBuf::from(path);
+        return read(&path).map_err(|error| {
+            format!("cannot read {}, which DAT_OVERRIDE names: {error}", path.display())
+        });
+    }
+    for path in USUAL_PLACES {
+        match read(Path::new(path)) {
+            Ok(entries) => return Ok(entries),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            Err(error) => log::warn!("cannot read {path}: {error}"),
+        }
+    }
+    Ok(Vec::new())
+}
+
+fn read(path: &Path) -> io::Result<Vec<Entry>> {
+    // Without O_NONBLOCK, opening a FIFO would hang the program.
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    let mut bytes = Vec::new();
+    if file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE_BYTES {
+        return Err(io::Error::other("it is larger than 1 MiB"));
+    }
+    Ok(parse(&bytes, |line, cause| log::warn!("{}:{line}: skipped: {cause}", path.display())))
+}
+
+fn parse(bytes: &[u8], mut complain: impl FnMut(usize, String)) -> Vec<Entry> {
+    let text = String::from_utf8_lossy(bytes);
+    let mut entries = Vec::new();
+    for (index, line) in text.trim_start_matches('\u{feff}').lines().enumerate() {
+        match split_fields(line).and_then(|fields| parse_entry(&fields)) {
+            Ok(entry) => entries.extend(entry),
+            Err(cause) => complain(index + 1, cause),
+        }
+    }
+    entries
+}
+
+fn split_fields(line: &str) -> Result<Vec<String>, String> {
+    let mut fields = Vec::new();
+    let mut rest = line.trim_start();
+    while !rest.is_empty() && !rest.starts_with('#') {
+        let (field, after) = match rest.strip_prefix('"') {
+            Some(quoted) => unquote(quoted).ok_or("a quote is never closed")?,
+            None => {
+                let (word, after) = rest.split_once(char::is_whitespace).unwrap_or((rest, ""));
+                (word.to_owned(), after)
+            }
+        };
+        fields.push(field);
+        rest = after.trim_start();
+    }
+    Ok(fields)
+}
+
+/// Splits at the closing quote. A backslash protects the character after it.
+fn unquote(text: &str) -> Option<(String, &str)> {
+    let mut field = String::new();
+    let mut characters = text.chars();
+    loop {
+        match characters.next()? {
+            '"' => return Some((field, characters.as_str())),
+            '\\' => field.push(characters.next()?),
+            other => field.push(other),
+        }
+    }
+}
+
+/// `None` is a line that is in order but offers nothing to a DAT 2.0 program.
+fn parse_entry(fields: &[String]) -> Result<Option<Entry>, String> {
+    let (name, api, threading, default, library, parameters, settings) = match fields {
+        [] => return Ok(None),
+        [name, api, threading, default, library, _version, parameters, last @ ..]
+            if last.len() <= 1 =>
+        {
+            (name, api, threading, default, library, parameters, last.first())
+        }
+        _ => return Err(format!("it has {} fields, not 8", fields.len())),
+    };
+    if name.is_empty() || name.len() > MAX_NAME_BYTES || name.contains('\0') {
+        return Err(format!("a name has 1 to {MAX_NAME_BYTES} characters"));
+    }
+    let version = api_version(api).ok_or_else(|| format!("{api:?} is not a version like u2.0"))?;
+    let thread_safe = keyword(threading, "threadsafe")?;
+    if !keyword(default, "default")? || version != ('u', 2, 0) {
+        return Ok(None);
+    }
+    let device = parameters.split_whitespace().next().ok_or("field 7 names no device")?;
+    Ok(Some(Entry {
+        name: name.clone(),
+        thread_safe,
+        provider: provider(library),
+        device: device.to_owned(),
+        settings: settings.cloned().unwrap_or_default(),
+    }))
+}
+
+fn api_version(field: &str) -> Option<(char, u32, u32)> {
+    let level = field.chars().next()?.to_ascii_lowercase();
+    let (major, minor) = matches!(level, 'u' | 'k').then(|| field[1..].split_once('.'))??;
+    Some((level, major.parse().ok()?, minor.parse().ok()?))
+}
+
+/// True for `word`, false for `nonword`. Only the start of the field counts, as in stock.
+fn keyword(field: &str, word: &str) -> Result<bool, String> {
+    let field_lower = field.to_ascii_lowercase();
+    let negated = field_lower.strip_prefix("non");
+    if negated.unwrap_or(&field_lower).starts_with(word) {
+        Ok(negated.is_none())
+    } else {
+        Err(format!("{field:?} is neither {word} nor non{word}"))
+    }
+}
+
+fn provider(library: &str) -> Provider {
+    let file = library.rsplit('/').next().unwrap_or(library);
+    match file.split('.').next().unwrap_or(file).to_ascii_lowercase().as_str() {
+        "libdaplofa" => Provider::RdmaCm,
+        _ => Provider::Unsupported(library.to_owned()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LINE: &str = r#"ib u2.0 nonthreadsafe default libdaplofa.so.2 dapl.2.0 "ib0 0" """#;
+
+    fn parsed(text: impl AsRef<[u8]>) -> (Vec<Entry>, Vec<(usize, String)>) {
+        let mut complaints = Vec::new();
+        let entries = parse(text.as_ref(), |line, cause| complaints.push((line, cause)));
+        (entries, complaints)
+    }
+
+    #[test]
+    fn a_line_means_the_same_however_it_was_saved() {
+        let expected = Entry {
+            name: "ib".into(),
+            thread_safe: false,
+            provider: Provider::RdmaCm,
+            device: "ib0".into(),
+            settings: String::new(),
+        };
+        for text in [
+            format!("{LINE}\n").into_bytes(),
+            LINE.into(),
+            format!("\u{feff}{LINE}\r\n\r\n").into(),
+            format!("  {} # comment", LINE.replace(' ', "\t")).into(),
+            LINE.replace("u2.0 nonthreadsafe default", "U2.0 NonThreadSafe DEFAULT").into(),
+            LINE.replace(" \"\"", "").into(),
+            LINE.replace("ib0 0", "ib0").into(),
+            LINE.replace("libdaplofa", "/usr/lib64/libdaplofa").into(),
+            [b"# caf\xe9\n", LINE.as_bytes()].concat(),
+        ] {
+            assert_eq!(parsed(&text), (vec![expected.clone()], vec![]), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn quotes_protect_spaces_hashes_and_quotes() {
+        assert_eq!(split_fields(r#"a#b "c #\"d" "" #e"#).unwrap(), ["a#b", "c #\"d", ""]);
+    }
+
+    #[test]
+    fn other_versions_and_nondefault_lines_are_passed_over() {
+        for (from, to) in [("u2.0", "u1.2"), ("u2.0", "k2.0"), (" default", " nondefault")] {
+            assert_eq!(parsed(LINE.replace(from, to)), (vec![], vec![]));
+        }
+    }
+
+    #[test]
+    fn a_wrong_line_is_named_and_spoils_no_other() {
+        for (wrong, cause) in [
+            ("one two".to_owned(), "2 fields"),
+            (format!("{LINE} ninth"), "9 fields"),
+            (format!("{LINE} \"open"), "never closed"),
+            (LINE.replace("u2.0", "é2"), "not a version"),
+            (LINE.replace("nonthreadsafe", "safe"), "neither threadsafe"),
+            (LINE.replace("ib0 0", ""), "no device"),
+            (format!("{}{LINE}", "x".repeat(254)), "1 to 255"),
+        ] {
+            let (entries, complaints) = parsed(format!("{LINE}\n{wrong}\n{LINE}"));
+            assert_eq!((entries.len(), complaints.len(), complaints[0].0), (2, 1, 2));
+            assert!(complaints[0].1.contains(cause), "{complaints:?}");
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! dat.conf and the settings.
+
+mod dat_conf;
+mod settings;
+
+pub use dat_conf::{Entry, Provider, read_dat_conf};
+pub use settings::{IpVersion, Settings};
+
+/// Reads a number as C does: decimal, `0x` hexadecimal or `0` octal.
+pub fn parse_number(text: &str) -> Option<u64> {
+    let text = text.trim();
+    match text.as_bytes() {
+        [b'0', b'x' | b'X', ..] => u64::from_str_radix(&text[2..], 16).ok(),
+        [b'0', _, ..] => u64::from_str_radix(text, 8).ok(),
+        _ => text.parse().ok(),
+    }
+}
+
+/// The adapter that `DATRAIL_IA` puts in place of whichever a program names.
+pub fn forced_adapter() -> Option<String> {
+    let name = std::env::var("DATRAIL_IA").ok()?;
+    Some(name.trim().to_owned()).filter(|name| !name.is_empty())
+}

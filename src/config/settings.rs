@@ -1,0 +1,225 @@
+//! Every setting, in one table. `docs/settings.md` is checked against it.
+
+use super::parse_number;
+use std::{env, ops::RangeInclusive, time::Duration};
+
+const PREFIX: &str = "DATRAIL_";
+/// Variables of ours that hold for the whole process, and so are not in the table.
+const PROCESS_VARIABLES: [&str; 2] = ["LOG", "IA"];
+
+/// The values that a setting admits.
+trait Domain<T> {
+    fn parse(&self, text: &str) -> Option<T>;
+    fn describe(&self) -> String;
+}
+
+/// A number outside the range is clamped: old job scripts must keep working.
+impl Domain<u32> for RangeInclusive<u32> {
+    fn parse(&self, text: &str) -> Option<u32> {
+        let number = parse_number(text)?;
+        let clamped = number.clamp((*self.start()).into(), (*self.end()).into());
+        if clamped != number {
+            log::warn!("{number} is outside {}; using {clamped}", self.describe());
+        }
+        clamped.try_into().ok()
+    }
+
+    fn describe(&self) -> String {
+        format!("{} to {}", self.start(), self.end())
+    }
+}
+
+struct Millis(RangeInclusive<u32>);
+
+impl Domain<Duration> for Millis {
+    fn parse(&self, text: &str) -> Option<Duration> {
+        Some(Duration::from_millis(self.0.parse(text)?.into()))
+    }
+
+    fn describe(&self) -> String {
+        format!("{} ms", self.0.describe())
+    }
+}
+
+impl<T: Copy, const N: usize> Domain<T> for [(&str, T); N] {
+    fn parse(&self, text: &str) -> Option<T> {
+        let known = self.iter().find(|(word, _)| word.eq_ignore_ascii_case(text.trim()));
+        known.map(|(_, value)| *value)
+    }
+
+    fn describe(&self) -> String {
+        self.map(|(word, _)| word).join(", ")
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum IpVersion {
+    #[default]
+    Any,
+    V4,
+    V6,
+}
+
+struct Row {
+    name: &'static str,
+    default: &'static str,
+    stock_variable: Option<&'static str>,
+    #[cfg(test)]
+    meaning: &'static str,
+    range: fn() -> String,
+    store: fn(&mut Settings, &str) -> Option<()>,
+}
+
+macro_rules! settings {
+    ($(
+        #[doc = $meaning:literal]
+        $name:ident: $type:ty = $default:literal in $domain:expr, $stock:expr;
+    )*) => {
+        #[derive(Clone, Debug, Default, PartialEq)]
+        pub struct Settings {
+            $(#[doc = $meaning] pub $name: $type,)*
+        }
+
+        const TABLE: &[Row] = &[$(Row {
+            name: stringify!($name),
+            default: $default,
+            stock_variable: $stock,
+            #[cfg(test)]
+            meaning: $meaning,
+            range: || Domain::<$type>::describe(&$domain),
+            store: |settings, text| {
+                settings.$name = Domain::<$type>::parse(&$domain, text)?;
+                Some(())
+            },
+        },)*];
+    };
+}
+
+const HOUR_MS: u32 = 3_600_000;
+
+settings! {
+    /// Which of a netdev's addresses the adapter takes. `any` prefers IPv4.
+    ip_version: IpVersion = "any"
+        in [("any", IpVersion::Any), ("4", IpVersion::V4), ("6", IpVersion::V6)], None;
+    /// Sends and writes of up to this many bytes are copied when they are posted.
+    max_inline: u32 = "64" in 0..=1024, Some("DAPL_MAX_INLINE");
+    /// Caps `max_dto_per_ep`. 0 leaves the device's limit.
+    max_queue_depth: u32 = "0" in 0..=16_777_216, Some("DAPL_WR_MAX");
+    /// Caps the MTU that `dat_ia_query` reports, in bytes.
+    reported_mtu: u32 = "4096" in 256..=4096, Some("DAPL_IB_MTU");
+    /// The type-of-service byte of connections that this side starts. 0 leaves the default.
+    tos: u32 = "0" in 0..=255, Some("DAPL_CM_TOS");
+    /// How long one attempt to resolve an address may take.
+    address_timeout: Duration = "4000" in Millis(1..=HOUR_MS), Some("DAPL_CM_ARP_TIMEOUT_MS");
+    /// Attempts to resolve an address, while they time out.
+    address_attempts: u32 = "15" in 1..=1000, Some("DAPL_CM_ARP_RETRY_COUNT");
+    /// How long one attempt to resolve a route may take.
+    route_timeout: Duration = "4000" in Millis(1..=HOUR_MS), Some("DAPL_CM_ROUTE_TIMEOUT_MS");
+    /// Attempts to resolve a route, while they time out.
+    route_attempts: u32 = "15" in 1..=1000, Some("DAPL_CM_ROUTE_RETRY_COUNT");
+    /// How long a connect keeps trying while nothing listens. Many servers listen late.
+    listener_wait: Duration = "500" in Millis(0..=HOUR_MS), None;
+    /// How long a graceful disconnect waits when no request completes.
+    drain_timeout: Duration = "10000" in Millis(1..=HOUR_MS), None;
+}
+
+impl Settings {
+    /// The defaults, overridden by the last field of a dat.conf line, then by stock's
+    /// variables, then by ours.
+    pub fn load(dat_conf_field: &str) -> Self {
+        let variables = env::vars_os()
+            .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
+            .collect::<Vec<_>>();
+        Self::from_sources(dat_conf_field, &variables, |problem| log::warn!("{problem}"))
+    }
+
+    fn from_sources(
+        dat_conf_field: &str,
+        variables: &[(String, String)],
+        mut complain: impl FnMut(String),
+    ) -> Self {
+        let defaults = TABLE.iter().map(|row| ("the defaults", row.name, row.default));
+        let from_file = dat_conf_field.split_whitespace().map(|word| {
+            let (name, value) = word.split_once('=').unwrap_or((word, ""));
+            ("dat.conf", name, value)
+        });
+        let set = variables.iter().filter(|(_, value)| !value.is_empty());
+        let from_stock = set.clone().filter_map(|(variable, value)| {
+            let row = TABLE.iter().find(|row| row.stock_variable == Some(variable))?;
+            Some((variable.as_str(), row.name, value.as_str()))
+        });
+        let from_ours = set.filter_map(|(variable, value)| {
+            let name = variable.strip_prefix(PREFIX)?;
+            (!PROCESS_VARIABLES.contains(&name)).then_some((
+                variable.as_str(),
+                name,
+                value.as_str(),
+            ))
+        });
+
+        let mut settings = Self::default();
+        for (source, name, value) in defaults.chain(from_file).chain(from_stock).chain(from_ours) {
+            match TABLE.iter().find(|row| row.name.eq_ignore_ascii_case(name)) {
+                None => complain(format!("{source}: there is no setting {name:?}; ignored")),
+                Some(row) if (row.store)(&mut settings, value).is_none() => complain(format!(
+                    "{source}: {} takes {}, not {value:?}; ignored",
+                    row.name,
+                    (row.range)()
+                )),
+                Some(_) => {}
+            }
+        }
+        settings
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn load(field: &str, variables: &[(&str, &str)]) -> (Settings, Vec<String>) {
+        let variables: Vec<_> = variables.iter().map(|&(k, v)| (k.into(), v.into())).collect();
+        let mut complaints = Vec::new();
+        (Settings::from_sources(field, &variables, |text| complaints.push(text)), complaints)
+    }
+
+    #[test]
+    fn later_sources_win() {
+        let both = [("DATRAIL_MAX_INLINE", "0x10"), ("DAPL_MAX_INLINE", "040")];
+        assert_eq!(load("", &[]).0.max_inline, 64);
+        assert_eq!(load("Max_Inline=48", &[]).0.max_inline, 48);
+        assert_eq!(load("max_inline=48", &both[1..]).0.max_inline, 32);
+        assert_eq!(load("max_inline=48", &both).0.max_inline, 16);
+    }
+
+    #[test]
+    fn numbers_are_clamped() {
+        assert_eq!(load("tos=99999999999", &[]).0.tos, 255);
+    }
+
+    #[test]
+    fn mistakes_are_named_and_change_nothing() {
+        let (settings, complaints) =
+            load("tos=high", &[("DATRAIL_MAXINLINE", "1"), ("DATRAIL_LOG", "1"), ("DAPL_X", "1")]);
+        assert_eq!((settings, vec![]), load("", &[]));
+        assert_eq!(
+            complaints,
+            [
+                "dat.conf: tos takes 0 to 255, not \"high\"; ignored",
+                "DATRAIL_MAXINLINE: there is no setting \"MAXINLINE\"; ignored"
+            ]
+        );
+    }
+
+    #[test]
+    fn the_manual_has_this_table() {
+        let mut table = String::from("|---|---|---|---|---|\n");
+        for row in TABLE {
+            let stock = row.stock_variable.map(|name| format!("`{name}`")).unwrap_or_default();
+            let (name, default, range) = (row.name, row.default, (row.range)());
+            table += &format!("| `{name}` | {default} | {range} | {stock} |{} |\n", row.meaning);
+        }
+        let manual = include_str!("../../docs/settings.md");
+        assert!(manual.contains(&format!("{table}\n")), "docs/settings.md should hold:\n{table}");
+    }
+}

@@ -1,0 +1,185 @@
+//! Consumer notification objects: one wait for several dispatchers.
+
+use super::{
+    Result,
+    evd::Evd,
+    handle::{Handle, object},
+    ia::{Ia, IaCore},
+};
+use crate::spec::*;
+use parking_lot::{Condvar, Mutex};
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+/// The program's proxy agent: the call, and the two words that a query hands back.
+pub struct Agent {
+    pub call: Box<dyn FnOnce(Handle<Evd>) + Send>,
+    pub function: DAT_AGENT_FUNC,
+    pub instance_data: usize,
+}
+
+#[derive(Default)]
+struct State {
+    triggered: VecDeque<Handle<Evd>>,
+    agent: Option<Agent>,
+    attached: usize,
+    waiters: usize,
+    /// Goes up when waiters must leave with no dispatcher.
+    releases: u64,
+}
+
+/// The part that waiters and dispatchers share, so that neither holds the CNO's own lock.
+#[derive(Default)]
+struct Signal {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+impl Signal {
+    fn release_waiters(&self) {
+        self.state.lock().releases += 1;
+        self.changed.notify_all();
+    }
+}
+
+pub struct Cno {
+    signal: Arc<Signal>,
+    ia: Arc<IaCore>,
+}
+
+object!(Cno, "CNO", DAT_HANDLE_TYPE_CNO, DAT_INVALID_HANDLE_CNO);
+
+pub enum Notification {
+    From(Handle<Evd>),
+    /// The last dispatcher has gone, or the adapter.
+    Released,
+    TimedOut,
+}
+
+impl Cno {
+    pub fn create(ia: Handle<Ia>, agent: Option<Agent>) -> Result<Handle<Self>> {
+        let signal =
+            Signal { state: Mutex::new(State { agent, ..State::default() }), ..Signal::default() };
+        Ia::create(ia, |ia, _| Ok(Self { signal: Arc::new(signal), ia: ia.clone() }))
+    }
+
+    pub fn set_agent(&self, agent: Option<Agent>) {
+        self.signal.state.lock().agent = agent;
+    }
+
+    pub fn attach(handle: Handle<Self>, evd: Handle<Evd>) -> Result<Attachment> {
+        let cno = handle.lock()?;
+        cno.signal.state.lock().attached += 1;
+        Ok(Attachment { cno: handle, evd, signal: cno.signal.clone(), is_triggered: false })
+    }
+
+    pub fn wait(handle: Handle<Self>, timeout: Option<Duration>) -> Result<Notification> {
+        let deadline = timeout.map(|timeout| Instant::now() + timeout);
+        let (signal, releases) = {
+            let cno = handle.lock()?;
+            let mut state = cno.signal.state.lock();
+            state.waiters += 1;
+            (cno.signal.clone(), state.releases)
+        };
+        let mut state = signal.state.lock();
+        let notification = loop {
+            if let Some(evd) = state.triggered.pop_front() {
+                // A trigger is stale if the program has emptied the dispatcher since.
+                let has_event = || evd.find().is_some_and(|mut evd| evd.take_trigger());
+                if parking_lot::MutexGuard::unlocked(&mut state, has_event) {
+                    break Notification::From(evd);
+                }
+            } else if state.releases != releases {
+                break Notification::Released;
+            } else if let Some(deadline) = deadline {
+                if Instant::now() >= deadline {
+                    break Notification::TimedOut;
+                }
+                signal.changed.wait_until(&mut state, deadline);
+            } else {
+                signal.changed.wait(&mut state);
+            }
+        };
+        state.waiters -= 1;
+        Ok(notification)
+    }
+
+    pub fn parameters(&self) -> DAT_CNO_PARAM {
+        let state = self.signal.state.lock();
+        let agent = DAT_OS_WAIT_PROXY_AGENT {
+            instance_data: state.agent.as_ref().map_or(0, |agent| agent.instance_data) as DAT_PVOID,
+            proxy_agent_func: state.agent.as_ref().and_then(|agent| agent.function),
+        };
+        DAT_CNO_PARAM {
+            ia_handle: self.ia.handle.raw(),
+            proxy_type: if state.agent.is_some() {
+                DAT_PROXY_TYPE_AGENT
+            } else {
+                DAT_PROXY_TYPE_NONE
+            },
+            proxy: DAT_CNO_PROXY { agent },
+        }
+    }
+
+    pub fn free(handle: Handle<Self>) -> Result<()> {
+        let unused = |cno: &mut Self| {
+            let State { attached, waiters, .. } = *cno.signal.state.lock();
+            ensure!(
+                attached + waiters == 0,
+                DAT_INVALID_STATE,
+                DAT_INVALID_STATE_CNO_IN_USE,
+                "the CNO has {attached} EVDs and {waiters} waiters"
+            );
+            Ok(())
+        };
+        handle.remove_if(unused).map(drop)
+    }
+}
+
+impl Drop for Cno {
+    fn drop(&mut self) {
+        self.signal.release_waiters();
+    }
+}
+
+/// A dispatcher's tie to a CNO.
+pub struct Attachment {
+    pub cno: Handle<Cno>,
+    evd: Handle<Evd>,
+    signal: Arc<Signal>,
+    /// Whether the dispatcher stands in the CNO's queue.
+    pub is_triggered: bool,
+}
+
+impl Attachment {
+    /// The dispatcher has an event for a waiter to hear of.
+    pub fn trigger(&mut self) {
+        if !std::mem::replace(&mut self.is_triggered, true) {
+            self.signal.state.lock().triggered.push_back(self.evd);
+            self.signal.changed.notify_one();
+        }
+    }
+
+    /// Calls the agent, if there is one, and clears it.
+    pub fn call_agent(&self, ia: &IaCore) {
+        if let Some(agent) = self.signal.state.lock().agent.take() {
+            let evd = self.evd;
+            ia.reactor.defer(move || (agent.call)(evd));
+        }
+    }
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        let mut state = self.signal.state.lock();
+        state.triggered.retain(|&evd| evd != self.evd);
+        state.attached -= 1;
+        if state.attached == 0 {
+            drop(state);
+            self.signal.release_waiters();
+        }
+    }
+}

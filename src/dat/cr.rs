@@ -1,0 +1,87 @@
+//! Connection requests that wait for the program's answer.
+
+use super::{
+    Result, count,
+    ep::Ep,
+    handle::{Handle, object},
+    ia::IaCore,
+    lent::Lent,
+    service_point::Reservation,
+};
+use crate::{spec::*, transport::Incoming};
+use std::{net::SocketAddr, ptr, sync::Arc};
+
+pub struct Cr {
+    pub(super) incoming: Option<Box<dyn Incoming>>,
+    /// The endpoint that a reserved service point has set aside for it.
+    pub(super) reservation: Option<Reservation>,
+    pub(super) peer: SocketAddr,
+    peer_address: Lent,
+    /// Passes to the endpoint that accepts: programs go on reading it.
+    pub(super) private_data: Option<Lent>,
+    private_data_size: usize,
+    pub(super) ia: Arc<IaCore>,
+}
+
+object!(Cr, "CR", DAT_HANDLE_TYPE_CR, DAT_INVALID_HANDLE_CR);
+
+fn check_size(data: &[u8], limit: usize, argument: DAT_RETURN_SUBTYPE) -> Result<()> {
+    ensure!(
+        data.len() <= limit,
+        DAT_INVALID_PARAMETER,
+        argument,
+        "this answer carries up to {limit} bytes of private data, not {}",
+        data.len()
+    );
+    Ok(())
+}
+
+impl Cr {
+    pub(super) fn new(ia: &Arc<IaCore>, incoming: Box<dyn Incoming>) -> Self {
+        Self {
+            reservation: None,
+            peer: incoming.peer(),
+            peer_address: Lent::socket_address(Some(incoming.peer())),
+            private_data: Some(Lent::private_data(incoming.private_data())),
+            private_data_size: incoming.private_data().len(),
+            incoming: Some(incoming),
+            ia: ia.clone(),
+        }
+    }
+
+    pub fn parameters(&self) -> DAT_CR_PARAM {
+        DAT_CR_PARAM {
+            remote_ia_address_ptr: self.peer_address.pointer(),
+            remote_port_qual: self.peer.port().into(),
+            private_data_size: count(self.private_data_size),
+            private_data: self.private_data.as_ref().map_or(ptr::null_mut(), Lent::pointer),
+            local_ep_handle: self.reservation.as_ref().map_or(Handle::NULL, Reservation::ep).raw(),
+        }
+    }
+
+    /// If this fails, the request can still be answered.
+    pub fn accept(handle: Handle<Self>, ep: Option<Handle<Ep>>, private_data: &[u8]) -> Result<()> {
+        let hand_over = |cr: &mut Self| {
+            check_size(private_data, cr.ia.adapter.info().private_data.accept, DAT_INVALID_ARG3)?;
+            let reserved = cr.reservation.as_ref().map(Reservation::ep);
+            ensure!(
+                reserved.is_none() || ep.is_none() || reserved == ep,
+                DAT_INVALID_HANDLE,
+                DAT_INVALID_HANDLE_EP,
+                "a request to an RSP is for the RSP's own EP; pass none"
+            );
+            reserved.or(ep).unwrap_or(Handle::NULL).lock()?.accept(cr, private_data)?;
+            cr.reservation.take().into_iter().for_each(Reservation::fulfil);
+            Ok(())
+        };
+        handle.remove_if(hand_over).map(drop)
+    }
+
+    pub fn reject(handle: Handle<Self>, private_data: &[u8]) -> Result<()> {
+        let mut cr = handle.remove_if(|cr| {
+            check_size(private_data, cr.ia.adapter.info().private_data.reject, DAT_INVALID_ARG2)
+        })?;
+        cr.incoming.take().into_iter().for_each(|incoming| incoming.reject(private_data));
+        Ok(())
+    }
+}

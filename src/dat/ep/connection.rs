@@ -1,0 +1,281 @@
+//! An endpoint's state machine, from connect or accept to reset.
+//!
+//! Every attempt ends in exactly one event, which `finish` queues after the state has
+//! changed and after all completions.
+
+use super::{Ep, link::Link, post::EarlyReceives};
+use crate::{
+    dat::{Error, Result, count, cr::Cr, evd::Event, handle::Handle, lent::Lent},
+    spec::*,
+    transport::{ConnectionEvent, Dial, reactor::Timer},
+};
+use std::{net::SocketAddr, time::Duration};
+
+pub struct ConnectOptions {
+    pub timeout: Option<Duration>,
+    pub private_data: Vec<u8>,
+    pub qos: DAT_QOS,
+    pub flags: DAT_CONNECT_FLAGS,
+    /// Where the size of the private data stands among the call's arguments.
+    pub size_argument: DAT_RETURN_SUBTYPE,
+}
+
+impl Ep {
+    pub fn connect(
+        &mut self,
+        address: SocketAddr,
+        qualifier: u64,
+        options: ConnectOptions,
+    ) -> Result<()> {
+        if self.state != DAT_EP_STATE_UNCONNECTED {
+            return Err(self.wrong_state("only an unconnected EP connects; see dat_ep_reset"));
+        }
+        self.check_connect(address, &options)?;
+        let mut link = self.open_link()?;
+        let dialled = link.connection.connect(Dial {
+            address,
+            qualifier,
+            private_data: options.private_data,
+            reads_in: self.attributes.max_rdma_read_in as u32,
+            reads_out: self.attributes.max_rdma_read_out as u32,
+        });
+        if let Err(error) = dialled {
+            link.abandon();
+            return Err(error.into());
+        }
+        link.timer = options.timeout.map(|timeout| self.after(timeout, Self::on_connect_timeout));
+        self.begin(link, DAT_EP_STATE_ACTIVE_CONNECTION_PENDING, address, qualifier);
+        Ok(())
+    }
+
+    fn check_connect(&self, address: SocketAddr, options: &ConnectOptions) -> Result<()> {
+        let info = self.ia.adapter.info();
+        let (size, limit) = (options.private_data.len(), info.private_data.request);
+        ensure!(
+            size <= limit,
+            DAT_INVALID_PARAMETER,
+            options.size_argument,
+            "a request carries up to {limit} bytes of private data, not {size}"
+        );
+        ensure!(
+            address.is_ipv4() == info.address.is_ipv4(),
+            DAT_INVALID_ADDRESS,
+            DAT_INVALID_ADDRESS_UNSUPPORTED,
+            "an IA at {} cannot reach {}; see the setting ip_version",
+            info.address.ip(),
+            address.ip()
+        );
+        ensure!(
+            options.qos == DAT_QOS_BEST_EFFORT && options.flags == DAT_CONNECT_DEFAULT_FLAG,
+            DAT_MODEL_NOT_SUPPORTED,
+            DAT_NO_SUBTYPE,
+            "connections are best effort, on one path"
+        );
+        Ok(())
+    }
+
+    /// Where a connected endpoint's peer is, for a second connection to it.
+    pub fn destination(&self) -> Result<(SocketAddr, u64)> {
+        self.peer
+            .filter(|_| self.state == DAT_EP_STATE_CONNECTED)
+            .ok_or_else(|| self.wrong_state("only a connected EP can be duplicated"))
+    }
+
+    /// Takes the request out of `cr`, unless this fails.
+    pub fn accept(&mut self, cr: &mut Cr, private_data: &[u8]) -> Result<()> {
+        cr.ia.check_owns(self, DAT_INVALID_HANDLE_EP)?;
+        let expected = match cr.reservation {
+            Some(_) => DAT_EP_STATE_PASSIVE_CONNECTION_PENDING,
+            None => DAT_EP_STATE_UNCONNECTED,
+        };
+        if self.state != expected {
+            let state = EP_STATE_NAMES.name(self.state);
+            return Err(error!(DAT_INVALID_STATE, DAT_NO_SUBTYPE, "the EP is in {state}").bare());
+        }
+        let mut link = self.open_link()?;
+        let accepted =
+            cr.incoming.take().map(|request| link.connection.accept(request, private_data));
+        self.private_data = cr.private_data.take();
+        self.begin(link, DAT_EP_STATE_COMPLETION_PENDING, cr.peer, cr.peer.port().into());
+        if let Some(Err(error)) = accepted {
+            log::warn!("{} has given up its request: {error}", cr.peer);
+            self.end(DAT_CONNECTION_EVENT_ACCEPT_COMPLETION_ERROR);
+        }
+        Ok(())
+    }
+
+    fn open_link(&mut self) -> Result<Link> {
+        ensure!(
+            self.parts.connect_evd.is_some(),
+            DAT_INVALID_HANDLE,
+            DAT_INVALID_HANDLE_EVD_CONN,
+            "the EP has no connect EVD"
+        );
+        self.link_serial += 1;
+        Link::open(self)
+    }
+
+    fn begin(&mut self, link: Link, state: DAT_EP_STATE, peer: SocketAddr, qualifier: u64) {
+        (self.link, self.state) = (Some(link), state);
+        self.early_receives = EarlyReceives::default();
+        self.peer = Some((peer, qualifier));
+        self.peer_address.store_socket_address(peer);
+    }
+
+    pub fn disconnect(&mut self, is_graceful: bool) -> Result<()> {
+        match self.state {
+            DAT_EP_STATE_DISCONNECTED => {}
+            DAT_EP_STATE_DISCONNECT_PENDING if is_graceful => {
+                let cause = format_args!("it is disconnecting gracefully already");
+                return Err(Error::new(DAT_INVALID_PARAMETER, DAT_INVALID_ARG2, cause));
+            }
+            DAT_EP_STATE_CONNECTED if is_graceful => self.start_draining(),
+            _ if self.link.is_some() => self.end(DAT_CONNECTION_EVENT_DISCONNECTED),
+            _ => return Err(self.wrong_state("it has no connection")),
+        }
+        Ok(())
+    }
+
+    fn start_draining(&mut self) {
+        let Some(link) = &mut self.link else { return };
+        match link.start_draining().inspect_err(|error| log::warn!("cannot drain: {error}")) {
+            Ok(true) => {
+                self.state = DAT_EP_STATE_DISCONNECT_PENDING;
+                self.watch_draining(usize::MAX);
+            }
+            _ => self.end(DAT_CONNECTION_EVENT_DISCONNECTED),
+        }
+    }
+
+    /// Gives up if the requests are no fewer than `before`: a send to a peer that never
+    /// posts a receive would wait for ever.
+    fn watch_draining(&mut self, before: usize) {
+        let left = self.link.as_ref().map_or(0, |link| link.outstanding().1);
+        if left == before {
+            log::warn!("a graceful disconnect gives up on its requests; see drain_timeout");
+            return self.end(DAT_CONNECTION_EVENT_DISCONNECTED);
+        }
+        let timer = self.after(self.ia.settings.drain_timeout, move |ep| ep.watch_draining(left));
+        if let Some(link) = &mut self.link {
+            link.timer = Some(timer);
+        }
+    }
+
+    pub fn reset(&mut self) -> Result<()> {
+        self.settle();
+        if !matches!(self.state, DAT_EP_STATE_UNCONNECTED | DAT_EP_STATE_DISCONNECTED) {
+            return Err(self.wrong_state("disconnect it first"));
+        }
+        self.state = DAT_EP_STATE_UNCONNECTED;
+        Ok(())
+    }
+
+    /// Moves between the states that a reserved service point owns.
+    pub fn shift(&mut self, from: DAT_EP_STATE, to: DAT_EP_STATE) -> Result<()> {
+        if self.state != from {
+            return Err(self.wrong_state("an RSP needs an unconnected EP"));
+        }
+        self.state = to;
+        Ok(())
+    }
+
+    /// Runs `act` if the endpoint still has the link that `serial` names.
+    pub(super) fn on_link(handle: Handle<Self>, serial: u64, act: impl FnOnce(&mut Self)) {
+        if let Some(mut ep) =
+            handle.find().filter(|ep| ep.link_serial == serial && ep.link.is_some())
+        {
+            act(&mut ep);
+        }
+    }
+
+    fn after(&self, delay: Duration, act: impl FnOnce(&mut Self) + Send + 'static) -> Timer {
+        let (handle, serial) = (self.handle, self.link_serial);
+        self.ia.reactor.after(delay, move || Self::on_link(handle, serial, act))
+    }
+
+    fn on_connect_timeout(&mut self) {
+        if let (DAT_EP_STATE_ACTIVE_CONNECTION_PENDING, Some((peer, qualifier))) =
+            (self.state, self.peer)
+        {
+            log::warn!("{} did not accept on qualifier {qualifier} in time", peer.ip());
+            self.end(DAT_CONNECTION_EVENT_TIMED_OUT);
+        }
+    }
+
+    pub(super) fn on_event(&mut self, event: ConnectionEvent) {
+        log::debug!("EP {:p}, to {:?}: {event:?}", self.handle.raw(), self.peer);
+        let is_active = self.state == DAT_EP_STATE_ACTIVE_CONNECTION_PENDING;
+        let is_passive = self.state == DAT_EP_STATE_COMPLETION_PENDING;
+        match event {
+            ConnectionEvent::Established(data) => {
+                self.link.iter_mut().for_each(|link| link.timer = None);
+                self.state = DAT_EP_STATE_CONNECTED;
+                self.report(DAT_CONNECTION_EVENT_ESTABLISHED, is_active.then_some(&data));
+            }
+            ConnectionEvent::Rejected(data) => {
+                self.finish(DAT_CONNECTION_EVENT_PEER_REJECTED, Some(&data));
+            }
+            ConnectionEvent::Violated => {
+                self.report_broken();
+                self.end(DAT_CONNECTION_EVENT_BROKEN);
+            }
+            _ if is_passive => self.end(DAT_CONNECTION_EVENT_ACCEPT_COMPLETION_ERROR),
+            ConnectionEvent::Refused => self.end(DAT_CONNECTION_EVENT_NON_PEER_REJECTED),
+            ConnectionEvent::Unreachable => self.end(DAT_CONNECTION_EVENT_UNREACHABLE),
+            ConnectionEvent::Disconnected => self.end(DAT_CONNECTION_EVENT_DISCONNECTED),
+            ConnectionEvent::Broken => self.end(DAT_CONNECTION_EVENT_BROKEN),
+        }
+    }
+
+    /// Called after a completion that may mean the end: a failure, a flush or a marker.
+    pub fn inspect(handle: Handle<Self>) {
+        let Some(mut ep) = handle.find() else { return };
+        let Some(link) = &mut ep.link else { return };
+        // The failure behind a flush may be in a queue that the program is not reading.
+        link.collect();
+        if link.outstanding().1 == 0 && ep.state == DAT_EP_STATE_DISCONNECT_PENDING {
+            ep.end(DAT_CONNECTION_EVENT_DISCONNECTED);
+        }
+        ep.settle();
+    }
+
+    /// Breaks the connection if an operation has failed, for a program that has seen the
+    /// failure and asks before the reactor has acted on it.
+    pub(super) fn settle(&mut self) {
+        if self.link.as_ref().is_some_and(Link::has_failed) {
+            self.end(DAT_CONNECTION_EVENT_BROKEN);
+        }
+    }
+
+    /// Ends the connection, if there is one.
+    pub fn end(&mut self, number: DAT_EVENT_NUMBER) {
+        self.finish(number, None);
+    }
+
+    fn finish(&mut self, number: DAT_EVENT_NUMBER, private_data: Option<&[u8]>) {
+        let Some(link) = self.link.take() else { return };
+        self.local_port = link.local_port();
+        let number = if link.close() { DAT_CONNECTION_EVENT_BROKEN } else { number };
+        self.state = DAT_EP_STATE_DISCONNECTED;
+        self.report(number, private_data);
+        // Programs on an SRQ wait for this to learn that the EP will consume no more.
+        if self.feed.is_some()
+            && matches!(number, DAT_CONNECTION_EVENT_DISCONNECTED | DAT_CONNECTION_EVENT_BROKEN)
+        {
+            self.report_broken();
+        }
+    }
+
+    fn report_broken(&self) {
+        self.ia.report(DAT_ASYNC_ERROR_EP_BROKEN, self.handle.raw(), DAT_EP_OTHER_ERROR);
+    }
+
+    fn report(&mut self, number: DAT_EVENT_NUMBER, private_data: Option<&[u8]>) {
+        let (data, data_size) = private_data.map_or((0, 0), |bytes| {
+            (self.private_data.insert(Lent::private_data(bytes)).address(), count(bytes.len()))
+        });
+        if let Some(mut evd) = self.parts.connect_evd.as_ref().and_then(|evd| evd.handle.find()) {
+            evd.push(Event::Connection { number, ep: self.handle, data, data_size });
+        }
+    }
+}

@@ -1,0 +1,228 @@
+//! Endpoints: their parts, and how they are made, changed and freed.
+
+mod attributes;
+mod connection;
+mod link;
+mod post;
+
+pub use attributes::Attributes;
+pub use connection::ConnectOptions;
+pub use link::RESERVED_REQUESTS;
+pub use post::Post;
+
+use super::{
+    Error, Result,
+    evd::Evd,
+    handle::{Handle, Use, object},
+    ia::{Ia, IaCore},
+    lent::Lent,
+    pz::{Membership, Pz},
+    srq::{Feed, Srq},
+};
+use crate::spec::*;
+use link::Link;
+use post::EarlyReceives;
+use std::{net::SocketAddr, ptr, sync::Arc};
+
+const MODIFIABLE_EVDS: DAT_EP_PARAM_MASK = DAT_EP_FIELD_RECV_EVD_HANDLE
+    | DAT_EP_FIELD_REQUEST_EVD_HANDLE
+    | DAT_EP_FIELD_CONNECT_EVD_HANDLE;
+
+pub struct Ep {
+    handle: Handle<Ep>,
+    state: DAT_EP_STATE,
+    /// From connect or accept until the connection ends.
+    link: Option<Link>,
+    /// Counts links, so that the last one's late events are not taken for this one's.
+    link_serial: u64,
+    early_receives: EarlyReceives,
+    attributes: Attributes,
+    parts: Parts,
+    feed: Option<Feed>,
+    /// The peer's address and qualifier.
+    peer: Option<(SocketAddr, u64)>,
+    local_port: u16,
+    peer_address: Lent,
+    /// What the last request or answer carried, for as long as the program may point to it.
+    private_data: Option<Lent>,
+    ia: Arc<IaCore>,
+}
+
+object!(Ep, "EP", DAT_HANDLE_TYPE_EP, DAT_INVALID_HANDLE_EP);
+
+/// The objects that an endpoint is to use. Any may be missing.
+#[derive(Clone, Copy)]
+pub struct PartHandles {
+    pub pz: Option<Handle<Pz>>,
+    pub receive_evd: Option<Handle<Evd>>,
+    pub request_evd: Option<Handle<Evd>>,
+    pub connect_evd: Option<Handle<Evd>>,
+}
+
+struct Parts {
+    membership: Option<Membership>,
+    receive_evd: Option<Use<Evd>>,
+    request_evd: Option<Use<Evd>>,
+    connect_evd: Option<Use<Evd>>,
+}
+
+impl Parts {
+    fn claim(ia: &Arc<IaCore>, handles: PartHandles) -> Result<Self> {
+        let subscribe = |evd: Option<_>, stream, subtype| {
+            evd.map(|evd| Evd::subscribe(evd, stream, subtype)).transpose()
+        };
+        let PartHandles { pz, receive_evd, request_evd, connect_evd } = handles;
+        Ok(Self {
+            membership: pz.map(|pz| Pz::join(pz, ia)).transpose()?,
+            connect_evd: subscribe(
+                connect_evd,
+                DAT_EVD_CONNECTION_FLAG,
+                DAT_INVALID_HANDLE_EVD_CONN,
+            )?,
+            receive_evd: subscribe(receive_evd, DAT_EVD_DTO_FLAG, DAT_INVALID_HANDLE_EVD_RECV)?,
+            request_evd: subscribe(request_evd, DAT_EVD_DTO_FLAG, DAT_INVALID_HANDLE_EVD_REQUEST)?,
+        })
+    }
+}
+
+impl Ep {
+    pub fn create(
+        ia: Handle<Ia>,
+        parts: PartHandles,
+        srq: Option<Handle<Srq>>,
+        wanted: Option<Attributes>,
+    ) -> Result<Handle<Self>> {
+        Ia::create(ia, |ia, handle| {
+            let feed = srq.map(|srq| Srq::feed(srq, ia)).transpose()?;
+            let parts = Parts::claim(ia, parts)?;
+            ensure!(
+                feed.is_none() || parts.receive_evd.is_some(),
+                DAT_INVALID_HANDLE,
+                DAT_INVALID_HANDLE_EVD_RECV,
+                "an EP on an SRQ needs a receive EVD"
+            );
+            if let Some(wanted) = &wanted {
+                let argument = if feed.is_some() { DAT_INVALID_ARG7 } else { DAT_INVALID_ARG6 };
+                wanted.check_against(&parts, feed.is_some(), argument)?;
+                wanted.check_limits(ia, argument).map_err(Error::bare)?;
+            }
+            Ok(Self {
+                handle,
+                state: DAT_EP_STATE_UNCONNECTED,
+                link: None,
+                link_serial: 0,
+                early_receives: EarlyReceives::default(),
+                attributes: wanted.unwrap_or_else(|| Attributes::defaults(ia)),
+                parts,
+                feed,
+                peer: None,
+                local_port: 0,
+                peer_address: Lent::socket_address(None),
+                private_data: None,
+                ia: ia.clone(),
+            })
+        })
+    }
+
+    pub fn free(handle: Handle<Self>) -> Result<()> {
+        let unreserved = |ep: &mut Self| match ep.state {
+            DAT_EP_STATE_RESERVED | DAT_EP_STATE_PASSIVE_CONNECTION_PENDING => {
+                Err(ep.wrong_state("free its RSP, or answer its request, first"))
+            }
+            _ => Ok(()),
+        };
+        handle.remove_if(unreserved).map(drop)
+    }
+
+    pub fn parameters(&mut self) -> DAT_EP_PARAM {
+        self.settle();
+        let local_port = self.link.as_ref().map_or(self.local_port, Link::local_port);
+        let family =
+            if self.ia.adapter.info().address.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
+        DAT_EP_PARAM {
+            ia_handle: self.ia.handle.raw(),
+            ep_state: self.state,
+            comm: DAT_COMM { domain: family, r#type: libc::SOCK_STREAM, protocol: 0 },
+            local_ia_address_ptr: self.ia.address.pointer(),
+            local_port_qual: local_port.into(),
+            remote_ia_address_ptr: self.peer_address.pointer(),
+            remote_port_qual: self.peer.map_or(0, |(_, qualifier)| qualifier),
+            pz_handle: Use::raw_or_null(self.parts.membership.as_ref().map(|member| &member.pz)),
+            recv_evd_handle: Use::raw_or_null(self.parts.receive_evd.as_ref()),
+            request_evd_handle: Use::raw_or_null(self.parts.request_evd.as_ref()),
+            connect_evd_handle: Use::raw_or_null(self.parts.connect_evd.as_ref()),
+            srq_handle: self.feed.as_ref().map_or(ptr::null_mut(), |feed| feed.srq.handle.raw()),
+            ep_attr: self.attributes.to_c(),
+        }
+    }
+
+    /// Its state, and whether its receives and its requests have all completed.
+    pub fn status(&mut self) -> (DAT_EP_STATE, bool, bool) {
+        self.settle();
+        let (receives, requests) = match &self.link {
+            Some(link) => link.outstanding(),
+            None => (self.early_receives.len(), 0),
+        };
+        (self.state, receives == 0, requests == 0)
+    }
+
+    pub fn modify(&mut self, mask: DAT_EP_PARAM_MASK, given: &DAT_EP_PARAM) -> Result<()> {
+        ensure!(
+            mask & !(DAT_EP_FIELD_PZ_HANDLE | MODIFIABLE_EVDS | DAT_EP_FIELD_EP_ATTR_ALL) == 0,
+            DAT_INVALID_PARAMETER,
+            DAT_INVALID_ARG2,
+            "the mask {mask:#x} names a field that cannot be changed"
+        );
+        let keeps_pz = mask & DAT_EP_FIELD_PZ_HANDLE == 0;
+        match self.state {
+            DAT_EP_STATE_UNCONNECTED => {}
+            DAT_EP_STATE_RESERVED | DAT_EP_STATE_PASSIVE_CONNECTION_PENDING if keeps_pz => {}
+            _ => return Err(self.wrong_state("change it before it connects")),
+        }
+
+        let current = self.parameters();
+        let from = |field| if mask & field != 0 { given } else { &current };
+        let handles = PartHandles {
+            pz: Handle::optional(from(DAT_EP_FIELD_PZ_HANDLE).pz_handle),
+            receive_evd: Handle::optional(from(DAT_EP_FIELD_RECV_EVD_HANDLE).recv_evd_handle),
+            request_evd: Handle::optional(from(DAT_EP_FIELD_REQUEST_EVD_HANDLE).request_evd_handle),
+            connect_evd: Handle::optional(from(DAT_EP_FIELD_CONNECT_EVD_HANDLE).connect_evd_handle),
+        };
+        let parts = Parts::claim(&self.ia, handles)
+            .map_err(|cause| error!(DAT_INVALID_PARAMETER, DAT_INVALID_ARG3, "{cause}"))?;
+        let attributes = self.attributes.modified(mask, &given.ep_attr);
+        attributes.check_limits(&self.ia, DAT_INVALID_ARG3)?;
+        let has_receives = self.early_receives.len() > 0 || self.feed.is_some();
+        ensure!(
+            self.early_receives.fit(&attributes) && (parts.receive_evd.is_some() || !has_receives),
+            DAT_INVALID_STATE,
+            DAT_INVALID_STATE_EP_UNCONNECTED,
+            "the receives that are posted need their EVD, their slots and their segments"
+        );
+        (self.parts, self.attributes) = (parts, attributes);
+        Ok(())
+    }
+
+    #[cold]
+    fn wrong_state(&self, advice: &str) -> Error {
+        let subtype = match self.state {
+            DAT_EP_STATE_RESERVED => DAT_INVALID_STATE_EP_RESERVED,
+            DAT_EP_STATE_PASSIVE_CONNECTION_PENDING => DAT_INVALID_STATE_EP_PASSCONNPENDING,
+            DAT_EP_STATE_ACTIVE_CONNECTION_PENDING => DAT_INVALID_STATE_EP_ACTCONNPENDING,
+            DAT_EP_STATE_COMPLETION_PENDING => DAT_INVALID_STATE_EP_COMPLPENDING,
+            DAT_EP_STATE_CONNECTED => DAT_INVALID_STATE_EP_CONNECTED,
+            DAT_EP_STATE_DISCONNECT_PENDING => DAT_INVALID_STATE_EP_DISCPENDING,
+            DAT_EP_STATE_DISCONNECTED => DAT_INVALID_STATE_EP_DISCONNECTED,
+            _ => DAT_INVALID_STATE_EP_UNCONNECTED,
+        };
+        let state = EP_STATE_NAMES.name(self.state);
+        error!(DAT_INVALID_STATE, subtype, "the EP is in {state}; {advice}")
+    }
+}
+
+impl Drop for Ep {
+    fn drop(&mut self) {
+        self.end(DAT_CONNECTION_EVENT_DISCONNECTED);
+        self.flush_early_receives();
+    }
+}

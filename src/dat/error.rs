@@ -1,0 +1,80 @@
+//! A failed call: its return code and, when there is a log, its reason.
+
+use crate::{diagnostics, spec::*, transport};
+use std::fmt;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug)]
+pub struct Error {
+    code: DAT_RETURN,
+    #[expect(clippy::box_collection, reason = "a thin pointer keeps results in registers")]
+    reason: Option<Box<String>>,
+}
+
+/// An `Error` of a type and a subtype, with its reason in the manner of `format!`.
+macro_rules! error {
+    ($type:expr, $subtype:expr, $($reason:tt)+) => {
+        $crate::dat::Error::new($type, $subtype, format_args!($($reason)+))
+    };
+}
+
+/// Returns such an error unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($error:tt)+) => {
+        if !$condition {
+            return Err(error!($($error)+));
+        }
+    };
+}
+
+impl Error {
+    #[cold]
+    #[inline(never)]
+    pub fn new(
+        kind: DAT_RETURN_TYPE,
+        subtype: DAT_RETURN_SUBTYPE,
+        why: fmt::Arguments<'_>,
+    ) -> Self {
+        let reason = diagnostics::wanted().then(|| Box::new(why.to_string()));
+        Self { code: DAT_CLASS_ERROR | kind | subtype, reason }
+    }
+
+    /// Without the class bit, where stock omits it: programs compare such codes unmasked.
+    pub fn bare(self) -> Self {
+        Self { code: self.code & !DAT_CLASS_ERROR, ..self }
+    }
+
+    pub fn code(&self) -> DAT_RETURN {
+        self.code
+    }
+
+    pub fn is(&self, kind: DAT_RETURN_TYPE) -> bool {
+        self.code & DAT_TYPE_MASK == kind
+    }
+}
+
+impl From<transport::Error> for Error {
+    #[cold]
+    fn from(error: transport::Error) -> Self {
+        let kind = match error.fault() {
+            transport::Fault::NoResources => DAT_INSUFFICIENT_RESOURCES,
+            transport::Fault::BadAddress => DAT_INVALID_ADDRESS,
+            transport::Fault::BadArgument => DAT_INVALID_PARAMETER,
+            transport::Fault::InUse => DAT_CONN_QUAL_IN_USE,
+            transport::Fault::Denied => DAT_PRIVILEGES_VIOLATION,
+            transport::Fault::Internal => DAT_INTERNAL_ERROR,
+        };
+        error!(kind, DAT_NO_SUBTYPE, "{error}").bare()
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(RETURN_TYPE_NAMES.name(self.code & DAT_TYPE_MASK))?;
+        if self.code & DAT_SUBTYPE_MASK != DAT_NO_SUBTYPE {
+            write!(formatter, " ({})", RETURN_SUBTYPE_NAMES.name(self.code & DAT_SUBTYPE_MASK))?;
+        }
+        self.reason.iter().try_for_each(|reason| write!(formatter, ": {reason}"))
+    }
+}

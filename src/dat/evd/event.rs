@@ -1,0 +1,65 @@
+//! Events as a dispatcher holds them. Pointers are kept as addresses.
+
+use crate::{
+    dat::{cr::Cr, ep::Ep, handle::Handle},
+    spec::*,
+    transport::{Arrival, Completion, Status},
+};
+
+#[derive(Clone, Copy)]
+pub enum Event {
+    Transfer(Transfer),
+    Request { service_point: usize, local_address: usize, qualifier: u64, cr: Handle<Cr> },
+    Connection { number: DAT_EVENT_NUMBER, ep: Handle<Ep>, data: usize, data_size: DAT_COUNT },
+    Async { number: DAT_EVENT_NUMBER, subject: usize, reason: u32 },
+    Software { pointer: usize },
+}
+
+/// A completed send, receive, read, write or atomic.
+#[derive(Clone, Copy)]
+pub struct Transfer {
+    pub ep: Handle<Ep>,
+    pub cookie: u64,
+    pub status: DAT_DTO_COMPLETION_STATUS,
+    pub length: u32,
+    pub operation: DAT_DTOS,
+    pub immediate: u32,
+}
+
+impl Transfer {
+    pub fn flushed(ep: Handle<Ep>, cookie: u64, operation: DAT_DTOS, length: u32) -> Self {
+        Self { ep, cookie, status: DAT_DTO_ERR_FLUSHED, length, operation, immediate: 0 }
+    }
+
+    #[inline]
+    pub fn received(ep: Handle<Ep>, cookie: u64, completion: &Completion) -> Self {
+        Self {
+            ep,
+            cookie,
+            status: dto_status(completion.status),
+            length: completion.length,
+            operation: match completion.arrival {
+                Arrival::Send => DAT_DTO_RECEIVE,
+                Arrival::SendImmediate => DAT_IB_DTO_RECV_MSG_IMMED,
+                Arrival::WriteImmediate => DAT_IB_DTO_RECV_IMMED,
+            },
+            immediate: completion.immediate,
+        }
+    }
+}
+
+#[inline]
+pub fn dto_status(status: Status) -> DAT_DTO_COMPLETION_STATUS {
+    match status {
+        Status::Success => DAT_DTO_SUCCESS,
+        Status::Flushed => DAT_DTO_ERR_FLUSHED,
+        Status::LocalLength => DAT_DTO_ERR_LOCAL_LENGTH,
+        Status::LocalOperation => DAT_DTO_ERR_LOCAL_EP,
+        Status::LocalProtection => DAT_DTO_ERR_LOCAL_PROTECTION,
+        Status::BadResponse => DAT_DTO_ERR_BAD_RESPONSE,
+        Status::RemoteAccess => DAT_DTO_ERR_REMOTE_ACCESS,
+        Status::RemoteOperation => DAT_DTO_ERR_REMOTE_RESPONDER,
+        Status::Transport => DAT_DTO_ERR_TRANSPORT,
+        Status::ReceiverNotReady => DAT_DTO_ERR_RECEIVER_NOT_READY,
+    }
+}

@@ -1,0 +1,101 @@
+//! What one direction of an endpoint has posted and not yet seen complete.
+//!
+//! The endpoint writes records under its lock and the dispatcher retires them under its own,
+//! so posting and polling share no lock.
+
+use super::event::{Transfer, dto_status};
+use crate::{
+    dat::{ep::Ep, handle::Handle},
+    spec::*,
+    transport::{Completion, Status},
+};
+use std::sync::atomic::{
+    AtomicBool, AtomicU32, AtomicU64,
+    Ordering::{Acquire, Relaxed, Release},
+};
+
+/// The operation of a request that the library posted for itself.
+pub const MARKER: DAT_DTOS = DAT_DTOS::MAX;
+
+#[derive(Default)]
+struct Record {
+    cookie: AtomicU64,
+    length: AtomicU32,
+    operation: AtomicU32,
+}
+
+pub struct Ledger {
+    pub ep: Handle<Ep>,
+    /// A power of two of them, indexed by sequence number.
+    records: Box<[Record]>,
+    posted: AtomicU32,
+    retired: AtomicU32,
+    /// Whether anything has ended otherwise than well or flushed.
+    pub has_failed: AtomicBool,
+    pub has_flushed: AtomicBool,
+}
+
+impl Ledger {
+    pub fn new(ep: Handle<Ep>, depth: u32) -> Self {
+        Self {
+            ep,
+            records: (0..depth.next_power_of_two()).map(|_| Record::default()).collect(),
+            posted: AtomicU32::new(0),
+            retired: AtomicU32::new(0),
+            has_failed: AtomicBool::new(false),
+            has_flushed: AtomicBool::new(false),
+        }
+    }
+
+    #[inline]
+    fn record(&self, sequence: u32) -> &Record {
+        &self.records[sequence as usize & (self.records.len() - 1)]
+    }
+
+    #[inline]
+    pub fn outstanding(&self) -> u32 {
+        self.posted.load(Relaxed).wrapping_sub(self.retired.load(Acquire))
+    }
+
+    /// Records an operation that is about to be posted, and returns its sequence number.
+    #[inline]
+    pub fn add(&self, cookie: u64, operation: DAT_DTOS, length: u32) -> u32 {
+        let sequence = self.posted.load(Relaxed);
+        let record = self.record(sequence);
+        record.cookie.store(cookie, Relaxed);
+        record.length.store(length, Relaxed);
+        record.operation.store(operation, Relaxed);
+        self.posted.store(sequence.wrapping_add(1), Release);
+        sequence
+    }
+
+    /// Takes back the last `add`, whose post was refused.
+    pub fn retract(&self) {
+        self.posted.fetch_sub(1, Relaxed);
+    }
+
+    /// Retires the completion's record, and the suppressed ones before it, which succeeded.
+    #[inline]
+    pub fn retire(&self, completion: &Completion) -> Transfer {
+        // The completion came by way of the device; this load makes the record visible too.
+        self.posted.load(Acquire);
+        let sequence = completion.id as u32;
+        let record = self.record(sequence);
+        let (cookie, operation) = (record.cookie.load(Relaxed), record.operation.load(Relaxed));
+        let transfer = if operation == DAT_DTO_RECEIVE {
+            Transfer::received(self.ep, cookie, completion)
+        } else {
+            let (status, length) = (dto_status(completion.status), record.length.load(Relaxed));
+            Transfer { ep: self.ep, cookie, status, length, operation, immediate: 0 }
+        };
+        self.retired.store(sequence.wrapping_add(1), Release);
+        transfer
+    }
+
+    /// Retires the oldest record as flushed, for when the transport will not.
+    pub fn flush_one(&self) -> Option<Transfer> {
+        let id = self.retired.load(Relaxed).into();
+        let completion = Completion { id, status: Status::Flushed, ..Completion::default() };
+        (self.outstanding() > 0).then(|| self.retire(&completion))
+    }
+}

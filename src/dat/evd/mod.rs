@@ -1,0 +1,342 @@
+//! Event dispatchers: a queue of events, fed by the library and by completion queues.
+
+mod event;
+mod ledger;
+mod sources;
+mod wait;
+
+pub use event::{Event, Transfer};
+pub use ledger::{Ledger, MARKER};
+pub use sources::{Stream, Tap};
+
+use super::{
+    Result,
+    cno::{Attachment, Cno},
+    count,
+    handle::{Handle, Use, Users, object},
+    ia::{AsyncEvd, Ia, IaCore},
+};
+use crate::{
+    spec::*,
+    transport::{BATCH, Doorbell},
+};
+use sources::Sources;
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Weak},
+};
+
+const COMPLETION_FLAGS: DAT_EVD_FLAGS = DAT_EVD_DTO_FLAG | DAT_EVD_RMR_BIND_FLAG;
+const PROGRAM_FLAGS: DAT_EVD_FLAGS =
+    COMPLETION_FLAGS | DAT_EVD_SOFTWARE_FLAG | DAT_EVD_CR_FLAG | DAT_EVD_CONNECTION_FLAG;
+/// Events beyond its length that a dispatcher takes when nothing else bounds their number.
+const SLACK: usize = 1 << 16;
+
+pub struct Evd {
+    handle: Handle<Evd>,
+    queue: VecDeque<Event>,
+    sources: Sources,
+    length: usize,
+    flags: DAT_EVD_FLAGS,
+    cno: Option<Attachment>,
+    is_enabled: bool,
+    is_waitable: bool,
+    has_waiter: bool,
+    /// Made for the first waiter that has to sleep.
+    doorbell: Option<Arc<Doorbell>>,
+    sleep: Sleep,
+    users: Users,
+    /// Alive while any adapter reports to this dispatcher.
+    async_owners: Weak<AsyncEvd>,
+    ia: Arc<IaCore>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Sleep {
+    Awake,
+    Asleep,
+    Rung,
+    /// Rung by `dat_evd_set_unwaitable`, which may have been undone by the time it wakes.
+    Evicted,
+}
+
+object!(Evd, "EVD", DAT_HANDLE_TYPE_EVD, DAT_NO_SUBTYPE);
+
+impl Evd {
+    fn new(ia: &Arc<IaCore>, handle: Handle<Self>, length: DAT_COUNT, flags: u32) -> Result<Self> {
+        let limit = ia.limits().completion_depth;
+        ensure!(length > 0, DAT_INVALID_PARAMETER, DAT_INVALID_ARG2, "a length is at least 1");
+        ensure!(
+            length as u32 <= limit,
+            DAT_INSUFFICIENT_RESOURCES,
+            DAT_RESOURCE_TEVD,
+            "a length of {length} is above max_evd_qlen, {limit}"
+        );
+        Ok(Self {
+            handle,
+            queue: VecDeque::with_capacity(2 * BATCH),
+            sources: Sources::default(),
+            length: length as usize,
+            flags,
+            cno: None,
+            is_enabled: true,
+            is_waitable: true,
+            has_waiter: false,
+            doorbell: None,
+            sleep: Sleep::Awake,
+            users: Users::default(),
+            async_owners: Weak::new(),
+            ia: ia.clone(),
+        })
+    }
+
+    pub fn create(
+        ia: Handle<Ia>,
+        length: DAT_COUNT,
+        cno: Option<Handle<Cno>>,
+        flags: DAT_EVD_FLAGS,
+    ) -> Result<Handle<Self>> {
+        Ia::create(ia, |ia, handle| {
+            let mut evd = Self::new(ia, handle, length, flags)?;
+            let unmergeable = DAT_EVD_DTO_FLAG | DAT_EVD_CONNECTION_FLAG;
+            ensure!(
+                flags & !PROGRAM_FLAGS == 0 && flags & unmergeable != unmergeable,
+                DAT_INVALID_PARAMETER,
+                DAT_INVALID_ARG4,
+                "flags {flags:#x}: DTO and connection events need an EVD each, \
+                 and only dat_ia_open makes an async EVD"
+            );
+            if evd.takes_completions() {
+                evd.add_source(ia, length as u32)?;
+            }
+            evd.set_cno(cno)?;
+            Ok(evd)
+        })
+    }
+
+    pub fn create_async(ia: &Arc<IaCore>, length: DAT_COUNT) -> Result<Arc<AsyncEvd>> {
+        let handle = Handle::create(|handle| Self::new(ia, handle, length, DAT_EVD_ASYNC_FLAG))?;
+        let owner = Arc::new(AsyncEvd(handle));
+        handle.lock()?.async_owners = Arc::downgrade(&owner);
+        Ok(owner)
+    }
+
+    /// For another adapter to report to this one's async EVD.
+    pub fn share(&self) -> Result<Arc<AsyncEvd>> {
+        self.async_owners.upgrade().ok_or_else(|| {
+            error!(DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_EVD_ASYNC, "that is no IA's async EVD")
+        })
+    }
+
+    pub fn is_async(&self) -> bool {
+        self.flags & DAT_EVD_ASYNC_FLAG != 0
+    }
+
+    /// Stock's codes depend on this, and programs on those codes.
+    #[inline]
+    fn takes_completions(&self) -> bool {
+        self.flags & COMPLETION_FLAGS != 0
+    }
+
+    /// Keeps the dispatcher from being freed while something sends it `stream` events.
+    pub fn subscribe(
+        handle: Handle<Self>,
+        stream: DAT_EVD_FLAGS,
+        subtype: DAT_RETURN_SUBTYPE,
+    ) -> Result<Use<Self>> {
+        let evd = handle.lock_as(subtype)?;
+        let has_stream = evd.flags & stream != 0;
+        ensure!(has_stream, DAT_INVALID_HANDLE, subtype, "the EVD lacks the flag {stream:#x}");
+        Ok(evd.users.add(handle))
+    }
+
+    pub fn free(handle: Handle<Self>) -> Result<()> {
+        let unused = |evd: &mut Self| {
+            ensure!(
+                evd.users.count() == 0 && !evd.is_async(),
+                DAT_INVALID_STATE,
+                DAT_INVALID_STATE_EVD_IN_USE,
+                "an EP, a service point or the IA still reports to the EVD"
+            );
+            Ok(())
+        };
+        handle.remove_if(unused).map(drop)
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.queue.len() >= self.length
+    }
+
+    /// Whether the program has left it unread for so long that nothing more should be added.
+    pub fn is_neglected(&self) -> bool {
+        self.queue.len() >= self.length + SLACK
+    }
+
+    /// Queues an event, however full the queue: a lost one would hang the program.
+    pub fn push(&mut self, event: Event) {
+        self.queue.push_back(event);
+        self.announce();
+    }
+
+    pub fn push_async(&mut self, event: Event) {
+        if self.is_neglected() {
+            log::debug!("an event was dropped: nobody reads the async EVD");
+        } else {
+            self.push(event);
+        }
+    }
+
+    pub fn post_software(
+        handle: Handle<Self>,
+        number: DAT_EVENT_NUMBER,
+        pointer: usize,
+    ) -> Result<()> {
+        let mut evd = handle.lock()?;
+        ensure!(
+            evd.flags & DAT_EVD_SOFTWARE_FLAG != 0,
+            DAT_INVALID_PARAMETER,
+            DAT_INVALID_ARG1,
+            "the EVD lacks DAT_EVD_SOFTWARE_FLAG"
+        );
+        ensure!(
+            number == DAT_SOFTWARE_EVENT,
+            DAT_INVALID_PARAMETER,
+            DAT_INVALID_ARG2,
+            "the event's number must be DAT_SOFTWARE_EVENT"
+        );
+        if evd.is_full() {
+            drop(evd);
+            Self::report_overflow(handle);
+            return Err(error!(DAT_QUEUE_FULL, DAT_NO_SUBTYPE, "dequeue, or resize the EVD"));
+        }
+        evd.push(Event::Software { pointer });
+        Ok(())
+    }
+
+    pub fn report_overflow(handle: Handle<Self>) {
+        if let Some(ia) = handle.find().map(|evd| evd.ia.clone()) {
+            ia.report(DAT_ASYNC_ERROR_EVD_OVERFLOW, handle.raw(), DAT_EVD_OVERFLOW_ERROR);
+        }
+    }
+
+    /// The next event, or the code for an empty queue.
+    #[inline]
+    pub fn dequeue(&mut self) -> Result<std::result::Result<Event, DAT_RETURN>> {
+        self.check_no_waiter()?;
+        if self.queue.is_empty() {
+            self.poll();
+        }
+        let class = if self.takes_completions() { 0 } else { DAT_CLASS_ERROR };
+        Ok(self.pop().ok_or(class | DAT_QUEUE_EMPTY))
+    }
+
+    #[inline]
+    fn pop(&mut self) -> Option<Event> {
+        let event = self.queue.pop_front()?;
+        if self.cno.is_some() {
+            self.trigger_for_leftovers();
+        }
+        Some(event)
+    }
+
+    #[inline]
+    fn check_no_waiter(&self) -> Result<()> {
+        ensure!(!self.has_waiter, DAT_INVALID_STATE, DAT_NO_SUBTYPE, "a thread waits on the EVD");
+        Ok(())
+    }
+
+    /// Tells the waiter, or else the CNO, that events have been queued.
+    fn announce(&mut self) {
+        if self.has_waiter {
+            self.wake_waiter();
+        } else if let Some(cno) = self.cno.as_mut().filter(|_| self.is_enabled) {
+            cno.trigger();
+            cno.call_agent(&self.ia);
+        }
+    }
+
+    fn wake_waiter(&mut self) {
+        if let (Sleep::Asleep, Some(doorbell)) = (self.sleep, &self.doorbell) {
+            doorbell.ring();
+            self.sleep = Sleep::Rung;
+        }
+    }
+
+    /// Programs take one event for each `dat_cno_wait`, though several came with one trigger.
+    #[cold]
+    fn trigger_for_leftovers(&mut self) {
+        self.fill(1);
+        if let Some(cno) = self.cno.as_mut().filter(|_| self.is_enabled && !self.queue.is_empty()) {
+            cno.trigger();
+        }
+    }
+
+    /// For the CNO, which has taken this dispatcher from its queue: is there still an event?
+    pub fn take_trigger(&mut self) -> bool {
+        self.cno.iter_mut().for_each(|cno| cno.is_triggered = false);
+        !self.queue.is_empty() && self.is_enabled && !self.has_waiter
+    }
+
+    pub fn set_cno(&mut self, cno: Option<Handle<Cno>>) -> Result<()> {
+        if cno != self.cno.as_ref().map(|attachment| attachment.cno) {
+            let attachment = cno.map(|cno| Cno::attach(cno, self.handle)).transpose()?;
+            self.watch_sources(attachment.is_some())?;
+            self.cno = attachment;
+            self.trigger_for_leftovers();
+        }
+        Ok(())
+    }
+
+    pub fn set_enabled(&mut self, is_enabled: bool) {
+        self.is_enabled = is_enabled;
+        self.trigger_for_leftovers();
+    }
+
+    pub fn set_waitable(&mut self, is_waitable: bool) {
+        self.is_waitable = is_waitable;
+        if !is_waitable && self.has_waiter {
+            self.wake_waiter();
+            self.sleep = Sleep::Evicted;
+        }
+    }
+
+    pub fn resize(&mut self, length: DAT_COUNT) -> Result<()> {
+        let limit = self.ia.limits().completion_depth;
+        ensure!(
+            (1..=count(limit)).contains(&length),
+            DAT_INVALID_PARAMETER,
+            DAT_INVALID_ARG2,
+            "a length is 1 to {limit}, not {length}"
+        );
+        self.check_no_waiter()?;
+        let (length, queued) = (length as usize, self.queue.len());
+        ensure!(
+            length >= queued.min(self.length),
+            DAT_INVALID_STATE,
+            DAT_NO_SUBTYPE,
+            "{queued} events are queued; dequeue some first"
+        );
+        self.sources.grow_to(length as u32);
+        self.length = length;
+        Ok(())
+    }
+
+    pub fn parameters(&self) -> DAT_EVD_PARAM {
+        let enabled = if self.is_enabled { DAT_EVD_STATE_ENABLED } else { DAT_EVD_STATE_DISABLED };
+        let waitable =
+            if self.is_waitable { DAT_EVD_STATE_WAITABLE } else { DAT_EVD_STATE_UNWAITABLE };
+        DAT_EVD_PARAM {
+            ia_handle: self.ia.handle.raw(),
+            evd_qlen: count(self.length),
+            evd_state: enabled | waitable,
+            cno_handle: self.cno.as_ref().map_or(Handle::NULL, |attachment| attachment.cno).raw(),
+            evd_flags: self.flags,
+        }
+    }
+}
+
+impl Drop for Evd {
+    fn drop(&mut self) {
+        self.wake_waiter();
+    }
+}

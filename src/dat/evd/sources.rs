@@ -1,0 +1,292 @@
+//! The completion queues behind a dispatcher, and how their completions become events.
+
+use super::{Evd, Event, Ledger, MARKER, Transfer};
+use crate::{
+    dat::{
+        Result,
+        ep::Ep,
+        ia::IaCore,
+        srq::{Cookies, SHARED_ID},
+    },
+    spec::*,
+    transport::{BATCH, Batch, Completion, CompletionQueue, Status, reactor::Watch},
+};
+use slab::Slab;
+use std::{
+    collections::HashMap,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
+
+/// One completion queue. It grows with the endpoints that use it, so that it does not
+/// overflow, whatever length the program gave the dispatcher.
+struct Source {
+    watch: Option<Watch>,
+    queue: Arc<dyn CompletionQueue>,
+    depth: u32,
+    /// The slots of the endpoints on it, and of the deepest SRQ among them.
+    reserved: u64,
+    shared_depth: u32,
+    /// The endpoints with an SRQ, by the number of their connection.
+    shared: HashMap<u32, (Arc<Ledger>, Cookies)>,
+    ia: Arc<IaCore>,
+}
+
+impl Source {
+    /// Whether it holds `needed` now, or as many as the device allows.
+    fn grow_to(&mut self, needed: u64) -> bool {
+        let limit = u64::from(self.ia.limits().completion_depth);
+        if needed.min(limit) > self.depth.into() {
+            let depth = needed.next_power_of_two().min(limit) as u32;
+            if let Err(error) = self.queue.grow(depth) {
+                log::debug!("{error}");
+                return false;
+            }
+            self.depth = depth;
+        }
+        true
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Sources {
+    sources: Vec<Source>,
+    /// A completion's id is a key here, above a sequence number.
+    ledgers: Slab<Arc<Ledger>>,
+    batch: Box<Batch>,
+    /// Graceful disconnects that wait for a completion, which the program may never poll for.
+    draining: usize,
+}
+
+impl Sources {
+    pub fn queues(&self) -> impl Iterator<Item = &Arc<dyn CompletionQueue>> {
+        self.sources.iter().map(|source| &source.queue)
+    }
+
+    /// A queue that cannot grow gets a larger successor when the next endpoint joins.
+    pub fn grow_to(&mut self, depth: u32) {
+        for source in &mut self.sources {
+            source.grow_to(depth.into());
+        }
+    }
+}
+
+/// One direction of an endpoint, as it asks to be connected to a dispatcher.
+pub struct Stream<'a> {
+    pub ia: &'a Arc<IaCore>,
+    pub ledger: &'a Arc<Ledger>,
+    pub depth: u32,
+    pub shared_depth: u32,
+}
+
+/// A stream's place in a dispatcher.
+pub struct Tap {
+    pub queue: Arc<dyn CompletionQueue>,
+    /// To be ORed with a sequence number.
+    pub id_base: u64,
+    source: usize,
+    depth: u32,
+    shared_connection: Option<u32>,
+    is_draining: bool,
+}
+
+impl Evd {
+    pub(super) fn add_source(&mut self, ia: &Arc<IaCore>, depth: u32) -> Result<usize> {
+        let handle = self.handle;
+        let on_overflow = Arc::new(move |()| Self::report_overflow(handle));
+        self.sources.sources.push(Source {
+            watch: None,
+            queue: ia.adapter.create_completion_queue(depth, on_overflow)?,
+            depth,
+            reserved: 0,
+            shared_depth: 0,
+            shared: HashMap::new(),
+            ia: ia.clone(),
+        });
+        if let Err(error) = self.watch_sources(self.cno.is_some()) {
+            self.sources.sources.pop();
+            return Err(error);
+        }
+        // It has to sleep on the new queue too.
+        self.wake_waiter();
+        Ok(self.sources.sources.len() - 1)
+    }
+
+    pub fn open_tap(&mut self, stream: &Stream<'_>) -> Result<Tap> {
+        let mut needed = u64::from(stream.depth) + u64::from(stream.shared_depth);
+        let sources = &mut self.sources.sources;
+        let latest = sources.iter().rposition(|source| Arc::ptr_eq(&source.ia, stream.ia));
+        let roomy = latest.filter(|&index| {
+            let source = &mut sources[index];
+            let shared_depth = source.shared_depth.max(stream.shared_depth);
+            needed = source.reserved + u64::from(stream.depth) + u64::from(shared_depth);
+            source.grow_to(needed)
+        });
+        let index = match roomy {
+            Some(index) => index,
+            None => {
+                let depth = (2 * needed).max(self.length as u64);
+                let limit = stream.ia.limits().completion_depth;
+                self.add_source(stream.ia, depth.min(limit.into()) as u32)?
+            }
+        };
+        let source = &mut self.sources.sources[index];
+        source.reserved += u64::from(stream.depth);
+        source.shared_depth = source.shared_depth.max(stream.shared_depth);
+        Ok(Tap {
+            queue: source.queue.clone(),
+            id_base: (self.sources.ledgers.insert(stream.ledger.clone()) as u64) << 32,
+            source: index,
+            depth: stream.depth,
+            shared_connection: None,
+            is_draining: false,
+        })
+    }
+
+    /// Credits the shared receives that `connection` consumes to the tap's endpoint.
+    pub fn tap_shared_receives(&mut self, tap: &mut Tap, connection: u32, cookies: &Cookies) {
+        let ledger = self.sources.ledgers[(tap.id_base >> 32) as usize].clone();
+        self.sources.sources[tap.source].shared.insert(connection, (ledger, cookies.clone()));
+        tap.shared_connection = Some(connection);
+    }
+
+    /// Has completions collected in the background until the tap is closed.
+    pub fn drain_tap(&mut self, tap: &mut Tap) -> Result<()> {
+        tap.is_draining = true;
+        self.sources.draining += 1;
+        self.watch_sources(self.cno.is_some())?;
+        self.collect();
+        Ok(())
+    }
+
+    /// Ends a stream whose connection is gone. Whatever is still outstanding is flushed.
+    pub fn close_tap(&mut self, tap: &Tap) {
+        self.collect();
+        let ledger = self.sources.ledgers.remove((tap.id_base >> 32) as usize);
+        while let Some(transfer) = ledger.flush_one() {
+            if transfer.operation != MARKER {
+                self.push(Event::Transfer(transfer));
+            }
+        }
+        let source = &mut self.sources.sources[tap.source];
+        source.reserved -= u64::from(tap.depth);
+        // A new connection may have been given the number already.
+        if let Some(number) = tap.shared_connection
+            && source.shared.get(&number).is_some_and(|(owner, _)| Arc::ptr_eq(owner, &ledger))
+        {
+            source.shared.remove(&number);
+        }
+        if tap.is_draining {
+            self.sources.draining -= 1;
+            self.watch_sources(self.cno.is_some()).ok();
+        }
+    }
+
+    /// Has the reactor collect completions if anything but a waiter depends on them.
+    pub(super) fn watch_sources(&mut self, has_cno: bool) -> Result<()> {
+        let (handle, is_wanted) = (self.handle, has_cno || self.sources.draining > 0);
+        for source in &mut self.sources.sources {
+            if !is_wanted {
+                source.watch = None;
+            } else if source.watch.is_none() {
+                let on_completion = move || handle.find().iter_mut().for_each(|evd| evd.refresh());
+                source.watch = Some(source.ia.reactor.watch(source.queue.clone(), on_completion)?);
+                source.queue.arm();
+            }
+        }
+        Ok(())
+    }
+
+    fn refresh(&mut self) {
+        self.sources.queues().for_each(|queue| queue.arm());
+        if self.sources.draining > 0 {
+            self.collect();
+        } else {
+            self.fill(self.length);
+        }
+    }
+
+    /// Turns into events all completions that are there now.
+    pub fn collect(&mut self) {
+        // Other endpoints may add completions as fast as they are taken.
+        let capacity =
+            self.sources.sources.iter().map(|source| source.reserved + u64::from(source.depth));
+        let rounds = capacity.max().unwrap_or(0) / BATCH as u64 + 1;
+        for _ in 0..rounds {
+            if !self.poll() {
+                break;
+            }
+        }
+    }
+
+    /// Polls until `wanted` events are queued, or no completion is left.
+    #[inline]
+    pub(super) fn fill(&mut self, wanted: usize) {
+        while self.queue.len() < wanted && self.poll() {}
+    }
+
+    /// Takes one batch from each source, and says whether more may be waiting.
+    #[inline]
+    pub(super) fn poll(&mut self) -> bool {
+        let mut has_more = false;
+        for index in 0..self.sources.sources.len() {
+            let count = self.sources.sources[index].queue.poll(&mut self.sources.batch);
+            if count > 0 {
+                self.translate(index, count);
+                has_more |= count == BATCH;
+            }
+        }
+        has_more
+    }
+
+    #[inline(never)]
+    fn translate(&mut self, source: usize, count: usize) {
+        let Sources { sources, ledgers, batch, .. } = &self.sources;
+        let (source, queued) = (&sources[source], self.queue.len());
+        for completion in &batch[..count] {
+            let found = match ledgers.get((completion.id >> 32) as usize) {
+                Some(ledger) => Some((ledger, ledger.retire(completion))),
+                None => shared_receive(source, completion),
+            };
+            let Some((ledger, transfer)) = found else { continue };
+            if completion.status != Status::Success || transfer.operation == MARKER {
+                alert_endpoint(&self.ia, ledger, &transfer);
+            }
+            if transfer.operation != MARKER {
+                self.queue.push_back(Event::Transfer(transfer));
+            }
+        }
+        if self.queue.len() > queued {
+            self.announce();
+        }
+    }
+}
+
+fn shared_receive<'a>(
+    source: &'a Source,
+    completion: &Completion,
+) -> Option<(&'a Arc<Ledger>, Transfer)> {
+    let (ledger, cookies) =
+        source.shared.get(&completion.connection).filter(|_| completion.id & SHARED_ID != 0)?;
+    Some((ledger, Transfer::received(ledger.ep, cookies.take(completion.id)?, completion)))
+}
+
+/// Has the endpoint look at its connection. It cannot be done here, under the EVD's lock.
+#[cold]
+fn alert_endpoint(ia: &IaCore, ledger: &Ledger, transfer: &Transfer) {
+    let is_news = match (transfer.operation, transfer.status) {
+        (MARKER, _) => true,
+        (_, DAT_DTO_ERR_FLUSHED) => !ledger.has_flushed.swap(true, Relaxed),
+        (operation, status) => {
+            log::warn!(
+                "operation {operation} with cookie {:#x} on EP {:p} ended with DTO status {status}",
+                transfer.cookie,
+                ledger.ep.raw()
+            );
+            !ledger.has_failed.swap(true, Relaxed)
+        }
+    };
+    if is_news {
+        let ep = ledger.ep;
+        ia.reactor.defer(move || Ep::inspect(ep));
+    }
+}

@@ -1,0 +1,246 @@
+//! Handles, and the tables that they index.
+//!
+//! A slot is never freed, and its lock is the object's lock. So one lock both proves a
+//! handle live and keeps it so: no race between a free and a use can reach freed memory.
+
+use super::{Error, Result, ia::IaCore};
+use crate::spec::*;
+use once_cell::race::OnceBox;
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use std::{marker::PhantomData, sync::Arc};
+
+// From the lowest bit up: four zeros, so that it looks aligned, then the index, the kind
+// and a generation that starts at one.
+const INDEX_SHIFT: u32 = 4;
+const INDEX_BITS: u32 = 22;
+const KIND_SHIFT: u32 = INDEX_SHIFT + INDEX_BITS;
+const KIND_MASK: usize = 0xF;
+const GENERATION: usize = 1 << 32;
+
+const CAPACITY: usize = 1 << INDEX_BITS;
+const CHUNK: usize = 256;
+
+pub type Locked<T> = MappedMutexGuard<'static, T>;
+
+pub trait Object: Send + Sized + 'static {
+    const KIND: DAT_HANDLE_TYPE;
+    const NAME: &'static str;
+    /// The subtype for a bad handle of this kind, where a call has none more exact.
+    const INVALID: DAT_RETURN_SUBTYPE;
+
+    fn table() -> &'static Table<Self>;
+    fn ia(&self) -> &Arc<IaCore>;
+}
+
+/// Implements `Object` for a type with an `ia` field.
+macro_rules! object {
+    ($type:ty, $name:literal, $kind:expr, $invalid:expr) => {
+        impl $crate::dat::handle::Object for $type {
+            const KIND: $crate::spec::DAT_HANDLE_TYPE = $kind;
+            const NAME: &'static str = $name;
+            const INVALID: $crate::spec::DAT_RETURN_SUBTYPE = $invalid;
+
+            #[inline]
+            fn table() -> &'static $crate::dat::handle::Table<Self> {
+                static TABLE: $crate::dat::handle::Table<$type> = $crate::dat::handle::Table::new();
+                &TABLE
+            }
+
+            fn ia(&self) -> &std::sync::Arc<$crate::dat::ia::IaCore> {
+                &self.ia
+            }
+        }
+    };
+}
+pub(super) use object;
+
+struct Entry<T> {
+    handle: usize,
+    context: u64,
+    object: T,
+}
+
+/// Aligned so that threads on neighbouring objects share no cache line.
+#[repr(align(64))]
+struct Slot<T>(Mutex<Option<Entry<T>>>);
+
+pub struct Table<T> {
+    chunks: [OnceBox<[Slot<T>; CHUNK]>; CAPACITY / CHUNK],
+    spare: Mutex<Spare>,
+}
+
+struct Spare {
+    /// The last handles of the slots that are empty again.
+    freed: Vec<usize>,
+    slots_used: usize,
+}
+
+impl<T: Object> Table<T> {
+    pub const fn new() -> Self {
+        Self {
+            chunks: [const { OnceBox::new() }; CAPACITY / CHUNK],
+            spare: Mutex::new(Spare { freed: Vec::new(), slots_used: 0 }),
+        }
+    }
+
+    #[inline]
+    fn slot(&self, handle: usize) -> Option<&Mutex<Option<Entry<T>>>> {
+        let index = (handle >> INDEX_SHIFT) % CAPACITY;
+        Some(&self.chunks[index / CHUNK].get()?[index % CHUNK].0)
+    }
+
+    fn reserve(&self) -> Option<usize> {
+        let mut spare = self.spare.lock();
+        if let Some(last) = spare.freed.pop() {
+            return Some(last.checked_add(GENERATION).unwrap_or(last % GENERATION + GENERATION));
+        }
+        let index = spare.slots_used;
+        let chunk = self.chunks.get(index / CHUNK)?;
+        if chunk.get().is_none() {
+            // Built on the heap: the caller's stack may be small.
+            let slots: Box<[_]> = (0..CHUNK).map(|_| Slot(Mutex::new(None))).collect();
+            chunk.set(slots.try_into().ok()?).ok()?;
+        }
+        spare.slots_used += 1;
+        Some(GENERATION | (T::KIND as usize) << KIND_SHIFT | index << INDEX_SHIFT)
+    }
+}
+
+/// The kind that a handle claims to be.
+pub fn claimed_kind(handle: DAT_HANDLE) -> DAT_HANDLE_TYPE {
+    (handle as usize >> KIND_SHIFT & KIND_MASK) as DAT_HANDLE_TYPE
+}
+
+/// Any value at all, until it is looked up.
+pub struct Handle<T>(usize, PhantomData<fn() -> T>);
+
+impl<T> Clone for Handle<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Handle<T> {}
+
+impl<T> PartialEq for Handle<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+}
+
+impl<T: Object> Handle<T> {
+    pub const NULL: Self = Self(0, PhantomData);
+
+    #[inline]
+    pub fn from_raw(raw: DAT_HANDLE) -> Self {
+        Self(raw as usize, PhantomData)
+    }
+
+    /// `None` for a null handle.
+    pub fn optional(raw: DAT_HANDLE) -> Option<Self> {
+        (!raw.is_null()).then(|| Self::from_raw(raw))
+    }
+
+    #[inline]
+    pub fn raw(self) -> DAT_HANDLE {
+        self.0 as DAT_HANDLE
+    }
+
+    /// Makes an object. Whoever learns the handle from `build` waits until it is in place.
+    pub fn create(build: impl FnOnce(Self) -> Result<T>) -> Result<Self> {
+        let table = T::table();
+        let (handle, slot) =
+            table.reserve().and_then(|handle| Some((handle, table.slot(handle)?))).ok_or_else(
+                || error!(DAT_INSUFFICIENT_RESOURCES, DAT_RESOURCE_MEMORY, "too many {}s", T::NAME),
+            )?;
+        let mut slot = slot.lock();
+        let object = build(Self(handle, PhantomData))
+            .inspect_err(|_| table.spare.lock().freed.push(handle))?;
+        *slot = Some(Entry { handle, context: 0, object });
+        Ok(Self(handle, PhantomData))
+    }
+
+    #[inline]
+    fn entry(self) -> Option<Locked<Entry<T>>> {
+        let slot = T::table().slot(self.0)?.lock();
+        MutexGuard::try_map(slot, |slot| slot.as_mut().filter(|entry| entry.handle == self.0)).ok()
+    }
+
+    /// `None` if the object is gone.
+    #[inline]
+    pub fn find(self) -> Option<Locked<T>> {
+        Some(MappedMutexGuard::map(self.entry()?, |entry| &mut entry.object))
+    }
+
+    #[inline]
+    pub fn lock(self) -> Result<Locked<T>> {
+        self.lock_as(T::INVALID)
+    }
+
+    #[inline]
+    pub fn lock_as(self, subtype: DAT_RETURN_SUBTYPE) -> Result<Locked<T>> {
+        self.find().ok_or_else(|| self.invalid(subtype))
+    }
+
+    /// The eight bytes that the program keeps with the object.
+    pub fn context(self) -> Result<Locked<u64>> {
+        let entry = self.entry().ok_or_else(|| self.invalid(DAT_NO_SUBTYPE))?;
+        Ok(MappedMutexGuard::map(entry, |entry| &mut entry.context))
+    }
+
+    /// Takes the object out, if `prepare` agrees. The caller drops it with no lock held.
+    pub fn remove_if(self, prepare: impl FnOnce(&mut T) -> Result<()>) -> Result<T> {
+        let invalid = || self.invalid(T::INVALID);
+        let mut slot = T::table().slot(self.0).ok_or_else(invalid)?.lock();
+        let entry = slot.as_mut().filter(|entry| entry.handle == self.0).ok_or_else(invalid)?;
+        prepare(&mut entry.object)?;
+        T::table().spare.lock().freed.push(self.0);
+        slot.take().map(|entry| entry.object).ok_or_else(invalid)
+    }
+
+    pub fn remove(self) -> Option<T> {
+        self.remove_if(|_| Ok(())).ok()
+    }
+
+    /// The objects of this kind that belong to `ia`.
+    pub fn all_of(ia: &Arc<IaCore>) -> Vec<Self> {
+        let slots = T::table().chunks.iter().map_while(OnceBox::get).flatten();
+        let belonging = |slot: &Slot<T>| {
+            let slot = slot.0.lock();
+            let entry = slot.as_ref().filter(|entry| Arc::ptr_eq(entry.object.ia(), ia))?;
+            Some(Self(entry.handle, PhantomData))
+        };
+        slots.filter_map(belonging).collect()
+    }
+
+    #[cold]
+    fn invalid(self, subtype: DAT_RETURN_SUBTYPE) -> Error {
+        error!(DAT_INVALID_HANDLE, subtype, "{:#x} is not a live {} handle", self.0, T::NAME)
+    }
+}
+
+/// Counts the objects that depend on one, and so keep it from being freed.
+#[derive(Default)]
+pub struct Users(Arc<()>);
+
+impl Users {
+    pub fn add<T>(&self, handle: Handle<T>) -> Use<T> {
+        Use { handle, _count: self.0.clone() }
+    }
+
+    pub fn count(&self) -> usize {
+        Arc::strong_count(&self.0) - 1
+    }
+}
+
+/// One of an object's `Users`.
+pub struct Use<T> {
+    pub handle: Handle<T>,
+    _count: Arc<()>,
+}
+
+impl<T: Object> Use<T> {
+    pub fn raw_or_null(of: Option<&Self>) -> DAT_HANDLE {
+        of.map_or(Handle::NULL, |used| used.handle).raw()
+    }
+}

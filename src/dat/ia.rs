@@ -1,0 +1,214 @@
+//! Interface adapters.
+
+use super::{
+    Result,
+    cno::Cno,
+    cr::Cr,
+    ep::Ep,
+    evd::{Evd, Event},
+    handle::{Handle, Object, object},
+    lent::Lent,
+    lmr::Lmr,
+    pz::Pz,
+    registry,
+    service_point::{Psp, Rsp},
+    srq::Srq,
+};
+use crate::{
+    config::Settings,
+    spec::*,
+    transport::{
+        self, Adapter, AdapterEvent, Limits, netdev,
+        reactor::{Lease, Reactor},
+    },
+};
+use parking_lot::{Mutex, RwLock};
+use std::sync::{Arc, OnceLock};
+
+type NamedAttributes = Vec<(&'static str, String)>;
+
+/// What an adapter's objects share with it.
+pub struct IaCore {
+    pub handle: Handle<Ia>,
+    pub name: String,
+    pub settings: Arc<Settings>,
+    pub adapter: Arc<dyn Adapter>,
+    pub reactor: Arc<Reactor>,
+    pub address: Lent,
+    pub async_evd: OnceLock<Handle<Evd>>,
+    /// Each version that a query has returned, since the program may still point into it.
+    pub named_attributes: Mutex<Vec<(NamedAttributes, Lent)>>,
+    /// Read-locked while an object is being made, so that closing misses none.
+    is_open: RwLock<bool>,
+}
+
+impl IaCore {
+    fn open(name: &str, handle: Handle<Ia>, lease: &Lease) -> Result<Arc<Self>> {
+        let entry = registry::look_up(name)?;
+        let settings = Arc::new(Settings::load(&entry.settings));
+        let interface = netdev::resolve(&entry.device, settings.ip_version)?;
+        let observer = Arc::new(move |event| on_adapter_event(handle, event));
+        let adapter = transport::open(&interface, &settings, lease.reactor(), observer)?;
+        log::info!("{name} is {} at {}", adapter.info().device, interface.address.ip());
+        Ok(Arc::new(Self {
+            handle,
+            name: entry.name,
+            settings,
+            address: Lent::socket_address(Some(interface.address)),
+            adapter,
+            reactor: lease.reactor().clone(),
+            async_evd: OnceLock::new(),
+            named_attributes: Mutex::default(),
+            is_open: RwLock::new(true),
+        }))
+    }
+
+    pub fn limits(&self) -> &Limits {
+        &self.adapter.info().limits
+    }
+
+    /// Queues an event on the async EVD. The caller holds no EVD's lock.
+    pub fn report(&self, number: DAT_EVENT_NUMBER, subject: DAT_HANDLE, reason: u32) {
+        if let Some(mut evd) = self.async_evd.get().and_then(|evd| evd.find()) {
+            evd.push_async(Event::Async { number, subject: subject as usize, reason });
+        }
+    }
+
+    /// Refuses an object of another adapter.
+    pub fn check_owns<T: Object>(self: &Arc<Self>, object: &T, subtype: u32) -> Result<()> {
+        let same = Arc::ptr_eq(self, object.ia());
+        ensure!(same, DAT_INVALID_HANDLE, subtype, "the {} belongs to another IA", T::NAME);
+        Ok(())
+    }
+}
+
+fn on_adapter_event(handle: Handle<Ia>, event: AdapterEvent) {
+    let Some(ia) = handle.find().map(|ia| ia.ia.clone()) else { return };
+    log::warn!("{}: {event:?}", ia.name);
+    let report = |reason| ia.report(DAT_ASYNC_ERROR_IA_CATASTROPHIC, handle.raw(), reason);
+    match event {
+        AdapterEvent::PortUp => {}
+        AdapterEvent::PortDown => report(DAT_IA_OTHER_ERROR),
+        AdapterEvent::Failed => {
+            report(DAT_IA_CATASTROPHIC_ERROR);
+            for mut ep in Handle::<Ep>::all_of(&ia).into_iter().filter_map(Handle::find) {
+                ep.end(DAT_CONNECTION_EVENT_BROKEN);
+            }
+        }
+    }
+}
+
+/// An async EVD, freed with the last adapter that reports to it.
+pub struct AsyncEvd(pub Handle<Evd>);
+
+impl Drop for AsyncEvd {
+    fn drop(&mut self) {
+        self.0.remove();
+    }
+}
+
+pub struct Ia {
+    _async_evd: Arc<AsyncEvd>,
+    pub ia: Arc<IaCore>,
+    _lease: Arc<Lease>,
+}
+
+object!(Ia, "IA", DAT_HANDLE_TYPE_IA, DAT_INVALID_HANDLE_IA);
+
+/// Where a new adapter reports.
+pub enum AsyncTarget {
+    New { length: DAT_COUNT },
+    Shared(Handle<Evd>),
+}
+
+impl Ia {
+    pub fn open(name: &str, target: AsyncTarget) -> Result<(Handle<Self>, Handle<Evd>)> {
+        // Taken outside the new IA's lock, and so dropped outside it if the open fails.
+        let lease = Lease::take()?;
+        let mut async_handle = Handle::NULL;
+        let handle = Handle::create(|handle| {
+            let ia = IaCore::open(name, handle, &lease)?;
+            let async_evd = match target {
+                AsyncTarget::New { length } => Evd::create_async(&ia, length)?,
+                AsyncTarget::Shared(evd) => evd.lock_as(DAT_INVALID_HANDLE_EVD_ASYNC)?.share()?,
+            };
+            async_handle = *ia.async_evd.get_or_init(|| async_evd.0);
+            Ok(Self { _async_evd: async_evd, ia, _lease: lease.clone() })
+        })?;
+        Ok((handle, async_handle))
+    }
+
+    /// Makes an object that belongs to the adapter.
+    pub fn create<T: Object>(
+        handle: Handle<Self>,
+        build: impl FnOnce(&Arc<IaCore>, Handle<T>) -> Result<T>,
+    ) -> Result<Handle<T>> {
+        let ia = handle.lock()?.ia.clone();
+        let is_open = ia.is_open.read();
+        ensure!(*is_open, DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_IA, "the IA is being closed");
+        Handle::create(|object| build(&ia, object))
+    }
+
+    pub fn close(handle: Handle<Self>, is_graceful: bool) -> Result<()> {
+        let closed = handle.remove_if(|closing| {
+            let mut is_open = closing.ia.is_open.write();
+            if is_graceful {
+                check_unused(&closing.ia)?;
+            }
+            *is_open = false;
+            Ok(())
+        })?;
+        let ia = &closed.ia;
+        remove_all::<Psp>(ia);
+        remove_all::<Rsp>(ia);
+        remove_all::<Cr>(ia);
+        remove_all::<Ep>(ia);
+        remove_all::<Srq>(ia);
+        remove_all::<Lmr>(ia);
+        remove_all::<Pz>(ia);
+        program_evds(ia).for_each(|evd| drop(evd.remove()));
+        remove_all::<Cno>(ia);
+        Ok(())
+    }
+}
+
+fn remove_all<T: Object>(ia: &Arc<IaCore>) {
+    Handle::<T>::all_of(ia).into_iter().for_each(|object| drop(object.remove()));
+}
+
+fn program_evds(ia: &Arc<IaCore>) -> impl Iterator<Item = Handle<Evd>> {
+    Handle::<Evd>::all_of(ia).into_iter().filter(|evd| evd.find().is_some_and(|e| !e.is_async()))
+}
+
+fn check_unused(ia: &Arc<IaCore>) -> Result<()> {
+    fn count<T: Object>(ia: &Arc<IaCore>) -> (usize, &'static str) {
+        (Handle::<T>::all_of(ia).len(), T::NAME)
+    }
+    let evds = (program_evds(ia).count(), Evd::NAME);
+    let kinds = [count::<Ep>, count::<Psp>, count::<Rsp>, count::<Srq>, count::<Lmr>, count::<Pz>];
+    for (left, kind) in kinds.into_iter().map(|count| count(ia)).chain([evds, count::<Cno>(ia)]) {
+        ensure!(
+            left == 0,
+            DAT_INVALID_STATE,
+            DAT_INVALID_STATE_IA_IN_USE,
+            "{left} {kind}(s) remain; free them, or close with DAT_CLOSE_ABRUPT_FLAG"
+        );
+    }
+    Ok(())
+}
+
+/// An adapter that was opened only to read its attributes.
+pub struct Query {
+    pub ia: Arc<IaCore>,
+    _lease: Arc<Lease>,
+}
+
+object!(Query, "query", DAT_HANDLE_TYPE_EXTENSION_BASE, DAT_INVALID_HANDLE_IA);
+
+impl Query {
+    pub fn open(name: &str) -> Result<Handle<Self>> {
+        let lease = Lease::take()?;
+        let ia = IaCore::open(name, Handle::NULL, &lease)?;
+        Handle::create(|_| Ok(Self { ia, _lease: lease.clone() }))
+    }
+}

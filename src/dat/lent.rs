@@ -1,0 +1,79 @@
+//! Memory that the program gets a pointer to.
+
+use crate::spec::DAT_NAMED_ATTR;
+use std::{
+    mem::offset_of,
+    net::SocketAddr,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+const WORD: usize = size_of::<u64>();
+/// Programs read past the size that they were told, as far as stock's buffers reach.
+const PRIVATE_DATA_BYTES: usize = 256;
+
+/// An aligned buffer that never moves. Programs write to these, so the library never reads one.
+pub struct Lent(Box<[AtomicU64]>);
+
+impl Lent {
+    fn zeroed(bytes: usize) -> Self {
+        Self((0..bytes.div_ceil(WORD)).map(|_| AtomicU64::new(0)).collect())
+    }
+
+    /// Overwrites it with `bytes`, and zeros after them.
+    fn store(&self, bytes: &[u8]) {
+        let mut chunks = bytes.chunks(WORD);
+        for word in &self.0 {
+            let (mut value, chunk) = ([0; WORD], chunks.next().unwrap_or_default());
+            value[..chunk.len()].copy_from_slice(chunk);
+            word.store(u64::from_ne_bytes(value), Relaxed);
+        }
+    }
+
+    pub fn address(&self) -> usize {
+        self.0.as_ptr() as usize
+    }
+
+    pub fn pointer<T>(&self) -> *mut T {
+        self.address() as *mut T
+    }
+
+    pub fn private_data(bytes: &[u8]) -> Self {
+        let lent = Self::zeroed(bytes.len().max(PRIVATE_DATA_BYTES));
+        lent.store(bytes);
+        lent
+    }
+
+    /// Room for a `sockaddr` of any family; all zeros for `None`.
+    pub fn socket_address(address: Option<SocketAddr>) -> Self {
+        let lent = Self::zeroed(size_of::<libc::sockaddr_storage>());
+        address.into_iter().for_each(|address| lent.store_socket_address(address));
+        lent
+    }
+
+    pub fn store_socket_address(&self, address: SocketAddr) {
+        let family = |family: i32| (family as u16).to_ne_bytes();
+        let port = address.port().to_be_bytes();
+        self.store(&match address {
+            SocketAddr::V4(v4) => [&family(libc::AF_INET)[..], &port, &v4.ip().octets()].concat(),
+            SocketAddr::V6(v6) => {
+                let (ip, scope) = (v6.ip().octets(), v6.scope_id().to_ne_bytes());
+                [&family(libc::AF_INET6)[..], &port, &[0; 4], &ip, &scope].concat()
+            }
+        });
+    }
+
+    /// An array of `DAT_NAMED_ATTR`, followed by its strings.
+    pub fn named_attributes(attributes: &[(&str, String)]) -> Self {
+        const _: () = assert!(offset_of!(DAT_NAMED_ATTR, value) == WORD);
+        let strings = || attributes.iter().flat_map(|(name, value)| [*name, value.as_str()]);
+        let array_bytes = attributes.len() * size_of::<DAT_NAMED_ATTR>();
+        let lent = Self::zeroed(array_bytes + strings().map(|text| text.len() + 1).sum::<usize>());
+        let (mut array, mut texts) = (Vec::new(), Vec::new());
+        for text in strings() {
+            array.extend((lent.address() + array_bytes + texts.len()).to_ne_bytes());
+            texts.extend(text.bytes().chain([0]));
+        }
+        lent.store(&[array, texts].concat());
+        lent
+    }
+}

@@ -1,0 +1,38 @@
+//! DAT's objects, rules and state machines, the same for every transport.
+//!
+//! Objects refer to each other by handle, so a late event for a freed object finds nothing.
+//! Locks are taken in this order: IA, service point, CR, EP, SRQ, LMR, PZ, EVD, CNO, and
+//! then the transport's.
+
+#[macro_use]
+mod error;
+
+pub mod cno;
+pub mod cr;
+pub mod ep;
+pub mod evd;
+pub mod handle;
+pub mod ia;
+pub mod ia_attributes;
+mod lent;
+pub mod lmr;
+pub mod objects;
+pub mod pz;
+pub mod registry;
+pub mod service_point;
+pub mod srq;
+
+pub use error::{Error, Result};
+
+use crate::spec::{DAT_COUNT, DAT_TIMEOUT};
+use std::time::Duration;
+
+/// `None` is for ever.
+pub fn duration(timeout: DAT_TIMEOUT) -> Option<Duration> {
+    (timeout != DAT_TIMEOUT::MAX).then(|| Duration::from_micros(timeout.into()))
+}
+
+/// A number as the program sees it, saturated.
+pub fn count(number: impl TryInto<DAT_COUNT>) -> DAT_COUNT {
+    number.try_into().unwrap_or(DAT_COUNT::MAX)
+}

@@ -1,0 +1,36 @@
+//! What can be done with a handle of any kind.
+
+use super::{
+    Result,
+    cno::Cno,
+    cr::Cr,
+    ep::Ep,
+    evd::Evd,
+    handle::{Handle, Locked, claimed_kind},
+    ia::Ia,
+    lmr::Lmr,
+    pz::Pz,
+    service_point::{Psp, Rsp},
+    srq::Srq,
+};
+use crate::spec::*;
+
+/// The eight bytes that the program keeps with the object.
+pub fn context(handle: DAT_HANDLE) -> Result<Locked<u64>> {
+    match claimed_kind(handle) {
+        DAT_HANDLE_TYPE_CNO => Handle::<Cno>::from_raw(handle).context(),
+        DAT_HANDLE_TYPE_CR => Handle::<Cr>::from_raw(handle).context(),
+        DAT_HANDLE_TYPE_EP => Handle::<Ep>::from_raw(handle).context(),
+        DAT_HANDLE_TYPE_EVD => Handle::<Evd>::from_raw(handle).context(),
+        DAT_HANDLE_TYPE_LMR => Handle::<Lmr>::from_raw(handle).context(),
+        DAT_HANDLE_TYPE_PSP => Handle::<Psp>::from_raw(handle).context(),
+        DAT_HANDLE_TYPE_PZ => Handle::<Pz>::from_raw(handle).context(),
+        DAT_HANDLE_TYPE_RSP => Handle::<Rsp>::from_raw(handle).context(),
+        DAT_HANDLE_TYPE_SRQ => Handle::<Srq>::from_raw(handle).context(),
+        _ => Handle::<Ia>::from_raw(handle).context(),
+    }
+}
+
+pub fn kind(handle: DAT_HANDLE) -> Result<DAT_HANDLE_TYPE> {
+    context(handle).map(|_| claimed_kind(handle))
+}

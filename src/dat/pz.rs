@@ -1,0 +1,56 @@
+//! Protection zones.
+
+use super::{
+    Result,
+    handle::{Handle, Use, Users, object},
+    ia::{Ia, IaCore},
+};
+use crate::{multipath::Zone, spec::*};
+use std::sync::Arc;
+
+pub struct Pz {
+    ia: Arc<IaCore>,
+    zone: Arc<Zone>,
+    users: Users,
+}
+
+object!(Pz, "PZ", DAT_HANDLE_TYPE_PZ, DAT_INVALID_HANDLE_PZ);
+
+/// An object's place in a zone.
+pub struct Membership {
+    pub pz: Use<Pz>,
+    pub zone: Arc<Zone>,
+}
+
+impl Pz {
+    pub fn create(ia: Handle<Ia>) -> Result<Handle<Self>> {
+        Ia::create(ia, |ia, _| {
+            let zone = Arc::new(Zone::new(&*ia.adapter)?);
+            Ok(Self { ia: ia.clone(), zone, users: Users::default() })
+        })
+    }
+
+    pub fn join(handle: Handle<Self>, ia: &Arc<IaCore>) -> Result<Membership> {
+        let pz = handle.lock()?;
+        ia.check_owns(&*pz, DAT_INVALID_HANDLE_PZ)?;
+        Ok(Membership { pz: pz.users.add(handle), zone: pz.zone.clone() })
+    }
+
+    pub fn parameters(&self) -> DAT_PZ_PARAM {
+        DAT_PZ_PARAM { ia_handle: self.ia.handle.raw() }
+    }
+
+    pub fn free(handle: Handle<Self>) -> Result<()> {
+        let unused = |pz: &mut Self| {
+            let users = pz.users.count();
+            ensure!(
+                users == 0,
+                DAT_INVALID_STATE,
+                DAT_INVALID_STATE_PZ_IN_USE,
+                "free the {users} EPs, LMRs or SRQs in the PZ first"
+            );
+            Ok(())
+        };
+        handle.remove_if(unused).map(drop)
+    }
+}

@@ -1,0 +1,52 @@
+//! Adapter names: which there are, and what each one means.
+
+use super::Result;
+use crate::{
+    config::{self, Entry, Provider},
+    spec::*,
+    transport,
+};
+
+/// The entry for `name`, or for the adapter that `DATRAIL_IA` puts in its place.
+pub fn look_up(name: &str) -> Result<Entry> {
+    let name = config::forced_adapter().unwrap_or_else(|| name.to_owned());
+    let not_found = |why: &str| error!(DAT_PROVIDER_NOT_FOUND, DAT_NAME_NOT_REGISTERED, "{why}");
+    let configured = config::read_dat_conf().map_err(|why| not_found(&why))?;
+    let lines: Vec<_> = configured.iter().filter(|entry| entry.name == name).collect();
+    let supported = lines.iter().find(|entry| !matches!(entry.provider, Provider::Unsupported(_)));
+    match (supported, lines.first().map(|entry| &entry.provider)) {
+        (Some(&entry), _) => Ok(entry.clone()),
+        (None, Some(Provider::Unsupported(library))) => Err(not_found(&format!(
+            "the dat.conf line for {name} names {library}, which datrail does not replace; \
+             set DATRAIL_IA to another adapter"
+        ))),
+        _ => transport::locate(&name).ok_or_else(|| {
+            not_found(&format!(
+                "{name} is neither in dat.conf nor the name of a netdev's adapter; \
+                 set DATRAIL_IA to one such as ofa-v2-ib0"
+            ))
+        }),
+    }
+}
+
+/// Every adapter, those that work first.
+pub fn list() -> Vec<Entry> {
+    match config::read_dat_conf() {
+        Ok(configured) => transport::discover(configured),
+        Err(why) => {
+            log::error!("{why}");
+            Vec::new()
+        }
+    }
+}
+
+pub fn check_version(major: u32, minor: u32) -> Result<()> {
+    ensure!(
+        (major, minor) == (2, 0),
+        DAT_PROVIDER_NOT_FOUND,
+        DAT_NAME_NOT_REGISTERED,
+        "the program was built for DAT {major}.{minor}, whose structures differ from 2.0's; \
+         rebuild it with <dat2/udat.h>"
+    );
+    Ok(())
+}

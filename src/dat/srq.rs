@@ -1,0 +1,159 @@
+//! Shared receive queues.
+
+use super::{
+    Result, count,
+    handle::{Handle, Use, Users, object},
+    ia::{Ia, IaCore},
+    pz::{Membership, Pz},
+};
+use crate::{
+    spec::*,
+    transport::{Segment, SharedQueue},
+};
+use parking_lot::Mutex;
+use slab::Slab;
+use std::sync::Arc;
+
+/// Marks the completion id of a shared receive. The rest is its key among the `Cookies`.
+pub const SHARED_ID: u64 = 1 << 63;
+
+/// The cookies of the receives that have not completed. They complete in any order.
+#[derive(Clone)]
+pub struct Cookies(Arc<Mutex<Slab<u64>>>);
+
+impl Cookies {
+    pub fn take(&self, id: u64) -> Option<u64> {
+        self.0.lock().try_remove((id & !SHARED_ID) as usize)
+    }
+}
+
+pub struct Srq {
+    queue: Arc<dyn SharedQueue>,
+    cookies: Cookies,
+    depth: u32,
+    /// What the transport's queue holds. It never shrinks.
+    capacity: u32,
+    segments: u32,
+    low_watermark: DAT_COUNT,
+    users: Users,
+    membership: Membership,
+    ia: Arc<IaCore>,
+}
+
+object!(Srq, "SRQ", DAT_HANDLE_TYPE_SRQ, DAT_INVALID_HANDLE_SRQ);
+
+/// An endpoint's hold on the queue that feeds it.
+pub struct Feed {
+    pub srq: Use<Srq>,
+    pub queue: Arc<dyn SharedQueue>,
+    pub cookies: Cookies,
+    pub depth: u32,
+}
+
+fn checked_depth(ia: &IaCore, depth: DAT_COUNT, argument: DAT_RETURN_SUBTYPE) -> Result<u32> {
+    let limit = ia.limits().shared_depth;
+    u32::try_from(depth).ok().filter(|depth| (1..=limit).contains(depth)).ok_or_else(|| {
+        error!(DAT_INVALID_PARAMETER, argument, "an SRQ holds 1 to {limit} receives, not {depth}")
+    })
+}
+
+impl Srq {
+    pub fn create(ia: Handle<Ia>, pz: Handle<Pz>, wanted: DAT_SRQ_ATTR) -> Result<Handle<Self>> {
+        Ia::create(ia, |ia, _| {
+            let membership = Pz::join(pz, ia)?;
+            let depth = checked_depth(ia, wanted.max_recv_dtos, DAT_INVALID_ARG3)?;
+            let (segments, limit) = (wanted.max_recv_iov as u32, ia.limits().shared_segments);
+            ensure!(
+                segments <= limit,
+                DAT_INVALID_PARAMETER,
+                DAT_INVALID_ARG3,
+                "max_recv_iov is 0 to {limit}, not {}",
+                wanted.max_recv_iov
+            );
+            Ok(Self {
+                queue: membership.zone.home().create_shared_queue(depth, segments.max(1))?,
+                cookies: Cookies(Arc::new(Mutex::new(Slab::with_capacity(depth as usize)))),
+                depth,
+                capacity: depth,
+                segments,
+                low_watermark: wanted.low_watermark,
+                users: Users::default(),
+                membership,
+                ia: ia.clone(),
+            })
+        })
+    }
+
+    pub fn feed(handle: Handle<Self>, ia: &Arc<IaCore>) -> Result<Feed> {
+        let srq = handle.lock()?;
+        ia.check_owns(&*srq, DAT_INVALID_HANDLE_SRQ)?;
+        let (queue, cookies) = (srq.queue.clone(), srq.cookies.clone());
+        Ok(Feed { srq: srq.users.add(handle), queue, cookies, depth: srq.depth })
+    }
+
+    pub fn post_receive(&mut self, segments: &[Segment], cookie: u64) -> Result<()> {
+        let mut cookies = self.cookies.0.lock();
+        ensure!(
+            cookies.len() < self.depth as usize,
+            DAT_INSUFFICIENT_RESOURCES,
+            DAT_RESOURCE_MEMORY,
+            "all {} receives of the SRQ are posted; dequeue completions or resize it",
+            self.depth
+        );
+        let id = SHARED_ID | cookies.insert(cookie) as u64;
+        drop(cookies);
+        Ok(self.queue.post_receive(id, segments).inspect_err(|_| {
+            self.cookies.take(id);
+        })?)
+    }
+
+    pub fn resize(&mut self, depth: DAT_COUNT) -> Result<()> {
+        let new_depth = checked_depth(&self.ia, depth, DAT_INVALID_ARG2)?;
+        let posted = self.posted();
+        ensure!(
+            depth >= posted && depth > self.low_watermark,
+            DAT_INVALID_STATE,
+            DAT_NO_SUBTYPE,
+            "{depth} is too few for {posted} posted receives and a low watermark of {}",
+            self.low_watermark
+        );
+        if new_depth > self.capacity {
+            self.queue.grow(new_depth)?;
+            self.capacity = new_depth;
+            self.cookies.0.lock().reserve((depth - posted) as usize);
+        }
+        self.depth = new_depth;
+        Ok(())
+    }
+
+    fn posted(&self) -> DAT_COUNT {
+        count(self.cookies.0.lock().len())
+    }
+
+    pub fn parameters(&self) -> DAT_SRQ_PARAM {
+        DAT_SRQ_PARAM {
+            ia_handle: self.ia.handle.raw(),
+            srq_state: DAT_SRQ_STATE_OPERATIONAL,
+            pz_handle: self.membership.pz.handle.raw(),
+            max_recv_dtos: count(self.depth),
+            max_recv_iov: count(self.segments),
+            low_watermark: self.low_watermark,
+            available_dto_count: DAT_VALUE_UNKNOWN,
+            outstanding_dto_count: self.posted(),
+        }
+    }
+
+    pub fn free(handle: Handle<Self>) -> Result<()> {
+        let unused = |srq: &mut Self| {
+            let users = srq.users.count();
+            ensure!(
+                users == 0,
+                DAT_INVALID_STATE,
+                DAT_INVALID_STATE_SRQ_IN_USE,
+                "free the {users} EPs on the SRQ first"
+            );
+            Ok(())
+        };
+        handle.remove_if(unused).map(drop)
+    }
+}

@@ -1,0 +1,20 @@
+//! A drop-in `libdat2.so.2`: the DAT 2.0 (uDAPL) C ABI.
+//!
+//! Imports point down only: `abi`, `dat`, `multipath`, `transport`, `config`.
+//! `docs/architecture.md` explains the layers, the threads and the lock order.
+
+#[forbid(unsafe_code)]
+#[macro_use]
+mod dat;
+
+mod abi;
+#[forbid(unsafe_code)]
+mod config;
+#[forbid(unsafe_code)]
+mod diagnostics;
+#[forbid(unsafe_code)]
+mod multipath;
+pub mod spec;
+mod transport;
+
+const _: () = assert!(usize::BITS == 64, "a handle packs a kind, an index and a generation");

@@ -1,0 +1,30 @@
+//! A descriptor that one thread makes readable to wake another.
+
+use super::{Error, Result};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use std::os::fd::{AsFd, BorrowedFd};
+
+pub struct Doorbell(EventFd);
+
+impl Doorbell {
+    pub fn new() -> Result<Self> {
+        EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
+            .map(Self)
+            .map_err(|errno| Error::os("create an eventfd", errno))
+    }
+
+    pub fn ring(&self) {
+        // This fails only when the counter is full, and then it is ringing already.
+        self.0.write(1).ok();
+    }
+
+    pub fn silence(&self) {
+        self.0.read().ok();
+    }
+}
+
+impl AsFd for Doorbell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

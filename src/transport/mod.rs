@@ -1,0 +1,203 @@
+//! Reliable connections on one port, whatever carries them.
+//!
+//! The interface has the shape of verbs: domains, registered memory, queues of work and
+//! queues of completions. Observers are called on the reactor thread, with no lock held.
+
+mod discovery;
+mod doorbell;
+mod error;
+pub mod netdev;
+pub mod reactor;
+mod redial;
+mod verbs;
+mod work;
+
+pub use discovery::{discover, locate, open};
+pub use doorbell::Doorbell;
+pub use error::{Error, Fault, Result};
+pub use work::*;
+
+use std::{
+    any::Any,
+    net::{IpAddr, SocketAddr},
+    os::fd::AsFd,
+    sync::Arc,
+};
+
+pub type Observer<Event> = Arc<dyn Fn(Event) + Send + Sync>;
+
+/// An open port with one IP address.
+pub trait Adapter: Send + Sync {
+    fn info(&self) -> &AdapterInfo;
+    /// Facts for the provider-specific attributes, as they are now.
+    fn describe(&self) -> Vec<(&'static str, String)>;
+    fn create_domain(&self) -> Result<Arc<dyn Domain>>;
+    fn create_completion_queue(
+        &self,
+        depth: u32,
+        on_overflow: Observer<()>,
+    ) -> Result<Arc<dyn CompletionQueue>>;
+    /// A connection that takes receives at once, and requests when it is established.
+    fn create_connection(&self, spec: ConnectionSpec<'_>) -> Result<Box<dyn Connection>>;
+    /// Listens until the result is dropped.
+    fn listen(&self, qualifier: u64, on_request: Observer<Box<dyn Incoming>>) -> Result<Listener>;
+}
+
+pub type Listener = Box<dyn Any + Send>;
+
+#[derive(Clone, Debug)]
+pub struct AdapterInfo {
+    pub device: String,
+    /// The port number is zero.
+    pub address: SocketAddr,
+    pub hardware_version: u32,
+    pub has_immediate: bool,
+    pub has_atomics: bool,
+    pub limits: Limits,
+    pub private_data: PrivateDataLimits,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub connections: u32,
+    pub queue_depth: u32,
+    pub segments: u32,
+    pub read_segments: u32,
+    pub reads_in: u32,
+    pub reads_out: u32,
+    pub message_bytes: u32,
+    pub completion_queues: u32,
+    pub completion_depth: u32,
+    pub domains: u32,
+    pub regions: u32,
+    pub region_bytes: u64,
+    pub shared_queues: u32,
+    pub shared_depth: u32,
+    pub shared_segments: u32,
+}
+
+/// Bytes of the program's own that each step of a handshake can carry.
+#[derive(Clone, Copy, Debug)]
+pub struct PrivateDataLimits {
+    pub request: usize,
+    pub accept: usize,
+    pub reject: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AdapterEvent {
+    PortDown,
+    PortUp,
+    /// The device failed or was removed. Nothing on it works again.
+    Failed,
+}
+
+/// Memory and connections that may be used together.
+pub trait Domain: Any + Send + Sync {
+    fn register(&self, memory: Memory, access: Access) -> Result<Box<dyn Region>>;
+    fn create_shared_queue(&self, depth: u32, segments: u32) -> Result<Arc<dyn SharedQueue>>;
+}
+
+/// Registered memory. Nothing touches it once this has been dropped.
+pub trait Region: Send + Sync {
+    fn local_key(&self) -> u32;
+    fn remote_key(&self) -> u32;
+}
+
+/// Receives that any of several connections may consume.
+pub trait SharedQueue: Any + Send + Sync {
+    fn post_receive(&self, id: u64, segments: &[Segment]) -> Result<()>;
+    fn grow(&self, depth: u32) -> Result<()>;
+}
+
+/// To sleep without missing a completion: `arm`, `poll` until it is empty, and then wait
+/// for the descriptor to be readable.
+pub trait CompletionQueue: Any + AsFd + Send + Sync {
+    /// Fills the start of `batch`, and returns how much of it.
+    fn poll(&self, batch: &mut Batch) -> usize;
+    /// Clears the descriptor, and has the next completion make it readable.
+    fn arm(&self);
+    fn grow(&self, depth: u32) -> Result<()>;
+}
+
+pub struct ConnectionSpec<'a> {
+    pub domain: &'a Arc<dyn Domain>,
+    pub requests: QueueSpec<'a>,
+    pub receives: QueueSpec<'a>,
+    pub shared_receives: Option<&'a Arc<dyn SharedQueue>>,
+    pub observer: Observer<ConnectionEvent>,
+}
+
+pub struct QueueSpec<'a> {
+    /// `None` promises that nothing is posted in this direction.
+    pub completions: Option<&'a Arc<dyn CompletionQueue>>,
+    pub depth: u32,
+    pub segments: u32,
+}
+
+#[derive(Clone, Debug)]
+pub struct Dial {
+    /// The port number is ignored.
+    pub address: SocketAddr,
+    pub qualifier: u64,
+    pub private_data: Vec<u8>,
+    pub reads_in: u32,
+    pub reads_out: u32,
+}
+
+/// One reliable connection. Once it is dropped, it touches no buffer and adds no completion.
+pub trait Connection: Send {
+    /// What `Completion::connection` holds for this connection's completions.
+    fn number(&self) -> u32;
+    fn local_port(&self) -> u16;
+    fn connect(&mut self, dial: Dial) -> Result<()>;
+    fn accept(&mut self, incoming: Box<dyn Incoming>, private_data: &[u8]) -> Result<()>;
+    fn post_request(&mut self, request: &Request<'_>) -> Result<()>;
+    fn post_receive(&mut self, id: u64, segments: &[Segment]) -> Result<()>;
+    /// Tells the peer, and starts to flush whatever is or will be posted. An error means
+    /// that no flush will come.
+    fn stop(&mut self) -> Result<()>;
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum ConnectionEvent {
+    /// With the private data of the accept, on the side that connected.
+    Established(Vec<u8>),
+    /// The peer's program said no, with this private data.
+    Rejected(Vec<u8>),
+    /// Nothing listens, or the peer gave up the handshake.
+    Refused,
+    Unreachable,
+    Disconnected,
+    /// The handshake or the path failed.
+    Broken,
+    /// The peer did what this side's adapter had to refuse.
+    Violated,
+}
+
+/// A peer's request to connect. Dropping it refuses the request.
+pub trait Incoming: Any + Send {
+    fn peer(&self) -> SocketAddr;
+    fn private_data(&self) -> &[u8];
+    fn reject(self: Box<Self>, private_data: &[u8]);
+}
+
+/// The port for a qualifier. Large ones fold as stock folds them, or the two could not meet.
+pub fn port_of(qualifier: u64) -> u16 {
+    u16::try_from(qualifier).unwrap_or((qualifier % 32001) as u16 + 33534)
+}
+
+/// The address to dial from `local`: a link-local peer is on our own link, whatever
+/// interface number its own host gave it.
+fn destination(local: SocketAddr, peer: IpAddr, port: u16) -> SocketAddr {
+    let mut destination = SocketAddr::new(peer, port);
+    if let (SocketAddr::V6(destination), SocketAddr::V6(local)) = (&mut destination, local) {
+        destination.set_scope_id(local.scope_id());
+    }
+    destination
+}
+
+/// The transport's own type behind one of these traits.
+fn downcast<T: Any>(object: &dyn Any) -> Result<&T> {
+    object.downcast_ref().ok_or_else(Error::foreign_object)
+}

@@ -1,0 +1,62 @@
+//! This host's network interfaces and their addresses.
+
+use super::{Error, Fault, Result};
+use crate::config::IpVersion;
+use nix::{ifaddrs::getifaddrs, net::if_::if_nametoindex, sys::socket::SockaddrStorage, unistd};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+
+/// One address of one netdev.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Interface {
+    pub name: String,
+    pub address: SocketAddr,
+}
+
+pub fn socket_address(storage: &SockaddrStorage) -> Option<SocketAddr> {
+    let v4 = storage.as_sockaddr_in().map(|&address| SocketAddr::V4(address.into()));
+    v4.or_else(|| storage.as_sockaddr_in6().map(|&address| SocketAddr::V6(address.into())))
+}
+
+/// Every address: IPv4 first, and link-local IPv6 last.
+pub fn interfaces() -> Result<Vec<Interface>> {
+    let mut interfaces: Vec<_> = getifaddrs()
+        .map_err(|errno| Error::os("list the network interfaces", errno))?
+        .filter_map(|entry| {
+            let address = socket_address(&entry.address?)?;
+            Some(Interface { name: entry.interface_name, address })
+        })
+        .collect();
+    interfaces.sort_by_key(|interface| match interface.address.ip() {
+        IpAddr::V4(_) => 0,
+        IpAddr::V6(address) => 1 + u8::from(address.is_unicast_link_local()),
+    });
+    Ok(interfaces)
+}
+
+/// The address that `device` means: a netdev's, a literal one, or that of this host's name.
+pub fn resolve(device: &str, version: IpVersion) -> Result<Interface> {
+    let all = interfaces()?;
+    let admits = |address: &SocketAddr| match version {
+        IpVersion::Any => true,
+        IpVersion::V4 => address.is_ipv4(),
+        IpVersion::V6 => address.is_ipv6(),
+    };
+    let owner = |ip: IpAddr| all.iter().find(|interface| interface.address.ip() == ip);
+    let (found, cause) = if let Ok(ip) = device.parse() {
+        (owner(ip), "is not an address of this host")
+    } else if if_nametoindex(device).is_ok() {
+        let found = all.iter().find(|known| known.name == device && admits(&known.address));
+        (found, "has no IP address that ip_version admits; add one with `ip address add`")
+    } else if unistd::gethostname().is_ok_and(|own| own == device) {
+        let addresses = (device, 0).to_socket_addrs().into_iter().flatten().filter(admits);
+        let found = addresses.filter_map(|address| owner(address.ip())).next();
+        (found, "does not resolve to an address of this host")
+    } else {
+        (None, "is not a netdev of this host")
+    };
+    found.cloned().ok_or_else(|| {
+        let known: Vec<_> =
+            all.iter().map(|known| format!("{} {}", known.name, known.address.ip())).collect();
+        Error::new(Fault::BadAddress, format!("{device} {cause} (it has {})", known.join(", ")))
+    })
+}

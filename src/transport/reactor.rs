@@ -1,0 +1,251 @@
+//! The library's one background thread: it watches descriptors and runs timers.
+
+use super::{Doorbell, Error, Result};
+use nix::sys::{
+    epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout},
+    signal::{SigSet, SigmaskHow},
+};
+use parking_lot::Mutex;
+use std::{
+    collections::{BTreeMap, HashMap},
+    mem,
+    os::fd::AsFd,
+    panic::{AssertUnwindSafe, catch_unwind},
+    process,
+    sync::{Arc, Weak},
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
+
+const DOORBELL_TOKEN: u64 = 0;
+
+type Task = Box<dyn FnOnce() + Send>;
+
+/// Keeps the thread running. Dropping the last lease waits for the thread to end, so no
+/// lock may be held then.
+pub struct Lease {
+    reactor: Arc<Reactor>,
+    thread: Option<JoinHandle<()>>,
+    process: u32,
+}
+
+impl Lease {
+    pub fn take() -> Result<Arc<Self>> {
+        static CURRENT: Mutex<Weak<Lease>> = Mutex::new(Weak::new());
+        let mut current = CURRENT.lock();
+        // A forked child inherits the lease, but not the thread.
+        if let Some(lease) = current.upgrade().filter(|lease| lease.process == process::id()) {
+            return Ok(lease);
+        }
+        let reactor = Arc::new(Reactor::new()?);
+        let thread = spawn_without_signals("datrail", {
+            let reactor = reactor.clone();
+            move || reactor.run()
+        })?;
+        let lease = Arc::new(Self { reactor, thread: Some(thread), process: process::id() });
+        *current = Arc::downgrade(&lease);
+        Ok(lease)
+    }
+
+    pub fn reactor(&self) -> &Arc<Reactor> {
+        &self.reactor
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let Some(thread) = self.thread.take() else { return };
+        if self.process != process::id() {
+            return mem::forget(thread);
+        }
+        self.reactor.state.lock().stopped = true;
+        self.reactor.doorbell.ring();
+        // A proxy agent may close the last adapter from the thread itself.
+        if thread.thread().id() != thread::current().id() {
+            thread.join().ok();
+        }
+    }
+}
+
+/// A new thread inherits its creator's mask, which leaves no moment for a signal to land on it.
+fn spawn_without_signals(
+    name: &str,
+    body: impl FnOnce() + Send + 'static,
+) -> Result<JoinHandle<()>> {
+    let mask = SigSet::all()
+        .thread_swap_mask(SigmaskHow::SIG_SETMASK)
+        .map_err(|errno| Error::os("block signals", errno))?;
+    let thread = thread::Builder::new().name(name.into()).spawn(body);
+    mask.thread_set_mask().ok();
+    thread.map_err(|cause| Error::os("start a thread", cause))
+}
+
+pub struct Reactor {
+    epoll: Epoll,
+    doorbell: Doorbell,
+    state: Mutex<State>,
+}
+
+/// Closures are dropped outside the lock: what they own may cancel timers of its own.
+#[derive(Default)]
+struct State {
+    last_token: u64,
+    handlers: HashMap<u64, Arc<dyn Fn() + Send + Sync>>,
+    timers: BTreeMap<(Instant, u64), Task>,
+    asleep: bool,
+    stopped: bool,
+}
+
+impl State {
+    fn next_token(&mut self) -> u64 {
+        self.last_token += 1;
+        self.last_token
+    }
+}
+
+impl Reactor {
+    fn new() -> Result<Self> {
+        let failed = |errno| Error::os("create an epoll set", errno);
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(failed)?;
+        let doorbell = Doorbell::new()?;
+        epoll
+            .add(&doorbell, EpollEvent::new(EpollFlags::EPOLLIN, DOORBELL_TOKEN))
+            .map_err(failed)?;
+        Ok(Self { epoll, doorbell, state: Mutex::default() })
+    }
+
+    /// Calls `handler` for as long as `source` is readable. One call may still be under way
+    /// when the watch has been dropped.
+    pub fn watch(
+        self: &Arc<Self>,
+        source: Arc<dyn AsFd + Send + Sync>,
+        handler: impl Fn() + Send + Sync + 'static,
+    ) -> Result<Watch> {
+        let mut state = self.state.lock();
+        let token = state.next_token();
+        self.epoll
+            .add(&*source, EpollEvent::new(EpollFlags::EPOLLIN, token))
+            .map_err(|errno| Error::os("watch a descriptor", errno))?;
+        state.handlers.insert(token, Arc::new(handler));
+        Ok(Watch { reactor: self.clone(), source, token })
+    }
+
+    /// Runs `task` after `delay`, unless the timer is dropped before the task is picked up.
+    pub fn after(self: &Arc<Self>, delay: Duration, task: impl FnOnce() + Send + 'static) -> Timer {
+        Timer { reactor: self.clone(), key: self.schedule(delay, Box::new(task)) }
+    }
+
+    /// Runs `task` soon, after those deferred before it, with none of the caller's locks.
+    pub fn defer(&self, task: impl FnOnce() + Send + 'static) {
+        self.schedule(Duration::ZERO, Box::new(task));
+    }
+
+    fn schedule(&self, delay: Duration, task: Task) -> (Instant, u64) {
+        let mut state = self.state.lock();
+        let key = (Instant::now() + delay, state.next_token());
+        if !state.stopped {
+            let is_first = state.timers.first_key_value().is_none_or(|(first, _)| key < *first);
+            state.timers.insert(key, task);
+            if is_first && mem::take(&mut state.asleep) {
+                self.doorbell.ring();
+            }
+        }
+        key
+    }
+
+    fn run(&self) {
+        let mut events = [EpollEvent::empty(); 64];
+        while let Some(timeout) = self.prepare_to_sleep() {
+            let count = self.epoll.wait(&mut events, timeout).unwrap_or(0);
+            self.state.lock().asleep = false;
+            for event in &events[..count] {
+                let handler = self.state.lock().handlers.get(&event.data()).cloned();
+                match handler {
+                    Some(handler) => survive(|| handler()),
+                    None if event.data() == DOORBELL_TOKEN => self.doorbell.silence(),
+                    None => {}
+                }
+            }
+            let now = Instant::now();
+            while let Some(task) = self.take_due(now) {
+                survive(task);
+            }
+        }
+        let mut state = self.state.lock();
+        let leftovers = (mem::take(&mut state.handlers), mem::take(&mut state.timers));
+        drop(state);
+        drop(leftovers);
+    }
+
+    /// How long to sleep, or `None` when it is time to stop.
+    fn prepare_to_sleep(&self) -> Option<EpollTimeout> {
+        let mut state = self.state.lock();
+        state.asleep = true;
+        let timeout = state.timers.first_key_value().map_or(EpollTimeout::NONE, |((due, _), _)| {
+            let millis = due.saturating_duration_since(Instant::now()).as_micros().div_ceil(1000);
+            EpollTimeout::try_from(millis).unwrap_or(EpollTimeout::MAX)
+        });
+        (!state.stopped).then_some(timeout)
+    }
+
+    fn take_due(&self, now: Instant) -> Option<Task> {
+        let mut state = self.state.lock();
+        state.timers.first_entry().filter(|first| first.key().0 <= now).map(|due| due.remove())
+    }
+}
+
+/// A bug in one handler must not end every connection of the process. The hook logs it.
+fn survive(task: impl FnOnce()) {
+    catch_unwind(AssertUnwindSafe(task)).ok();
+}
+
+#[must_use]
+pub struct Watch {
+    reactor: Arc<Reactor>,
+    source: Arc<dyn AsFd + Send + Sync>,
+    token: u64,
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.reactor.epoll.delete(&*self.source).ok();
+        let handler = self.reactor.state.lock().handlers.remove(&self.token);
+        drop(handler);
+    }
+}
+
+#[must_use]
+pub struct Timer {
+    reactor: Arc<Reactor>,
+    key: (Instant, u64),
+}
+
+impl Drop for Timer {
+    fn drop(&mut self) {
+        let task = self.reactor.state.lock().timers.remove(&self.key);
+        drop(task);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::sync::mpsc;
+
+    #[test]
+    fn tasks_run_in_order_past_a_panic_and_a_cancelled_timer() {
+        let lease = Lease::take().unwrap();
+        let (sender, receiver) = mpsc::channel();
+        let report = |number| {
+            let sender = sender.clone();
+            move || sender.send(number).unwrap()
+        };
+        drop(lease.reactor().after(Duration::from_secs(3600), report(0)));
+        lease.reactor().defer(report(1));
+        lease.reactor().defer(|| panic!("on purpose"));
+        lease.reactor().defer(report(2));
+        let _timer = lease.reactor().after(Duration::from_millis(2), report(3));
+        drop(sender);
+        assert_eq!(receiver.iter().collect::<Vec<_>>(), [1, 2, 3]);
+    }
+}

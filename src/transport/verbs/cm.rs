@@ -1,0 +1,288 @@
+//! librdmacm's event channels and ids.
+//!
+//! No id is given a queue pair. librdmacm would change that queue pair's state on the reactor
+//! thread, unlocked, while a program's thread might be destroying it.
+
+use super::{Raw, check, log_failure, set_nonblocking};
+use crate::transport::{Error, Fault, Result, netdev};
+use nix::sys::socket::{SockaddrLike, SockaddrStorage};
+use parking_lot::Mutex;
+use rdma_sys::{rdma_cm_event_type::*, *};
+use std::{
+    collections::HashMap,
+    ffi::c_int,
+    mem,
+    net::SocketAddr,
+    os::fd::{AsFd, BorrowedFd},
+    ptr, slice,
+    sync::Arc,
+    time::Duration,
+};
+
+const LISTEN_BACKLOG: c_int = 65536;
+const OPTION_LEVEL_ID: c_int = 0;
+const OPTION_TOS: c_int = 0;
+
+/// What two ends tell each other when they connect.
+#[derive(Clone, Debug, Default)]
+pub struct Parameters {
+    pub private_data: Vec<u8>,
+    pub reads_in: u8,
+    pub reads_out: u8,
+    pub flow_control: u8,
+    pub retries: u8,
+    pub receiver_retries: u8,
+}
+
+pub struct Event {
+    pub kind: rdma_cm_event_type::Type,
+    pub status: c_int,
+    pub parameters: Parameters,
+    /// The id that a request to a listener brings.
+    pub new_id: Option<Id>,
+}
+
+type Handler = Arc<dyn Fn(Event) + Send + Sync>;
+
+pub struct Channel {
+    raw: Raw<rdma_event_channel>,
+    /// By the address of the id.
+    handlers: Mutex<HashMap<usize, Handler>>,
+}
+
+impl Channel {
+    pub fn new() -> Result<Arc<Self>> {
+        // SAFETY: the call has no preconditions.
+        let raw = Raw::created(unsafe { rdma_create_event_channel() }, "open rdma_cm");
+        let raw = raw.map_err(|error| match error.fault() {
+            Fault::NoResources => error,
+            _ => error.with_advice(
+                Fault::Internal,
+                "check that `ibv_devices` lists a device and that rdma_ucm is loaded",
+            ),
+        })?;
+        let channel = Arc::new(Self { raw, handlers: Mutex::default() });
+        set_nonblocking(channel.as_fd())?;
+        Ok(channel)
+    }
+
+    pub fn create_id(self: &Arc<Self>) -> Result<Id> {
+        let mut id = ptr::null_mut();
+        // SAFETY: the channel is open, and the id will hold it.
+        let code = unsafe {
+            rdma_create_id(self.raw.get(), &mut id, ptr::null_mut(), rdma_port_space::RDMA_PS_TCP)
+        };
+        check(code, "create an rdma_cm id")?;
+        Ok(Id { raw: Raw::created(id, "create an rdma_cm id")?, channel: self.clone() })
+    }
+
+    pub fn deliver_events(self: &Arc<Self>) {
+        while let Some((handler, event)) = self.next_event() {
+            if let Some(handler) = handler {
+                handler(event);
+            }
+        }
+    }
+
+    /// The event is copied and acknowledged before its handler runs, because destroying an
+    /// id waits for that, perhaps under a lock that the handler needs.
+    fn next_event(self: &Arc<Self>) -> Option<(Option<Handler>, Event)> {
+        let mut raw = ptr::null_mut();
+        // SAFETY: the channel is open. The event and its private data are valid until they
+        // are acknowledged, once, at the end. Every id here is of the connected kind.
+        unsafe {
+            if rdma_get_cm_event(self.raw.get(), &mut raw) != 0 {
+                return None;
+            }
+            let (kind, given) = ((*raw).event, (*raw).param.conn);
+            let private_data = match given.private_data.cast::<u8>() {
+                data if data.is_null() => Vec::new(),
+                data => slice::from_raw_parts(data, given.private_data_len.into()).to_vec(),
+            };
+            let parameters = Parameters {
+                private_data,
+                reads_in: given.responder_resources,
+                reads_out: given.initiator_depth,
+                flow_control: given.flow_control,
+                retries: given.retry_count,
+                receiver_retries: given.rnr_retry_count,
+            };
+            let is_request = kind == RDMA_CM_EVENT_CONNECT_REQUEST;
+            let new_id = ptr::NonNull::new((*raw).id)
+                .filter(|_| is_request)
+                .map(|id| Id { raw: Raw(id), channel: self.clone() });
+            let subject = if is_request { (*raw).listen_id } else { (*raw).id };
+            let handler = self.handlers.lock().get(&(subject as usize)).cloned();
+            let event = Event { kind, status: (*raw).status, parameters, new_id };
+            rdma_ack_cm_event(raw);
+            Some((handler, event))
+        }
+    }
+
+    /// Lets go of the ids that only their own handlers keep alive.
+    pub fn forget_handlers(&self) {
+        let handlers = mem::take(&mut *self.handlers.lock());
+        drop(handlers);
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open for as long as the channel.
+        unsafe { BorrowedFd::borrow_raw((*self.raw.get()).fd) }
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        // SAFETY: every id held the channel, so none is left.
+        unsafe { rdma_destroy_event_channel(self.raw.get()) };
+    }
+}
+
+pub struct Id {
+    raw: Raw<rdma_cm_id>,
+    channel: Arc<Channel>,
+}
+
+fn millis(timeout: Duration) -> c_int {
+    timeout.as_millis().try_into().unwrap_or(c_int::MAX)
+}
+
+impl Id {
+    /// Events that come before this is called are dropped.
+    pub fn on_event(&self, handler: impl Fn(Event) + Send + Sync + 'static) {
+        self.channel.handlers.lock().insert(self.raw.get() as usize, Arc::new(handler));
+    }
+
+    /// Null until the id is bound to a device.
+    pub fn context(&self) -> *mut ibv_context {
+        // SAFETY: the id is alive.
+        unsafe { (*self.raw.get()).verbs }
+    }
+
+    pub fn port_number(&self) -> u8 {
+        // SAFETY: the id is alive.
+        unsafe { (*self.raw.get()).port_num }
+    }
+
+    pub fn local_port(&self) -> u16 {
+        // SAFETY: the id is alive.
+        u16::from_be(unsafe { rdma_get_src_port(self.raw.get()) })
+    }
+
+    pub fn peer(&self) -> Option<SocketAddr> {
+        // SAFETY: the id is alive, and the address sits in a whole `sockaddr_storage`.
+        let storage = unsafe {
+            let address = &raw const (*self.raw.get()).route.addr.dst_addr_union;
+            SockaddrStorage::from_raw(address.cast(), None)
+        };
+        netdev::socket_address(&storage?)
+    }
+
+    pub fn bind(&self, address: SocketAddr) -> Result<()> {
+        let storage = SockaddrStorage::from(address);
+        // SAFETY: the id is alive, and the address is only read.
+        let code = unsafe { rdma_bind_addr(self.raw.get(), storage.as_ptr().cast_mut()) };
+        check(code, &format!("bind rdma_cm to {address}"))
+    }
+
+    pub fn listen(&self) -> Result<()> {
+        // SAFETY: the id is alive.
+        check(unsafe { rdma_listen(self.raw.get(), LISTEN_BACKLOG) }, "listen")
+    }
+
+    pub fn set_type_of_service(&self, mut tos: u8) -> Result<()> {
+        let value = (&raw mut tos).cast();
+        // SAFETY: the id is alive, and this option is one byte.
+        let code =
+            unsafe { rdma_set_option(self.raw.get(), OPTION_LEVEL_ID, OPTION_TOS, value, 1) };
+        check(code, "set the type of service")
+    }
+
+    pub fn resolve_address(&self, from: SocketAddr, to: SocketAddr, limit: Duration) -> Result<()> {
+        let (source, target) = (SockaddrStorage::from(from), SockaddrStorage::from(to));
+        let (source, target) = (source.as_ptr().cast_mut(), target.as_ptr().cast_mut());
+        // SAFETY: the id is alive, and the addresses are only read.
+        let code = unsafe { rdma_resolve_addr(self.raw.get(), source, target, millis(limit)) };
+        check(code, "resolve the peer's address")
+    }
+
+    pub fn resolve_route(&self, limit: Duration) -> Result<()> {
+        // SAFETY: the id is alive.
+        check(unsafe { rdma_resolve_route(self.raw.get(), millis(limit)) }, "resolve the route")
+    }
+
+    /// The attributes, and their mask, that take this connection's queue pair to `state`.
+    pub fn attributes_for(&self, state: ibv_qp_state::Type) -> Result<(ibv_qp_attr, c_int)> {
+        // SAFETY: the structure is plain data.
+        let mut attributes = ibv_qp_attr { qp_state: state, ..unsafe { mem::zeroed() } };
+        let mut mask = 0;
+        // SAFETY: the id is alive, and both outputs are writable.
+        let code = unsafe { rdma_init_qp_attr(self.raw.get(), &mut attributes, &mut mask) };
+        check(code, "get the connection's attributes").map(|()| (attributes, mask))
+    }
+
+    pub fn connect(&self, parameters: &Parameters, queue_pair: (u32, bool)) -> Result<()> {
+        // SAFETY: the id is alive, and the private data outlives the call, which copies it.
+        check(unsafe { rdma_connect(self.raw.get(), &mut parameters.raw(queue_pair)) }, "connect")
+    }
+
+    pub fn accept(&self, parameters: &Parameters, queue_pair: (u32, bool)) -> Result<()> {
+        // SAFETY: as for `connect`.
+        check(unsafe { rdma_accept(self.raw.get(), &mut parameters.raw(queue_pair)) }, "accept")
+    }
+
+    pub fn reject(&self, private_data: &[u8]) -> Result<()> {
+        let length = u8::try_from(private_data.len())
+            .map_err(|_| Error::new(Fault::BadArgument, "too much private data"))?;
+        // SAFETY: as for `connect`.
+        check(
+            unsafe { rdma_reject(self.raw.get(), private_data.as_ptr().cast(), length) },
+            "reject",
+        )
+    }
+
+    /// Sends the handshake's last message.
+    pub fn establish(&self) -> Result<()> {
+        // SAFETY: the id is alive.
+        check(unsafe { rdma_establish(self.raw.get()) }, "finish the handshake")
+    }
+
+    /// Lets data that has arrived stand in for a last message that was lost.
+    pub fn note_data_arrived(&self) {
+        // SAFETY: the id is alive. The call fails, harmlessly, if the message came after all.
+        unsafe { rdma_notify(self.raw.get(), ibv_event_type::IBV_EVENT_COMM_EST) };
+    }
+
+    pub fn disconnect(&self) -> Result<()> {
+        // SAFETY: the id is alive.
+        check(unsafe { rdma_disconnect(self.raw.get()) }, "disconnect")
+    }
+}
+
+impl Drop for Id {
+    fn drop(&mut self) {
+        let handler = self.channel.handlers.lock().remove(&(self.raw.get() as usize));
+        // SAFETY: this is the id's only owner, and its events are acknowledged without delay.
+        log_failure(unsafe { rdma_destroy_id(self.raw.get()) }, "destroy an rdma_cm id");
+        drop(handler);
+    }
+}
+
+impl Parameters {
+    /// With the queue pair's number, and whether it shares its receives.
+    fn raw(&self, (number, is_shared): (u32, bool)) -> rdma_conn_param {
+        rdma_conn_param {
+            private_data: self.private_data.as_ptr().cast(),
+            private_data_len: self.private_data.len().try_into().unwrap_or(u8::MAX),
+            responder_resources: self.reads_in,
+            initiator_depth: self.reads_out,
+            flow_control: self.flow_control,
+            retry_count: self.retries,
+            rnr_retry_count: self.receiver_retries,
+            srq: is_shared.into(),
+            qp_num: number,
+        }
+    }
+}

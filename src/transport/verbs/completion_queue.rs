@@ -1,0 +1,151 @@
+//! A completion queue with a channel of its own.
+
+use super::{
+    Raw, check,
+    device::{Device, Subject, Subscription},
+    domain::locked_memory_advice,
+    log_failure, set_nonblocking,
+};
+use crate::transport::{self, Arrival, BATCH, Batch, Completion, Fault, Observer, Result, Status};
+use rdma_sys::{ibv_wc_status::*, *};
+use std::{
+    mem::MaybeUninit,
+    os::fd::{AsFd, BorrowedFd},
+    ptr,
+    sync::Arc,
+};
+
+struct Channel {
+    raw: Raw<ibv_comp_channel>,
+    _device: Arc<Device>,
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        // SAFETY: the channel's one queue has been destroyed, or was never made.
+        let code = unsafe { ibv_destroy_comp_channel(self.raw.get()) };
+        log_failure(code, "destroy a completion channel");
+    }
+}
+
+pub struct CompletionQueue {
+    pub raw: Raw<ibv_cq>,
+    overflow: Option<Subscription>,
+    channel: Channel,
+}
+
+impl CompletionQueue {
+    pub fn new(device: &Arc<Device>, depth: u32, on_overflow: Observer<()>) -> Result<Self> {
+        // SAFETY: the context is open.
+        let raw = unsafe { ibv_create_comp_channel(device.context()) };
+        let raw = Raw::created(raw, "create a completion channel")?;
+        let channel = Channel { raw, _device: device.clone() };
+        // SAFETY: the context and the channel are open.
+        let raw = unsafe {
+            ibv_create_cq(device.context(), depth as _, ptr::null_mut(), channel.raw.get(), 0)
+        };
+        let raw = Raw::created(raw, format_args!("create a completion queue of {depth}"))
+            .map_err(|error| error.with_advice(Fault::NoResources, locked_memory_advice()))?;
+        let reactor = device.reactor.clone();
+        let overflow = device.subscribe(Subject::Object(raw.get() as usize), move |_| {
+            let on_overflow = on_overflow.clone();
+            reactor.defer(move || on_overflow(()));
+        });
+        let queue = Self { raw, overflow: Some(overflow), channel };
+        set_nonblocking(queue.as_fd())?;
+        Ok(queue)
+    }
+}
+
+impl transport::CompletionQueue for CompletionQueue {
+    fn poll(&self, batch: &mut Batch) -> usize {
+        let mut entries = [const { MaybeUninit::<ibv_wc>::uninit() }; BATCH];
+        // SAFETY: the queue is alive, and there is room for `BATCH` entries.
+        let count = unsafe { ibv_poll_cq(self.raw.get(), BATCH as _, entries.as_mut_ptr().cast()) };
+        // A queue that has failed says so through an asynchronous event.
+        let count = usize::try_from(count).unwrap_or(0);
+        for (completion, entry) in batch.iter_mut().zip(&entries).take(count) {
+            // SAFETY: the driver has written this entry.
+            *completion = unsafe { translate(entry.as_ptr()) };
+        }
+        count
+    }
+
+    fn arm(&self) {
+        let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel does not block and serves this queue alone. Each event is
+        // acknowledged at once, so destroying the queue never waits.
+        unsafe {
+            if ibv_get_cq_event(self.channel.raw.get(), &mut queue, &mut context) == 0 {
+                ibv_ack_cq_events(queue, 1);
+            }
+            log_failure(ibv_req_notify_cq(self.raw.get(), 0), "arm a completion queue");
+        }
+    }
+
+    fn grow(&self, depth: u32) -> Result<()> {
+        // SAFETY: the queue is alive.
+        check(unsafe { ibv_resize_cq(self.raw.get(), depth as _) }, "enlarge a completion queue")
+    }
+}
+
+/// # Safety
+/// A driver must have written `entry`. Only the fields that verbs defines for it are read.
+#[inline]
+unsafe fn translate(entry: *const ibv_wc) -> Completion {
+    // SAFETY: the id, status and queue pair are always set, the opcode on success, the length
+    // and flags of a receive, and the immediate value with its flag.
+    unsafe {
+        let mut completion =
+            Completion { id: (*entry).wr_id, connection: (*entry).qp_num, ..Default::default() };
+        if (*entry).status != IBV_WC_SUCCESS {
+            completion.status = failure((*entry).status);
+        } else if (*entry).opcode & ibv_wc_opcode::IBV_WC_RECV != 0 {
+            completion.length = (*entry).byte_len;
+            if (*entry).wc_flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0 {
+                completion.immediate = (*entry).imm_data_invalidated_rkey_union.imm_data;
+                completion.arrival = match (*entry).opcode {
+                    ibv_wc_opcode::IBV_WC_RECV => Arrival::SendImmediate,
+                    _ => Arrival::WriteImmediate,
+                };
+            }
+        }
+        completion
+    }
+}
+
+#[cold]
+fn failure(status: ibv_wc_status::Type) -> Status {
+    match status {
+        IBV_WC_WR_FLUSH_ERR => Status::Flushed,
+        IBV_WC_LOC_LEN_ERR => Status::LocalLength,
+        IBV_WC_LOC_QP_OP_ERR => Status::LocalOperation,
+        IBV_WC_LOC_PROT_ERR | IBV_WC_LOC_ACCESS_ERR | IBV_WC_LOC_RDD_VIOL_ERR => {
+            Status::LocalProtection
+        }
+        IBV_WC_BAD_RESP_ERR => Status::BadResponse,
+        IBV_WC_REM_ACCESS_ERR => Status::RemoteAccess,
+        IBV_WC_REM_INV_REQ_ERR
+        | IBV_WC_REM_OP_ERR
+        | IBV_WC_REM_INV_RD_REQ_ERR
+        | IBV_WC_REM_ABORT_ERR => Status::RemoteOperation,
+        IBV_WC_RNR_RETRY_EXC_ERR | IBV_WC_RESP_TIMEOUT_ERR => Status::ReceiverNotReady,
+        _ => Status::Transport,
+    }
+}
+
+impl AsFd for CompletionQueue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open for as long as the channel.
+        unsafe { BorrowedFd::borrow_raw((*self.channel.raw.get()).fd) }
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        // The subscription is by address, which the next queue may get.
+        self.overflow = None;
+        // SAFETY: every queue pair on the queue held it, so none is left.
+        log_failure(unsafe { ibv_destroy_cq(self.raw.get()) }, "destroy a completion queue");
+    }
+}

@@ -1,0 +1,209 @@
+//! An RDMA device, shared by all adapters on its ports, and its asynchronous events.
+
+use super::{Raw, check, set_nonblocking};
+use crate::transport::{
+    Error, Result,
+    reactor::{Reactor, Watch},
+};
+use parking_lot::Mutex;
+use rdma_sys::{ibv_event_type::*, *};
+use std::{
+    collections::BTreeMap,
+    ffi::CStr,
+    mem::{self, MaybeUninit},
+    os::fd::BorrowedFd,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+/// What an event is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Subject {
+    Device,
+    Port(u8),
+    /// A queue pair or a completion queue, by address.
+    Object(usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DeviceEvent {
+    Failed,
+    PortUp,
+    /// Data arrived before the connection manager's last message.
+    DataArrived,
+    /// A queue pair in error will take no more from its shared receive queue.
+    LastReceiveTaken,
+}
+
+/// Runs on any thread, perhaps under the library's locks: it may set a flag or defer work.
+type Handler = Arc<dyn Fn(DeviceEvent) + Send + Sync>;
+
+pub struct Device {
+    _watch: Option<Watch>,
+    /// librdmacm's own, which is open while any rdma_cm id is bound to the device.
+    context: Raw<ibv_context>,
+    pub reactor: Arc<Reactor>,
+    handlers: Mutex<BTreeMap<(Subject, u64), Handler>>,
+    subscriptions: AtomicU64,
+    _anchor: Arc<super::cm::Id>,
+}
+
+impl Device {
+    /// The device that `anchor` is bound to. A context has one queue of events, so it may
+    /// have one reader only.
+    pub fn of(anchor: &Arc<super::cm::Id>, reactor: &Arc<Reactor>) -> Result<Arc<Self>> {
+        static OPEN: Mutex<Vec<Weak<Device>>> = Mutex::new(Vec::new());
+        let context = Raw::created(anchor.context(), "find the RDMA device")?;
+        let mut open = OPEN.lock();
+        open.retain(|device| device.strong_count() > 0);
+        let same = |device: &Arc<Self>| {
+            device.context() == context.get() && Arc::ptr_eq(&device.reactor, reactor)
+        };
+        if let Some(device) = open.iter().filter_map(Weak::upgrade).find(same) {
+            return Ok(device);
+        }
+
+        // SAFETY: the context is open, and so is its descriptor.
+        let events = unsafe { BorrowedFd::borrow_raw((*context.get()).async_fd) };
+        set_nonblocking(events)?;
+        // A copy, since a device that is being closed may still be watching the original.
+        let events =
+            events.try_clone_to_owned().map_err(|cause| Error::os("copy a descriptor", cause))?;
+        let mut watched = Ok(());
+        let device = Arc::new_cyclic(|device: &Weak<Self>| {
+            let device = device.clone();
+            let watch = reactor.watch(Arc::new(events), move || {
+                if let Some(device) = device.upgrade() {
+                    device.deliver_events();
+                }
+            });
+            Self {
+                _watch: watch.map_err(|error| watched = Err(error)).ok(),
+                context,
+                reactor: reactor.clone(),
+                handlers: Mutex::default(),
+                subscriptions: AtomicU64::new(0),
+                _anchor: anchor.clone(),
+            }
+        });
+        watched?;
+        open.push(Arc::downgrade(&device));
+        Ok(device)
+    }
+
+    pub fn context(&self) -> *mut ibv_context {
+        self.context.get()
+    }
+
+    pub fn name(&self) -> String {
+        // SAFETY: an open context has a device, whose name is a C string.
+        unsafe { CStr::from_ptr(ibv_get_device_name((*self.context()).device)) }
+            .to_string_lossy()
+            .into_owned()
+    }
+
+    pub fn is_iwarp(&self) -> bool {
+        // SAFETY: an open context has a device.
+        let transport = unsafe { (*(*self.context()).device).transport_type };
+        transport == ibv_transport_type::IBV_TRANSPORT_IWARP
+    }
+
+    pub fn attributes(&self) -> Result<ibv_device_attr> {
+        // SAFETY: the structure is plain data, and the context is open.
+        unsafe {
+            let mut attributes = mem::zeroed();
+            check(ibv_query_device(self.context(), &mut attributes), "query the device")?;
+            Ok(attributes)
+        }
+    }
+
+    pub fn port_attributes(&self, port: u8) -> Result<ibv_port_attr> {
+        // SAFETY: the structure is plain data; the exported call fills its older, leading part.
+        unsafe {
+            let mut attributes: ibv_port_attr = mem::zeroed();
+            let code = ibv_query_port(self.context(), port, (&raw mut attributes).cast());
+            check(code, "query the port").map(|()| attributes)
+        }
+    }
+
+    pub fn first_gid(&self, port: u8) -> Result<[u8; 16]> {
+        let mut gid = ibv_gid { raw: [0; 16] };
+        // SAFETY: the context is open, and both members of the union are plain bytes.
+        unsafe {
+            check(ibv_query_gid(self.context(), port, 0, &mut gid), "query the GID")?;
+            Ok(gid.raw)
+        }
+    }
+
+    pub fn subscribe(
+        self: &Arc<Self>,
+        subject: Subject,
+        handler: impl Fn(DeviceEvent) + Send + Sync + 'static,
+    ) -> Subscription {
+        let key = (subject, self.subscriptions.fetch_add(1, Relaxed));
+        self.handlers.lock().insert(key, Arc::new(handler));
+        Subscription { device: self.clone(), key }
+    }
+
+    pub fn deliver_events(&self) {
+        let mut event = MaybeUninit::<ibv_async_event>::zeroed();
+        // SAFETY: the context is open, and the call writes one event or nothing.
+        while unsafe { ibv_get_async_event(self.context(), event.as_mut_ptr()) } == 0 {
+            // SAFETY: the event has been filled in.
+            let news = unsafe { classify(event.as_ptr()) };
+            // An object cannot be destroyed, nor its address reused, before the acknowledgement.
+            let handlers: Vec<_> = news.map_or_else(Vec::new, |(subject, _)| {
+                let all = self.handlers.lock();
+                all.range((subject, 0)..=(subject, u64::MAX)).map(|(_, h)| h.clone()).collect()
+            });
+            // SAFETY: each event is acknowledged exactly once.
+            unsafe { ibv_ack_async_event(event.as_mut_ptr()) };
+            if let Some((_, news)) = news {
+                handlers.iter().for_each(|handler| handler(news));
+            }
+        }
+    }
+}
+
+/// # Safety
+/// `event` must have come from `ibv_get_async_event`.
+unsafe fn classify(event: *const ibv_async_event) -> Option<(Subject, DeviceEvent)> {
+    // SAFETY: the type is read as an integer, because rdma-core has more of them than the
+    // enum. The union was zeroed, so either member can be read.
+    let (kind, object, port) = unsafe {
+        (
+            (&raw const (*event).event_type).cast::<u32>().read(),
+            Subject::Object((*event).element.qp as usize),
+            Subject::Port((*event).element.port_num as u8),
+        )
+    };
+    let is = |known: ibv_event_type| kind == known as u32;
+    let failures =
+        [IBV_EVENT_CQ_ERR, IBV_EVENT_QP_FATAL, IBV_EVENT_QP_REQ_ERR, IBV_EVENT_QP_ACCESS_ERR];
+    Some(match () {
+        () if failures.into_iter().any(is) => (object, DeviceEvent::Failed),
+        () if is(IBV_EVENT_COMM_EST) => (object, DeviceEvent::DataArrived),
+        () if is(IBV_EVENT_QP_LAST_WQE_REACHED) => (object, DeviceEvent::LastReceiveTaken),
+        () if is(IBV_EVENT_PORT_ERR) => (port, DeviceEvent::Failed),
+        () if is(IBV_EVENT_PORT_ACTIVE) => (port, DeviceEvent::PortUp),
+        () if is(IBV_EVENT_DEVICE_FATAL) => (Subject::Device, DeviceEvent::Failed),
+        () => {
+            log::debug!("verbs event {kind} needs no action");
+            return None;
+        }
+    })
+}
+
+pub struct Subscription {
+    device: Arc<Device>,
+    key: (Subject, u64),
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        let handler = self.device.handlers.lock().remove(&self.key);
+        drop(handler);
+    }
+}

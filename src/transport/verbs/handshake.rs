@@ -1,0 +1,300 @@
+//! One connection's dealings with rdma_cm, from the first address lookup to the last reply.
+
+use super::{
+    cm::{Event, Id, Parameters},
+    port::PortCore,
+    private_data,
+    queue_pair::QueuePair,
+};
+use crate::transport::{
+    self, ConnectionEvent, Dial, Error, Fault, Observer, Result, destination, port_of,
+    reactor::Timer, redial::Redial,
+};
+use parking_lot::Mutex;
+use rdma_sys::{ibv_qp_state::*, rdma_cm_event_type::*};
+use std::{net::SocketAddr, sync::Arc};
+
+/// Reasons for a rejection, from the InfiniBand specification.
+const NO_SUCH_SERVICE: i32 = 8;
+const CONSUMER_DEFINED: i32 = 28;
+/// The most that verbs allows. For a missing receive it means "for ever".
+const RETRIES: u8 = 7;
+const TO_READY: [u32; 3] = [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS];
+
+pub struct Incoming {
+    pub id: Id,
+    pub peer: SocketAddr,
+    pub request: Parameters,
+}
+
+impl transport::Incoming for Incoming {
+    fn peer(&self) -> SocketAddr {
+        self.peer
+    }
+
+    fn private_data(&self) -> &[u8] {
+        &self.request.private_data
+    }
+
+    fn reject(self: Box<Self>, private_data: &[u8]) {
+        if let Err(error) = self.id.reject(&private_data::encode_rejection(private_data)) {
+            log::debug!("{} has given up already: {error}", self.peer);
+        }
+    }
+}
+
+struct Dialling {
+    dial: Dial,
+    timeouts: u32,
+    redial: Redial,
+    pause: Option<Timer>,
+}
+
+enum Phase {
+    Idle,
+    Dialling(Box<Dialling>),
+    Accepting,
+    Connected,
+    /// The peer has asked to disconnect, or the handshake has failed.
+    Ended,
+    /// The id stays for the peer's reply, so that the kernel repeats a request that is lost.
+    Stopped,
+}
+
+struct State {
+    phase: Phase,
+    id: Option<Id>,
+    queue_pair: Option<Arc<QueuePair>>,
+}
+
+pub struct Handshake {
+    port: Arc<PortCore>,
+    observer: Observer<ConnectionEvent>,
+    state: Mutex<State>,
+}
+
+impl Handshake {
+    pub fn new(
+        port: Arc<PortCore>,
+        queue_pair: Arc<QueuePair>,
+        observer: Observer<ConnectionEvent>,
+    ) -> Arc<Self> {
+        let state = State { phase: Phase::Idle, id: None, queue_pair: Some(queue_pair) };
+        Arc::new(Self { port, observer, state: Mutex::new(state) })
+    }
+
+    pub fn local_port(&self) -> u16 {
+        self.state.lock().id.as_ref().map_or(0, Id::local_port)
+    }
+
+    pub fn connect(self: &Arc<Self>, dial: Dial) -> Result<()> {
+        let mut state = self.state.lock();
+        state.id = Some(self.resolve(&dial)?);
+        let redial = Redial::new(self.port.settings.listener_wait);
+        state.phase =
+            Phase::Dialling(Box::new(Dialling { dial, timeouts: 0, redial, pause: None }));
+        Ok(())
+    }
+
+    pub fn accept(self: &Arc<Self>, incoming: Incoming, data: &[u8]) -> Result<()> {
+        let mut state = self.state.lock();
+        let queue_pair = state.queue_pair.as_ref().ok_or_else(stopped)?;
+        let Incoming { id, request, .. } = incoming;
+        let limits = &self.port.info.limits;
+        let answer = Parameters {
+            // iWARP carries the length itself.
+            private_data: match self.port.is_iwarp {
+                true => data.to_vec(),
+                false => private_data::encode_reply(data),
+            },
+            reads_in: request.reads_in.min(limits.reads_in as u8),
+            reads_out: request.reads_out.min(limits.reads_out as u8),
+            ..request
+        };
+        self.follow(&id);
+        queue_pair.advance(&id, &TO_READY, Some(&answer))?;
+        id.accept(&answer, queue_pair.identity())?;
+        (state.id, state.phase) = (Some(id), Phase::Accepting);
+        Ok(())
+    }
+
+    pub fn note_data_arrived(&self) {
+        if let State { phase: Phase::Accepting, id: Some(id), .. } = &*self.state.lock() {
+            id.note_data_arrived();
+        }
+    }
+
+    /// Disconnects, or abandons the handshake, and lets go of the queue pair.
+    pub fn stop(&self) {
+        let mut state = self.state.lock();
+        state.queue_pair = None;
+        let disconnect = || state.id.as_ref().is_some_and(|id| id.disconnect().is_ok());
+        let awaits_reply = match state.phase {
+            Phase::Stopped => return,
+            Phase::Connected => disconnect(),
+            Phase::Ended => {
+                disconnect();
+                false
+            }
+            Phase::Idle | Phase::Dialling(_) | Phase::Accepting => false,
+        };
+        state.phase = Phase::Stopped;
+        if !awaits_reply {
+            state.id = None;
+        }
+    }
+
+    fn follow(self: &Arc<Self>, id: &Id) {
+        let handshake = self.clone();
+        id.on_event(move |event| handshake.step(|state| handshake.handle(state, event)));
+    }
+
+    /// Runs one step under the lock, and reports its outcome without it.
+    fn step(&self, step: impl FnOnce(&mut State) -> Result<Option<ConnectionEvent>>) {
+        let mut state = self.state.lock();
+        let outcome = step(&mut state).unwrap_or_else(|error| {
+            log::warn!("a handshake on {} failed: {error}", self.port.info.device);
+            Some(match error.fault() {
+                Fault::BadAddress => ConnectionEvent::Unreachable,
+                _ => ConnectionEvent::Broken,
+            })
+        });
+        let Some(outcome) = outcome else { return };
+        state.phase = match outcome {
+            ConnectionEvent::Established(_) => Phase::Connected,
+            _ => Phase::Ended,
+        };
+        drop(state);
+        (self.observer)(outcome);
+    }
+
+    /// Starts an attempt, on a new id: a failed one cannot be used again.
+    fn resolve(self: &Arc<Self>, dial: &Dial) -> Result<Id> {
+        let (local, settings) = (self.port.info.address, &self.port.settings);
+        let id = self.port.channel.create_id()?;
+        if settings.tos != 0 {
+            id.set_type_of_service(settings.tos as u8)?;
+        }
+        self.follow(&id);
+        let peer = destination(local, dial.address.ip(), port_of(dial.qualifier));
+        id.resolve_address(local, peer, settings.address_timeout)?;
+        Ok(id)
+    }
+
+    fn handle(
+        self: &Arc<Self>,
+        state: &mut State,
+        event: Event,
+    ) -> Result<Option<ConnectionEvent>> {
+        Ok(match (&state.phase, event.kind) {
+            (Phase::Stopped, _) => {
+                state.id = None;
+                None
+            }
+            (Phase::Idle | Phase::Ended, _) => None,
+            (_, RDMA_CM_EVENT_ADDR_CHANGE | RDMA_CM_EVENT_TIMEWAIT_EXIT) => None,
+            (Phase::Dialling(_), _) => return self.handle_dialling(state, event),
+            (Phase::Accepting, RDMA_CM_EVENT_ESTABLISHED) => {
+                Some(ConnectionEvent::Established(Vec::new()))
+            }
+            (Phase::Connected, RDMA_CM_EVENT_ESTABLISHED) => None,
+            (_, RDMA_CM_EVENT_DISCONNECTED) => Some(ConnectionEvent::Disconnected),
+            _ => Some(ConnectionEvent::Broken),
+        })
+    }
+
+    fn handle_dialling(
+        self: &Arc<Self>,
+        state: &mut State,
+        event: Event,
+    ) -> Result<Option<ConnectionEvent>> {
+        let State { phase: Phase::Dialling(dialling), id: Some(id), queue_pair: Some(queue_pair) } =
+            state
+        else {
+            return Ok(None);
+        };
+        let settings = &self.port.settings;
+        let mut try_again = |attempts| {
+            dialling.timeouts += 1;
+            event.status == -libc::ETIMEDOUT && dialling.timeouts < attempts
+        };
+        let answer = event.parameters.private_data;
+        match event.kind {
+            RDMA_CM_EVENT_ADDR_RESOLVED => id.resolve_route(settings.route_timeout)?,
+            RDMA_CM_EVENT_ROUTE_RESOLVED => self.send_request(id, queue_pair, &dialling.dial)?,
+            RDMA_CM_EVENT_ADDR_ERROR if try_again(settings.address_attempts) => {
+                *id = self.resolve(&dialling.dial)?;
+            }
+            RDMA_CM_EVENT_ROUTE_ERROR if try_again(settings.route_attempts) => {
+                id.resolve_route(settings.route_timeout)?;
+            }
+            RDMA_CM_EVENT_CONNECT_RESPONSE => {
+                queue_pair.advance(id, &TO_READY, None)?;
+                id.establish()?;
+                return Ok(Some(ConnectionEvent::Established(private_data::decode_reply(answer))));
+            }
+            // On iWARP the kernel has made the queue pair ready.
+            RDMA_CM_EVENT_ESTABLISHED => return Ok(Some(ConnectionEvent::Established(answer))),
+            RDMA_CM_EVENT_REJECTED => return Ok(self.rejected(dialling, event.status, &answer)),
+            RDMA_CM_EVENT_ADDR_ERROR | RDMA_CM_EVENT_ROUTE_ERROR | RDMA_CM_EVENT_UNREACHABLE => {
+                log::warn!(
+                    "{} does not answer ({}); {}",
+                    dialling.dial.address.ip(),
+                    std::io::Error::from_raw_os_error(event.status.wrapping_abs()),
+                    self.port.condition()
+                );
+                return Ok(Some(ConnectionEvent::Unreachable));
+            }
+            _ => return Ok(Some(ConnectionEvent::Broken)),
+        }
+        Ok(None)
+    }
+
+    fn send_request(&self, id: &Id, queue_pair: &QueuePair, dial: &Dial) -> Result<()> {
+        if self.port.is_iwarp {
+            queue_pair.advance(id, &[IBV_QPS_INIT], None)?;
+        }
+        let request = Parameters {
+            private_data: dial.private_data.clone(),
+            reads_in: dial.reads_in as u8,
+            reads_out: dial.reads_out as u8,
+            flow_control: 1,
+            retries: RETRIES,
+            receiver_retries: RETRIES,
+        };
+        id.connect(&request, queue_pair.identity())
+    }
+
+    fn rejected(
+        self: &Arc<Self>,
+        dialling: &mut Dialling,
+        reason: i32,
+        answer: &[u8],
+    ) -> Option<ConnectionEvent> {
+        // iWARP gives one reason for everything, so there the private data decides.
+        let is_vague = reason == -libc::ECONNREFUSED;
+        if let Some(data) = private_data::decode_rejection(answer)
+            && (reason == CONSUMER_DEFINED || is_vague)
+        {
+            return Some(ConnectionEvent::Rejected(data));
+        }
+        let nothing_listens = reason == NO_SUCH_SERVICE || is_vague;
+        let Some(pause) = dialling.redial.next_pause().filter(|_| nothing_listens) else {
+            return Some(ConnectionEvent::Refused);
+        };
+        let handshake = self.clone();
+        dialling.pause = Some(self.port.device.reactor.after(pause, move || {
+            handshake.step(|state| {
+                if let Phase::Dialling(dialling) = &state.phase {
+                    state.id = Some(handshake.resolve(&dialling.dial)?);
+                }
+                Ok(None)
+            });
+        }));
+        None
+    }
+}
+
+fn stopped() -> Error {
+    Error::new(Fault::Internal, "the connection has been stopped")
+}

@@ -1,0 +1,76 @@
+//! Private data as it travels through rdma_cm.
+//!
+//! InfiniBand and RoCE pad it with zeros and carry no length. Answers get theirs in bytes
+//! that stock never reads. A request has none to spare, and arrives as 56 bytes.
+
+use crate::transport::PrivateDataLimits;
+
+pub const LIMITS: PrivateDataLimits = PrivateDataLimits { request: 56, accept: 160, reject: 144 };
+
+const REPLY_BYTES: usize = 196;
+/// Ends a reply, before the length byte: "dr" and the version of this layout.
+const REPLY_TAG: [u8; 3] = [b'd', b'r', 1];
+/// Starts a rejection: the DAT version. Stock's own version follows; ours is `REJECT_TAG`
+/// and the length.
+const DAT_VERSION: [u8; 2] = [2, 0];
+const REJECT_TAG: u8 = 0x81;
+
+pub fn encode_reply(data: &[u8]) -> Vec<u8> {
+    let mut reply = data.to_vec();
+    reply.resize(REPLY_BYTES - REPLY_TAG.len() - 1, 0);
+    reply.extend(REPLY_TAG);
+    reply.push(data.len() as u8);
+    reply
+}
+
+pub fn decode_reply(mut reply: Vec<u8>) -> Vec<u8> {
+    if let [.., a, b, c, length] = reply[..]
+        && reply.len() == REPLY_BYTES
+        && [a, b, c] == REPLY_TAG
+    {
+        reply.truncate(LIMITS.accept.min(length.into()));
+    }
+    reply
+}
+
+pub fn encode_rejection(data: &[u8]) -> Vec<u8> {
+    [&DAT_VERSION[..], &[REJECT_TAG, data.len() as u8], data].concat()
+}
+
+/// `None` if no program is behind the rejection: the kernel's own is all zeros.
+pub fn decode_rejection(rejection: &[u8]) -> Option<Vec<u8>> {
+    match rejection {
+        _ if rejection.iter().all(|&byte| byte == 0) => None,
+        [_, _, REJECT_TAG, length, data @ ..] => {
+            Some(data[..data.len().min((*length).into())].to_vec())
+        }
+        _ => Some(rejection.get(4..).unwrap_or_default().to_vec()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn padded(data: &[u8], size: usize) -> Vec<u8> {
+        let mut padded = data.to_vec();
+        padded.resize(size, 0);
+        padded
+    }
+
+    #[test]
+    fn our_answers_keep_their_length() {
+        for length in [0, 5, 144] {
+            let data = vec![7; length];
+            assert_eq!(decode_reply(encode_reply(&data)), data);
+            assert_eq!(decode_rejection(&padded(&encode_rejection(&data), 148)), Some(data));
+        }
+    }
+
+    #[test]
+    fn stock_answers_arrive_padded() {
+        assert_eq!(decode_reply(padded(b"yes", 196)), padded(b"yes", 196));
+        assert_eq!(decode_rejection(&padded(b"\x02\0\x02\0no", 148)), Some(padded(b"no", 144)));
+        assert_eq!(decode_rejection(&[0; 148]), None);
+    }
+}

@@ -1,0 +1,152 @@
+//! What is posted to a connection, and what comes back.
+
+/// A range of local memory with its key, laid out as both `DAT_LMR_TRIPLET` and `ibv_sge`,
+/// so that a program's list reaches the driver uncopied. Safe code cannot make one up.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Segment {
+    pub(super) address: u64,
+    pub(super) length: u32,
+    pub(super) key: u32,
+}
+
+impl Segment {
+    /// As much of `length` bytes from `offset` as lies inside the segment.
+    pub fn part(self, offset: u32, length: u32) -> Self {
+        let offset = offset.min(self.length);
+        let address = self.address.wrapping_add(offset.into());
+        Self { address, length: length.min(self.length - offset), key: self.key }
+    }
+}
+
+/// The bytes in all of `segments`, or `None` if one message cannot hold them.
+#[inline]
+pub fn total_length(segments: &[Segment]) -> Option<u32> {
+    match segments {
+        [only] => Some(only.length),
+        _ => segments.iter().try_fold(0_u32, |total, segment| total.checked_add(segment.length)),
+    }
+}
+
+/// Memory that its owner has handed over for registration.
+#[derive(Clone, Copy, Debug)]
+pub struct Memory {
+    address: u64,
+    length: u64,
+}
+
+impl Memory {
+    /// # Safety
+    /// The owner must allow the range to be read and written, at any time, until the regions
+    /// made from it are dropped. A range that is not mapped is refused, and does no harm.
+    pub unsafe fn new(address: u64, length: u64) -> Self {
+        Self { address, length }
+    }
+
+    pub fn address(self) -> u64 {
+        self.address
+    }
+
+    pub fn length(self) -> u64 {
+        self.length
+    }
+}
+
+/// What a region allows besides local reads.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Access {
+    pub local_write: bool,
+    pub remote_read: bool,
+    pub remote_write: bool,
+    pub remote_atomic: bool,
+}
+
+/// A place in the peer's memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Remote {
+    pub address: u64,
+    pub key: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    Send,
+    Write,
+    WriteImmediate(u32),
+    Read,
+    FetchAdd(u64),
+    CompareSwap { compare: u64, swap: u64 },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Request<'a> {
+    pub id: u64,
+    pub operation: Operation,
+    pub segments: &'a [Segment],
+    /// The `total_length` of the segments.
+    pub length: u32,
+    /// Unused by a send, and by a request of no bytes.
+    pub remote: Remote,
+    /// Whether success yields a completion. Failure always does.
+    pub signalled: bool,
+    /// Whether it waits for earlier reads and atomics.
+    pub fenced: bool,
+    pub solicited: bool,
+}
+
+impl Request<'_> {
+    /// A write of nothing, unseen by the peer, whose completion proves that all earlier
+    /// requests have ended.
+    pub fn marker(id: u64) -> Self {
+        Self {
+            id,
+            operation: Operation::Write,
+            segments: &[],
+            length: 0,
+            remote: Remote::default(),
+            signalled: true,
+            fenced: false,
+            solicited: false,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Status {
+    #[default]
+    Success,
+    Flushed,
+    LocalLength,
+    LocalOperation,
+    LocalProtection,
+    BadResponse,
+    RemoteAccess,
+    RemoteOperation,
+    ReceiverNotReady,
+    /// The peer stopped answering, or the device failed.
+    Transport,
+}
+
+/// What consumed a receive.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Arrival {
+    #[default]
+    Send,
+    SendImmediate,
+    WriteImmediate,
+}
+
+/// The end of a request or receive. Completions of one queue come in posting order.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Completion {
+    pub id: u64,
+    pub connection: u32,
+    pub status: Status,
+    /// This and the rest hold for a successful receive only.
+    pub arrival: Arrival,
+    pub length: u32,
+    pub immediate: u32,
+}
+
+pub const BATCH: usize = 32;
+pub type Batch = [Completion; BATCH];
