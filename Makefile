@@ -20,7 +20,7 @@ HEADERS := $(wildcard include/dat2/*.h)
 BUILD_PACKAGES := gcc libc6-dev pkg-config libclang-dev libibverbs-dev librdmacm-dev
 TEST_PACKAGES := g++ python3 dapl2-utils libdapl-dev
 
-.PHONY: all install headers test test-native test-lab test-programs demo clean
+.PHONY: all install headers test test-native test-lab test-hosts test-programs demo clean
 .DELETE_ON_ERROR:
 # Two runs of apt, or of the lab, would get in each other's way.
 .NOTPARALLEL:
@@ -60,24 +60,29 @@ HARNESS := $(wildcard c-tests/harness/*)
 
 $(DIST)/bin/api-tests: $(wildcard c-tests/api/*.c) $(HARNESS)
 $(DIST)/bin/pair-tests: $(wildcard c-tests/pair/*) $(HARNESS)
+$(DIST)/bin/transfer: examples/transfer.c
 $(DIST)/bin/%: $(HEADERS) | $(LIBRARY)
 	@mkdir -p $(@D)
 	$(CC) $(TEST_CFLAGS) -Ic-tests/harness -o $@ $(filter %.c,$^) -L$(DIST)/lib -ldat2
 
 test-programs: $(LIBRARY) $(DIST)/bin/api-tests $(DIST)/bin/pair-tests
 	@build/need-packages $(TEST_PACKAGES)
+	c-tests/install-test $(DIST)/installed
 
 test: test-native test-lab
 
 test-native: test-programs
 	$(CARGO) test --locked
 	c-tests/abi-test $(DIST)
-	c-tests/install-test
 
 test-lab: test-programs
 	c-tests/lab/run c-tests/verbs-suite $(DIST)
 
-demo: test-programs
+# Start this on two hosts at once; docs/testing.md says how.
+test-hosts: test-programs
+	c-tests/verbs-suite $(DIST)
+
+demo: $(LIBRARY) $(DIST)/bin/transfer
 	c-tests/lab/run c-tests/demo $(DIST)
 
 clean:

@@ -7,9 +7,12 @@ use super::{Ep, link::Link, post::EarlyReceives};
 use crate::{
     dat::{Error, Result, count, cr::Cr, evd::Event, handle::Handle, lent::Lent},
     spec::*,
-    transport::{ConnectionEvent, Dial, reactor::Timer},
+    transport::{ConnectionEvent, Dial},
 };
 use std::{net::SocketAddr, time::Duration};
+
+/// A flush may come just before the event that explains it. With none, the path has failed.
+const FLUSH_EXPLANATION_WAIT: Duration = Duration::from_millis(500);
 
 pub struct ConnectOptions {
     pub timeout: Option<Duration>,
@@ -43,8 +46,10 @@ impl Ep {
             link.abandon();
             return Err(error.into());
         }
-        link.timer = options.timeout.map(|timeout| self.after(timeout, Self::on_connect_timeout));
         self.begin(link, DAT_EP_STATE_ACTIVE_CONNECTION_PENDING, address, qualifier);
+        if let Some(timeout) = options.timeout {
+            self.set_timer(timeout, Self::on_connect_timeout);
+        }
         Ok(())
     }
 
@@ -155,10 +160,7 @@ impl Ep {
             log::warn!("a graceful disconnect gives up on its requests; see drain_timeout");
             return self.end(DAT_CONNECTION_EVENT_DISCONNECTED);
         }
-        let timer = self.after(self.ia.settings.drain_timeout, move |ep| ep.watch_draining(left));
-        if let Some(link) = &mut self.link {
-            link.timer = Some(timer);
-        }
+        self.set_timer(self.ia.settings.drain_timeout, move |ep| ep.watch_draining(left));
     }
 
     pub fn reset(&mut self) -> Result<()> {
@@ -188,9 +190,13 @@ impl Ep {
         }
     }
 
-    fn after(&self, delay: Duration, act: impl FnOnce(&mut Self) + Send + 'static) -> Timer {
+    /// Replaces the link's one timer.
+    fn set_timer(&mut self, delay: Duration, act: impl FnOnce(&mut Self) + Send + 'static) {
         let (handle, serial) = (self.handle, self.link_serial);
-        self.ia.reactor.after(delay, move || Self::on_link(handle, serial, act))
+        if let Some(link) = &mut self.link {
+            link.timer =
+                Some(self.ia.reactor.after(delay, move || Self::on_link(handle, serial, act)));
+        }
     }
 
     fn on_connect_timeout(&mut self) {
@@ -237,6 +243,9 @@ impl Ep {
             ep.end(DAT_CONNECTION_EVENT_DISCONNECTED);
         }
         ep.settle();
+        if ep.link.as_ref().is_some_and(Link::has_flushed) {
+            ep.set_timer(FLUSH_EXPLANATION_WAIT, |ep| ep.end(DAT_CONNECTION_EVENT_BROKEN));
+        }
     }
 
     /// Breaks the connection if an operation has failed, for a program that has seen the

@@ -94,7 +94,7 @@ pub(super) struct Link {
     pub connection: Box<dyn Connection>,
     pub requests: Lane,
     pub receives: Lane,
-    /// The connect timeout, or the watch on a graceful disconnect.
+    /// Ends the link unless something happens first.
     pub timer: Option<Timer>,
     has_marker: bool,
 }
@@ -155,6 +155,10 @@ impl Link {
 
     pub fn has_failed(&self) -> bool {
         [&self.requests, &self.receives].iter().any(|lane| lane.ledger.has_failed.load(Relaxed))
+    }
+
+    pub fn has_flushed(&self) -> bool {
+        [&self.requests, &self.receives].iter().any(|lane| lane.ledger.has_flushed.load(Relaxed))
     }
 
     /// Collects completions, and says whether any are still to come.

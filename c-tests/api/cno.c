@@ -1,0 +1,99 @@
+/* Consumer notification objects. */
+#include "fixture.h"
+
+static DAT_CNO_HANDLE cno;
+static DAT_EVD_HANDLE found;
+static const DAT_EVENT software = {.event_number = DAT_SOFTWARE_EVENT};
+
+static DAT_EVD_HANDLE attached_evd(struct adapter *adapter)
+{
+    DAT_EVD_HANDLE evd;
+
+    if (!cno)
+        OK(dat_cno_create(adapter->ia, DAT_OS_WAIT_PROXY_AGENT_NULL, &cno));
+    OK(dat_evd_create(adapter->ia, 8, cno, DAT_EVD_SOFTWARE_FLAG, &evd));
+    return evd;
+}
+
+#define EXPECT_TRIGGER(evd)                                                                        \
+    do {                                                                                           \
+        OK(dat_cno_wait(cno, FOR_EVER, &found));                                                   \
+        EQUAL(found, evd);                                                                         \
+    } while (0)
+
+TEST(a_cno_hears_enabled_evds_only)
+{
+    struct adapter *adapter = open_adapter();
+    DAT_EVD_HANDLE evd = attached_evd(adapter);
+    DAT_CNO_PARAM param;
+
+    OK(dat_cno_query(cno, DAT_CNO_FIELD_ALL, &param));
+    EQUAL(param.ia_handle, adapter->ia);
+    OK(dat_evd_disable(evd));
+    OK(dat_evd_post_se(evd, &software));
+    found = evd;
+    EQUAL(dat_cno_wait(cno, 1000, &found), DAT_QUEUE_EMPTY);
+    EQUAL(found, NULL);
+    OK(dat_evd_enable(evd));
+    OK(dat_evd_post_se(evd, &software));
+    EXPECT_TRIGGER(evd);
+    FAILS(dat_cno_free(cno), DAT_INVALID_STATE, DAT_INVALID_STATE_CNO_IN_USE);
+    OK(dat_evd_free(evd));
+    OK(dat_cno_free(cno));
+}
+
+TEST(a_completion_triggers_the_cno)
+{
+    struct adapter *adapter = open_adapter();
+    struct side a = new_side(adapter), b = new_bare_side(adapter);
+
+    OK(dat_cno_create(adapter->ia, DAT_OS_WAIT_PROXY_AGENT_NULL, &cno));
+    OK(dat_evd_create(adapter->ia, 32, cno, DAT_EVD_DTO_FLAG, &b.received));
+    OK(dat_ep_create(adapter->ia, adapter->pz, b.received, b.sent, b.connection, NULL, &b.ep));
+    join(&a, &b);
+    for (int i = 0; i < 3; i++) {
+        OK(RECEIVE(b, 0, MESSAGE, i));
+        OK(SEND(a, 0, MESSAGE, i, 0));
+        EXPECT_TRIGGER(b.received);
+        OK(dat_evd_dequeue(b.received, &(DAT_EVENT){0}));
+    }
+}
+
+OURS(a_cno_loses_no_trigger, "cno")
+{
+    struct adapter *adapter = open_adapter();
+    DAT_EVD_HANDLE first = attached_evd(adapter), second = attached_evd(adapter);
+
+    OK(dat_evd_post_se(first, &software));
+    OK(dat_evd_post_se(first, &software));
+    OK(dat_evd_post_se(second, &software));
+    DAT_EVD_HANDLE order[] = {first, second, first};
+    for (int i = 0; i < COUNT(order); i++) {
+        EXPECT_TRIGGER(order[i]);
+        OK(dat_evd_dequeue(found, &(DAT_EVENT){0}));
+    }
+    EQUAL(dat_cno_wait(cno, 0, &found), DAT_QUEUE_EMPTY);
+    OK(dat_evd_modify_cno(first, NULL));
+    OK(dat_evd_post_se(first, &software));
+    EQUAL(dat_cno_wait(cno, 0, &found), DAT_QUEUE_EMPTY);
+}
+
+static void note_call(DAT_PVOID calls, DAT_EVD_HANDLE evd)
+{
+    found = evd;
+    __atomic_add_fetch((int *)calls, 1, __ATOMIC_SEQ_CST);
+}
+
+TEST(an_agent_is_called_once)
+{
+    DAT_EVD_HANDLE evd = attached_evd(open_adapter());
+    DAT_CNO_PARAM param;
+    static int calls;
+
+    OK(dat_cno_modify_agent(cno, (DAT_OS_WAIT_PROXY_AGENT){&calls, note_call}));
+    OK(dat_evd_post_se(evd, &software));
+    UNTIL(__atomic_load_n(&calls, __ATOMIC_SEQ_CST) == 1);
+    EQUAL(found, evd);
+    OK(dat_cno_query(cno, DAT_CNO_FIELD_ALL, &param));
+    EQUAL(param.proxy.agent.proxy_agent_func, NULL);
+}

@@ -1,0 +1,186 @@
+/* Adapter names, dat.conf, the log and dat_strerror. */
+#include "fixture.h"
+
+#include <arpa/inet.h>
+#include <dat2/dat_registry.h>
+#include <sys/mman.h>
+
+#define LINE(name, library, parameters)                                                            \
+    name " u2.0 nonthreadsafe default " library " dapl.2.0 \"" parameters "\" \"\"\n"
+#define CMA(name, parameters) LINE(name, "libdaplofa.so.2", parameters)
+
+static DAT_RETURN try_open(const char *name)
+{
+    DAT_EVD_HANDLE async = NULL;
+    DAT_IA_HANDLE ia;
+    DAT_RETURN code = dat_ia_open((char *)name, 8, &async, &ia);
+
+    return code == DAT_SUCCESS ? dat_ia_close(ia, DAT_CLOSE_GRACEFUL_FLAG) : code;
+}
+
+static DAT_PROVIDER_INFO listed[64];
+
+static int list(int capacity)
+{
+    DAT_PROVIDER_INFO *pointers[COUNT(listed)];
+    DAT_COUNT count;
+
+    for (int i = 0; i < COUNT(listed); i++)
+        pointers[i] = &listed[i];
+    OK(dat_registry_list_providers(capacity, &count, pointers));
+    return count;
+}
+
+TEST(open_checks_its_arguments)
+{
+    char *name = need("TEST_IA"), long_name[300] = "";
+    DAT_EVD_HANDLE async = NULL;
+    DAT_IA_HANDLE ia;
+
+    memset(long_name, 'x', 256);
+    FAILS(dat_ia_open(NULL, 8, &async, &ia), DAT_INVALID_PARAMETER, DAT_INVALID_ARG1);
+    FAILS(dat_ia_open(long_name, 8, &async, &ia), DAT_INVALID_PARAMETER, DAT_INVALID_ARG1);
+    FAILS(dat_ia_open(name, 0, &async, &ia), DAT_INVALID_PARAMETER, DAT_INVALID_ARG2);
+    FAILS(dat_ia_open(name, 8, NULL, &ia), DAT_INVALID_PARAMETER, DAT_INVALID_ARG3);
+    FAILS(dat_ia_open(name, 8, &async, NULL), DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_IA);
+    FAILS(try_open("no-such-adapter"), DAT_PROVIDER_NOT_FOUND, DAT_NAME_NOT_REGISTERED);
+    FAILS(dat_ia_openv(name, 8, &async, &ia, 1, 2, DAT_FALSE), DAT_PROVIDER_NOT_FOUND,
+          DAT_NAME_NOT_REGISTERED);
+    async = DAT_EVD_ASYNC_EXISTS;
+    FAILS(dat_ia_open(name, 8, &async, &ia), DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_EVD_ASYNC);
+    OK(try_open(name));
+}
+
+TEST(listing_counts_and_truncates)
+{
+    DAT_COUNT total;
+
+    FAILS(dat_registry_list_providers(0, &total, NULL), DAT_INVALID_PARAMETER, DAT_INVALID_ARG1);
+    FAILS(dat_registry_list_providers(1, NULL, NULL), DAT_INVALID_PARAMETER, DAT_INVALID_ARG2);
+    FAILS(dat_registry_list_providers(1, &(DAT_COUNT){0}, NULL), DAT_INVALID_PARAMETER,
+          DAT_INVALID_ARG3);
+    EQUAL(list(COUNT(listed)), total < COUNT(listed) ? total : COUNT(listed));
+    EQUAL(list(1), 1);
+    EQUAL(listed[0].dapl_version_major, 2);
+    OK(try_open(listed[0].ia_name));
+}
+
+OURS(thread_safety_is_no_part_of_the_name, "threads")
+{
+    DAT_EVD_HANDLE async = NULL;
+    DAT_IA_HANDLE ia;
+
+    OK(dat_ia_openv(need("TEST_IA"), 8, &async, &ia, 2, 0, DAT_TRUE));
+    OK(dat_ia_close(ia, DAT_CLOSE_GRACEFUL_FLAG));
+}
+
+OURS(a_netdev_opens_and_is_listed_without_a_line, "names")
+{
+    char name[64];
+    bool is_listed = false;
+
+    use_dat_conf("# nothing\n");
+    snprintf(name, sizeof name, "ofa-v2-%s", need("TEST_NETDEV"));
+    OK(try_open(name));
+    for (int i = list(COUNT(listed)); i-- > 0;)
+        is_listed |= strcmp(listed[i].ia_name, name) == 0;
+    CHECK(is_listed);
+    FAILS(try_open("ofa-v2-absent0"), DAT_PROVIDER_NOT_FOUND, DAT_NAME_NOT_REGISTERED);
+}
+
+OURS(working_lines_are_listed_first, "names")
+{
+    use_dat_conf(CMA("absent", "absent0 0") LINE("alien", "libdaplomcm.so.2", "mlx4_0 1")
+                     "broken line\r\n" CMA("good", "%s 2"),
+                 need("TEST_NETDEV"));
+    int count = list(COUNT(listed));
+    EQUAL(strcmp(listed[0].ia_name, "good"), 0);
+    EQUAL(strcmp(listed[count - 1].ia_name, "alien"), 0);
+    EQUAL(try_open("absent"), DAT_INVALID_ADDRESS);
+    FAILS(try_open("alien"), DAT_PROVIDER_NOT_FOUND, DAT_NAME_NOT_REGISTERED);
+    OK(try_open("good"));
+}
+
+OURS(a_line_may_give_an_address, "names")
+{
+    struct sockaddr_in *own = (struct sockaddr_in *)open_adapter()->attr.ia_address_ptr;
+
+    need("TEST_NETDEV");
+    use_dat_conf(CMA("numeric", "%s"), inet_ntoa(own->sin_addr));
+    EQUAL(memcmp(open_named("numeric")->attr.ia_address_ptr, own, sizeof *own), 0);
+}
+
+OURS(the_environment_can_choose_the_adapter, "names")
+{
+    setenv("DATRAIL_IA", need("TEST_IA"), 1);
+    OK(try_open("built-in-name"));
+}
+
+OURS(provider_libraries_are_refused, "providers")
+{
+    FAILS_WITH(dat_registry_add_provider(&(DAT_PROVIDER){0}, listed), DAT_NOT_IMPLEMENTED);
+    FAILS_WITH(dat_registry_remove_provider(&(DAT_PROVIDER){0}, listed), DAT_NOT_IMPLEMENTED);
+}
+
+/* What a failing open prints, to either stream. */
+static const char *output_of_failing_open(void)
+{
+    static char text[2048];
+    int capture = memfd_create("output", 0), saved = dup(STDOUT_FILENO);
+
+    dup2(capture, STDOUT_FILENO);
+    dup2(capture, STDERR_FILENO);
+    DAT_RETURN code = try_open("wanted");
+    fflush(stdout);
+    dup2(saved, STDOUT_FILENO);
+    CHECK(code != DAT_SUCCESS);
+    CHECK(pread(capture, text, sizeof text - 1, 0) >= 0);
+    return text;
+}
+
+OURS(a_failure_prints_nothing, "log")
+{
+    unsetenv("DATRAIL_LOG");
+    use_dat_conf("broken line\n" CMA("wanted", "absent0 0"));
+    EQUAL(strlen(output_of_failing_open()), 0);
+}
+
+OURS(the_log_says_what_failed_and_why, "log")
+{
+    setenv("DATRAIL_LOG", "warn", 1);
+    use_dat_conf("broken line\n" CMA("wanted", "absent0 0"));
+    const char *log = output_of_failing_open();
+    CHECK(strstr(log, ":1: skipped: it has 2 fields"));
+    CHECK(strstr(log, "dat_ia_openv: DAT_INVALID_ADDRESS: absent0 is not a netdev"));
+    CHECK(strstr(log, "lo 127.0.0.1"));
+}
+
+OURS(stocks_variable_switches_the_log_on, "log")
+{
+    setenv("DAPL_DBG_TYPE", "0x1", 1);
+    setenv("DAT_OVERRIDE", "/absent/dat.conf", 1);
+    CHECK(strstr(output_of_failing_open(), "cannot read /absent/dat.conf"));
+}
+
+TEST(strerror_names_types_and_subtypes)
+{
+    const char *type, *subtype;
+
+    OK(dat_strerror(DAT_CLASS_ERROR | DAT_INVALID_HANDLE | DAT_INVALID_HANDLE_EP, &type, &subtype));
+    CHECK(!strcmp(type, "DAT_INVALID_HANDLE") && !strcmp(subtype, "DAT_INVALID_HANDLE_EP"));
+    OK(dat_strerror(DAT_QUEUE_EMPTY, &type, &subtype));
+    CHECK(!strcmp(type, "DAT_QUEUE_EMPTY") && !strcmp(subtype, ""));
+    OK(dat_strerror(DAT_SUCCESS, &type, NULL));
+    EQUAL(dat_strerror(0x0FFF0000, &type, &subtype), DAT_INVALID_PARAMETER);
+    EQUAL(strcmp(type, "unknown error"), 0);
+}
+
+OURS(strerror_knows_every_code, "queries")
+{
+    const char *type, *subtype;
+
+    for (DAT_RETURN code = 0; code <= DAT_COMM_NOT_SUPPORTED; code += 1 << 16)
+        OK(dat_strerror(code, &type, &subtype));
+    for (DAT_RETURN code = 0; code <= DAT_THREAD_SAFETY_NOT_FOUND; code++)
+        OK(dat_strerror(DAT_INVALID_STATE | code, &type, &subtype));
+}

@@ -1,0 +1,115 @@
+/* Shared receive queues. */
+#include "fixture.h"
+
+static struct adapter *adapter;
+static DAT_SRQ_HANDLE srq;
+static struct buffer pool;
+
+static void set_up(int depth)
+{
+    adapter = open_adapter();
+    pool = new_buffer(adapter, BUFFER);
+    OK(dat_srq_create(adapter->ia, adapter->pz, &(DAT_SRQ_ATTR){depth, 1, 0}, &srq));
+}
+
+static DAT_RETURN post(int slot)
+{
+    return dat_srq_post_recv(srq, 1, LOCAL(pool, slot * MESSAGE, MESSAGE), COOKIE(slot));
+}
+
+/* Connects a new sender to a new endpoint on the queue. */
+static struct side fed_side(struct side *sender)
+{
+    struct side side = new_bare_side(adapter);
+    DAT_EP_ATTR attr = attributes(8);
+
+    OK(dat_ep_create_with_srq(adapter->ia, adapter->pz, side.received, side.sent, side.connection,
+                              srq, &attr, &side.ep));
+    *sender = new_side(adapter);
+    join(sender, &side);
+    return side;
+}
+
+TEST(an_srq_feeds_its_endpoints_and_outlives_them)
+{
+    struct side sender;
+    DAT_SRQ_PARAM param;
+
+    set_up(4);
+    struct side side = fed_side(&sender);
+    FAILS(RECEIVE(side, 0, 8, 0), DAT_INVALID_STATE, DAT_INVALID_STATE_SRQ_IN_USE);
+    FAILS(dat_srq_free(srq), DAT_INVALID_STATE, DAT_INVALID_STATE_SRQ_IN_USE);
+    FAILS(dat_srq_set_lw(srq, 1), DAT_NOT_IMPLEMENTED, 0);
+    fill(sender.memory.bytes, MESSAGE, 1);
+    OK(SEND(sender, 0, MESSAGE, 0, 0));
+    for (int i = 0; i < 3; i++)
+        OK(post(i));
+    EXPECT_DTO(side.received, 0, SUCCESS);
+    CHECK(holds(pool.bytes, MESSAGE, 1));
+    OK(dat_srq_query(srq, DAT_SRQ_FIELD_ALL, &param));
+    CHECK(param.max_recv_dtos == 4 && param.outstanding_dto_count == 2);
+    CHECK(param.pz_handle == adapter->pz && param.available_dto_count == DAT_VALUE_UNKNOWN);
+    FAILS_WITH(dat_srq_resize(srq, 1), DAT_INVALID_STATE);
+
+    OK(dat_ep_disconnect(sender.ep, DAT_CLOSE_ABRUPT_FLAG));
+    EXPECT_CONNECTION(side, DISCONNECTED);
+    EQUAL(EXPECT(adapter->async, DAT_ASYNC_ERROR_EP_BROKEN).asynch_error_event_data.dat_handle,
+          side.ep);
+    OK(dat_ep_free(side.ep));
+    OK(dat_srq_free(srq));
+}
+
+OURS(shared_completions_name_their_ep_in_any_order, "srq")
+{
+    struct side first_sender, second_sender;
+
+    set_up(2);
+    struct side first = fed_side(&first_sender), second = fed_side(&second_sender);
+    OK(post(0));
+    OK(post(1));
+    FAILS_WITH(post(2), DAT_INSUFFICIENT_RESOURCES);
+    OK(SEND(first_sender, 0, MESSAGE, 0, 0));
+    EXPECT_DTO(first_sender.sent, 0, SUCCESS);
+    OK(SEND(second_sender, 0, MESSAGE, 0, 0));
+    EQUAL(EXPECT_DTO(second.received, 1, SUCCESS).ep_handle, second.ep);
+    OK(post(2));
+    EQUAL(EXPECT_DTO(first.received, 0, SUCCESS).ep_handle, first.ep);
+    OK(dat_ib_post_rdma_write_immed(first_sender.ep, 0, NULL, COOKIE(1), NULL, 77, 0));
+    DAT_EVENT event = next_event(first.received);
+    EQUAL(event.event_number, DAT_IB_DTO_EVENT);
+    EQUAL(event.event_data.dto_completion_event_data.user_cookie.as_64, 2);
+}
+
+OURS(an_srq_grows_with_its_receives_in_place, "srq")
+{
+    struct side sender;
+
+    set_up(2);
+    struct side side = fed_side(&sender);
+    OK(post(0));
+    OK(dat_srq_resize(srq, 40));
+    for (int i = 1; i < 40; i++)
+        OK(post(i));
+    for (int i = 0; i < 40; i++) {
+        OK(SEND(sender, 0, MESSAGE, i, 0));
+        EXPECT_DTO(side.received, i, SUCCESS);
+    }
+    OK(dat_ep_free(side.ep));
+    OK(dat_ep_free(sender.ep));
+    DAT_LMR_HANDLE regions[] = {pool.lmr, side.memory.lmr, sender.memory.lmr};
+    for (int i = 0; i < COUNT(regions); i++)
+        OK(dat_lmr_free(regions[i]));
+    FAILS(dat_pz_free(adapter->pz), DAT_INVALID_STATE, DAT_INVALID_STATE_PZ_IN_USE);
+}
+
+OURS(closing_one_ia_leaves_anothers_async_events, "sharing")
+{
+    struct adapter *other = open_adapter();
+    struct side sender;
+
+    set_up(2);
+    close_adapter(other);
+    OK(dat_ep_disconnect(fed_side(&sender).ep, DAT_CLOSE_ABRUPT_FLAG));
+    EQUAL(EXPECT(adapter->async, DAT_ASYNC_ERROR_EP_BROKEN).asynch_error_event_data.reason,
+          DAT_EP_OTHER_ERROR);
+}

@@ -1,0 +1,53 @@
+/* A small test runner. Each test runs in a process of its own, on the library that the
+ * loader finds; TEST_LIBRARY says whether that should be "datrail" or "stock". */
+#ifndef CHECK_H
+#define CHECK_H
+
+#include <dat2/udat.h>
+
+#include <dat2/dat_ib_extensions.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+void register_test(const char *name, const char *difference, void (*body)(void));
+
+#define DEFINE_TEST(name, difference)                                                              \
+    static void name(void);                                                                        \
+    __attribute__((constructor)) static void register_##name(void)                                 \
+    {                                                                                              \
+        register_test(#name, difference, name);                                                    \
+    }                                                                                              \
+    static void name(void)
+
+/* A test that both libraries pass. */
+#define TEST(name) DEFINE_TEST(name, NULL)
+/* One that stock does not. `difference` names a row of docs/differences.md. */
+#define OURS(name, difference) DEFINE_TEST(name, difference)
+
+extern bool on_stock;
+/* The position of the running test among all, the same on both nodes. */
+extern int test_number;
+
+__attribute__((noreturn, format(printf, 1, 2))) void skip(const char *reason, ...);
+void check_equal(const char *file, int line, const char *what, uint64_t got, uint64_t expected);
+
+#define EQUAL(got, expected)                                                                       \
+    check_equal(__FILE__, __LINE__, #got, (uint64_t)(got), (uint64_t)(expected))
+#define CHECK(condition) EQUAL(!!(condition), 1)
+#define OK(call) EQUAL(call, DAT_SUCCESS)
+#define FAILS(call, type, subtype) EQUAL(call, DAT_CLASS_ERROR | (type) | (subtype))
+#define FAILS_WITH(call, type) EQUAL(DAT_GET_TYPE(call), type)
+#define COUNT(array) ((int)(sizeof(array) / sizeof(*(array))))
+
+/* Polls for something that must happen. The runner's time limit ends a test where it never does. */
+#define UNTIL(condition)                                                                           \
+    while (!(condition))                                                                           \
+    usleep(1000)
+
+/* The value of a variable that the test cannot do without. */
+char *need(const char *variable);
+
+#endif

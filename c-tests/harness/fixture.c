@@ -1,0 +1,243 @@
+#include "fixture.h"
+
+#include <dirent.h>
+#include <stdarg.h>
+#include <sys/mman.h>
+
+enum { MAX_ADAPTERS = 8 };
+static struct adapter adapters[MAX_ADAPTERS];
+static int adapter_count;
+
+static void close_adapters(void)
+{
+    /* Stock can hang or crash here, on what tests leave behind. */
+    for (int i = 0; i < adapter_count && !on_stock; i++)
+        if (adapters[i].ia)
+            close_adapter(&adapters[i]);
+    if (on_stock)
+        _exit(0);
+}
+
+struct adapter *open_named(const char *name)
+{
+    CHECK(adapter_count < MAX_ADAPTERS);
+    struct adapter *adapter = &adapters[adapter_count++];
+
+    OK(dat_ia_open((char *)name, 8, &adapter->async, &adapter->ia));
+    OK(dat_ia_query(adapter->ia, NULL, DAT_IA_FIELD_ALL, &adapter->attr, DAT_PROVIDER_FIELD_ALL,
+                    &adapter->provider));
+    OK(dat_pz_create(adapter->ia, &adapter->pz));
+    adapter->requests = new_evd(adapter, 256, DAT_EVD_CR_FLAG);
+    if (adapter_count == 1)
+        atexit(close_adapters);
+    return adapter;
+}
+
+struct adapter *open_adapter(void)
+{
+    return open_named(need("TEST_IA"));
+}
+
+void close_adapter(struct adapter *adapter)
+{
+    OK(dat_ia_close(adapter->ia, DAT_CLOSE_ABRUPT_FLAG));
+    adapter->ia = NULL;
+}
+
+const char *provider_value(const DAT_PROVIDER_ATTR *provider, const char *name)
+{
+    for (int i = 0; i < provider->num_provider_specific_attr; i++)
+        if (strcmp(provider->provider_specific_attr[i].name, name) == 0)
+            return provider->provider_specific_attr[i].value;
+    return "";
+}
+
+void use_dat_conf(const char *format, ...)
+{
+    int file = memfd_create("dat.conf", MFD_CLOEXEC);
+    char path[32];
+    va_list args;
+
+    va_start(args, format);
+    CHECK(vdprintf(file, format, args) >= 0);
+    va_end(args);
+    snprintf(path, sizeof path, "/proc/self/fd/%d", file);
+    setenv("DAT_OVERRIDE", path, 1);
+}
+
+DAT_EVD_HANDLE new_evd(struct adapter *adapter, int length, DAT_EVD_FLAGS flags)
+{
+    DAT_EVD_HANDLE evd;
+
+    OK(dat_evd_create(adapter->ia, length, NULL, flags, &evd));
+    return evd;
+}
+
+struct buffer new_buffer_in(struct adapter *adapter, DAT_PZ_HANDLE pz, size_t size, int privileges)
+{
+    struct buffer buffer = {
+        .bytes = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)};
+
+    CHECK(buffer.bytes != MAP_FAILED);
+    OK(dat_lmr_create(adapter->ia, DAT_MEM_TYPE_VIRTUAL,
+                      (DAT_REGION_DESCRIPTION){.for_va = buffer.bytes}, size, pz, privileges,
+                      DAT_VA_TYPE_VA, &buffer.lmr, &buffer.local_key, &buffer.remote_key, NULL,
+                      NULL));
+    return buffer;
+}
+
+struct buffer new_buffer(struct adapter *adapter, size_t size)
+{
+    return new_buffer_in(adapter, adapter->pz, size, ALL_ACCESS);
+}
+
+DAT_EP_ATTR attributes(int depth)
+{
+    return (DAT_EP_ATTR){.max_recv_dtos = depth,
+                         .max_request_dtos = depth,
+                         .max_recv_iov = 4,
+                         .max_request_iov = 4,
+                         .max_rdma_read_in = 4,
+                         .max_rdma_read_out = 4};
+}
+
+struct side new_bare_side(struct adapter *adapter)
+{
+    return (struct side){.adapter = adapter,
+                         .received = new_evd(adapter, 512, DAT_EVD_DTO_FLAG),
+                         .sent = new_evd(adapter, 512, DAT_EVD_DTO_FLAG),
+                         .connection = new_evd(adapter, 8, DAT_EVD_CONNECTION_FLAG),
+                         .memory = new_buffer(adapter, BUFFER)};
+}
+
+struct side new_side_with(struct adapter *adapter, const DAT_EP_ATTR *attr)
+{
+    struct side side = new_bare_side(adapter);
+
+    OK(dat_ep_create(adapter->ia, adapter->pz, side.received, side.sent, side.connection, attr,
+                     &side.ep));
+    return side;
+}
+
+struct side new_side(struct adapter *adapter)
+{
+    DAT_EP_ATTR attr = attributes(128);
+
+    return new_side_with(adapter, &attr);
+}
+
+struct listener listen_anywhere(struct adapter *adapter)
+{
+    struct listener listener;
+
+    OK(dat_psp_create_any(adapter->ia, &listener.qualifier, adapter->requests,
+                          DAT_PSP_CONSUMER_FLAG, &listener.psp));
+    return listener;
+}
+
+DAT_RETURN dial(struct side *side, DAT_CONN_QUAL qualifier, int size, const void *data)
+{
+    return dat_ep_connect(side->ep, side->adapter->attr.ia_address_ptr, qualifier, FOR_EVER, size,
+                          (void *)data, DAT_QOS_BEST_EFFORT, DAT_CONNECT_DEFAULT_FLAG);
+}
+
+DAT_CR_HANDLE next_request(struct adapter *adapter)
+{
+    return EXPECT(adapter->requests, DAT_CONNECTION_REQUEST_EVENT).cr_arrival_event_data.cr_handle;
+}
+
+void join(struct side *active, struct side *passive)
+{
+    struct listener listener = listen_anywhere(passive->adapter);
+
+    OK(dial(active, listener.qualifier, 0, NULL));
+    OK(dat_cr_accept(next_request(passive->adapter), passive->ep, 0, NULL));
+    EQUAL(EXPECT_CONNECTION(*active, ESTABLISHED).ep_handle, active->ep);
+    EQUAL(EXPECT_CONNECTION(*passive, ESTABLISHED).ep_handle, passive->ep);
+    OK(dat_psp_free(listener.psp));
+}
+
+void connected_pair(struct side *active, struct side *passive)
+{
+    struct adapter *adapter = open_adapter();
+
+    *active = new_side(adapter);
+    *passive = new_side(adapter);
+    join(active, passive);
+}
+
+DAT_EP_STATE state_of(DAT_EP_HANDLE ep)
+{
+    DAT_EP_STATE state;
+
+    OK(dat_ep_get_status(ep, &state, NULL, NULL));
+    return state;
+}
+
+DAT_EVENT next_event(DAT_EVD_HANDLE evd)
+{
+    DAT_EVENT event;
+    DAT_COUNT more;
+
+    OK(dat_evd_wait(evd, FOR_EVER, 1, &event, &more));
+    EQUAL(event.evd_handle, evd);
+    return event;
+}
+
+static unsigned char pattern(size_t index, unsigned seed)
+{
+    return 1 + (index + index / 251 + seed * 7) % 255;
+}
+
+void fill(unsigned char *bytes, size_t size, unsigned seed)
+{
+    for (size_t i = 0; i < size; i++)
+        bytes[i] = pattern(i, seed);
+}
+
+bool holds(const unsigned char *bytes, size_t size, unsigned seed)
+{
+    for (size_t i = 0; i < size; i++)
+        if (bytes[i] != pattern(i, seed))
+            return false;
+    return true;
+}
+
+bool is_zero(const unsigned char *bytes, size_t size)
+{
+    return bytes[0] == 0 && memcmp(bytes, bytes + 1, size - 1) == 0;
+}
+
+static void *wait_for_event(void *argument)
+{
+    struct waiter *waiter = argument;
+    DAT_COUNT more;
+
+    waiter->code = dat_evd_wait(waiter->evd, FOR_EVER, 1, &waiter->event, &more);
+    return NULL;
+}
+
+void start_waiter(struct waiter *waiter, DAT_EVD_HANDLE evd)
+{
+    waiter->evd = evd;
+    OK(pthread_create(&waiter->thread, NULL, wait_for_event, waiter));
+    UNTIL(DAT_GET_TYPE(dat_evd_dequeue(evd, &(DAT_EVENT){0})) == DAT_INVALID_STATE);
+}
+
+DAT_RETURN finish_waiter(struct waiter *waiter)
+{
+    OK(pthread_join(waiter->thread, NULL));
+    return waiter->code;
+}
+
+int entries_in(const char *folder)
+{
+    DIR *listing = opendir(folder);
+    int count = 0;
+
+    CHECK(listing);
+    for (struct dirent *entry; (entry = readdir(listing));)
+        count += entry->d_name[0] != '.';
+    closedir(listing);
+    return count;
+}

@@ -1,0 +1,117 @@
+/* Adapters, endpoints and connections for tests to start from. TEST_IA names the adapter. */
+#ifndef FIXTURE_H
+#define FIXTURE_H
+
+#include "check.h"
+
+#include <pthread.h>
+
+#define FOR_EVER DAT_TIMEOUT_INFINITE
+#define ALL_ACCESS (DAT_MEM_PRIV_ALL_FLAG | DAT_IB_MEM_PRIV_REMOTE_ATOMIC)
+/* Too large to be sent inline. */
+enum { MESSAGE = 1000, BUFFER = 1 << 16 };
+
+struct adapter {
+    DAT_IA_HANDLE ia;
+    DAT_EVD_HANDLE async, requests;
+    DAT_PZ_HANDLE pz;
+    DAT_IA_ATTR attr;
+    DAT_PROVIDER_ATTR provider;
+};
+
+struct buffer {
+    unsigned char *bytes;
+    DAT_LMR_HANDLE lmr;
+    DAT_LMR_CONTEXT local_key;
+    DAT_RMR_CONTEXT remote_key;
+};
+
+struct side {
+    struct adapter *adapter;
+    DAT_EP_HANDLE ep;
+    DAT_EVD_HANDLE received, sent, connection;
+    struct buffer memory;
+};
+
+struct listener {
+    DAT_PSP_HANDLE psp;
+    DAT_CONN_QUAL qualifier;
+};
+
+/* Adapters are closed, and buffers freed, when the test ends. */
+struct adapter *open_named(const char *name);
+struct adapter *open_adapter(void);
+void close_adapter(struct adapter *adapter);
+const char *provider_value(const DAT_PROVIDER_ATTR *provider, const char *name);
+/* Has dat.conf hold this text, until the test ends. */
+void use_dat_conf(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+DAT_EVD_HANDLE new_evd(struct adapter *adapter, int length, DAT_EVD_FLAGS flags);
+struct buffer new_buffer_in(struct adapter *adapter, DAT_PZ_HANDLE pz, size_t size, int privileges);
+struct buffer new_buffer(struct adapter *adapter, size_t size);
+DAT_EP_ATTR attributes(int depth);
+/* With no endpoint yet. */
+struct side new_bare_side(struct adapter *adapter);
+struct side new_side_with(struct adapter *adapter, const DAT_EP_ATTR *attr);
+struct side new_side(struct adapter *adapter);
+
+struct listener listen_anywhere(struct adapter *adapter);
+DAT_RETURN dial(struct side *side, DAT_CONN_QUAL qualifier, int size, const void *data);
+DAT_CR_HANDLE next_request(struct adapter *adapter);
+void join(struct side *active, struct side *passive);
+/* Two connected endpoints on one adapter. */
+void connected_pair(struct side *active, struct side *passive);
+
+DAT_EP_STATE state_of(DAT_EP_HANDLE ep);
+DAT_EVENT next_event(DAT_EVD_HANDLE evd);
+
+#define LOCAL(buffer, offset, size)                                                                \
+    (&(DAT_LMR_TRIPLET){(uintptr_t)(buffer).bytes + (offset), size, (buffer).local_key})
+#define REMOTE(buffer, offset, size)                                                               \
+    (&(DAT_RMR_TRIPLET){(uintptr_t)(buffer).bytes + (offset), size, (buffer).remote_key})
+#define COOKIE(value) ((DAT_DTO_COOKIE){.as_64 = (value)})
+#define RECEIVE(side, offset, size, cookie)                                                        \
+    dat_ep_post_recv((side).ep, 1, LOCAL((side).memory, offset, size), COOKIE(cookie), 0)
+#define SEND(side, offset, size, cookie, flags)                                                    \
+    dat_ep_post_send((side).ep, 1, LOCAL((side).memory, offset, size), COOKIE(cookie), flags)
+#define WRITE(side, size, remote, cookie, flags)                                                   \
+    dat_ep_post_rdma_write((side).ep, 1, LOCAL((side).memory, 0, size), COOKIE(cookie), remote,    \
+                           flags)
+#define READ(side, size, remote, cookie)                                                           \
+    dat_ep_post_rdma_read((side).ep, 1, LOCAL((side).memory, 0, size), COOKIE(cookie), remote, 0)
+
+#define EXPECT(evd, number)                                                                        \
+    ({                                                                                             \
+        DAT_EVENT event_ = next_event(evd);                                                        \
+        EQUAL(event_.event_number, number);                                                        \
+        event_.event_data;                                                                         \
+    })
+#define EXPECT_CONNECTION(side, outcome)                                                           \
+    ({ EXPECT((side).connection, DAT_CONNECTION_EVENT_##outcome).connect_event_data; })
+#define EXPECT_DTO(evd, cookie, outcome)                                                           \
+    ({                                                                                             \
+        DAT_DTO_COMPLETION_EVENT_DATA dto_ = next_event(evd).event_data.dto_completion_event_data; \
+        EQUAL(dto_.status, DAT_DTO_##outcome);                                                     \
+        EQUAL(dto_.user_cookie.as_64, cookie);                                                     \
+        dto_;                                                                                      \
+    })
+#define EXPECT_EMPTY(evd) FAILS_WITH(dat_evd_dequeue(evd, &(DAT_EVENT){0}), DAT_QUEUE_EMPTY)
+
+void fill(unsigned char *bytes, size_t size, unsigned seed);
+bool holds(const unsigned char *bytes, size_t size, unsigned seed);
+bool is_zero(const unsigned char *bytes, size_t size);
+
+/* A thread inside dat_evd_wait. */
+struct waiter {
+    pthread_t thread;
+    DAT_EVD_HANDLE evd;
+    DAT_RETURN code;
+    DAT_EVENT event;
+};
+void start_waiter(struct waiter *waiter, DAT_EVD_HANDLE evd);
+DAT_RETURN finish_waiter(struct waiter *waiter);
+
+/* How many entries a folder such as /proc/self/fd has. */
+int entries_in(const char *folder);
+
+#endif

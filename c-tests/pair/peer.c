@@ -1,0 +1,82 @@
+#include "peer.h"
+
+#include <arpa/inet.h>
+
+/* Below the ephemeral ports. Each test has its own, so that a failure spoils no other. */
+enum { FIRST_PORT = 15900 };
+
+bool is_server(void)
+{
+    return strcmp(need("NODE"), "0") == 0;
+}
+
+static int open_socket(void)
+{
+    struct sockaddr_in server = {.sin_family = AF_INET,
+                                 .sin_port = htons(FIRST_PORT + test_number),
+                                 .sin_addr = {inet_addr(need("TEST_SERVER"))}};
+
+    for (;; usleep(20000)) {
+        int own = socket(AF_INET, SOCK_STREAM, 0), accepted;
+
+        if (is_server()) {
+            OK(setsockopt(own, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)));
+            OK(bind(own, (struct sockaddr *)&server, sizeof server));
+            OK(listen(own, 1));
+            accepted = accept(own, NULL, NULL);
+            close(own);
+            return accepted;
+        }
+        if (connect(own, (struct sockaddr *)&server, sizeof server) == 0)
+            return own;
+        close(own);
+    }
+}
+
+void exchange(const void *ours, void *theirs, size_t size)
+{
+    static int peer = -1;
+
+    if (peer < 0)
+        peer = open_socket();
+    EQUAL(send(peer, ours, size, MSG_NOSIGNAL), size);
+    EQUAL(recv(peer, theirs, size, MSG_WAITALL), size);
+}
+
+void meet(void)
+{
+    exchange("", &(char){0}, 1);
+}
+
+struct card swap_cards(struct side *side, DAT_CONN_QUAL qualifier)
+{
+    struct adapter *adapter = side->adapter;
+    struct card ours, theirs;
+
+    memset(&ours, 0, sizeof ours);
+    memcpy(&ours.address, adapter->attr.ia_address_ptr, sizeof ours.address);
+    ours.memory = side->memory;
+    ours.qualifier = qualifier;
+    if (is_server() && qualifier)
+        OK(dat_psp_create(adapter->ia, qualifier, adapter->requests, 0, &(DAT_PSP_HANDLE){0}));
+    else if (is_server())
+        ours.qualifier = listen_anywhere(adapter).qualifier;
+    exchange(&ours, &theirs, sizeof ours);
+    return theirs;
+}
+
+DAT_RETURN dial_peer(struct side *side, struct card *peer, int size, const void *data)
+{
+    return dat_ep_connect(side->ep, (DAT_IA_ADDRESS_PTR)&peer->address, peer->qualifier, FOR_EVER,
+                          size, (void *)data, DAT_QOS_BEST_EFFORT, DAT_CONNECT_DEFAULT_FLAG);
+}
+
+struct card connect_to_peer(struct side *side)
+{
+    struct card peer = swap_cards(side, 0);
+
+    OK(is_server() ? dat_cr_accept(next_request(side->adapter), side->ep, 0, NULL)
+                   : dial_peer(side, &peer, 0, NULL));
+    EXPECT_CONNECTION(*side, ESTABLISHED);
+    return peer;
+}

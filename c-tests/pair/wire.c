@@ -1,0 +1,59 @@
+/* What two libraries must agree on. */
+#include "peer.h"
+
+TEST(private_data_crosses_at_its_limits)
+{
+    struct side side = new_side(open_adapter());
+    /* Large, so that both ends must fold it alike. */
+    struct card peer = swap_cards(&side, 94001);
+    unsigned char data[160];
+    DAT_CR_PARAM request;
+
+    fill(data, sizeof data, 1);
+    if (is_server()) {
+        DAT_CR_HANDLE cr = next_request(side.adapter);
+        OK(dat_cr_query(cr, DAT_CR_FIELD_ALL, &request));
+        CHECK(request.private_data_size == 56 && holds(request.private_data, 56, 1));
+        OK(dat_cr_reject(cr, 144, data));
+        OK(dat_cr_accept(next_request(side.adapter), side.ep, 160, data));
+        EXPECT_CONNECTION(side, ESTABLISHED);
+    } else {
+        OK(dial_peer(&side, &peer, 56, data));
+        CHECK(holds(EXPECT_CONNECTION(side, PEER_REJECTED).private_data, 144, 1));
+        side = new_side(side.adapter);
+        OK(dial_peer(&side, &peer, 0, NULL));
+        DAT_CONNECTION_EVENT_DATA answer = EXPECT_CONNECTION(side, ESTABLISHED);
+        CHECK(answer.private_data_size >= 160 && holds(answer.private_data, 160, 1));
+    }
+    meet();
+}
+
+TEST(immediate_data_keeps_its_byte_order)
+{
+    struct side side = new_side(open_adapter());
+    DAT_IB_EXTENSION_EVENT_DATA data;
+
+    OK(RECEIVE(side, 0, 8, 1));
+    struct card peer = connect_to_peer(&side);
+    OK(dat_ib_post_rdma_write_immed(side.ep, 1, LOCAL(side.memory, 100, 8), COOKIE(2),
+                                    REMOTE(peer.memory, 0, 8), 0x01020304, 0));
+    DAT_EVENT event = next_event(side.received);
+    memcpy(&data, event.event_extension_data, sizeof data);
+    EQUAL(data.val.immed.data, 0x01020304);
+    EXPECT_DTO(side.sent, 2, SUCCESS);
+    meet();
+}
+
+TEST(a_peer_that_dies_is_noticed)
+{
+    struct side side = new_side(open_adapter());
+
+    OK(RECEIVE(side, 0, 8, 1));
+    connect_to_peer(&side);
+    meet();
+    if (!is_server())
+        _exit(0);
+    DAT_EVENT_NUMBER number = next_event(side.connection).event_number;
+    CHECK(number == DAT_CONNECTION_EVENT_DISCONNECTED || number == DAT_CONNECTION_EVENT_BROKEN);
+    EXPECT_DTO(side.received, 1, ERR_FLUSHED);
+}
