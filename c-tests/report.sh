@@ -40,6 +40,8 @@ tally() { # title, command
     else
         fail "$1 (exit status $status)"
     fi
+    # Stock is noisy, so all but the skips and the counts is shown only after a failure.
+    [ "$status" != 0 ] || output=$(grep -E "^skip |$counts" <<<"$output")
     grep -v '^ok ' <<<"$output" | sed "\$s|^|$1: |"
 }
 

@@ -97,3 +97,22 @@ TEST(an_agent_is_called_once)
     OK(dat_cno_query(cno, DAT_CNO_FIELD_ALL, &param));
     EQUAL(param.proxy.agent.proxy_agent_func, NULL);
 }
+
+OURS(no_agent_runs_after_its_cno_is_freed, "cno")
+{
+    struct adapter *adapter = open_adapter();
+    static int calls[200];
+    int seen[COUNT(calls)];
+
+    for (int i = 0; i < COUNT(calls); i++, cno = NULL) {
+        DAT_EVD_HANDLE evd = attached_evd(adapter);
+
+        OK(dat_cno_modify_agent(cno, (DAT_OS_WAIT_PROXY_AGENT){&calls[i], note_call}));
+        OK(dat_evd_post_se(evd, &software));
+        OK(dat_evd_free(evd));
+        OK(dat_cno_free(cno));
+        seen[i] = __atomic_load_n(&calls[i], __ATOMIC_SEQ_CST);
+    }
+    close_adapter(adapter);
+    EQUAL(memcmp(seen, calls, sizeof calls), 0);
+}

@@ -54,6 +54,15 @@ TEST(an_unconnected_ep_takes_receives_only)
         OK(RECEIVE(side, 0, 8, i));
     FAILS(RECEIVE(side, 0, 8, 4), DAT_INSUFFICIENT_RESOURCES, DAT_RESOURCE_MEMORY);
     OK(dat_ep_reset(side.ep));
+    FAILS(RECEIVE(side, 0, 8, 4), DAT_INSUFFICIENT_RESOURCES, DAT_RESOURCE_MEMORY);
+}
+
+OURS(freeing_an_unconnected_ep_flushes_its_receives, "events")
+{
+    struct side side = new_side(open_adapter());
+
+    for (int i = 0; i < 4; i++)
+        OK(RECEIVE(side, 0, 8, i));
     OK(dat_ep_free(side.ep));
     for (int i = 0; i < 4; i++)
         EQUAL(EXPECT_DTO(side.received, i, ERR_FLUSHED).ep_handle, side.ep);
@@ -78,9 +87,6 @@ TEST(ep_modify_respects_fields_and_states)
 
     FAILS(dat_ep_modify(a.ep, DAT_EP_FIELD_EP_STATE, &param), DAT_INVALID_PARAMETER,
           DAT_INVALID_ARG2);
-    OK(dat_ep_modify(a.ep, DAT_EP_FIELD_CONNECT_EVD_HANDLE, &param));
-    OK(dat_evd_free(a.connection));
-    a.connection = param.connect_evd_handle;
     join(&a, &b);
     FAILS_WITH(dat_ep_modify(a.ep, DAT_EP_FIELD_CONNECT_EVD_HANDLE, &param), DAT_INVALID_STATE);
 }
@@ -98,6 +104,10 @@ OURS(modified_queues_work, "resizing")
     FAILS_WITH(dat_ep_modify(b.ep, mask, &param), DAT_INVALID_STATE);
     param.ep_attr.max_recv_dtos = 40;
     OK(dat_ep_modify(b.ep, mask, &param));
+    param.connect_evd_handle = new_evd(adapter, 4, DAT_EVD_CONNECTION_FLAG);
+    OK(dat_ep_modify(b.ep, DAT_EP_FIELD_CONNECT_EVD_HANDLE, &param));
+    OK(dat_evd_free(b.connection));
+    b.connection = param.connect_evd_handle;
     for (int i = 2; i < 40; i++)
         OK(RECEIVE(b, 0, 8, i));
     join(&a, &b);

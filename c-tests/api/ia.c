@@ -119,7 +119,7 @@ OURS(abrupt_close_leaves_nothing, "closing")
     UNTIL(entries_in("/proc/self/task") == 1);
 }
 
-TEST(two_ias_share_an_async_evd)
+OURS(two_ias_share_an_async_evd, "sharing")
 {
     struct adapter *first = open_adapter();
     DAT_EVD_HANDLE async = first->async;
@@ -190,4 +190,20 @@ OURS(the_librarys_thread_takes_no_signal, "threads")
     OK(kill(getpid(), SIGUSR1));
     connected_pair(&a, &b);
     EQUAL(sigwaitinfo(&blocked, NULL), SIGUSR1);
+}
+
+OURS(a_closed_ia_leaves_nothing_in_anothers_evd, "sharing")
+{
+    struct side lender = new_bare_side(open_adapter());
+    int descriptors = entries_in("/proc/self/fd");
+    struct adapter *other = open_adapter();
+    struct side a = new_bare_side(other), b = new_side(other);
+
+    OK(dat_ep_create(other->ia, other->pz, lender.received, a.sent, a.connection, NULL, &a.ep));
+    join(&a, &b);
+    OK(RECEIVE(a, 0, 8, 1));
+    OK(SEND(b, 0, 8, 1, 0));
+    UNTIL(dat_evd_dequeue(lender.received, &(DAT_EVENT){0}) == DAT_SUCCESS);
+    close_adapter(other);
+    UNTIL(entries_in("/proc/self/fd") == descriptors);
 }

@@ -42,7 +42,7 @@ TEST(a_large_qualifier_can_be_used_again_while_its_connection_lives)
     }
 }
 
-TEST(a_full_evd_rejects_requests)
+OURS(a_full_evd_rejects_requests, "overflow")
 {
     struct adapter *adapter = open_adapter();
     struct side a = new_side(adapter), b = new_side(adapter);

@@ -113,3 +113,23 @@ OURS(closing_one_ia_leaves_anothers_async_events, "sharing")
     EQUAL(EXPECT(adapter->async, DAT_ASYNC_ERROR_EP_BROKEN).asynch_error_event_data.reason,
           DAT_EP_OTHER_ERROR);
 }
+
+OURS(a_short_evd_holds_all_that_an_srq_can_complete, "overflow")
+{
+    DAT_EP_ATTR attr = attributes(1);
+
+    set_up(2);
+    struct side sender = new_side(adapter), side = new_bare_side(adapter);
+    side.received = new_evd(adapter, 1, DAT_EVD_DTO_FLAG);
+    OK(dat_ep_create_with_srq(adapter->ia, adapter->pz, side.received, side.sent, side.connection,
+                              srq, &attr, &side.ep));
+    join(&sender, &side);
+    OK(dat_srq_resize(srq, 60));
+    for (int i = 0; i < 60; i++) {
+        OK(post(i));
+        OK(SEND(sender, 0, 8, i, 0));
+        EXPECT_DTO(sender.sent, i, SUCCESS);
+    }
+    for (int i = 0; i < 60; i++)
+        EXPECT_DTO(side.received, i, SUCCESS);
+}

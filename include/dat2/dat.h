@@ -1167,7 +1167,10 @@ DAT_RETURN dat_evd_free(DAT_EVD_HANDLE evd);
 /* Makes a notification object, on which one thread can wait for several dispatchers. */
 DAT_RETURN dat_cno_create(DAT_IA_HANDLE ia, DAT_OS_WAIT_PROXY_AGENT agent, DAT_CNO_HANDLE *cno);
 
-/* Sets the agent that the next event calls. An agent must not block. */
+/*
+ Sets the agent that the next event calls. An agent must not block. Clearing it, or freeing
+ the notification object, waits for a call that is under way.
+ */
 DAT_RETURN dat_cno_modify_agent(DAT_CNO_HANDLE cno, DAT_OS_WAIT_PROXY_AGENT agent);
 
 /*

@@ -35,17 +35,15 @@ pub unsafe extern "C" fn dat_cno_create(
     })
 }
 
-/// Sets the agent that the next event calls. An agent must not block.
+/// Sets the agent that the next event calls. An agent must not block. Clearing it, or freeing
+/// the notification object, waits for a call that is under way.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_cno_modify_agent(
     cno: DAT_CNO_HANDLE,
     agent: DAT_OS_WAIT_PROXY_AGENT,
 ) -> DAT_RETURN {
     // SAFETY: the contract of every export.
-    call("dat_cno_modify_agent", || unsafe {
-        Handle::<Cno>::from_raw(cno).lock()?.set_agent(wrap(agent));
-        Ok(())
-    })
+    call("dat_cno_modify_agent", || unsafe { Cno::set_agent(Handle::from_raw(cno), wrap(agent)) })
 }
 
 /// Waits for a dispatcher that has an event. `*evd` is null after a timeout, which returns

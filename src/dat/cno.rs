@@ -7,7 +7,7 @@ use super::{
     ia::{Ia, IaCore},
 };
 use crate::spec::*;
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, ReentrantMutex};
 use std::{
     collections::VecDeque,
     sync::Arc,
@@ -36,9 +36,17 @@ struct State {
 struct Signal {
     state: Mutex<State>,
     changed: Condvar,
+    /// Held while the agent runs. The agent may itself free the CNO.
+    calling: ReentrantMutex<()>,
 }
 
 impl Signal {
+    /// After this, the program may free what the agent uses.
+    fn dismiss_agent(&self) {
+        let _calling = self.calling.lock();
+        self.state.lock().agent = None;
+    }
+
     fn release_waiters(&self) {
         self.state.lock().releases += 1;
         self.changed.notify_all();
@@ -66,8 +74,13 @@ impl Cno {
         Ia::create(ia, |ia, _| Ok(Self { signal: Arc::new(signal), ia: ia.clone() }))
     }
 
-    pub fn set_agent(&self, agent: Option<Agent>) {
-        self.signal.state.lock().agent = agent;
+    pub fn set_agent(handle: Handle<Self>, agent: Option<Agent>) -> Result<()> {
+        let signal = handle.lock()?.signal.clone();
+        match agent {
+            Some(agent) => signal.state.lock().agent = Some(agent),
+            None => signal.dismiss_agent(),
+        }
+        Ok(())
     }
 
     pub fn attach(handle: Handle<Self>, evd: Handle<Evd>) -> Result<Attachment> {
@@ -141,6 +154,7 @@ impl Cno {
 
 impl Drop for Cno {
     fn drop(&mut self) {
+        self.signal.dismiss_agent();
         self.signal.release_waiters();
     }
 }
@@ -165,9 +179,13 @@ impl Attachment {
 
     /// Calls the agent, if there is one, and clears it.
     pub fn call_agent(&self, ia: &IaCore) {
-        if let Some(agent) = self.signal.state.lock().agent.take() {
-            let evd = self.evd;
-            ia.reactor.defer(move || (agent.call)(evd));
+        if self.signal.state.lock().agent.is_some() {
+            let (signal, evd) = (self.signal.clone(), self.evd);
+            ia.reactor.defer(move || {
+                let _calling = signal.calling.lock();
+                let agent = signal.state.lock().agent.take();
+                agent.into_iter().for_each(|agent| (agent.call)(evd));
+            });
         }
     }
 }

@@ -16,11 +16,15 @@ pub struct Cr {
     /// The endpoint that a reserved service point has set aside for it.
     pub(super) reservation: Option<Reservation>,
     pub(super) peer: SocketAddr,
-    peer_address: Lent,
     /// Passes to the endpoint that accepts: programs go on reading it.
-    pub(super) private_data: Option<Lent>,
+    pub(super) lent: Option<LentRequest>,
     private_data_size: usize,
     pub(super) ia: Arc<IaCore>,
+}
+
+pub struct LentRequest {
+    address: Lent,
+    private_data: Lent,
 }
 
 object!(Cr, "CR", DAT_HANDLE_TYPE_CR, DAT_INVALID_HANDLE_CR);
@@ -41,8 +45,10 @@ impl Cr {
         Self {
             reservation: None,
             peer: incoming.peer(),
-            peer_address: Lent::socket_address(Some(incoming.peer())),
-            private_data: Some(Lent::private_data(incoming.private_data())),
+            lent: Some(LentRequest {
+                address: Lent::socket_address(Some(incoming.peer())),
+                private_data: Lent::private_data(incoming.private_data()),
+            }),
             private_data_size: incoming.private_data().len(),
             incoming: Some(incoming),
             ia: ia.clone(),
@@ -51,10 +57,16 @@ impl Cr {
 
     pub fn parameters(&self) -> DAT_CR_PARAM {
         DAT_CR_PARAM {
-            remote_ia_address_ptr: self.peer_address.pointer(),
+            remote_ia_address_ptr: self
+                .lent
+                .as_ref()
+                .map_or(ptr::null_mut(), |lent| lent.address.pointer()),
             remote_port_qual: self.peer.port().into(),
             private_data_size: count(self.private_data_size),
-            private_data: self.private_data.as_ref().map_or(ptr::null_mut(), Lent::pointer),
+            private_data: self
+                .lent
+                .as_ref()
+                .map_or(ptr::null_mut(), |lent| lent.private_data.pointer()),
             local_ep_handle: self.reservation.as_ref().map_or(Handle::NULL, Reservation::ep).raw(),
         }
     }

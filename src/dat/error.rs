@@ -59,7 +59,7 @@ impl From<transport::Error> for Error {
     fn from(error: transport::Error) -> Self {
         let kind = match error.fault() {
             transport::Fault::NoResources => DAT_INSUFFICIENT_RESOURCES,
-            transport::Fault::BadAddress => DAT_INVALID_ADDRESS,
+            transport::Fault::BadAddress | transport::Fault::Refused => DAT_INVALID_ADDRESS,
             transport::Fault::BadArgument => DAT_INVALID_PARAMETER,
             transport::Fault::InUse => DAT_CONN_QUAL_IN_USE,
             transport::Fault::Denied => DAT_PRIVILEGES_VIOLATION,

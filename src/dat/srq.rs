@@ -2,6 +2,7 @@
 
 use super::{
     Result, count,
+    evd::Evd,
     handle::{Handle, Use, Users, object},
     ia::{Ia, IaCore},
     pz::{Membership, Pz},
@@ -22,6 +23,15 @@ pub const SHARED_ID: u64 = 1 << 63;
 pub struct Cookies(Arc<Mutex<Slab<u64>>>);
 
 impl Cookies {
+    /// How many completions the queue can have outstanding.
+    pub fn capacity(&self) -> usize {
+        self.0.lock().capacity()
+    }
+
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     pub fn take(&self, id: u64) -> Option<u64> {
         self.0.lock().try_remove((id & !SHARED_ID) as usize)
     }
@@ -47,7 +57,6 @@ pub struct Feed {
     pub srq: Use<Srq>,
     pub queue: Arc<dyn SharedQueue>,
     pub cookies: Cookies,
-    pub depth: u32,
 }
 
 fn checked_depth(ia: &IaCore, depth: DAT_COUNT, argument: DAT_RETURN_SUBTYPE) -> Result<u32> {
@@ -88,7 +97,7 @@ impl Srq {
         let srq = handle.lock()?;
         ia.check_owns(&*srq, DAT_INVALID_HANDLE_SRQ)?;
         let (queue, cookies) = (srq.queue.clone(), srq.cookies.clone());
-        Ok(Feed { srq: srq.users.add(handle), queue, cookies, depth: srq.depth })
+        Ok(Feed { srq: srq.users.add(handle), queue, cookies })
     }
 
     pub fn post_receive(&mut self, segments: &[Segment], cookie: u64) -> Result<()> {
@@ -120,7 +129,10 @@ impl Srq {
         if new_depth > self.capacity {
             self.queue.grow(new_depth)?;
             self.capacity = new_depth;
-            self.cookies.0.lock().reserve((depth - posted) as usize);
+            self.cookies.0.lock().reserve_exact((depth - posted) as usize);
+            for mut evd in Handle::<Evd>::all_of(&self.ia).into_iter().filter_map(Handle::find) {
+                evd.grow_sources(0);
+            }
         }
         self.depth = new_depth;
         Ok(())

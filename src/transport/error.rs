@@ -11,6 +11,8 @@ pub enum Fault {
     BadArgument,
     InUse,
     Denied,
+    /// Nothing listens.
+    Refused,
     Internal,
 }
 
@@ -31,6 +33,7 @@ impl Error {
         let (fault, advice) = match cause.raw_os_error().unwrap_or(0) {
             libc::EMFILE | libc::ENFILE => (Fault::NoResources, "; raise `ulimit -n`"),
             libc::ENOMEM | libc::ENOBUFS | libc::ENOSPC | libc::EAGAIN => (Fault::NoResources, ""),
+            libc::ECONNREFUSED => (Fault::Refused, ""),
             libc::EINVAL => (Fault::BadArgument, ""),
             libc::EADDRINUSE => (Fault::InUse, "; choose another qualifier"),
             libc::EACCES | libc::EPERM => (Fault::Denied, ""),

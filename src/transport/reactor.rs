@@ -21,6 +21,11 @@ const DOORBELL_TOKEN: u64 = 0;
 
 type Task = Box<dyn FnOnce() + Send>;
 
+struct Handler {
+    source: Arc<dyn AsFd + Send + Sync>,
+    call: Box<dyn Fn() + Send + Sync>,
+}
+
 /// Keeps the thread running. Dropping the last lease waits for the thread to end, so no
 /// lock may be held then.
 pub struct Lease {
@@ -90,7 +95,7 @@ pub struct Reactor {
 #[derive(Default)]
 struct State {
     last_token: u64,
-    handlers: HashMap<u64, Arc<dyn Fn() + Send + Sync>>,
+    handlers: HashMap<u64, Arc<Handler>>,
     timers: BTreeMap<(Instant, u64), Task>,
     asleep: bool,
     stopped: bool,
@@ -126,7 +131,9 @@ impl Reactor {
         self.epoll
             .add(&*source, EpollEvent::new(EpollFlags::EPOLLIN, token))
             .map_err(|errno| Error::os("watch a descriptor", errno))?;
-        state.handlers.insert(token, Arc::new(handler));
+        state
+            .handlers
+            .insert(token, Arc::new(Handler { source: source.clone(), call: Box::new(handler) }));
         Ok(Watch { reactor: self.clone(), source, token })
     }
 
@@ -161,7 +168,11 @@ impl Reactor {
             for event in &events[..count] {
                 let handler = self.state.lock().handlers.get(&event.data()).cloned();
                 match handler {
-                    Some(handler) => survive(|| handler()),
+                    // A device that has been removed says this for ever.
+                    Some(handler) if event.events() == EpollFlags::EPOLLERR => {
+                        self.epoll.delete(&*handler.source).ok();
+                    }
+                    Some(handler) => survive(&handler.call),
                     None if event.data() == DOORBELL_TOKEN => self.doorbell.silence(),
                     None => {}
                 }

@@ -100,7 +100,7 @@ impl Ep {
         let mut link = self.open_link()?;
         let accepted =
             cr.incoming.take().map(|request| link.connection.accept(request, private_data));
-        self.private_data = cr.private_data.take();
+        self.accepted_request = cr.lent.take();
         self.begin(link, DAT_EP_STATE_COMPLETION_PENDING, cr.peer, cr.peer.port().into());
         if let Some(Err(error)) = accepted {
             log::warn!("{} has given up its request: {error}", cr.peer);
@@ -221,7 +221,8 @@ impl Ep {
             ConnectionEvent::Rejected(data) => {
                 self.finish(DAT_CONNECTION_EVENT_PEER_REJECTED, Some(&data));
             }
-            ConnectionEvent::Violated => {
+            // An EP on an SRQ gets this event whenever it ends.
+            ConnectionEvent::Violated if self.feed.is_none() => {
                 self.report_broken();
                 self.end(DAT_CONNECTION_EVENT_BROKEN);
             }
@@ -229,7 +230,9 @@ impl Ep {
             ConnectionEvent::Refused => self.end(DAT_CONNECTION_EVENT_NON_PEER_REJECTED),
             ConnectionEvent::Unreachable => self.end(DAT_CONNECTION_EVENT_UNREACHABLE),
             ConnectionEvent::Disconnected => self.end(DAT_CONNECTION_EVENT_DISCONNECTED),
-            ConnectionEvent::Broken => self.end(DAT_CONNECTION_EVENT_BROKEN),
+            ConnectionEvent::Broken | ConnectionEvent::Violated => {
+                self.end(DAT_CONNECTION_EVENT_BROKEN)
+            }
         }
     }
 

@@ -6,6 +6,7 @@ use crate::{
         Error, Result,
         evd::{Evd, Ledger, MARKER, Stream, Tap},
         handle::{Handle, Use},
+        srq::Cookies,
     },
     spec::*,
     transport::{self, Connection, ConnectionSpec, QueueSpec, Request, reactor::Timer},
@@ -35,11 +36,11 @@ impl Lane {
         evd: Option<&Use<Evd>>,
         depth: u32,
         reserved: u32,
-        shared_depth: u32,
+        feed: Option<&Cookies>,
     ) -> Result<Self> {
         let depth = if evd.is_some() { depth } else { 0 };
         let ledger = Arc::new(Ledger::new(ep.handle, depth + reserved));
-        let stream = Stream { ia: &ep.ia, ledger: &ledger, depth: depth + reserved, shared_depth };
+        let stream = Stream { ia: &ep.ia, ledger: &ledger, depth: depth + reserved, feed };
         let outlet = match evd {
             Some(evd) => Some((evd.handle, evd.handle.lock()?.open_tap(&stream)?)),
             None => None,
@@ -110,10 +111,10 @@ impl Link {
         };
         let (attributes, parts, feed) = (&ep.attributes, &ep.parts, ep.feed.as_ref());
         let depth = attributes.max_request_dtos as u32;
-        let requests = Lane::open(ep, parts.request_evd.as_ref(), depth, RESERVED_REQUESTS, 0)?;
-        let (depth, shared_depth) =
-            feed.map_or((attributes.max_recv_dtos as u32, 0), |feed| (0, feed.depth));
-        let mut receives = Lane::open(ep, parts.receive_evd.as_ref(), depth, 0, shared_depth)?;
+        let requests = Lane::open(ep, parts.request_evd.as_ref(), depth, RESERVED_REQUESTS, None)?;
+        let depth = if feed.is_some() { 0 } else { attributes.max_recv_dtos as u32 };
+        let cookies = feed.map(|feed| &feed.cookies);
+        let mut receives = Lane::open(ep, parts.receive_evd.as_ref(), depth, 0, cookies)?;
         let (handle, serial) = (ep.handle, ep.link_serial);
         let connection = ep.ia.adapter.create_connection(ConnectionSpec {
             domain: membership.zone.home(),
@@ -122,9 +123,9 @@ impl Link {
             shared_receives: feed.map(|feed| &feed.queue),
             observer: Arc::new(move |event| Ep::on_link(handle, serial, |ep| ep.on_event(event))),
         })?;
-        if let Some(feed) = feed {
+        if feed.is_some() {
             let number = connection.number();
-            receives.with_evd(|evd, tap| evd.tap_shared_receives(tap, number, &feed.cookies));
+            receives.with_evd(|evd, tap| evd.tap_shared_receives(tap, number));
         }
         let mut link = Self { connection, requests, receives, timer: None, has_marker: false };
         for (cookie, segments) in ep.early_receives.iter() {

@@ -12,6 +12,7 @@ pub use post::Post;
 
 use super::{
     Error, Result,
+    cr::LentRequest,
     evd::Evd,
     handle::{Handle, Use, object},
     ia::{Ia, IaCore},
@@ -43,8 +44,9 @@ pub struct Ep {
     peer: Option<(SocketAddr, u64)>,
     local_port: u16,
     peer_address: Lent,
-    /// What the last request or answer carried, for as long as the program may point to it.
+    /// Of the last answer and the last request, since the program may still point to them.
     private_data: Option<Lent>,
+    accepted_request: Option<LentRequest>,
     ia: Arc<IaCore>,
 }
 
@@ -119,6 +121,7 @@ impl Ep {
                 local_port: 0,
                 peer_address: Lent::socket_address(None),
                 private_data: None,
+                accepted_request: None,
                 ia: ia.clone(),
             })
         })

@@ -316,7 +316,7 @@ impl Evd {
             DAT_NO_SUBTYPE,
             "{queued} events are queued; dequeue some first"
         );
-        self.sources.grow_to(length as u32);
+        self.grow_sources(length as u64);
         self.length = length;
         Ok(())
     }

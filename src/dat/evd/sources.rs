@@ -23,16 +23,25 @@ struct Source {
     watch: Option<Watch>,
     queue: Arc<dyn CompletionQueue>,
     depth: u32,
-    /// The slots of the endpoints on it, and of the deepest SRQ among them.
+    taps: usize,
+    /// The slots of the endpoints on it.
     reserved: u64,
-    shared_depth: u32,
+    /// The SRQs of those endpoints, each with how many use it.
+    feeds: Vec<(Cookies, usize)>,
     /// The endpoints with an SRQ, by the number of their connection.
     shared: HashMap<u32, (Arc<Ledger>, Cookies)>,
     ia: Arc<IaCore>,
 }
 
 impl Source {
-    /// Whether it holds `needed` now, or as many as the device allows.
+    /// How many completions could be outstanding at once, with one more SRQ perhaps.
+    fn demand(&self, joining: Option<&Cookies>) -> u64 {
+        let new = joining.filter(|new| !self.feeds.iter().any(|(known, _)| known.is(new)));
+        let feeds = self.feeds.iter().map(|(feed, _)| feed).chain(new);
+        self.reserved + feeds.map(|feed| feed.capacity() as u64).sum::<u64>()
+    }
+
+    /// Whether it holds `needed` now.
     fn grow_to(&mut self, needed: u64) -> bool {
         let limit = u64::from(self.ia.limits().completion_depth);
         if needed.min(limit) > self.depth.into() {
@@ -43,7 +52,8 @@ impl Source {
             }
             self.depth = depth;
         }
-        true
+        // One endpoint that is deeper than any queue can be gets the deepest.
+        needed <= limit || self.taps == 0
     }
 }
 
@@ -62,11 +72,8 @@ impl Sources {
         self.sources.iter().map(|source| &source.queue)
     }
 
-    /// A queue that cannot grow gets a larger successor when the next endpoint joins.
-    pub fn grow_to(&mut self, depth: u32) {
-        for source in &mut self.sources {
-            source.grow_to(depth.into());
-        }
+    fn position(&self, tap: &Tap) -> Option<usize> {
+        self.queues().position(|queue| Arc::ptr_eq(queue, &tap.queue))
     }
 }
 
@@ -75,7 +82,7 @@ pub struct Stream<'a> {
     pub ia: &'a Arc<IaCore>,
     pub ledger: &'a Arc<Ledger>,
     pub depth: u32,
-    pub shared_depth: u32,
+    pub feed: Option<&'a Cookies>,
 }
 
 /// A stream's place in a dispatcher.
@@ -83,8 +90,8 @@ pub struct Tap {
     pub queue: Arc<dyn CompletionQueue>,
     /// To be ORed with a sequence number.
     pub id_base: u64,
-    source: usize,
     depth: u32,
+    feed: Option<Cookies>,
     shared_connection: Option<u32>,
     is_draining: bool,
 }
@@ -98,7 +105,8 @@ impl Evd {
             queue: ia.adapter.create_completion_queue(depth, on_overflow)?,
             depth,
             reserved: 0,
-            shared_depth: 0,
+            taps: 0,
+            feeds: Vec::new(),
             shared: HashMap::new(),
             ia: ia.clone(),
         });
@@ -111,15 +119,21 @@ impl Evd {
         Ok(self.sources.sources.len() - 1)
     }
 
+    /// A queue that cannot grow gets a larger successor when the next endpoint joins.
+    pub fn grow_sources(&mut self, at_least: u64) {
+        for source in &mut self.sources.sources {
+            source.grow_to(source.demand(None).max(at_least));
+        }
+    }
+
     pub fn open_tap(&mut self, stream: &Stream<'_>) -> Result<Tap> {
-        let mut needed = u64::from(stream.depth) + u64::from(stream.shared_depth);
-        let sources = &mut self.sources.sources;
-        let latest = sources.iter().rposition(|source| Arc::ptr_eq(&source.ia, stream.ia));
-        let roomy = latest.filter(|&index| {
-            let source = &mut sources[index];
-            let shared_depth = source.shared_depth.max(stream.shared_depth);
-            needed = source.reserved + u64::from(stream.depth) + u64::from(shared_depth);
-            source.grow_to(needed)
+        let own = u64::from(stream.depth);
+        let mut needed = own + stream.feed.map_or(0, |feed| feed.capacity() as u64);
+        let roomy = self.sources.sources.iter_mut().position(|source| {
+            Arc::ptr_eq(&source.ia, stream.ia) && {
+                needed = source.demand(stream.feed) + own;
+                source.grow_to(needed)
+            }
         });
         let index = match roomy {
             Some(index) => index,
@@ -130,12 +144,18 @@ impl Evd {
             }
         };
         let source = &mut self.sources.sources[index];
-        source.reserved += u64::from(stream.depth);
-        source.shared_depth = source.shared_depth.max(stream.shared_depth);
+        source.taps += 1;
+        source.reserved += own;
+        if let Some(feed) = stream.feed {
+            match source.feeds.iter_mut().find(|(known, _)| known.is(feed)) {
+                Some((_, users)) => *users += 1,
+                None => source.feeds.push((feed.clone(), 1)),
+            }
+        }
         Ok(Tap {
             queue: source.queue.clone(),
             id_base: (self.sources.ledgers.insert(stream.ledger.clone()) as u64) << 32,
-            source: index,
+            feed: stream.feed.cloned(),
             depth: stream.depth,
             shared_connection: None,
             is_draining: false,
@@ -143,10 +163,12 @@ impl Evd {
     }
 
     /// Credits the shared receives that `connection` consumes to the tap's endpoint.
-    pub fn tap_shared_receives(&mut self, tap: &mut Tap, connection: u32, cookies: &Cookies) {
-        let ledger = self.sources.ledgers[(tap.id_base >> 32) as usize].clone();
-        self.sources.sources[tap.source].shared.insert(connection, (ledger, cookies.clone()));
-        tap.shared_connection = Some(connection);
+    pub fn tap_shared_receives(&mut self, tap: &mut Tap, connection: u32) {
+        if let (Some(index), Some(feed)) = (self.sources.position(tap), &tap.feed) {
+            let ledger = self.sources.ledgers[(tap.id_base >> 32) as usize].clone();
+            self.sources.sources[index].shared.insert(connection, (ledger, feed.clone()));
+            tap.shared_connection = Some(connection);
+        }
     }
 
     /// Has completions collected in the background until the tap is closed.
@@ -167,13 +189,24 @@ impl Evd {
                 self.push(Event::Transfer(transfer));
             }
         }
-        let source = &mut self.sources.sources[tap.source];
+        let Some(index) = self.sources.position(tap) else { return };
+        let source = &mut self.sources.sources[index];
+        source.taps -= 1;
         source.reserved -= u64::from(tap.depth);
+        source.feeds.retain_mut(|(known, users)| {
+            *users -= usize::from(tap.feed.as_ref().is_some_and(|feed| feed.is(known)));
+            *users > 0
+        });
         // A new connection may have been given the number already.
         if let Some(number) = tap.shared_connection
             && source.shared.get(&number).is_some_and(|(owner, _)| Arc::ptr_eq(owner, &ledger))
         {
             source.shared.remove(&number);
+        }
+        // The first is the dispatcher's own. Another may hold an adapter that is to be closed.
+        if index > 0 && source.taps == 0 {
+            self.sources.sources.remove(index);
+            self.wake_waiter();
         }
         if tap.is_draining {
             self.sources.draining -= 1;
@@ -208,8 +241,7 @@ impl Evd {
     /// Turns into events all completions that are there now.
     pub fn collect(&mut self) {
         // Other endpoints may add completions as fast as they are taken.
-        let capacity =
-            self.sources.sources.iter().map(|source| source.reserved + u64::from(source.depth));
+        let capacity = self.sources.sources.iter().map(|source| u64::from(source.depth));
         let rounds = capacity.max().unwrap_or(0) / BATCH as u64 + 1;
         for _ in 0..rounds {
             if !self.poll() {

@@ -115,7 +115,15 @@ impl Evd {
         let descriptors = queues.iter().map(|queue| queue.as_fd()).chain([doorbell.as_fd()]);
         let mut descriptors: Vec<_> =
             descriptors.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-        let slept = ppoll(&mut descriptors, timeout.map(Into::into), None);
+        let slept = loop {
+            let (slept, watched) =
+                (ppoll(&mut descriptors, timeout.map(Into::into), None), descriptors.len());
+            // The queue of a device that has been removed says this for ever.
+            descriptors.retain(|fd| fd.revents() != Some(PollFlags::POLLERR));
+            if descriptors.len() == watched {
+                break slept;
+            }
+        };
         let evd = handle.find().ok_or_else(|| {
             error!(
                 DAT_ABORT,

@@ -12,7 +12,10 @@ use std::{
     mem::MaybeUninit,
     os::fd::{AsFd, BorrowedFd},
     ptr,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 struct Channel {
@@ -30,6 +33,7 @@ impl Drop for Channel {
 
 pub struct CompletionQueue {
     pub raw: Raw<ibv_cq>,
+    pub has_overflowed: Arc<AtomicBool>,
     overflow: Option<Subscription>,
     channel: Channel,
 }
@@ -46,12 +50,14 @@ impl CompletionQueue {
         };
         let raw = Raw::created(raw, format_args!("create a completion queue of {depth}"))
             .map_err(|error| error.with_advice(Fault::NoResources, locked_memory_advice()))?;
-        let reactor = device.reactor.clone();
+        let has_overflowed = Arc::new(AtomicBool::new(false));
+        let (reactor, flag) = (device.reactor.clone(), has_overflowed.clone());
         let overflow = device.subscribe(Subject::Object(raw.get() as usize), move |_| {
+            flag.store(true, Relaxed);
             let on_overflow = on_overflow.clone();
             reactor.defer(move || on_overflow(()));
         });
-        let queue = Self { raw, overflow: Some(overflow), channel };
+        let queue = Self { raw, has_overflowed, overflow: Some(overflow), channel };
         set_nonblocking(queue.as_fd())?;
         Ok(queue)
     }

@@ -7,7 +7,7 @@ use super::{
     queue_pair::QueuePair,
 };
 use crate::transport::{
-    self, ConnectionEvent, ConnectionSpec, Dial, Error, Request, Result, Segment,
+    self, ConnectionEvent, ConnectionSpec, Dial, Error, Fault, Request, Result, Segment,
 };
 use std::{
     any::Any,
@@ -106,6 +106,10 @@ impl transport::Connection for Connection {
     fn stop(&mut self) -> Result<()> {
         self.handshake.stop();
         self.queue_pair.enter_error_state()?;
+        // Some drivers claim success for a dead device, and then flush nothing.
+        if self.device.has_failed() || !self.queue_pair.can_complete() {
+            return Err(Error::new(Fault::Internal, "the device or a completion queue has failed"));
+        }
         if self.queue_pair.shares_receives() {
             self.await_last_receive();
         }

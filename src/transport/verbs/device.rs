@@ -14,7 +14,7 @@ use std::{
     os::fd::BorrowedFd,
     sync::{
         Arc, Weak,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
 };
 
@@ -47,6 +47,7 @@ pub struct Device {
     pub reactor: Arc<Reactor>,
     handlers: Mutex<BTreeMap<(Subject, u64), Handler>>,
     subscriptions: AtomicU64,
+    has_failed: AtomicBool,
     _anchor: Arc<super::cm::Id>,
 }
 
@@ -85,6 +86,7 @@ impl Device {
                 reactor: reactor.clone(),
                 handlers: Mutex::default(),
                 subscriptions: AtomicU64::new(0),
+                has_failed: AtomicBool::new(false),
                 _anchor: anchor.clone(),
             }
         });
@@ -95,6 +97,10 @@ impl Device {
 
     pub fn context(&self) -> *mut ibv_context {
         self.context.get()
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.has_failed.load(Relaxed)
     }
 
     pub fn name(&self) -> String {
@@ -160,7 +166,8 @@ impl Device {
             });
             // SAFETY: each event is acknowledged exactly once.
             unsafe { ibv_ack_async_event(event.as_mut_ptr()) };
-            if let Some((_, news)) = news {
+            if let Some((subject, news)) = news {
+                self.has_failed.fetch_or(subject == Subject::Device, Relaxed);
                 handlers.iter().for_each(|handler| handler(news));
             }
         }

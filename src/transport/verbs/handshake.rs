@@ -221,7 +221,14 @@ impl Handshake {
         let answer = event.parameters.private_data;
         match event.kind {
             RDMA_CM_EVENT_ADDR_RESOLVED => id.resolve_route(settings.route_timeout)?,
-            RDMA_CM_EVENT_ROUTE_RESOLVED => self.send_request(id, queue_pair, &dialling.dial)?,
+            RDMA_CM_EVENT_ROUTE_RESOLVED => match self.send_request(id, queue_pair, &dialling.dial)
+            {
+                // Soft-iWARP makes its TCP connection within the call.
+                Err(error) if error.fault() == Fault::Refused => {
+                    return Ok(self.rejected(dialling, -libc::ECONNREFUSED, &[]));
+                }
+                sent => sent?,
+            },
             RDMA_CM_EVENT_ADDR_ERROR if try_again(settings.address_attempts) => {
                 *id = self.resolve(&dialling.dial)?;
             }
@@ -271,8 +278,8 @@ impl Handshake {
         reason: i32,
         answer: &[u8],
     ) -> Option<ConnectionEvent> {
-        // iWARP gives one reason for everything, so there the private data decides.
-        let is_vague = reason == -libc::ECONNREFUSED;
+        // iWARP's reasons are error numbers that say little, so there the private data decides.
+        let is_vague = reason < 0;
         if let Some(data) = private_data::decode_rejection(answer)
             && (reason == CONSUMER_DEFINED || is_vague)
         {

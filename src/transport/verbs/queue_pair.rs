@@ -15,7 +15,7 @@ use std::{
     ffi::c_int,
     mem::{self, offset_of},
     ptr,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
 };
 
 const _: () = assert!(
@@ -28,7 +28,7 @@ const _: () = assert!(
 pub struct QueuePair {
     raw: Raw<ibv_qp>,
     max_inline: u32,
-    _completions: [Arc<dyn transport::CompletionQueue>; 2],
+    completions: [Arc<dyn transport::CompletionQueue>; 2],
     shared_receives: Option<Arc<dyn transport::SharedQueue>>,
     _domain: Arc<RawDomain>,
 }
@@ -81,7 +81,7 @@ impl QueuePair {
             raw: Raw::created(raw, attempt)
                 .map_err(|error| error.with_advice(Fault::NoResources, locked_memory_advice()))?,
             max_inline,
-            _completions: completions,
+            completions,
             shared_receives: spec.shared_receives.cloned(),
             _domain: domain.clone(),
         };
@@ -128,6 +128,11 @@ impl QueuePair {
             self.modify(attributes, mask)?;
         }
         Ok(())
+    }
+
+    pub fn can_complete(&self) -> bool {
+        let mut queues = self.completions.iter().map(|queue| downcast::<CompletionQueue>(&**queue));
+        queues.all(|queue| queue.is_ok_and(|queue| !queue.has_overflowed.load(Relaxed)))
     }
 
     /// Flushes what is posted.
