@@ -1,6 +1,7 @@
 # make            builds target/dist/lib/libdat2.so.2
 # make test       runs every test
 # make demo       connects two programs and moves data
+# make bench      measures tcp-lo beside libfabric and UCX
 # make install    honours PREFIX, LIBDIR and DESTDIR
 # make headers    regenerates include/dat2 from the Rust types
 
@@ -18,9 +19,10 @@ SOURCES := Cargo.toml Cargo.lock build.rs $(shell find src build -type f)
 HEADERS := $(wildcard include/dat2/*.h)
 
 BUILD_PACKAGES := gcc libc6-dev pkg-config libclang-dev libibverbs-dev librdmacm-dev
-TEST_PACKAGES := g++ python3 dapl2-utils libdapl-dev
+TEST_PACKAGES := g++ python3 iproute2 valgrind dapl2-utils libdapl-dev
+BENCH_PACKAGES := iproute2 libfabric-bin ucx-utils
 
-.PHONY: all install headers test test-native test-lab test-hosts test-programs demo clean
+.PHONY: all install headers test test-native test-lab test-hosts test-programs demo bench clean
 .DELETE_ON_ERROR:
 # Two runs of apt, or of the lab, would get in each other's way.
 .NOTPARALLEL:
@@ -60,12 +62,14 @@ HARNESS := $(wildcard c-tests/harness/*)
 
 $(DIST)/bin/api-tests: $(wildcard c-tests/api/*.c) $(HARNESS)
 $(DIST)/bin/pair-tests: $(wildcard c-tests/pair/*) $(HARNESS)
+$(DIST)/bin/tcp-tests: $(wildcard c-tests/tcp/*) $(HARNESS)
+$(DIST)/bin/bench: c-tests/bench/bench.c $(filter-out %/runner.c,$(HARNESS))
 $(DIST)/bin/transfer: examples/transfer.c
 $(DIST)/bin/%: $(HEADERS) | $(LIBRARY)
 	@mkdir -p $(@D)
 	$(CC) $(TEST_CFLAGS) -Ic-tests/harness -o $@ $(filter %.c,$^) -L$(DIST)/lib -ldat2
 
-test-programs: $(LIBRARY) $(DIST)/bin/api-tests $(DIST)/bin/pair-tests
+test-programs: $(LIBRARY) $(addprefix $(DIST)/bin/,api-tests pair-tests tcp-tests bench transfer)
 	@build/need-packages $(TEST_PACKAGES)
 	c-tests/install-test $(DIST)/installed
 
@@ -74,6 +78,7 @@ test: test-native test-lab
 test-native: test-programs
 	$(CARGO) test --locked
 	c-tests/abi-test $(DIST)
+	c-tests/tcp-suite $(DIST)
 
 test-lab: test-programs
 	c-tests/lab/run c-tests/verbs-suite $(DIST)
@@ -83,7 +88,11 @@ test-hosts: test-programs
 	c-tests/verbs-suite $(DIST)
 
 demo: $(LIBRARY) $(DIST)/bin/transfer
-	c-tests/lab/run c-tests/demo $(DIST)
+	LD_LIBRARY_PATH=$(DIST)/lib $(DIST)/bin/transfer tcp-lo
+
+bench: $(LIBRARY) $(DIST)/bin/bench
+	@build/need-packages $(BENCH_PACKAGES)
+	c-tests/bench/compare $(DIST)
 
 clean:
 	$(CARGO) clean

@@ -7,6 +7,7 @@
 : "${NODE:?}" "${RAILS:?}" "${OUT:?}"
 # shellcheck source=c-tests/report.sh
 . "$(dirname "${BASH_SOURCE[0]}")/report.sh"
+# shellcheck disable=SC2034 # for the caller
 read -ra rails <<<"$RAILS"
 scratch=$(mktemp -d)
 trap 'touch "$OUT/.at.end.$NODE"; rm -rf "$scratch"' EXIT

@@ -16,6 +16,8 @@ stock_suite() {
         fail "$title: no libdat2.so.2 is loaded from $library"
     fi
 
+    local listens=listens_on_rdma
+    [[ $ia != tcp-* ]] || listens=listens_on_tcp
     local side='listens_on_tcp 15828' small=(-b 4096 -B 10)
     pair dtest "$side" PASSED dtest "${small[@]}"
     pair dtest-poll "$side" PASSED dtest "${small[@]}" -p
@@ -25,7 +27,7 @@ stock_suite() {
     pair dtest-pingpong "$side" PASSED dtest -b 4096 -B 20 -W -D
     pair dtestcm "$side" 'Test Complete' dtestcm -c 50 -w
     pair dtestx "$side" PASSED dtestx
-    pair dtestsrq 'listens_on_rdma 45248' 'Test Complete' dtestsrq -c 1 -B 8
+    pair dtestsrq "$listens 45248" 'Test Complete' dtestsrq -c 1 -B 8
     dapl send Stats -T T -i 50 -V client SR 4096 3 server SR 4096 3
     dapl mixed Stats -T T -i 20 -V client SR 256 server RW 4096 2 server SR 256 client SR 256 \
         server RR 4096 server SR 256
@@ -77,7 +79,7 @@ dapl() { # case, the client's closing line, the client's options
     local status
     if [ "$NODE" = 0 ]; then
         logged dapltest -T S -D "$ia" &
-        await listens_on_rdma 62000
+        await $listens 62000
         barrier
         wait $!
         judge "$1" $? Exiting

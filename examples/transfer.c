@@ -1,6 +1,7 @@
 /* Connects two processes, writes to one's memory from the other, and checks what arrived.
  *
- *   transfer ADAPTER             serves one client
+ *   transfer ADAPTER             both ends, on this host: try tcp-lo
+ *   transfer ADAPTER -s          serves one client
  *   transfer ADAPTER ADDRESS     is that client
  *
  * Build: cc transfer.c $(pkg-config --cflags --libs dat2)
@@ -10,7 +11,9 @@
 #include <netdb.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
 #include <time.h>
+#include <unistd.h>
 
 enum { QUALIFIER = 7471, BLOCK = 1 << 20, BLOCKS = 16, ROUND_TRIPS = 200, PING = 8 };
 #define TIMEOUT_US 60000000
@@ -109,8 +112,6 @@ static int serve(void)
     size_t wrong = 0;
 
     CHECK(dat_psp_create(ia, QUALIFIER, connection_events, DAT_PSP_CONSUMER_FLAG, &psp));
-    printf("server: listening\n");
-    fflush(stdout);
     DAT_EVENT_DATA request = await(connection_events, DAT_CONNECTION_REQUEST_EVENT);
     CHECK(dat_cr_accept(request.cr_arrival_event_data.cr_handle, ep, sizeof offer, &offer));
     await(connection_events, DAT_CONNECTION_EVENT_ESTABLISHED);
@@ -128,18 +129,22 @@ static int serve(void)
     return wrong > 0;
 }
 
+/* With no host, calls the adapter's own address. */
 static int call(const char *host)
 {
-    struct addrinfo *server;
+    struct addrinfo *server = NULL;
     DAT_RMR_TRIPLET target;
+    DAT_IA_ATTR own;
 
-    if (getaddrinfo(host, NULL, NULL, &server) != 0)
+    CHECK(dat_ia_query(ia, NULL, DAT_IA_FIELD_IA_ADDRESS_PTR, &own, 0, NULL));
+    if (host && getaddrinfo(host, NULL, NULL, &server) != 0)
         return fprintf(stderr, "cannot resolve %s\n", host), 1;
     for (size_t i = 0; i < sizeof memory.data; i++)
         memory.data[i] = pattern(i);
-    CHECK(dat_ep_connect(ep, server->ai_addr, QUALIFIER, TIMEOUT_US, 0, NULL, DAT_QOS_BEST_EFFORT,
-                         DAT_CONNECT_DEFAULT_FLAG));
-    freeaddrinfo(server);
+    CHECK(dat_ep_connect(ep, server ? server->ai_addr : own.ia_address_ptr, QUALIFIER, TIMEOUT_US, 0,
+                         NULL, DAT_QOS_BEST_EFFORT, DAT_CONNECT_DEFAULT_FLAG));
+    if (server)
+        freeaddrinfo(server);
     DAT_EVENT_DATA answer = await(connection_events, DAT_CONNECTION_EVENT_ESTABLISHED);
     memcpy(&target, answer.connect_event_data.private_data, sizeof target);
 
@@ -167,12 +172,25 @@ static int call(const char *host)
     return 0;
 }
 
-int main(int argc, char **argv)
+static int run(char *adapter, int is_server, const char *host)
 {
-    if (argc < 2 || argc > 3)
-        return fprintf(stderr, "usage: %s ADAPTER [SERVER_ADDRESS]\n", argv[0]), 2;
-    open_endpoint(argv[1]);
-    int status = argc == 2 ? serve() : call(argv[2]);
+    open_endpoint(adapter);
+    int status = is_server ? serve() : call(host);
     CHECK(dat_ia_close(ia, DAT_CLOSE_ABRUPT_FLAG));
     return status;
+}
+
+int main(int argc, char **argv)
+{
+    int server_status;
+
+    if (argc == 3)
+        return run(argv[1], strcmp(argv[2], "-s") == 0, argv[2]);
+    if (argc != 2)
+        return fprintf(stderr, "usage: %s ADAPTER [-s | SERVER_ADDRESS]\n", argv[0]), 2;
+    /* Here the client may be ready first, so let it wait for the server. */
+    setenv("DATRAIL_LISTENER_WAIT", "30000", 0);
+    if (fork() == 0)
+        return run(argv[1], 1, NULL);
+    return run(argv[1], 0, NULL) || wait(&server_status) < 0 || server_status != 0;
 }

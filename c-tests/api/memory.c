@@ -157,24 +157,13 @@ TEST(a_freed_region_is_refused)
     expect_refusal(&target);
 }
 
-static void expect_local_refusal(DAT_EVD_HANDLE evd)
-{
-    int status = next_event(evd).event_data.dto_completion_event_data.status;
-
-    /* Soft-RoCE reports these as a flush, or as a fault of the endpoint. */
-    if (strncmp(a.adapter->attr.adapter_name, "rxe", 3) == 0)
-        CHECK(status != DAT_DTO_SUCCESS);
-    else
-        EQUAL(status, DAT_DTO_ERR_LOCAL_PROTECTION);
-}
-
 TEST(a_wrong_local_key_fails_the_request)
 {
     struct buffer target = target_with(ALL_ACCESS);
 
     a.memory.local_key ^= 1;
     OK(WRITE(a, MESSAGE, REMOTE(target, 0, MESSAGE), 1, 0));
-    expect_local_refusal(a.sent);
+    EXPECT_FAULT(a, a.sent, ERR_LOCAL_PROTECTION);
     if (!on_stock)
         EXPECT_CONNECTION(a, BROKEN);
     CHECK(is_zero(target.bytes, MESSAGE));
@@ -186,7 +175,8 @@ TEST(a_receive_into_a_freed_region_fails)
     OK(RECEIVE(b, 0, MESSAGE, 2));
     OK(dat_lmr_free(b.memory.lmr));
     OK(SEND(a, 0, MESSAGE, 1, 0));
-    expect_local_refusal(b.received);
+    EXPECT_FAULT(b, b.received, ERR_LOCAL_PROTECTION);
+    EXPECT_DTO(a.sent, 1, ERR_REMOTE_RESPONDER);
     CHECK(is_zero(b.memory.bytes, MESSAGE));
 }
 

@@ -9,6 +9,11 @@
     name " u2.0 nonthreadsafe default " library " dapl.2.0 \"" parameters "\" \"\"\n"
 #define CMA(name, parameters) LINE(name, "libdaplofa.so.2", parameters)
 
+static const char *library_under_test(void)
+{
+    return is_on_tcp() ? "libdatrail-tcp.so" : "libdaplofa.so.2";
+}
+
 static DAT_RETURN try_open(const char *name)
 {
     DAT_EVD_HANDLE async = NULL;
@@ -80,19 +85,21 @@ OURS(a_netdev_opens_and_is_listed_without_a_line, "names")
     bool is_listed = false;
 
     use_dat_conf("# nothing\n");
-    snprintf(name, sizeof name, "ofa-v2-%s", need("TEST_NETDEV"));
+    snprintf(name, sizeof name, "%s-%s", is_on_tcp() ? "tcp" : "ofa-v2", need("TEST_NETDEV"));
     OK(try_open(name));
     for (int i = list(COUNT(listed)); i-- > 0;)
         is_listed |= strcmp(listed[i].ia_name, name) == 0;
-    CHECK(is_listed);
+    /* A host with RDMA lists no TCP adapter that nobody asked for. */
+    EQUAL(is_listed, is_on_tcp() != (access("/sys/class/infiniband_verbs/uverbs0", F_OK) == 0));
+    FAILS(try_open("tcp-absent0"), DAT_PROVIDER_NOT_FOUND, DAT_NAME_NOT_REGISTERED);
     FAILS(try_open("ofa-v2-absent0"), DAT_PROVIDER_NOT_FOUND, DAT_NAME_NOT_REGISTERED);
 }
 
 OURS(working_lines_are_listed_first, "names")
 {
     use_dat_conf(CMA("absent", "absent0 0") LINE("alien", "libdaplomcm.so.2", "mlx4_0 1")
-                     "broken line\r\n" CMA("good", "%s 2"),
-                 need("TEST_NETDEV"));
+                     "broken line\r\n" LINE("good", "%s", "%s 2"),
+                 library_under_test(), need("TEST_NETDEV"));
     int count = list(COUNT(listed));
     EQUAL(strcmp(listed[0].ia_name, "good"), 0);
     EQUAL(strcmp(listed[count - 1].ia_name, "alien"), 0);
@@ -105,8 +112,7 @@ OURS(a_line_may_give_an_address, "names")
 {
     struct sockaddr_in *own = (struct sockaddr_in *)open_adapter()->attr.ia_address_ptr;
 
-    need("TEST_NETDEV");
-    use_dat_conf(CMA("numeric", "%s"), inet_ntoa(own->sin_addr));
+    use_dat_conf(LINE("numeric", "%s", "%s"), library_under_test(), inet_ntoa(own->sin_addr));
     EQUAL(memcmp(open_named("numeric")->attr.ia_address_ptr, own, sizeof *own), 0);
 }
 

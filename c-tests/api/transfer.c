@@ -137,8 +137,8 @@ TEST(a_short_receive_fails_both_ends)
     connected_pair(&a, &b);
     OK(RECEIVE(b, 0, 100, 1));
     OK(SEND(a, 0, MESSAGE, 2, 0));
-    CHECK(next_event(a.sent).event_data.dto_completion_event_data.status != DAT_DTO_SUCCESS);
-    CHECK(next_event(b.received).event_data.dto_completion_event_data.status != DAT_DTO_SUCCESS);
+    EXPECT_DTO(a.sent, 2, ERR_REMOTE_RESPONDER);
+    EXPECT_FAULT(b, b.received, ERR_LOCAL_LENGTH);
     UNTIL(state_of(b.ep) == DAT_EP_STATE_DISCONNECTED);
 }
 
@@ -237,4 +237,46 @@ OURS(threads_share_an_endpoint, "threads")
     }
     for (int i = 0; i < THREADS; i++)
         OK(pthread_join(threads[i], NULL));
+}
+
+/* Receives come late and one at a time, so sends are held up again and again, with reads and
+ * writes queued between them. */
+static void *mixed_traffic(void *argument)
+{
+    enum { ROUNDS = 30, BURST = 4, SLOT = 8192 };
+    struct side *own = argument, *peer = own == &a ? &b : &a;
+    struct buffer from = new_buffer(own->adapter, BURST * SLOT), back = new_buffer(own->adapter, SLOT);
+
+    for (int round = 0; round < ROUNDS; round++) {
+        int size = 1 + round * 277;
+
+        for (int i = 0; i < BURST; i++) {
+            fill(from.bytes + i * SLOT, size, round + i);
+            OK(dat_ep_post_rdma_write(own->ep, 1, LOCAL(from, i * SLOT, size), COOKIE(0),
+                                      REMOTE(peer->memory, SLOT, size),
+                                      DAT_COMPLETION_SUPPRESS_FLAG));
+            OK(dat_ep_post_send(own->ep, 1, LOCAL(from, i * SLOT, size), COOKIE(i), 0));
+        }
+        OK(dat_ep_post_rdma_read(own->ep, 1, LOCAL(back, 0, size), COOKIE(BURST),
+                                 REMOTE(peer->memory, SLOT, size), 0));
+        for (int i = 0; i < BURST; i++) {
+            OK(RECEIVE(*own, 0, SLOT, i));
+            EQUAL(EXPECT_DTO(own->received, i, SUCCESS).transfered_length, size);
+            CHECK(holds(own->memory.bytes, size, round + i));
+        }
+        for (int i = 0; i <= BURST; i++)
+            EXPECT_DTO(own->sent, i, SUCCESS);
+        CHECK(holds(back.bytes, size, round + BURST - 1));
+    }
+    return NULL;
+}
+
+OURS(mixed_traffic_keeps_its_order_both_ways, "threads")
+{
+    pthread_t other;
+
+    connected_pair(&a, &b);
+    OK(pthread_create(&other, NULL, mixed_traffic, &b));
+    mixed_traffic(&a);
+    OK(pthread_join(other, NULL));
 }

@@ -28,9 +28,12 @@ void register_test(const char *name, const char *difference, void (*body)(void))
 #define OURS(name, difference) DEFINE_TEST(name, difference)
 
 extern bool on_stock;
+extern const char *test_name;
 /* The position of the running test among all, the same on both nodes. */
 extern int test_number;
 
+/* The exit status of a test that is skipped. */
+enum { SKIPPED = 77 };
 __attribute__((noreturn, format(printf, 1, 2))) void skip(const char *reason, ...);
 void check_equal(const char *file, int line, const char *what, uint64_t got, uint64_t expected);
 

@@ -38,6 +38,11 @@ struct adapter *open_adapter(void)
     return open_named(need("TEST_IA"));
 }
 
+bool is_on_tcp(void)
+{
+    return strncmp(need("TEST_IA"), "tcp-", 4) == 0;
+}
+
 void close_adapter(struct adapter *adapter)
 {
     OK(dat_ia_close(adapter->ia, DAT_CLOSE_ABRUPT_FLAG));

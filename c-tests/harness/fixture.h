@@ -41,6 +41,7 @@ struct listener {
 /* Adapters are closed, and buffers freed, when the test ends. */
 struct adapter *open_named(const char *name);
 struct adapter *open_adapter(void);
+bool is_on_tcp(void);
 void close_adapter(struct adapter *adapter);
 const char *provider_value(const DAT_PROVIDER_ATTR *provider, const char *name);
 /* Has dat.conf hold this text, until the test ends. */
@@ -95,6 +96,15 @@ DAT_EVENT next_event(DAT_EVD_HANDLE evd);
         EQUAL(dto_.user_cookie.as_64, cookie);                                                     \
         dto_;                                                                                      \
     })
+/* Soft-RoCE reports local faults as a flush, or as a fault of the endpoint. */
+#define EXPECT_FAULT(side, evd, outcome)                                                           \
+    do {                                                                                           \
+        int status_ = next_event(evd).event_data.dto_completion_event_data.status;                 \
+        if (strncmp((side).adapter->attr.adapter_name, "rxe", 3) == 0)                             \
+            CHECK(status_ != DAT_DTO_SUCCESS);                                                     \
+        else                                                                                       \
+            EQUAL(status_, DAT_DTO_##outcome);                                                     \
+    } while (0)
 #define EXPECT_EMPTY(evd) FAILS_WITH(dat_evd_dequeue(evd, &(DAT_EVENT){0}), DAT_QUEUE_EMPTY)
 
 void fill(unsigned char *bytes, size_t size, unsigned seed);

@@ -54,6 +54,6 @@ TEST(a_peer_that_dies_is_noticed)
     if (!is_server())
         _exit(0);
     DAT_EVENT_NUMBER number = next_event(side.connection).event_number;
-    CHECK(number == DAT_CONNECTION_EVENT_DISCONNECTED || number == DAT_CONNECTION_EVENT_BROKEN);
+    EQUAL(number, is_on_tcp() ? DAT_CONNECTION_EVENT_BROKEN : DAT_CONNECTION_EVENT_DISCONNECTED);
     EXPECT_DTO(side.received, 1, ERR_FLUSHED);
 }

@@ -16,6 +16,7 @@ const MAX_NAME_BYTES: usize = 255;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Provider {
     RdmaCm,
+    Tcp,
     Unsupported(String),
 }
 
@@ -151,6 +152,7 @@ fn provider(library: &str) -> Provider {
     let file = library.rsplit('/').next().unwrap_or(library);
     match file.split('.').next().unwrap_or(file).to_ascii_lowercase().as_str() {
         "libdaplofa" => Provider::RdmaCm,
+        "libdatrail-tcp" => Provider::Tcp,
         _ => Provider::Unsupported(library.to_owned()),
     }
 }

@@ -119,6 +119,8 @@ settings! {
     route_attempts: u32 = "15" in 1..=1000, Some("DAPL_CM_ROUTE_RETRY_COUNT");
     /// How long a connect keeps trying while nothing listens. Many servers listen late.
     listener_wait: Duration = "500" in Millis(0..=HOUR_MS), None;
+    /// On TCP, how long a peer may neither answer nor take data before its connection breaks.
+    peer_timeout: Duration = "30000" in Millis(1000..=HOUR_MS), None;
     /// How long a graceful disconnect waits when no request completes.
     drain_timeout: Duration = "10000" in Millis(1..=HOUR_MS), None;
 }

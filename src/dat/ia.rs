@@ -18,7 +18,7 @@ use crate::{
     config::Settings,
     spec::*,
     transport::{
-        self, Adapter, AdapterEvent, Limits, netdev,
+        self, Adapter, AdapterEvent, Limits,
         reactor::{Lease, Reactor},
     },
 };
@@ -46,15 +46,14 @@ impl IaCore {
     fn open(name: &str, handle: Handle<Ia>, lease: &Lease) -> Result<Arc<Self>> {
         let entry = registry::look_up(name)?;
         let settings = Arc::new(Settings::load(&entry.settings));
-        let interface = netdev::resolve(&entry.device, settings.ip_version)?;
         let observer = Arc::new(move |event| on_adapter_event(handle, event));
-        let adapter = transport::open(&interface, &settings, lease.reactor(), observer)?;
-        log::info!("{name} is {} at {}", adapter.info().device, interface.address.ip());
+        let adapter = transport::open(&entry, &settings, lease.reactor(), observer)?;
+        log::info!("{name} is {} at {}", adapter.info().device, adapter.info().address.ip());
         Ok(Arc::new(Self {
             handle,
             name: entry.name,
             settings,
-            address: Lent::socket_address(Some(interface.address)),
+            address: Lent::socket_address(Some(adapter.info().address)),
             adapter,
             reactor: lease.reactor().clone(),
             async_evd: OnceLock::new(),

@@ -23,7 +23,7 @@ pub fn look_up(name: &str) -> Result<Entry> {
         _ => transport::locate(&name).ok_or_else(|| {
             not_found(&format!(
                 "{name} is neither in dat.conf nor the name of a netdev's adapter; \
-                 set DATRAIL_IA to one such as ofa-v2-ib0"
+                 set DATRAIL_IA to one such as ofa-v2-ib0 or tcp-lo"
             ))
         }),
     }

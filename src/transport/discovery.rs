@@ -1,17 +1,17 @@
 //! From adapter names and dat.conf entries to ports.
 
-use super::{
-    Adapter, AdapterEvent, Observer, Result,
-    netdev::{self, Interface},
-    reactor::Reactor,
-    verbs,
-};
-use crate::config::{Entry, Provider, Settings};
+use super::{Adapter, AdapterEvent, Observer, Result, netdev, reactor::Reactor, tcp, verbs};
+use crate::config::{self, Entry, Provider, Settings};
 use std::sync::Arc;
 
-/// The names that open a netdev with no dat.conf line. The first of each provider is listed.
-const PREFIXES: [(&str, Provider); 2] =
-    [("ofa-v2-", Provider::RdmaCm), ("ofa-v2-cma-roe-", Provider::RdmaCm)];
+const RDMA_PREFIX: &str = "ofa-v2-";
+const TCP_PREFIX: &str = "tcp-";
+/// The names that open a netdev with no dat.conf line.
+const PREFIXES: [(&str, Provider); 3] = [
+    (RDMA_PREFIX, Provider::RdmaCm),
+    ("ofa-v2-cma-roe-", Provider::RdmaCm),
+    (TCP_PREFIX, Provider::Tcp),
+];
 
 /// The entry that `name` implies, if it spells out a netdev of this host.
 pub fn locate(name: &str) -> Option<Entry> {
@@ -31,14 +31,17 @@ pub fn locate(name: &str) -> Option<Entry> {
 /// `configured` and the adapters that need no line, each name once. Those that work come
 /// first, because some programs look at the first few only.
 pub fn discover(configured: Vec<Entry>) -> Vec<Entry> {
-    let implied = netdev::interfaces()
-        .unwrap_or_default()
-        .into_iter()
-        .filter_map(|interface| locate(&format!("{}{}", PREFIXES[0].0, interface.name)))
-        .filter(works);
+    // Programs take the first that opens, and on a host with RDMA that must not be TCP.
+    let prefix = if verbs::has_devices() { RDMA_PREFIX } else { TCP_PREFIX };
+    let mut interfaces = netdev::interfaces().unwrap_or_default();
+    // Peers on other hosts cannot reach a loopback address.
+    interfaces.sort_by_key(|interface| interface.address.ip().is_loopback());
+    let names = interfaces.iter().map(|interface| format!("{prefix}{}", interface.name));
+    let implied =
+        config::forced_adapter().into_iter().chain(names).filter_map(|name| locate(&name));
     let (working, absent): (Vec<_>, Vec<_>) = configured.into_iter().partition(works);
     let mut entries: Vec<Entry> = Vec::new();
-    for entry in working.into_iter().chain(implied).chain(absent) {
+    for entry in working.into_iter().chain(implied.filter(works)).chain(absent) {
         if entries.iter().all(|listed| listed.name != entry.name) {
             entries.push(entry);
         }
@@ -47,16 +50,23 @@ pub fn discover(configured: Vec<Entry>) -> Vec<Entry> {
 }
 
 fn works(entry: &Entry) -> bool {
-    entry.provider == Provider::RdmaCm
-        && netdev::resolve(&entry.device, Settings::load(&entry.settings).ip_version)
-            .is_ok_and(|interface| verbs::serves(&interface))
+    let interface = || netdev::resolve(&entry.device, Settings::load(&entry.settings).ip_version);
+    match entry.provider {
+        Provider::RdmaCm => interface().is_ok_and(|interface| verbs::serves(&interface)),
+        Provider::Tcp => interface().is_ok_and(|interface| netdev::is_running(&interface.name)),
+        Provider::Unsupported(_) => false,
+    }
 }
 
 pub fn open(
-    interface: &Interface,
+    entry: &Entry,
     settings: &Arc<Settings>,
     reactor: &Arc<Reactor>,
     observer: Observer<AdapterEvent>,
 ) -> Result<Arc<dyn Adapter>> {
-    Ok(Arc::new(verbs::Port::open(interface, settings, reactor, observer)?))
+    let interface = netdev::resolve(&entry.device, settings.ip_version)?;
+    Ok(match entry.provider {
+        Provider::Tcp => Arc::new(tcp::TcpAdapter::open(&interface, settings, reactor)),
+        _ => Arc::new(verbs::Port::open(&interface, settings, reactor, observer)?),
+    })
 }

@@ -9,6 +9,7 @@ mod error;
 pub mod netdev;
 pub mod reactor;
 mod redial;
+mod tcp;
 mod verbs;
 mod work;
 
@@ -200,4 +201,8 @@ fn destination(local: SocketAddr, peer: IpAddr, port: u16) -> SocketAddr {
 /// The transport's own type behind one of these traits.
 fn downcast<T: Any>(object: &dyn Any) -> Result<&T> {
     object.downcast_ref().ok_or_else(Error::foreign_object)
+}
+
+fn downcast_shared<T: Any + Send + Sync>(object: Arc<dyn Any + Send + Sync>) -> Result<Arc<T>> {
+    object.downcast().map_err(|_| Error::foreign_object())
 }

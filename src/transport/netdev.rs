@@ -2,7 +2,12 @@
 
 use super::{Error, Fault, Result};
 use crate::config::IpVersion;
-use nix::{ifaddrs::getifaddrs, net::if_::if_nametoindex, sys::socket::SockaddrStorage, unistd};
+use nix::{
+    ifaddrs::getifaddrs,
+    net::if_::{InterfaceFlags, if_nametoindex},
+    sys::socket::SockaddrStorage,
+    unistd,
+};
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 
 /// One address of one netdev.
@@ -31,6 +36,13 @@ pub fn interfaces() -> Result<Vec<Interface>> {
         IpAddr::V6(address) => 1 + u8::from(address.is_unicast_link_local()),
     });
     Ok(interfaces)
+}
+
+pub fn is_running(name: &str) -> bool {
+    let mut entries = getifaddrs().into_iter().flatten();
+    entries.any(|entry| {
+        entry.interface_name == name && entry.flags.contains(InterfaceFlags::IFF_RUNNING)
+    })
 }
 
 /// The address that `device` means: a netdev's, a literal one, or that of this host's name.

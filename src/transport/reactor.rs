@@ -17,6 +17,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub type Interest = EpollFlags;
+
 const DOORBELL_TOKEN: u64 = 0;
 
 type Task = Box<dyn FnOnce() + Send>;
@@ -144,7 +146,11 @@ impl Reactor {
 
     /// Runs `task` soon, after those deferred before it, with none of the caller's locks.
     pub fn defer(&self, task: impl FnOnce() + Send + 'static) {
-        self.schedule(Duration::ZERO, Box::new(task));
+        self.defer_by(Duration::ZERO, task);
+    }
+
+    pub fn defer_by(&self, delay: Duration, task: impl FnOnce() + Send + 'static) {
+        self.schedule(delay, Box::new(task));
     }
 
     fn schedule(&self, delay: Duration, task: Task) -> (Instant, u64) {
@@ -215,6 +221,13 @@ pub struct Watch {
     reactor: Arc<Reactor>,
     source: Arc<dyn AsFd + Send + Sync>,
     token: u64,
+}
+
+impl Watch {
+    /// Errors and hang-ups are reported whatever this is.
+    pub fn set_interest(&self, interest: Interest) {
+        self.reactor.epoll.modify(&*self.source, &mut EpollEvent::new(interest, self.token)).ok();
+    }
 }
 
 impl Drop for Watch {

@@ -61,6 +61,13 @@ pub struct Access {
     pub remote_atomic: bool,
 }
 
+impl Access {
+    /// What peers may write, the adapter may write too: verbs insists on it.
+    pub fn is_written(self) -> bool {
+        self.local_write || self.remote_write || self.remote_atomic
+    }
+}
+
 /// A place in the peer's memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Remote {

@@ -31,10 +31,8 @@ impl Domain {
 
 impl transport::Domain for Domain {
     fn register(&self, memory: Memory, access: Access) -> Result<Box<dyn transport::Region>> {
-        // Verbs refuses remote writes to memory that it may not write locally.
-        let is_written = access.local_write || access.remote_write || access.remote_atomic;
         let flags = [
-            (is_written, ibv_access_flags::IBV_ACCESS_LOCAL_WRITE),
+            (access.is_written(), ibv_access_flags::IBV_ACCESS_LOCAL_WRITE),
             (access.remote_read, ibv_access_flags::IBV_ACCESS_REMOTE_READ),
             (access.remote_write, ibv_access_flags::IBV_ACCESS_REMOTE_WRITE),
             (access.remote_atomic, ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC),

@@ -12,7 +12,7 @@ mod port;
 mod private_data;
 mod queue_pair;
 
-pub use port::{Port, serves};
+pub use port::{Port, has_devices, serves};
 
 use super::{Error, Result};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};

@@ -63,9 +63,14 @@ fn anchor(channel: &Arc<Channel>, interface: &Interface) -> Result<Id> {
     }
 }
 
+/// Asks sysfs: on a host that was never set up for RDMA, libibverbs prints warnings.
+pub fn has_devices() -> bool {
+    std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some())
+}
+
 /// Whether an RDMA port has this address.
 pub fn serves(interface: &Interface) -> bool {
-    Channel::new().and_then(|channel| anchor(&channel, interface)).is_ok()
+    has_devices() && Channel::new().and_then(|channel| anchor(&channel, interface)).is_ok()
 }
 
 impl Port {
@@ -75,6 +80,10 @@ impl Port {
         reactor: &Arc<Reactor>,
         observer: Observer<AdapterEvent>,
     ) -> Result<Self> {
+        if !has_devices() {
+            let advice = format_args!("this host has no RDMA device; try tcp-{}", interface.name);
+            return Err(Error::new(Fault::BadAddress, advice));
+        }
         let channel = Channel::new()?;
         let anchor = Arc::new(anchor(&channel, interface)?);
         let device = Device::of(&anchor, reactor)?;

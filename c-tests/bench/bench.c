@@ -1,0 +1,142 @@
+/* One measurement between two processes on the adapter TEST_IA; it prints one number.
+ *
+ *   latency         half the round trip of an 8-byte send, polling, in microseconds
+ *   latency-wait    the same with dat_evd_wait
+ *   bandwidth       a stream of 1 MiB sends, polling, in GB/s
+ *   write           a stream of 1 MiB writes to a target that makes no call, in GB/s
+ *   idle            processor time that a connected, waiting process uses in 2 s, in microseconds
+ */
+#include "fixture.h"
+
+#include <sched.h>
+#include <sys/wait.h>
+#include <time.h>
+
+enum { QUALIFIER = 7472, WARM_UP = 10000, ROUND_TRIPS = 100000 };
+enum { BLOCK = 1 << 20, BLOCKS = 4000, WINDOW = 32 };
+
+static struct side side;
+static bool is_server, waits;
+static DAT_RMR_TRIPLET target;
+
+static double seconds(clockid_t clock)
+{
+    struct timespec now;
+
+    clock_gettime(clock, &now);
+    return now.tv_sec + now.tv_nsec / 1e9;
+}
+
+static void complete(DAT_EVD_HANDLE evd)
+{
+    DAT_EVENT event;
+
+    if (waits)
+        event = next_event(evd);
+    else
+        while (dat_evd_dequeue(evd, &event) == DAT_QUEUE_EMPTY)
+            continue;
+    EQUAL(event.event_data.dto_completion_event_data.status, DAT_DTO_SUCCESS);
+}
+
+/* Only the calling thread, as the other benchmarks do: the library's own is started already. */
+static void pin(void)
+{
+    cpu_set_t cpus;
+
+    CPU_ZERO(&cpus);
+    CPU_SET(atoi(need(is_server ? "SERVER_CPU" : "CLIENT_CPU")), &cpus);
+    OK(sched_setaffinity(0, sizeof cpus, &cpus));
+}
+
+static void connect_to_other(void)
+{
+    struct adapter *adapter = open_adapter();
+
+    side = new_side(adapter);
+    side.memory = new_buffer(adapter, BLOCK);
+    fill(side.memory.bytes, BLOCK, 1);
+    for (int i = 0; i < WINDOW; i++)
+        OK(RECEIVE(side, 0, BLOCK, 0));
+    if (is_server) {
+        OK(dat_psp_create(adapter->ia, QUALIFIER, adapter->requests, 0, &(DAT_PSP_HANDLE){0}));
+        OK(dat_cr_accept(next_request(adapter), side.ep, sizeof target, REMOTE(side.memory, 0, BLOCK)));
+        EXPECT_CONNECTION(side, ESTABLISHED);
+    } else {
+        OK(dial(&side, QUALIFIER, 0, NULL));
+        memcpy(&target, EXPECT_CONNECTION(side, ESTABLISHED).private_data, sizeof target);
+    }
+    pin();
+}
+
+static double latency(void)
+{
+    double start = 0;
+
+    for (int i = -WARM_UP; i < ROUND_TRIPS; i++) {
+        if (i == 0)
+            start = seconds(CLOCK_MONOTONIC);
+        if (is_server)
+            complete(side.received);
+        OK(SEND(side, 0, 8, 0, 0));
+        OK(RECEIVE(side, 0, BLOCK, 0));
+        complete(side.sent);
+        if (!is_server)
+            complete(side.received);
+    }
+    return (seconds(CLOCK_MONOTONIC) - start) / ROUND_TRIPS / 2 * 1e6;
+}
+
+static double stream(bool writes)
+{
+    double start = seconds(CLOCK_MONOTONIC);
+
+    for (int i = 0; is_server && !writes && i < BLOCKS; i++) {
+        complete(side.received);
+        OK(RECEIVE(side, 0, BLOCK, 0));
+    }
+    for (int i = 0; !is_server && i < BLOCKS + WINDOW; i++) {
+        if (i >= WINDOW)
+            complete(side.sent);
+        if (i < BLOCKS)
+            OK(writes ? WRITE(side, BLOCK, &target, 0, 0) : SEND(side, 0, BLOCK, 0, 0));
+    }
+    return (double)BLOCK * BLOCKS / (seconds(CLOCK_MONOTONIC) - start) / 1e9;
+}
+
+static double idle(void)
+{
+    double start = seconds(CLOCK_PROCESS_CPUTIME_ID);
+
+    if (!is_server)
+        EQUAL(dat_evd_wait(side.received, 2000000, 1, &(DAT_EVENT){0}, &(DAT_COUNT){0}),
+              DAT_TIMEOUT_EXPIRED);
+    return (seconds(CLOCK_PROCESS_CPUTIME_ID) - start) * 1e6;
+}
+
+int main(int argc, char **argv)
+{
+    const char *what = argc == 2 ? argv[1] : "";
+    int status = 0;
+    double result;
+
+    setenv("DATRAIL_LISTENER_WAIT", "30000", 0);
+    waits = strcmp(what, "latency-wait") == 0;
+    is_server = fork() == 0;
+    connect_to_other();
+    if (waits || strcmp(what, "latency") == 0)
+        result = latency();
+    else if (strcmp(what, "bandwidth") == 0 || strcmp(what, "write") == 0)
+        result = stream(what[0] == 'w');
+    else if (strcmp(what, "idle") == 0)
+        result = idle();
+    else
+        return fprintf(stderr, "there is no measurement \"%s\"\n", what), 2;
+    if (!is_server) {
+        printf("%.2f\n", result);
+        OK(dat_ep_disconnect(side.ep, DAT_CLOSE_GRACEFUL_FLAG));
+        wait(&status);
+    }
+    EXPECT_CONNECTION(side, DISCONNECTED);
+    return status != 0;
+}

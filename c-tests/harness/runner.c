@@ -1,0 +1,74 @@
+#include "check.h"
+
+#include <fnmatch.h>
+#include <sys/wait.h>
+
+enum { MAX_TESTS = 512, LIMIT_SECONDS = 60 };
+
+static struct test {
+    const char *name, *difference;
+    void (*body)(void);
+} tests[MAX_TESTS];
+static int test_count;
+
+int test_number;
+
+void register_test(const char *name, const char *difference, void (*body)(void))
+{
+    CHECK(test_count < MAX_TESTS);
+    tests[test_count++] = (struct test){name, difference, body};
+}
+
+static bool is_selected(const char *name, int count, char **patterns)
+{
+    for (int i = 0; i < count; i++)
+        if (fnmatch(patterns[i], name, 0) == 0)
+            return true;
+    return count == 0;
+}
+
+static int run(const struct test *test)
+{
+    pid_t child = fork();
+    int status;
+
+    CHECK(child >= 0);
+    if (child == 0) {
+        test_name = test->name;
+        if (on_stock && test->difference && !getenv("TEST_DIFFERENCES"))
+            skip("stock differs (%s)", test->difference);
+        alarm(on_stock && test->difference ? 5 : LIMIT_SECONDS);
+        test->body();
+        exit(0);
+    }
+    EQUAL(waitpid(child, &status, 0), child);
+    if (WIFSIGNALED(status))
+        printf("  ended by a signal: %s\n", strsignal(WTERMSIG(status)));
+    return WIFEXITED(status) ? WEXITSTATUS(status) : 1;
+}
+
+/* The arguments are patterns for the names of the tests to run. */
+int main(int argc, char **argv)
+{
+    const char *library = getenv("TEST_LIBRARY");
+    int passed = 0, failed = 0, skipped = 0;
+
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    /* Stock has no name for this code. */
+    on_stock = dat_strerror(DAT_PORT_IN_USE, &(const char *){0}, NULL) != DAT_SUCCESS;
+    if (library)
+        EQUAL(on_stock, strcmp(library, "stock") == 0);
+
+    for (test_number = 0; test_number < test_count; test_number++) {
+        const struct test *test = &tests[test_number];
+
+        if (!is_selected(test->name, argc - 1, argv + 1))
+            continue;
+        int status = run(test);
+        if (status != SKIPPED)
+            printf("%s %s\n", status == 0 ? "ok  " : "FAIL", test->name);
+        ++*(status == 0 ? &passed : status == SKIPPED ? &skipped : &failed);
+    }
+    printf("%d passed, %d failed, %d skipped\n", passed, failed, skipped);
+    return failed > 0;
+}

@@ -1,0 +1,129 @@
+/* What software has to do that an adapter does by itself. */
+#include "raw_peer.h"
+
+#include <glob.h>
+#include <net/if.h>
+#include <sched.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+
+static struct side a, b;
+
+static void set_loopback(bool is_up)
+{
+    struct ifreq request = {.ifr_name = "lo", .ifr_flags = is_up ? IFF_UP : 0};
+
+    OK(ioctl(socket(AF_INET, SOCK_DGRAM, 0), SIOCSIFFLAGS, &request));
+}
+
+TEST(an_idle_connection_notices_a_silent_peer)
+{
+    if (unshare(CLONE_NEWNET) != 0)
+        skip("this user may not make a network namespace");
+    set_loopback(true);
+    setenv("DATRAIL_PEER_TIMEOUT", "1000", 1);
+    connected_pair(&a, &b);
+    OK(RECEIVE(a, 0, 8, 1));
+    set_loopback(false);
+    EXPECT_CONNECTION(a, BROKEN);
+    EXPECT_DTO(a.received, 1, ERR_FLUSHED);
+}
+
+/* How often all threads but this one have gone to sleep. */
+static long other_threads_sleeps(void)
+{
+    long total = 0, count;
+    char line[256];
+    glob_t found;
+
+    OK(glob("/proc/self/task/*/status", 0, NULL, &found));
+    for (size_t i = 0; i < found.gl_pathc; i++) {
+        if (atoi(found.gl_pathv[i] + strlen("/proc/self/task/")) == gettid())
+            continue;
+        FILE *status = fopen(found.gl_pathv[i], "r");
+        while (fgets(line, sizeof line, status))
+            if (sscanf(line, "voluntary_ctxt_switches: %ld", &count) == 1)
+                total += count;
+        fclose(status);
+    }
+    globfree(&found);
+    return total;
+}
+
+static void poll_for(DAT_EVD_HANDLE evd)
+{
+    DAT_EVENT event;
+
+    while (dat_evd_dequeue(evd, &event) == DAT_QUEUE_EMPTY)
+        continue;
+    EQUAL(event.event_data.dto_completion_event_data.status, DAT_DTO_SUCCESS);
+}
+
+static void poll_through_messages(void)
+{
+    for (int i = 0; i < 50; i++) {
+        OK(RECEIVE(b, 0, 8, i));
+        OK(SEND(a, 0, 8, i, 0));
+        poll_for(b.received);
+        poll_for(a.sent);
+    }
+}
+
+TEST(the_library_comes_to_rest_when_a_connection_is_idle)
+{
+    struct waiter waiter;
+    long before;
+
+    connected_pair(&a, &b);
+    poll_through_messages();
+    start_waiter(&waiter, b.received);
+    /* A timer that never stopped would keep this from ever ending. */
+    do {
+        before = other_threads_sleeps();
+        usleep(1200000);
+    } while (other_threads_sleeps() != before);
+    close_adapter(a.adapter);
+    FAILS_WITH(finish_waiter(&waiter), DAT_ABORT);
+}
+
+TEST(a_write_lands_after_its_target_stops_polling)
+{
+    connected_pair(&a, &b);
+    for (int round = 0; round < 3; round++) {
+        poll_through_messages();
+        fill(a.memory.bytes, MESSAGE, round);
+        OK(WRITE(a, MESSAGE, REMOTE(b.memory, 0, MESSAGE), 0, 0));
+        UNTIL(holds(b.memory.bytes, MESSAGE, round));
+        poll_for(a.sent);
+    }
+}
+
+TEST(keys_follow_no_pattern)
+{
+    struct adapter *adapter = open_adapter();
+    uint32_t last = 0, ever_set = 0, ever_clear = 0, steps = 0;
+
+    for (int i = 0; i < 100; i++) {
+        uint32_t key = new_buffer(adapter, 64).remote_key;
+
+        ever_set |= key, ever_clear |= ~key;
+        steps += key - last < 1 << 16;
+        last = key;
+    }
+    CHECK(ever_set == ~0u && ever_clear == ~0u && steps < 10);
+}
+
+TEST(read_only_memory_cannot_be_registered_for_writing)
+{
+    struct adapter *adapter = open_adapter();
+    void *page = mmap(NULL, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+    if (madvise(page, 4096, MADV_POPULATE_READ) != 0)
+        skip("kernels before 5.14 cannot tell");
+    for (int is_written = 0; is_written < 2; is_written++)
+        EQUAL(dat_lmr_create(adapter->ia, DAT_MEM_TYPE_VIRTUAL,
+                             (DAT_REGION_DESCRIPTION){.for_va = page}, 4096, adapter->pz,
+                             is_written ? DAT_MEM_PRIV_WRITE_FLAG : DAT_MEM_PRIV_READ_FLAG,
+                             DAT_VA_TYPE_VA, &(DAT_LMR_HANDLE){0}, NULL, NULL, NULL, NULL),
+              is_written ? DAT_INSUFFICIENT_RESOURCES : DAT_SUCCESS);
+}

@@ -1,0 +1,91 @@
+/* Listening, and the handshake. */
+#include "raw_peer.h"
+
+#include <sys/resource.h>
+
+TEST(a_listener_is_at_its_adapters_address_only)
+{
+    int port = listen_anywhere(open_adapter()).qualifier;
+
+    EQUAL(raw_socket("127.0.0.2", port), -1);
+    CHECK(raw_socket("127.0.0.1", port) >= 0);
+}
+
+TEST(a_wrong_request_reaches_no_program)
+{
+    struct adapter *adapter = open_adapter();
+    DAT_CONN_QUAL port = listen_anywhere(adapter).qualifier;
+    const struct frame wrong[] = {
+        {.magic = 'G', .version = 'E', .kind = 'T'},
+        {.magic = 0xDA, .version = 2, .kind = CONNECT, .address = port},
+        *FRAME(.kind = CONNECT, .length = 257, .address = port),
+        *FRAME(.kind = CONNECT, .address = port + 32001),
+        *FRAME(.kind = SEND_FRAME, .length = 1 << 30, .address = port),
+    };
+
+    for (int i = 0; i < COUNT(wrong); i++) {
+        int peer = raw_socket("127.0.0.1", port);
+
+        put_frame(peer, &wrong[i]);
+        expect_closed(peer);
+    }
+    EXPECT_EMPTY(adapter->requests);
+    expect_service(adapter, port);
+}
+
+TEST(silent_peers_are_bounded_and_keep_nobody_out)
+{
+    enum { SILENT = 400, KEPT = 256 };
+    struct adapter *adapter = open_adapter();
+    int port = listen_anywhere(adapter).qualifier, peers[SILENT];
+
+    for (int i = 0; i < SILENT; i++)
+        peers[i] = raw_socket("127.0.0.1", port);
+    for (int i = 0; i < SILENT - KEPT; i++)
+        expect_closed(peers[i]);
+    expect_service(adapter, port);
+}
+
+TEST(a_listener_recovers_from_a_lack_of_descriptors)
+{
+    struct adapter *adapter = open_adapter();
+    int port = listen_anywhere(adapter).qualifier, spare = dup(STDOUT_FILENO), last = spare;
+    struct rlimit limit;
+
+    OK(getrlimit(RLIMIT_NOFILE, &limit));
+    limit.rlim_cur = 64;
+    OK(setrlimit(RLIMIT_NOFILE, &limit));
+    for (int next; (next = dup(spare)) >= 0;)
+        last = next;
+    EQUAL(dat_psp_create_any(adapter->ia, &(DAT_CONN_QUAL){0}, adapter->requests, 0,
+                             &(DAT_PSP_HANDLE){0}),
+          DAT_INSUFFICIENT_RESOURCES);
+    close(last);
+    int peer = raw_socket("127.0.0.1", port);
+    put_frame(peer, FRAME(.kind = CONNECT, .address = port));
+    FAILS_WITH(dat_evd_dequeue(adapter->requests, &(DAT_EVENT){0}), DAT_QUEUE_EMPTY);
+    close(spare);
+    UNTIL(dat_evd_dequeue(adapter->requests, &(DAT_EVENT){0}) == DAT_SUCCESS);
+}
+
+TEST(qualifiers_that_share_a_port_are_told_apart)
+{
+    struct adapter *adapter = open_adapter();
+    struct side side = new_side(adapter);
+
+    OK(dat_psp_create(adapter->ia, 94001, adapter->requests, 0, &(DAT_PSP_HANDLE){0}));
+    OK(dial(&side, 94001 + 32001, 0, NULL));
+    EXPECT_CONNECTION(side, NON_PEER_REJECTED);
+}
+
+TEST(no_privilege_is_needed)
+{
+    /* Fails, harmlessly, in a user namespace or for whoever is not root. */
+    if (setuid(65534) != 0)
+        CHECK(getuid() != 65534);
+    OK(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){0, 0}));
+    struct adapter *adapter = open_adapter();
+    OK(dat_psp_create(adapter->ia, 80, adapter->requests, 0, &(DAT_PSP_HANDLE){0}));
+    EQUAL(raw_socket("127.0.0.1", 33534 + 80) >= 0, true);
+    expect_service(adapter, 80);
+}

@@ -1,0 +1,113 @@
+//! A netdev's address, as an adapter.
+
+use super::{
+    MAX_MESSAGE_BYTES, MAX_READS, MAX_SEGMENTS, completion_queue::CompletionQueue,
+    frame::MAX_PRIVATE_DATA, link::Connection, listener::Listener, memory::Domain,
+};
+use crate::{
+    config::Settings,
+    transport::{
+        self, Adapter, AdapterInfo, ConnectionSpec, Incoming, Limits, Observer, PrivateDataLimits,
+        Result,
+        netdev::{self, Interface},
+        reactor::Reactor,
+    },
+};
+use std::sync::Arc;
+
+/// Only memory and descriptors limit these. Programs size their tables by what they are told.
+const PLENTY: u32 = 1 << 20;
+const QUEUE_DEPTH: u32 = 1 << 16;
+
+pub struct AdapterCore {
+    pub info: AdapterInfo,
+    pub settings: Arc<Settings>,
+    pub reactor: Arc<Reactor>,
+}
+
+pub struct TcpAdapter {
+    core: Arc<AdapterCore>,
+    netdev: String,
+}
+
+impl TcpAdapter {
+    pub fn open(interface: &Interface, settings: &Arc<Settings>, reactor: &Arc<Reactor>) -> Self {
+        let info = AdapterInfo {
+            device: format!("tcp-{}", interface.name),
+            address: interface.address,
+            hardware_version: 0,
+            has_immediate: true,
+            has_atomics: true,
+            limits: Limits {
+                connections: PLENTY,
+                queue_depth: QUEUE_DEPTH,
+                segments: MAX_SEGMENTS as u32,
+                read_segments: MAX_SEGMENTS as u32,
+                reads_in: MAX_READS as u32,
+                reads_out: MAX_READS as u32,
+                message_bytes: MAX_MESSAGE_BYTES,
+                completion_queues: PLENTY,
+                completion_depth: 4 * PLENTY,
+                domains: PLENTY,
+                regions: PLENTY,
+                region_bytes: u64::MAX,
+                shared_queues: PLENTY,
+                shared_depth: QUEUE_DEPTH,
+                shared_segments: MAX_SEGMENTS as u32,
+            },
+            private_data: PrivateDataLimits {
+                request: MAX_PRIVATE_DATA,
+                accept: MAX_PRIVATE_DATA,
+                reject: MAX_PRIVATE_DATA,
+            },
+        };
+        let core = AdapterCore { info, settings: settings.clone(), reactor: reactor.clone() };
+        Self { core: Arc::new(core), netdev: interface.name.clone() }
+    }
+}
+
+impl Adapter for TcpAdapter {
+    fn info(&self) -> &AdapterInfo {
+        &self.core.info
+    }
+
+    fn describe(&self) -> Vec<(&'static str, String)> {
+        let status = if netdev::is_running(&self.netdev) { "ACTIVE" } else { "DOWN" };
+        vec![
+            ("DAT_IB_PROVIDER_NAME", "TCP".to_owned()),
+            ("DAT_IB_DEVICE_NAME", self.core.info.device.clone()),
+            ("DAT_IB_CONNECTIVITY_MODE", "DIRECT".to_owned()),
+            ("DAT_IB_RDMA_READ", "TRUE".to_owned()),
+            ("DAT_IB_TRANSPORT_MTU", self.core.settings.reported_mtu.to_string()),
+            ("DAT_IB_PORT_STATUS", status.to_owned()),
+            ("DAT_IB_PORT_NUMBER", "1".to_owned()),
+        ]
+    }
+
+    fn create_domain(&self) -> Result<Arc<dyn transport::Domain>> {
+        Ok(Arc::new(Domain::default()))
+    }
+
+    fn create_completion_queue(
+        &self,
+        _depth: u32,
+        _on_overflow: Observer<()>,
+    ) -> Result<Arc<dyn transport::CompletionQueue>> {
+        Ok(CompletionQueue::new(&self.core.reactor)?)
+    }
+
+    fn create_connection(
+        &self,
+        spec: ConnectionSpec<'_>,
+    ) -> Result<Box<dyn transport::Connection>> {
+        Ok(Box::new(Connection::new(&self.core, spec)?))
+    }
+
+    fn listen(
+        &self,
+        qualifier: u64,
+        on_request: Observer<Box<dyn Incoming>>,
+    ) -> Result<transport::Listener> {
+        Ok(Box::new(Listener::open(&self.core, qualifier, on_request)?))
+    }
+}

@@ -1,0 +1,213 @@
+//! A completion queue whose poller does the work.
+//!
+//! Its descriptor is an epoll set of its links' sockets, so a waiter wakes for them itself.
+//! While a thread polls densely the queue borrows those sockets from the reactor, which would
+//! otherwise wake for every message only to find it gone.
+
+use super::link::{Driver, Link, make_room_among};
+use crate::transport::{
+    self, Batch, Completion, Doorbell, Error, Result,
+    reactor::{Interest, Reactor},
+};
+use arrayvec::ArrayVec;
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollTimeout};
+use parking_lot::Mutex;
+use slab::Slab;
+use socket2::Socket;
+use std::{
+    collections::VecDeque,
+    mem,
+    os::fd::{AsFd, BorrowedFd},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+const DOORBELL_TOKEN: u64 = u64::MAX;
+const READY_BATCH: usize = 16;
+/// How often a loan is reviewed, and so how long work can lie undone after the last poll.
+const REVIEW: Duration = Duration::from_millis(1);
+/// Polls between two reviews that make a loan worth keeping.
+const DENSE: u32 = 4;
+
+#[derive(Default)]
+struct State {
+    completions: VecDeque<Completion>,
+    links: Slab<Arc<Link>>,
+    is_armed: bool,
+    is_ringing: bool,
+    /// A poll is under way, and will return what is added meanwhile.
+    is_driven: bool,
+    borrowed: VecDeque<Weak<Link>>,
+    is_under_review: bool,
+    /// Borrowed links that hold back an acknowledgement, for an answer to carry it.
+    owing: Vec<Weak<Link>>,
+}
+
+pub struct CompletionQueue {
+    state: Mutex<State>,
+    drives: AtomicU32,
+    epoll: Epoll,
+    doorbell: Doorbell,
+    reactor: Arc<Reactor>,
+    this: Weak<Self>,
+}
+
+impl CompletionQueue {
+    pub fn new(reactor: &Arc<Reactor>) -> Result<Arc<Self>> {
+        let failed = |errno| Error::os("create an epoll set", errno);
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(failed)?;
+        let doorbell = Doorbell::new()?;
+        epoll.add(&doorbell, EpollEvent::new(Interest::EPOLLIN, DOORBELL_TOKEN)).map_err(failed)?;
+        Ok(Arc::new_cyclic(|this| Self {
+            state: Mutex::default(),
+            drives: AtomicU32::new(0),
+            epoll,
+            doorbell,
+            reactor: reactor.clone(),
+            this: this.clone(),
+        }))
+    }
+
+    pub fn push(&self, completion: Completion) {
+        let mut state = self.state.lock();
+        state.completions.push_back(completion);
+        if state.is_armed && !state.is_driven {
+            (state.is_armed, state.is_ringing) = (false, true);
+            self.doorbell.ring();
+        }
+    }
+
+    pub fn enrol(self: &Arc<Self>, link: Arc<Link>, socket: &Arc<Socket>) -> Result<Enrolment> {
+        let token = self.state.lock().links.insert(link);
+        let enrolment =
+            Enrolment { queue: self.clone(), socket: socket.clone(), token, drives_seen: 0 };
+        self.epoll
+            .add(socket, EpollEvent::new(Interest::EPOLLIN, token as u64))
+            .map_err(|errno| Error::os("watch a socket", errno))?;
+        Ok(enrolment)
+    }
+
+    /// Takes over from the reactor, until `Link::take_back`.
+    pub fn borrow(&self, link: Weak<Link>) {
+        let mut state = self.state.lock();
+        make_room_among(&mut state.borrowed);
+        state.borrowed.push_back(link);
+        if !mem::replace(&mut state.is_under_review, true) {
+            self.review_later();
+        }
+    }
+
+    /// The next poll, or else the next review, has `link` send what it owes.
+    pub fn remind(&self, link: Weak<Link>) {
+        self.state.lock().owing.push(link);
+    }
+
+    fn review_later(&self) {
+        let (queue, drives) = (self.this.clone(), self.drives.load(Relaxed));
+        self.reactor
+            .defer_by(REVIEW, move || queue.upgrade().iter().for_each(|q| q.review(drives)));
+    }
+
+    fn review(&self, drives_before: u32) {
+        let mut state = self.state.lock();
+        if self.drives.load(Relaxed).wrapping_sub(drives_before) >= DENSE {
+            return self.review_later();
+        }
+        state.is_under_review = false;
+        state.owing.clear();
+        let borrowed = mem::take(&mut state.borrowed);
+        drop(state);
+        borrowed.iter().filter_map(Weak::upgrade).for_each(|link| link.take_back());
+    }
+
+    fn drive(&self, only_link: Option<Arc<Link>>) {
+        self.drives.fetch_add(1, Relaxed);
+        // Asking epoll first would cost a system call on the way to every message.
+        if let Some(link) = only_link {
+            return link.service(Driver::Poller(self));
+        }
+        let mut events = [EpollEvent::empty(); READY_BATCH];
+        let count = self.epoll.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
+        let state = self.state.lock();
+        let ready =
+            events[..count].iter().filter_map(|event| state.links.get(event.data() as usize));
+        let ready: ArrayVec<_, READY_BATCH> = ready.cloned().collect();
+        drop(state);
+        ready.iter().for_each(|link| link.service(Driver::Poller(self)));
+    }
+}
+
+impl transport::CompletionQueue for CompletionQueue {
+    fn poll(&self, batch: &mut Batch) -> usize {
+        let mut state = self.state.lock();
+        if state.completions.is_empty() && !state.links.is_empty() {
+            while let Some(link) = state.owing.pop() {
+                parking_lot::MutexGuard::unlocked(&mut state, || {
+                    link.upgrade().iter().for_each(|link| link.pay());
+                });
+            }
+            state.is_driven = true;
+            let only_link = state.links.get(0).filter(|_| state.links.len() == 1).cloned();
+            parking_lot::MutexGuard::unlocked(&mut state, || self.drive(only_link));
+            state.is_driven = false;
+        }
+        let count = batch.len().min(state.completions.len());
+        batch
+            .iter_mut()
+            .zip(state.completions.drain(..count))
+            .for_each(|(slot, next)| *slot = next);
+        count
+    }
+
+    fn arm(&self) {
+        let mut state = self.state.lock();
+        state.is_armed = true;
+        if mem::take(&mut state.is_ringing) {
+            self.doorbell.silence();
+        }
+    }
+
+    fn grow(&self, _depth: u32) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl AsFd for CompletionQueue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.0.as_fd()
+    }
+}
+
+/// A link's place among those that a queue's poller drives.
+pub struct Enrolment {
+    pub queue: Arc<CompletionQueue>,
+    socket: Arc<Socket>,
+    token: usize,
+    drives_seen: u32,
+}
+
+impl Enrolment {
+    pub fn set_interest(&self, interest: Interest) {
+        self.queue
+            .epoll
+            .modify(&self.socket, &mut EpollEvent::new(interest, self.token as u64))
+            .ok();
+    }
+
+    /// Whether the queue has been polled densely since this was last asked.
+    pub fn is_busy(&mut self) -> bool {
+        let drives = self.queue.drives.load(Relaxed);
+        drives.wrapping_sub(mem::replace(&mut self.drives_seen, drives)) >= DENSE
+    }
+}
+
+impl Drop for Enrolment {
+    fn drop(&mut self) {
+        self.queue.epoll.delete(&self.socket).ok();
+        let link = self.queue.state.lock().links.remove(self.token);
+        drop(link);
+    }
+}

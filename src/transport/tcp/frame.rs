@@ -1,0 +1,144 @@
+//! The header that starts every frame, in little-endian order.
+
+use super::MAX_MESSAGE_BYTES;
+use crate::transport::Status;
+use zerocopy::{
+    Immutable, IntoBytes, KnownLayout, TryFromBytes, Unaligned,
+    little_endian::{U32, U64},
+};
+
+pub const HEADER_BYTES: usize = size_of::<Header>();
+pub const MAX_PRIVATE_DATA: usize = 256;
+/// The longest frame that is read whole before it is acted on.
+pub const MAX_SHORT_FRAME: usize = HEADER_BYTES + MAX_PRIVATE_DATA;
+/// An atomic's two operands.
+pub const OPERAND_BYTES: usize = 16;
+
+const MAGIC: u8 = 0xDA;
+const VERSION: u8 = 1;
+
+#[repr(u8)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable, Unaligned)]
+pub enum Kind {
+    /// The handshake. `address` is the qualifier, and the payload is private data.
+    Connect = 1,
+    Accept = 2,
+    Reject = 3,
+    Ready = 4,
+
+    /// Requests, numbered by `sequence`. A read has no payload: `length` is what it asks for.
+    Send = 16,
+    Write = 17,
+    WriteImmediate = 18,
+    Read = 19,
+    FetchAdd = 20,
+    CompareSwap = 21,
+
+    /// Carries `acknowledged` and nothing else.
+    Acknowledge = 32,
+    /// The data for the read or atomic `sequence`.
+    Reply = 33,
+    /// Request `sequence` found no receive. It and all after it are being dropped.
+    Pause = 34,
+    /// There is a receive now: send again from `sequence`.
+    Resume = 35,
+    /// Request `acknowledged` failed, for the reason in `detail`, and the connection ends.
+    Fault = 36,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, TryFromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+pub struct Header {
+    magic: u8,
+    version: u8,
+    pub kind: Kind,
+    pub detail: u8,
+    pub length: U32,
+    pub sequence: U32,
+    /// Every request of the peer's below this number has been carried out and answered.
+    pub acknowledged: U32,
+    pub key: U32,
+    pub immediate: U32,
+    pub address: U64,
+}
+
+impl Header {
+    pub fn new(kind: Kind, sequence: u32, length: u32) -> Self {
+        Self {
+            magic: MAGIC,
+            version: VERSION,
+            kind,
+            detail: 0,
+            length: length.into(),
+            sequence: sequence.into(),
+            acknowledged: 0.into(),
+            key: 0.into(),
+            immediate: 0.into(),
+            address: 0.into(),
+        }
+    }
+
+    /// Reads the first `HEADER_BYTES` of `bytes`.
+    pub fn parse(bytes: &[u8]) -> Result<Self, &'static str> {
+        match bytes {
+            [MAGIC, VERSION, ..] => {}
+            [MAGIC, ..] => return Err("it speaks another version of the protocol"),
+            _ => return Err("it is not datrail's TCP transport"),
+        }
+        let (header, _) = Self::try_read_from_prefix(bytes).map_err(|_| "an unknown frame")?;
+        let length = header.length.get();
+        let is_sound = match header.kind {
+            Kind::Connect | Kind::Accept | Kind::Reject => length as usize <= MAX_PRIVATE_DATA,
+            Kind::FetchAdd | Kind::CompareSwap => length as usize == OPERAND_BYTES,
+            Kind::Send | Kind::Write | Kind::WriteImmediate | Kind::Read | Kind::Reply => {
+                length <= MAX_MESSAGE_BYTES
+            }
+            Kind::Ready | Kind::Acknowledge | Kind::Pause | Kind::Resume | Kind::Fault => {
+                length == 0
+            }
+        };
+        is_sound.then_some(header).ok_or("a frame of an impossible length")
+    }
+
+    /// The bytes that follow the header.
+    pub fn payload_length(&self) -> u32 {
+        if self.kind == Kind::Read { 0 } else { self.length.get() }
+    }
+
+    /// A frame of the handshake.
+    pub fn greeting(kind: Kind, qualifier: u64, private_data: &[u8]) -> Vec<u8> {
+        let header =
+            Self { address: qualifier.into(), ..Self::new(kind, 0, private_data.len() as u32) };
+        [header.as_bytes(), private_data].concat()
+    }
+}
+
+/// Why a request was refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    Access = 1,
+    Operation = 2,
+}
+
+impl Refusal {
+    /// What the requester reports for a fault's `detail`.
+    pub fn status(detail: u8) -> Status {
+        if detail == Self::Access as u8 { Status::RemoteAccess } else { Status::RemoteOperation }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1_keeps_its_layout() {
+        let mut header = Header::new(Kind::WriteImmediate, 0x0302, 0x0100);
+        (header.acknowledged, header.key) = (4.into(), 5.into());
+        (header.immediate, header.address) = (6.into(), 7.into());
+        let bytes =
+            b"\xDA\x01\x12\0\0\x01\0\0\x02\x03\0\0\x04\0\0\0\x05\0\0\0\x06\0\0\0\x07\0\0\0\0\0\0\0";
+        assert_eq!(header.as_bytes(), bytes);
+        assert_eq!(Header::parse(bytes).unwrap().as_bytes(), bytes);
+    }
+}

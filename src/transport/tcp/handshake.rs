@@ -1,0 +1,138 @@
+//! The three frames that open a connection: connect, accept or reject, and ready.
+
+use super::{
+    adapter::AdapterCore,
+    frame::{HEADER_BYTES, Header, Kind},
+    socket,
+};
+use crate::transport::{
+    ConnectionEvent, Dial, Error, Result, destination, port_of, redial::Redial,
+};
+use socket2::Socket;
+use std::{
+    io::{self, ErrorKind, Read},
+    time::Duration,
+};
+
+/// Unlike rdma_cm, this needs no privilege: low qualifiers fold as large ones do.
+pub fn tcp_port(qualifier: u64) -> u16 {
+    const FOLDS_ALIKE: u64 = 3 * 32001;
+    port_of(if qualifier < 1024 { qualifier + FOLDS_ALIKE } else { qualifier })
+}
+
+/// One frame of the handshake, as it trickles in. Nothing after it is read.
+#[derive(Default)]
+pub struct Greeting(Vec<u8>);
+
+impl Greeting {
+    /// The header and the private data, once all of them are there.
+    pub fn read(&mut self, socket: &Socket) -> io::Result<Option<(Header, Vec<u8>)>> {
+        loop {
+            let header = (self.0.len() >= HEADER_BYTES).then(|| Header::parse(&self.0));
+            let header = header.transpose().map_err(io::Error::other)?;
+            let length = match header {
+                None => HEADER_BYTES,
+                Some(header) if header.kind as u8 > Kind::Ready as u8 => {
+                    return Err(io::Error::other("data before the handshake"));
+                }
+                Some(header) => HEADER_BYTES + header.length.get() as usize,
+            };
+            if let Some(header) = header.filter(|_| self.0.len() == length) {
+                return Ok(Some((header, self.0.split_off(HEADER_BYTES))));
+            }
+            match socket.take((length - self.0.len()) as u64).read_to_end(&mut self.0) {
+                Ok(_) if self.0.len() < length => return Err(ErrorKind::UnexpectedEof.into()),
+                Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Ok(None),
+                outcome => outcome.map(drop)?,
+            }
+        }
+    }
+}
+
+pub enum Progress {
+    Pending,
+    /// Nothing listens yet: start again, with a new socket, after this pause.
+    TryAgain(Duration),
+    Done(ConnectionEvent),
+}
+
+/// The side that connects.
+pub struct Dialler {
+    dial: Dial,
+    redial: Redial,
+    has_asked: bool,
+    answer: Greeting,
+}
+
+impl Dialler {
+    pub fn new(dial: Dial, adapter: &AdapterCore) -> Self {
+        let redial = Redial::new(adapter.settings.listener_wait);
+        Self { dial, redial, has_asked: false, answer: Greeting::default() }
+    }
+
+    pub fn start(&mut self, adapter: &AdapterCore) -> Result<Socket> {
+        (self.has_asked, self.answer) = (false, Greeting::default());
+        let local = adapter.info.address;
+        let peer = destination(local, self.dial.address.ip(), tcp_port(self.dial.qualifier));
+        let socket = socket::bound(local, &adapter.settings)?;
+        match socket.connect(&peer.into()) {
+            Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => {
+                Err(Error::os(format_args!("connect from {} to {peer}", local.ip()), cause))
+            }
+            _ => Ok(socket),
+        }
+    }
+
+    /// Whether it waits for the socket to be writable, and not readable.
+    pub fn is_connecting(&self) -> bool {
+        !self.has_asked
+    }
+
+    pub fn advance(&mut self, socket: &Socket) -> Progress {
+        let cause = match self.converse(socket) {
+            Ok(None) => return Progress::Pending,
+            Ok(Some(outcome)) => return Progress::Done(outcome),
+            Err(cause) => cause,
+        };
+        // A listener that is closed resets the connections that it had not yet accepted.
+        let nothing_listens =
+            matches!(cause.kind(), ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset);
+        if let Some(pause) = self.redial.next_pause().filter(|_| nothing_listens) {
+            return Progress::TryAgain(pause);
+        }
+        let Dial { address, qualifier, .. } = &self.dial;
+        log::warn!(
+            "cannot connect to {}, TCP port {}: {cause}",
+            address.ip(),
+            tcp_port(*qualifier)
+        );
+        Progress::Done(match cause.kind() {
+            ErrorKind::TimedOut | ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => {
+                ConnectionEvent::Unreachable
+            }
+            _ => ConnectionEvent::Refused,
+        })
+    }
+
+    fn converse(&mut self, socket: &Socket) -> io::Result<Option<ConnectionEvent>> {
+        if !self.has_asked {
+            let request =
+                Header::greeting(Kind::Connect, self.dial.qualifier, &self.dial.private_data);
+            match socket::send_whole(socket, &request) {
+                Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Ok(None),
+                outcome => outcome?,
+            }
+            self.has_asked = true;
+        }
+        let Some((answer, private_data)) = self.answer.read(socket)? else { return Ok(None) };
+        match answer.kind {
+            Kind::Accept => {
+                socket::send_whole(socket, &Header::greeting(Kind::Ready, 0, &[]))?;
+                Ok(Some(ConnectionEvent::Established(private_data)))
+            }
+            Kind::Reject => Ok(Some(ConnectionEvent::Rejected(private_data))),
+            // With no listener, a socket that is given the port that it dials reaches itself.
+            _ => Err(ErrorKind::ConnectionRefused.into()),
+        }
+    }
+}

@@ -1,0 +1,346 @@
+//! Reading frames, and carrying out what they ask.
+
+use super::{
+    MAX_READS,
+    frame::{HEADER_BYTES, Header, Kind, MAX_SHORT_FRAME, OPERAND_BYTES, Refusal},
+    memory::{Denied, Grant, Need},
+    session::{End, Reply, ReplySource, Session, Stall, violation},
+};
+use crate::transport::{Arrival, ConnectionEvent, Segment, Status};
+use nix::{
+    errno::Errno,
+    sys::socket::{MsgFlags, recv},
+};
+use socket2::Socket;
+use std::{
+    ops::Range,
+    os::fd::{AsFd, AsRawFd},
+    slice,
+};
+
+/// The kernel copies in no promised order, so a payload's last bytes are stored from here.
+const TAIL_BYTES: u32 = 64;
+/// So that one busy peer does not keep a thread from the others.
+const READS_PER_TURN: usize = 8;
+
+pub struct Inbound {
+    /// Headers arrive here, with whatever the same read brings of their payloads.
+    buffer: [u8; MAX_SHORT_FRAME],
+    buffered: Range<usize>,
+    body: Option<Body>,
+}
+
+impl Default for Inbound {
+    fn default() -> Self {
+        Self { buffer: [0; MAX_SHORT_FRAME], buffered: 0..0, body: None }
+    }
+}
+
+/// A payload that is on its way in.
+#[derive(Clone, Copy)]
+struct Body {
+    header: Header,
+    done: u32,
+    is_dropped: bool,
+}
+
+/// What a turn at reading came upon.
+#[derive(Clone, Copy, Default)]
+pub struct Activity {
+    pub has_read: bool,
+    pub has_filled_receive: bool,
+    /// A write, read or atomic, of which the program hears nothing.
+    pub has_served_memory: bool,
+}
+
+fn target(header: &Header, length: u32) -> Segment {
+    Segment { address: header.address.get(), length, key: header.key.get() }
+}
+
+impl Session {
+    /// Reads what is there, up to a fair share, and acts on all that it has read.
+    pub fn read(&mut self, socket: &Socket, activity: &mut Activity) -> Result<(), End> {
+        for _ in 0..READS_PER_TURN {
+            let (received, room) = self.receive(socket)?;
+            match received {
+                Ok(0) => return Err(self.lose_socket(self.outbound.failure)),
+                Ok(_) => activity.has_read = true,
+                Err(Errno::EAGAIN | Errno::EINTR) => break,
+                Err(errno) => return Err(self.lose_socket(Some(errno))),
+            }
+            while self.step(activity)? {}
+            if received != Ok(room) {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// One system call. Also returns how much it could have brought.
+    fn receive(&mut self, socket: &Socket) -> Result<(nix::Result<usize>, usize), End> {
+        let Inbound { buffer, buffered, body } = &mut self.inbound;
+        buffer.copy_within(buffered.clone(), 0);
+        *buffered = 0..buffered.len();
+        // While a payload has more than its tail to come, `step` leaves the buffer empty.
+        let direct = body.map_or(0, |body| {
+            (body.header.payload_length() - body.done).saturating_sub(TAIL_BYTES)
+        });
+        let Some(body) = body.filter(|_| direct > 0) else {
+            let room = &mut buffer[buffered.end..];
+            let received = recv(socket.as_raw_fd(), room, MsgFlags::empty());
+            buffered.end += received.unwrap_or(0);
+            return Ok((received, room.len()));
+        };
+
+        let mut overflow = [0; MAX_SHORT_FRAME];
+        let direct = direct as usize;
+        let (received, room) = if body.is_dropped {
+            let mut sink = [0; 16384];
+            let room = direct.min(sink.len());
+            (recv(socket.as_raw_fd(), &mut sink[..room], MsgFlags::MSG_TRUNC), room)
+        } else {
+            let memory = self.destination(&body.header, body.done..body.done + direct as u32);
+            match memory.map(|memory| memory.receive(socket.as_fd(), &mut overflow)) {
+                Ok(received) if received != Err(Errno::EFAULT) => {
+                    (received, direct + overflow.len())
+                }
+                _ => return self.deny(&body.header).and_then(|()| self.receive(socket)),
+            }
+        };
+        let count = received.unwrap_or(0);
+        self.inbound.body = Some(Body { done: body.done + count.min(direct) as u32, ..body });
+        (self.inbound.buffer, self.inbound.buffered) = (overflow, 0..count.saturating_sub(direct));
+        Ok((received, room))
+    }
+
+    /// Acts on the buffer, and says whether there may be more to do before the next read.
+    fn step(&mut self, activity: &mut Activity) -> Result<bool, End> {
+        let Some(body) = self.inbound.body else { return self.start_frame(activity) };
+        let (start, available) = (self.inbound.buffered.start, self.inbound.buffered.len() as u32);
+        let remaining = body.header.payload_length() - body.done;
+        let count = match remaining <= available {
+            true => remaining,
+            false => available.min(remaining.saturating_sub(TAIL_BYTES)),
+        };
+        if count > 0 && !body.is_dropped {
+            let bytes = &self.inbound.buffer[start..start + count as usize];
+            let memory = self.destination(&body.header, body.done..body.done + count);
+            if memory.map(|memory| memory.store_in_order(bytes)).is_err() {
+                return self.deny(&body.header).map(|()| true);
+            }
+        }
+        self.inbound.buffered.start += count as usize;
+        let is_whole = count == remaining;
+        self.inbound.body = (!is_whole).then_some(Body { done: body.done + count, ..body });
+        // A refusal of an earlier read may have come in the meantime.
+        if is_whole
+            && !body.is_dropped
+            && (self.refusal.is_none() || body.header.kind == Kind::Reply)
+        {
+            self.finish_frame(&body.header, activity);
+        }
+        Ok(is_whole)
+    }
+
+    fn destination(&self, header: &Header, range: Range<u32>) -> Result<Grant<'_>, Denied> {
+        let keys = &self.wiring.keys;
+        match header.kind {
+            Kind::Send => {
+                let keys = self.wiring.shared.as_ref().map_or(keys, |shared| &shared.keys);
+                keys.grant(&self.receives.front().ok_or(Denied)?.segments, range, Need::LocalWrite)
+            }
+            Kind::Reply => {
+                keys.grant(&self.requests.front().ok_or(Denied)?.segments, range, Need::LocalWrite)
+            }
+            _ => keys.grant(&[target(header, header.length.get())], range, Need::RemoteWrite),
+        }
+    }
+
+    /// The memory for the payload under way may not be written.
+    fn deny(&mut self, header: &Header) -> Result<(), End> {
+        match header.kind {
+            Kind::Reply => return Err(self.fail_oldest(Status::LocalProtection)),
+            Kind::Send => self.fail_receive(Status::LocalProtection),
+            _ => self.refuse(Refusal::Access),
+        }
+        self.inbound.body.iter_mut().for_each(|body| body.is_dropped = true);
+        Ok(())
+    }
+
+    fn refuse(&mut self, refusal: Refusal) {
+        log::warn!("a peer's request was refused: {refusal:?}");
+        self.refusal.get_or_insert((refusal, ConnectionEvent::Violated));
+    }
+
+    fn fail_receive(&mut self, status: Status) {
+        self.complete_receive(status, |_| ());
+        self.refusal.get_or_insert((Refusal::Operation, ConnectionEvent::Broken));
+    }
+
+    fn start_frame(&mut self, activity: &mut Activity) -> Result<bool, End> {
+        let buffered = &self.inbound.buffer[self.inbound.buffered.clone()];
+        let Some((header, rest)) = buffered.split_at_checked(HEADER_BYTES) else {
+            return Ok(false);
+        };
+        let header = Header::parse(header).map_err(violation)?;
+        let operands = rest.first_chunk::<OPERAND_BYTES>().copied();
+        if matches!(header.kind, Kind::FetchAdd | Kind::CompareSwap) && operands.is_none() {
+            return Ok(false);
+        }
+        self.inbound.buffered.start += HEADER_BYTES;
+        self.acknowledge(header.acknowledged.get())?;
+
+        let is_wanted = match header.kind {
+            Kind::Connect | Kind::Accept | Kind::Reject | Kind::Ready => {
+                return Err(violation("a second handshake"));
+            }
+            Kind::Acknowledge => false,
+            Kind::Fault => return Err(self.fail_oldest(Refusal::status(header.detail))),
+            Kind::Pause | Kind::Resume => self.rewind(&header).map(|()| false)?,
+            Kind::Reply => self.check_reply(&header).map(|()| true)?,
+            _ => {
+                self.is_due(&header)?
+                    && self.start_request(&header, operands.unwrap_or_default(), activity)?
+            }
+        };
+        self.inbound.body = Some(Body { header, done: 0, is_dropped: !is_wanted });
+        Ok(true)
+    }
+
+    fn acknowledge(&mut self, acknowledged: u32) -> Result<(), End> {
+        let count = acknowledged.wrapping_sub(self.oldest) as usize;
+        let is_leaving = |sequence: u32| (sequence.wrapping_sub(self.oldest) as usize) < count;
+        if count > self.unsent || self.outbound.request_under_way().is_some_and(is_leaving) {
+            return Err(violation("an acknowledgement of what has not been sent"));
+        }
+        if self.requests.range(..count).any(|request| request.needs_reply() && !request.is_answered)
+        {
+            return Err(violation("an acknowledgement of a read that has no reply"));
+        }
+        (0..count).for_each(|_| self.complete_oldest(Status::Success));
+        Ok(())
+    }
+
+    fn rewind(&mut self, notice: &Header) -> Result<(), End> {
+        let index = notice.sequence.get().wrapping_sub(self.oldest) as usize;
+        if index > self.unsent {
+            return Err(violation("a pause at a request that has not been sent"));
+        }
+        self.unsent = index;
+        self.replies_awaited = self.requests.range(..index).filter(|r| r.needs_reply()).count();
+        self.is_paused = notice.kind == Kind::Pause;
+        Ok(())
+    }
+
+    /// A reply's own header acknowledges all before it, so it answers the oldest request.
+    fn check_reply(&self, reply: &Header) -> Result<(), End> {
+        let is_awaited = self.requests.front().is_some_and(|request| {
+            request.needs_reply() && !request.is_answered && request.length == reply.length.get()
+        });
+        if is_awaited && self.unsent > 0 && reply.sequence.get() == self.oldest {
+            return Ok(());
+        }
+        Err(violation("a reply that nothing asked for"))
+    }
+
+    /// Whether a request is the one to carry out now, and not one to drop.
+    fn is_due(&mut self, request: &Header) -> Result<bool, End> {
+        match (self.stall, request.sequence.get() == self.expected) {
+            _ if self.refusal.is_some() => Ok(false),
+            (Stall::None, false) => Err(violation("a request out of order")),
+            (Stall::Hungry, _) | (Stall::Fed, false) => Ok(false),
+            (_, true) => {
+                self.stall = Stall::None;
+                Ok(true)
+            }
+        }
+    }
+
+    /// Says whether the request's payload is to be stored.
+    fn start_request(
+        &mut self,
+        request: &Header,
+        operands: [u8; OPERAND_BYTES],
+        activity: &mut Activity,
+    ) -> Result<bool, End> {
+        let length = request.length.get();
+        activity.has_served_memory |= !matches!(request.kind, Kind::Send | Kind::WriteImmediate);
+        match request.kind {
+            Kind::Write => Ok(true),
+            Kind::WriteImmediate => Ok(self.find_receive().is_some()),
+            Kind::Send => Ok(self.find_receive().is_some_and(|capacity| {
+                if length > capacity {
+                    self.fail_receive(Status::LocalLength);
+                }
+                length <= capacity
+            })),
+            _ if self.replies.len() >= MAX_READS => Err(violation("too many reads at once")),
+            _ => {
+                match self.answer(request, operands) {
+                    Ok(source) => {
+                        self.replies.push_back(Reply { sequence: self.expected, source });
+                        self.expected = self.expected.wrapping_add(1);
+                    }
+                    Err(refusal) => self.refuse(refusal),
+                }
+                Ok(false)
+            }
+        }
+    }
+
+    /// The capacity of the next receive. With none, the peer is asked to pause.
+    fn find_receive(&mut self) -> Option<u32> {
+        if let (true, Some(shared)) = (self.receives.is_empty(), &self.wiring.shared) {
+            self.receives.extend(shared.take(&self.wiring.link));
+        }
+        if self.receives.is_empty() {
+            (self.stall, self.owes_stall_notice) = (Stall::Hungry, true);
+        }
+        self.receives.front().map(|receive| receive.capacity)
+    }
+
+    fn answer(
+        &self,
+        request: &Header,
+        operands: [u8; OPERAND_BYTES],
+    ) -> Result<ReplySource, Refusal> {
+        let grant = |segment: &Segment, need| {
+            let memory = self.wiring.keys.grant(slice::from_ref(segment), 0..segment.length, need);
+            memory.map_err(|Denied| Refusal::Access)
+        };
+        if request.kind == Kind::Read {
+            let source = target(request, request.length.get());
+            return grant(&source, Need::RemoteRead).map(|_| ReplySource::Memory(source));
+        }
+        let operands = u128::from_le_bytes(operands);
+        let (first, second) = (operands as u64, (operands >> 64) as u64);
+        let old =
+            grant(&target(request, 8), Need::RemoteAtomic)?.update(|old| match request.kind {
+                Kind::FetchAdd => old.wrapping_add(first),
+                _ if old == first => second,
+                _ => old,
+            });
+        Ok(ReplySource::OldValue(old.ok_or(Refusal::Operation)?.to_le_bytes()))
+    }
+
+    /// All of a payload has been stored.
+    fn finish_frame(&mut self, header: &Header, activity: &mut Activity) {
+        let arrival = match header.kind {
+            Kind::Reply => {
+                return self.requests.iter_mut().take(1).for_each(|r| r.is_answered = true);
+            }
+            Kind::Send => Some(Arrival::Send),
+            Kind::WriteImmediate => Some(Arrival::WriteImmediate),
+            _ => None,
+        };
+        self.expected = self.expected.wrapping_add(1);
+        if let Some(arrival) = arrival {
+            activity.has_filled_receive = true;
+            self.complete_receive(Status::Success, |completion| {
+                completion.arrival = arrival;
+                (completion.length, completion.immediate) =
+                    (header.length.get(), header.immediate.get());
+            });
+        }
+    }
+}

@@ -1,0 +1,411 @@
+//! One connection's socket, from the handshake to the close, and who drives it.
+
+use super::{
+    adapter::AdapterCore,
+    completion_queue::{CompletionQueue, Enrolment},
+    frame::{Header, Kind},
+    handshake::{Dialler, Greeting, Progress},
+    inbound::Activity,
+    listener::Incoming,
+    memory::Domain,
+    receives::{Receive, SharedQueue},
+    session::{End, Session, Wiring},
+    socket,
+};
+use crate::transport::{
+    self, ConnectionEvent, ConnectionSpec, Dial, Error, Observer, QueueSpec, Request, Result,
+    Segment, downcast, downcast_shared,
+    reactor::{Interest, Timer, Watch},
+};
+use parking_lot::Mutex;
+use socket2::Socket;
+use std::{
+    any::Any,
+    collections::VecDeque,
+    mem,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+/// How long the reactor keeps a socket after a poller has left a peer's write waiting on it.
+/// Such a program polls for a while and then spins on its memory, and will do so again.
+const NO_LOAN_AFTER_NEGLECT: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy)]
+pub enum Driver<'a> {
+    Reactor,
+    Poller(&'a CompletionQueue),
+}
+
+enum Phase {
+    Idle,
+    Dialling(Box<Dialler>),
+    /// The accept has been sent.
+    AwaitingReady(Greeting),
+    Open,
+    Ended,
+}
+
+struct State {
+    phase: Phase,
+    session: Session,
+    /// The socket and the reactor's watch on it.
+    socket: Option<(Arc<Socket>, Watch)>,
+    redial: Option<Timer>,
+    enrolments: Vec<Enrolment>,
+    interest: Interest,
+    /// The completion queue that has borrowed the socket from the reactor.
+    borrower: Option<Arc<CompletionQueue>>,
+    no_loan_until: Option<Instant>,
+    is_reminded: bool,
+}
+
+pub struct Link {
+    state: Mutex<State>,
+    this: Weak<Self>,
+    observer: Observer<ConnectionEvent>,
+    adapter: Arc<AdapterCore>,
+}
+
+impl Link {
+    /// Does what the socket is ready for.
+    pub fn service(&self, driver: Driver<'_>) {
+        let state = &mut *self.state.lock();
+        match state.phase {
+            Phase::Open => drop(self.exchange(state, driver)),
+            _ => self.shake_hands(state),
+        }
+    }
+
+    fn exchange(&self, state: &mut State, driver: Driver<'_>) -> Activity {
+        let mut activity = Activity::default();
+        let Some((socket, _)) = &state.socket else { return activity };
+        if let Err(end) = state.session.read(socket, &mut activity) {
+            self.end(state, end);
+            return activity;
+        }
+        if activity.has_read && state.borrower.is_none() {
+            self.lend(state, driver);
+        }
+        // The program is about to see a message, and its answer can carry the acknowledgement.
+        let is_polled = matches!(driver, Driver::Poller(_));
+        let creditor = state.borrower.as_ref().filter(|_| is_polled && activity.has_filled_receive);
+        let must_acknowledge = creditor.is_none();
+        if let Some(queue) = creditor.filter(|_| !mem::replace(&mut state.is_reminded, true)) {
+            queue.remind(self.this.clone());
+        }
+        self.write(state, must_acknowledge);
+        activity
+    }
+
+    fn write(&self, state: &mut State, must_acknowledge: bool) {
+        let (Phase::Open, Some((socket, _))) = (&state.phase, &state.socket) else { return };
+        if let Err(end) = state.session.write(socket, must_acknowledge) {
+            return self.end(state, end);
+        }
+        let mut interest = Interest::EPOLLIN;
+        interest.set(Interest::EPOLLOUT, state.session.outbound.is_blocked());
+        if mem::replace(&mut state.interest, interest) != interest {
+            state.enrolments.iter().for_each(|enrolment| enrolment.set_interest(interest));
+            if state.borrower.is_none() {
+                state.update_watch();
+            }
+        }
+    }
+
+    /// Sends an acknowledgement that no answer has carried.
+    pub fn pay(&self) {
+        let state = &mut *self.state.lock();
+        state.is_reminded = false;
+        self.write(state, true);
+    }
+
+    fn lend(&self, state: &mut State, driver: Driver<'_>) {
+        state.no_loan_until.take_if(|until| *until <= Instant::now());
+        let mut is_polling = state.enrolments.iter_mut().filter_map(|enrolment| {
+            let is_polling = match driver {
+                Driver::Poller(queue) => std::ptr::eq(queue, &*enrolment.queue),
+                Driver::Reactor => enrolment.is_busy(),
+            };
+            is_polling.then_some(&enrolment.queue)
+        });
+        if let (None, Some(queue)) = (state.no_loan_until, is_polling.next()) {
+            queue.borrow(self.this.clone());
+            state.borrower = Some(queue.clone());
+            state.update_watch();
+        }
+    }
+
+    /// Ends the loan to a completion queue that is no longer polled.
+    pub fn take_back(&self) {
+        let state = &mut *self.state.lock();
+        state.is_reminded = false;
+        // While it is still on loan, so that this cannot lend it again.
+        if self.exchange(state, Driver::Reactor).has_served_memory {
+            state.no_loan_until = Some(Instant::now() + NO_LOAN_AFTER_NEGLECT);
+        }
+        state.borrower = None;
+        state.enrolments.iter_mut().for_each(|enrolment| _ = enrolment.is_busy());
+        state.update_watch();
+    }
+
+    /// Gives it a receive. One that has ended hands the receive back.
+    pub fn feed(&self, receive: Receive) -> Option<Receive> {
+        let state = &mut *self.state.lock();
+        if matches!(state.phase, Phase::Ended) {
+            return Some(receive);
+        }
+        state.session.add_receive(receive);
+        if state.session.owes_stall_notice {
+            self.write(state, false);
+        }
+        None
+    }
+
+    fn attach(&self, state: &mut State, socket: Arc<Socket>, interest: Interest) -> Result<()> {
+        let link = self.this.clone();
+        let on_ready = move || link.upgrade().iter().for_each(|link| link.service(Driver::Reactor));
+        state.socket = Some((socket.clone(), self.adapter.reactor.watch(socket, on_ready)?));
+        state.interest = interest;
+        state.update_watch();
+        Ok(())
+    }
+
+    fn dial(&self, state: &mut State) -> Result<()> {
+        let Phase::Dialling(dialler) = &mut state.phase else { return Ok(()) };
+        let socket = Arc::new(dialler.start(&self.adapter)?);
+        self.attach(state, socket, Interest::EPOLLOUT)?;
+        // On loopback it has connected already.
+        self.shake_hands(state);
+        Ok(())
+    }
+
+    fn shake_hands(&self, state: &mut State) {
+        let Some((socket, _)) = &state.socket else { return };
+        let progress = match &mut state.phase {
+            Phase::Dialling(dialler) => {
+                let progress = dialler.advance(socket);
+                if !dialler.is_connecting() && state.interest != Interest::EPOLLIN {
+                    state.interest = Interest::EPOLLIN;
+                    state.update_watch();
+                }
+                progress
+            }
+            Phase::AwaitingReady(ready) => match ready.read(socket) {
+                Ok(None) => Progress::Pending,
+                Ok(Some((Header { kind: Kind::Ready, .. }, _))) => {
+                    Progress::Done(ConnectionEvent::Established(Vec::new()))
+                }
+                _ => Progress::Done(ConnectionEvent::Refused),
+            },
+            Phase::Idle | Phase::Open | Phase::Ended => Progress::Pending,
+        };
+        match progress {
+            Progress::Pending => {}
+            Progress::TryAgain(pause) => {
+                let link = self.this.clone();
+                let redial = move || link.upgrade().iter().for_each(|link| link.redial());
+                (state.socket, state.redial) =
+                    (None, Some(self.adapter.reactor.after(pause, redial)));
+            }
+            Progress::Done(event @ ConnectionEvent::Established(_)) => match self.open(state) {
+                Ok(()) => self.report(event),
+                Err(error) => self.fail(state, &error),
+            },
+            Progress::Done(event) => self.end(state, End::Orderly(event)),
+        }
+    }
+
+    fn redial(&self) {
+        let state = &mut *self.state.lock();
+        if let Err(error) = self.dial(state) {
+            self.fail(state, &error);
+        }
+    }
+
+    fn open(&self, state: &mut State) -> Result<()> {
+        let (Some((socket, _)), Some(this)) = (&state.socket, self.this.upgrade()) else {
+            return Ok(());
+        };
+        let Wiring { request_completions, receive_completions, .. } = &state.session.wiring;
+        for queue in [receive_completions, request_completions].into_iter().flatten() {
+            if !state.enrolments.iter().any(|enrolment| Arc::ptr_eq(&enrolment.queue, queue)) {
+                state.enrolments.push(queue.enrol(this.clone(), socket)?);
+            }
+        }
+        state.phase = Phase::Open;
+        Ok(())
+    }
+
+    fn fail(&self, state: &mut State, error: &Error) {
+        log::warn!("a handshake failed: {error}");
+        self.end(state, End::Reset);
+    }
+
+    fn end(&self, state: &mut State, end: End) {
+        let (event, is_orderly) = match end {
+            End::Orderly(event) => (event, true),
+            End::Reset => (ConnectionEvent::Broken, false),
+        };
+        self.close(state, is_orderly);
+        self.report(event);
+    }
+
+    fn close(&self, state: &mut State, is_orderly: bool) {
+        (state.phase, state.redial, state.borrower) = (Phase::Ended, None, None);
+        state.enrolments.clear();
+        if let Some((socket, _)) = state.socket.take().map(|(socket, watch)| (socket, drop(watch)))
+            && is_orderly
+        {
+            socket::close_in_order(socket, &self.adapter.reactor);
+        }
+        state.session.flush();
+    }
+
+    /// Whichever thread drives the link holds locks of the layer above.
+    fn report(&self, event: ConnectionEvent) {
+        let observer = self.observer.clone();
+        self.adapter.reactor.defer(move || observer(event));
+    }
+}
+
+impl State {
+    fn update_watch(&self) {
+        let interest = if self.borrower.is_some() { Interest::empty() } else { self.interest };
+        self.socket.iter().for_each(|(_, watch)| watch.set_interest(interest));
+    }
+}
+
+/// Forgets links that are gone before the list has to grow, or they would pile up in it.
+pub fn make_room_among(links: &mut VecDeque<Weak<Link>>) {
+    if links.len() == links.capacity() {
+        links.retain(|link| link.strong_count() > 0);
+    }
+}
+
+pub struct Connection {
+    link: Arc<Link>,
+    number: u32,
+}
+
+impl Connection {
+    pub fn new(adapter: &Arc<AdapterCore>, spec: ConnectionSpec<'_>) -> Result<Self> {
+        static MADE: AtomicU32 = AtomicU32::new(0);
+        let number = MADE.fetch_add(1, Relaxed);
+        let queue = |queue: &QueueSpec<'_>| {
+            queue
+                .completions
+                .map(|queue| downcast_shared::<CompletionQueue>(queue.clone()))
+                .transpose()
+        };
+        let (request_completions, receive_completions) =
+            (queue(&spec.requests)?, queue(&spec.receives)?);
+        let shared =
+            spec.shared_receives.map(|queue| downcast_shared::<SharedQueue>(queue.clone()));
+        let (shared, keys) = (shared.transpose()?, downcast::<Domain>(&**spec.domain)?.0.clone());
+        let link = Arc::new_cyclic(|this| Link {
+            state: Mutex::new(State {
+                phase: Phase::Idle,
+                session: Session::new(Wiring {
+                    link: this.clone(),
+                    number,
+                    keys,
+                    shared,
+                    request_completions,
+                    receive_completions,
+                    max_inline: adapter.settings.max_inline,
+                }),
+                socket: None,
+                redial: None,
+                enrolments: Vec::new(),
+                interest: Interest::EPOLLIN,
+                borrower: None,
+                no_loan_until: None,
+                is_reminded: false,
+            }),
+            this: this.clone(),
+            observer: spec.observer,
+            adapter: adapter.clone(),
+        });
+        Ok(Self { link, number })
+    }
+}
+
+impl transport::Connection for Connection {
+    fn number(&self) -> u32 {
+        self.number
+    }
+
+    fn local_port(&self) -> u16 {
+        let state = self.link.state.lock();
+        let address =
+            state.socket.as_ref().and_then(|(socket, _)| socket.local_addr().ok()?.as_socket());
+        address.map_or(0, |address| address.port())
+    }
+
+    fn connect(&mut self, dial: Dial) -> Result<()> {
+        let state = &mut *self.link.state.lock();
+        state.phase = Phase::Dialling(Box::new(Dialler::new(dial, &self.link.adapter)));
+        self.link.dial(state)
+    }
+
+    fn accept(
+        &mut self,
+        incoming: Box<dyn transport::Incoming>,
+        private_data: &[u8],
+    ) -> Result<()> {
+        let incoming = (incoming as Box<dyn Any>).downcast::<Incoming>();
+        let socket = incoming.map_err(|_| Error::foreign_object())?.socket;
+        socket
+            .set_linger(Some(Duration::ZERO))
+            .and_then(|()| {
+                socket::send_whole(&socket, &Header::greeting(Kind::Accept, 0, private_data))
+            })
+            .map_err(|cause| Error::os("accept", cause))?;
+        let state = &mut *self.link.state.lock();
+        state.phase = Phase::AwaitingReady(Greeting::default());
+        self.link.attach(state, socket, Interest::EPOLLIN)
+    }
+
+    fn post_request(&mut self, request: &Request<'_>) -> Result<()> {
+        let state = &mut *self.link.state.lock();
+        state.session.add_request(request)?;
+        match state.phase {
+            Phase::Ended => state.session.flush(),
+            _ if state.session.outbound.is_blocked() => {}
+            _ => self.link.write(state, false),
+        }
+        Ok(())
+    }
+
+    fn post_receive(&mut self, id: u64, segments: &[Segment]) -> Result<()> {
+        if let Some(refused) = self.link.feed(Receive::new(id, segments)?) {
+            let session = &mut self.link.state.lock().session;
+            session.add_receive(refused);
+            session.flush();
+        }
+        Ok(())
+    }
+
+    fn stop(&mut self) -> Result<()> {
+        let state = &mut *self.link.state.lock();
+        // What has been received is acknowledged, and nothing new is sent.
+        state.session.is_paused = true;
+        self.link.write(state, true);
+        self.link.close(state, true);
+        Ok(())
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        let state = &mut *self.link.state.lock();
+        // A connection that is dropped adds no completion.
+        state.session.requests.clear();
+        state.session.receives.clear();
+        self.link.close(state, true);
+    }
+}

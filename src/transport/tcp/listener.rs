@@ -1,0 +1,185 @@
+//! Accepts sockets, and turns those that ask properly into connection requests.
+
+use super::{
+    adapter::AdapterCore,
+    frame::{Header, Kind},
+    handshake::{Greeting, tcp_port},
+    socket,
+};
+use crate::transport::{
+    self, Error, Observer, Result,
+    reactor::{Interest, Timer, Watch},
+};
+use parking_lot::Mutex;
+use socket2::Socket;
+use std::{
+    collections::BTreeMap,
+    io::ErrorKind,
+    net::{Shutdown, SocketAddr},
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+/// Sockets that have not yet sent their request. One more pushes the oldest out.
+const MAX_SILENT: usize = 256;
+const SILENCE_LIMIT: Duration = Duration::from_secs(10);
+/// How long to stop accepting when the process has no descriptor left.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+const ACCEPTS_PER_WAKE: usize = 32;
+
+pub struct Incoming {
+    pub socket: Arc<Socket>,
+    peer: SocketAddr,
+    private_data: Vec<u8>,
+}
+
+impl transport::Incoming for Incoming {
+    fn peer(&self) -> SocketAddr {
+        self.peer
+    }
+
+    fn private_data(&self) -> &[u8] {
+        &self.private_data
+    }
+
+    fn reject(self: Box<Self>, private_data: &[u8]) {
+        socket::send_whole(&self.socket, &Header::greeting(Kind::Reject, 0, private_data)).ok();
+    }
+}
+
+struct Silent {
+    _alarms: (Watch, Timer),
+    socket: Arc<Socket>,
+    peer: SocketAddr,
+    request: Greeting,
+}
+
+#[derive(Default)]
+struct State {
+    watch: Option<Watch>,
+    pause: Option<Timer>,
+    /// In the order of their arrival.
+    silent: BTreeMap<u64, Silent>,
+    accepted: u64,
+}
+
+struct Door {
+    state: Mutex<State>,
+    socket: Arc<Socket>,
+    qualifier: u64,
+    on_request: Observer<Box<dyn transport::Incoming>>,
+    adapter: Arc<AdapterCore>,
+}
+
+pub struct Listener(Arc<Door>);
+
+impl Listener {
+    pub fn open(
+        adapter: &Arc<AdapterCore>,
+        qualifier: u64,
+        on_request: Observer<Box<dyn transport::Incoming>>,
+    ) -> Result<Self> {
+        let mut address = adapter.info.address;
+        address.set_port(tcp_port(qualifier));
+        let socket = Arc::new(socket::bound(address, &adapter.settings)?);
+        socket
+            .listen(i32::MAX)
+            .map_err(|cause| Error::os(format_args!("listen at {address}"), cause))?;
+        let door = Arc::new(Door {
+            state: Mutex::default(),
+            socket: socket.clone(),
+            qualifier,
+            on_request,
+            adapter: adapter.clone(),
+        });
+        let watch = adapter.reactor.watch(socket, door.callback(Door::accept))?;
+        door.state.lock().watch = Some(watch);
+        Ok(Self(door))
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        // This frees the port at once, though the reactor may hold the socket a moment longer.
+        self.0.socket.shutdown(Shutdown::Both).ok();
+        *self.0.state.lock() = State::default();
+    }
+}
+
+impl Door {
+    fn callback<F: Fn(&Arc<Self>) + Send + Sync>(self: &Arc<Self>, act: F) -> impl Fn() + use<F> {
+        let door: Weak<Self> = Arc::downgrade(self);
+        move || door.upgrade().iter().for_each(&act)
+    }
+
+    fn accept(self: &Arc<Self>) {
+        for _ in 0..ACCEPTS_PER_WAKE {
+            match self.socket.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) {
+                Ok((socket, peer)) => {
+                    if let Some(serial) = peer.as_socket().and_then(|peer| self.admit(socket, peer))
+                    {
+                        self.hear(serial);
+                    }
+                }
+                Err(cause) if cause.kind() == ErrorKind::WouldBlock => return,
+                Err(cause) if cause.kind() == ErrorKind::ConnectionAborted => {}
+                Err(cause) => return self.make_room(Error::os("accept a connection", cause)),
+            }
+        }
+    }
+
+    /// The listener stays readable after a failed accept, and would have the reactor spin.
+    fn make_room(self: &Arc<Self>, error: Error) {
+        let mut state = self.state.lock();
+        if state.silent.pop_first().is_none()
+            && let Some(watch) = &state.watch
+        {
+            log::warn!("{error}");
+            watch.set_interest(Interest::empty());
+            let resume = self.callback(|door| {
+                door.state
+                    .lock()
+                    .watch
+                    .iter()
+                    .for_each(|watch| watch.set_interest(Interest::EPOLLIN));
+            });
+            state.pause = Some(self.adapter.reactor.after(ACCEPT_PAUSE, resume));
+        }
+    }
+
+    fn admit(self: &Arc<Self>, socket: Socket, peer: SocketAddr) -> Option<u64> {
+        let (mut state, reactor) = (self.state.lock(), &self.adapter.reactor);
+        // Until it is accepted, closing it is a refusal, and no reason to dial again.
+        socket.set_linger(None).ok()?;
+        state.accepted += 1;
+        let (serial, socket) = (state.accepted, Arc::new(socket));
+        let watch =
+            reactor.watch(socket.clone(), self.callback(move |door| door.hear(serial))).ok()?;
+        let give_up = self.callback(move |door| drop(door.state.lock().silent.remove(&serial)));
+        let _alarms = (watch, reactor.after(SILENCE_LIMIT, give_up));
+        state.silent.insert(serial, Silent { _alarms, socket, peer, request: Greeting::default() });
+        if state.silent.len() > MAX_SILENT {
+            state.silent.pop_first();
+        }
+        Some(serial)
+    }
+
+    fn hear(&self, serial: u64) {
+        let mut state = self.state.lock();
+        let Some(silent) = state.silent.get_mut(&serial) else { return };
+        let Some(outcome) = silent.request.read(&silent.socket).transpose() else { return };
+        let Some(Silent { socket, peer, .. }) = state.silent.remove(&serial) else { return };
+        drop(state);
+        match outcome {
+            Ok((request, private_data))
+                if request.kind == Kind::Connect && request.address.get() == self.qualifier =>
+            {
+                (self.on_request)(Box::new(Incoming { socket, peer, private_data }));
+            }
+            Ok(_) => {
+                log::warn!("{peer} was refused: it did not ask for qualifier {}", self.qualifier)
+            }
+            Err(cause) => log::warn!("{peer} was refused: {cause}"),
+        }
+    }
+}

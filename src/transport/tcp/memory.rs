@@ -1,0 +1,251 @@
+//! Registered memory, and the only code that touches it.
+//!
+//! Every access holds its domain's keys for reading and checks them afresh. Freeing a region
+//! takes them for writing, so it waits for a copy under way and stops all later ones.
+
+use super::{MAX_SEGMENTS, receives::SharedQueue};
+use crate::transport::{self, Access, Error, Fault, Memory, Result, Segment};
+use arrayvec::ArrayVec;
+use nix::errno::Errno;
+use parking_lot::{RwLock, RwLockReadGuard};
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    mem,
+    ops::Range,
+    os::fd::{AsRawFd, BorrowedFd},
+    ptr,
+    sync::{
+        Arc,
+        atomic::{
+            AtomicU8, AtomicU64,
+            Ordering::{AcqRel, Acquire, Release},
+        },
+    },
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Need {
+    LocalRead,
+    LocalWrite,
+    RemoteRead,
+    RemoteWrite,
+    RemoteAtomic,
+}
+
+/// A wrong key, a range outside its region, or a privilege that was not given.
+#[derive(Debug)]
+pub struct Denied;
+
+type Regions = HashMap<u32, (Memory, Access)>;
+
+/// The regions of one domain, by key.
+#[derive(Default)]
+pub struct Keys(RwLock<Regions>);
+
+impl Keys {
+    /// The bytes `range` of `segments`, if all of the segments that they lie in allow `need`.
+    pub fn grant(
+        &self,
+        segments: &[Segment],
+        range: Range<u32>,
+        need: Need,
+    ) -> std::result::Result<Grant<'_>, Denied> {
+        let regions = self.0.read();
+        let (mut pieces, mut skip, mut wanted) = (ArrayVec::new(), range.start, range.len() as u32);
+        for segment in segments {
+            let piece = segment.part(skip, wanted);
+            skip = skip.saturating_sub(segment.length);
+            if piece.length > 0 {
+                let (memory, access) = regions.get(&segment.key).ok_or(Denied)?;
+                if !allows(*access, need) || !contains(*memory, segment) {
+                    return Err(Denied);
+                }
+                let vector =
+                    libc::iovec { iov_base: piece.address as _, iov_len: piece.length as _ };
+                pieces.try_push(vector).map_err(|_| Denied)?;
+                wanted -= piece.length;
+            }
+        }
+        if wanted > 0 { Err(Denied) } else { Ok(Grant { pieces, need, _regions: regions }) }
+    }
+}
+
+fn allows(access: Access, need: Need) -> bool {
+    match need {
+        Need::LocalRead => true,
+        Need::LocalWrite => access.is_written(),
+        Need::RemoteRead => access.remote_read,
+        Need::RemoteWrite => access.remote_write,
+        Need::RemoteAtomic => access.remote_atomic,
+    }
+}
+
+fn contains(memory: Memory, segment: &Segment) -> bool {
+    let room = segment.address.checked_sub(memory.address());
+    let room = room.and_then(|offset| memory.length().checked_sub(offset));
+    room.is_some_and(|room| u64::from(segment.length) <= room)
+}
+
+/// Ranges of registered memory, which stay registered while this lives.
+pub struct Grant<'a> {
+    /// With room for one buffer of the library's own.
+    pieces: ArrayVec<libc::iovec, { MAX_SEGMENTS + 1 }>,
+    need: Need,
+    _regions: RwLockReadGuard<'a, Regions>,
+}
+
+impl Grant<'_> {
+    fn assert_writable(&self) {
+        assert!(!matches!(self.need, Need::LocalRead | Need::RemoteRead));
+    }
+
+    /// Sends `header` and then the memory.
+    pub fn send(mut self, socket: BorrowedFd<'_>, header: &[u8], flags: i32) -> nix::Result<usize> {
+        self.pieces
+            .insert(0, libc::iovec { iov_base: header.as_ptr() as _, iov_len: header.len() });
+        // SAFETY: each piece is the header or registered memory, and is only read.
+        let sent = unsafe { libc::sendmsg(socket.as_raw_fd(), &self.message(), flags) };
+        Errno::result(sent).map(|sent| sent as usize)
+    }
+
+    /// Receives into the memory, and then into `overflow`.
+    pub fn receive(mut self, socket: BorrowedFd<'_>, overflow: &mut [u8]) -> nix::Result<usize> {
+        self.assert_writable();
+        self.pieces
+            .push(libc::iovec { iov_base: overflow.as_mut_ptr() as _, iov_len: overflow.len() });
+        // SAFETY: each piece is `overflow` or memory that was registered for writing.
+        let received = unsafe { libc::recvmsg(socket.as_raw_fd(), &mut self.message(), 0) };
+        Errno::result(received).map(|received| received as usize)
+    }
+
+    fn message(&mut self) -> libc::msghdr {
+        // SAFETY: the structure is plain data.
+        let mut message: libc::msghdr = unsafe { mem::zeroed() };
+        (message.msg_iov, message.msg_iovlen) = (self.pieces.as_mut_ptr(), self.pieces.len() as _);
+        message
+    }
+
+    /// Copies the memory to `out`, which is as long.
+    pub fn load(&self, mut out: &mut [u8]) {
+        for piece in &self.pieces {
+            let part;
+            (part, out) = out.split_at_mut(piece.iov_len);
+            // SAFETY: the piece is registered memory, and `part` is as long.
+            unsafe { ptr::copy(piece.iov_base.cast(), part.as_mut_ptr(), part.len()) };
+        }
+    }
+
+    /// Fills the memory from `bytes`, which is as long, such that whoever sees one byte
+    /// also sees all that was written before it.
+    pub fn store_in_order(&self, mut bytes: &[u8]) {
+        self.assert_writable();
+        for piece in &self.pieces {
+            let (mut part, mut target) = (&bytes[..piece.iov_len], piece.iov_base.cast::<u8>());
+            bytes = &bytes[piece.iov_len..];
+            while let Some(&byte) = part.first() {
+                // SAFETY: `target` has `part.len()` bytes of memory that was registered for
+                // writing, and a word is stored only where it is aligned.
+                unsafe {
+                    let stored =
+                        match part.first_chunk().filter(|_| target.cast::<u64>().is_aligned()) {
+                            Some(word) => {
+                                AtomicU64::from_ptr(target.cast())
+                                    .store(u64::from_ne_bytes(*word), Release);
+                                word.len()
+                            }
+                            None => {
+                                AtomicU8::from_ptr(target).store(byte, Release);
+                                1
+                            }
+                        };
+                    (part, target) = (&part[stored..], target.add(stored));
+                }
+            }
+        }
+    }
+
+    /// Replaces the memory, if it is one aligned word, and returns its old value.
+    pub fn update(&self, new_value: impl Fn(u64) -> u64) -> Option<u64> {
+        self.assert_writable();
+        let [libc::iovec { iov_base, iov_len: 8 }] = self.pieces[..] else { return None };
+        // SAFETY: the word is aligned, and was registered for writing.
+        let word = iov_base
+            .cast::<u64>()
+            .is_aligned()
+            .then(|| unsafe { AtomicU64::from_ptr(iov_base.cast()) })?;
+        word.fetch_update(AcqRel, Acquire, |old| Some(new_value(old))).ok()
+    }
+}
+
+#[derive(Default)]
+pub struct Domain(pub Arc<Keys>);
+
+impl transport::Domain for Domain {
+    fn register(&self, memory: Memory, access: Access) -> Result<Box<dyn transport::Region>> {
+        check_mapped(memory, access.is_written()).map_err(|errno| {
+            let (length, address) = (memory.length(), memory.address());
+            Error::os(format_args!("register {length} bytes at {address:#x}"), errno).with_advice(
+                Fault::NoResources,
+                "check that the range is mapped, with those privileges",
+            )
+        })?;
+        loop {
+            let key = getrandom::u32().map_err(|cause| {
+                Error::new(Fault::Internal, format_args!("no random key: {cause}"))
+            })?;
+            // Programs take a key of 0 to mean none.
+            if let (1.., Entry::Vacant(entry)) = (key, self.0.0.write().entry(key)) {
+                entry.insert((memory, access));
+                return Ok(Box::new(Region { key, keys: self.0.clone() }));
+            }
+        }
+    }
+
+    fn create_shared_queue(
+        &self,
+        _depth: u32,
+        _segments: u32,
+    ) -> Result<Arc<dyn transport::SharedQueue>> {
+        Ok(Arc::new(SharedQueue::new(self.0.clone())))
+    }
+}
+
+/// Faults the pages in, as an adapter's driver would, but locks none.
+fn check_mapped(memory: Memory, is_written: bool) -> nix::Result<()> {
+    // SAFETY: the call has no preconditions.
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64;
+    let start = memory.address() / page * page;
+    let end = memory.address().checked_add(memory.length()).ok_or(Errno::EFAULT)?;
+    let advice = if is_written { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
+    // SAFETY: none of these calls changes what the memory holds.
+    Errno::result(unsafe {
+        // Kernels before 5.14 lack the advice, and can only say whether the range is mapped.
+        if libc::madvise(ptr::null_mut(), 0, advice) == 0 {
+            libc::madvise(start as _, (end - start) as _, advice)
+        } else {
+            libc::msync(start as _, (end - start) as _, libc::MS_ASYNC)
+        }
+    })
+    .map(drop)
+}
+
+struct Region {
+    key: u32,
+    keys: Arc<Keys>,
+}
+
+impl transport::Region for Region {
+    fn local_key(&self) -> u32 {
+        self.key
+    }
+
+    fn remote_key(&self) -> u32 {
+        self.key
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        self.keys.0.write().remove(&self.key);
+    }
+}

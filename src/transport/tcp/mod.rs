@@ -1,0 +1,37 @@
+//! The transport on TCP: what an RDMA adapter does, done in software. `docs/tcp.md` has the
+//! protocol.
+//!
+//! Locks are taken in this order: a link's, a domain's keys or a shared queue's, a completion
+//! queue's.
+
+mod adapter;
+mod completion_queue;
+mod frame;
+mod handshake;
+mod inbound;
+mod link;
+mod listener;
+mod memory;
+mod outbound;
+mod receives;
+mod session;
+mod socket;
+
+pub use adapter::TcpAdapter;
+
+use super::{Error, Fault, Result, Segment};
+
+const MAX_SEGMENTS: usize = 32;
+const MAX_MESSAGE_BYTES: u32 = 1 << 31;
+/// Reads and atomics that may await their answers. It bounds what a peer can make us hold.
+const MAX_READS: usize = 64;
+
+/// A copy of a posted list. The usual sizes need no allocation.
+type Segments = smallvec::SmallVec<[Segment; 4]>;
+
+fn copy_segments(segments: &[Segment]) -> Result<Segments> {
+    if segments.len() > MAX_SEGMENTS {
+        return Err(Error::new(Fault::BadArgument, format_args!("over {MAX_SEGMENTS} segments")));
+    }
+    Ok(Segments::from_slice(segments))
+}

@@ -1,0 +1,215 @@
+//! Choosing the next frame, and writing it.
+
+use super::{
+    MAX_READS,
+    frame::{HEADER_BYTES, Header, Kind, Refusal},
+    memory::Need,
+    session::{End, Pending, ReplySource, Session, Stall},
+};
+use crate::transport::{ConnectionEvent, Operation, Status};
+use arrayvec::ArrayVec;
+use nix::{
+    errno::Errno,
+    sys::socket::{MsgFlags, send},
+};
+use socket2::Socket;
+use std::{
+    mem,
+    os::fd::{AsFd, AsRawFd},
+    slice,
+};
+use zerocopy::IntoBytes;
+
+/// A header and as much of a payload that is not in registered memory as goes with it.
+const STAGING_BYTES: usize = HEADER_BYTES + 1024;
+
+#[derive(Default)]
+pub struct Outbound {
+    frame: Option<Frame>,
+    acknowledged: u32,
+    /// Why writing has failed. What the peer sent before is still read, to the end.
+    pub failure: Option<Errno>,
+}
+
+impl Outbound {
+    /// Whether the socket is full, with a frame left to finish.
+    pub fn is_blocked(&self) -> bool {
+        self.frame.is_some() && self.failure.is_none()
+    }
+
+    pub fn request_under_way(&self) -> Option<u32> {
+        self.frame
+            .filter(|frame| frame.payload == Payload::Request)
+            .map(|frame| frame.header.sequence.get())
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Frame {
+    header: Header,
+    payload: Payload,
+    sent: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Payload {
+    /// Also the rest of a reply whose memory has been freed: the frame must be finished.
+    Zeros,
+    Request,
+    Reply,
+}
+
+fn request_header(request: &Pending, sequence: u32) -> Header {
+    let (kind, immediate) = match request.operation {
+        Operation::Send => (Kind::Send, 0),
+        Operation::Write => (Kind::Write, 0),
+        Operation::WriteImmediate(value) => (Kind::WriteImmediate, value),
+        Operation::Read => (Kind::Read, 0),
+        Operation::FetchAdd(_) => (Kind::FetchAdd, 0),
+        Operation::CompareSwap { .. } => (Kind::CompareSwap, 0),
+    };
+    let length =
+        if request.inline.is_empty() { request.length } else { request.inline.len() as u32 };
+    let mut header = Header::new(kind, sequence, length);
+    (header.key, header.address) = (request.remote.key.into(), request.remote.address.into());
+    header.immediate = immediate.into();
+    header
+}
+
+impl Session {
+    pub fn owes_acknowledgement(&self) -> bool {
+        self.outbound.acknowledged != self.acknowledgeable()
+    }
+
+    /// Writes until nothing is left, or the socket is full. Every frame acknowledges; one
+    /// that does nothing else goes only if `must_acknowledge`.
+    pub fn write(&mut self, socket: &Socket, mut must_acknowledge: bool) -> Result<(), End> {
+        while self.outbound.failure.is_none() {
+            if self.outbound.frame.is_none() {
+                self.outbound.frame = self.next_frame(must_acknowledge)?;
+            }
+            let Some(mut frame) = self.outbound.frame else { break };
+            match self.send(socket, &frame) {
+                Ok(sent) => frame.sent += sent,
+                Err(Errno::EAGAIN | Errno::EINTR) => break,
+                Err(Errno::EFAULT) => frame = self.deny_payload(frame)?,
+                Err(errno) => self.outbound.failure = Some(errno),
+            }
+            let is_whole = frame.sent == HEADER_BYTES + frame.header.payload_length() as usize;
+            self.outbound.frame = (!is_whole).then_some(frame);
+            if is_whole && frame.payload == Payload::Reply {
+                self.replies.pop_front();
+                // The kernel holds the reply's end back for this.
+                must_acknowledge = true;
+            } else if is_whole && frame.header.kind == Kind::Fault {
+                let event = self.refusal.take().map_or(ConnectionEvent::Broken, |(_, event)| event);
+                return Err(End::Orderly(event));
+            }
+        }
+        Ok(())
+    }
+
+    fn next_frame(&mut self, must_acknowledge: bool) -> Result<Option<Frame>, End> {
+        let (mut header, payload) = if mem::take(&mut self.owes_stall_notice) {
+            let kind = if self.stall == Stall::Hungry { Kind::Pause } else { Kind::Resume };
+            (Header::new(kind, self.expected, 0), Payload::Zeros)
+        } else if let Some(reply) = self.replies.front() {
+            let length = match reply.source {
+                ReplySource::Memory(source) => source.length,
+                ReplySource::OldValue(value) => value.len() as u32,
+            };
+            (Header::new(Kind::Reply, reply.sequence, length), Payload::Reply)
+        } else if let Some((refusal, _)) = self.refusal {
+            let mut fault = Header::new(Kind::Fault, 0, 0);
+            fault.detail = refusal as u8;
+            (fault, Payload::Zeros)
+        } else if let Some(header) = self.next_request()? {
+            (header, Payload::Request)
+        } else if must_acknowledge && self.owes_acknowledgement() {
+            (Header::new(Kind::Acknowledge, 0, 0), Payload::Zeros)
+        } else {
+            return Ok(None);
+        };
+        self.outbound.acknowledged = self.acknowledgeable();
+        header.acknowledged = self.outbound.acknowledged.into();
+        Ok(Some(Frame { header, payload, sent: 0 }))
+    }
+
+    fn next_request(&mut self) -> Result<Option<Header>, End> {
+        let Some(request) = self.requests.get(self.unsent).filter(|_| !self.is_paused) else {
+            return Ok(None);
+        };
+        let awaited = self.replies_awaited;
+        if (request.fenced && awaited > 0) || (request.needs_reply() && awaited >= MAX_READS) {
+            return Ok(None);
+        }
+        let is_from_memory = request.inline.is_empty() && !request.needs_reply();
+        let keys = &self.wiring.keys;
+        if is_from_memory
+            && keys.grant(&request.segments, 0..request.length, Need::LocalRead).is_err()
+        {
+            // It fails in its turn, when those before it have completed.
+            return if self.unsent == 0 {
+                Err(self.fail_oldest(Status::LocalProtection))
+            } else {
+                Ok(None)
+            };
+        }
+        let header = request_header(request, self.oldest.wrapping_add(self.unsent as u32));
+        self.replies_awaited += usize::from(request.needs_reply());
+        self.unsent += 1;
+        Ok(Some(header))
+    }
+
+    /// One system call for the rest of `frame`. `EFAULT` means that its memory is denied.
+    fn send(&self, socket: &Socket, frame: &Frame) -> nix::Result<usize> {
+        let header = frame.header.as_bytes().get(frame.sent..).unwrap_or_default();
+        let rest = frame.sent.saturating_sub(HEADER_BYTES) as u32..frame.header.payload_length();
+        let is_reply = frame.payload == Payload::Reply;
+        let flags = libc::MSG_NOSIGNAL | if is_reply { libc::MSG_MORE } else { 0 };
+        let from_memory = |segments, need| {
+            let memory = self.wiring.keys.grant(segments, rest.clone(), need);
+            memory.map_err(|_| Errno::EFAULT)?.send(socket.as_fd(), header, flags)
+        };
+        let from_bytes = |bytes: &[u8]| {
+            let mut staged = ArrayVec::<u8, STAGING_BYTES>::new();
+            let bytes = &bytes[..bytes.len().min(STAGING_BYTES - HEADER_BYTES)];
+            [header, bytes].iter().try_for_each(|part| staged.try_extend_from_slice(part)).ok();
+            send(socket.as_raw_fd(), &staged, MsgFlags::from_bits_retain(flags))
+        };
+        let start = rest.start as usize;
+        match (frame.payload, self.replies.front().map(|reply| &reply.source)) {
+            _ if rest.is_empty() => from_bytes(&[]),
+            (Payload::Request, _) => {
+                let index = frame.header.sequence.get().wrapping_sub(self.oldest) as usize;
+                match &self.requests[index] {
+                    request if request.inline.is_empty() => {
+                        from_memory(&request.segments, Need::LocalRead)
+                    }
+                    request => from_bytes(&request.inline[start..]),
+                }
+            }
+            (Payload::Reply, Some(ReplySource::Memory(source))) => {
+                from_memory(slice::from_ref(source), Need::RemoteRead)
+            }
+            (Payload::Reply, Some(ReplySource::OldValue(value))) => from_bytes(&value[start..]),
+            _ => from_bytes(&[0; STAGING_BYTES][..rest.len().min(STAGING_BYTES)]),
+        }
+    }
+
+    /// The memory behind `frame` has been freed since the frame was chosen.
+    fn deny_payload(&mut self, frame: Frame) -> Result<Frame, End> {
+        let sequence = frame.header.sequence.get();
+        if frame.payload == Payload::Request {
+            while self.oldest != sequence {
+                self.complete_oldest(Status::Flushed);
+            }
+            return Err(self.fail_oldest(Status::LocalProtection));
+        }
+        // Nothing from this read on is acknowledged, so the fault is taken for the read's.
+        self.replies.clear();
+        (self.expected, self.owes_stall_notice, self.stall) = (sequence, false, Stall::None);
+        self.refusal = Some((Refusal::Access, ConnectionEvent::Violated));
+        Ok(Frame { payload: Payload::Zeros, ..frame })
+    }
+}

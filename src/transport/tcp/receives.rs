@@ -1,0 +1,77 @@
+//! Posted receives: a connection's own, or a queue that several share.
+
+use super::{
+    Segments, copy_segments,
+    link::{Link, make_room_among},
+    memory::Keys,
+};
+use crate::transport::{self, Result, Segment, total_length};
+use parking_lot::Mutex;
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Weak},
+};
+
+pub struct Receive {
+    pub id: u64,
+    pub segments: Segments,
+    pub capacity: u32,
+}
+
+impl Receive {
+    pub fn new(id: u64, segments: &[Segment]) -> Result<Self> {
+        let capacity = total_length(segments).unwrap_or(u32::MAX);
+        Ok(Self { id, segments: copy_segments(segments)?, capacity })
+    }
+}
+
+#[derive(Default)]
+struct Pool {
+    receives: VecDeque<Receive>,
+    /// Links on which a message waits, longest first.
+    hungry: VecDeque<Weak<Link>>,
+}
+
+pub struct SharedQueue {
+    pub keys: Arc<Keys>,
+    pool: Mutex<Pool>,
+}
+
+impl SharedQueue {
+    pub fn new(keys: Arc<Keys>) -> Self {
+        Self { keys, pool: Mutex::default() }
+    }
+
+    /// A receive, or else the promise that `link` will be fed one.
+    pub fn take(&self, link: &Weak<Link>) -> Option<Receive> {
+        let mut pool = self.pool.lock();
+        let receive = pool.receives.pop_front();
+        if receive.is_none() {
+            make_room_among(&mut pool.hungry);
+            pool.hungry.push_back(link.clone());
+        }
+        receive
+    }
+}
+
+impl transport::SharedQueue for SharedQueue {
+    fn post_receive(&self, id: u64, segments: &[Segment]) -> Result<()> {
+        let mut receive = Receive::new(id, segments)?;
+        loop {
+            let mut pool = self.pool.lock();
+            let Some(link) = pool.hungry.pop_front() else {
+                pool.receives.push_back(receive);
+                return Ok(());
+            };
+            drop(pool);
+            if let Some(link) = link.upgrade() {
+                let Some(refused) = link.feed(receive) else { return Ok(()) };
+                receive = refused;
+            }
+        }
+    }
+
+    fn grow(&self, _depth: u32) -> Result<()> {
+        Ok(())
+    }
+}

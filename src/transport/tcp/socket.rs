@@ -1,0 +1,92 @@
+//! Socket options, and the two ways in which a connection closes.
+//!
+//! A socket resets its connection unless it is closed in order. So the end of the stream
+//! means a disconnect, even within a frame, and a reset means that the peer died.
+
+use crate::{
+    config::Settings,
+    transport::{
+        Error, Result,
+        reactor::{Reactor, Timer, Watch},
+    },
+};
+use nix::{
+    errno::Errno,
+    sys::socket::{MsgFlags, recv},
+};
+use parking_lot::Mutex;
+use socket2::{Domain, Socket, TcpKeepalive, Type};
+use std::{
+    io,
+    net::{Shutdown, SocketAddr},
+    os::fd::AsRawFd,
+    sync::Arc,
+    time::Duration,
+};
+
+/// How long a peer gets to close its side, before what it still sends is refused.
+const LINGER: Duration = Duration::from_secs(2);
+
+/// A socket at `address`. Sockets that it accepts inherit its options.
+pub fn bound(address: SocketAddr, settings: &Settings) -> Result<Socket> {
+    let open = || -> io::Result<Socket> {
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+        socket.set_reuse_address(true)?;
+        socket.set_tcp_nodelay(true)?;
+        socket.set_linger(Some(Duration::ZERO))?;
+        let probe = (settings.peer_timeout / 4).max(Duration::from_secs(1));
+        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(probe).with_interval(probe))?;
+        socket.set_tcp_user_timeout(Some(settings.peer_timeout))?;
+        match (settings.tos, address) {
+            (0, _) => {}
+            (tos, SocketAddr::V4(_)) => socket.set_tos_v4(tos)?,
+            (tos, SocketAddr::V6(_)) => socket.set_tclass_v6(tos)?,
+        }
+        if address.port() == 0 {
+            // Chosen at connect, a port need only be free towards that peer.
+            nix::sys::socket::setsockopt(
+                &socket,
+                nix::sys::socket::sockopt::IpBindAddressNoPort,
+                &true,
+            )?;
+        }
+        socket.bind(&address.into())?;
+        Ok(socket)
+    };
+    open().map_err(|cause| Error::os(format_args!("open a socket at {address}"), cause))
+}
+
+/// Sends a frame of the handshake, for which a new socket always has room.
+pub fn send_whole(socket: &Socket, frame: &[u8]) -> io::Result<()> {
+    let sent = socket.send_with_flags(frame, libc::MSG_NOSIGNAL)?;
+    if sent == frame.len() { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
+}
+
+/// Ends the stream after what has been sent. The socket stays open until the peer has done
+/// the same, since closing it with data unread would reset the connection after all.
+pub fn close_in_order(socket: Arc<Socket>, reactor: &Arc<Reactor>) {
+    socket.set_linger(None).ok();
+    if socket.shutdown(Shutdown::Write).is_err() || has_ended(&socket) {
+        return;
+    }
+    // The reactor owns both closures, and they own this.
+    let holders = Arc::new(Mutex::new(None::<(Watch, Timer)>));
+    let release = {
+        let holders = holders.clone();
+        move || drop(holders.lock().take())
+    };
+    let mut slot = holders.lock();
+    let timer = reactor.after(LINGER, release.clone());
+    let watch = reactor.watch(socket.clone(), move || {
+        if has_ended(&socket) {
+            release();
+        }
+    });
+    *slot = watch.ok().map(|watch| (watch, timer));
+}
+
+/// Discards some of what has arrived, and says whether nothing more can.
+fn has_ended(socket: &Socket) -> bool {
+    let mut sink = [0; 16384];
+    !matches!(recv(socket.as_raw_fd(), &mut sink, MsgFlags::empty()), Ok(1..) | Err(Errno::EAGAIN))
+}
