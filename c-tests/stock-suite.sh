@@ -79,7 +79,7 @@ dapl() { # case, the client's closing line, the client's options
     local status
     if [ "$NODE" = 0 ]; then
         logged dapltest -T S -D "$ia" &
-        await $listens 62000
+        await "$listens" 62000
         barrier
         wait $!
         judge "$1" $? Exiting

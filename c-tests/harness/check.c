@@ -23,7 +23,7 @@ void skip(const char *reason, ...)
     vprintf(reason, args);
     va_end(args);
     putchar('\n');
-    _exit(SKIPPED);
+    (on_stock ? _exit : exit)(SKIPPED);
 }
 
 char *need(const char *variable)

@@ -224,7 +224,7 @@ static void *wait_for_event(void *argument)
 
 void start_waiter(struct waiter *waiter, DAT_EVD_HANDLE evd)
 {
-    waiter->evd = evd;
+    *waiter = (struct waiter){.evd = evd};
     OK(pthread_create(&waiter->thread, NULL, wait_for_event, waiter));
     UNTIL(DAT_GET_TYPE(dat_evd_dequeue(evd, &(DAT_EVENT){0})) == DAT_INVALID_STATE);
 }

@@ -48,6 +48,8 @@ TEST(silent_peers_are_bounded_and_keep_nobody_out)
 
 TEST(a_listener_recovers_from_a_lack_of_descriptors)
 {
+    if (getenv("UNDER_VALGRIND"))
+        skip("valgrind enforces the limit by closing what has been accepted");
     struct adapter *adapter = open_adapter();
     int port = listen_anywhere(adapter).qualifier, spare = dup(STDOUT_FILENO), last = spare;
     struct rlimit limit;

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use std::{
     collections::{BTreeMap, HashMap},
     mem,
-    os::fd::AsFd,
+    os::{fd::AsFd, unix::thread::JoinHandleExt},
     panic::{AssertUnwindSafe, catch_unwind},
     process,
     sync::{Arc, Weak},
@@ -68,7 +68,7 @@ impl Drop for Lease {
         self.reactor.state.lock().stopped = true;
         self.reactor.doorbell.ring();
         // A proxy agent may close the last adapter from the thread itself.
-        if thread.thread().id() != thread::current().id() {
+        if thread.as_pthread_t() != nix::sys::pthread::pthread_self() {
             thread.join().ok();
         }
     }

@@ -42,6 +42,10 @@ pub fn bound(address: SocketAddr, settings: &Settings) -> Result<Socket> {
             (tos, SocketAddr::V4(_)) => socket.set_tos_v4(tos)?,
             (tos, SocketAddr::V6(_)) => socket.set_tclass_v6(tos)?,
         }
+        if address.ip().is_loopback() {
+            // There is no congestion here, and a default that paces, such as BBR, only slows it.
+            socket.set_tcp_congestion(b"reno").ok();
+        }
         if address.port() == 0 {
             // Chosen at connect, a port need only be free towards that peer.
             nix::sys::socket::setsockopt(
