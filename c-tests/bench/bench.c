@@ -12,8 +12,8 @@
 #include <sys/wait.h>
 #include <time.h>
 
-enum { QUALIFIER = 7472, WARM_UP = 10000, ROUND_TRIPS = 100000 };
-enum { BLOCK = 1 << 20, BLOCKS = 4000, WINDOW = 32 };
+enum { QUALIFIER = 7472, WARM_UP = 2000, ROUND_TRIPS = 20000 };
+enum { BLOCK = 1 << 20, BLOCKS = 2000, WINDOW = 32 };
 
 static struct side side;
 static bool is_server, waits;

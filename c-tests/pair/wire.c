@@ -57,3 +57,40 @@ TEST(a_peer_that_dies_is_noticed)
     EQUAL(number, is_on_tcp() ? DAT_CONNECTION_EVENT_BROKEN : DAT_CONNECTION_EVENT_DISCONNECTED);
     EXPECT_DTO(side.received, 1, ERR_FLUSHED);
 }
+
+TEST(a_message_is_acknowledged_though_its_receiver_exits_at_once)
+{
+    struct side side = new_side(open_adapter());
+
+    for (int i = 0; i < 50 && is_server(); i++)
+        OK(RECEIVE(side, 0, 8, i));
+    connect_to_peer(&side);
+    /* So that nothing closes it at the exit. */
+    side.adapter->ia = NULL;
+    for (int i = 0; i < 50; i++) {
+        if (is_server()) {
+            while (dat_evd_dequeue(side.received, &(DAT_EVENT){0}) != DAT_SUCCESS)
+                continue;
+        } else {
+            OK(SEND(side, 0, 8, i, 0));
+            EXPECT_DTO(side.sent, i, SUCCESS);
+        }
+    }
+}
+
+OURS(ipv6_crosses_between_hosts, "ipv6")
+{
+    bool peer_is_ours = strcmp(need("TEST_PEER_LIBRARY"), "stock") != 0;
+
+    if (!peer_is_ours || !getenv("TEST_HAS_IPV6"))
+        skip("it needs this library and an IPv6 address at both ends");
+    setenv("DATRAIL_IP_VERSION", "6", 1);
+    struct side side = new_side(open_adapter());
+    fill(side.memory.bytes + MESSAGE, MESSAGE, is_server());
+    struct card peer = connect_to_peer(&side);
+    EQUAL(peer.address.sin6_family, AF_INET6);
+    OK(READ(side, MESSAGE, REMOTE(peer.memory, MESSAGE, MESSAGE), 1));
+    EXPECT_DTO(side.sent, 1, SUCCESS);
+    CHECK(holds(side.memory.bytes, MESSAGE, !is_server()));
+    meet();
+}

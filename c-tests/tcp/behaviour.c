@@ -127,3 +127,16 @@ TEST(read_only_memory_cannot_be_registered_for_writing)
                              DAT_VA_TYPE_VA, &(DAT_LMR_HANDLE){0}, NULL, NULL, NULL, NULL),
               is_written ? DAT_INSUFFICIENT_RESOURCES : DAT_SUCCESS);
 }
+
+TEST(a_message_is_acknowledged_though_its_answer_fails)
+{
+    connected_pair(&a, &b);
+    poll_through_messages();
+    OK(RECEIVE(b, 0, 8, 1));
+    OK(SEND(a, 0, 8, 1, 0));
+    poll_for(b.received);
+    b.memory.local_key ^= 1;
+    OK(SEND(b, 0, 8, 2, 0));
+    EXPECT_DTO(b.sent, 2, ERR_LOCAL_PROTECTION);
+    EXPECT_DTO(a.sent, 1, SUCCESS);
+}

@@ -91,3 +91,14 @@ TEST(no_privilege_is_needed)
     EQUAL(raw_socket("127.0.0.1", 33534 + 80) >= 0, true);
     expect_service(adapter, 80);
 }
+
+TEST(an_accept_that_is_never_answered_fails)
+{
+    setenv("DATRAIL_PEER_TIMEOUT", "1000", 1);
+    struct side side = new_side(open_adapter());
+    int port = listen_anywhere(side.adapter).qualifier;
+
+    put_frame(raw_socket("127.0.0.1", port), FRAME(.kind = CONNECT, .address = port));
+    OK(dat_cr_accept(next_request(side.adapter), side.ep, 0, NULL));
+    EXPECT_CONNECTION(side, ACCEPT_COMPLETION_ERROR);
+}

@@ -180,3 +180,48 @@ TEST(a_paused_send_is_sent_again_when_resumed)
     EXPECT_DTO(side.sent, 0, SUCCESS);
     EXPECT_DTO(side.sent, 1, SUCCESS);
 }
+
+TEST(a_peer_that_stops_within_a_message_gives_a_shared_receive_back)
+{
+    setenv("DATRAIL_PEER_TIMEOUT", "1000", 1);
+    struct side side = new_bare_side(open_adapter());
+    DAT_SRQ_HANDLE srq;
+
+    OK(dat_srq_create(side.adapter->ia, side.adapter->pz, &(DAT_SRQ_ATTR){1, 1, 0}, &srq));
+    OK(dat_srq_post_recv(srq, 1, LOCAL(side.memory, 0, MESSAGE), COOKIE(1)));
+    OK(dat_ep_create_with_srq(side.adapter->ia, side.adapter->pz, side.received, side.sent,
+                              side.connection, srq, NULL, &side.ep));
+    put_frame(raw_connect(&side), FRAME(.kind = SEND_FRAME, .length = MESSAGE));
+    EXPECT_DTO(side.received, 1, ERR_FLUSHED);
+    EXPECT_CONNECTION(side, BROKEN);
+}
+
+TEST(a_send_takes_turns_with_replies)
+{
+    struct side side = new_side(open_adapter());
+    struct buffer source = new_buffer(side.adapter, LARGE);
+    int peer = raw_connect(&side);
+
+    for (int i = 0; i < 2; i++)
+        put_frame(peer, FRAME(.kind = READ_FRAME, .length = LARGE, .sequence = i, AT(source)));
+    EQUAL(get_frame(peer).kind, REPLY);
+    OK(SEND(side, 0, 8, 1, 0));
+    get(peer, source.bytes, LARGE);
+    EQUAL(get_frame(peer).kind, SEND_FRAME);
+}
+
+TEST(a_graceful_disconnect_ends_though_one_dequeue_took_its_acknowledgements)
+{
+    enum { WRITES = 40 };
+
+    setenv("DATRAIL_DRAIN_TIMEOUT", "3600000", 1);
+    struct side side = new_side(open_adapter());
+    int peer = raw_connect(&side);
+
+    for (int i = 0; i < WRITES; i++)
+        OK(dat_ep_post_rdma_write(side.ep, 0, NULL, COOKIE(i), NULL, 0));
+    OK(dat_ep_disconnect(side.ep, DAT_CLOSE_GRACEFUL_FLAG));
+    put_frame(peer, FRAME(.kind = ACKNOWLEDGE, .acknowledged = WRITES + 1));
+    UNTIL(dat_evd_dequeue(side.sent, &(DAT_EVENT){0}) == DAT_SUCCESS);
+    EXPECT_CONNECTION(side, DISCONNECTED);
+}

@@ -2,7 +2,7 @@
 
 use super::{
     MAX_MESSAGE_BYTES, MAX_READS, MAX_SEGMENTS, completion_queue::CompletionQueue,
-    frame::MAX_PRIVATE_DATA, link::Connection, listener::Listener, memory::Domain,
+    connection::Connection, frame::MAX_PRIVATE_DATA, listener::Listener, memory::Domain,
 };
 use crate::{
     config::Settings,

@@ -4,7 +4,7 @@
 //! While a thread polls densely the queue borrows those sockets from the reactor, which would
 //! otherwise wake for every message only to find it gone.
 
-use super::link::{Driver, Link, make_room_among};
+use super::link::{Driver, EXIT_PATIENCE, Link, make_room_among};
 use crate::transport::{
     self, Batch, Completion, Doorbell, Error, Result,
     reactor::{Interest, Reactor},
@@ -15,11 +15,12 @@ use parking_lot::Mutex;
 use slab::Slab;
 use socket2::Socket;
 use std::{
-    collections::VecDeque,
+    collections::{BTreeMap, VecDeque},
     mem,
     os::fd::{AsFd, BorrowedFd},
+    process,
     sync::{
-        Arc, Weak,
+        Arc, Once, Weak,
         atomic::{AtomicU32, Ordering::Relaxed},
     },
     time::Duration,
@@ -53,6 +54,28 @@ pub struct CompletionQueue {
     doorbell: Doorbell,
     reactor: Arc<Reactor>,
     this: Weak<Self>,
+    process: u32,
+}
+
+/// Every queue, by address.
+static LIVE: Mutex<BTreeMap<usize, Weak<CompletionQueue>>> = Mutex::new(BTreeMap::new());
+
+/// A program may take its last message and exit at once. An adapter would have acknowledged it.
+extern "C" fn pay_at_exit() {
+    let Some(live) = LIVE.try_lock_for(EXIT_PATIENCE) else { return };
+    let queues: Vec<_> = live.values().filter_map(Weak::upgrade).collect();
+    drop(live);
+    // A forked child must not write to its parent's sockets.
+    for queue in queues.iter().filter(|queue| queue.process == process::id()) {
+        let owing = queue.state.try_lock_for(EXIT_PATIENCE).map(|state| state.owing.clone());
+        owing.iter().flatten().filter_map(Weak::upgrade).for_each(|link| link.pay_at_exit());
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        LIVE.lock().remove(&(self.this.as_ptr() as usize));
+    }
 }
 
 impl CompletionQueue {
@@ -61,21 +84,33 @@ impl CompletionQueue {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(failed)?;
         let doorbell = Doorbell::new()?;
         epoll.add(&doorbell, EpollEvent::new(Interest::EPOLLIN, DOORBELL_TOKEN)).map_err(failed)?;
-        Ok(Arc::new_cyclic(|this| Self {
+        let queue = Arc::new_cyclic(|this| Self {
             state: Mutex::default(),
             drives: AtomicU32::new(0),
             epoll,
             doorbell,
             reactor: reactor.clone(),
             this: this.clone(),
-        }))
+            process: process::id(),
+        });
+        static AT_EXIT: Once = Once::new();
+        // SAFETY: the library is never unloaded, so the function outlives the process's exit.
+        AT_EXIT.call_once(|| _ = unsafe { libc::atexit(pay_at_exit) });
+        LIVE.lock().insert(Arc::as_ptr(&queue) as usize, queue.this.clone());
+        Ok(queue)
     }
 
     pub fn push(&self, completion: Completion) {
         let mut state = self.state.lock();
         state.completions.push_back(completion);
-        if state.is_armed && !state.is_driven {
-            (state.is_armed, state.is_ringing) = (false, true);
+        if !state.is_driven {
+            self.notify(&mut state);
+        }
+    }
+
+    fn notify(&self, state: &mut State) {
+        if mem::take(&mut state.is_armed) {
+            state.is_ringing = true;
             self.doorbell.ring();
         }
     }
@@ -159,6 +194,10 @@ impl transport::CompletionQueue for CompletionQueue {
             .iter_mut()
             .zip(state.completions.drain(..count))
             .for_each(|(slot, next)| *slot = next);
+        // What a drive adds is silent, on the promise that this call returns it.
+        if !state.completions.is_empty() {
+            self.notify(&mut state);
+        }
         count
     }
 

@@ -6,33 +6,28 @@ use super::{
     frame::{Header, Kind},
     handshake::{Dialler, Greeting, Progress},
     inbound::Activity,
-    listener::Incoming,
-    memory::Domain,
-    receives::{Receive, SharedQueue},
-    session::{End, Session, Wiring},
+    receives::Receive,
+    session::{End, Session, Wiring, violation},
     socket,
 };
 use crate::transport::{
-    self, ConnectionEvent, ConnectionSpec, Dial, Error, Observer, QueueSpec, Request, Result,
-    Segment, downcast, downcast_shared,
+    ConnectionEvent, Dial, Error, Observer, Request, Result,
     reactor::{Interest, Timer, Watch},
 };
 use parking_lot::Mutex;
 use socket2::Socket;
 use std::{
-    any::Any,
     collections::VecDeque,
     mem,
-    sync::{
-        Arc, Weak,
-        atomic::{AtomicU32, Ordering::Relaxed},
-    },
+    sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 
 /// How long the reactor keeps a socket after a poller has left a peer's write waiting on it.
 /// Such a program polls for a while and then spins on its memory, and will do so again.
 const NO_LOAN_AFTER_NEGLECT: Duration = Duration::from_millis(100);
+
+pub const EXIT_PATIENCE: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy)]
 pub enum Driver<'a> {
@@ -54,7 +49,9 @@ struct State {
     session: Session,
     /// The socket and the reactor's watch on it.
     socket: Option<(Arc<Socket>, Watch)>,
-    redial: Option<Timer>,
+    /// For a redial, or for a peer that owes something and may never send it.
+    timer: Option<Timer>,
+    reads: u64,
     enrolments: Vec<Enrolment>,
     interest: Interest,
     /// The completion queue that has borrowed the socket from the reactor.
@@ -71,6 +68,123 @@ pub struct Link {
 }
 
 impl Link {
+    pub fn new(
+        adapter: &Arc<AdapterCore>,
+        observer: Observer<ConnectionEvent>,
+        wiring: impl FnOnce(Weak<Self>) -> Wiring,
+    ) -> Arc<Self> {
+        Arc::new_cyclic(|this| Self {
+            state: Mutex::new(State {
+                phase: Phase::Idle,
+                session: Session::new(wiring(this.clone())),
+                socket: None,
+                timer: None,
+                reads: 0,
+                enrolments: Vec::new(),
+                interest: Interest::EPOLLIN,
+                borrower: None,
+                no_loan_until: None,
+                is_reminded: false,
+            }),
+            this: this.clone(),
+            observer,
+            adapter: adapter.clone(),
+        })
+    }
+
+    pub fn local_port(&self) -> u16 {
+        let state = self.state.lock();
+        let address =
+            state.socket.as_ref().and_then(|(socket, _)| socket.local_addr().ok()?.as_socket());
+        address.map_or(0, |address| address.port())
+    }
+
+    pub fn connect(&self, dial: Dial) -> Result<()> {
+        let state = &mut *self.state.lock();
+        state.phase = Phase::Dialling(Box::new(Dialler::new(dial, &self.adapter)));
+        self.dial(state)
+    }
+
+    /// Takes over a socket on which an accept has been sent.
+    pub fn accept(&self, socket: Arc<Socket>) -> Result<()> {
+        let state = &mut *self.state.lock();
+        state.phase = Phase::AwaitingReady(Greeting::default());
+        self.set_timer(state, self.adapter.settings.peer_timeout, |link, state| {
+            if matches!(state.phase, Phase::AwaitingReady(_)) {
+                link.end(state, violation("no answer to an accept"));
+            }
+        });
+        self.attach(state, socket, Interest::EPOLLIN)
+    }
+
+    pub fn post_request(&self, request: &Request<'_>) -> Result<()> {
+        let state = &mut *self.state.lock();
+        state.session.add_request(request)?;
+        match state.phase {
+            Phase::Ended => state.session.flush(),
+            _ if state.session.outbound.is_blocked() => {}
+            _ => self.write(state, false),
+        }
+        Ok(())
+    }
+
+    pub fn post_receive(&self, receive: Receive) {
+        if let Some(refused) = self.feed(receive) {
+            let session = &mut self.state.lock().session;
+            session.add_receive(refused);
+            session.flush();
+        }
+    }
+
+    /// Disconnects. What has arrived still counts, and nothing new is sent.
+    pub fn stop(&self) {
+        let state = &mut *self.state.lock();
+        if let (Phase::Open, Some((socket, _))) = (&state.phase, &state.socket) {
+            state.session.read(socket, &mut Activity::default()).ok();
+            state.session.is_paused = true;
+            state.session.write(socket, true).ok();
+        }
+        self.close(state, true);
+    }
+
+    /// Closes it without a completion for what is posted.
+    pub fn abandon(&self) {
+        let state = &mut *self.state.lock();
+        state.session.requests.clear();
+        state.session.receives.clear();
+        self.close(state, true);
+    }
+
+    fn set_timer(
+        &self,
+        state: &mut State,
+        delay: Duration,
+        act: impl FnOnce(&Self, &mut State) + Send + 'static,
+    ) {
+        let link = self.this.clone();
+        state.timer = Some(self.adapter.reactor.after(delay, move || {
+            if let Some(link) = link.upgrade() {
+                act(&link, &mut link.state.lock());
+            }
+        }));
+    }
+
+    /// A peer that stops within a message must not keep a receive from the other endpoints.
+    fn watch_shared_receive(&self, state: &mut State) {
+        let session = &state.session;
+        if state.timer.is_none() && session.wiring.shared.is_some() && !session.receives.is_empty()
+        {
+            let reads = state.reads;
+            self.set_timer(state, self.adapter.settings.peer_timeout, move |link, state| {
+                state.timer = None;
+                if state.reads == reads && !state.session.receives.is_empty() {
+                    link.end(state, violation("only part of a message"));
+                }
+                link.watch_shared_receive(state);
+            });
+        }
+    }
+
     /// Does what the socket is ready for.
     pub fn service(&self, driver: Driver<'_>) {
         let state = &mut *self.state.lock();
@@ -87,8 +201,12 @@ impl Link {
             self.end(state, end);
             return activity;
         }
-        if activity.has_read && state.borrower.is_none() {
-            self.lend(state, driver);
+        if activity.has_read {
+            state.reads += 1;
+            self.watch_shared_receive(state);
+            if state.borrower.is_none() {
+                self.lend(state, driver);
+            }
         }
         // The program is about to see a message, and its answer can carry the acknowledgement.
         let is_polled = matches!(driver, Driver::Poller(_));
@@ -121,6 +239,15 @@ impl Link {
         let state = &mut *self.state.lock();
         state.is_reminded = false;
         self.write(state, true);
+    }
+
+    /// As `pay`, while the process exits, when this very thread may hold the lock.
+    pub fn pay_at_exit(&self) {
+        if let Some(mut state) = self.state.try_lock_for(EXIT_PATIENCE)
+            && let Some(socket) = state.socket.as_ref().map(|(socket, _)| socket.clone())
+        {
+            state.session.acknowledge_last(&socket);
+        }
     }
 
     fn lend(&self, state: &mut State, driver: Driver<'_>) {
@@ -160,6 +287,8 @@ impl Link {
         }
         state.session.add_receive(receive);
         if state.session.owes_stall_notice {
+            state.timer = None;
+            self.watch_shared_receive(state);
             self.write(state, false);
         }
         None
@@ -206,23 +335,18 @@ impl Link {
         match progress {
             Progress::Pending => {}
             Progress::TryAgain(pause) => {
-                let link = self.this.clone();
-                let redial = move || link.upgrade().iter().for_each(|link| link.redial());
-                (state.socket, state.redial) =
-                    (None, Some(self.adapter.reactor.after(pause, redial)));
+                state.socket = None;
+                self.set_timer(state, pause, |link, state| {
+                    if let Err(error) = link.dial(state) {
+                        link.fail(state, &error);
+                    }
+                });
             }
             Progress::Done(event @ ConnectionEvent::Established(_)) => match self.open(state) {
                 Ok(()) => self.report(event),
                 Err(error) => self.fail(state, &error),
             },
             Progress::Done(event) => self.end(state, End::Orderly(event)),
-        }
-    }
-
-    fn redial(&self) {
-        let state = &mut *self.state.lock();
-        if let Err(error) = self.dial(state) {
-            self.fail(state, &error);
         }
     }
 
@@ -236,7 +360,7 @@ impl Link {
                 state.enrolments.push(queue.enrol(this.clone(), socket)?);
             }
         }
-        state.phase = Phase::Open;
+        (state.phase, state.timer) = (Phase::Open, None);
         Ok(())
     }
 
@@ -255,11 +379,11 @@ impl Link {
     }
 
     fn close(&self, state: &mut State, is_orderly: bool) {
-        (state.phase, state.redial, state.borrower) = (Phase::Ended, None, None);
+        (state.phase, state.timer, state.borrower) = (Phase::Ended, None, None);
         state.enrolments.clear();
-        if let Some((socket, _)) = state.socket.take().map(|(socket, watch)| (socket, drop(watch)))
-            && is_orderly
-        {
+        let socket = state.socket.take().map(|(socket, _watch)| socket);
+        if let Some(socket) = socket.filter(|_| is_orderly) {
+            state.session.acknowledge_last(&socket);
             socket::close_in_order(socket, &self.adapter.reactor);
         }
         state.session.flush();
@@ -283,129 +407,5 @@ impl State {
 pub fn make_room_among(links: &mut VecDeque<Weak<Link>>) {
     if links.len() == links.capacity() {
         links.retain(|link| link.strong_count() > 0);
-    }
-}
-
-pub struct Connection {
-    link: Arc<Link>,
-    number: u32,
-}
-
-impl Connection {
-    pub fn new(adapter: &Arc<AdapterCore>, spec: ConnectionSpec<'_>) -> Result<Self> {
-        static MADE: AtomicU32 = AtomicU32::new(0);
-        let number = MADE.fetch_add(1, Relaxed);
-        let queue = |queue: &QueueSpec<'_>| {
-            queue
-                .completions
-                .map(|queue| downcast_shared::<CompletionQueue>(queue.clone()))
-                .transpose()
-        };
-        let (request_completions, receive_completions) =
-            (queue(&spec.requests)?, queue(&spec.receives)?);
-        let shared =
-            spec.shared_receives.map(|queue| downcast_shared::<SharedQueue>(queue.clone()));
-        let (shared, keys) = (shared.transpose()?, downcast::<Domain>(&**spec.domain)?.0.clone());
-        let link = Arc::new_cyclic(|this| Link {
-            state: Mutex::new(State {
-                phase: Phase::Idle,
-                session: Session::new(Wiring {
-                    link: this.clone(),
-                    number,
-                    keys,
-                    shared,
-                    request_completions,
-                    receive_completions,
-                    max_inline: adapter.settings.max_inline,
-                }),
-                socket: None,
-                redial: None,
-                enrolments: Vec::new(),
-                interest: Interest::EPOLLIN,
-                borrower: None,
-                no_loan_until: None,
-                is_reminded: false,
-            }),
-            this: this.clone(),
-            observer: spec.observer,
-            adapter: adapter.clone(),
-        });
-        Ok(Self { link, number })
-    }
-}
-
-impl transport::Connection for Connection {
-    fn number(&self) -> u32 {
-        self.number
-    }
-
-    fn local_port(&self) -> u16 {
-        let state = self.link.state.lock();
-        let address =
-            state.socket.as_ref().and_then(|(socket, _)| socket.local_addr().ok()?.as_socket());
-        address.map_or(0, |address| address.port())
-    }
-
-    fn connect(&mut self, dial: Dial) -> Result<()> {
-        let state = &mut *self.link.state.lock();
-        state.phase = Phase::Dialling(Box::new(Dialler::new(dial, &self.link.adapter)));
-        self.link.dial(state)
-    }
-
-    fn accept(
-        &mut self,
-        incoming: Box<dyn transport::Incoming>,
-        private_data: &[u8],
-    ) -> Result<()> {
-        let incoming = (incoming as Box<dyn Any>).downcast::<Incoming>();
-        let socket = incoming.map_err(|_| Error::foreign_object())?.socket;
-        socket
-            .set_linger(Some(Duration::ZERO))
-            .and_then(|()| {
-                socket::send_whole(&socket, &Header::greeting(Kind::Accept, 0, private_data))
-            })
-            .map_err(|cause| Error::os("accept", cause))?;
-        let state = &mut *self.link.state.lock();
-        state.phase = Phase::AwaitingReady(Greeting::default());
-        self.link.attach(state, socket, Interest::EPOLLIN)
-    }
-
-    fn post_request(&mut self, request: &Request<'_>) -> Result<()> {
-        let state = &mut *self.link.state.lock();
-        state.session.add_request(request)?;
-        match state.phase {
-            Phase::Ended => state.session.flush(),
-            _ if state.session.outbound.is_blocked() => {}
-            _ => self.link.write(state, false),
-        }
-        Ok(())
-    }
-
-    fn post_receive(&mut self, id: u64, segments: &[Segment]) -> Result<()> {
-        if let Some(refused) = self.link.feed(Receive::new(id, segments)?) {
-            let session = &mut self.link.state.lock().session;
-            session.add_receive(refused);
-            session.flush();
-        }
-        Ok(())
-    }
-
-    fn stop(&mut self) -> Result<()> {
-        let state = &mut *self.link.state.lock();
-        // What has been received is acknowledged, and nothing new is sent.
-        state.session.is_paused = true;
-        self.link.write(state, true);
-        self.link.close(state, true);
-        Ok(())
-    }
-}
-
-impl Drop for Connection {
-    fn drop(&mut self) {
-        let state = &mut *self.link.state.lock();
-        // A connection that is dropped adds no completion.
-        state.session.requests.clear();
-        state.session.receives.clear();
-        self.link.close(state, true);
     }
 }

@@ -28,9 +28,20 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const ACCEPTS_PER_WAKE: usize = 32;
 
 pub struct Incoming {
-    pub socket: Arc<Socket>,
+    socket: Arc<Socket>,
     peer: SocketAddr,
     private_data: Vec<u8>,
+}
+
+impl Incoming {
+    pub fn accept(self, private_data: &[u8]) -> Result<Arc<Socket>> {
+        let answer = Header::greeting(Kind::Accept, 0, private_data);
+        let sent = self
+            .socket
+            .set_linger(Some(Duration::ZERO))
+            .and_then(|()| socket::send_whole(&self.socket, &answer));
+        sent.map(|()| self.socket).map_err(|cause| Error::os("accept", cause))
+    }
 }
 
 impl transport::Incoming for Incoming {

@@ -6,6 +6,7 @@
 
 mod adapter;
 mod completion_queue;
+mod connection;
 mod frame;
 mod handshake;
 mod inbound;

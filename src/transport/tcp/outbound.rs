@@ -27,6 +27,8 @@ const STAGING_BYTES: usize = HEADER_BYTES + 1024;
 pub struct Outbound {
     frame: Option<Frame>,
     acknowledged: u32,
+    /// Replies and requests take turns, so that neither starves the other.
+    was_reply: bool,
     /// Why writing has failed. What the peer sent before is still read, to the end.
     pub failure: Option<Errno>,
 }
@@ -93,6 +95,10 @@ impl Session {
                 Ok(sent) => frame.sent += sent,
                 Err(Errno::EAGAIN | Errno::EINTR) => break,
                 Err(Errno::EFAULT) => frame = self.deny_payload(frame)?,
+                // The socket lives on after these, so reading would never find its end.
+                Err(errno @ (Errno::ENOBUFS | Errno::ENOMEM)) => {
+                    return Err(self.lose_socket(Some(errno)));
+                }
                 Err(errno) => self.outbound.failure = Some(errno),
             }
             let is_whole = frame.sent == HEADER_BYTES + frame.header.payload_length() as usize;
@@ -109,10 +115,24 @@ impl Session {
         Ok(())
     }
 
+    /// Before the stream ends: a message that the program has seen must not look flushed.
+    pub fn acknowledge_last(&mut self, socket: &Socket) {
+        if self.outbound.frame.is_none() && self.owes_acknowledgement() {
+            let mut header = Header::new(Kind::Acknowledge, 0, 0);
+            self.outbound.acknowledged = self.acknowledgeable();
+            header.acknowledged = self.outbound.acknowledged.into();
+            let frame = Frame { header, payload: Payload::Zeros, sent: 0 };
+            let sent = self.send(socket, &frame).unwrap_or(0);
+            self.outbound.frame = (sent < HEADER_BYTES).then_some(Frame { sent, ..frame });
+        }
+    }
+
     fn next_frame(&mut self, must_acknowledge: bool) -> Result<Option<Frame>, End> {
         let (mut header, payload) = if mem::take(&mut self.owes_stall_notice) {
             let kind = if self.stall == Stall::Hungry { Kind::Pause } else { Kind::Resume };
             (Header::new(kind, self.expected, 0), Payload::Zeros)
+        } else if let Some(header) = self.next_request()? {
+            (header, Payload::Request)
         } else if let Some(reply) = self.replies.front() {
             let length = match reply.source {
                 ReplySource::Memory(source) => source.length,
@@ -123,20 +143,22 @@ impl Session {
             let mut fault = Header::new(Kind::Fault, 0, 0);
             fault.detail = refusal as u8;
             (fault, Payload::Zeros)
-        } else if let Some(header) = self.next_request()? {
-            (header, Payload::Request)
         } else if must_acknowledge && self.owes_acknowledgement() {
             (Header::new(Kind::Acknowledge, 0, 0), Payload::Zeros)
         } else {
             return Ok(None);
         };
+        self.outbound.was_reply = payload == Payload::Reply;
         self.outbound.acknowledged = self.acknowledgeable();
         header.acknowledged = self.outbound.acknowledged.into();
         Ok(Some(Frame { header, payload, sent: 0 }))
     }
 
     fn next_request(&mut self) -> Result<Option<Header>, End> {
-        let Some(request) = self.requests.get(self.unsent).filter(|_| !self.is_paused) else {
+        let is_turn = !self.is_paused
+            && self.refusal.is_none()
+            && (self.replies.is_empty() || self.outbound.was_reply);
+        let Some(request) = self.requests.get(self.unsent).filter(|_| is_turn) else {
             return Ok(None);
         };
         let awaited = self.replies_awaited;

@@ -1,0 +1,48 @@
+/* Ports and devices that fail. These tests cause that, and so run in the lab only. */
+#include "fixture.h"
+
+#include <sys/resource.h>
+
+static struct adapter *open_spare_rail(void)
+{
+    need("IN_LAB");
+    OK(system("ip link add spare type veth peer name spare-peer && ip link set spare-peer up &&"
+              "ip address add 198.19.0.1/24 dev spare && ip link set spare up &&"
+              "rdma link add rxe9 type rxe netdev spare"));
+    return open_named("ofa-v2-spare");
+}
+
+OURS(a_port_that_bounces_is_reported_and_works_again, "devices")
+{
+    struct adapter *adapter = open_spare_rail();
+    DAT_PROVIDER_ATTR now;
+
+    OK(system("ip link set spare down"));
+    EQUAL(EXPECT(adapter->async, DAT_ASYNC_ERROR_IA_CATASTROPHIC).asynch_error_event_data.dat_handle,
+          adapter->ia);
+    OK(dat_ia_query(adapter->ia, NULL, 0, NULL, DAT_PROVIDER_FIELD_ALL, &now));
+    EQUAL(strcmp(provider_value(&now, "DAT_IB_PORT_STATUS"), "DOWN"), 0);
+    OK(system("ip link set spare up"));
+    struct side a = new_side(adapter), b = new_side(adapter);
+    join(&a, &b);
+    for (DAT_EVENT event; dat_evd_dequeue(adapter->async, &event) == DAT_SUCCESS;)
+        EQUAL(event.event_number, DAT_ASYNC_ERROR_IA_CATASTROPHIC);
+    close_adapter(adapter);
+    OK(system("ip link delete spare"));
+}
+
+TEST(too_little_locked_memory_spoils_nothing)
+{
+    static char large[10 << 20];
+
+    if (is_on_tcp())
+        skip("TCP locks no memory");
+    struct adapter *adapter = open_adapter();
+    OK(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){1 << 20, 1 << 20}));
+    CHECK(getuid() != 0 || setuid(65534) == 0);
+    EQUAL(dat_lmr_create(adapter->ia, DAT_MEM_TYPE_VIRTUAL, (DAT_REGION_DESCRIPTION){.for_va = large},
+                         sizeof large, adapter->pz, DAT_MEM_PRIV_ALL_FLAG, DAT_VA_TYPE_VA,
+                         &(DAT_LMR_HANDLE){0}, NULL, NULL, NULL, NULL),
+          DAT_INSUFFICIENT_RESOURCES);
+    new_buffer(adapter, 4096);
+}
