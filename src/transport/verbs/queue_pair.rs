@@ -25,6 +25,10 @@ const _: () = assert!(
         && offset_of!(Segment, key) == offset_of!(ibv_sge, lkey)
 );
 
+/// How long a sender pauses when it finds no receive: 0.64 ms, in the encoding of verbs.
+/// rdma_cm's own choice is 655 ms.
+const RECEIVER_PAUSE: u8 = 12;
+
 pub struct QueuePair {
     raw: Raw<ibv_qp>,
     max_inline: u32,
@@ -121,6 +125,7 @@ impl QueuePair {
     ) -> Result<()> {
         for &state in states {
             let (mut attributes, mask) = id.attributes_for(state)?;
+            attributes.min_rnr_timer = RECEIVER_PAUSE;
             if let Some(answer) = answer {
                 attributes.max_dest_rd_atomic = answer.reads_in;
                 attributes.max_rd_atomic = answer.reads_out;
