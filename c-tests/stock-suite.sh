@@ -94,6 +94,11 @@ dapl() { # case, the client's closing line, the client's options
 
 limit() { # case, count
     begin_case "$1" || return 0
+    local status
+    # The nodes take turns: on one host they would ask for the same ports.
+    [ "$NODE" = 0 ] || barrier
     logged dapltest -T L -D "$ia" -w 2 -m "$2" "$1"
-    judge "$1" $? "LimitTest: .*: $2\$"
+    status=$?
+    [ "$NODE" = 1 ] || barrier
+    judge "$1" $status "LimitTest: .*: $2\$"
 }
