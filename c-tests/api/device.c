@@ -2,6 +2,7 @@
 #include "fixture.h"
 
 #include <sys/resource.h>
+#include <sys/wait.h>
 
 /* The kernel gives a port its address in its own time. */
 static void await_address(void)
@@ -11,7 +12,6 @@ static void await_address(void)
 
 static struct adapter *open_spare_rail(void)
 {
-    need("IN_LAB");
     OK(system("ip link add spare type veth peer name spare-peer && ip link set spare-peer up &&"
               "ip address add 198.19.0.1/24 dev spare && ip link set spare up &&"
               "rdma link add rxe9 type rxe netdev spare"));
@@ -19,7 +19,7 @@ static struct adapter *open_spare_rail(void)
     return open_named("ofa-v2-spare");
 }
 
-OURS(a_port_that_bounces_is_reported_without_garbage, "devices")
+static void bounce_spare_rail(void)
 {
     struct adapter *adapter = open_spare_rail();
     DAT_PROVIDER_ATTR now;
@@ -35,7 +35,23 @@ OURS(a_port_that_bounces_is_reported_without_garbage, "devices")
     for (DAT_EVENT event; dat_evd_dequeue(adapter->async, &event) == DAT_SUCCESS;)
         EQUAL(event.event_number, DAT_ASYNC_ERROR_IA_CATASTROPHIC);
     close_adapter(adapter);
+}
+
+OURS(a_port_that_bounces_is_reported_without_garbage, "devices")
+{
+    int status;
+
+    need("IN_LAB");
+    /* librdmacm keeps a device open until its process ends, and deleting the netdev waits for that. */
+    pid_t child = fork();
+    if (child == 0) {
+        alarm(30);
+        bounce_spare_rail();
+        exit(0);
+    }
+    EQUAL(waitpid(child, &status, 0), child);
     OK(system("ip link delete spare"));
+    EQUAL(status, 0);
 }
 
 TEST(too_little_locked_memory_spoils_nothing)
