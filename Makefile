@@ -2,6 +2,8 @@
 # make test       runs every test
 # make demo       connects two programs and moves data
 # make bench      measures tcp-lo beside libfabric and UCX
+# make bench-multipath   measures striping and failover, in the lab
+# make soak       keeps traffic going through 200 faults, in the lab
 # make install    honours PREFIX, LIBDIR and DESTDIR
 # make headers    regenerates include/dat2 from the Rust types
 
@@ -22,7 +24,7 @@ BUILD_PACKAGES := gcc libc6-dev pkg-config libclang-dev libibverbs-dev librdmacm
 TEST_PACKAGES := g++ python3 iproute2 valgrind dapl2-utils libdapl-dev
 BENCH_PACKAGES := iproute2 libfabric-bin ucx-utils
 
-.PHONY: all install headers test test-native test-lab test-hosts test-programs demo bench clean
+.PHONY: all install headers test test-native test-lab test-hosts test-programs demo bench bench-multipath soak clean
 .DELETE_ON_ERROR:
 # Two runs of apt, or of the lab, would get in each other's way.
 .NOTPARALLEL:
@@ -62,14 +64,15 @@ HARNESS := $(wildcard c-tests/harness/*)
 
 $(DIST)/bin/api-tests: $(wildcard c-tests/api/*.c) $(HARNESS)
 $(DIST)/bin/pair-tests: $(wildcard c-tests/pair/*) $(HARNESS)
+$(DIST)/bin/multipath-tests: $(wildcard c-tests/multipath/*) c-tests/pair/peer.c $(HARNESS)
 $(DIST)/bin/tcp-tests: $(wildcard c-tests/tcp/*) $(HARNESS)
 $(DIST)/bin/bench: c-tests/bench/bench.c $(filter-out %/runner.c,$(HARNESS))
 $(DIST)/bin/transfer: examples/transfer.c
 $(DIST)/bin/%: $(HEADERS) | $(LIBRARY)
 	@mkdir -p $(@D)
-	$(CC) $(TEST_CFLAGS) -Ic-tests/harness -o $@ $(filter %.c,$^) -L$(DIST)/lib -ldat2
+	$(CC) $(TEST_CFLAGS) -Ic-tests/harness -Ic-tests/pair -o $@ $(filter %.c,$^) -L$(DIST)/lib -ldat2
 
-test-programs: $(LIBRARY) $(addprefix $(DIST)/bin/,api-tests pair-tests tcp-tests bench transfer)
+test-programs: $(LIBRARY) $(addprefix $(DIST)/bin/,api-tests pair-tests multipath-tests tcp-tests bench transfer)
 	@build/need-packages $(TEST_PACKAGES)
 	c-tests/install-test $(DIST)/installed
 
@@ -93,6 +96,12 @@ demo: $(LIBRARY) $(DIST)/bin/transfer
 bench: $(LIBRARY) $(DIST)/bin/bench
 	@build/need-packages $(BENCH_PACKAGES)
 	c-tests/bench/compare $(DIST)
+
+bench-multipath: test-programs
+	LAB_RAILS=4 c-tests/lab/run c-tests/bench/multipath $(DIST)
+
+soak: test-programs
+	LAB_TIMEOUT=3600 c-tests/lab/run c-tests/verbs-suite $(DIST) soak
 
 clean:
 	$(CARGO) clean

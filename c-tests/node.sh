@@ -7,7 +7,6 @@
 : "${NODE:?}" "${RAILS:?}" "${OUT:?}"
 # shellcheck source=c-tests/report.sh
 . "$(dirname "${BASH_SOURCE[0]}")/report.sh"
-# shellcheck disable=SC2034 # for the caller
 read -ra rails <<<"$RAILS"
 scratch=$(mktemp -d)
 trap 'touch "$OUT/.at.end.$NODE"; rm -rf "$scratch"' EXIT
@@ -40,6 +39,29 @@ await() { # command
 
 listens_on_tcp() { ss -Hltn "sport = $1" | grep -q .; }
 listens_on_rdma() { rdma resource show cm_id | grep -q "LISTEN.*:$1 "; }
+
+# In the lab, fixes each cable at a speed in Mbit/s; the last holds for the rest. Traffic at full
+# speed leaves a guest's one emulated CPU no time to make connections. Below the limit are three
+# classes: 2:1 goes first, 2:2 is the default, and 2:3 loses everything. Tests cause faults with
+# filters, because Soft-RoCE does not survive a packet that is refused while a queue is replaced.
+limit_cables() {
+    local r speed
+    [ -n "${IN_LAB-}" ] || return 0
+    for r in "${!rails[@]}"; do
+        speed=${*:r+1:1}
+        tc -batch - <<END
+qdisc add dev eth$r root handle 1: tbf rate ${speed:-${*: -1}}mbit burst 64k limit 4m
+qdisc add dev eth$r parent 1: handle 2: prio priomap 1 1 1 1 1 1 1 1 1 1 1 1 1 1 1 1
+qdisc add dev eth$r parent 2:2 bfifo limit 4m
+qdisc add dev eth$r parent 2:3 netem loss 100%
+END
+    done
+}
+
+free_cables() {
+    local r
+    [ -z "${IN_LAB-}" ] || for r in "${!rails[@]}"; do tc qdisc delete dev "eth$r" root; done
+}
 
 address_of() { # 4 or 6, netdev
     ip -o "-$1" address show dev "$2" scope global | awk '{sub("/.*", "", $4); print $4; exit}'

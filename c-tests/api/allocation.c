@@ -27,6 +27,8 @@ TEST(posting_and_polling_allocate_nothing)
 
     if (is_on_tcp())
         skip("on TCP, queues grow on demand and a poller sets timers");
+    if (getenv("DATRAIL_MULTIPATH"))
+        skip("a multipath connection's queues grow on demand");
     connected_pair(&a, &b);
     CHECK(allocations > 0);
     allocations = 0;

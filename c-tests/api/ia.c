@@ -2,7 +2,6 @@
 #include "fixture.h"
 
 #include <signal.h>
-#include <sys/wait.h>
 
 TEST(ia_query_reports_and_checks)
 {

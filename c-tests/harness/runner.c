@@ -37,7 +37,7 @@ static int run(const struct test *test)
         test_name = test->name;
         if (on_stock && test->difference && !getenv("TEST_DIFFERENCES"))
             skip("stock differs (%s)", test->difference);
-        alarm(on_stock && test->difference ? 5 : LIMIT_SECONDS);
+        alarm(getenv("TEST_SECONDS") ? atoi(getenv("TEST_SECONDS")) : LIMIT_SECONDS);
         test->body();
         exit(0);
     }

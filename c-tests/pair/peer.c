@@ -33,14 +33,19 @@ static int open_socket(void)
     }
 }
 
-void exchange(const void *ours, void *theirs, size_t size)
+int peer_socket(void)
 {
     static int peer = -1;
 
     if (peer < 0)
         peer = open_socket();
-    EQUAL(send(peer, ours, size, MSG_NOSIGNAL), size);
-    EQUAL(recv(peer, theirs, size, MSG_WAITALL), size);
+    return peer;
+}
+
+void exchange(const void *ours, void *theirs, size_t size)
+{
+    EQUAL(send(peer_socket(), ours, size, MSG_NOSIGNAL), size);
+    EQUAL(recv(peer_socket(), theirs, size, MSG_WAITALL), size);
 }
 
 void meet(void)

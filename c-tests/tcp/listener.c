@@ -102,3 +102,28 @@ TEST(an_accept_that_is_never_answered_fails)
     OK(dat_cr_accept(next_request(side.adapter), side.ep, 0, NULL));
     EXPECT_CONNECTION(side, ACCEPT_COMPLETION_ERROR);
 }
+
+TEST(a_join_needs_its_connections_token)
+{
+    struct side side = new_side(open_adapter());
+    int port = listen_anywhere(side.adapter).qualifier, peer = raw_socket("127.0.0.1", port);
+    /* A version, the token, and the port for joins. */
+    unsigned char offer[24], join[37] = {1};
+
+    put_frame(peer, FRAME(.kind = CONNECT, .detail = 1, .address = port));
+    OK(dat_cr_accept(next_request(side.adapter), side.ep, 0, NULL));
+    struct frame accept = get_frame(peer);
+    EQUAL(accept.detail, 1);
+    memcpy(offer, &accept.sequence, sizeof offer);
+    port = offer[17] | offer[18] << 8;
+    memcpy(join + 1, offer + 1, 16);
+    join[22] = 1; /* for control messages */
+    for (int is_wrong = 1; is_wrong >= 0; is_wrong--) {
+        int joiner = raw_socket("127.0.0.1", port);
+
+        join[16] ^= 1;
+        put_frame(joiner, FRAME(.kind = CONNECT, .length = sizeof join, .address = port));
+        put(joiner, join, sizeof join);
+        EQUAL(get_frame(joiner).kind, is_wrong ? REJECT : ACCEPT);
+    }
+}

@@ -1232,7 +1232,7 @@ DAT_RETURN dat_ep_connect(DAT_EP_HANDLE ep,
                           DAT_QOS qos,
                           DAT_CONNECT_FLAGS flags);
 
-/* Connects to the address and qualifier that `connected` is connected to. */
+/* Connects to the address and qualifier that `connected` is connected to, with its flags. */
 DAT_RETURN dat_ep_dup_connect(DAT_EP_HANDLE ep,
                               DAT_EP_HANDLE connected,
                               DAT_TIMEOUT timeout,

@@ -444,7 +444,7 @@ static __inline__ DAT_RETURN dat_strerror_ext_status(DAT_IB_STATUS status, const
 #define dat_ib_close_query(query) \
     dat_extension_op((query), DAT_IB_CLOSE_QUERY_OP)
 
-/* Counters: refused with DAT_NOT_IMPLEMENTED. */
+/* Counters of an IA, EP or EVD. They always run, so starting and stopping do nothing. */
 #define dat_ib_query_counters(handle, counter, values, reset) \
     dat_extension_op((handle), DAT_IB_QUERY_COUNTERS_OP, (int)(counter), \
                      (DAT_UINT64 *)(values), (int)(reset))

@@ -148,7 +148,7 @@ pub unsafe extern "C" fn dat_ep_connect(
     })
 }
 
-/// Connects to the address and qualifier that `connected` is connected to.
+/// Connects to the address and qualifier that `connected` is connected to, with its flags.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_dup_connect(
     ep: DAT_EP_HANDLE,
@@ -160,9 +160,10 @@ pub unsafe extern "C" fn dat_ep_dup_connect(
 ) -> DAT_RETURN {
     // SAFETY: the contract of every export.
     call("dat_ep_dup_connect", || unsafe {
-        let (address, qualifier) = Handle::<Ep>::from_raw(connected).lock()?.destination()?;
+        let (address, qualifier, flags) =
+            Handle::<Ep>::from_raw(connected).lock()?.destination()?;
         let data = (private_data_size, private_data);
-        let options = options(timeout, data, DAT_INVALID_ARG4, qos, DAT_CONNECT_DEFAULT_FLAG)?;
+        let options = options(timeout, data, DAT_INVALID_ARG4, qos, flags)?;
         Handle::<Ep>::from_raw(ep).lock()?.connect(address, qualifier, options)
     })
 }

@@ -8,15 +8,16 @@ use super::{
 };
 use crate::{
     dat::{
+        counters,
         ep::{Ep, Post},
         handle::Handle,
-        ia::Query,
+        ia::{Ia, Query},
     },
     diagnostics,
     spec::*,
     transport::{Operation, total_length},
 };
-use std::ffi::c_char;
+use std::ffi::{CString, c_char, c_int};
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn datrail_post_extension(
@@ -98,6 +99,40 @@ extern "C" fn datrail_close_query(query: DAT_HANDLE) -> DAT_RETURN {
 #[unsafe(no_mangle)]
 extern "C" fn datrail_unknown_extension(op: DAT_EXTENDED_OP) -> DAT_RETURN {
     call("dat_extension_op", || {
-        Err(not_implemented(&format!("operation {op}, datagrams, counters and collectives")).bare())
+        Err(not_implemented(&format!("operation {op}, datagrams and collectives")).bare())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn datrail_counters(
+    handle: DAT_HANDLE,
+    op: DAT_IB_OP,
+    counter: u32,
+    values: *mut u64,
+    resets: c_int,
+) -> DAT_RETURN {
+    call("dat_extension_op", || {
+        if matches!(op, DAT_IB_START_COUNTERS_OP | DAT_IB_STOP_COUNTERS_OP) {
+            return Handle::<Ia>::from_raw(handle).lock().map(drop);
+        }
+        let prints = op == DAT_IB_PRINT_COUNTERS_OP;
+        ensure!(
+            prints || !values.is_null(),
+            DAT_INVALID_PARAMETER,
+            DAT_INVALID_ARG3,
+            "the output is null"
+        );
+        for (index, (name, value)) in
+            counters::query(handle, counter, resets != 0)?.into_iter().enumerate()
+        {
+            if !prints {
+                // SAFETY: the output holds as many counters as were asked for.
+                unsafe { values.add(index).write(value) };
+            } else if let (1.., Ok(line)) = (value, CString::new(format!("{name} = {value}"))) {
+                // SAFETY: the line is a C string. It goes through the program's own buffer, in turn.
+                unsafe { libc::puts(line.as_ptr()) };
+            }
+        }
+        Ok(())
     })
 }

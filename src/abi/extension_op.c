@@ -12,6 +12,8 @@ DAT_RETURN datrail_open_query(const char *name, DAT_HANDLE *query, DAT_IA_ATTR_M
                               DAT_IA_ATTR *ia_attr, DAT_PROVIDER_ATTR_MASK provider_mask,
                               DAT_PROVIDER_ATTR *provider_attr);
 DAT_RETURN datrail_close_query(DAT_HANDLE query);
+DAT_RETURN datrail_counters(DAT_HANDLE handle, DAT_EXTENDED_OP op, int counter, DAT_UINT64 *values,
+                            int resets);
 DAT_RETURN datrail_unknown_extension(DAT_EXTENDED_OP op);
 
 static DAT_RETURN post(DAT_EP_HANDLE ep, DAT_EXTENDED_OP op, va_list args)
@@ -42,6 +44,15 @@ static DAT_RETURN open_query(va_list args)
                               va_arg(args, DAT_PROVIDER_ATTR *));
 }
 
+static DAT_RETURN counters(DAT_HANDLE handle, DAT_EXTENDED_OP op, va_list args)
+{
+    int counter = va_arg(args, int);
+    DAT_UINT64 *values = op == DAT_IB_QUERY_COUNTERS_OP ? va_arg(args, DAT_UINT64 *) : NULL;
+    int is_read = op == DAT_IB_QUERY_COUNTERS_OP || op == DAT_IB_PRINT_COUNTERS_OP;
+
+    return datrail_counters(handle, op, counter, values, is_read && va_arg(args, int));
+}
+
 DAT_RETURN dat_extension_op(DAT_HANDLE handle, DAT_EXTENDED_OP op, ...)
 {
     DAT_RETURN code;
@@ -53,6 +64,12 @@ DAT_RETURN dat_extension_op(DAT_HANDLE handle, DAT_EXTENDED_OP op, ...)
     case DAT_IB_CMP_AND_SWAP_OP:
     case DAT_IB_RDMA_WRITE_IMMED_OP:
         code = post(handle, op, args);
+        break;
+    case DAT_IB_QUERY_COUNTERS_OP:
+    case DAT_IB_PRINT_COUNTERS_OP:
+    case DAT_IB_START_COUNTERS_OP:
+    case DAT_IB_STOP_COUNTERS_OP:
+        code = counters(handle, op, args);
         break;
     case DAT_IB_OPEN_QUERY_OP:
         code = open_query(args);

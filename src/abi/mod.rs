@@ -25,6 +25,7 @@ mod rmr;
 mod service_point;
 mod srq;
 mod strerror;
+mod traffic;
 
 use crate::{
     dat::{Error, Result},

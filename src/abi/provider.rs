@@ -1,8 +1,11 @@
-//! What only provider libraries call.
+//! The calls of dat_registry.h.
 
-use super::{arguments::output, call, not_implemented};
+use super::{
+    arguments::{name, output},
+    call, not_implemented,
+};
 use crate::{
-    dat::{handle::Handle, ia::Ia},
+    dat::{handle::Handle, ia::Ia, registry},
     spec::*,
 };
 
@@ -34,6 +37,22 @@ pub unsafe extern "C" fn dats_get_ia_handle(
     call("dats_get_ia_handle", || unsafe {
         Handle::<Ia>::from_raw(ia).lock().map(drop)?;
         output(copy, DAT_INVALID_ARG2)?.write(ia);
+        Ok(())
+    })
+}
+
+/// Tells whether one adapter is a rail of the other.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_registry_providers_related(
+    first: DAT_NAME_PTR,
+    second: DAT_NAME_PTR,
+    relationship: *mut DAT_HA_RELATIONSHIP,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_registry_providers_related", || unsafe {
+        let names = [name(first, DAT_INVALID_ARG1)?, name(second, DAT_INVALID_ARG2)?];
+        output(relationship, DAT_INVALID_ARG3)?
+            .write(registry::relationship(&names[0], &names[1])?);
         Ok(())
     })
 }

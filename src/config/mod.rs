@@ -4,7 +4,7 @@ mod dat_conf;
 mod settings;
 
 pub use dat_conf::{Entry, Provider, read_dat_conf};
-pub use settings::{IpVersion, Settings};
+pub use settings::{IpVersion, Multipath, Settings};
 
 /// Reads a number as C does: decimal, `0x` hexadecimal or `0` octal.
 pub fn parse_number(text: &str) -> Option<u64> {

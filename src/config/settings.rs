@@ -60,6 +60,32 @@ pub enum IpVersion {
     V6,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Multipath {
+    #[default]
+    Flag,
+    Always,
+    Off,
+}
+
+struct Names;
+
+impl Domain<Vec<String>> for Names {
+    fn parse(&self, text: &str) -> Option<Vec<String>> {
+        Some(
+            text.split(',')
+                .map(str::trim)
+                .filter(|name| !name.is_empty())
+                .map(String::from)
+                .collect(),
+        )
+    }
+
+    fn describe(&self) -> String {
+        "names with commas between".to_owned()
+    }
+}
+
 struct Row {
     name: &'static str,
     default: &'static str,
@@ -101,6 +127,15 @@ settings! {
     /// Which of a netdev's addresses the adapter takes. `any` prefers IPv4.
     ip_version: IpVersion = "any"
         in [("any", IpVersion::Any), ("4", IpVersion::V4), ("6", IpVersion::V6)], None;
+    /// Which connections use [several paths](multipath.md): those that pass a flag, all, or none.
+    multipath: Multipath = "flag"
+        in [("flag", Multipath::Flag), ("always", Multipath::Always), ("off", Multipath::Off)], None;
+    /// The rails besides the adapter's own, each a netdev, an address or `device:port`. By default, all that are active.
+    rails: Vec<String> = "" in Names, None;
+    /// About how long a path may be silent before its traffic moves.
+    path_timeout: Duration = "600" in Millis(50..=HOUR_MS), None;
+    /// How long a connection that has lost every path waits for one to return.
+    reconnect_timeout: Duration = "10000" in Millis(1..=HOUR_MS), None;
     /// Sends and writes of up to this many bytes are copied when they are posted.
     max_inline: u32 = "64" in 0..=1024, Some("DAPL_MAX_INLINE");
     /// Caps `max_dto_per_ep`. 0 leaves the device's limit.

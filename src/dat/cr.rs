@@ -83,6 +83,7 @@ impl Cr {
                 "a request to an RSP is for the RSP's own EP; pass none"
             );
             reserved.or(ep).unwrap_or(Handle::NULL).lock()?.accept(cr, private_data)?;
+            cr.ia.counters.increment(DCNT_IA_SP_CR_ACCEPTED);
             cr.reservation.take().into_iter().for_each(Reservation::fulfil);
             Ok(())
         };
@@ -93,6 +94,7 @@ impl Cr {
         let mut cr = handle.remove_if(|cr| {
             check_size(private_data, cr.ia.adapter.info().private_data.reject, DAT_INVALID_ARG2)
         })?;
+        cr.ia.counters.increment(DCNT_IA_SP_CR_REJECTED);
         cr.incoming.take().into_iter().for_each(|incoming| incoming.reject(private_data));
         Ok(())
     }

@@ -156,6 +156,7 @@ impl<T: Object> Handle<T> {
         let mut slot = slot.lock();
         let object = build(Self(handle, PhantomData))
             .inspect_err(|_| table.spare.lock().freed.push(handle))?;
+        object.ia().counters.note(T::KIND, false);
         *slot = Some(Entry { handle, context: 0, object });
         Ok(Self(handle, PhantomData))
     }
@@ -194,6 +195,7 @@ impl<T: Object> Handle<T> {
         let mut slot = T::table().slot(self.0).ok_or_else(invalid)?.lock();
         let entry = slot.as_mut().filter(|entry| entry.handle == self.0).ok_or_else(invalid)?;
         prepare(&mut entry.object)?;
+        entry.object.ia().counters.note(T::KIND, true);
         T::table().spare.lock().freed.push(self.0);
         slot.take().map(|entry| entry.object).ok_or_else(invalid)
     }

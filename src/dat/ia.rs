@@ -3,6 +3,7 @@
 use super::{
     Result,
     cno::Cno,
+    counters::IaCounters,
     cr::Cr,
     ep::Ep,
     evd::{Evd, Event},
@@ -16,9 +17,10 @@ use super::{
 };
 use crate::{
     config::Settings,
+    multipath::Rails,
     spec::*,
     transport::{
-        self, Adapter, AdapterEvent, Limits,
+        self, Adapter, AdapterEvent, Limits, Traffic,
         reactor::{Lease, Reactor},
     },
 };
@@ -33,8 +35,12 @@ pub struct IaCore {
     pub name: String,
     pub settings: Arc<Settings>,
     pub adapter: Arc<dyn Adapter>,
+    pub rails: Arc<Rails>,
     pub reactor: Arc<Reactor>,
     pub address: Lent,
+    pub counters: IaCounters,
+    /// That of the endpoints that have been freed.
+    pub past_traffic: Mutex<Traffic>,
     pub async_evd: OnceLock<Handle<Evd>>,
     /// Each version that a query has returned, since the program may still point into it.
     pub named_attributes: Mutex<Vec<(NamedAttributes, Lent)>>,
@@ -51,11 +57,14 @@ impl IaCore {
         log::info!("{name} is {} at {}", adapter.info().device, adapter.info().address.ip());
         Ok(Arc::new(Self {
             handle,
+            rails: Rails::new(&adapter, entry.provider, &settings, lease.reactor()),
             name: entry.name,
             settings,
             address: Lent::socket_address(Some(adapter.info().address)),
             adapter,
             reactor: lease.reactor().clone(),
+            counters: IaCounters::default(),
+            past_traffic: Mutex::default(),
             async_evd: OnceLock::new(),
             named_attributes: Mutex::default(),
             is_open: RwLock::new(true),
@@ -68,6 +77,9 @@ impl IaCore {
 
     /// Queues an event on the async EVD. The caller holds no EVD's lock.
     pub fn report(&self, number: DAT_EVENT_NUMBER, subject: DAT_HANDLE, reason: u32) {
+        if number < DAT_HA_DOWN_TO_1 {
+            self.counters.increment(DCNT_IA_ASYNC_ERROR);
+        }
         if let Some(mut evd) = self.async_evd.get().and_then(|evd| evd.find()) {
             evd.push_async(Event::Async { number, subject: subject as usize, reason });
         }
@@ -85,13 +97,20 @@ fn on_adapter_event(handle: Handle<Ia>, event: AdapterEvent) {
     let Some(ia) = handle.find().map(|ia| ia.ia.clone()) else { return };
     log::warn!("{}: {event:?}", ia.name);
     let report = |reason| ia.report(DAT_ASYNC_ERROR_IA_CATASTROPHIC, handle.raw(), reason);
+    ia.rails.on_event(0, event);
     match event {
         AdapterEvent::PortUp => {}
+        // Programs give up at this event, and theirs have other paths.
+        AdapterEvent::PortDown if ia.rails.has_connections() => {}
         AdapterEvent::PortDown => report(DAT_IA_OTHER_ERROR),
         AdapterEvent::Failed => {
-            report(DAT_IA_CATASTROPHIC_ERROR);
+            if !ia.rails.has_connections() {
+                report(DAT_IA_CATASTROPHIC_ERROR);
+            }
             for mut ep in Handle::<Ep>::all_of(&ia).into_iter().filter_map(Handle::find) {
-                ep.end(DAT_CONNECTION_EVENT_BROKEN);
+                if ep.paths().is_empty() {
+                    ep.end(DAT_CONNECTION_EVENT_BROKEN);
+                }
             }
         }
     }

@@ -7,8 +7,8 @@ use std::{array, ffi::c_char, ptr};
 const OPTIMAL_ALIGNMENT: u32 = 256;
 
 /// `text` as a C string, cut short if need be.
-pub fn name_field(text: &str) -> [c_char; DAT_NAME_MAX_LENGTH] {
-    let bytes = &text.as_bytes()[..text.len().min(DAT_NAME_MAX_LENGTH - 1)];
+pub fn name_field<const N: usize>(text: &str) -> [c_char; N] {
+    let bytes = &text.as_bytes()[..text.len().min(N - 1)];
     array::from_fn(|index| bytes.get(index).map_or(0, |&byte| byte as c_char))
 }
 
@@ -74,6 +74,7 @@ impl IaCore {
     pub fn provider_attributes(&self) -> DAT_PROVIDER_ATTR {
         let info = self.adapter.info();
         let (num_provider_specific_attr, provider_specific_attr) = self.specific_attributes();
+        let has_rails = self.rails.interfaces().len() > 1;
         DAT_PROVIDER_ATTR {
             provider_name: name_field(&self.name),
             provider_version_major: 2,
@@ -87,7 +88,7 @@ impl IaCore {
                 | DAT_COMPLETION_BARRIER_FENCE_FLAG,
             is_thread_safe: DAT_TRUE,
             max_private_data_size: count(info.private_data.request),
-            supports_multipath: DAT_FALSE,
+            supports_multipath: has_rails.into(),
             ep_creator: DAT_PSP_CREATES_EP_NEVER,
             pz_support: DAT_PZ_UNIQUE,
             optimal_buffer_alignment: OPTIMAL_ALIGNMENT,
@@ -104,8 +105,8 @@ impl IaCore {
             rdma_read_lmr_rmr_context_exposure: (!info.has_immediate).into(),
             rmr_scope_supported: DAT_RMR_SCOPE_EP,
             is_signal_safe: DAT_FALSE,
-            ha_supported: DAT_FALSE,
-            ha_loadbalancing: DAT_HA_LB_NONE,
+            ha_supported: has_rails.into(),
+            ha_loadbalancing: if has_rails { DAT_HA_LB_INTRACOMM } else { DAT_HA_LB_NONE },
             num_provider_specific_attr,
             provider_specific_attr,
         }
@@ -120,6 +121,7 @@ impl IaCore {
                 ("DAT_IB_FETCH_AND_ADD", info.has_atomics),
                 ("DAT_IB_CMP_AND_SWAP", info.has_atomics),
                 ("DAT_IB_IMMED_DATA", info.has_immediate),
+                ("DAT_COUNTERS", true),
             ]
             .map(|(name, offered)| (name, offered.to_string().to_uppercase())),
         );

@@ -64,8 +64,8 @@ impl Lmr {
             pz_handle: self.membership.pz.handle.raw(),
             mem_priv: self.privileges,
             va_type: DAT_VA_TYPE_VA,
-            lmr_context: self.registration.home().local_key(),
-            rmr_context: self.registration.home().remote_key(),
+            lmr_context: self.registration.local_key,
+            rmr_context: self.registration.remote_key,
             registered_size: self.memory.length(),
             registered_address: self.memory.address(),
         }

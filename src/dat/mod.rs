@@ -8,6 +8,7 @@
 mod error;
 
 pub mod cno;
+pub mod counters;
 pub mod cr;
 pub mod ep;
 pub mod evd;

@@ -2,9 +2,9 @@
 
 use super::Result;
 use crate::{
-    config::{self, Entry, Provider},
+    config::{self, Entry, Multipath, Provider, Settings},
     spec::*,
-    transport,
+    transport::{self, netdev},
 };
 
 /// The entry for `name`, or for the adapter that `DATRAIL_IA` puts in its place.
@@ -38,6 +38,24 @@ pub fn list() -> Vec<Entry> {
             Vec::new()
         }
     }
+}
+
+/// Whether each of two adapters counts the other among its rails.
+pub fn relationship(first: &str, second: &str) -> Result<DAT_HA_RELATIONSHIP> {
+    let rails_of = |name| -> Result<_> {
+        let entry = look_up(name)?;
+        let settings = Settings::load(&entry.settings);
+        let home = netdev::resolve(&entry.device, settings.ip_version)?;
+        let mut rails = transport::find_rails(&entry.provider, &home, &settings);
+        rails.retain(|_| settings.multipath != Multipath::Off);
+        Ok((entry.provider, home, rails))
+    };
+    let (first, second) = (rails_of(first)?, rails_of(second)?);
+    Ok(match (first.0 == second.0, first.2.contains(&second.1), second.2.contains(&first.1)) {
+        (true, true, true) => DAT_HA_TRUE,
+        (false, ..) | (_, false, false) => DAT_HA_FALSE,
+        _ => DAT_HA_CONFLICTING,
+    })
 }
 
 pub fn check_version(major: u32, minor: u32) -> Result<()> {

@@ -1,5 +1,24 @@
-//! What spans an adapter's rails. An adapter has one rail, its own port, which comes first.
+//! One connection over several paths. `docs/multipath.md` has the promises and the protocol.
+//!
+//! `engine` is the protocol, with no I/O and no clock. The rest joins it to the transport.
+//! Locks are taken in this order: a hub's drive, a connection, a zone or a hub's other
+//! locks, the transport's.
 
+mod connection;
+mod engine;
+mod hub;
+mod network;
+mod rails;
+#[cfg(test)]
+mod simulation;
+mod wire;
 mod zone;
 
+pub use connection::{Connection, Spec};
+pub use engine::{EXTRA_REQUESTS, FLUSH_EXPLANATION_WAIT};
+pub use hub::Hub;
+pub use rails::Rails;
 pub use zone::{Registration, Zone};
+
+/// Also the most paths that a connection has.
+pub const MAX_RAILS: usize = 8;

@@ -1,36 +1,254 @@
 //! Protection and registered memory, with one entry for each rail's device.
+//!
+//! A program knows a region by its keys on the adapter's own device. The other devices' keys
+//! are lent to peers on request, and taken back when the region is freed.
 
-use crate::transport::{Access, Adapter, Domain, Memory, Region, Result};
-use std::sync::Arc;
+use super::wire::RailKeys;
+use crate::transport::{Access, Adapter, Domain, Error, Fault, Memory, Region, Result, Segment};
+use parking_lot::RwLock;
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+/// How often a registration is repeated to get a key that no peer still holds.
+const KEY_ATTEMPTS: usize = 256;
+
+/// A connection whose peer has been told a region's keys.
+pub trait Borrower: Send + Sync {
+    /// Has the peer forget `key`, and keeps `quarantine` until it has.
+    fn revoke(&self, key: u32, quarantine: Arc<Quarantine>);
+}
+
+/// The remote keys of a freed region, by domain. Drivers reuse values, and these must not
+/// come to mean another region while a peer still takes them for this one.
+pub struct Quarantine(Vec<Option<u32>>);
+
+struct Record {
+    memory: Memory,
+    access: Access,
+    /// By domain. The first is always there.
+    regions: Vec<Option<Box<dyn Region>>>,
+    /// A key of another device has been handed out, so those registrations must stay.
+    is_spread: AtomicBool,
+    /// Those registrations were dropped for another's sake, and are made again when needed.
+    has_given_way: bool,
+    borrowers: Vec<Weak<dyn Borrower>>,
+}
+
+#[derive(Default)]
+struct State {
+    domains: Vec<Arc<dyn Domain>>,
+    /// For each rail, which of the domains serves it.
+    rails: Vec<Option<usize>>,
+    /// By local key, and the local key of each remote one.
+    records: HashMap<u32, Record>,
+    local_keys: HashMap<u32, u32>,
+    quarantines: Vec<Weak<Quarantine>>,
+}
 
 pub struct Zone {
-    domains: Vec<Arc<dyn Domain>>,
+    home: Arc<dyn Domain>,
+    state: RwLock<State>,
 }
 
 impl Zone {
     pub fn new(home: &dyn Adapter) -> Result<Self> {
-        Ok(Self { domains: vec![home.create_domain()?] })
+        let home = home.create_domain()?;
+        Ok(Self {
+            state: RwLock::new(State {
+                domains: vec![home.clone()],
+                rails: vec![Some(0)],
+                ..State::default()
+            }),
+            home,
+        })
     }
 
     /// The domain on the adapter's own port.
     pub fn home(&self) -> &Arc<dyn Domain> {
-        &self.domains[0]
+        &self.home
     }
 
-    pub fn register(&self, memory: Memory, access: Access) -> Result<Registration> {
-        let regions = self.domains.iter().map(|domain| domain.register(memory, access));
-        Ok(Registration { regions: regions.collect::<Result<_>>()? })
+    pub fn domain(&self, rail: u8) -> Option<Arc<dyn Domain>> {
+        let state = self.state.read();
+        Some(state.domains[(*state.rails.get(usize::from(rail))?)?].clone())
     }
+
+    /// Extends the zone, and all its regions, to every rail. Only the first call does anything.
+    pub fn spread(&self, rails: &[Arc<dyn Adapter>]) {
+        let state = &mut *self.state.write();
+        for rail in &rails[state.rails.len()..] {
+            let twin = rails
+                .iter()
+                .position(|other| other.info().memory_owner == rail.info().memory_owner);
+            let domain = match twin.map(|twin| state.rails.get(twin)) {
+                Some(Some(shared)) => *shared,
+                _ => rail.create_domain().inspect_err(|error| log::warn!("{error}")).ok().map(
+                    |domain| {
+                        for record in state.records.values_mut() {
+                            record
+                                .regions
+                                .push(spare(domain.register(record.memory, record.access)));
+                        }
+                        state.domains.push(domain);
+                        state.domains.len() - 1
+                    },
+                ),
+            };
+            state.rails.push(domain);
+        }
+    }
+
+    pub fn register(self: &Arc<Self>, memory: Memory, access: Access) -> Result<Registration> {
+        let home = self.register_in(0, memory, access).or_else(|error| {
+            if error.fault() == Fault::NoResources && self.give_way() {
+                self.register_in(0, memory, access)
+            } else {
+                Err(error)
+            }
+        })?;
+        let (local_key, remote_key) = (home.local_key(), home.remote_key());
+        let mut regions = vec![Some(home)];
+        // Registering is slow, so it is done without the lock, and the zone may spread meanwhile.
+        loop {
+            let mut state = self.state.write();
+            if regions.len() == state.domains.len() {
+                let record = Record {
+                    memory,
+                    access,
+                    regions,
+                    is_spread: false.into(),
+                    has_given_way: false,
+                    borrowers: Vec::new(),
+                };
+                state.records.insert(local_key, record);
+                state.local_keys.insert(remote_key, local_key);
+                return Ok(Registration { zone: self.clone(), local_key, remote_key });
+            }
+            drop(state);
+            regions.push(spare(self.register_in(regions.len(), memory, access)));
+        }
+    }
+
+    fn register_in(
+        &self,
+        domain: usize,
+        memory: Memory,
+        access: Access,
+    ) -> Result<Box<dyn Region>> {
+        let target = self.state.read().domains[domain].clone();
+        let mut held = Vec::new();
+        while held.len() < KEY_ATTEMPTS {
+            let region = target.register(memory, access)?;
+            let forbids = |quarantine: Arc<Quarantine>| {
+                quarantine.0.get(domain) == Some(&Some(region.remote_key()))
+            };
+            if !self.state.read().quarantines.iter().filter_map(Weak::upgrade).any(forbids) {
+                return Ok(region);
+            }
+            held.push(region);
+        }
+        Err(Error::new(Fault::NoResources, "every key on offer is still held by a peer"))
+    }
+
+    /// Frees the locked memory of registrations that no path has used. Were there any?
+    fn give_way(&self) -> bool {
+        let mut state = self.state.write();
+        let unused = state.records.values_mut().filter(|record| !record.is_spread.load(Relaxed));
+        let mut has_freed = false;
+        for record in unused {
+            record.has_given_way = true;
+            has_freed |= record.regions[1..].iter_mut().filter_map(Option::take).count() > 0;
+        }
+        has_freed
+    }
+
+    fn restore(&self, local_key: u32) {
+        let wanted = |record: &Record| {
+            record.has_given_way.then_some((record.memory, record.access, record.regions.len()))
+        };
+        let Some((memory, access, count)) =
+            self.state.read().records.get(&local_key).and_then(wanted)
+        else {
+            return;
+        };
+        let regions: Vec<_> =
+            (1..count).map(|domain| spare(self.register_in(domain, memory, access))).collect();
+        let mut state = self.state.write();
+        // The key may have passed to another region meanwhile.
+        if let Some(record) = state
+            .records
+            .get_mut(&local_key)
+            .filter(|record| wanted(record) == Some((memory, access, count)))
+        {
+            record.regions.splice(1.., regions);
+            record.has_given_way = false;
+        }
+    }
+
+    pub fn holds(&self, segment: Segment) -> bool {
+        self.state.read().records.get(&segment.key()).is_some_and(|Record { memory, .. }| {
+            let wanted = segment.addresses();
+            wanted.start >= memory.address() && wanted.end - memory.address() <= memory.length()
+        })
+    }
+
+    pub fn local_key(&self, key: u32, rail: u8) -> Option<u32> {
+        self.restore(key);
+        let state = self.state.read();
+        let record = state.records.get(&key)?;
+        record.is_spread.store(true, Relaxed);
+        Some(record.regions[(*state.rails.get(usize::from(rail))?)?].as_ref()?.local_key())
+    }
+
+    pub fn lend(&self, key: u32, borrower: &Weak<dyn Borrower>) -> RailKeys {
+        let local_key = self.state.read().local_keys.get(&key).copied();
+        local_key.into_iter().for_each(|key| self.restore(key));
+        let State { records, local_keys, rails, .. } = &mut *self.state.write();
+        let Some(record) = local_keys.get(&key).and_then(|key| records.get_mut(key)) else {
+            return RailKeys::default();
+        };
+        record.is_spread.store(true, Relaxed);
+        record.borrowers.retain(|known| known.strong_count() > 0 && !known.ptr_eq(borrower));
+        record.borrowers.push(borrower.clone());
+        std::array::from_fn(|rail| {
+            Some(record.regions[(*rails.get(rail)?)?].as_ref()?.remote_key())
+        })
+    }
+}
+
+/// A failure on another device only takes that rail away from that region.
+fn spare(region: Result<Box<dyn Region>>) -> Option<Box<dyn Region>> {
+    region.inspect_err(|error| log::warn!("a region will not use one of the rails: {error}")).ok()
 }
 
 /// No rail admits access once this has been dropped.
 pub struct Registration {
-    regions: Vec<Box<dyn Region>>,
+    zone: Arc<Zone>,
+    pub local_key: u32,
+    pub remote_key: u32,
 }
 
-impl Registration {
-    /// The region whose keys the program sees.
-    pub fn home(&self) -> &dyn Region {
-        &*self.regions[0]
+impl Drop for Registration {
+    fn drop(&mut self) {
+        let mut state = self.zone.state.write();
+        state.local_keys.remove(&self.remote_key);
+        let Some(Record { regions, borrowers, .. }) = state.records.remove(&self.local_key) else {
+            return;
+        };
+        let keys = regions.iter().map(|region| region.as_ref().map(|region| region.remote_key()));
+        let quarantine = Arc::new(Quarantine(keys.collect()));
+        if !borrowers.is_empty() {
+            state.quarantines.retain(|older| older.strong_count() > 0);
+            state.quarantines.push(Arc::downgrade(&quarantine));
+        }
+        drop((state, regions));
+        for borrower in borrowers.iter().filter_map(Weak::upgrade) {
+            borrower.revoke(self.remote_key, quarantine.clone());
+        }
     }
 }

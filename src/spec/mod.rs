@@ -24,6 +24,7 @@ macro_rules! c_enum {
 mod collectives;
 mod common;
 mod counters;
+mod datrail;
 mod ep;
 mod error;
 mod evd;
@@ -39,6 +40,7 @@ mod service_point;
 pub use collectives::*;
 pub use common::*;
 pub use counters::*;
+pub use datrail::*;
 pub use ep::*;
 pub use error::*;
 pub use evd::*;

@@ -1,7 +1,12 @@
 //! From adapter names and dat.conf entries to ports.
 
-use super::{Adapter, AdapterEvent, Observer, Result, netdev, reactor::Reactor, tcp, verbs};
-use crate::config::{self, Entry, Provider, Settings};
+use super::{
+    Adapter, AdapterEvent, Observer, Result,
+    netdev::{self, Interface},
+    reactor::Reactor,
+    tcp, verbs,
+};
+use crate::config::{self, Entry, IpVersion, Provider, Settings};
 use std::sync::Arc;
 
 const RDMA_PREFIX: &str = "ofa-v2-";
@@ -52,7 +57,9 @@ pub fn discover(configured: Vec<Entry>) -> Vec<Entry> {
 fn works(entry: &Entry) -> bool {
     let interface = || netdev::resolve(&entry.device, Settings::load(&entry.settings).ip_version);
     match entry.provider {
-        Provider::RdmaCm => interface().is_ok_and(|interface| verbs::serves(&interface)),
+        Provider::RdmaCm => {
+            interface().is_ok_and(|interface| verbs::port_behind(&interface).is_some())
+        }
         Provider::Tcp => interface().is_ok_and(|interface| netdev::is_running(&interface.name)),
         Provider::Unsupported(_) => false,
     }
@@ -65,8 +72,54 @@ pub fn open(
     observer: Observer<AdapterEvent>,
 ) -> Result<Arc<dyn Adapter>> {
     let interface = netdev::resolve(&entry.device, settings.ip_version)?;
-    Ok(match entry.provider {
-        Provider::Tcp => Arc::new(tcp::TcpAdapter::open(&interface, settings, reactor)),
-        _ => Arc::new(verbs::Port::open(&interface, settings, reactor, observer)?),
+    open_interface(&entry.provider, &interface, settings, reactor, observer)
+}
+
+pub fn open_interface(
+    provider: &Provider,
+    interface: &Interface,
+    settings: &Arc<Settings>,
+    reactor: &Arc<Reactor>,
+    observer: Observer<AdapterEvent>,
+) -> Result<Arc<dyn Adapter>> {
+    Ok(match provider {
+        Provider::Tcp => Arc::new(tcp::TcpAdapter::open(interface, settings, reactor)),
+        _ => Arc::new(verbs::Port::open(interface, settings, reactor, observer)?),
     })
+}
+
+/// `home`, and the other ports that the setting `rails` names or, by default, that are active.
+pub fn find_rails(provider: &Provider, home: &Interface, settings: &Settings) -> Vec<Interface> {
+    let port_of = |interface: &Interface| match provider {
+        Provider::Tcp => Some(interface.name.clone()),
+        _ => verbs::port_behind(interface),
+    };
+    let mut known = netdev::interfaces().unwrap_or_default();
+    known.retain(|other| other.address.is_ipv4() == home.address.is_ipv4());
+    let mut rails = vec![home.clone()];
+    if settings.rails.is_empty() {
+        let mut ports = vec![port_of(home)];
+        known.retain(|other| other.address.ip().is_loopback() == home.address.ip().is_loopback());
+        for other in known.into_iter().filter(|other| netdev::is_running(&other.name)) {
+            let port = port_of(&other);
+            if port.is_some() && !ports.contains(&port) {
+                ports.push(port);
+                rails.push(other);
+            }
+        }
+        return rails;
+    }
+    let version = if home.address.is_ipv4() { IpVersion::V4 } else { IpVersion::V6 };
+    for name in &settings.rails {
+        let found = netdev::resolve(name, version).or_else(|error| {
+            known.iter().find(|other| port_of(other).as_ref() == Some(name)).cloned().ok_or(error)
+        });
+        match found {
+            Ok(rail) if rails.iter().any(|known| known.address == rail.address) => {}
+            Ok(rail) if rail.address.is_ipv4() == home.address.is_ipv4() => rails.push(rail),
+            Ok(_) => log::warn!("rail {name} is left out: its address is of another family"),
+            Err(error) => log::warn!("rail {name} is left out: {error}"),
+        }
+    }
+    rails
 }

@@ -7,15 +7,21 @@ mod discovery;
 mod doorbell;
 mod error;
 pub mod netdev;
+mod path;
 pub mod reactor;
 mod redial;
+mod scratch;
 mod tcp;
+mod threads;
 mod verbs;
 mod work;
+mod workers;
 
-pub use discovery::{discover, locate, open};
+pub use discovery::{discover, find_rails, locate, open, open_interface};
 pub use doorbell::Doorbell;
 pub use error::{Error, Fault, Result};
+pub use path::*;
+pub use scratch::Scratch;
 pub use work::*;
 
 use std::{
@@ -40,6 +46,7 @@ pub trait Adapter: Send + Sync {
     ) -> Result<Arc<dyn CompletionQueue>>;
     /// A connection that takes receives at once, and requests when it is established.
     fn create_connection(&self, spec: ConnectionSpec<'_>) -> Result<Box<dyn Connection>>;
+    fn create_path(&self, spec: ConnectionSpec<'_>, path: PathSpec) -> Result<Box<dyn Path>>;
     /// Listens until the result is dropped.
     fn listen(&self, qualifier: u64, on_request: Observer<Box<dyn Incoming>>) -> Result<Listener>;
 }
@@ -49,6 +56,11 @@ pub type Listener = Box<dyn Any + Send>;
 #[derive(Clone, Debug)]
 pub struct AdapterInfo {
     pub device: String,
+    /// Adapters for which this is the same can use each other's domains.
+    pub memory_owner: String,
+    pub interface: netdev::Interface,
+    /// Whether a completion means that the peer has the data, as several paths need.
+    pub has_paths: bool,
     /// The port number is zero.
     pub address: SocketAddr,
     pub hardware_version: u32,
@@ -96,6 +108,8 @@ pub enum AdapterEvent {
 /// Memory and connections that may be used together.
 pub trait Domain: Any + Send + Sync {
     fn register(&self, memory: Memory, access: Access) -> Result<Box<dyn Region>>;
+    /// Copies what an inline request would send, if that is allowed. `out` is as long.
+    fn load_inline(&self, segments: &[Segment], out: &mut [u8]) -> bool;
     fn create_shared_queue(&self, depth: u32, segments: u32) -> Result<Arc<dyn SharedQueue>>;
 }
 
@@ -144,6 +158,7 @@ pub struct Dial {
     pub private_data: Vec<u8>,
     pub reads_in: u32,
     pub reads_out: u32,
+    pub paths: Paths,
 }
 
 /// One reliable connection. Once it is dropped, it touches no buffer and adds no completion.
@@ -158,6 +173,10 @@ pub trait Connection: Send {
     /// Tells the peer, and starts to flush whatever is or will be posted. An error means
     /// that no flush will come.
     fn stop(&mut self) -> Result<()>;
+    /// The paths of a connection that has several.
+    fn path_statistics(&self) -> Vec<PathStatistics> {
+        Vec::new()
+    }
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -168,18 +187,24 @@ pub enum ConnectionEvent {
     Rejected(Vec<u8>),
     /// Nothing listens, or the peer gave up the handshake.
     Refused,
+    /// The peer does not answer, or no longer.
     Unreachable,
     Disconnected,
     /// The handshake or the path failed.
     Broken,
     /// The peer did what this side's adapter had to refuse.
     Violated,
+    /// A connection with several paths has only one left, or has more again.
+    DownToOnePath,
+    UpToSeveralPaths,
 }
 
 /// A peer's request to connect. Dropping it refuses the request.
 pub trait Incoming: Any + Send {
     fn peer(&self) -> SocketAddr;
     fn private_data(&self) -> &[u8];
+    /// A join looks like a request for one path.
+    fn paths(&self) -> Paths;
     fn reject(self: Box<Self>, private_data: &[u8]);
 }
 
@@ -199,10 +224,10 @@ fn destination(local: SocketAddr, peer: IpAddr, port: u16) -> SocketAddr {
 }
 
 /// The transport's own type behind one of these traits.
-fn downcast<T: Any>(object: &dyn Any) -> Result<&T> {
+pub fn downcast<T: Any>(object: &dyn Any) -> Result<&T> {
     object.downcast_ref().ok_or_else(Error::foreign_object)
 }
 
-fn downcast_shared<T: Any + Send + Sync>(object: Arc<dyn Any + Send + Sync>) -> Result<Arc<T>> {
+pub fn downcast_shared<T: Any + Send + Sync>(object: Arc<dyn Any + Send + Sync>) -> Result<Arc<T>> {
     object.downcast().map_err(|_| Error::foreign_object())
 }

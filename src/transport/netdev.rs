@@ -15,6 +15,18 @@ use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 pub struct Interface {
     pub name: String,
     pub address: SocketAddr,
+    pub netmask: IpAddr,
+}
+
+impl Interface {
+    pub fn is_on_link(&self, other: IpAddr) -> bool {
+        let bits = |ip| match ip {
+            IpAddr::V4(ip) => u128::from(ip.to_bits()),
+            IpAddr::V6(ip) => ip.to_bits(),
+        };
+        other.is_ipv4() == self.address.is_ipv4()
+            && (bits(other) ^ bits(self.address.ip())) & bits(self.netmask) == 0
+    }
 }
 
 pub fn socket_address(storage: &SockaddrStorage) -> Option<SocketAddr> {
@@ -28,7 +40,8 @@ pub fn interfaces() -> Result<Vec<Interface>> {
         .map_err(|errno| Error::os("list the network interfaces", errno))?
         .filter_map(|entry| {
             let address = socket_address(&entry.address?)?;
-            Some(Interface { name: entry.interface_name, address })
+            let netmask = socket_address(&entry.netmask?)?.ip();
+            Some(Interface { name: entry.interface_name, address, netmask })
         })
         .collect();
     interfaces.sort_by_key(|interface| match interface.address.ip() {
@@ -54,6 +67,12 @@ pub fn resolve(device: &str, version: IpVersion) -> Result<Interface> {
         IpVersion::V6 => address.is_ipv6(),
     };
     let owner = |ip: IpAddr| all.iter().find(|interface| interface.address.ip() == ip);
+    // All of the loopback network is this host's, though only one address is listed.
+    if let Ok(ip) = device.parse::<IpAddr>()
+        && let Some(own) = all.iter().find(|own| ip.is_loopback() && own.is_on_link(ip))
+    {
+        return Ok(Interface { address: (ip, 0).into(), ..own.clone() });
+    }
     let (found, cause) = if let Ok(ip) = device.parse() {
         (owner(ip), "is not an address of this host")
     } else if if_nametoindex(device).is_ok() {

@@ -1,27 +1,25 @@
-//! The library's one background thread: it watches descriptors and runs timers.
+//! The thread that watches descriptors and runs timers.
 
-use super::{Doorbell, Error, Result};
-use nix::sys::{
-    epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout},
-    signal::{SigSet, SigmaskHow},
+use super::{
+    Doorbell, Error, Result,
+    threads::{Task, join_unless_current, spawn_without_signals, survive},
+    workers::Workers,
 };
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use parking_lot::Mutex;
 use std::{
     collections::{BTreeMap, HashMap},
     mem,
-    os::{fd::AsFd, unix::thread::JoinHandleExt},
-    panic::{AssertUnwindSafe, catch_unwind},
+    os::fd::AsFd,
     process,
     sync::{Arc, Weak},
-    thread::{self, JoinHandle},
+    thread::JoinHandle,
     time::{Duration, Instant},
 };
 
 pub type Interest = EpollFlags;
 
 const DOORBELL_TOKEN: u64 = 0;
-
-type Task = Box<dyn FnOnce() + Send>;
 
 struct Handler {
     source: Arc<dyn AsFd + Send + Sync>,
@@ -65,32 +63,18 @@ impl Drop for Lease {
         if self.process != process::id() {
             return mem::forget(thread);
         }
+        self.reactor.disposal.stop();
         self.reactor.state.lock().stopped = true;
         self.reactor.doorbell.ring();
-        // A proxy agent may close the last adapter from the thread itself.
-        if thread.as_pthread_t() != nix::sys::pthread::pthread_self() {
-            thread.join().ok();
-        }
+        join_unless_current(thread);
     }
-}
-
-/// A new thread inherits its creator's mask, which leaves no moment for a signal to land on it.
-fn spawn_without_signals(
-    name: &str,
-    body: impl FnOnce() + Send + 'static,
-) -> Result<JoinHandle<()>> {
-    let mask = SigSet::all()
-        .thread_swap_mask(SigmaskHow::SIG_SETMASK)
-        .map_err(|errno| Error::os("block signals", errno))?;
-    let thread = thread::Builder::new().name(name.into()).spawn(body);
-    mask.thread_set_mask().ok();
-    thread.map_err(|cause| Error::os("start a thread", cause))
 }
 
 pub struct Reactor {
     epoll: Epoll,
     doorbell: Doorbell,
     state: Mutex<State>,
+    disposal: Arc<Workers>,
 }
 
 /// Closures are dropped outside the lock: what they own may cancel timers of its own.
@@ -118,7 +102,12 @@ impl Reactor {
         epoll
             .add(&doorbell, EpollEvent::new(EpollFlags::EPOLLIN, DOORBELL_TOKEN))
             .map_err(failed)?;
-        Ok(Self { epoll, doorbell, state: Mutex::default() })
+        Ok(Self {
+            epoll,
+            doorbell,
+            state: Mutex::default(),
+            disposal: Workers::new("datrail-dispose", 1),
+        })
     }
 
     /// Calls `handler` for as long as `source` is readable. One call may still be under way
@@ -151,6 +140,11 @@ impl Reactor {
 
     pub fn defer_by(&self, delay: Duration, task: impl FnOnce() + Send + 'static) {
         self.schedule(delay, Box::new(task));
+    }
+
+    /// Drops `object` on a thread of its own, where that may take seconds.
+    pub fn dispose(&self, object: impl Send + 'static) {
+        self.disposal.submit(Box::new(move || drop(object))).ok();
     }
 
     fn schedule(&self, delay: Duration, task: Task) -> (Instant, u64) {
@@ -209,11 +203,6 @@ impl Reactor {
         let mut state = self.state.lock();
         state.timers.first_entry().filter(|first| first.key().0 <= now).map(|due| due.remove())
     }
-}
-
-/// A bug in one handler must not end every connection of the process. The hook logs it.
-fn survive(task: impl FnOnce()) {
-    catch_unwind(AssertUnwindSafe(task)).ok();
 }
 
 #[must_use]

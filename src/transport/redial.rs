@@ -1,5 +1,7 @@
 //! When to try a connect again while nothing listens.
 
+use super::{Dial, Paths};
+use crate::config::Settings;
 use std::time::Duration;
 
 /// Pauses that double, and add up to the time allowed.
@@ -9,7 +11,10 @@ pub struct Redial {
 }
 
 impl Redial {
-    pub fn new(allowed: Duration) -> Self {
+    pub fn new(dial: &Dial, settings: &Settings) -> Self {
+        // The library's own listeners are never late.
+        let allowed =
+            if dial.paths == Paths::Join { Duration::ZERO } else { settings.listener_wait };
         Self { remaining: allowed, next: Duration::from_millis(2) }
     }
 

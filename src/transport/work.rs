@@ -3,7 +3,7 @@
 /// A range of local memory with its key, laid out as both `DAT_LMR_TRIPLET` and `ibv_sge`,
 /// so that a program's list reaches the driver uncopied. Safe code cannot make one up.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Segment {
     pub(super) address: u64,
     pub(super) length: u32,
@@ -11,6 +11,27 @@ pub struct Segment {
 }
 
 impl Segment {
+    #[cfg(test)]
+    pub fn made_up(address: u64, length: u32, key: u32) -> Self {
+        Self { address, length, key }
+    }
+
+    pub fn key(self) -> u32 {
+        self.key
+    }
+
+    pub fn length(self) -> u32 {
+        self.length
+    }
+
+    pub fn addresses(self) -> std::ops::Range<u64> {
+        self.address..self.address.saturating_add(self.length.into())
+    }
+
+    pub fn with_key(self, key: u32) -> Self {
+        Self { key, ..self }
+    }
+
     /// As much of `length` bytes from `offset` as lies inside the segment.
     pub fn part(self, offset: u32, length: u32) -> Self {
         let offset = offset.min(self.length);
@@ -18,6 +39,9 @@ impl Segment {
         Self { address, length: length.min(self.length - offset), key: self.key }
     }
 }
+
+/// A copy of a posted list. The usual sizes need no allocation.
+pub type Segments = smallvec::SmallVec<[Segment; 4]>;
 
 /// The bytes in all of `segments`, or `None` if one message cannot hold them.
 #[inline]
@@ -29,7 +53,7 @@ pub fn total_length(segments: &[Segment]) -> Option<u32> {
 }
 
 /// Memory that its owner has handed over for registration.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Memory {
     address: u64,
     length: u64,
@@ -53,7 +77,7 @@ impl Memory {
 }
 
 /// What a region allows besides local reads.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Access {
     pub local_write: bool,
     pub remote_read: bool,

@@ -3,16 +3,15 @@
 //! Every attempt ends in exactly one event, which `finish` queues after the state has
 //! changed and after all completions.
 
-use super::{Ep, link::Link, post::EarlyReceives};
+use super::{Ep, RESERVED_REQUESTS, link::Link, post::EarlyReceives};
 use crate::{
+    config::Multipath,
     dat::{Error, Result, count, cr::Cr, evd::Event, handle::Handle, lent::Lent},
+    multipath::{self, FLUSH_EXPLANATION_WAIT},
     spec::*,
-    transport::{ConnectionEvent, Dial},
+    transport::{ConnectionEvent, Dial, Paths},
 };
 use std::{net::SocketAddr, time::Duration};
-
-/// A flush may come just before the event that explains it. With none, the path has failed.
-const FLUSH_EXPLANATION_WAIT: Duration = Duration::from_millis(500);
 
 pub struct ConnectOptions {
     pub timeout: Option<Duration>,
@@ -34,19 +33,23 @@ impl Ep {
             return Err(self.wrong_state("only an unconnected EP connects; see dat_ep_reset"));
         }
         self.check_connect(address, &options)?;
-        let mut link = self.open_link()?;
+        let paths = self.paths_to_ask_for(options.flags)?;
+        let mut link = self.open_link(paths)?;
         let dialled = link.connection.connect(Dial {
             address,
             qualifier,
             private_data: options.private_data,
             reads_in: self.attributes.max_rdma_read_in as u32,
             reads_out: self.attributes.max_rdma_read_out as u32,
+            paths,
         });
         if let Err(error) = dialled {
             link.abandon();
             return Err(error.into());
         }
         self.begin(link, DAT_EP_STATE_ACTIVE_CONNECTION_PENDING, address, qualifier);
+        self.connect_flags = options.flags;
+        self.counters.increment(DCNT_EP_CONNECT);
         if let Some(timeout) = options.timeout {
             self.set_timer(timeout, Self::on_connect_timeout);
         }
@@ -71,18 +74,50 @@ impl Ep {
             address.ip()
         );
         ensure!(
-            options.qos == DAT_QOS_BEST_EFFORT && options.flags == DAT_CONNECT_DEFAULT_FLAG,
+            options.qos == DAT_QOS_BEST_EFFORT,
             DAT_MODEL_NOT_SUPPORTED,
             DAT_NO_SUBTYPE,
-            "connections are best effort, on one path"
+            "connections are best effort"
         );
         Ok(())
     }
 
-    /// Where a connected endpoint's peer is, for a second connection to it.
-    pub fn destination(&self) -> Result<(SocketAddr, u64)> {
+    fn can_have_paths(&self) -> bool {
+        let room = self
+            .ia
+            .limits()
+            .queue_depth
+            .saturating_sub(RESERVED_REQUESTS + multipath::EXTRA_REQUESTS);
+        self.ia.rails.is_enabled()
+            && self.feed.is_none()
+            && self.attributes.max_request_dtos as u32 <= room
+    }
+
+    fn paths_to_ask_for(&self, flags: DAT_CONNECT_FLAGS) -> Result<Paths> {
+        ensure!(
+            flags <= DAT_CONNECT_MULTIPATH_FLAG | DAT_CONNECT_MULTIPATH_REQUIRED_FLAG,
+            DAT_INVALID_PARAMETER,
+            DAT_INVALID_ARG8,
+            "unknown flags"
+        );
+        if flags & DAT_CONNECT_MULTIPATH_REQUIRED_FLAG != 0 {
+            ensure!(
+                self.can_have_paths() && self.ia.rails.adapters().len() > 1,
+                DAT_MODEL_NOT_SUPPORTED,
+                DAT_NO_SUBTYPE,
+                "two paths need two rails and an EP without an SRQ; see the settings rails and multipath"
+            );
+            return Ok(Paths::Required);
+        }
+        let is_wanted = flags != 0 || self.ia.settings.multipath == Multipath::Always;
+        Ok(if is_wanted && self.can_have_paths() { Paths::Requested } else { Paths::One })
+    }
+
+    /// The address, qualifier and flags of a connected endpoint, for a second connection.
+    pub fn destination(&self) -> Result<(SocketAddr, u64, DAT_CONNECT_FLAGS)> {
         self.peer
             .filter(|_| self.state == DAT_EP_STATE_CONNECTED)
+            .map(|(address, qualifier)| (address, qualifier, self.connect_flags))
             .ok_or_else(|| self.wrong_state("only a connected EP can be duplicated"))
     }
 
@@ -97,7 +132,10 @@ impl Ep {
             let state = EP_STATE_NAMES.name(self.state);
             return Err(error!(DAT_INVALID_STATE, DAT_NO_SUBTYPE, "the EP is in {state}").bare());
         }
-        let mut link = self.open_link()?;
+        let asked = cr.incoming.as_ref().map(|request| request.paths());
+        let mut link =
+            self.open_link(asked.filter(|_| self.can_have_paths()).unwrap_or_default())?;
+        self.connect_flags = DAT_CONNECT_DEFAULT_FLAG;
         let accepted =
             cr.incoming.take().map(|request| link.connection.accept(request, private_data));
         self.accepted_request = cr.lent.take();
@@ -109,7 +147,7 @@ impl Ep {
         Ok(())
     }
 
-    fn open_link(&mut self) -> Result<Link> {
+    fn open_link(&mut self, paths: Paths) -> Result<Link> {
         ensure!(
             self.parts.connect_evd.is_some(),
             DAT_INVALID_HANDLE,
@@ -117,7 +155,7 @@ impl Ep {
             "the EP has no connect EVD"
         );
         self.link_serial += 1;
-        Link::open(self)
+        Link::open(self, paths)
     }
 
     fn begin(&mut self, link: Link, state: DAT_EP_STATE, peer: SocketAddr, qualifier: u64) {
@@ -138,6 +176,7 @@ impl Ep {
             _ if self.link.is_some() => self.end(DAT_CONNECTION_EVENT_DISCONNECTED),
             _ => return Err(self.wrong_state("it has no connection")),
         }
+        self.counters.increment(DCNT_EP_DISCONNECT);
         Ok(())
     }
 
@@ -216,6 +255,11 @@ impl Ep {
             ConnectionEvent::Established(data) => {
                 self.link.iter_mut().for_each(|link| link.timer = None);
                 self.state = DAT_EP_STATE_CONNECTED;
+                self.ia.counters.increment(if is_active {
+                    DCNT_IA_CM_ACTIVE_EST
+                } else {
+                    DCNT_IA_CM_PASSIVE_EST
+                });
                 self.report(DAT_CONNECTION_EVENT_ESTABLISHED, is_active.then_some(&data));
             }
             ConnectionEvent::Rejected(data) => {
@@ -226,11 +270,20 @@ impl Ep {
                 self.report_broken();
                 self.end(DAT_CONNECTION_EVENT_BROKEN);
             }
+            // Only a program that asked for several paths expects to hear of them.
+            ConnectionEvent::DownToOnePath | ConnectionEvent::UpToSeveralPaths
+                if self.connect_flags == 0 => {}
+            ConnectionEvent::DownToOnePath => {
+                self.ia.report(DAT_HA_DOWN_TO_1, self.handle.raw(), 0)
+            }
+            ConnectionEvent::UpToSeveralPaths => {
+                self.ia.report(DAT_HA_UP_TO_MULTI_PATH, self.handle.raw(), 0)
+            }
             _ if is_passive => self.end(DAT_CONNECTION_EVENT_ACCEPT_COMPLETION_ERROR),
             ConnectionEvent::Refused => self.end(DAT_CONNECTION_EVENT_NON_PEER_REJECTED),
-            ConnectionEvent::Unreachable => self.end(DAT_CONNECTION_EVENT_UNREACHABLE),
+            ConnectionEvent::Unreachable if is_active => self.end(DAT_CONNECTION_EVENT_UNREACHABLE),
             ConnectionEvent::Disconnected => self.end(DAT_CONNECTION_EVENT_DISCONNECTED),
-            ConnectionEvent::Broken | ConnectionEvent::Violated => {
+            ConnectionEvent::Broken | ConnectionEvent::Violated | ConnectionEvent::Unreachable => {
                 self.end(DAT_CONNECTION_EVENT_BROKEN)
             }
         }
@@ -265,6 +318,7 @@ impl Ep {
     }
 
     fn finish(&mut self, number: DAT_EVENT_NUMBER, private_data: Option<&[u8]>) {
+        self.past_recoveries = self.recoveries();
         let Some(link) = self.link.take() else { return };
         self.local_port = link.local_port();
         let number = if link.close() { DAT_CONNECTION_EVENT_BROKEN } else { number };

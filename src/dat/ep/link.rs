@@ -8,8 +8,9 @@ use crate::{
         handle::{Handle, Use},
         srq::Cookies,
     },
+    multipath,
     spec::*,
-    transport::{self, Connection, ConnectionSpec, QueueSpec, Request, reactor::Timer},
+    transport::{self, Connection, ConnectionSpec, Paths, QueueSpec, Request, reactor::Timer},
 };
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -37,10 +38,17 @@ impl Lane {
         depth: u32,
         reserved: u32,
         feed: Option<&Cookies>,
+        paths: Paths,
     ) -> Result<Self> {
         let depth = if evd.is_some() { depth } else { 0 };
-        let ledger = Arc::new(Ledger::new(ep.handle, depth + reserved));
-        let stream = Stream { ia: &ep.ia, ledger: &ledger, depth: depth + reserved, feed };
+        let ledger = Arc::new(Ledger::new(ep.handle, &ep.counters, depth + reserved));
+        let stream = Stream {
+            ia: &ep.ia,
+            ledger: &ledger,
+            depth: depth + reserved,
+            needs_hub: paths != Paths::One,
+            feed,
+        };
         let outlet = match evd {
             Some(evd) => Some((evd.handle, evd.handle.lock()?.open_tap(&stream)?)),
             None => None,
@@ -102,7 +110,7 @@ pub(super) struct Link {
 
 impl Link {
     /// A link for `ep`'s next connection, with the receives that were posted early.
-    pub fn open(ep: &Ep) -> Result<Self> {
+    pub fn open(ep: &Ep, paths: Paths) -> Result<Self> {
         let Some(membership) = &ep.parts.membership else {
             return Err(error!(
                 DAT_INVALID_STATE,
@@ -111,18 +119,29 @@ impl Link {
         };
         let (attributes, parts, feed) = (&ep.attributes, &ep.parts, ep.feed.as_ref());
         let depth = attributes.max_request_dtos as u32;
-        let requests = Lane::open(ep, parts.request_evd.as_ref(), depth, RESERVED_REQUESTS, None)?;
+        let requests =
+            Lane::open(ep, parts.request_evd.as_ref(), depth, RESERVED_REQUESTS, None, paths)?;
         let depth = if feed.is_some() { 0 } else { attributes.max_recv_dtos as u32 };
         let cookies = feed.map(|feed| &feed.cookies);
-        let mut receives = Lane::open(ep, parts.receive_evd.as_ref(), depth, 0, cookies)?;
+        let mut receives = Lane::open(ep, parts.receive_evd.as_ref(), depth, 0, cookies, paths)?;
         let (handle, serial) = (ep.handle, ep.link_serial);
-        let connection = ep.ia.adapter.create_connection(ConnectionSpec {
+        let spec = ConnectionSpec {
             domain: membership.zone.home(),
             requests: requests.spec(RESERVED_REQUESTS, attributes.request_segments(&ep.ia)),
             receives: receives.spec(0, attributes.max_recv_iov as u32),
             shared_receives: feed.map(|feed| &feed.queue),
             observer: Arc::new(move |event| Ep::on_link(handle, serial, |ep| ep.on_event(event))),
-        })?;
+        };
+        let (rails, zone, is_required) = (&ep.ia.rails, &membership.zone, paths == Paths::Required);
+        let connection = match paths {
+            Paths::One => ep.ia.adapter.create_connection(spec)?,
+            _ => Box::new(multipath::Connection::new(multipath::Spec {
+                connection: spec,
+                rails,
+                zone,
+                is_required,
+            })?),
+        };
         if feed.is_some() {
             let number = connection.number();
             receives.with_evd(|evd, tap| evd.tap_shared_receives(tap, number));

@@ -12,6 +12,7 @@ pub use post::Post;
 
 use super::{
     Error, Result,
+    counters::EpCounters,
     cr::LentRequest,
     evd::Evd,
     handle::{Handle, Use, object},
@@ -20,7 +21,10 @@ use super::{
     pz::{Membership, Pz},
     srq::{Feed, Srq},
 };
-use crate::spec::*;
+use crate::{
+    spec::*,
+    transport::{PathStatistics, Traffic},
+};
 use link::Link;
 use post::EarlyReceives;
 use std::{net::SocketAddr, ptr, sync::Arc};
@@ -40,8 +44,12 @@ pub struct Ep {
     attributes: Attributes,
     parts: Parts,
     feed: Option<Feed>,
+    pub counters: Arc<EpCounters>,
+    /// The failovers and replays of the connections that have ended.
+    past_recoveries: Traffic,
     /// The peer's address and qualifier.
     peer: Option<(SocketAddr, u64)>,
+    connect_flags: DAT_CONNECT_FLAGS,
     local_port: u16,
     peer_address: Lent,
     /// Of the last answer and the last request, since the program may still point to them.
@@ -117,7 +125,10 @@ impl Ep {
                 attributes: wanted.unwrap_or_else(|| Attributes::defaults(ia)),
                 parts,
                 feed,
+                counters: Arc::default(),
+                past_recoveries: Traffic::default(),
                 peer: None,
+                connect_flags: DAT_CONNECT_DEFAULT_FLAG,
                 local_port: 0,
                 peer_address: Lent::socket_address(None),
                 private_data: None,
@@ -167,6 +178,22 @@ impl Ep {
             None => (self.early_receives.len(), 0),
         };
         (self.state, receives == 0, requests == 0)
+    }
+
+    /// Empty unless it has a multipath connection.
+    pub fn paths(&self) -> Vec<PathStatistics> {
+        self.link.as_ref().map(|link| link.connection.path_statistics()).unwrap_or_default()
+    }
+
+    fn recoveries(&self) -> Traffic {
+        self.paths().iter().fold(self.past_recoveries, |sum, path| {
+            let Traffic { failovers, replayed_bytes, .. } = path.traffic;
+            sum + Traffic { failovers, replayed_bytes, ..Traffic::default() }
+        })
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        self.counters.traffic() + self.recoveries()
     }
 
     pub fn modify(&mut self, mask: DAT_EP_PARAM_MASK, given: &DAT_EP_PARAM) -> Result<()> {
@@ -227,5 +254,7 @@ impl Drop for Ep {
     fn drop(&mut self) {
         self.end(DAT_CONNECTION_EVENT_DISCONNECTED);
         self.flush_early_receives();
+        let mut past = self.ia.past_traffic.lock();
+        *past = *past + self.traffic();
     }
 }

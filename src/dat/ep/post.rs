@@ -99,7 +99,9 @@ impl Ep {
                 })
             }
             _ => self.post_request_off_link(record),
-        }
+        }?;
+        self.counters.note_request(record.1, length);
+        Ok(())
     }
 
     #[cold]
@@ -133,7 +135,9 @@ impl Ep {
                 })
             }
             _ => self.post_receive_off_link(segments, cookie),
-        }
+        }?;
+        self.counters.add_transfer(DCNT_EP_POST_RECV, total_length(segments).unwrap_or(u32::MAX));
+        Ok(())
     }
 
     #[cold]

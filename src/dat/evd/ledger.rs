@@ -5,10 +5,11 @@
 
 use super::event::{Transfer, dto_status};
 use crate::{
-    dat::{ep::Ep, handle::Handle},
+    dat::{counters::EpCounters, ep::Ep, handle::Handle},
     spec::*,
     transport::{Completion, Status},
 };
+use std::sync::Arc;
 use std::sync::atomic::{
     AtomicBool, AtomicU32, AtomicU64,
     Ordering::{Acquire, Relaxed, Release},
@@ -26,6 +27,7 @@ struct Record {
 
 pub struct Ledger {
     pub ep: Handle<Ep>,
+    pub counters: Arc<EpCounters>,
     /// A power of two of them, indexed by sequence number.
     records: Box<[Record]>,
     posted: AtomicU32,
@@ -36,9 +38,10 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(ep: Handle<Ep>, depth: u32) -> Self {
+    pub fn new(ep: Handle<Ep>, counters: &Arc<EpCounters>, depth: u32) -> Self {
         Self {
             ep,
+            counters: counters.clone(),
             records: (0..depth.next_power_of_two()).map(|_| Record::default()).collect(),
             posted: AtomicU32::new(0),
             retired: AtomicU32::new(0),

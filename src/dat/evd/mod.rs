@@ -13,6 +13,7 @@ use super::{
     Result,
     cno::{Attachment, Cno},
     count,
+    counters::EvdCounters,
     handle::{Handle, Use, Users, object},
     ia::{AsyncEvd, Ia, IaCore},
 };
@@ -45,6 +46,7 @@ pub struct Evd {
     /// Made for the first waiter that has to sleep.
     doorbell: Option<Arc<Doorbell>>,
     sleep: Sleep,
+    pub counters: EvdCounters,
     users: Users,
     /// Alive while any adapter reports to this dispatcher.
     async_owners: Weak<AsyncEvd>,
@@ -84,6 +86,7 @@ impl Evd {
             has_waiter: false,
             doorbell: None,
             sleep: Sleep::Awake,
+            counters: EvdCounters::default(),
             users: Users::default(),
             async_owners: Weak::new(),
             ia: ia.clone(),
@@ -107,7 +110,7 @@ impl Evd {
                  and only dat_ia_open makes an async EVD"
             );
             if evd.takes_completions() {
-                evd.add_source(ia, length as u32)?;
+                evd.add_source(ia, length as u32, false)?;
             }
             evd.set_cno(cno)?;
             Ok(evd)
@@ -227,6 +230,11 @@ impl Evd {
             self.poll();
         }
         let class = if self.takes_completions() { 0 } else { DAT_CLASS_ERROR };
+        self.counters.add_locked(DCNT_EVD_DEQUEUE, 1);
+        self.counters.add_locked(
+            if self.queue.is_empty() { DCNT_EVD_DEQUEUE_NOT_FOUND } else { DCNT_EVD_DEQUEUE_FOUND },
+            1,
+        );
         Ok(self.pop().ok_or(class | DAT_QUEUE_EMPTY))
     }
 

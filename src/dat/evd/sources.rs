@@ -4,10 +4,12 @@ use super::{Evd, Event, Ledger, MARKER, Transfer};
 use crate::{
     dat::{
         Result,
+        counters::EP_ERRORS,
         ep::Ep,
         ia::IaCore,
         srq::{Cookies, SHARED_ID},
     },
+    multipath::Hub,
     spec::*,
     transport::{BATCH, Batch, Completion, CompletionQueue, Status, reactor::Watch},
 };
@@ -22,6 +24,8 @@ use std::{
 struct Source {
     watch: Option<Watch>,
     queue: Arc<dyn CompletionQueue>,
+    /// It serves connections that may have several paths.
+    is_hub: bool,
     depth: u32,
     taps: usize,
     /// The slots of the endpoints on it.
@@ -82,6 +86,7 @@ pub struct Stream<'a> {
     pub ia: &'a Arc<IaCore>,
     pub ledger: &'a Arc<Ledger>,
     pub depth: u32,
+    pub needs_hub: bool,
     pub feed: Option<&'a Cookies>,
 }
 
@@ -97,12 +102,21 @@ pub struct Tap {
 }
 
 impl Evd {
-    pub(super) fn add_source(&mut self, ia: &Arc<IaCore>, depth: u32) -> Result<usize> {
+    pub(super) fn add_source(
+        &mut self,
+        ia: &Arc<IaCore>,
+        depth: u32,
+        is_hub: bool,
+    ) -> Result<usize> {
         let handle = self.handle;
         let on_overflow = Arc::new(move |()| Self::report_overflow(handle));
         self.sources.sources.push(Source {
             watch: None,
-            queue: ia.adapter.create_completion_queue(depth, on_overflow)?,
+            queue: match is_hub {
+                true => Hub::new(&ia.reactor)?,
+                false => ia.adapter.create_completion_queue(depth, on_overflow)?,
+            },
+            is_hub,
             depth,
             reserved: 0,
             taps: 0,
@@ -130,7 +144,7 @@ impl Evd {
         let own = u64::from(stream.depth);
         let mut needed = own + stream.feed.map_or(0, |feed| feed.capacity() as u64);
         let roomy = self.sources.sources.iter_mut().position(|source| {
-            Arc::ptr_eq(&source.ia, stream.ia) && {
+            Arc::ptr_eq(&source.ia, stream.ia) && source.is_hub == stream.needs_hub && {
                 needed = source.demand(stream.feed) + own;
                 source.grow_to(needed)
             }
@@ -140,7 +154,7 @@ impl Evd {
             None => {
                 let depth = (2 * needed).max(self.length as u64);
                 let limit = stream.ia.limits().completion_depth;
-                self.add_source(stream.ia, depth.min(limit.into()) as u32)?
+                self.add_source(stream.ia, depth.min(limit.into()) as u32, stream.needs_hub)?
             }
         };
         let source = &mut self.sources.sources[index];
@@ -282,6 +296,8 @@ impl Evd {
             let Some((ledger, transfer)) = found else { continue };
             if completion.status != Status::Success || transfer.operation == MARKER {
                 alert_endpoint(&self.ia, ledger, &transfer);
+            } else if let Some(counter) = receive_counter(transfer.operation) {
+                ledger.counters.add_transfer(counter, transfer.length);
             }
             if transfer.operation != MARKER {
                 self.queue.push_back(Event::Transfer(transfer));
@@ -290,6 +306,16 @@ impl Evd {
         if self.queue.len() > queued {
             self.announce();
         }
+    }
+}
+
+#[inline]
+fn receive_counter(operation: DAT_DTOS) -> Option<u32> {
+    match operation {
+        DAT_DTO_RECEIVE => Some(DCNT_EP_RECV),
+        DAT_IB_DTO_RECV_MSG_IMMED => Some(DCNT_EP_RECV_IMM),
+        DAT_IB_DTO_RECV_IMMED => Some(DCNT_EP_RECV_RDMA_IMM),
+        _ => None,
     }
 }
 
@@ -314,6 +340,7 @@ fn alert_endpoint(ia: &IaCore, ledger: &Ledger, transfer: &Transfer) {
                 transfer.cookie,
                 ledger.ep.raw()
             );
+            ledger.counters.increment(EP_ERRORS);
             !ledger.has_failed.swap(true, Relaxed)
         }
     };

@@ -45,6 +45,7 @@ impl Evd {
             return Err(unwaitable(DAT_INVALID_STATE_EVD_UNWAITABLE));
         }
         evd.check_no_waiter()?;
+        evd.counters.add_locked(DCNT_EVD_WAIT, 1);
         evd.fill(threshold);
         let mut shortfall = DAT_TIMEOUT_EXPIRED;
         if evd.queue.len() < threshold && timeout != Some(Duration::ZERO) {
@@ -111,6 +112,7 @@ impl Evd {
     ) -> Result<(Locked<Self>, nix::Result<i32>)> {
         let (handle, queues) = (evd.handle, evd.sources.queues().cloned().collect::<Vec<_>>());
         evd.sleep = Sleep::Asleep;
+        evd.counters.add_locked(DCNT_EVD_WAIT_BLOCKED, 1);
         drop(evd);
         let descriptors = queues.iter().map(|queue| queue.as_fd()).chain([doorbell.as_fd()]);
         let mut descriptors: Vec<_> =

@@ -7,8 +7,8 @@ use super::{
 use crate::{
     config::Settings,
     transport::{
-        self, Adapter, AdapterInfo, ConnectionSpec, Incoming, Limits, Observer, PrivateDataLimits,
-        Result,
+        self, Adapter, AdapterInfo, ConnectionSpec, Incoming, Limits, Observer, PathSpec,
+        PrivateDataLimits, Result,
         netdev::{self, Interface},
         reactor::Reactor,
     },
@@ -27,13 +27,15 @@ pub struct AdapterCore {
 
 pub struct TcpAdapter {
     core: Arc<AdapterCore>,
-    netdev: String,
 }
 
 impl TcpAdapter {
     pub fn open(interface: &Interface, settings: &Arc<Settings>, reactor: &Arc<Reactor>) -> Self {
         let info = AdapterInfo {
             device: format!("tcp-{}", interface.name),
+            memory_owner: "tcp".to_owned(),
+            interface: interface.clone(),
+            has_paths: true,
             address: interface.address,
             hardware_version: 0,
             has_immediate: true,
@@ -62,7 +64,7 @@ impl TcpAdapter {
             },
         };
         let core = AdapterCore { info, settings: settings.clone(), reactor: reactor.clone() };
-        Self { core: Arc::new(core), netdev: interface.name.clone() }
+        Self { core: Arc::new(core) }
     }
 }
 
@@ -72,7 +74,8 @@ impl Adapter for TcpAdapter {
     }
 
     fn describe(&self) -> Vec<(&'static str, String)> {
-        let status = if netdev::is_running(&self.netdev) { "ACTIVE" } else { "DOWN" };
+        let status =
+            if netdev::is_running(&self.core.info.interface.name) { "ACTIVE" } else { "DOWN" };
         vec![
             ("DAT_IB_PROVIDER_NAME", "TCP".to_owned()),
             ("DAT_IB_DEVICE_NAME", self.core.info.device.clone()),
@@ -100,7 +103,17 @@ impl Adapter for TcpAdapter {
         &self,
         spec: ConnectionSpec<'_>,
     ) -> Result<Box<dyn transport::Connection>> {
-        Ok(Box::new(Connection::new(&self.core, spec)?))
+        Ok(Box::new(Connection::new(&self.core, spec, None)?))
+    }
+
+    fn create_path(
+        &self,
+        spec: ConnectionSpec<'_>,
+        path: PathSpec,
+    ) -> Result<Box<dyn transport::Path>> {
+        // The kernel starts to count at its first retransmission.
+        let timeout = path.is_control.then_some(path.timeout / 2);
+        Ok(Box::new(Connection::new(&self.core, spec, timeout)?))
     }
 
     fn listen(

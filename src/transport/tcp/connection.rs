@@ -10,8 +10,8 @@ use super::{
     session::Wiring,
 };
 use crate::transport::{
-    self, ConnectionSpec, Dial, Error, QueueSpec, Request, Result, Segment, downcast,
-    downcast_shared,
+    self, ConnectionSpec, Dial, Error, Offer, Operation, Progress, QueueSpec, Request, Result,
+    Segment, downcast, downcast_shared,
 };
 use std::{
     any::Any,
@@ -19,15 +19,22 @@ use std::{
         Arc,
         atomic::{AtomicU32, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 pub struct Connection {
     link: Arc<Link>,
     number: u32,
+    /// Once it is fenced: how many requests had been posted, and the report.
+    cut: Option<(u32, u64)>,
 }
 
 impl Connection {
-    pub fn new(adapter: &Arc<AdapterCore>, spec: ConnectionSpec<'_>) -> Result<Self> {
+    pub fn new(
+        adapter: &Arc<AdapterCore>,
+        spec: ConnectionSpec<'_>,
+        timeout: Option<Duration>,
+    ) -> Result<Self> {
         static MADE: AtomicU32 = AtomicU32::new(0);
         let number = MADE.fetch_add(1, Relaxed);
         let queue = |queue: &QueueSpec<'_>| {
@@ -50,8 +57,61 @@ impl Connection {
             request_completions,
             receive_completions,
             max_inline,
+            timeout,
         });
-        Ok(Self { link, number })
+        Ok(Self { link, number, cut: None })
+    }
+
+    fn answer(
+        &self,
+        incoming: Box<dyn transport::Incoming>,
+        data: &[u8],
+        offer: Option<Offer>,
+    ) -> Result<()> {
+        let incoming = (incoming as Box<dyn Any>).downcast::<Incoming>();
+        self.link.accept(incoming.map_err(|_| Error::foreign_object())?.accept(data, offer)?)
+    }
+}
+
+/// A report is the number of the next request, above how much of it has landed.
+impl transport::Path for Connection {
+    fn accept_with_offer(
+        &mut self,
+        incoming: Box<dyn transport::Incoming>,
+        private_data: &[u8],
+        offer: Offer,
+    ) -> Result<()> {
+        self.answer(incoming, private_data, Some(offer))
+    }
+
+    fn offer(&self) -> Option<Offer> {
+        self.link.offer()
+    }
+
+    fn post_bytes(&mut self, request: &Request<'_>, bytes: &[u8]) -> Result<()> {
+        self.link.post_request(
+            &Request { segments: &[], length: bytes.len() as u32, ..*request },
+            Some(bytes),
+        )
+    }
+
+    fn fence(&mut self, receive_id: u64, request_id: u64) -> Result<()> {
+        let (posted, expected, landed) = self.link.fence();
+        self.cut = Some((posted, u64::from(expected) << 32 | u64::from(landed)));
+        self.link.post_receive(Receive::new(receive_id, &[])?);
+        self.link.post_request(&Request::marker(request_id), None)
+    }
+
+    fn report(&self) -> Option<u64> {
+        self.cut.map(|(_, report)| report)
+    }
+
+    fn resolve(&self, report: u64, requests: &[(Operation, u32)]) -> Option<Progress> {
+        let missing = self.cut?.0.wrapping_sub((report >> 32) as u32);
+        Some(Progress {
+            whole: requests.len().checked_sub(missing as usize)?,
+            bytes: report as u32,
+        })
     }
 }
 
@@ -73,12 +133,11 @@ impl transport::Connection for Connection {
         incoming: Box<dyn transport::Incoming>,
         private_data: &[u8],
     ) -> Result<()> {
-        let incoming = (incoming as Box<dyn Any>).downcast::<Incoming>();
-        self.link.accept(incoming.map_err(|_| Error::foreign_object())?.accept(private_data)?)
+        self.answer(incoming, private_data, None)
     }
 
     fn post_request(&mut self, request: &Request<'_>) -> Result<()> {
-        self.link.post_request(request)
+        self.link.post_request(request, None)
     }
 
     fn post_receive(&mut self, id: u64, segments: &[Segment]) -> Result<()> {

@@ -1,7 +1,7 @@
 //! The header that starts every frame, in little-endian order.
 
 use super::MAX_MESSAGE_BYTES;
-use crate::transport::Status;
+use crate::transport::{Offer, Paths, Status};
 use zerocopy::{
     Immutable, IntoBytes, KnownLayout, TryFromBytes, Unaligned,
     little_endian::{U32, U64},
@@ -14,6 +14,8 @@ pub const MAX_SHORT_FRAME: usize = HEADER_BYTES + MAX_PRIVATE_DATA;
 /// An atomic's two operands.
 pub const OPERAND_BYTES: usize = 16;
 
+/// By the `detail` of a connect.
+const PATHS: [Paths; 3] = [Paths::One, Paths::Requested, Paths::Required];
 const MAGIC: u8 = 0xDA;
 const VERSION: u8 = 1;
 
@@ -105,11 +107,28 @@ impl Header {
         if self.kind == Kind::Read { 0 } else { self.length.get() }
     }
 
-    /// A frame of the handshake.
-    pub fn greeting(kind: Kind, qualifier: u64, private_data: &[u8]) -> Vec<u8> {
-        let header =
-            Self { address: qualifier.into(), ..Self::new(kind, 0, private_data.len() as u32) };
-        [header.as_bytes(), private_data].concat()
+    pub fn connect(qualifier: u64, paths: Paths) -> Self {
+        let detail = PATHS.iter().position(|known| *known == paths).unwrap_or(0) as u8;
+        Self { detail, address: qualifier.into(), ..Self::new(Kind::Connect, 0, 0) }
+    }
+
+    pub fn paths(&self) -> Paths {
+        PATHS.get(usize::from(self.detail)).copied().unwrap_or_default()
+    }
+
+    pub fn offer(&self) -> Option<Offer> {
+        self.as_bytes().last_chunk().copied().filter(|_| self.detail == 1)
+    }
+
+    /// A frame of the handshake. An offer takes the place of the fields after the length.
+    pub fn greeting(mut self, private_data: &[u8], offer: Option<Offer>) -> Vec<u8> {
+        self.length = (private_data.len() as u32).into();
+        self.detail |= u8::from(offer.is_some());
+        let mut frame = [self.as_bytes(), private_data].concat();
+        if let Some(offer) = offer {
+            frame[HEADER_BYTES - offer.len()..HEADER_BYTES].copy_from_slice(&offer);
+        }
+        frame
     }
 }
 

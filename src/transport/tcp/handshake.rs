@@ -6,7 +6,7 @@ use super::{
     socket,
 };
 use crate::transport::{
-    ConnectionEvent, Dial, Error, Result, destination, port_of, redial::Redial,
+    ConnectionEvent, Dial, Error, Offer, Paths, Result, destination, port_of, redial::Redial,
 };
 use socket2::Socket;
 use std::{
@@ -62,12 +62,13 @@ pub struct Dialler {
     redial: Redial,
     has_asked: bool,
     answer: Greeting,
+    pub offer: Option<Offer>,
 }
 
 impl Dialler {
     pub fn new(dial: Dial, adapter: &AdapterCore) -> Self {
-        let redial = Redial::new(adapter.settings.listener_wait);
-        Self { dial, redial, has_asked: false, answer: Greeting::default() }
+        let redial = Redial::new(&dial, &adapter.settings);
+        Self { dial, redial, has_asked: false, answer: Greeting::default(), offer: None }
     }
 
     pub fn start(&mut self, adapter: &AdapterCore) -> Result<Socket> {
@@ -116,8 +117,8 @@ impl Dialler {
 
     fn converse(&mut self, socket: &Socket) -> io::Result<Option<ConnectionEvent>> {
         if !self.has_asked {
-            let request =
-                Header::greeting(Kind::Connect, self.dial.qualifier, &self.dial.private_data);
+            let request = Header::connect(self.dial.qualifier, self.dial.paths)
+                .greeting(&self.dial.private_data, None);
             match socket::send_whole(socket, &request) {
                 Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Ok(None),
                 outcome => outcome?,
@@ -126,8 +127,12 @@ impl Dialler {
         }
         let Some((answer, private_data)) = self.answer.read(socket)? else { return Ok(None) };
         match answer.kind {
+            Kind::Accept if self.dial.paths == Paths::Required && answer.offer().is_none() => {
+                Ok(Some(ConnectionEvent::Refused))
+            }
             Kind::Accept => {
-                socket::send_whole(socket, &Header::greeting(Kind::Ready, 0, &[]))?;
+                self.offer = answer.offer();
+                socket::send_whole(socket, &Header::new(Kind::Ready, 0, 0).greeting(&[], None))?;
                 Ok(Some(ConnectionEvent::Established(private_data)))
             }
             Kind::Reject => Ok(Some(ConnectionEvent::Rejected(private_data))),

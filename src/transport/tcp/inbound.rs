@@ -36,6 +36,15 @@ impl Default for Inbound {
     }
 }
 
+impl Inbound {
+    /// How much has been stored of a write that is on its way in.
+    pub fn landed(&self) -> u32 {
+        self.body
+            .filter(|body| body.header.kind == Kind::Write && !body.is_dropped)
+            .map_or(0, |body| body.done)
+    }
+}
+
 /// A payload that is on its way in.
 #[derive(Clone, Copy)]
 struct Body {

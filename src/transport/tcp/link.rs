@@ -11,7 +11,7 @@ use super::{
     socket,
 };
 use crate::transport::{
-    ConnectionEvent, Dial, Error, Observer, Request, Result,
+    ConnectionEvent, Dial, Error, Observer, Offer, Request, Result,
     reactor::{Interest, Timer, Watch},
 };
 use parking_lot::Mutex;
@@ -41,6 +41,8 @@ enum Phase {
     /// The accept has been sent.
     AwaitingReady(Greeting),
     Open,
+    /// What arrives is discarded, until the peer closes.
+    Fenced,
     Ended,
 }
 
@@ -52,6 +54,7 @@ struct State {
     /// For a redial, or for a peer that owes something and may never send it.
     timer: Option<Timer>,
     reads: u64,
+    offer: Option<Offer>,
     enrolments: Vec<Enrolment>,
     interest: Interest,
     /// The completion queue that has borrowed the socket from the reactor.
@@ -80,6 +83,7 @@ impl Link {
                 socket: None,
                 timer: None,
                 reads: 0,
+                offer: None,
                 enrolments: Vec::new(),
                 interest: Interest::EPOLLIN,
                 borrower: None,
@@ -117,11 +121,11 @@ impl Link {
         self.attach(state, socket, Interest::EPOLLIN)
     }
 
-    pub fn post_request(&self, request: &Request<'_>) -> Result<()> {
+    pub fn post_request(&self, request: &Request<'_>, bytes: Option<&[u8]>) -> Result<()> {
         let state = &mut *self.state.lock();
-        state.session.add_request(request)?;
+        state.session.add_request(request, bytes)?;
         match state.phase {
-            Phase::Ended => state.session.flush(),
+            Phase::Fenced | Phase::Ended => state.session.flush(),
             _ if state.session.outbound.is_blocked() => {}
             _ => self.write(state, false),
         }
@@ -134,6 +138,30 @@ impl Link {
             session.add_receive(refused);
             session.flush();
         }
+    }
+
+    pub fn offer(&self) -> Option<Offer> {
+        self.state.lock().offer
+    }
+
+    /// Stops it without a word to the peer. Returns how many requests were posted, the number
+    /// of the peer's next one, and how much of that has landed.
+    pub fn fence(&self) -> (u32, u32, u32) {
+        let state = &mut *self.state.lock();
+        // The peer's reason for failing, if it has given one, is waiting here.
+        if let (Phase::Open, Some((socket, _))) = (&state.phase, &state.socket)
+            && let Err(end) = state.session.read(socket, &mut Activity::default())
+        {
+            self.end(state, end);
+        }
+        if !matches!(state.phase, Phase::Ended) {
+            (state.phase, state.timer, state.borrower) = (Phase::Fenced, None, None);
+            state.enrolments.clear();
+            state.interest = Interest::EPOLLIN;
+            state.update_watch();
+        }
+        state.session.flush();
+        (state.session.oldest, state.session.expected, state.session.inbound.landed())
     }
 
     /// Disconnects. What has arrived still counts, and nothing new is sent.
@@ -190,13 +218,23 @@ impl Link {
         let state = &mut *self.state.lock();
         match state.phase {
             Phase::Open => drop(self.exchange(state, driver)),
+            Phase::Fenced => {
+                if let Some(ending) =
+                    state.socket.as_ref().and_then(|(socket, _)| socket::discard(socket))
+                {
+                    let end = state.session.lose_socket(ending.err());
+                    self.end(state, end);
+                }
+            }
             _ => self.shake_hands(state),
         }
     }
 
     fn exchange(&self, state: &mut State, driver: Driver<'_>) -> Activity {
         let mut activity = Activity::default();
-        let Some((socket, _)) = &state.socket else { return activity };
+        let (Phase::Open, Some((socket, _))) = (&state.phase, &state.socket) else {
+            return activity;
+        };
         if let Err(end) = state.session.read(socket, &mut activity) {
             self.end(state, end);
             return activity;
@@ -282,7 +320,7 @@ impl Link {
     /// Gives it a receive. One that has ended hands the receive back.
     pub fn feed(&self, receive: Receive) -> Option<Receive> {
         let state = &mut *self.state.lock();
-        if matches!(state.phase, Phase::Ended) {
+        if matches!(state.phase, Phase::Fenced | Phase::Ended) {
             return Some(receive);
         }
         state.session.add_receive(receive);
@@ -317,6 +355,7 @@ impl Link {
         let progress = match &mut state.phase {
             Phase::Dialling(dialler) => {
                 let progress = dialler.advance(socket);
+                state.offer = dialler.offer;
                 if !dialler.is_connecting() && state.interest != Interest::EPOLLIN {
                     state.interest = Interest::EPOLLIN;
                     state.update_watch();
@@ -330,7 +369,7 @@ impl Link {
                 }
                 _ => Progress::Done(ConnectionEvent::Refused),
             },
-            Phase::Idle | Phase::Open | Phase::Ended => Progress::Pending,
+            Phase::Idle | Phase::Open | Phase::Fenced | Phase::Ended => Progress::Pending,
         };
         match progress {
             Progress::Pending => {}
@@ -354,7 +393,13 @@ impl Link {
         let (Some((socket, _)), Some(this)) = (&state.socket, self.this.upgrade()) else {
             return Ok(());
         };
-        let Wiring { request_completions, receive_completions, .. } = &state.session.wiring;
+        let Wiring { request_completions, receive_completions, timeout, .. } =
+            &state.session.wiring;
+        if timeout.is_some() {
+            socket
+                .set_tcp_user_timeout(*timeout)
+                .map_err(|cause| Error::os("set a timeout", cause))?;
+        }
         for queue in [receive_completions, request_completions].into_iter().flatten() {
             if !state.enrolments.iter().any(|enrolment| Arc::ptr_eq(&enrolment.queue, queue)) {
                 state.enrolments.push(queue.enrol(this.clone(), socket)?);
@@ -372,6 +417,7 @@ impl Link {
     fn end(&self, state: &mut State, end: End) {
         let (event, is_orderly) = match end {
             End::Orderly(event) => (event, true),
+            End::Unreachable => (ConnectionEvent::Unreachable, false),
             End::Reset => (ConnectionEvent::Broken, false),
         };
         self.close(state, is_orderly);

@@ -7,7 +7,7 @@ use super::{
     socket,
 };
 use crate::transport::{
-    self, Error, Observer, Result,
+    self, Error, Observer, Offer, Paths, Result,
     reactor::{Interest, Timer, Watch},
 };
 use parking_lot::Mutex;
@@ -31,11 +31,12 @@ pub struct Incoming {
     socket: Arc<Socket>,
     peer: SocketAddr,
     private_data: Vec<u8>,
+    paths: Paths,
 }
 
 impl Incoming {
-    pub fn accept(self, private_data: &[u8]) -> Result<Arc<Socket>> {
-        let answer = Header::greeting(Kind::Accept, 0, private_data);
+    pub fn accept(self, private_data: &[u8], offer: Option<Offer>) -> Result<Arc<Socket>> {
+        let answer = Header::new(Kind::Accept, 0, 0).greeting(private_data, offer);
         let sent = self
             .socket
             .set_linger(Some(Duration::ZERO))
@@ -45,6 +46,10 @@ impl Incoming {
 }
 
 impl transport::Incoming for Incoming {
+    fn paths(&self) -> Paths {
+        self.paths
+    }
+
     fn peer(&self) -> SocketAddr {
         self.peer
     }
@@ -54,7 +59,11 @@ impl transport::Incoming for Incoming {
     }
 
     fn reject(self: Box<Self>, private_data: &[u8]) {
-        socket::send_whole(&self.socket, &Header::greeting(Kind::Reject, 0, private_data)).ok();
+        socket::send_whole(
+            &self.socket,
+            &Header::new(Kind::Reject, 0, 0).greeting(private_data, None),
+        )
+        .ok();
     }
 }
 
@@ -185,7 +194,12 @@ impl Door {
             Ok((request, private_data))
                 if request.kind == Kind::Connect && request.address.get() == self.qualifier =>
             {
-                (self.on_request)(Box::new(Incoming { socket, peer, private_data }));
+                (self.on_request)(Box::new(Incoming {
+                    socket,
+                    peer,
+                    private_data,
+                    paths: request.paths(),
+                }));
             }
             Ok(_) => {
                 log::warn!("{peer} was refused: it did not ask for qualifier {}", self.qualifier)

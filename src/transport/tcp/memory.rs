@@ -201,6 +201,13 @@ impl transport::Domain for Domain {
         }
     }
 
+    fn load_inline(&self, segments: &[Segment], out: &mut [u8]) -> bool {
+        self.0
+            .grant(segments, 0..out.len() as u32, Need::LocalRead)
+            .map(|memory| memory.load(out))
+            .is_ok()
+    }
+
     fn create_shared_queue(
         &self,
         _depth: u32,

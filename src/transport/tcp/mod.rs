@@ -20,15 +20,12 @@ mod socket;
 
 pub use adapter::TcpAdapter;
 
-use super::{Error, Fault, Result, Segment};
+use super::{Error, Fault, Result, Segment, Segments};
 
 const MAX_SEGMENTS: usize = 32;
 const MAX_MESSAGE_BYTES: u32 = 1 << 31;
 /// Reads and atomics that may await their answers. It bounds what a peer can make us hold.
 const MAX_READS: usize = 64;
-
-/// A copy of a posted list. The usual sizes need no allocation.
-type Segments = smallvec::SmallVec<[Segment; 4]>;
 
 fn copy_segments(segments: &[Segment]) -> Result<Segments> {
     if segments.len() > MAX_SEGMENTS {

@@ -58,6 +58,7 @@ pub enum End {
     /// The socket can still be closed in order, so the peer sees a disconnect.
     Orderly(ConnectionEvent),
     Reset,
+    Unreachable,
 }
 
 /// What a session is wired to.
@@ -69,6 +70,8 @@ pub struct Wiring {
     pub request_completions: Option<Arc<CompletionQueue>>,
     pub receive_completions: Option<Arc<CompletionQueue>>,
     pub max_inline: u32,
+    /// In place of `peer_timeout`, once the connection is open.
+    pub timeout: Option<std::time::Duration>,
 }
 
 pub struct Session {
@@ -123,19 +126,20 @@ impl Session {
         }
     }
 
-    pub fn add_request(&mut self, request: &Request<'_>) -> Result<()> {
+    pub fn add_request(&mut self, request: &Request<'_>, bytes: Option<&[u8]>) -> Result<()> {
         let Request { id, operation, length, remote, signalled, fenced, .. } = *request;
         if length > super::MAX_MESSAGE_BYTES {
             return Err(Error::new(Fault::BadArgument, "the message is above max_message_size"));
         }
         let segments = copy_segments(request.segments)?;
-        let mut inline = SmallVec::new();
+        let mut inline = SmallVec::from_slice(bytes.unwrap_or_default());
         let mut operands =
             |pair: [u64; 2]| inline.extend(pair.map(u64::to_le_bytes).into_iter().flatten());
         match operation {
             Operation::FetchAdd(addend) => operands([addend, 0]),
             Operation::CompareSwap { compare, swap } => operands([compare, swap]),
             Operation::Read => {}
+            _ if bytes.is_some() => {}
             // Memory that is denied stays where it is, and fails the request in its turn.
             _ if length <= self.wiring.max_inline => {
                 if let Ok(memory) = self.wiring.keys.grant(&segments, 0..length, Need::LocalRead) {
@@ -224,6 +228,7 @@ impl Session {
             Some(errno) => {
                 log::warn!("a peer cannot be reached: {errno}; see peer_timeout");
                 self.complete_oldest(Status::Transport);
+                return End::Unreachable;
             }
         }
         End::Reset

@@ -70,7 +70,7 @@ pub fn send_whole(socket: &Socket, frame: &[u8]) -> io::Result<()> {
 /// the same, since closing it with data unread would reset the connection after all.
 pub fn close_in_order(socket: Arc<Socket>, reactor: &Arc<Reactor>) {
     socket.set_linger(None).ok();
-    if socket.shutdown(Shutdown::Write).is_err() || has_ended(&socket) {
+    if socket.shutdown(Shutdown::Write).is_err() || discard(&socket).is_some() {
         return;
     }
     // The reactor owns both closures, and they own this.
@@ -82,15 +82,17 @@ pub fn close_in_order(socket: Arc<Socket>, reactor: &Arc<Reactor>) {
     let mut slot = holders.lock();
     let timer = reactor.after(LINGER, release.clone());
     let watch = reactor.watch(socket.clone(), move || {
-        if has_ended(&socket) {
+        if discard(&socket).is_some() {
             release();
         }
     });
     *slot = watch.ok().map(|watch| (watch, timer));
 }
 
-/// Discards some of what has arrived, and says whether nothing more can.
-fn has_ended(socket: &Socket) -> bool {
-    let mut sink = [0; 16384];
-    !matches!(recv(socket.as_raw_fd(), &mut sink, MsgFlags::empty()), Ok(1..) | Err(Errno::EAGAIN))
+/// Discards some of what has arrived. If nothing more can, says how the stream ended.
+pub fn discard(socket: &Socket) -> Option<nix::Result<()>> {
+    match recv(socket.as_raw_fd(), &mut [0; 16384], MsgFlags::empty()) {
+        Ok(1..) | Err(Errno::EAGAIN) => None,
+        ending => Some(ending.map(drop)),
+    }
 }

@@ -115,6 +115,7 @@ impl Channel {
             let handler = self.handlers.lock().get(&(subject as usize)).cloned();
             let event = Event { kind, status: (*raw).status, parameters, new_id };
             rdma_ack_cm_event(raw);
+            log::trace!("rdma_cm event {kind}, status {}, for {subject:p}", event.status);
             Some((handler, event))
         }
     }
@@ -159,6 +160,14 @@ impl Id {
     pub fn context(&self) -> *mut ibv_context {
         // SAFETY: the id is alive.
         unsafe { (*self.raw.get()).verbs }
+    }
+
+    pub fn device_name(&self) -> Option<String> {
+        // SAFETY: a bound id's context is open, and its device's name is a C string.
+        let name = unsafe {
+            std::ffi::CStr::from_ptr(ibv_get_device_name(self.context().as_ref()?.device))
+        };
+        Some(name.to_string_lossy().into_owned())
     }
 
     pub fn port_number(&self) -> u8 {

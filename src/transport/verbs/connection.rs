@@ -10,7 +10,6 @@ use crate::transport::{
     self, ConnectionEvent, ConnectionSpec, Dial, Error, Fault, Request, Result, Segment,
 };
 use std::{
-    any::Any,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -25,16 +24,22 @@ const LAST_RECEIVE_WAIT: Duration = Duration::from_millis(20);
 pub struct Connection {
     // The subscription is by the queue pair's address, so it goes first.
     _events: Subscription,
-    queue_pair: Arc<QueuePair>,
-    handshake: Arc<Handshake>,
-    device: Arc<Device>,
+    pub queue_pair: Arc<QueuePair>,
+    pub handshake: Arc<Handshake>,
+    pub device: Arc<Device>,
     last_receive_taken: Arc<AtomicBool>,
 }
 
 impl Connection {
-    pub fn new(port: &Arc<PortCore>, spec: ConnectionSpec<'_>) -> Result<Self> {
-        let queue_pair = Arc::new(QueuePair::new(&spec, port.number, port.settings.max_inline)?);
-        let handshake = Handshake::new(port.clone(), queue_pair.clone(), spec.observer.clone());
+    pub fn new(
+        port: &Arc<PortCore>,
+        spec: ConnectionSpec<'_>,
+        max_inline: u32,
+        path_timeout: Option<Duration>,
+    ) -> Result<Self> {
+        let queue_pair = Arc::new(QueuePair::new(&spec, port.number, max_inline)?);
+        let handshake =
+            Handshake::new(port.clone(), queue_pair.clone(), spec.observer.clone(), path_timeout);
         let last_receive_taken = Arc::new(AtomicBool::new(false));
         let events = port.device.subscribe(Subject::Object(queue_pair.address()), {
             let (reactor, taken) = (port.device.reactor.clone(), last_receive_taken.clone());
@@ -57,6 +62,16 @@ impl Connection {
             device: port.device.clone(),
             last_receive_taken,
         })
+    }
+
+    /// An error means that no flush will come.
+    pub fn enter_error_state(&self) -> Result<()> {
+        self.queue_pair.enter_error_state()?;
+        // Some drivers claim success for a dead device, and then flush nothing.
+        if self.device.has_failed() || !self.queue_pair.can_complete() {
+            return Err(Error::new(Fault::Internal, "the device or a completion queue has failed"));
+        }
+        Ok(())
     }
 
     /// Destroying the queue pair sooner could lose a shared receive that it has taken.
@@ -91,8 +106,7 @@ impl transport::Connection for Connection {
         incoming: Box<dyn transport::Incoming>,
         private_data: &[u8],
     ) -> Result<()> {
-        let incoming = (incoming as Box<dyn Any>).downcast::<Incoming>();
-        self.handshake.accept(*incoming.map_err(|_| Error::foreign_object())?, private_data)
+        self.handshake.accept(Incoming::of(incoming)?, private_data, None)
     }
 
     fn post_request(&mut self, request: &Request<'_>) -> Result<()> {
@@ -105,11 +119,7 @@ impl transport::Connection for Connection {
 
     fn stop(&mut self) -> Result<()> {
         self.handshake.stop();
-        self.queue_pair.enter_error_state()?;
-        // Some drivers claim success for a dead device, and then flush nothing.
-        if self.device.has_failed() || !self.queue_pair.can_complete() {
-            return Err(Error::new(Fault::Internal, "the device or a completion queue has failed"));
-        }
+        self.enter_error_state()?;
         if self.queue_pair.shares_receives() {
             self.await_last_receive();
         }

@@ -9,12 +9,11 @@ use parking_lot::Mutex;
 use rdma_sys::{ibv_event_type::*, *};
 use std::{
     collections::BTreeMap,
-    ffi::CStr,
     mem::{self, MaybeUninit},
     os::fd::BorrowedFd,
     sync::{
-        Arc, Weak,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        Arc, OnceLock, Weak,
+        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
     },
 };
 
@@ -48,7 +47,10 @@ pub struct Device {
     handlers: Mutex<BTreeMap<(Subject, u64), Handler>>,
     subscriptions: AtomicU64,
     has_failed: AtomicBool,
-    _anchor: Arc<super::cm::Id>,
+    /// Whether it has proved that it reports the packet sequence number that it expects.
+    pub knows_its_sequence: OnceLock<bool>,
+    pub failed_trials: AtomicU32,
+    anchor: Arc<super::cm::Id>,
 }
 
 impl Device {
@@ -87,7 +89,9 @@ impl Device {
                 handlers: Mutex::default(),
                 subscriptions: AtomicU64::new(0),
                 has_failed: AtomicBool::new(false),
-                _anchor: anchor.clone(),
+                knows_its_sequence: OnceLock::new(),
+                failed_trials: AtomicU32::new(0),
+                anchor: anchor.clone(),
             }
         });
         watched?;
@@ -104,10 +108,7 @@ impl Device {
     }
 
     pub fn name(&self) -> String {
-        // SAFETY: an open context has a device, whose name is a C string.
-        unsafe { CStr::from_ptr(ibv_get_device_name((*self.context()).device)) }
-            .to_string_lossy()
-            .into_owned()
+        self.anchor.device_name().unwrap_or_default()
     }
 
     pub fn is_iwarp(&self) -> bool {
@@ -134,11 +135,11 @@ impl Device {
         }
     }
 
-    pub fn first_gid(&self, port: u8) -> Result<[u8; 16]> {
+    pub fn gid(&self, port: u8, index: u8) -> Result<[u8; 16]> {
         let mut gid = ibv_gid { raw: [0; 16] };
         // SAFETY: the context is open, and both members of the union are plain bytes.
         unsafe {
-            check(ibv_query_gid(self.context(), port, 0, &mut gid), "query the GID")?;
+            check(ibv_query_gid(self.context(), port, index.into(), &mut gid), "query the GID")?;
             Ok(gid.raw)
         }
     }

@@ -47,6 +47,16 @@ impl transport::Domain for Domain {
         Ok(Box::new(Region { raw, _domain: self.0.clone() }))
     }
 
+    fn load_inline(&self, segments: &[Segment], mut out: &mut [u8]) -> bool {
+        for segment in segments {
+            let part;
+            (part, out) = out.split_at_mut(segment.length as usize);
+            // SAFETY: the program has posted this memory, and a driver would copy it likewise.
+            unsafe { ptr::copy(segment.address as *const u8, part.as_mut_ptr(), part.len()) };
+        }
+        true
+    }
+
     fn create_shared_queue(
         &self,
         depth: u32,

@@ -7,19 +7,23 @@ use super::{
     queue_pair::QueuePair,
 };
 use crate::transport::{
-    self, ConnectionEvent, Dial, Error, Fault, Observer, Result, destination, port_of,
-    reactor::Timer, redial::Redial,
+    self, ConnectionEvent, Dial, Error, Fault, Observer, Offer, Paths, Result, destination, netdev,
+    port_of, reactor::Timer, redial::Redial,
 };
 use parking_lot::Mutex;
-use rdma_sys::{ibv_qp_state::*, rdma_cm_event_type::*};
-use std::{net::SocketAddr, sync::Arc};
+use rdma_sys::rdma_cm_event_type::*;
+use std::{any::Any, mem, net::SocketAddr, sync::Arc, time::Duration};
 
 /// Reasons for a rejection, from the InfiniBand specification.
 const NO_SUCH_SERVICE: i32 = 8;
 const CONSUMER_DEFINED: i32 = 28;
 /// The most that verbs allows. For a missing receive it means "for ever".
 const RETRIES: u8 = 7;
-const TO_READY: [u32; 3] = [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS];
+/// A request has no spare byte. It asks for several paths by having no flow control, where
+/// stock has, and insists on them by this count of retries.
+const RETRIES_IF_REQUIRED: u8 = 6;
+
+const LINK_CHECK: Duration = Duration::from_secs(1);
 
 pub struct Incoming {
     pub id: Id,
@@ -27,7 +31,21 @@ pub struct Incoming {
     pub request: Parameters,
 }
 
+impl Incoming {
+    pub fn of(incoming: Box<dyn transport::Incoming>) -> Result<Self> {
+        (incoming as Box<dyn Any>).downcast().map(|own| *own).map_err(|_| Error::foreign_object())
+    }
+}
+
 impl transport::Incoming for Incoming {
+    fn paths(&self) -> Paths {
+        match (self.request.flow_control, self.request.retries) {
+            (0, RETRIES_IF_REQUIRED) => Paths::Required,
+            (0, RETRIES) => Paths::Requested,
+            _ => Paths::One,
+        }
+    }
+
     fn peer(&self) -> SocketAddr {
         self.peer
     }
@@ -65,11 +83,14 @@ struct State {
     phase: Phase,
     id: Option<Id>,
     queue_pair: Option<Arc<QueuePair>>,
+    offer: Option<Offer>,
 }
 
 pub struct Handshake {
     port: Arc<PortCore>,
     observer: Observer<ConnectionEvent>,
+    /// Set for a path.
+    path_timeout: Option<Duration>,
     state: Mutex<State>,
 }
 
@@ -78,25 +99,36 @@ impl Handshake {
         port: Arc<PortCore>,
         queue_pair: Arc<QueuePair>,
         observer: Observer<ConnectionEvent>,
+        path_timeout: Option<Duration>,
     ) -> Arc<Self> {
-        let state = State { phase: Phase::Idle, id: None, queue_pair: Some(queue_pair) };
-        Arc::new(Self { port, observer, state: Mutex::new(state) })
+        let state =
+            State { phase: Phase::Idle, id: None, queue_pair: Some(queue_pair), offer: None };
+        Arc::new(Self { port, observer, path_timeout, state: Mutex::new(state) })
     }
 
     pub fn local_port(&self) -> u16 {
         self.state.lock().id.as_ref().map_or(0, Id::local_port)
     }
 
+    pub fn offer(&self) -> Option<Offer> {
+        self.state.lock().offer
+    }
+
     pub fn connect(self: &Arc<Self>, dial: Dial) -> Result<()> {
         let mut state = self.state.lock();
         state.id = Some(self.resolve(&dial)?);
-        let redial = Redial::new(self.port.settings.listener_wait);
+        let redial = Redial::new(&dial, &self.port.settings);
         state.phase =
             Phase::Dialling(Box::new(Dialling { dial, timeouts: 0, redial, pause: None }));
         Ok(())
     }
 
-    pub fn accept(self: &Arc<Self>, incoming: Incoming, data: &[u8]) -> Result<()> {
+    pub fn accept(
+        self: &Arc<Self>,
+        incoming: Incoming,
+        data: &[u8],
+        offer: Option<Offer>,
+    ) -> Result<()> {
         let mut state = self.state.lock();
         let queue_pair = state.queue_pair.as_ref().ok_or_else(stopped)?;
         let Incoming { id, request, .. } = incoming;
@@ -105,14 +137,14 @@ impl Handshake {
             // iWARP carries the length itself.
             private_data: match self.port.is_iwarp {
                 true => data.to_vec(),
-                false => private_data::encode_reply(data),
+                false => private_data::encode_reply(data, offer),
             },
             reads_in: request.reads_in.min(limits.reads_in as u8),
             reads_out: request.reads_out.min(limits.reads_out as u8),
             ..request
         };
         self.follow(&id);
-        queue_pair.advance(&id, &TO_READY, Some(&answer))?;
+        queue_pair.make_ready(&id, Some(&answer), self.path_timeout)?;
         id.accept(&answer, queue_pair.identity())?;
         (state.id, state.phase) = (Some(id), Phase::Accepting);
         Ok(())
@@ -125,21 +157,27 @@ impl Handshake {
     }
 
     /// Disconnects, or abandons the handshake, and lets go of the queue pair.
-    pub fn stop(&self) {
+    pub fn stop(self: &Arc<Self>) {
         let mut state = self.state.lock();
-        state.queue_pair = None;
-        let disconnect = || state.id.as_ref().is_some_and(|id| id.disconnect().is_ok());
-        let awaits_reply = match state.phase {
-            Phase::Stopped => return,
-            Phase::Connected => disconnect(),
-            Phase::Ended => {
-                disconnect();
-                false
-            }
-            Phase::Idle | Phase::Dialling(_) | Phase::Accepting => false,
-        };
-        state.phase = Phase::Stopped;
-        if !awaits_reply {
+        let Some(queue_pair) = state.queue_pair.take() else { return };
+        let phase = mem::replace(&mut state.phase, Phase::Stopped);
+        self.hang_up(&mut state, phase, queue_pair.route().is_some());
+    }
+
+    /// A path waits for its link to be up. Nothing could be sent before, and trying to would
+    /// stop the connection manager of a Soft-RoCE port for good.
+    fn hang_up(self: &Arc<Self>, state: &mut State, phase: Phase, is_path: bool) {
+        let Some(id) = &state.id else { return };
+        if is_path && !netdev::is_running(&self.port.info.interface.name) {
+            let handshake = Arc::downgrade(self);
+            return self.port.device.reactor.defer_by(LINK_CHECK, move || {
+                if let Some(handshake) = handshake.upgrade() {
+                    handshake.hang_up(&mut handshake.state.lock(), phase, true);
+                }
+            });
+        }
+        let has_asked = matches!(phase, Phase::Connected | Phase::Ended) && id.disconnect().is_ok();
+        if !(has_asked && matches!(phase, Phase::Connected)) {
             state.id = None;
         }
     }
@@ -199,7 +237,7 @@ impl Handshake {
             }
             (Phase::Connected, RDMA_CM_EVENT_ESTABLISHED) => None,
             (_, RDMA_CM_EVENT_DISCONNECTED) => Some(ConnectionEvent::Disconnected),
-            _ => Some(ConnectionEvent::Broken),
+            _ => Some(ConnectionEvent::Unreachable),
         })
     }
 
@@ -208,8 +246,12 @@ impl Handshake {
         state: &mut State,
         event: Event,
     ) -> Result<Option<ConnectionEvent>> {
-        let State { phase: Phase::Dialling(dialling), id: Some(id), queue_pair: Some(queue_pair) } =
-            state
+        let State {
+            phase: Phase::Dialling(dialling),
+            id: Some(id),
+            queue_pair: Some(queue_pair),
+            offer,
+        } = state
         else {
             return Ok(None);
         };
@@ -236,9 +278,16 @@ impl Handshake {
                 id.resolve_route(settings.route_timeout)?;
             }
             RDMA_CM_EVENT_CONNECT_RESPONSE => {
-                queue_pair.advance(id, &TO_READY, None)?;
+                let data;
+                (data, *offer) = private_data::decode_reply(answer);
+                let paths = dialling.dial.paths;
+                if paths == Paths::Required && offer.is_none() {
+                    return Ok(Some(ConnectionEvent::Refused));
+                }
+                let is_path = paths == Paths::Join || offer.is_some();
+                queue_pair.make_ready(id, None, self.path_timeout.filter(|_| is_path))?;
                 id.establish()?;
-                return Ok(Some(ConnectionEvent::Established(private_data::decode_reply(answer))));
+                return Ok(Some(ConnectionEvent::Established(data)));
             }
             // On iWARP the kernel has made the queue pair ready.
             RDMA_CM_EVENT_ESTABLISHED => return Ok(Some(ConnectionEvent::Established(answer))),
@@ -259,14 +308,14 @@ impl Handshake {
 
     fn send_request(&self, id: &Id, queue_pair: &QueuePair, dial: &Dial) -> Result<()> {
         if self.port.is_iwarp {
-            queue_pair.advance(id, &[IBV_QPS_INIT], None)?;
+            queue_pair.initialise(id)?;
         }
         let request = Parameters {
             private_data: dial.private_data.clone(),
             reads_in: dial.reads_in as u8,
             reads_out: dial.reads_out as u8,
-            flow_control: 1,
-            retries: RETRIES,
+            flow_control: matches!(dial.paths, Paths::One | Paths::Join).into(),
+            retries: if dial.paths == Paths::Required { RETRIES_IF_REQUIRED } else { RETRIES },
             receiver_retries: RETRIES,
         };
         id.connect(&request, queue_pair.identity())

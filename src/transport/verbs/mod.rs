@@ -8,11 +8,13 @@ mod connection;
 mod device;
 mod domain;
 mod handshake;
+mod path;
 mod port;
 mod private_data;
 mod queue_pair;
+mod sequence;
 
-pub use port::{Port, has_devices, serves};
+pub use port::{Port, has_devices, port_behind};
 
 use super::{Error, Result};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};

@@ -7,13 +7,14 @@ use super::{
     device::{Device, DeviceEvent, Subject, Subscription},
     domain::Domain,
     handshake::Incoming,
+    path::Path,
     private_data,
 };
 use crate::{
     config::Settings,
     transport::{
         self, Adapter, AdapterEvent, AdapterInfo, ConnectionSpec, Error, Fault, Limits, Listener,
-        Observer, Result,
+        Observer, PathSpec, Result,
         netdev::Interface,
         port_of,
         reactor::{Reactor, Watch},
@@ -68,9 +69,10 @@ pub fn has_devices() -> bool {
     std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some())
 }
 
-/// Whether an RDMA port has this address.
-pub fn serves(interface: &Interface) -> bool {
-    has_devices() && Channel::new().and_then(|channel| anchor(&channel, interface)).is_ok()
+/// The RDMA port that has this address, as `device:port`.
+pub fn port_behind(interface: &Interface) -> Option<String> {
+    let id = anchor(&has_devices().then(Channel::new)?.ok()?, interface).ok()?;
+    Some(format!("{}:{}", id.device_name()?, id.port_number()))
 }
 
 impl Port {
@@ -91,6 +93,9 @@ impl Port {
         let attributes = device.attributes()?;
         let info = AdapterInfo {
             device: device.name(),
+            memory_owner: device.name(),
+            interface: interface.clone(),
+            has_paths: !is_iwarp,
             address: interface.address,
             hardware_version: attributes.hw_ver,
             has_immediate: !is_iwarp,
@@ -169,7 +174,7 @@ impl Adapter for Port {
             ("DAT_IB_CONNECTIVITY_MODE", "DIRECT".to_owned()),
             ("DAT_IB_RDMA_READ", "TRUE".to_owned()),
             ("DAT_IB_NODE_GUID", grouped_hex(&guid.to_ne_bytes())),
-            ("DAT_IB_GID", grouped_hex(&device.first_gid(*number).unwrap_or_default())),
+            ("DAT_IB_GID", grouped_hex(&device.gid(*number, 0).unwrap_or_default())),
             ("DAT_IB_TRANSPORT_MTU", settings.reported_mtu.min(mtu).to_string()),
             ("DAT_IB_PORT_STATUS", self.core.state().to_owned()),
             ("DAT_IB_PORT_NUMBER", number.to_string()),
@@ -192,7 +197,15 @@ impl Adapter for Port {
         &self,
         spec: ConnectionSpec<'_>,
     ) -> Result<Box<dyn transport::Connection>> {
-        Ok(Box::new(Connection::new(&self.core, spec)?))
+        Ok(Box::new(Connection::new(&self.core, spec, self.core.settings.max_inline, None)?))
+    }
+
+    fn create_path(
+        &self,
+        spec: ConnectionSpec<'_>,
+        path: PathSpec,
+    ) -> Result<Box<dyn transport::Path>> {
+        Ok(Box::new(Path::new(&self.core, spec, path)?))
     }
 
     fn listen(

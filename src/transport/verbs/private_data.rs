@@ -3,7 +3,7 @@
 //! InfiniBand and RoCE pad it with zeros and carry no length. Answers get theirs in bytes
 //! that stock never reads. A request has none to spare, and arrives as 56 bytes.
 
-use crate::transport::PrivateDataLimits;
+use crate::transport::{Offer, PrivateDataLimits};
 
 pub const LIMITS: PrivateDataLimits = PrivateDataLimits { request: 56, accept: 160, reject: 144 };
 
@@ -15,22 +15,30 @@ const REPLY_TAG: [u8; 3] = [b'd', b'r', 1];
 const DAT_VERSION: [u8; 2] = [2, 0];
 const REJECT_TAG: u8 = 0x81;
 
-pub fn encode_reply(data: &[u8]) -> Vec<u8> {
+/// Whether the bytes just after the program's are an offer.
+const HAS_OFFER_AT: usize = 191;
+
+pub fn encode_reply(data: &[u8], offer: Option<Offer>) -> Vec<u8> {
     let mut reply = data.to_vec();
-    reply.resize(REPLY_BYTES - REPLY_TAG.len() - 1, 0);
+    reply.resize(LIMITS.accept, 0);
+    reply.extend(offer.unwrap_or_default());
+    reply.resize(HAS_OFFER_AT, 0);
+    reply.push(offer.is_some().into());
     reply.extend(REPLY_TAG);
     reply.push(data.len() as u8);
     reply
 }
 
-pub fn decode_reply(mut reply: Vec<u8>) -> Vec<u8> {
-    if let [.., a, b, c, length] = reply[..]
+pub fn decode_reply(mut reply: Vec<u8>) -> (Vec<u8>, Option<Offer>) {
+    let mut offer = None;
+    if let [.., has_offer, a, b, c, length] = reply[..]
         && reply.len() == REPLY_BYTES
         && [a, b, c] == REPLY_TAG
     {
+        offer = reply[LIMITS.accept..].first_chunk().copied().filter(|_| has_offer == 1);
         reply.truncate(LIMITS.accept.min(length.into()));
     }
-    reply
+    (reply, offer)
 }
 
 pub fn encode_rejection(data: &[u8]) -> Vec<u8> {
@@ -62,14 +70,16 @@ mod tests {
     fn our_answers_keep_their_length() {
         for length in [0, 5, 144] {
             let data = vec![7; length];
-            assert_eq!(decode_reply(encode_reply(&data)), data);
+            for offer in [None, Some([9; 24])] {
+                assert_eq!(decode_reply(encode_reply(&data, offer)), (data.clone(), offer));
+            }
             assert_eq!(decode_rejection(&padded(&encode_rejection(&data), 148)), Some(data));
         }
     }
 
     #[test]
     fn stock_answers_arrive_padded() {
-        assert_eq!(decode_reply(padded(b"yes", 196)), padded(b"yes", 196));
+        assert_eq!(decode_reply(padded(b"yes", 196)), (padded(b"yes", 196), None));
         assert_eq!(decode_rejection(&padded(b"\x02\0\x02\0no", 148)), Some(padded(b"no", 144)));
         assert_eq!(decode_rejection(&[0; 148]), None);
     }

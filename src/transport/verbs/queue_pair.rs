@@ -5,7 +5,7 @@ use super::{
     cm::{Id, Parameters},
     completion_queue::CompletionQueue,
     domain::{Domain, RawDomain, SharedQueue, locked_memory_advice},
-    log_failure,
+    log_failure, sequence,
 };
 use crate::transport::{
     self, ConnectionSpec, Fault, Operation, QueueSpec, Request, Result, Segment, downcast,
@@ -15,7 +15,8 @@ use std::{
     ffi::c_int,
     mem::{self, offset_of},
     ptr,
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
+    time::Duration,
 };
 
 const _: () = assert!(
@@ -25,16 +26,33 @@ const _: () = assert!(
         && offset_of!(Segment, key) == offset_of!(ibv_sge, lkey)
 );
 
+/// The attempts that a path makes before it counts as lost. Soft-RoCE takes 7 for endless.
+const PATH_ATTEMPTS: u8 = 4;
 /// How long a sender pauses when it finds no receive: 0.64 ms, in the encoding of verbs.
 /// rdma_cm's own choice is 655 ms.
 const RECEIVER_PAUSE: u8 = 12;
 
+/// What the connection manager has set.
+pub struct Route {
+    pub mtu: u32,
+    pub first_psn: u32,
+    /// The attributes of the three steps, with their masks.
+    steps: Vec<(ibv_qp_attr, c_int)>,
+}
+
+impl Route {
+    pub fn port(&self) -> u8 {
+        self.steps[0].0.port_num
+    }
+}
+
 pub struct QueuePair {
     raw: Raw<ibv_qp>,
-    max_inline: u32,
+    pub max_inline: u32,
+    route: OnceLock<Route>,
     completions: [Arc<dyn transport::CompletionQueue>; 2],
     shared_receives: Option<Arc<dyn transport::SharedQueue>>,
-    _domain: Arc<RawDomain>,
+    domain: Arc<RawDomain>,
 }
 
 impl QueuePair {
@@ -85,9 +103,10 @@ impl QueuePair {
             raw: Raw::created(raw, attempt)
                 .map_err(|error| error.with_advice(Fault::NoResources, locked_memory_advice()))?,
             max_inline,
+            route: OnceLock::new(),
             completions,
             shared_receives: spec.shared_receives.cloned(),
-            _domain: domain.clone(),
+            domain: domain.clone(),
         };
         let mask = ibv_qp_attr_mask::IBV_QP_STATE
             | ibv_qp_attr_mask::IBV_QP_PKEY_INDEX
@@ -115,24 +134,74 @@ impl QueuePair {
         (self.number(), self.shares_receives())
     }
 
-    /// Takes it through `states` with the connection's attributes. The accepting side
-    /// passes its answer, which the connection manager has not seen yet.
-    pub fn advance(
+    /// Gives it the connection's first attributes, which is all that iWARP needs.
+    pub fn initialise(&self, id: &Id) -> Result<()> {
+        id.attributes_for(IBV_QPS_INIT).and_then(|(attributes, mask)| self.modify(attributes, mask))
+    }
+
+    /// Makes it ready to send. The accepting side passes its answer, which the connection
+    /// manager has not seen yet, and a path the time after which it is to fail.
+    pub fn make_ready(
         &self,
         id: &Id,
-        states: &[ibv_qp_state::Type],
         answer: Option<&Parameters>,
+        path_timeout: Option<Duration>,
     ) -> Result<()> {
-        for &state in states {
+        let mut steps = Vec::new();
+        for state in [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS] {
             let (mut attributes, mask) = id.attributes_for(state)?;
             attributes.min_rnr_timer = RECEIVER_PAUSE;
             if let Some(answer) = answer {
                 attributes.max_dest_rd_atomic = answer.reads_in;
                 attributes.max_rd_atomic = answer.reads_out;
             }
+            if let Some(timeout) = path_timeout {
+                // In units of 4.096 us, as a power of two.
+                attributes.timeout =
+                    (timeout.as_nanos() / 4096 / u128::from(PATH_ATTEMPTS)).ilog2() as u8;
+                attributes.retry_cnt = PATH_ATTEMPTS - 1;
+            }
+            self.modify(copy(&attributes), mask)?;
+            steps.push((attributes, mask));
+        }
+        if path_timeout.is_some() {
+            let (mtu, first_psn) =
+                (128 << steps[1].0.path_mtu, steps[2].0.sq_psn & sequence::PSN_MASK);
+            sequence::prove(
+                &self.domain.device,
+                self.route.get_or_init(|| Route { mtu, first_psn, steps }),
+            );
+        }
+        Ok(())
+    }
+
+    /// Set for a path whose peer has agreed to several.
+    #[inline]
+    pub fn route(&self) -> Option<&Route> {
+        self.route.get()
+    }
+
+    /// Connects it to `peer`, on the port and with the attributes that `route` leaves by.
+    pub fn join_locally(&self, peer: &Self, route: &Route) -> Result<()> {
+        let device = &self.domain.device;
+        for (attributes, mask) in &route.steps {
+            let (mut attributes, mask) = (copy(attributes), *mask);
+            let address = &mut attributes.ah_attr;
+            address.grh.dgid.raw = device.gid(route.port(), address.grh.sgid_index)?;
+            address.dlid = device.port_attributes(route.port())?.lid;
+            (attributes.dest_qp_num, attributes.rq_psn) = (peer.number(), route.first_psn);
             self.modify(attributes, mask)?;
         }
         Ok(())
+    }
+
+    pub fn expected_psn(&self) -> Result<u32> {
+        let (mut attributes, mask) =
+            (in_state(IBV_QPS_ERR), ibv_qp_attr_mask::IBV_QP_RQ_PSN.0 as _);
+        // SAFETY: the queue pair is alive, and both outputs are plain data.
+        let code =
+            unsafe { ibv_query_qp(self.raw.get(), &mut attributes, mask, &mut mem::zeroed()) };
+        check(code, "query a queue pair").map(|()| attributes.rq_psn & sequence::PSN_MASK)
     }
 
     pub fn can_complete(&self) -> bool {
@@ -208,6 +277,11 @@ pub fn receive_request(id: u64, segments: &[Segment]) -> ibv_recv_wr {
         sg_list: segments.as_ptr().cast_mut().cast(),
         num_sge: segments.len() as _,
     }
+}
+
+fn copy(attributes: &ibv_qp_attr) -> ibv_qp_attr {
+    // SAFETY: the structure is plain data.
+    unsafe { ptr::read(attributes) }
 }
 
 fn in_state(state: ibv_qp_state::Type) -> ibv_qp_attr {

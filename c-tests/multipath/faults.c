@@ -1,0 +1,229 @@
+/* Traffic stays exact while rails fail. What is printed here is for the benchmark. */
+#include "traffic.h"
+
+#include <arpa/inet.h>
+#include <malloc.h>
+
+static uint64_t failovers(struct side *side, int rail)
+{
+    return path_of(side, rail).traffic.failovers;
+}
+
+/* Returns once the rail carries chunks again. */
+static void heal(struct side *side, int rail)
+{
+    set_fault(rail, HEALTHY);
+    UNTIL(path_of(side, rail).is_up);
+    uint64_t before = path_of(side, rail).traffic.bytes_out;
+    UNTIL(path_of(side, rail).traffic.bytes_out > before + 50000);
+}
+
+static void cut(struct side *side, int rail, enum fault fault)
+{
+    uint64_t before = failovers(side, rail);
+
+    set_fault(rail, fault);
+    UNTIL(failovers(side, rail) > before);
+}
+
+static void each_rail_in_turn(struct side *side, enum fault fault, const char *name)
+{
+    for (int rail = 0; rail < rail_count() && !is_server(); rail++) {
+        double resumed;
+
+        await_progress();
+        longest_stall(&resumed);
+        bool was_lead = path_of(side, rail).is_lead;
+        cut(side, rail, fault);
+        double noticed = seconds();
+        await_progress();
+        double stall = longest_stall(&resumed);
+        /* If the loss was noticed outside the longest stall, all of that is counted as detection. */
+        double switched = resumed > noticed && resumed - stall < noticed ? resumed - noticed : 0;
+        double healed = seconds();
+        heal(side, rail);
+        printf("figure: %s, %s: stall %.2f s = detection %.2f + switch-over %.2f; back in %.2f s\n",
+               name, was_lead ? "lead" : "other", stall, stall - switched, switched,
+               seconds() - healed);
+    }
+}
+
+static void links_lose_their_carrier(struct side *side)
+{
+    each_rail_in_turn(side, NO_CARRIER, "no carrier");
+}
+
+static void links_are_switched_off(struct side *side)
+{
+    each_rail_in_turn(side, SWITCHED_OFF, "switched off");
+}
+
+static void rails_drop_all(struct side *side)
+{
+    each_rail_in_turn(side, DROPS_ALL, "drops all");
+}
+
+static void rails_drop_acknowledgements(struct side *side)
+{
+    DATRAIL_TRAFFIC total;
+
+    each_rail_in_turn(side, DROPS_ACKNOWLEDGEMENTS, "drops acknowledgements");
+    OK(datrail_query_traffic(side->adapter->ia, &total));
+    CHECK(is_server() || (total.failovers >= (unsigned)rail_count() && total.errors == 0));
+}
+
+static void rails_flap(struct side *side)
+{
+    for (int rail = 0; rail < rail_count() && !is_server(); rail++) {
+        for (int flap = 0; flap < 5; flap++) {
+            /* Soft-RoCE would not survive losing the carrier within a handshake. */
+            set_fault(rail, flap == 0 || (flap % 2 == 0 && is_on_tcp()) ? NO_CARRIER : DROPS_ALL);
+            usleep(flap * 150000);
+            set_fault(rail, HEALTHY);
+            usleep((5 - flap) * 60000);
+        }
+        heal(side, rail);
+    }
+}
+
+static void rails_fail_during_recovery(struct side *side)
+{
+    for (int rail = 0; rail < rail_count() && !is_server(); rail++) {
+        int next = (rail + 1) % rail_count();
+        uint64_t before = failovers(side, next);
+
+        /* The second rail is dead, and not yet known to be, when the first is found lost. */
+        set_fault(rail, DROPS_ACKNOWLEDGEMENTS);
+        usleep(200000);
+        set_fault(next, DROPS_ALL);
+        UNTIL(failovers(side, next) > before);
+        heal(side, rail);
+        heal(side, next);
+    }
+}
+
+static void all_rails_go_down(struct side *side)
+{
+    for (int rail = 0; rail < rail_count() && !is_server(); rail++)
+        set_fault(rail, NO_CARRIER);
+    if (is_server())
+        return;
+    UNTIL(paths_up(side) == 0);
+    sleep(2);
+    for (int rail = 0; rail < rail_count(); rail++)
+        set_fault(rail, HEALTHY);
+    UNTIL(paths_up(side) == rail_count());
+    await_progress();
+}
+
+#define EXACT_WHILE(script)                                                                        \
+    TEST(exact_while_##script)                                                                     \
+    {                                                                                              \
+        run_traffic(script);                                                                       \
+    }
+
+EXACT_WHILE(links_lose_their_carrier)
+EXACT_WHILE(rails_drop_all)
+EXACT_WHILE(rails_drop_acknowledgements)
+EXACT_WHILE(rails_flap)
+EXACT_WHILE(rails_fail_during_recovery)
+EXACT_WHILE(all_rails_go_down)
+
+TEST(exact_while_links_are_switched_off)
+{
+    if (!is_on_tcp())
+        skip("Soft-RoCE's connection manager never works again on such a link");
+    run_traffic(links_are_switched_off);
+}
+
+/* As a firewall would. */
+static void sockets_are_reset(struct side *side)
+{
+    for (int rail = 0; rail < rail_count() && !is_server(); rail++) {
+        DATRAIL_PATH path = path_of(side, rail);
+
+        for (int fd = 0; fd < 256; fd++) {
+            struct sockaddr_in peer;
+
+            if (getpeername(fd, (struct sockaddr *)&peer, &(socklen_t){sizeof peer}) == 0 &&
+                peer.sin_addr.s_addr == inet_addr(path.remote_address) && fd != peer_socket())
+                connect(fd, &(struct sockaddr){.sa_family = AF_UNSPEC}, sizeof(struct sockaddr));
+        }
+        UNTIL(failovers(side, rail) > path.traffic.failovers);
+        heal(side, rail);
+    }
+}
+
+TEST(exact_while_sockets_are_reset)
+{
+    if (!is_on_tcp())
+        skip("verbs has no sockets");
+    run_traffic(sockets_are_reset);
+}
+
+static void a_netdev_is_switched_off(struct side *side)
+{
+    if (is_server())
+        return;
+    /* With the lead on it, and the first rail there for the tests' own socket. */
+    cut(side, 0, DROPS_ALL);
+    heal(side, 0);
+    CHECK(path_of(side, 1).is_lead);
+    cut(side, 1, SWITCHED_OFF);
+    await_progress();
+}
+
+TEST(exact_when_a_netdev_is_switched_off_for_good)
+{
+    if (!getenv("TEST_IS_LAST"))
+        skip("it runs last, since it spoils a rail");
+    run_traffic(a_netdev_is_switched_off);
+}
+
+struct usage {
+    size_t heap;
+    int descriptors, queue_pairs;
+};
+
+static struct usage usage(struct side *side)
+{
+    struct usage now;
+
+    UNTIL(paths_up(side) == rail_count());
+    /* Lost paths are closed some seconds after their successors are up. */
+    sleep(6);
+    FILE *count = popen("rdma resource show qp | grep -c 'type RC'", "r");
+    EQUAL(fscanf(count, "%d", &now.queue_pairs), 1);
+    pclose(count);
+    now.heap = mallinfo2().uordblks;
+    now.descriptors = entries_in("/proc/self/fd");
+    printf("figure: heap %zu, descriptors %d, queue pairs %d\n", now.heap, now.descriptors,
+           now.queue_pairs);
+    return now;
+}
+
+static void soak(struct side *side)
+{
+    enum { WARM_UP = 6, HEAP_JITTER = 32 << 10 };
+    int faults = atoi(need("SOAK_FAULTS"));
+    struct usage before = {0};
+
+    for (int i = -WARM_UP; i < faults; i++) {
+        if (i == 0)
+            meet(), before = usage(side), meet();
+        if (!is_server()) {
+            cut(side, (i + WARM_UP) % rail_count(), 1 + (i + WARM_UP) / rail_count() % 3);
+            heal(side, (i + WARM_UP) % rail_count());
+        }
+    }
+    meet();
+    struct usage after = usage(side);
+    CHECK(after.heap <= before.heap + HEAP_JITTER);
+    CHECK(after.descriptors <= before.descriptors && after.queue_pairs <= before.queue_pairs);
+}
+
+TEST(a_soak_leaves_nothing_behind)
+{
+    need("SOAK_FAULTS");
+    run_traffic(soak);
+}

@@ -1,0 +1,81 @@
+//! Traffic and paths.
+
+use super::{
+    arguments::{output, store},
+    call,
+};
+use crate::{
+    dat::{count, counters, ep::Ep, handle::Handle, ia_attributes::name_field},
+    spec::*,
+    transport::Traffic,
+};
+
+fn to_c(traffic: Traffic) -> DATRAIL_TRAFFIC {
+    let Traffic {
+        operations_out,
+        bytes_out,
+        operations_in,
+        bytes_in,
+        errors,
+        failovers,
+        replayed_bytes,
+    } = traffic;
+    DATRAIL_TRAFFIC {
+        operations_out,
+        bytes_out,
+        operations_in,
+        bytes_in,
+        errors,
+        failovers,
+        replayed_bytes,
+    }
+}
+
+/// Tells what an adapter or an endpoint has carried since it was made.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn datrail_query_traffic(
+    ia_or_ep: DAT_HANDLE,
+    traffic: *mut DATRAIL_TRAFFIC,
+) -> DAT_RETURN {
+    call("datrail_query_traffic", || {
+        let found = counters::traffic(ia_or_ep)?;
+        // SAFETY: the contract of every export.
+        unsafe { output(traffic, DAT_INVALID_ARG2) }?.write(to_c(found));
+        Ok(())
+    })
+}
+
+/// Describes up to `capacity` of an endpoint's paths, and stores how many it has: at most 8,
+/// and 0 unless it has a multipath connection.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn datrail_query_paths(
+    ep: DAT_EP_HANDLE,
+    capacity: DAT_COUNT,
+    paths: *mut DATRAIL_PATH,
+    total: *mut DAT_COUNT,
+) -> DAT_RETURN {
+    call("datrail_query_paths", || {
+        let found = Handle::<Ep>::from_raw(ep).lock()?.paths();
+        ensure!(capacity >= 0, DAT_INVALID_PARAMETER, DAT_INVALID_ARG2, "the capacity is negative");
+        ensure!(
+            capacity == 0 || !paths.is_null(),
+            DAT_INVALID_PARAMETER,
+            DAT_INVALID_ARG3,
+            "the list is null"
+        );
+        // SAFETY: the contract of every export.
+        unsafe { output(total, DAT_INVALID_ARG4) }?.write(count(found.len()));
+        for (index, path) in found.iter().take(capacity as usize).enumerate() {
+            let path = DATRAIL_PATH {
+                local_address: name_field(&path.local.to_string()),
+                remote_address: name_field(&path.remote.to_string()),
+                is_up: path.is_up.into(),
+                is_lead: path.is_lead.into(),
+                traffic: to_c(path.traffic),
+            };
+            // SAFETY: the list holds `capacity` paths.
+            unsafe { store(paths.add(index), path) };
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,173 @@
+//! Stock's counters, and totals of traffic.
+
+use super::{
+    Result,
+    ep::Ep,
+    evd::Evd,
+    handle::{Handle, claimed_kind},
+    ia::Ia,
+};
+use crate::{spec::*, transport::Traffic};
+use std::{
+    ops::Range,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+/// Totals, indexed as the counter extension has them. A reset moves a baseline.
+pub struct Counters<const N: usize> {
+    totals: [AtomicU64; N],
+    baselines: [AtomicU64; N],
+}
+
+pub type IaCounters = Counters<{ DCNT_IA_ALL_COUNTERS as usize }>;
+pub type EvdCounters = Counters<{ DCNT_EVD_ALL_COUNTERS as usize }>;
+/// With one more, for failed operations.
+pub type EpCounters = Counters<{ EP_ERRORS as usize + 1 }>;
+pub const EP_ERRORS: u32 = DCNT_EP_ALL_COUNTERS;
+
+impl<const N: usize> Default for Counters<N> {
+    fn default() -> Self {
+        Self {
+            totals: [const { AtomicU64::new(0) }; N],
+            baselines: [const { AtomicU64::new(0) }; N],
+        }
+    }
+}
+
+impl<const N: usize> Counters<N> {
+    pub fn increment(&self, counter: u32) {
+        self.totals[counter as usize].fetch_add(1, Relaxed);
+    }
+
+    /// For a counter that changes under one lock only, and so needs no atomic addition.
+    #[inline]
+    pub fn add_locked(&self, counter: u32, amount: u64) {
+        let total = &self.totals[counter as usize];
+        total.store(total.load(Relaxed).wrapping_add(amount), Relaxed);
+    }
+
+    /// Likewise, for a counter of operations that is followed by one of their bytes.
+    #[inline]
+    pub fn add_transfer(&self, counter: u32, length: u32) {
+        self.add_locked(counter, 1);
+        self.add_locked(counter + 1, length.into());
+    }
+
+    fn total(&self, counter: u32) -> u64 {
+        self.totals[counter as usize].load(Relaxed)
+    }
+
+    fn read(&self, counters: Range<u32>, resets: bool) -> Vec<u64> {
+        let read = |counter: u32| {
+            let (total, baseline) = (self.total(counter), &self.baselines[counter as usize]);
+            total.wrapping_sub(if resets {
+                baseline.swap(total, Relaxed)
+            } else {
+                baseline.load(Relaxed)
+            })
+        };
+        counters.map(read).collect()
+    }
+}
+
+impl IaCounters {
+    /// Counts the making or the freeing of an object.
+    pub fn note(&self, kind: DAT_HANDLE_TYPE, is_freed: bool) {
+        let (made, freed) = match kind {
+            DAT_HANDLE_TYPE_PZ => (DCNT_IA_PZ_CREATE, DCNT_IA_PZ_FREE),
+            DAT_HANDLE_TYPE_LMR => (DCNT_IA_LMR_CREATE, DCNT_IA_LMR_FREE),
+            DAT_HANDLE_TYPE_PSP => (DCNT_IA_PSP_CREATE, DCNT_IA_PSP_FREE),
+            DAT_HANDLE_TYPE_RSP => (DCNT_IA_RSP_CREATE, DCNT_IA_RSP_FREE),
+            DAT_HANDLE_TYPE_EVD => (DCNT_IA_EVD_CREATE, DCNT_IA_EVD_FREE),
+            DAT_HANDLE_TYPE_EP => (DCNT_IA_EP_CREATE, DCNT_IA_EP_FREE),
+            DAT_HANDLE_TYPE_SRQ => (DCNT_IA_SRQ_CREATE, DCNT_IA_SRQ_FREE),
+            DAT_HANDLE_TYPE_CR if !is_freed => return self.increment(DCNT_IA_SP_CR),
+            _ => return,
+        };
+        self.increment(if is_freed { freed } else { made });
+    }
+}
+
+impl EpCounters {
+    #[inline]
+    pub fn note_request(&self, operation: DAT_DTOS, length: u32) {
+        match operation {
+            DAT_DTO_SEND => self.add_transfer(DCNT_EP_POST_SEND, length),
+            DAT_DTO_RDMA_WRITE => self.add_transfer(DCNT_EP_POST_WRITE, length),
+            DAT_DTO_RDMA_READ => self.add_transfer(DCNT_EP_POST_READ, length),
+            DAT_IB_DTO_RDMA_WRITE_IMMED => self.add_transfer(DCNT_EP_POST_WRITE_IMM, length),
+            DAT_IB_DTO_FETCH_ADD => self.add_locked(DCNT_EP_POST_FETCH_ADD, 1),
+            _ => self.add_locked(DCNT_EP_POST_CMP_SWAP, 1),
+        }
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        let sum = |counters: &[u32], offset| {
+            counters.iter().map(|counter| self.total(counter + offset)).sum::<u64>()
+        };
+        let outward = [DCNT_EP_POST_SEND, DCNT_EP_POST_WRITE, DCNT_EP_POST_WRITE_IMM];
+        let inward = [DCNT_EP_POST_READ, DCNT_EP_RECV, DCNT_EP_RECV_IMM, DCNT_EP_RECV_RDMA_IMM];
+        let atomics = sum(&[DCNT_EP_POST_FETCH_ADD, DCNT_EP_POST_CMP_SWAP], 0);
+        Traffic {
+            operations_out: sum(&outward, 0) + atomics,
+            bytes_out: sum(&outward, 1) + 8 * atomics,
+            operations_in: sum(&inward, 0),
+            bytes_in: sum(&inward, 1),
+            errors: self.total(EP_ERRORS),
+            ..Traffic::default()
+        }
+    }
+}
+
+/// One counter of an IA, EP or EVD, or all of them, with their names.
+pub fn query(handle: DAT_HANDLE, counter: u32, resets: bool) -> Result<Vec<(&'static str, u64)>> {
+    let select = |all: u32| {
+        ensure!(
+            counter <= all,
+            DAT_INVALID_PARAMETER,
+            DAT_INVALID_ARG2,
+            "there is no counter {counter}"
+        );
+        Ok(if counter == all { 0..all } else { counter..counter + 1 })
+    };
+    let (names, counters, values) = match claimed_kind(handle) {
+        DAT_HANDLE_TYPE_EP => {
+            let counters = select(DCNT_EP_ALL_COUNTERS)?;
+            (
+                EP_COUNTER_NAMES,
+                counters.clone(),
+                Handle::<Ep>::from_raw(handle).lock()?.counters.read(counters, resets),
+            )
+        }
+        DAT_HANDLE_TYPE_EVD => {
+            let counters = select(DCNT_EVD_ALL_COUNTERS)?;
+            (
+                EVD_COUNTER_NAMES,
+                counters.clone(),
+                Handle::<Evd>::from_raw(handle).lock()?.counters.read(counters, resets),
+            )
+        }
+        _ => {
+            let counters = select(DCNT_IA_ALL_COUNTERS)?;
+            (
+                IA_COUNTER_NAMES,
+                counters.clone(),
+                Handle::<Ia>::from_raw(handle).lock()?.ia.counters.read(counters, resets),
+            )
+        }
+    };
+    Ok(counters.map(|counter| names.name(counter)).zip(values).collect())
+}
+
+/// Of an endpoint, or of all that an adapter has and has had.
+pub fn traffic(handle: DAT_HANDLE) -> Result<Traffic> {
+    if claimed_kind(handle) == DAT_HANDLE_TYPE_EP {
+        return Ok(Handle::<Ep>::from_raw(handle).lock()?.traffic());
+    }
+    let ia = Handle::<Ia>::from_raw(handle).lock()?.ia.clone();
+    let past = *ia.past_traffic.lock();
+    Ok(Handle::<Ep>::all_of(&ia)
+        .into_iter()
+        .filter_map(Handle::find)
+        .fold(past, |sum, ep| sum + ep.traffic()))
+}

@@ -1,0 +1,287 @@
+//! A connection that may have several paths, behind the interface of one that has one.
+
+use super::{
+    Hub, Rails, Zone,
+    engine::{Config, Engine, Io, Lane, Op, Tag},
+    network::{Direction, Network, READS},
+    rails::random,
+    wire::{self, Door, Duty, Join, Token, Welcome},
+    zone::{Borrower, Quarantine},
+};
+use crate::transport::{
+    self, Completion, ConnectionEvent, ConnectionSpec, Dial, Error, Fault, Incoming, MIN_INLINE,
+    Operation, PathStatistics, QueueSpec, Request, Result, Segment, Segments, Status,
+    downcast_shared, reactor::Timer,
+};
+use parking_lot::Mutex;
+use smallvec::smallvec;
+use std::{
+    net::IpAddr,
+    sync::{Arc, Weak},
+};
+
+/// Heartbeats within one `path_timeout`.
+const TICKS: u32 = 6;
+
+pub struct Spec<'a> {
+    /// Its completion queues are hubs.
+    pub connection: ConnectionSpec<'a>,
+    pub rails: &'a Arc<Rails>,
+    pub zone: &'a Arc<Zone>,
+    pub is_required: bool,
+}
+
+struct State {
+    engine: Engine,
+    network: Network,
+    first: Lane,
+    /// Set on the side that connects.
+    peer: Option<IpAddr>,
+    ticker: Option<Timer>,
+    max_inline: u32,
+}
+
+pub(super) struct Shared {
+    /// `None` once the connection has been dropped.
+    state: Mutex<Option<State>>,
+    token: Token,
+    this: Weak<Self>,
+}
+
+impl Shared {
+    /// Tells the engine something, and lets it act on that.
+    fn with<T>(&self, act: impl FnOnce(&mut State) -> T) -> Option<T> {
+        let mut state = self.state.lock();
+        let state = state.as_mut()?;
+        let outcome = act(state);
+        state.engine.advance(&mut state.network);
+        if state.ticker.is_none() && state.engine.needs_ticks() {
+            let (this, rails) = (self.this.clone(), &state.network.rails);
+            let tick = move || this.upgrade().iter().for_each(|this| this.tick());
+            state.ticker = Some(rails.reactor.after(rails.settings.path_timeout / TICKS, tick));
+        }
+        Some(outcome)
+    }
+
+    fn tick(&self) {
+        self.with(|state| {
+            state.ticker = None;
+            state.engine.tick(&mut state.network);
+        });
+    }
+
+    pub fn on_completions(&self, completions: &[Completion]) {
+        self.with(|State { engine, network, .. }| {
+            for completion in completions {
+                let mail = match Tag::of(completion.id) {
+                    (lane, Tag::Mail(slot)) if completion.status == Status::Success => {
+                        network.collect_mail(lane, slot).map(|message| (lane, message))
+                    }
+                    _ => None,
+                };
+                match mail {
+                    Some((lane, message)) => engine.handle_message(network, lane, &message),
+                    None => engine.handle_completion(network, completion),
+                }
+            }
+        });
+    }
+
+    pub fn on_event(&self, lane: Lane, mut event: ConnectionEvent) {
+        self.with(|State { engine, network, first, peer, .. }| {
+            if let (true, Some(address), ConnectionEvent::Established(data)) =
+                (lane == *first, *peer, &mut event)
+            {
+                network.private_data = std::mem::take(data);
+                match network
+                    .path(lane)
+                    .and_then(|path| path.offer())
+                    .map(|offer| wire::decode_offer(&offer))
+                {
+                    Some(Some((token, qualifier))) => {
+                        network.zone.spread(network.rails.adapters());
+                        engine.become_connector(network, token, Door { address, qualifier });
+                    }
+                    Some(None) => event = ConnectionEvent::Refused,
+                    None => log::info!("{address} offers one path only"),
+                }
+            }
+            engine.handle_event(network, lane, event);
+        });
+    }
+
+    pub fn on_rail_down(&self, rail: u8) {
+        self.with(|state| state.engine.handle_rail_down(&mut state.network, rail));
+    }
+
+    pub fn on_join(&self, rail: u8, join: &Join, incoming: Box<dyn Incoming>) {
+        self.with(|State { engine, network, .. }| {
+            if !engine.admits(network, join, rail, incoming.peer().ip()) {
+                return incoming.reject(&[]);
+            }
+            match accept_join(network, rail, join.duty, incoming) {
+                Ok(lane) => engine.add_lane(network, join, lane),
+                Err(error) => log::warn!("a join failed: {error}"),
+            }
+        });
+    }
+}
+
+fn accept_join(
+    network: &mut Network,
+    rail: u8,
+    duty: Duty,
+    incoming: Box<dyn Incoming>,
+) -> Result<Lane> {
+    let welcome = Welcome { word: network.word(rail)?, doors: network.rails.doors() };
+    let lane = network.open_lane(rail, duty)?;
+    let accepted =
+        network.path(lane).map_or(Ok(()), |path| path.accept(incoming, &welcome.encode()));
+    accepted.inspect_err(|_| network.close(lane)).map(|()| lane)
+}
+
+impl Borrower for Shared {
+    fn revoke(&self, key: u32, quarantine: Arc<Quarantine>) {
+        self.with(|state| state.engine.revoke(key, quarantine));
+    }
+}
+
+pub struct Connection {
+    shared: Arc<Shared>,
+    rails: Arc<Rails>,
+    max_length: u32,
+}
+
+impl Connection {
+    pub fn new(Spec { connection, rails, zone, is_required }: Spec<'_>) -> Result<Self> {
+        let most_segments =
+            rails.adapters().iter().map(|adapter| adapter.info().limits.segments).min();
+        let direction = |queue: &QueueSpec<'_>| -> Result<_> {
+            let hub =
+                queue.completions.map(|hub| downcast_shared::<Hub>(hub.clone())).transpose()?;
+            // Drivers round up, and programs rely on it.
+            Ok(Direction {
+                hub,
+                depth: queue.depth,
+                segments: queue.segments.max(most_segments.unwrap_or(1).min(4)),
+            })
+        };
+        let directions = [direction(&connection.requests)?, direction(&connection.receives)?];
+        let token = random()?;
+        let shared =
+            Arc::new_cyclic(|this| Shared { state: Mutex::new(None), token, this: this.clone() });
+        let mut network =
+            Network::new(rails, zone, directions, connection.observer, Arc::downgrade(&shared));
+        let first = network.open_lane(0, Duty::Data)?;
+        let max_inline = rails.settings.max_inline.min(MIN_INLINE);
+        let config = Config {
+            rails: rails
+                .adapters()
+                .iter()
+                .map(|adapter| adapter.info().interface.clone())
+                .collect(),
+            request_depth: connection.requests.depth,
+            reconnect_timeout: rails.settings.reconnect_timeout,
+            is_required,
+        };
+        let engine = Engine::new(config, first);
+        *shared.state.lock() =
+            Some(State { engine, network, first, peer: None, ticker: None, max_inline });
+        rails.enrol(token, &shared);
+        let max_length = rails.adapters()[0].info().limits.message_bytes;
+        Ok(Self { shared, rails: rails.clone(), max_length })
+    }
+
+    fn with(&self, act: impl FnOnce(&mut State) -> Result<()>) -> Result<()> {
+        self.shared.with(act).unwrap_or(Ok(()))
+    }
+}
+
+fn check_segments(segments: &[Segment], direction: &Direction) -> Result<()> {
+    match segments.len() <= direction.segments as usize {
+        true => Ok(()),
+        false => Err(Error::new(
+            Fault::BadArgument,
+            "more segments than the endpoint's attributes allow",
+        )),
+    }
+}
+
+impl transport::Connection for Connection {
+    fn number(&self) -> u32 {
+        0
+    }
+
+    fn local_port(&self) -> u16 {
+        self.shared
+            .with(|state| state.network.path(state.first).map(|path| path.local_port()))
+            .flatten()
+            .unwrap_or(0)
+    }
+
+    fn connect(&mut self, mut dial: Dial) -> Result<()> {
+        let limits = self.rails.adapters()[0].info().limits;
+        dial.reads_in = dial.reads_in.max(READS.min(limits.reads_in));
+        dial.reads_out = dial.reads_out.max(READS.min(limits.reads_out));
+        self.with(|state| {
+            state.peer = Some(dial.address.ip());
+            state.network.path(state.first).map_or(Ok(()), |path| path.connect(dial))
+        })
+    }
+
+    fn accept(&mut self, incoming: Box<dyn Incoming>, private_data: &[u8]) -> Result<()> {
+        let offer = wire::encode_offer(self.shared.token, self.rails.doors()[0].qualifier);
+        self.with(|State { engine, network, first, .. }| {
+            network.zone.spread(network.rails.adapters());
+            engine.become_acceptor(network, incoming.peer().ip());
+            network
+                .path(*first)
+                .map_or(Ok(()), |path| path.accept_with_offer(incoming, private_data, offer))
+        })
+    }
+
+    fn post_request(&mut self, request: &Request<'_>) -> Result<()> {
+        if request.length > self.max_length {
+            return Err(Error::new(Fault::BadArgument, "the message is above max_message_size"));
+        }
+        self.with(|State { engine, network, max_inline, .. }| {
+            check_segments(request.segments, &network.requests)?;
+            let has_payload = matches!(
+                request.operation,
+                Operation::Send | Operation::Write | Operation::WriteImmediate(_)
+            );
+            let mut inline = (has_payload && (1..=*max_inline).contains(&request.length))
+                .then(|| smallvec![0; request.length as usize]);
+            inline.take_if(|bytes: &mut smallvec::SmallVec<_>| {
+                !network.zone.home().load_inline(request.segments, bytes)
+            });
+            engine.post_request(Op::new(request, inline));
+            Ok(())
+        })
+    }
+
+    fn post_receive(&mut self, id: u64, segments: &[Segment]) -> Result<()> {
+        self.with(|State { engine, network, .. }| {
+            check_segments(segments, &network.receives)?;
+            engine.post_receive(network, id, Segments::from_slice(segments));
+            Ok(())
+        })
+    }
+
+    fn stop(&mut self) -> Result<()> {
+        self.shared.with(|state| state.engine.stop(&mut state.network));
+        Ok(())
+    }
+
+    fn path_statistics(&self) -> Vec<PathStatistics> {
+        self.shared.with(|state| state.engine.statistics()).unwrap_or_default()
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.rails.forget(&self.shared.token);
+        // Under the lock, so that no other thread is left holding a lane.
+        *self.shared.state.lock() = None;
+    }
+}

@@ -1,0 +1,120 @@
+//! How pieces end, and ops with them.
+
+use super::{
+    Engine, Io, Op, Role, Tag,
+    path::{Part, PathState},
+};
+use crate::transport::{ConnectionEvent, Status};
+
+/// An op whose pieces have failed more often, and for longer than `reconnect_timeout`, is at fault.
+const REPLAYS: usize = 3;
+
+impl Engine {
+    /// The piece with this number has ended, and so all before it have succeeded.
+    pub(super) fn finish_pieces(
+        &mut self,
+        io: &mut impl Io,
+        index: usize,
+        number: u32,
+        status: Status,
+    ) {
+        let path = &mut self.paths[index];
+        let before = (number.wrapping_sub(path.pieces_retired) & Tag::NUMBER_MASK) as usize;
+        if path.has_failed_piece || before >= path.pieces.len() {
+            return;
+        }
+        if status == Status::Success {
+            if let Some(chunk) =
+                path.pieces.range(..=before).find(|piece| piece.part == Part::Chunk)
+            {
+                path.adapt_window(io.now().saturating_sub(chunk.posted));
+            }
+            return self.retire(index, before + 1);
+        }
+        path.has_failed_piece = true;
+        // The flush of a fence is nobody's fault.
+        let is_news = status != Status::Flushed || path.state == PathState::Live;
+        let op = path.pieces[before].op.map(|number| (number - self.first_op) as usize);
+        self.retire(index, before);
+        // Soft-RoCE says the last when a packet has no route.
+        let is_the_path =
+            matches!(status, Status::Flushed | Status::Transport | Status::LocalOperation);
+        match op {
+            _ if !is_news => {}
+            // With one path, an event will explain a flush that a wrong key does not.
+            Some(op) if status == Status::Flushed && self.role == Role::Plain => {
+                return self.blame(io, op, status);
+            }
+            Some(op) if is_the_path && self.role != Role::Plain => self.blame(io, op, status),
+            Some(op) => {
+                self.ops[op].failure = Some(status);
+                self.end(io, ConnectionEvent::Broken);
+            }
+            None => {}
+        }
+        self.lose(io, index, "a request failed");
+    }
+
+    pub(super) fn blame(&mut self, io: &mut impl Io, index: usize, status: Status) {
+        let op = &mut self.ops[index];
+        let (failures, since) = op.failures.get_or_insert((0, io.now()));
+        *failures += 1;
+        let is_hopeless = *failures > REPLAYS && io.now() - *since > self.config.reconnect_timeout;
+        // Soft-RoCE reports a wrong local key or range as a flush.
+        let is_denied = op.inline.is_none()
+            && op
+                .segments
+                .iter()
+                .any(|segment| segment.length() > 0 && !io.is_registered(*segment));
+        if is_hopeless || is_denied {
+            log::warn!("an operation has failed, and no other path would carry it");
+            op.failure = Some(if is_denied { Status::LocalProtection } else { status });
+            self.end(io, ConnectionEvent::Broken);
+        }
+    }
+
+    pub(super) fn retire(&mut self, index: usize, count: usize) {
+        let path = &mut self.paths[index];
+        path.pieces_retired = path.pieces_retired.wrapping_add(count as u32);
+        for piece in path.pieces.drain(..count) {
+            path.bytes_outstanding -= piece.range.len() as u64;
+            path.peer_receives_filled =
+                path.peer_receives_filled.wrapping_add(piece.fills_a_receive().into());
+            if let Some(op) =
+                piece.op.and_then(|number| self.ops.get_mut((number - self.first_op) as usize))
+            {
+                (op.pieces, op.failures) = (op.pieces - 1, None);
+            }
+        }
+    }
+
+    pub(super) fn complete_ops(&mut self, io: &mut impl Io) {
+        while let Some(op) = self.ops.front().filter(|op| op.is_done()) {
+            if op.signalled {
+                io.complete_request(op.id, Status::Success);
+            }
+            self.ops.pop_front();
+            (self.first_op, self.cursor) = (self.first_op + 1, self.cursor.saturating_sub(1));
+        }
+    }
+
+    /// Fails an op that no path can carry, once those before it have ended.
+    pub(super) fn fail_in_turn(&mut self, io: &mut impl Io, index: usize, status: Status) {
+        if self.ops.range(..index).all(Op::is_done) {
+            self.fail_oldest(io, status);
+        } else if let Some(lead) = self
+            .lead_index()
+            .filter(|&lead| self.paths[lead].is_dirty && self.paths[lead].is_whole())
+        {
+            // They may be suppressed, and would then never be seen to end.
+            self.post_flush(io, lead, None);
+        }
+    }
+
+    pub(super) fn fail_oldest(&mut self, io: &mut impl Io, status: Status) {
+        if let Some(op) = self.ops.iter_mut().find(|op| !op.is_done()) {
+            op.failure.get_or_insert(status);
+        }
+        self.end(io, ConnectionEvent::Broken);
+    }
+}

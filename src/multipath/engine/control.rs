@@ -1,0 +1,155 @@
+//! Control messages. Each goes on every path until it is acknowledged, and is acted on once
+//! and in order, so the rest of the protocol never sees one lost, repeated or overtaken.
+
+use super::{Engine, Io, Lane, Lead, Phase, Role, SIGNALS, Tag, path::PathState};
+use crate::{
+    multipath::wire::{Envelope, Message},
+    transport::{ConnectionEvent, Request},
+};
+use std::{any::Any, collections::VecDeque, sync::Arc};
+
+/// Kept until the peer has acted on a message.
+pub type Pledge = Arc<dyn Any + Send + Sync>;
+
+/// Heartbeats stop at this many, so that they never crowd out a message.
+const HEARTBEATS: u32 = 4;
+/// More than the deepest queue can ask.
+const MAX_UNACKNOWLEDGED: usize = 1 << 18;
+
+#[derive(Default)]
+pub struct Channel {
+    unacknowledged: VecDeque<(Message, Option<Pledge>)>,
+    /// The number of the first of those.
+    first: u32,
+    received: u32,
+}
+
+impl Channel {
+    /// Returns the message's number.
+    pub fn send(&mut self, message: Message) -> u32 {
+        self.unacknowledged.push_back((message, None));
+        self.first.wrapping_add(self.unacknowledged.len() as u32 - 1)
+    }
+
+    /// A new control lane starts with this message.
+    pub fn oldest(&self) -> u32 {
+        self.first
+    }
+
+    pub fn is_acknowledged(&self, number: u32) -> bool {
+        number.wrapping_sub(self.first) as usize >= self.unacknowledged.len()
+    }
+}
+
+impl Engine {
+    /// A region whose keys were lent has been freed.
+    pub fn revoke(&mut self, key: u32, pledge: Pledge) {
+        if self.phase != Phase::Ending {
+            self.channel.unacknowledged.push_back((Message::Revoke(key), Some(pledge)));
+        }
+    }
+
+    pub fn handle_message(&mut self, io: &mut impl Io, lane: Lane, bytes: &[u8]) {
+        if self.path_with(lane).is_none() || self.phase == Phase::Ending {
+            return;
+        }
+        let Some(Envelope { acknowledged, content }) = Envelope::decode(bytes) else {
+            log::warn!("a peer sent a control message that makes no sense");
+            return self.end(io, ConnectionEvent::Broken);
+        };
+        let channel = &mut self.channel;
+        let count = acknowledged.wrapping_sub(channel.first) as usize;
+        if count <= channel.unacknowledged.len() {
+            channel.unacknowledged.drain(..count);
+            channel.first = acknowledged;
+        }
+        let Some((number, message)) = content else { return };
+        if number == channel.received {
+            channel.received = number.wrapping_add(1);
+            self.act_on(io, message);
+        }
+    }
+
+    fn act_on(&mut self, io: &mut impl Io, message: Message) {
+        match message {
+            Message::PathUp(id) => {
+                if let Some(index) = self.path_named(id) {
+                    self.paths[index].is_announced = true;
+                    self.count_paths(io);
+                }
+            }
+            Message::Lost(id, report) => {
+                if let Some(index) = self.path_named(id) {
+                    self.take_report(io, index, report);
+                }
+            }
+            // If that path has been lost here, the connector will hear of it and choose again.
+            Message::Lead(path) if self.role == Role::Acceptor => {
+                let is_live = self
+                    .path_named(path)
+                    .is_some_and(|index| self.paths[index].state == PathState::Live);
+                self.lead = is_live.then_some(Lead { path, is_agreed: true });
+            }
+            Message::Lead(_) => {}
+            Message::LeadReady(path) => {
+                self.lead
+                    .iter_mut()
+                    .filter(|lead| lead.path == path)
+                    .for_each(|lead| lead.is_agreed = true);
+            }
+            Message::WhichKeys(_) if self.channel.unacknowledged.len() > MAX_UNACKNOWLEDGED => {
+                log::warn!("a peer asks for keys, and does not acknowledge the answers");
+                self.end(io, ConnectionEvent::Broken);
+            }
+            Message::WhichKeys(key) => {
+                self.channel.send(Message::Keys(key, io.lend_keys(key)));
+            }
+            Message::Keys(key, keys) => {
+                self.peer_keys.entry(key).and_modify(|known| *known = Some(keys));
+            }
+            // A question that is under way will be answered for whatever has the key now.
+            Message::Revoke(key) if self.peer_keys.get(&key) == Some(&None) => {}
+            Message::Revoke(key) => drop(self.peer_keys.remove(&key)),
+        }
+    }
+
+    pub(super) fn send_messages(&mut self, io: &mut impl Io) {
+        let channel = &self.channel;
+        for path in self.paths.iter_mut().filter(|path| path.has_control) {
+            let Some(lane) = path.control else { continue };
+            if path.next_message.wrapping_sub(channel.first) as usize > channel.unacknowledged.len()
+            {
+                path.next_message = channel.first;
+            }
+            while path.signals < SIGNALS {
+                let next = channel
+                    .unacknowledged
+                    .get(path.next_message.wrapping_sub(channel.first) as usize);
+                let content = next.map(|(message, _)| (path.next_message, *message));
+                let envelope = Envelope { acknowledged: channel.received, content };
+                let is_news = content.is_some() || path.acknowledged != Some(channel.received);
+                // A lane that refuses work fails its next heartbeat.
+                if !is_news || !io.post_message(lane, &envelope.encode()) {
+                    break;
+                }
+                path.next_message = path.next_message.wrapping_add(content.is_some().into());
+                (path.signals, path.acknowledged) = (path.signals + 1, Some(channel.received));
+            }
+        }
+    }
+
+    /// Empty writes, which the peer's adapter answers even while its process is stopped.
+    pub(super) fn send_heartbeats(&mut self, io: &mut impl Io) {
+        for index in (0..self.paths.len()).rev() {
+            let path = &mut self.paths[index];
+            if let Some(lane) =
+                path.control.filter(|_| path.has_control && path.signals < HEARTBEATS)
+            {
+                path.signals += 1;
+                if !io.post(lane, &Request::marker(Tag::Signal.id(lane)), None) {
+                    self.lose_control(io, index, "a heartbeat was refused");
+                }
+            }
+        }
+    }
+}

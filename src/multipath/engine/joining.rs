@@ -1,0 +1,338 @@
+//! Making paths: which rails to pair, dialling and redialling, and taking joins.
+
+use super::{
+    Engine, Io, Lane, Phase, Role,
+    path::{Path, PathState},
+};
+use crate::{
+    multipath::{
+        MAX_RAILS,
+        wire::{Door, Duty, Join, Message, PathId, Welcome},
+    },
+    transport::{ConnectionEvent, Remote, Traffic, netdev::Interface},
+};
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    time::Duration,
+};
+
+/// How long a dial gets. A lost request would otherwise wait for the kernel's slow retries.
+const DIAL_LIMIT: Duration = Duration::from_millis(1200);
+const JOIN_LIMIT: Duration = Duration::from_secs(30);
+/// Live and lost paths together. A peer that reports its losses stays far below this.
+const MAX_INCARNATIONS: usize = 32 * MAX_RAILS;
+const MIN_PAUSE: Duration = Duration::from_millis(50);
+const MAX_PAUSE: Duration = Duration::from_millis(800);
+/// A path that has lived this long is not flapping.
+const STEADY: Duration = Duration::from_secs(5);
+
+/// A pair of rails, through all its incarnations.
+pub struct Slot {
+    pub rail: u8,
+    peer_rail: u8,
+    pub door: Door,
+    incarnation: u32,
+    next_dial: Duration,
+    pause: Duration,
+    /// Dials in a row that have run out of time. Each gets longer, in case the host is slow.
+    slow_dials: u32,
+    has_been_up: bool,
+    /// Joins in a row that were refused.
+    refusals: u32,
+    pub traffic: Traffic,
+}
+
+impl Slot {
+    pub fn new(rail: u8, peer_rail: u8, door: Door) -> Self {
+        Self {
+            rail,
+            peer_rail,
+            door,
+            incarnation: 0,
+            next_dial: Duration::ZERO,
+            pause: MIN_PAUSE,
+            slow_dials: 0,
+            has_been_up: false,
+            refusals: 0,
+            traffic: Traffic::default(),
+        }
+    }
+
+    pub fn note_failover(&mut self, why: &str) {
+        log::warn!("the path to {} is lost: {why}", self.door.address);
+        self.traffic.failovers += 1;
+    }
+
+    /// The time that a failed dial has taken counts towards the pause.
+    pub fn back_off(&mut self, now: Duration, path: &Path) {
+        let is_steady = now - path.born > STEADY;
+        self.pause = if is_steady { MIN_PAUSE } else { (self.pause * 2).min(MAX_PAUSE) };
+        self.next_dial = self.pause + if path.has_control { now } else { path.born };
+    }
+}
+
+/// The pairs besides that of the two home rails. Rails on one subnet pair first, one to one
+/// and then with those that are taken; what is left is paired in order, in case it is routed.
+fn pair(rails: &[Interface], doors: &[Door]) -> Vec<(usize, usize)> {
+    let mut pairs = vec![(0, 0)];
+    let all = || (0..rails.len()).flat_map(|rail| (0..doors.len()).map(move |door| (rail, door)));
+    for (is_near, most_taken) in [(true, 0), (true, 1), (false, 0)] {
+        for (rail, door) in all().filter(|&(_, door)| doors[door].qualifier != 0) {
+            let taken = usize::from(pairs.iter().any(|pair| pair.0 == rail))
+                + usize::from(pairs.iter().any(|pair| pair.1 == door));
+            if taken <= most_taken && rails[rail].is_on_link(doors[door].address) == is_near {
+                pairs.push((rail, door));
+            }
+        }
+    }
+    pairs.into_iter().take(MAX_RAILS).skip(1).collect()
+}
+
+impl Engine {
+    pub fn handle_event(&mut self, io: &mut impl Io, lane: Lane, event: ConnectionEvent) {
+        let Some(index) = self.path_with(lane).filter(|_| self.phase != Phase::Ending) else {
+            return;
+        };
+        let path = &self.paths[index];
+        let is_data = path.data == Some(lane);
+        // The library closes a data lane only after its loss has been reported, or for good.
+        let is_final = is_data && path.is_announced && path.peer_report.is_none();
+        match event {
+            ConnectionEvent::Established(_) if path.state != PathState::Live => {}
+            ConnectionEvent::Established(_) if is_data => self.open_data(io, index),
+            ConnectionEvent::Established(welcome) => self.open_control(io, index, &welcome),
+            _ if self.role == Role::Plain
+                || (path.id == PathId::FIRST && is_data && !path.has_data) =>
+            {
+                self.end(io, event);
+            }
+            ConnectionEvent::Violated if is_data => self.end(io, event),
+            ConnectionEvent::Disconnected | ConnectionEvent::Broken if is_final => {
+                self.take_farewell(io, index, event)
+            }
+            ConnectionEvent::Rejected(_) | ConnectionEvent::Refused
+                if !is_data && self.is_deserted(index) =>
+            {
+                log::warn!("a peer no longer knows its connection");
+                self.end(io, ConnectionEvent::Disconnected);
+            }
+            ConnectionEvent::Rejected(_) => self.lose(io, index, "the peer has given it up"),
+            _ if is_data => self.lose(io, index, "its connection has ended"),
+            _ => self.lose_control(io, index, "its connection has ended"),
+        }
+    }
+
+    /// A peer that has the connection takes any new incarnation. One refusal may be of an old
+    /// one, and while another path works, the address may be another host's.
+    fn is_deserted(&mut self, refused: usize) -> bool {
+        let slot = &mut self.slots[usize::from(self.paths[refused].id.slot)];
+        slot.refusals += 1;
+        slot.has_been_up &= !self.paths.iter().any(Path::is_usable);
+        slot.has_been_up && slot.refusals > 1
+    }
+
+    pub fn handle_rail_down(&mut self, io: &mut impl Io, rail: u8) {
+        for index in (0..self.paths.len()).rev() {
+            if self.role != Role::Plain
+                && self.paths[index].rail == rail
+                && self.paths[index].has_data
+            {
+                self.lose(io, index, "its port is down");
+            }
+        }
+    }
+
+    fn open_data(&mut self, io: &mut impl Io, index: usize) {
+        let path = &mut self.paths[index];
+        path.has_data = true;
+        if let Role::Connector(_) = self.role {
+            let slot = &mut self.slots[usize::from(path.id.slot)];
+            (slot.has_been_up, slot.slow_dials) = (true, 0);
+            if !std::mem::replace(&mut path.is_announced, true) {
+                self.channel.send(Message::PathUp(path.id));
+            }
+            self.dial(io);
+        }
+        self.count_paths(io);
+    }
+
+    fn open_control(&mut self, io: &mut impl Io, index: usize, welcome: &[u8]) {
+        let path = &mut self.paths[index];
+        (path.has_control, path.next_message) = (true, self.channel.oldest());
+        if let Role::Connector(_) = self.role {
+            let Some(Welcome { word, doors }) = Welcome::decode(welcome) else {
+                return self.lose(io, index, "its answer makes no sense");
+            };
+            path.peer_word = word;
+            self.slots[usize::from(path.id.slot)].refusals = 0;
+            if self.slots.len() == 1 {
+                let slot =
+                    |(rail, door): (usize, usize)| Slot::new(rail as u8, door as u8, doors[door]);
+                self.slots.extend(pair(&self.config.rails, &doors).into_iter().map(slot));
+            }
+            if self.config.is_required && self.slots.len() == 1 {
+                log::warn!("two paths are required, but the rails of the two hosts make only one");
+                return self.end(io, ConnectionEvent::Refused);
+            }
+            self.dial(io);
+        }
+        self.count_paths(io);
+    }
+
+    /// Takes each slot's next step: a new incarnation, its control lane, and then its data lane.
+    pub(super) fn dial(&mut self, io: &mut impl Io) {
+        let (Role::Connector(token), now) = (self.role, io.now()) else { return };
+        for number in 0..self.slots.len() {
+            let slot = &mut self.slots[number];
+            let is_current =
+                |path: &Path| usize::from(path.id.slot) == number && path.state == PathState::Live;
+            let index = match self.paths.iter().position(is_current) {
+                Some(index) => index,
+                None if now < slot.next_dial => continue,
+                None => {
+                    slot.incarnation += 1;
+                    let id = PathId { slot: number as u8, incarnation: slot.incarnation };
+                    self.paths.push(Path::new(id, slot.rail, slot.peer_rail, now));
+                    self.paths.len() - 1
+                }
+            };
+            let path = &mut self.paths[index];
+            let join = |duty| Join {
+                token,
+                path: path.id,
+                duty,
+                rail: path.rail,
+                word: Remote::default(),
+            };
+            let is_failure = if path.is_whole() {
+                false
+            } else if path.control.is_none() {
+                now >= slot.next_dial && {
+                    (path.control, path.born) = (io.dial(slot.door, join(Duty::Control)), now);
+                    path.control.is_none()
+                }
+            } else if path.has_answered && path.data.is_none() {
+                (path.data, path.born) = (io.dial(slot.door, join(Duty::Data)), now);
+                path.data.is_none()
+            } else {
+                // Time runs out for a rail that is down, too, and that must not slow its return.
+                let patience =
+                    DIAL_LIMIT * if slot.has_been_up { 1 } else { 1 + slot.slow_dials.min(8) };
+                let is_late = now - path.born > patience;
+                slot.slow_dials += u32::from(is_late);
+                is_late
+            };
+            if is_failure {
+                self.lose_control(io, index, "it cannot be made");
+            }
+        }
+    }
+
+    /// The connector gives up a dial long before this, and its word of that can be lost.
+    pub(super) fn expire_joins(&mut self, io: &mut impl Io) {
+        for index in 0..self.paths.len() {
+            let path = &self.paths[index];
+            let is_stale =
+                path.id != PathId::FIRST && !path.is_whole() && io.now() - path.born > JOIN_LIMIT;
+            if self.role == Role::Acceptor && is_stale {
+                self.lose(io, index, "its join was never finished");
+            }
+        }
+    }
+
+    /// Whether a join is one to accept. An incarnation that it replaces is lost.
+    pub fn admits(&mut self, io: &mut impl Io, join: &Join, rail: u8, peer: IpAddr) -> bool {
+        if self.role != Role::Acceptor || self.phase == Phase::Ending {
+            return false;
+        }
+        if self.paths.len() >= MAX_INCARNATIONS {
+            log::warn!("a peer joins path after path, and finishes with none");
+            self.end(io, ConnectionEvent::Broken);
+            return false;
+        }
+        let number = usize::from(join.path.slot);
+        let unknown = Door { address: Ipv4Addr::UNSPECIFIED.into(), qualifier: 0 };
+        self.slots.resize_with(self.slots.len().max(number + 1), || Slot::new(0, 0, unknown));
+        let slot = &mut self.slots[number];
+        if join.duty == Duty::Control && join.path.incarnation > slot.incarnation {
+            (slot.incarnation, slot.rail, slot.door.address) = (join.path.incarnation, rail, peer);
+            for index in (0..self.paths.len()).rev() {
+                if self.paths[index].id.slot == join.path.slot {
+                    self.lose(io, index, "the peer has dialled it again");
+                }
+            }
+            self.paths.push(Path::new(join.path, rail, join.rail, io.now()));
+        }
+        self.path_named(join.path).map(|index| &self.paths[index]).is_some_and(|path| {
+            let is_open = join.duty == Duty::Control || path.data.is_none();
+            path.state == PathState::Live && path.rail == rail && is_open
+        })
+    }
+
+    /// A join that `admits` has agreed to has been accepted on `lane`.
+    pub fn add_lane(&mut self, io: &mut impl Io, join: &Join, lane: Lane) {
+        let Some(index) = self.path_named(join.path) else { return io.close(lane) };
+        let path = &mut self.paths[index];
+        if join.duty == Duty::Data {
+            path.data = Some(lane);
+        } else {
+            path.close_control(io);
+            (path.control, path.peer_word) = (Some(lane), join.word);
+        }
+    }
+
+    /// Tells the program what the number of paths means for it.
+    pub(super) fn count_paths(&mut self, io: &mut impl Io) {
+        let has_several = self.paths.iter().filter(|path| path.is_whole()).count() > 1;
+        let has_enough =
+            has_several || (!self.config.is_required && self.paths.iter().any(Path::is_usable));
+        if self.phase == Phase::Starting && has_enough {
+            self.phase = Phase::Running;
+            io.notify(ConnectionEvent::Established(Vec::new()));
+        }
+        let may_be_ending = self.paths.iter().any(|path| path.farewell.is_some());
+        let is_news = self.has_had_several && self.is_degraded == has_several;
+        if is_news && self.phase == Phase::Running && !may_be_ending {
+            self.is_degraded = !has_several;
+            io.notify(if has_several {
+                ConnectionEvent::UpToSeveralPaths
+            } else {
+                ConnectionEvent::DownToOnePath
+            });
+        }
+        self.has_had_several |= has_several;
+    }
+
+    /// Whether the acceptor has been given a later incarnation of this path.
+    pub(super) fn is_superseded(&self, id: PathId) -> bool {
+        self.slots.get(usize::from(id.slot)).is_some_and(|slot| slot.incarnation > id.incarnation)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pairs(ours: &[&str], theirs: &[&str]) -> Vec<(usize, usize)> {
+        let rail = |ip: &&str| Interface {
+            name: String::new(),
+            address: (ip.parse::<IpAddr>().unwrap(), 0).into(),
+            netmask: "255.255.255.0".parse().unwrap(),
+        };
+        let door = |ip: &&str| Door { address: ip.parse().unwrap(), qualifier: 1 };
+        pair(
+            &ours.iter().map(rail).collect::<Vec<_>>(),
+            &theirs.iter().map(door).collect::<Vec<_>>(),
+        )
+    }
+
+    #[test]
+    fn rails_pair_by_subnet_and_then_in_order() {
+        let (a, b, c) = ("198.18.0.1", "198.18.1.1", "198.18.2.1");
+        assert_eq!(pairs(&[a, b, c], &[a, c, b]), [(1, 2), (2, 1)]);
+        assert_eq!(pairs(&[a, b, c], &[a, c]), [(2, 1)]);
+        assert_eq!(pairs(&[a, a], &[a]), [(1, 0)]);
+        assert_eq!(pairs(&[a], &[a, a, b]), [(0, 1)]);
+        assert_eq!(pairs(&[a, b], &[a, c]), [(1, 1)]);
+    }
+}

@@ -1,0 +1,309 @@
+//! The protocol, as a state machine with no I/O and no clock.
+//!
+//! Tell it what has happened through `post_*` and `handle_*`, then call `advance`, which does
+//! all that has become possible. Call `tick` at a steady rate.
+
+mod completion;
+mod control;
+mod io;
+mod joining;
+mod op;
+mod path;
+mod recovery;
+mod schedule;
+
+pub use io::{Io, Lane, Tag};
+pub use op::Op;
+
+use super::wire::{Door, PathId, RailKeys, Token};
+use crate::transport::{
+    Completion, ConnectionEvent, PathStatistics, Segments, Status, netdev::Interface,
+};
+use control::Channel;
+use joining::Slot;
+use path::{Path, PathState};
+use std::{
+    collections::{HashMap, VecDeque},
+    net::IpAddr,
+    time::Duration,
+};
+
+/// Requests that a path takes beyond the program's own, for chunks and their flushes.
+pub const EXTRA_REQUESTS: u32 = 64;
+/// Control messages and heartbeats that may be on their way on one path.
+pub const SIGNALS: u32 = 16;
+
+/// A flush may come just before the event that explains it. With none, the path has failed.
+pub const FLUSH_EXPLANATION_WAIT: Duration = Duration::from_millis(500);
+
+pub struct Config {
+    pub rails: Vec<Interface>,
+    pub request_depth: u32,
+    pub reconnect_timeout: Duration,
+    /// The connection is not established before it has two paths.
+    pub is_required: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    /// The peer has not agreed to several paths, or not yet.
+    Plain,
+    Connector(Token),
+    Acceptor,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Starting,
+    Running,
+    /// Waiting for the paths to let go of the program's buffers.
+    Ending,
+}
+
+/// The path that holds the receives and keeps the order.
+#[derive(Clone, Copy)]
+struct Lead {
+    path: PathId,
+    /// Whether the peer has its receives there too.
+    is_agreed: bool,
+}
+
+pub struct Engine {
+    config: Config,
+    role: Role,
+    phase: Phase,
+    started: Duration,
+
+    /// Live ones, and lost ones that the two ends have not finished with.
+    paths: Vec<Path>,
+    slots: Vec<Slot>,
+    lead: Option<Lead>,
+    channel: Channel,
+    /// Since when nothing can be done for want of a path, or a plain one has been flushing.
+    stuck_since: Option<Duration>,
+    has_had_several: bool,
+    is_degraded: bool,
+
+    /// The first has the number `first_op`. Those before `cursor` hold up no later one.
+    ops: VecDeque<Op>,
+    first_op: u64,
+    cursor: usize,
+    /// Whether the op at the cursor waits for a path that is down.
+    awaits_path: bool,
+    receives: VecDeque<(u64, Segments)>,
+    /// The peer's regions, by the key that the program knows. `None` has been asked for.
+    peer_keys: HashMap<u32, Option<RailKeys>>,
+}
+
+impl Engine {
+    /// `first` is the ordinary connection, on rail 0, which has yet to be established.
+    pub fn new(config: Config, first: Lane) -> Self {
+        let mut path = Path::new(PathId::FIRST, 0, 0, Duration::ZERO);
+        (path.data, path.is_announced, path.holds_receives) = (Some(first), true, true);
+        Self {
+            config,
+            role: Role::Plain,
+            phase: Phase::Starting,
+            started: Duration::ZERO,
+            paths: vec![path],
+            slots: Vec::new(),
+            lead: Some(Lead { path: PathId::FIRST, is_agreed: true }),
+            channel: Channel::default(),
+            stuck_since: None,
+            has_had_several: false,
+            is_degraded: false,
+            ops: VecDeque::new(),
+            first_op: 0,
+            cursor: 0,
+            awaits_path: false,
+            receives: VecDeque::new(),
+            peer_keys: HashMap::new(),
+        }
+    }
+
+    /// The peer has made an offer.
+    pub fn become_connector(&mut self, io: &impl Io, token: Token, door: Door) {
+        (self.role, self.started) = (Role::Connector(token), io.now());
+        self.slots = vec![Slot::new(0, 0, door)];
+    }
+
+    /// An offer has been made to `peer`.
+    pub fn become_acceptor(&mut self, io: &impl Io, peer: IpAddr) {
+        (self.role, self.started) = (Role::Acceptor, io.now());
+        self.slots = vec![Slot::new(0, 0, Door { address: peer, qualifier: 0 })];
+    }
+
+    pub fn needs_ticks(&self) -> bool {
+        (self.role != Role::Plain || self.stuck_since.is_some()) && self.phase != Phase::Ending
+    }
+
+    pub fn post_request(&mut self, op: Op) {
+        // An earlier question may have come after its region was freed, and keys are reused.
+        if !self.peer_keys.is_empty()
+            && self.peer_keys.get(&op.remote.key) == Some(&Some(RailKeys::default()))
+        {
+            self.peer_keys.remove(&op.remote.key);
+        }
+        self.ops.push_back(op);
+    }
+
+    pub fn post_receive(&mut self, io: &mut impl Io, id: u64, segments: Segments) {
+        let holder =
+            self.paths.iter().position(|path| path.holds_receives && path.state == PathState::Live);
+        let is_posted = holder.is_none_or(|index| self.paths[index].post_receive(io, &segments));
+        self.receives.push_back((id, segments));
+        if let Some(index) = holder.filter(|_| !is_posted) {
+            self.lose(io, index, "a receive was refused");
+        }
+    }
+
+    pub fn handle_completion(&mut self, io: &mut impl Io, completion: &Completion) {
+        let (lane, tag) = Tag::of(completion.id);
+        let Some(index) = self.path_with(lane) else { return };
+        let (path, status) = (&mut self.paths[index], completion.status);
+        if status == Status::Flushed && self.role == Role::Plain {
+            self.stuck_since.get_or_insert(io.now());
+        }
+        match tag {
+            // Only a path that could not be fenced has any, and it has been accounted for.
+            _ if matches!(path.state, PathState::Fenced { .. }) => {}
+            // The event that explains it will follow.
+            Tag::Receive if status == Status::Flushed && self.role == Role::Plain => {}
+            Tag::Piece(number) => self.finish_pieces(io, index, number, status),
+            Tag::Receive if status == Status::Flushed => self.lose(io, index, "it was flushed"),
+            Tag::Receive => {
+                path.receives_filled = path.receives_filled.wrapping_add(1);
+                if let Some(slot) = self.slots.get_mut(usize::from(path.id.slot)) {
+                    slot.traffic.operations_in += 1;
+                    slot.traffic.bytes_in += u64::from(completion.length);
+                }
+                if let Some((id, _)) = self.receives.pop_front() {
+                    io.complete_receive(Completion { id, ..*completion });
+                }
+                if status != Status::Success {
+                    self.end(io, ConnectionEvent::Broken);
+                }
+            }
+            Tag::Marker => self.finish_marker(index),
+            Tag::Signal if status == Status::Success => {
+                path.signals = path.signals.saturating_sub(1);
+                if !std::mem::replace(&mut path.has_answered, true) {
+                    self.dial(io);
+                }
+            }
+            Tag::Signal | Tag::Mail(_) => self.lose_control(io, index, "it does not answer"),
+        }
+    }
+
+    pub fn advance(&mut self, io: &mut impl Io) {
+        if self.phase == Phase::Ending {
+            return self.flush_when_let_go(io);
+        }
+        self.settle_lead(io);
+        self.schedule(io);
+        self.complete_ops(io);
+        if self.role != Role::Plain {
+            self.bury_paths(io);
+            self.send_messages(io);
+        }
+        if self.phase == Phase::Ending {
+            self.flush_when_let_go(io);
+        }
+    }
+
+    pub fn tick(&mut self, io: &mut impl Io) {
+        if !self.needs_ticks() {
+            return;
+        }
+        let (now, limit) = (io.now(), self.config.reconnect_timeout);
+        if self.role == Role::Plain {
+            if self.stuck_since.is_some_and(|since| now - since > FLUSH_EXPLANATION_WAIT) {
+                self.end(io, ConnectionEvent::Broken);
+            }
+            return;
+        }
+        self.send_heartbeats(io);
+        self.dial(io);
+        self.expire_joins(io);
+        self.expire_fences(io);
+        let has_lead = self.lead_index().is_some() && !self.awaits_path;
+        self.stuck_since = if has_lead { None } else { self.stuck_since.or(Some(now)) };
+        if self.phase == Phase::Starting && now - self.started > limit {
+            log::warn!("a connection did not get its paths in time");
+            self.end(io, ConnectionEvent::Refused);
+        } else if self.stuck_since.is_some_and(|since| now - since > limit) {
+            log::warn!("no path has returned in time; see reconnect_timeout");
+            self.fail_oldest(io, Status::Transport);
+        }
+    }
+
+    /// Ends the connection for the program, which will then call `stop`.
+    fn end(&mut self, io: &mut impl Io, event: ConnectionEvent) {
+        if self.phase != Phase::Ending {
+            self.stop(io);
+            io.notify(event);
+        }
+    }
+
+    /// Disconnects every path. All work is completed or flushed once they have let go.
+    pub fn stop(&mut self, io: &mut impl Io) {
+        if std::mem::replace(&mut self.phase, Phase::Ending) == Phase::Ending {
+            return;
+        }
+        // The data lanes go first: their disconnect is what tells the peer.
+        self.paths.iter().filter_map(|path| path.data).for_each(|lane| io.disconnect(lane));
+        self.paths.iter_mut().for_each(|path| path.fence(io));
+    }
+
+    fn flush_when_let_go(&mut self, io: &mut impl Io) {
+        if self.paths.iter().any(|path| matches!(path.state, PathState::Fencing { .. })) {
+            return;
+        }
+        self.complete_ops(io);
+        for op in self.ops.drain(..) {
+            io.complete_request(op.id, op.failure.unwrap_or(Status::Flushed));
+        }
+        for (id, _) in self.receives.drain(..) {
+            io.complete_receive(Completion {
+                id,
+                status: Status::Flushed,
+                ..Completion::default()
+            });
+        }
+    }
+
+    fn path_with(&self, lane: Lane) -> Option<usize> {
+        self.paths.iter().position(|path| path.data == Some(lane) || path.control == Some(lane))
+    }
+
+    fn path_named(&self, id: PathId) -> Option<usize> {
+        self.paths.iter().position(|path| path.id == id)
+    }
+
+    /// The lead, if ordered work can be posted to it.
+    fn lead_index(&self) -> Option<usize> {
+        let index = self.path_named(self.lead.filter(|lead| lead.is_agreed)?.path)?;
+        Some(index)
+            .filter(|&index| self.paths[index].is_usable() && self.paths[index].holds_receives)
+    }
+
+    pub fn statistics(&self) -> Vec<PathStatistics> {
+        let lead = self.lead_index().map(|index| usize::from(self.paths[index].id.slot));
+        let describe = |(index, slot): (usize, &Slot)| PathStatistics {
+            local: self.config.rails[usize::from(slot.rail)].address.ip(),
+            remote: slot.door.address,
+            is_up: self
+                .paths
+                .iter()
+                .any(|path| usize::from(path.id.slot) == index && path.is_whole()),
+            is_lead: lead == Some(index),
+            traffic: slot.traffic,
+        };
+        self.slots
+            .iter()
+            .enumerate()
+            .filter(|(_, slot)| !slot.door.address.is_unspecified())
+            .map(describe)
+            .collect()
+    }
+}

@@ -1,0 +1,138 @@
+//! One request of the program's, and how it divides.
+
+use super::{
+    Io,
+    path::{Part, on_rail},
+};
+use crate::transport::{Operation, Remote, Request, Segments, Status};
+use smallvec::SmallVec;
+use std::{ops::Range, time::Duration};
+
+const TAIL_BYTES: u32 = 64;
+
+pub struct Op {
+    pub(super) id: u64,
+    pub(super) operation: Operation,
+    pub(super) segments: Segments,
+    /// The payload, if its buffer was free again when the post returned.
+    pub(super) inline: Option<SmallVec<[u8; 64]>>,
+    pub(super) length: u32,
+    pub(super) remote: Remote,
+    pub(super) signalled: bool,
+    pub(super) fenced: bool,
+    pub(super) solicited: bool,
+
+    pub(super) is_spread: bool,
+    /// The later ops, whose completions would have told of its own, may be done already.
+    pub(super) is_replay: bool,
+    /// What has not been posted: parts of the body, last first, and the ordered rest.
+    pub(super) body: Vec<Range<u32>>,
+    pub(super) rest: Option<Range<u32>>,
+    /// How many of its pieces are on paths.
+    pub(super) pieces: u32,
+    /// Its last piece is on the lead, so later ordered work may follow it there.
+    pub(super) is_on_lead: bool,
+    /// How often its pieces have failed with none succeeding, and since when.
+    pub(super) failures: Option<(usize, Duration)>,
+    pub(super) failure: Option<Status>,
+}
+
+impl Op {
+    pub fn new(request: &Request<'_>, inline: Option<SmallVec<[u8; 64]>>) -> Self {
+        Self {
+            id: request.id,
+            operation: request.operation,
+            segments: Segments::from_slice(request.segments),
+            inline,
+            length: request.length,
+            remote: request.remote,
+            signalled: request.signalled,
+            fenced: request.fenced,
+            solicited: request.solicited,
+            is_spread: false,
+            is_replay: false,
+            body: Vec::new(),
+            rest: Some(0..request.length),
+            pieces: 0,
+            is_on_lead: false,
+            failures: None,
+            failure: None,
+        }
+    }
+
+    pub(super) fn is_posted(&self) -> bool {
+        self.rest.is_none() && self.body.is_empty()
+    }
+
+    pub(super) fn is_done(&self) -> bool {
+        self.is_posted() && self.pieces == 0 && self.failure.is_none()
+    }
+
+    pub(super) fn is_atomic(&self) -> bool {
+        matches!(self.operation, Operation::FetchAdd(_) | Operation::CompareSwap { .. })
+    }
+
+    pub(super) fn has_remote(&self) -> bool {
+        self.operation != Operation::Send && self.length > 0
+    }
+
+    pub(super) fn has_local_keys(&self, io: &impl Io, rail: u8) -> bool {
+        let mut used = self.segments.iter().filter(|segment| segment.length() > 0);
+        self.inline.is_some() || used.all(|segment| io.local_key(segment.key(), rail).is_some())
+    }
+
+    /// This part was lost with its path.
+    pub(super) fn redo(&mut self, part: Part, range: Range<u32>) {
+        if part == Part::Chunk {
+            self.body.push(range);
+        } else {
+            (self.rest, self.is_on_lead, self.is_replay) = (Some(range), false, true);
+        }
+    }
+
+    pub(super) fn spread(&mut self) {
+        self.is_spread = true;
+        let Some(Range { start, end }) = self.rest else { return };
+        let tail = match self.operation {
+            Operation::Read => end,
+            Operation::Write if self.inline.is_none() => end.saturating_sub(TAIL_BYTES).max(start),
+            _ => start,
+        };
+        self.body.extend((tail > start).then_some(start..tail));
+        self.rest = (tail < end).then_some(tail..end);
+    }
+
+    /// Whether its chunks may travel while `earlier` is unfinished: neither can change what
+    /// the other leaves behind. Benchmarks repeat one transfer, so that case counts.
+    pub(super) fn may_overtake(&self, earlier: &Self) -> bool {
+        let overlap = |a: Range<u64>, b: Range<u64>| a.start < b.end && b.start < a.end;
+        let target =
+            |op: &Self| op.remote.address..op.remote.address.saturating_add(op.length.into());
+        let is_repeat = self.segments == earlier.segments && self.remote == earlier.remote;
+        let collides = match self.operation {
+            Operation::Write => overlap(target(self), target(earlier)),
+            Operation::Read => self
+                .segments
+                .iter()
+                .any(|a| earlier.segments.iter().any(|b| overlap(a.addresses(), b.addresses()))),
+            _ => return false,
+        };
+        let is_copied = self.inline.is_some() || earlier.inline.is_some();
+        earlier.is_spread
+            && earlier.operation == self.operation
+            && !self.fenced
+            && !is_copied
+            && (is_repeat || !collides)
+    }
+
+    /// The segments for `range`, with their keys on `rail`.
+    pub(super) fn cut(&self, io: &impl Io, range: &Range<u32>, rail: u8) -> Segments {
+        let (mut skip, mut wanted) = (range.start, range.len() as u32);
+        let parts = self.segments.iter().map(|segment| {
+            let part = segment.part(skip, wanted);
+            (skip, wanted) = (skip.saturating_sub(segment.length()), wanted - part.length());
+            part
+        });
+        parts.filter(|part| part.length() > 0).map(|part| on_rail(io, part, rail)).collect()
+    }
+}

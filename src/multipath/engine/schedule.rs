@@ -1,0 +1,332 @@
+//! Turning the program's operations into pieces on paths, in an order that keeps the promises.
+//!
+//! An ordered op goes whole onto the lead. A spread op has a body, whose chunks go wherever
+//! there is room, and for a write a tail, which follows the body and every earlier op.
+
+use super::{
+    EXTRA_REQUESTS, Engine, Io, Op, Phase, Role, Tag,
+    path::{MIN_CHUNK, Part, Path, PathState, Piece},
+};
+use crate::{
+    multipath::wire::{Message, RailKeys},
+    transport::{Operation, Remote, Request, Segments, Status},
+};
+use std::{ops::Range, time::Duration};
+
+const STRIPE_FROM: u32 = 2 * MIN_CHUNK;
+/// How long a large op waits for the first join, which a firewall may never let through.
+const FIRST_JOIN_WAIT: Duration = Duration::from_secs(1);
+/// Keeps what is unconfirmed on a path well within the range of packet sequence numbers.
+const MAX_OUTSTANDING: u64 = 1 << 30;
+/// One ordered piece in this many is signalled, so that suppressed ones are retired.
+const SIGNAL_EVERY: u32 = 16;
+
+/// Whether a path can carry an op.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fit {
+    /// With this remote key.
+    Yes(u32),
+    /// The peer has been asked for its keys.
+    Unknown,
+    No(Status),
+}
+
+impl Engine {
+    pub(super) fn schedule(&mut self, io: &mut impl Io) {
+        self.awaits_path = false;
+        let mut index = self.cursor;
+        while index < self.ops.len() && self.phase == Phase::Running {
+            let op = &self.ops[index];
+            if !op.is_posted() && !op.is_spread {
+                self.place(io, index);
+            }
+            if !self.ops[index].is_posted() && self.ops[index].is_spread {
+                self.post_spread(io, index);
+            }
+            let op = &self.ops[index];
+            if index == self.cursor && op.is_posted() && (op.pieces == 0 || op.is_on_lead) {
+                self.cursor += 1;
+            } else if !op.is_spread || !op.body.is_empty() {
+                break;
+            }
+            index += 1;
+        }
+    }
+
+    /// The lead, unless ordered work that was lost with an earlier one is still in doubt.
+    fn open_lead(&self) -> Option<usize> {
+        let is_in_doubt = |path: &Path| {
+            path.state != PathState::Live && path.holds_receives && !path.pieces.is_empty()
+        };
+        self.lead_index().filter(|_| !self.paths.iter().any(is_in_doubt))
+    }
+
+    fn has_room(&self, path: &Path) -> bool {
+        let depth = (self.config.request_depth + EXTRA_REQUESTS) as usize;
+        path.pieces.len() + 3 <= depth && path.bytes_outstanding < MAX_OUTSTANDING
+    }
+
+    /// Posts an op on the lead, or else marks it as one to spread.
+    fn place(&mut self, io: &mut impl Io, index: usize) {
+        let op = &self.ops[index];
+        let is_large =
+            op.length >= STRIPE_FROM && matches!(op.operation, Operation::Write | Operation::Read);
+        let Some(lead) = self.open_lead() else { return };
+        // Even while only one path is up, so that the next shares the work once it is.
+        if is_large && self.role != Role::Plain && self.slots.len().max(self.config.rails.len()) > 1
+        {
+            if self.paths[lead].is_whole() {
+                return self.ops[index].spread();
+            } else if io.now() - self.started < FIRST_JOIN_WAIT {
+                return;
+            }
+        }
+        if index != self.cursor || !self.has_room(&self.paths[lead]) {
+            return;
+        }
+        match self.fit(io, index, lead) {
+            Fit::Yes(key) => self.post_rest(io, index, lead, key),
+            Fit::Unknown => {}
+            // The peer's receives are on the lead, so these have no other way.
+            Fit::No(status)
+                if matches!(
+                    self.ops[index].operation,
+                    Operation::Send | Operation::WriteImmediate(_)
+                ) =>
+            {
+                self.fail_in_turn(io, index, status);
+            }
+            Fit::No(_) => self.ops[index].spread(),
+        }
+    }
+
+    fn fit(&mut self, io: &impl Io, index: usize, path: usize) -> Fit {
+        let (op, path) = (&self.ops[index], &self.paths[path]);
+        if path.rail != 0 && !op.has_local_keys(io, path.rail) {
+            return Fit::No(Status::LocalProtection);
+        }
+        if path.peer_rail == 0 || !op.has_remote() {
+            return Fit::Yes(op.remote.key);
+        }
+        // Adapters are not atomic towards each other.
+        if op.is_atomic() {
+            return Fit::No(Status::Transport);
+        }
+        let known = self.peer_keys.entry(op.remote.key).or_insert_with(|| {
+            self.channel.send(Message::WhichKeys(op.remote.key));
+            None
+        });
+        known.map_or(Fit::Unknown, |keys| {
+            keys[usize::from(path.peer_rail)].map_or(Fit::No(Status::RemoteAccess), Fit::Yes)
+        })
+    }
+
+    fn post_spread(&mut self, io: &mut impl Io, index: usize) {
+        if !self.is_clear_to_spread(io, index) {
+            return;
+        }
+        let share = self.ops[index].length.div_ceil(self.slots.len().max(1) as u32);
+        while let Some(range) = self.ops[index].body.last().cloned() {
+            let Some((path, key)) = self.choose_path(io, index, None) else { return };
+            let chunk = range.start
+                ..range.end.min(range.start.saturating_add(self.paths[path].chunk_size(share)));
+            if self.would_race(index, &chunk)
+                || !self.post_piece(io, index, path, key, Part::Chunk, chunk.clone())
+            {
+                return;
+            }
+            let body = &mut self.ops[index].body;
+            body.pop();
+            body.extend((chunk.end < range.end).then_some(chunk.end..range.end));
+            if self.ops[index].operation == Operation::Write {
+                self.post_flush(io, path, Some(index));
+            }
+        }
+        if self.ops[index].rest.is_some() && self.ops[index].pieces == 0 && index == self.cursor {
+            let lead = self.open_lead();
+            // Off the lead, nothing but waiting keeps it behind earlier ops.
+            let is_first = self.ops.range(..index).all(Op::is_done);
+            if let Some((path, key)) = self
+                .choose_path(io, index, lead)
+                .filter(|(path, _)| is_first || Some(*path) == lead)
+            {
+                self.post_rest(io, index, path, key);
+                self.ops[index].is_on_lead = Some(path) == lead;
+                if self.ops[index].rest.is_none() && self.ops[index].operation == Operation::Write {
+                    self.post_flush(io, path, Some(index));
+                }
+            }
+        }
+    }
+
+    /// Whether everything earlier has been placed, or cannot be affected.
+    fn is_clear_to_spread(&mut self, io: &mut impl Io, index: usize) -> bool {
+        let op = &self.ops[index];
+        if let Some(lead) =
+            self.paths.iter().position(|path| path.is_dirty && path.state == PathState::Live)
+        {
+            if self.paths[lead].is_whole() && self.has_room(&self.paths[lead]) {
+                self.post_flush(io, lead, None);
+            }
+            return false;
+        }
+        let is_unplaced = |path: &Path| {
+            (path.is_dirty && path.peer_report.is_none())
+                || path.pieces.iter().any(|piece| piece.op.is_none())
+        };
+        !self.paths.iter().any(is_unplaced)
+            && self.ops.range(..index).all(|earlier| earlier.is_done() || op.may_overtake(earlier))
+    }
+
+    /// An earlier read of the same bytes could land after this one's, with older data.
+    fn would_race(&self, index: usize, chunk: &Range<u32>) -> bool {
+        let op = &self.ops[index];
+        let races = |piece: &Piece| {
+            let earlier = piece
+                .op
+                .map(|number| (number - self.first_op) as usize)
+                .filter(|&other| other < index);
+            piece.range.start < chunk.end
+                && chunk.start < piece.range.end
+                && earlier.is_some_and(|other| self.ops[other].segments == op.segments)
+        };
+        op.operation == Operation::Read
+            && self.paths.iter().flat_map(|path| &path.pieces).any(races)
+    }
+
+    /// `preferred` if it fits, or else the path with the most room. If no path ever can
+    /// carry the op, it fails.
+    fn choose_path(
+        &mut self,
+        io: &mut impl Io,
+        index: usize,
+        preferred: Option<usize>,
+    ) -> Option<(usize, u32)> {
+        let (mut best, mut refusal, mut has_hope) = (None::<(u64, usize, u32)>, None, false);
+        for number in 0..self.paths.len() {
+            if !self.paths[number].is_whole() {
+                continue;
+            }
+            let (fit, path) = (self.fit(io, index, number), &self.paths[number]);
+            has_hope |= !matches!(fit, Fit::No(_));
+            match fit {
+                Fit::Yes(key) if preferred == Some(number) => {
+                    return self.has_room(path).then_some((number, key));
+                }
+                Fit::Unknown if preferred == Some(number) => return None,
+                Fit::Yes(key) if self.has_room(path) && path.bytes_outstanding < path.window => {
+                    let load = path.bytes_outstanding * 1024 / path.window;
+                    best = Some(best.unwrap_or((load, number, key)).min((load, number, key)));
+                }
+                Fit::No(status) => refusal = Some(status),
+                _ => {}
+            }
+        }
+        if let Some(status) = refusal.filter(|_| !has_hope) {
+            // A region that exists, and an atomic, can wait for the home rails to return.
+            let op = &self.ops[index];
+            let is_known = |keys: &Option<RailKeys>| keys.is_some_and(|keys| keys[0].is_some());
+            let can_wait = match status {
+                Status::RemoteAccess => self.peer_keys.get(&op.remote.key).is_some_and(is_known),
+                Status::LocalProtection => op.has_local_keys(io, 0),
+                _ => true,
+            };
+            if can_wait { self.awaits_path = true } else { self.fail_in_turn(io, index, status) }
+        }
+        best.map(|(_, path, key)| (path, key))
+    }
+
+    fn post_rest(&mut self, io: &mut impl Io, index: usize, path: usize, key: u32) {
+        if let Some(range) = self.ops[index].rest.clone()
+            && self.post_piece(io, index, path, key, Part::Ordered, range)
+        {
+            let op = &mut self.ops[index];
+            (op.rest, op.is_on_lead) = (None, true);
+            self.paths[path].is_dirty |= !op.is_spread;
+        }
+    }
+
+    fn post_piece(
+        &mut self,
+        io: &mut impl Io,
+        index: usize,
+        number: usize,
+        key: u32,
+        part: Part,
+        range: Range<u32>,
+    ) -> bool {
+        let (op, path) = (&mut self.ops[index], &mut self.paths[number]);
+        let Some(lane) = path.data.filter(|_| path.state == PathState::Live) else { return false };
+        let (sequence, length) =
+            (path.pieces_retired.wrapping_add(path.pieces.len() as u32), range.len() as u32);
+        let is_as_given = path.rail == 0 && length == op.length;
+        let segments = if is_as_given || op.inline.is_some() {
+            Segments::new()
+        } else {
+            op.cut(io, &range, path.rail)
+        };
+        let request = Request {
+            id: Tag::Piece(sequence).id(lane),
+            operation: op.operation,
+            segments: if is_as_given { &op.segments } else { &segments },
+            length,
+            remote: Remote { address: op.remote.address.wrapping_add(range.start.into()), key },
+            // A spread write's flush is signalled in its place.
+            signalled: match op.is_spread {
+                true => op.operation != Operation::Write,
+                false => {
+                    op.signalled
+                        || op.is_replay
+                        || length >= MIN_CHUNK
+                        || sequence.is_multiple_of(SIGNAL_EVERY)
+                }
+            },
+            fenced: op.fenced,
+            solicited: op.solicited,
+        };
+        if !io.post(lane, &request, op.inline.as_ref().map(|bytes| &bytes[range.start as usize..]))
+        {
+            self.blame(io, index, Status::LocalOperation);
+            self.lose(io, number, "a request was refused");
+            return false;
+        }
+        let posted = if part == Part::Chunk { io.now() } else { Default::default() };
+        path.pieces.push_back(Piece {
+            op: Some(self.first_op + index as u64),
+            part,
+            operation: op.operation,
+            range,
+            posted,
+        });
+        path.bytes_outstanding += u64::from(length);
+        op.pieces += 1;
+        if let Some(slot) = self.slots.get_mut(usize::from(path.id.slot)) {
+            slot.traffic.count(op.operation, length);
+        }
+        true
+    }
+
+    /// An acknowledgement does not prove that a write is visible to another adapter. A read does.
+    pub(super) fn post_flush(&mut self, io: &mut impl Io, number: usize, op: Option<usize>) {
+        let path = &mut self.paths[number];
+        let Some(lane) = path.data.filter(|_| path.state == PathState::Live) else { return };
+        let sequence = path.pieces_retired.wrapping_add(path.pieces.len() as u32);
+        if !io.post_flush(lane, Tag::Piece(sequence).id(lane), path.peer_word) {
+            // The write before it is unproven, and only the peer's report can stand in.
+            path.has_failed_piece = true;
+            return self.lose(io, number, "a flush was refused");
+        }
+        let op = op
+            .inspect(|&index| self.ops[index].pieces += 1)
+            .map(|index| self.first_op + index as u64);
+        path.is_dirty &= op.is_some();
+        path.pieces.push_back(Piece {
+            op,
+            part: Part::Flush,
+            operation: Operation::Read,
+            range: 0..1,
+            posted: Default::default(),
+        });
+        path.bytes_outstanding += 1;
+    }
+}

@@ -1,0 +1,171 @@
+//! An adapter's rails, and the listeners at which peers join further paths to a connection.
+
+use super::{
+    Hub, MAX_RAILS,
+    connection::Shared,
+    wire::{Door, Join, Token},
+};
+use crate::{
+    config::{Multipath, Provider, Settings},
+    transport::{
+        self, Adapter, AdapterEvent, Error, Fault, Incoming, Listener, Result, netdev::Interface,
+        reactor::Reactor,
+    },
+};
+use parking_lot::Mutex;
+use std::{
+    collections::HashMap,
+    ops::Range,
+    sync::{Arc, OnceLock, Weak},
+};
+
+/// Where the listeners look for a qualifier: below the ports that kernels hand out.
+const JOIN_QUALIFIERS: Range<u16> = 20000..32000;
+
+/// Nothing but the home adapter is opened before a connection needs it.
+pub struct Rails {
+    home: Arc<dyn Adapter>,
+    provider: Provider,
+    pub settings: Arc<Settings>,
+    pub reactor: Arc<Reactor>,
+    interfaces: OnceLock<Vec<Interface>>,
+    adapters: OnceLock<Vec<Arc<dyn Adapter>>>,
+    /// Takes the completions of control lanes, for which no program polls.
+    pub(super) control_hub: OnceLock<Arc<Hub>>,
+    listeners: Mutex<Vec<Option<(u16, Listener)>>>,
+    /// The accepted ones are known to their peers by these tokens.
+    connections: Mutex<HashMap<Token, Weak<Shared>>>,
+}
+
+pub(super) fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes)
+        .map_err(|cause| Error::new(Fault::Internal, format_args!("no random bytes: {cause}")))?;
+    Ok(bytes)
+}
+
+impl Rails {
+    pub fn new(
+        home: &Arc<dyn Adapter>,
+        provider: Provider,
+        settings: &Arc<Settings>,
+        reactor: &Arc<Reactor>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            home: home.clone(),
+            provider,
+            settings: settings.clone(),
+            reactor: reactor.clone(),
+            interfaces: OnceLock::new(),
+            adapters: OnceLock::new(),
+            control_hub: OnceLock::new(),
+            listeners: Mutex::default(),
+            connections: Mutex::default(),
+        })
+    }
+
+    pub fn is_enabled(&self) -> bool {
+        self.settings.multipath != Multipath::Off && self.home.info().has_paths
+    }
+
+    /// The home rail first.
+    pub fn interfaces(&self) -> &[Interface] {
+        self.interfaces.get_or_init(|| {
+            let home = &self.home.info().interface;
+            let mut rails = transport::find_rails(&self.provider, home, &self.settings);
+            rails.truncate(if self.is_enabled() { MAX_RAILS } else { 1 });
+            rails
+        })
+    }
+
+    pub fn adapters(self: &Arc<Self>) -> &[Arc<dyn Adapter>] {
+        self.adapters.get_or_init(|| {
+            let mut adapters = vec![self.home.clone()];
+            for interface in &self.interfaces()[1..] {
+                let (rails, rail) = (Arc::downgrade(self), adapters.len() as u8);
+                let observer = Arc::new(move |event| {
+                    rails.upgrade().iter().for_each(|rails| rails.on_event(rail, event))
+                });
+                match transport::open_interface(
+                    &self.provider,
+                    interface,
+                    &self.settings,
+                    &self.reactor,
+                    observer,
+                ) {
+                    Ok(adapter) if adapter.info().has_paths => adapters.push(adapter),
+                    Ok(_) => log::warn!("rail {} is left out: it is iWARP", interface.name),
+                    Err(error) => log::warn!("rail {} is left out: {error}", interface.name),
+                }
+            }
+            adapters
+        })
+    }
+
+    pub fn has_connections(&self) -> bool {
+        !self.connections.lock().is_empty()
+    }
+
+    pub fn on_event(&self, rail: u8, event: AdapterEvent) {
+        if event != AdapterEvent::PortUp {
+            let connections: Vec<_> =
+                self.connections.lock().values().filter_map(Weak::upgrade).collect();
+            connections.iter().for_each(|connection| connection.on_rail_down(rail));
+        }
+    }
+
+    pub(super) fn enrol(&self, token: Token, connection: &Arc<Shared>) {
+        self.connections.lock().insert(token, Arc::downgrade(connection));
+    }
+
+    pub(super) fn forget(&self, token: &Token) {
+        self.connections.lock().remove(token);
+    }
+
+    /// Where each rail takes joins. A rail that could not listen before is tried again.
+    pub(super) fn doors(self: &Arc<Self>) -> Vec<Door> {
+        let (adapters, mut listeners) = (self.adapters(), self.listeners.lock());
+        listeners.resize_with(adapters.len(), || None);
+        let door = |(rail, (adapter, listener)): (usize, (&Arc<dyn Adapter>, &mut Option<_>))| {
+            if listener.is_none() {
+                *listener = self
+                    .listen(&**adapter, rail as u8)
+                    .inspect_err(|error| log::warn!("{error}"))
+                    .ok();
+            }
+            let qualifier = listener.as_ref().map_or(0, |(qualifier, _)| *qualifier);
+            Door { address: adapter.info().address.ip(), qualifier }
+        };
+        adapters.iter().zip(listeners.iter_mut()).enumerate().map(door).collect()
+    }
+
+    fn listen(self: &Arc<Self>, adapter: &dyn Adapter, rail: u8) -> Result<(u16, Listener)> {
+        let rails = Arc::downgrade(self);
+        let on_join: transport::Observer<Box<dyn Incoming>> = Arc::new(move |incoming| {
+            if let Some(rails) = rails.upgrade() {
+                rails.on_join(rail, incoming);
+            }
+        });
+        let mut attempts = 0;
+        loop {
+            let qualifier = JOIN_QUALIFIERS.start
+                + u16::from_ne_bytes(random()?) % JOIN_QUALIFIERS.len() as u16;
+            match adapter.listen(qualifier.into(), on_join.clone()) {
+                Err(error) if error.fault() == Fault::InUse && attempts < 100 => attempts += 1,
+                outcome => return outcome.map(|listener| (qualifier, listener)),
+            }
+        }
+    }
+
+    fn on_join(&self, rail: u8, incoming: Box<dyn Incoming>) {
+        let join = Join::decode(incoming.private_data());
+        let connection = join.and_then(|join| self.connections.lock().get(&join.token)?.upgrade());
+        match join.zip(connection) {
+            Some((join, connection)) => connection.on_join(rail, &join, incoming),
+            None => {
+                log::warn!("{} was refused: its join names no connection", incoming.peer());
+                incoming.reject(&[]);
+            }
+        }
+    }
+}

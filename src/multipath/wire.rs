@@ -1,0 +1,252 @@
+//! What two ends tell each other: offers, joins and control messages. All is little-endian.
+
+use super::MAX_RAILS;
+use crate::transport::{Offer, Remote};
+use std::net::{IpAddr, Ipv6Addr};
+
+const VERSION: u8 = 1;
+pub const MESSAGE_BYTES: usize = 64;
+
+pub type Token = [u8; 16];
+/// A region's remote key on each rail that has it.
+pub type RailKeys = [Option<u32>; MAX_RAILS];
+
+/// Names a path. A slot is a pair of rails, and each dial of it is a new incarnation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PathId {
+    pub slot: u8,
+    pub incarnation: u32,
+}
+
+impl PathId {
+    pub const FIRST: Self = Self { slot: 0, incarnation: 0 };
+}
+
+#[derive(Default)]
+struct Writer(Vec<u8>);
+
+impl Writer {
+    fn put(mut self, bytes: impl AsRef<[u8]>) -> Self {
+        self.0.extend(bytes.as_ref());
+        self
+    }
+
+    fn path(self, path: PathId) -> Self {
+        self.put([path.slot]).put(path.incarnation.to_le_bytes())
+    }
+
+    fn remote(self, remote: Remote) -> Self {
+        self.put(remote.address.to_le_bytes()).put(remote.key.to_le_bytes())
+    }
+
+    fn padded<const N: usize>(self) -> [u8; N] {
+        std::array::from_fn(|index| self.0.get(index).copied().unwrap_or(0))
+    }
+}
+
+struct Reader<'a>(&'a [u8]);
+
+impl<'a> Reader<'a> {
+    /// `None` for another version.
+    fn new(bytes: &'a [u8]) -> Option<Self> {
+        bytes.strip_prefix(&[VERSION]).map(Self)
+    }
+
+    fn take<const N: usize>(&mut self) -> Option<[u8; N]> {
+        let (head, rest) = self.0.split_first_chunk()?;
+        self.0 = rest;
+        Some(*head)
+    }
+
+    fn byte(&mut self) -> Option<u8> {
+        self.take().map(u8::from_le_bytes)
+    }
+
+    fn index(&mut self) -> Option<u8> {
+        self.byte().filter(|&index| usize::from(index) < MAX_RAILS)
+    }
+
+    fn word(&mut self) -> Option<u32> {
+        self.take().map(u32::from_le_bytes)
+    }
+
+    fn path(&mut self) -> Option<PathId> {
+        Some(PathId { slot: self.index()?, incarnation: self.word()? })
+    }
+
+    fn remote(&mut self) -> Option<Remote> {
+        Some(Remote { address: u64::from_le_bytes(self.take()?), key: self.word()? })
+    }
+}
+
+fn versioned() -> Writer {
+    Writer::default().put([VERSION])
+}
+
+/// The token, and the qualifier at which the accepting adapter takes joins.
+pub fn encode_offer(token: Token, qualifier: u16) -> Offer {
+    versioned().put(token).put(qualifier.to_le_bytes()).padded()
+}
+
+pub fn decode_offer(offer: &Offer) -> Option<(Token, u16)> {
+    let mut reader = Reader::new(offer)?;
+    Some((reader.take()?, u16::from_le_bytes(reader.take()?)))
+}
+
+/// A path has two connections, so that control messages never wait behind data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Duty {
+    Data,
+    Control,
+}
+
+/// The private data of a request to join.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Join {
+    pub token: Token,
+    pub path: PathId,
+    pub duty: Duty,
+    /// The number of the connector's rail.
+    pub rail: u8,
+    /// A byte that may be read, to prove that writes have been placed.
+    pub word: Remote,
+}
+
+impl Join {
+    pub fn encode(&self) -> Vec<u8> {
+        versioned()
+            .put(self.token)
+            .path(self.path)
+            .put([self.duty as u8, self.rail])
+            .remote(self.word)
+            .0
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let mut reader = Reader::new(bytes)?;
+        let (token, path) = (reader.take()?, reader.path()?);
+        let duty = *[Duty::Data, Duty::Control].get(usize::from(reader.byte()?))?;
+        Some(Self { token, path, duty, rail: reader.index()?, word: reader.remote()? })
+    }
+}
+
+/// Where a rail takes joins. The qualifier is 0 if it takes none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Door {
+    pub address: IpAddr,
+    pub qualifier: u16,
+}
+
+/// The private data of the answer to a join.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Welcome {
+    pub word: Remote,
+    pub doors: Vec<Door>,
+}
+
+impl Welcome {
+    pub fn encode(&self) -> Vec<u8> {
+        let start = versioned().remote(self.word).put([self.doors.len() as u8]);
+        let add = |writer: Writer, door: &Door| {
+            let address = match door.address {
+                IpAddr::V4(address) => address.to_ipv6_mapped(),
+                IpAddr::V6(address) => address,
+            };
+            writer.put(address.octets()).put(door.qualifier.to_le_bytes())
+        };
+        self.doors.iter().fold(start, add).0
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let mut reader = Reader::new(bytes)?;
+        let (word, count) = (reader.remote()?, usize::from(reader.byte()?));
+        let door = |_| {
+            let address = Ipv6Addr::from(reader.take::<16>()?).to_canonical();
+            Some(Door { address, qualifier: u16::from_le_bytes(reader.take()?) })
+        };
+        Some(Self { word, doors: (0..count.min(MAX_RAILS)).map(door).collect::<Option<_>>()? })
+    }
+}
+
+/// How far the peer's requests got on a path that has been fenced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Report {
+    /// The transport's, if its device can be trusted.
+    pub position: Option<u64>,
+    pub receives: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Message {
+    /// The connector has both connections of the path.
+    PathUp(PathId),
+    Lost(PathId, Report),
+    /// The connector has moved its receives to the path, and asks the same of the acceptor.
+    Lead(PathId),
+    LeadReady(PathId),
+    WhichKeys(u32),
+    /// With no key at all if the zone has no such region.
+    Keys(u32, RailKeys),
+    Revoke(u32),
+}
+
+/// A numbered message, or none, and how many of the peer's have been acted on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Envelope {
+    pub acknowledged: u32,
+    pub content: Option<(u32, Message)>,
+}
+
+impl Envelope {
+    pub fn encode(&self) -> [u8; MESSAGE_BYTES] {
+        let writer = versioned().put(self.acknowledged.to_le_bytes());
+        let Some((number, message)) = self.content else { return writer.padded() };
+        let start = |kind: u8| writer.put([kind]).put(number.to_le_bytes());
+        match message {
+            Message::PathUp(path) => start(1).path(path),
+            Message::Lost(path, Report { position, receives }) => start(2)
+                .path(path)
+                .put(receives.to_le_bytes())
+                .put([position.is_some().into()])
+                .put(position.unwrap_or(0).to_le_bytes()),
+            Message::Lead(path) => start(3).path(path),
+            Message::LeadReady(path) => start(4).path(path),
+            Message::WhichKeys(key) => start(5).put(key.to_le_bytes()),
+            Message::Keys(key, keys) => {
+                keys.iter().fold(start(6).put(key.to_le_bytes()), |writer, key| {
+                    writer.put([key.is_some().into()]).put(key.unwrap_or(0).to_le_bytes())
+                })
+            }
+            Message::Revoke(key) => start(7).put(key.to_le_bytes()),
+        }
+        .padded()
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let mut reader = Reader::new(bytes)?;
+        let (acknowledged, kind, number) = (reader.word()?, reader.byte()?, reader.word()?);
+        let message = match kind {
+            0 => return Some(Self { acknowledged, content: None }),
+            1 => Message::PathUp(reader.path()?),
+            2 => {
+                let (path, receives, is_known) =
+                    (reader.path()?, reader.word()?, reader.byte()? != 0);
+                let position = is_known.then_some(u64::from_le_bytes(reader.take()?));
+                Message::Lost(path, Report { position, receives })
+            }
+            3 => Message::Lead(reader.path()?),
+            4 => Message::LeadReady(reader.path()?),
+            5 => Message::WhichKeys(reader.word()?),
+            6 => {
+                let (key, mut keys) = (reader.word()?, RailKeys::default());
+                for slot in &mut keys {
+                    *slot = (reader.byte()? != 0).then_some(reader.word()?);
+                }
+                Message::Keys(key, keys)
+            }
+            7 => Message::Revoke(reader.word()?),
+            _ => return None,
+        };
+        Some(Self { acknowledged, content: Some((number, message)) })
+    }
+}

@@ -1,0 +1,133 @@
+//! A connection that counts its packets, so that a packet sequence number says which of its
+//! requests the peer has carried out.
+
+use super::{
+    connection::Connection,
+    handshake::Incoming,
+    port::PortCore,
+    queue_pair::QueuePair,
+    sequence::{self, PSN_MASK},
+};
+use crate::transport::{
+    self, Connection as _, ConnectionSpec, Dial, Error, Fault, MIN_INLINE, Offer, Operation,
+    PathSpec, Progress, Request, Result, Segment,
+};
+use std::sync::Arc;
+
+pub struct Path {
+    connection: Connection,
+    packets: u32,
+    is_fenced: bool,
+}
+
+impl Path {
+    pub fn new(port: &Arc<PortCore>, spec: ConnectionSpec<'_>, path: PathSpec) -> Result<Self> {
+        let connection = Connection::new(
+            port,
+            spec,
+            port.settings.max_inline.max(MIN_INLINE),
+            Some(path.timeout),
+        )?;
+        if connection.queue_pair.max_inline < MIN_INLINE {
+            return Err(Error::new(Fault::BadArgument, "the device cannot send inline"));
+        }
+        Ok(Self { connection, packets: 0, is_fenced: false })
+    }
+
+    fn queue_pair(&self) -> &QueuePair {
+        &self.connection.queue_pair
+    }
+
+    fn packets_in(&self, operation: Operation, length: u32) -> u32 {
+        sequence::packets(operation, length, self.queue_pair().route().map_or(1, |route| route.mtu))
+    }
+}
+
+impl transport::Connection for Path {
+    fn number(&self) -> u32 {
+        self.connection.number()
+    }
+
+    fn local_port(&self) -> u16 {
+        self.connection.local_port()
+    }
+
+    fn connect(&mut self, dial: Dial) -> Result<()> {
+        self.connection.connect(dial)
+    }
+
+    fn accept(
+        &mut self,
+        incoming: Box<dyn transport::Incoming>,
+        private_data: &[u8],
+    ) -> Result<()> {
+        self.connection.accept(incoming, private_data)
+    }
+
+    fn post_request(&mut self, request: &Request<'_>) -> Result<()> {
+        self.connection.post_request(request)?;
+        if !self.is_fenced {
+            self.packets =
+                self.packets.wrapping_add(self.packets_in(request.operation, request.length));
+        }
+        Ok(())
+    }
+
+    fn post_receive(&mut self, id: u64, segments: &[Segment]) -> Result<()> {
+        self.connection.post_receive(id, segments)
+    }
+
+    fn stop(&mut self) -> Result<()> {
+        self.connection.stop()
+    }
+}
+
+impl transport::Path for Path {
+    fn accept_with_offer(
+        &mut self,
+        incoming: Box<dyn transport::Incoming>,
+        private_data: &[u8],
+        offer: Offer,
+    ) -> Result<()> {
+        self.connection.handshake.accept(Incoming::of(incoming)?, private_data, Some(offer))
+    }
+
+    fn offer(&self) -> Option<Offer> {
+        self.connection.handshake.offer()
+    }
+
+    fn post_bytes(&mut self, request: &Request<'_>, bytes: &[u8]) -> Result<()> {
+        let length = bytes.len() as u32;
+        if length > MIN_INLINE {
+            return Err(Error::new(Fault::BadArgument, "the device cannot send that much inline"));
+        }
+        let segment = [Segment { address: bytes.as_ptr() as u64, length, key: 0 }];
+        self.post_request(&Request { segments: &segment[..bytes.len().min(1)], length, ..*request })
+    }
+
+    fn fence(&mut self, receive_id: u64, request_id: u64) -> Result<()> {
+        self.is_fenced = true;
+        self.connection.enter_error_state()?;
+        self.post_receive(receive_id, &[])?;
+        self.post_request(&Request::marker(request_id))?;
+        // Soft-RoCE flushes a receive only when its state is set.
+        self.connection.enter_error_state()
+    }
+
+    fn report(&self) -> Option<u64> {
+        let is_trusted = self.connection.device.knows_its_sequence.get() == Some(&true);
+        self.queue_pair().expected_psn().ok().filter(|_| is_trusted).map(u64::from)
+    }
+
+    fn resolve(&self, report: u64, requests: &[(Operation, u32)]) -> Option<Progress> {
+        let route = self.queue_pair().route()?;
+        let sizes = requests.iter().map(|&(operation, length)| self.packets_in(operation, length));
+        let missing =
+            route.first_psn.wrapping_add(self.packets).wrapping_sub(report as u32) & PSN_MASK;
+        let mut arrived = sizes.clone().sum::<u32>().checked_sub(missing)?;
+        let whole = sizes
+            .take_while(|&size| arrived.checked_sub(size).map(|rest| arrived = rest).is_some())
+            .count();
+        Some(Progress { whole, bytes: arrived * route.mtu })
+    }
+}

@@ -1,0 +1,111 @@
+//! Packet sequence numbers, and the proof that a device reports them.
+//!
+//! Verbs does not promise that a queried `rq_psn` is the one that the responder expects next.
+//! Some drivers return the value that was set, and some count large writes differently.
+
+use super::{
+    completion_queue::CompletionQueue,
+    device::Device,
+    domain::Domain,
+    queue_pair::{QueuePair, Route},
+};
+use crate::transport::{
+    self, Access, BATCH, Completion, ConnectionSpec, Error, Fault, Operation, QueueSpec, Request,
+    Result, Scratch, Status,
+};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    thread,
+    time::{Duration, Instant},
+};
+
+pub const PSN_MASK: u32 = (1 << 24) - 1;
+const LARGE: u32 = 300 * 1024 + 1;
+/// A trial that fails takes seconds, which a device with no loopback must not cost every path.
+const TRIALS: u32 = 3;
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// How many sequence numbers a request takes. A read takes one for each packet of its answer.
+#[inline]
+pub fn packets(operation: Operation, length: u32, mtu: u32) -> u32 {
+    match operation {
+        Operation::FetchAdd(_) | Operation::CompareSwap { .. } => 1,
+        _ => length.div_ceil(mtu).max(1),
+    }
+}
+
+/// Finds out, once for each device, on two queue pairs that are joined like `route`'s own end.
+pub fn prove(device: &Arc<Device>, route: &Route) {
+    if device.knows_its_sequence.get().is_some() || device.failed_trials.load(Relaxed) >= TRIALS {
+        return;
+    }
+    match try_on_loopback(device, route)
+        .map(|knows| *device.knows_its_sequence.get_or_init(|| knows))
+    {
+        Ok(true) => log::info!("{} can fail over exactly", device.name()),
+        Ok(false) => log::warn!("{} cannot tell which writes have landed", device.name()),
+        Err(error) => {
+            let trial = device.failed_trials.fetch_add(1, Relaxed) + 1;
+            log::warn!("trial {trial} of {TRIALS} has failed on {}: {error}", device.name());
+        }
+    }
+}
+
+fn try_on_loopback(device: &Arc<Device>, route: &Route) -> Result<bool> {
+    let domain: Arc<dyn transport::Domain> = Arc::new(Domain::new(device)?);
+    let queue: Arc<dyn transport::CompletionQueue> =
+        Arc::new(CompletionQueue::new(device, 16, Arc::new(drop))?);
+    let access =
+        Access { local_write: true, remote_read: true, remote_write: true, remote_atomic: false };
+    let memory = Scratch::new(&*domain, LARGE, access)?;
+    let lane = || QueueSpec { completions: Some(&queue), depth: 4, segments: 1 };
+    let spec = ConnectionSpec {
+        domain: &domain,
+        requests: lane(),
+        receives: lane(),
+        shared_receives: None,
+        observer: Arc::new(drop),
+    };
+    let [requester, responder] = [(); 2].map(|()| QueuePair::new(&spec, route.port(), 0));
+    let (requester, responder) = (requester?, responder?);
+    requester.join_locally(&responder, route)?;
+    responder.join_locally(&requester, route)?;
+
+    // The send is cut: its receive has room for two of its three packets.
+    responder.post_receive(0, &[memory.segment(0, 2 * route.mtu)])?;
+    let mut expected = route.first_psn + 2;
+    for (operation, length) in [
+        (Operation::Write, LARGE),
+        (Operation::Read, LARGE),
+        (Operation::Write, 0),
+        (Operation::Send, 3 * route.mtu),
+    ] {
+        let segments = &[memory.segment(0, length)][..length.min(1) as usize];
+        requester.post_request(&Request {
+            operation,
+            segments,
+            length,
+            remote: memory.remote(),
+            ..Request::marker(1)
+        })?;
+        let is_whole = operation != Operation::Send;
+        if next_request_status(&*queue).map(|status| status == Status::Success) != Some(is_whole) {
+            return Err(Error::new(Fault::Internal, "a transfer to itself failed"));
+        }
+        expected += if is_whole { packets(operation, length, route.mtu) } else { 0 };
+    }
+    responder.enter_error_state()?;
+    Ok(responder.expected_psn()? == expected & PSN_MASK)
+}
+
+fn next_request_status(queue: &dyn transport::CompletionQueue) -> Option<Status> {
+    let (start, mut batch) = (Instant::now(), [Completion::default(); BATCH]);
+    while start.elapsed() < PATIENCE {
+        let count = queue.poll(&mut batch);
+        if let Some(completion) = batch[..count].iter().find(|completion| completion.id == 1) {
+            return Some(completion.status);
+        }
+        thread::sleep(Duration::from_micros(100));
+    }
+    None
+}
