@@ -1266,7 +1266,7 @@ DAT_RETURN dat_ep_post_recv(DAT_EP_HANDLE ep,
                             DAT_COUNT count,
                             DAT_LMR_TRIPLET *local,
                             DAT_DTO_COOKIE cookie,
-                            DAT_COMPLETION_FLAGS _flags);
+                            DAT_COMPLETION_FLAGS flags);
 
 /* Sends a message, which waits until the peer has a receive for it. */
 DAT_RETURN dat_ep_post_send(DAT_EP_HANDLE ep,

@@ -24,7 +24,8 @@ fn post(
     flags: DAT_COMPLETION_FLAGS,
 ) -> Result<()> {
     let post = Post { operation, segments, remote, cookie: context_bits(cookie), flags };
-    Handle::<Ep>::from_raw(ep).lock()?.post_request(&post)
+    let mut ep = Handle::<Ep>::from_raw(ep).lock()?;
+    if ep.post_express(post) { Ok(()) } else { Ep::post_request(ep, post) }
 }
 
 /// Posts a buffer for the peer's next send, in any state. The list of segments, here and in
@@ -35,12 +36,12 @@ pub unsafe extern "C" fn dat_ep_post_recv(
     count: DAT_COUNT,
     local: *mut DAT_LMR_TRIPLET,
     cookie: DAT_DTO_COOKIE,
-    _flags: DAT_COMPLETION_FLAGS,
+    flags: DAT_COMPLETION_FLAGS,
 ) -> DAT_RETURN {
     // SAFETY: the contract of every export.
     call("dat_ep_post_recv", || unsafe {
         let segments = arguments::segments(count, local)?;
-        Handle::<Ep>::from_raw(ep).lock()?.post_receive(segments, context_bits(cookie))
+        Handle::<Ep>::from_raw(ep).lock()?.post_receive(segments, context_bits(cookie), flags)
     })
 }
 

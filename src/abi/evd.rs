@@ -3,12 +3,14 @@
 use super::{
     arguments::{create, input, output, query},
     call, call_for_code,
-    event::deliver,
+    event::{deliver, deliver_transfer},
+    shielded,
 };
 use crate::{
     dat::{duration, evd::Evd, handle::Handle},
     spec::*,
 };
+use std::mem::MaybeUninit;
 
 /// Makes a dispatcher. `cno` may be null. Completions and connection events are never lost,
 /// whatever the length; it bounds software events and connection requests.
@@ -31,12 +33,24 @@ pub unsafe extern "C" fn dat_evd_create(
 /// Takes the next event, or returns DAT_QUEUE_EMPTY.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_evd_dequeue(evd: DAT_EVD_HANDLE, event: *mut DAT_EVENT) -> DAT_RETURN {
+    #[inline(never)]
+    unsafe extern "C" fn in_general(evd: DAT_EVD_HANDLE, event: *mut DAT_EVENT) -> DAT_RETURN {
+        // SAFETY: the contract of every export.
+        call_for_code("dat_evd_dequeue", || unsafe {
+            let event = output(event, DAT_INVALID_ARG2)?;
+            let outcome = Handle::<Evd>::from_raw(evd).lock()?.dequeue()?;
+            Ok(deliver(outcome, evd, event))
+        })
+    }
+    let common = || {
+        // SAFETY: the contract of every export.
+        let out = unsafe { event.cast::<MaybeUninit<DAT_EVENT>>().as_mut() }?;
+        Handle::<Evd>::from_raw(evd)
+            .find()?
+            .dequeue_transfer(|transfer| deliver_transfer(transfer, evd, out))
+    };
     // SAFETY: the contract of every export.
-    call_for_code("dat_evd_dequeue", || unsafe {
-        let event = output(event, DAT_INVALID_ARG2)?;
-        let outcome = Handle::<Evd>::from_raw(evd).lock()?.dequeue()?;
-        Ok(deliver(outcome, evd, event))
-    })
+    shielded(common).unwrap_or_else(|| unsafe { in_general(evd, event) })
 }
 
 /// Waits until `threshold` events are queued, and takes the first. `nmore` is how many are

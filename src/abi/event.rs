@@ -80,6 +80,25 @@ pub fn deliver(
     DAT_SUCCESS
 }
 
+/// As `deliver`, for an operation that is no extension.
+#[inline(always)]
+pub fn deliver_transfer(
+    transfer: &Transfer,
+    evd: DAT_EVD_HANDLE,
+    out: &mut MaybeUninit<DAT_EVENT>,
+) {
+    let out = out.as_mut_ptr();
+    // SAFETY: `out` is writable, and nothing here reads it.
+    unsafe {
+        ((*out).evd_handle, (*out).event_number) = (evd, DAT_DTO_COMPLETION_EVENT);
+        // The immediate value is zero, and taking it lets the compiler copy the whole.
+        (*out).event_data.dto_completion_event_data = DAT_DTO_COMPLETION_EVENT_DATA {
+            rmr_context: transfer.immediate,
+            ..completion_data(transfer)
+        };
+    }
+}
+
 #[inline]
 fn completion_data(transfer: &Transfer) -> DAT_DTO_COMPLETION_EVENT_DATA {
     DAT_DTO_COMPLETION_EVENT_DATA {

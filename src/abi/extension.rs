@@ -54,9 +54,12 @@ unsafe extern "C" fn datrail_post_extension(
             word = [segments[0].part(0, 8)];
             segments = &word;
         }
-        let mut ep = Handle::<Ep>::from_raw(ep).lock()?;
+        let ep = Handle::<Ep>::from_raw(ep).lock()?;
         ep.check_extension(operation)?;
-        ep.post_request(&Post { operation, segments, remote, cookie: context_bits(cookie), flags })
+        Ep::post_request(
+            ep,
+            Post { operation, segments, remote, cookie: context_bits(cookie), flags },
+        )
     })
 }
 

@@ -52,6 +52,12 @@ fn call_for_code(name: &'static str, body: impl FnOnce() -> Result<DAT_RETURN>) 
         .unwrap_or(DAT_CLASS_ERROR | DAT_INTERNAL_ERROR)
 }
 
+/// Runs a short cut, which gives `None` if the call is to go the long way.
+#[inline(always)]
+fn shielded(body: impl FnOnce() -> Option<DAT_RETURN>) -> Option<DAT_RETURN> {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or(Some(DAT_CLASS_ERROR | DAT_INTERNAL_ERROR))
+}
+
 fn not_implemented(what: &str) -> Error {
     error!(DAT_NOT_IMPLEMENTED, DAT_NO_SUBTYPE, "{what} are not supported")
 }

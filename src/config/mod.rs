@@ -1,9 +1,11 @@
 //! dat.conf and the settings.
 
 mod dat_conf;
+mod qos;
 mod settings;
 
 pub use dat_conf::{Entry, Provider, read_dat_conf};
+pub use qos::{Marks, Qos};
 pub use settings::{IpVersion, Multipath, Settings};
 
 /// Reads a number as C does: decimal, `0x` hexadecimal or `0` octal.

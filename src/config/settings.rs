@@ -1,6 +1,9 @@
 //! Every setting, in one table. `docs/settings.md` is checked against it.
 
-use super::parse_number;
+use super::{
+    parse_number,
+    qos::{CLASSES, MapEntries, Qos, QosMap},
+};
 use std::{env, ops::RangeInclusive, time::Duration};
 
 const PREFIX: &str = "DATRAIL_";
@@ -8,7 +11,7 @@ const PREFIX: &str = "DATRAIL_";
 const PROCESS_VARIABLES: [&str; 2] = ["LOG", "IA"];
 
 /// The values that a setting admits.
-trait Domain<T> {
+pub(super) trait Domain<T> {
     fn parse(&self, text: &str) -> Option<T>;
     fn describe(&self) -> String;
 }
@@ -38,6 +41,18 @@ impl Domain<Duration> for Millis {
 
     fn describe(&self) -> String {
         format!("{} ms", self.0.describe())
+    }
+}
+
+struct Micros(RangeInclusive<u32>);
+
+impl Domain<Duration> for Micros {
+    fn parse(&self, text: &str) -> Option<Duration> {
+        Some(Duration::from_micros(self.0.parse(text)?.into()))
+    }
+
+    fn describe(&self) -> String {
+        format!("{} µs", self.0.describe())
     }
 }
 
@@ -138,11 +153,21 @@ settings! {
     reconnect_timeout: Duration = "10000" in Millis(1..=HOUR_MS), None;
     /// Sends and writes of up to this many bytes are copied when they are posted.
     max_inline: u32 = "64" in 0..=1024, Some("DAPL_MAX_INLINE");
+    /// The longest that `dat_evd_wait` polls before it sleeps. 0 sleeps at once.
+    wait_spin: Duration = "50" in Micros(0..=10_000), None;
+    /// Over how many of a device's completion vectors the queues are spread. 0 means all.
+    completion_vectors: u32 = "0" in 0..=65_535, None;
+    /// How long a post waits for a slot that suppressed requests hold.
+    slot_wait: Duration = "1000" in Millis(0..=HOUR_MS), None;
     /// Caps `max_dto_per_ep`. 0 leaves the device's limit.
     max_queue_depth: u32 = "0" in 0..=16_777_216, Some("DAPL_WR_MAX");
     /// Caps the MTU that `dat_ia_query` reports, in bytes.
     reported_mtu: u32 = "4096" in 256..=4096, Some("DAPL_IB_MTU");
-    /// The type-of-service byte of connections that this side starts. 0 leaves the default.
+    /// The [class](qos.md) of connections for which the program names none.
+    qos: Qos = "best_effort" in CLASSES, None;
+    /// The type-of-service byte, and perhaps the service level, of the classes that are to differ from their [defaults](qos.md).
+    qos_map: QosMap = "" in MapEntries, None;
+    /// The type-of-service byte of best-effort connections that this side starts. 0 leaves the default.
     tos: u32 = "0" in 0..=255, Some("DAPL_CM_TOS");
     /// How long one attempt to resolve an address may take.
     address_timeout: Duration = "4000" in Millis(1..=HOUR_MS), Some("DAPL_CM_ARP_TIMEOUT_MS");

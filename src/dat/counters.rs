@@ -88,6 +88,14 @@ impl IaCounters {
     }
 }
 
+impl EvdCounters {
+    /// Done for a query, which saves each dequeue a count.
+    fn total_dequeues(&self) {
+        let total = self.total(DCNT_EVD_DEQUEUE_FOUND) + self.total(DCNT_EVD_DEQUEUE_NOT_FOUND);
+        self.totals[DCNT_EVD_DEQUEUE as usize].store(total, Relaxed);
+    }
+}
+
 impl EpCounters {
     #[inline]
     pub fn note_request(&self, operation: DAT_DTOS, length: u32) {
@@ -98,6 +106,16 @@ impl EpCounters {
             DAT_IB_DTO_RDMA_WRITE_IMMED => self.add_transfer(DCNT_EP_POST_WRITE_IMM, length),
             DAT_IB_DTO_FETCH_ADD => self.add_locked(DCNT_EP_POST_FETCH_ADD, 1),
             _ => self.add_locked(DCNT_EP_POST_CMP_SWAP, 1),
+        }
+    }
+
+    #[inline]
+    pub fn note_completion(&self, operation: DAT_DTOS, length: u32) {
+        match operation {
+            DAT_DTO_RECEIVE => self.add_transfer(DCNT_EP_RECV, length),
+            DAT_IB_DTO_RECV_MSG_IMMED => self.add_transfer(DCNT_EP_RECV_IMM, length),
+            DAT_IB_DTO_RECV_IMMED => self.add_transfer(DCNT_EP_RECV_RDMA_IMM, length),
+            _ => {}
         }
     }
 
@@ -140,12 +158,10 @@ pub fn query(handle: DAT_HANDLE, counter: u32, resets: bool) -> Result<Vec<(&'st
             )
         }
         DAT_HANDLE_TYPE_EVD => {
-            let counters = select(DCNT_EVD_ALL_COUNTERS)?;
-            (
-                EVD_COUNTER_NAMES,
-                counters.clone(),
-                Handle::<Evd>::from_raw(handle).lock()?.counters.read(counters, resets),
-            )
+            let (counters, evd) =
+                (select(DCNT_EVD_ALL_COUNTERS)?, Handle::<Evd>::from_raw(handle).lock()?);
+            evd.counters.total_dequeues();
+            (EVD_COUNTER_NAMES, counters.clone(), evd.counters.read(counters, resets))
         }
         _ => {
             let counters = select(DCNT_IA_ALL_COUNTERS)?;

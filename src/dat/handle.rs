@@ -7,7 +7,13 @@ use super::{Error, Result, ia::IaCore};
 use crate::spec::*;
 use once_cell::race::OnceBox;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
-use std::{marker::PhantomData, sync::Arc};
+use std::{
+    marker::PhantomData,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
 
 // From the lowest bit up: four zeros, so that it looks aligned, then the index, the kind
 // and a generation that starts at one.
@@ -62,7 +68,11 @@ struct Entry<T> {
 
 /// Aligned so that threads on neighbouring objects share no cache line.
 #[repr(align(64))]
-struct Slot<T>(Mutex<Option<Entry<T>>>);
+struct Slot<T> {
+    entry: Mutex<Option<Entry<T>>>,
+    /// The address of the last entry's IA. A forked child must not wait for its parent's locks.
+    owner: AtomicUsize,
+}
 
 pub struct Table<T> {
     chunks: [OnceBox<[Slot<T>; CHUNK]>; CAPACITY / CHUNK],
@@ -84,9 +94,9 @@ impl<T: Object> Table<T> {
     }
 
     #[inline]
-    fn slot(&self, handle: usize) -> Option<&Mutex<Option<Entry<T>>>> {
+    fn slot(&self, handle: usize) -> Option<&Slot<T>> {
         let index = (handle >> INDEX_SHIFT) % CAPACITY;
-        Some(&self.chunks[index / CHUNK].get()?[index % CHUNK].0)
+        Some(&self.chunks[index / CHUNK].get()?[index % CHUNK])
     }
 
     fn reserve(&self) -> Option<usize> {
@@ -98,7 +108,9 @@ impl<T: Object> Table<T> {
         let chunk = self.chunks.get(index / CHUNK)?;
         if chunk.get().is_none() {
             // Built on the heap: the caller's stack may be small.
-            let slots: Box<[_]> = (0..CHUNK).map(|_| Slot(Mutex::new(None))).collect();
+            let slots: Box<[_]> = (0..CHUNK)
+                .map(|_| Slot { entry: Mutex::new(None), owner: AtomicUsize::new(0) })
+                .collect();
             chunk.set(slots.try_into().ok()?).ok()?;
         }
         spare.slots_used += 1;
@@ -153,17 +165,18 @@ impl<T: Object> Handle<T> {
             table.reserve().and_then(|handle| Some((handle, table.slot(handle)?))).ok_or_else(
                 || error!(DAT_INSUFFICIENT_RESOURCES, DAT_RESOURCE_MEMORY, "too many {}s", T::NAME),
             )?;
-        let mut slot = slot.lock();
+        let mut entry = slot.entry.lock();
         let object = build(Self(handle, PhantomData))
             .inspect_err(|_| table.spare.lock().freed.push(handle))?;
         object.ia().counters.note(T::KIND, false);
-        *slot = Some(Entry { handle, context: 0, object });
+        slot.owner.store(Arc::as_ptr(object.ia()) as usize, Relaxed);
+        *entry = Some(Entry { handle, context: 0, object });
         Ok(Self(handle, PhantomData))
     }
 
     #[inline]
     fn entry(self) -> Option<Locked<Entry<T>>> {
-        let slot = T::table().slot(self.0)?.lock();
+        let slot = T::table().slot(self.0)?.entry.lock();
         MutexGuard::try_map(slot, |slot| slot.as_mut().filter(|entry| entry.handle == self.0)).ok()
     }
 
@@ -192,7 +205,7 @@ impl<T: Object> Handle<T> {
     /// Takes the object out, if `prepare` agrees. The caller drops it with no lock held.
     pub fn remove_if(self, prepare: impl FnOnce(&mut T) -> Result<()>) -> Result<T> {
         let invalid = || self.invalid(T::INVALID);
-        let mut slot = T::table().slot(self.0).ok_or_else(invalid)?.lock();
+        let mut slot = T::table().slot(self.0).ok_or_else(invalid)?.entry.lock();
         let entry = slot.as_mut().filter(|entry| entry.handle == self.0).ok_or_else(invalid)?;
         prepare(&mut entry.object)?;
         entry.object.ia().counters.note(T::KIND, true);
@@ -208,11 +221,14 @@ impl<T: Object> Handle<T> {
     pub fn all_of(ia: &Arc<IaCore>) -> Vec<Self> {
         let slots = T::table().chunks.iter().map_while(OnceBox::get).flatten();
         let belonging = |slot: &Slot<T>| {
-            let slot = slot.0.lock();
+            let slot = slot.entry.lock();
             let entry = slot.as_ref().filter(|entry| Arc::ptr_eq(entry.object.ia(), ia))?;
             Some(Self(entry.handle, PhantomData))
         };
-        slots.filter_map(belonging).collect()
+        slots
+            .filter(|slot| slot.owner.load(Relaxed) == Arc::as_ptr(ia) as usize)
+            .filter_map(belonging)
+            .collect()
     }
 
     #[cold]

@@ -1,6 +1,11 @@
 //! What `dat_ia_query` reports.
 
-use super::{count, ep::RESERVED_REQUESTS, ia::IaCore, lent::Lent};
+use super::{
+    count,
+    ep::{ALL_QOS, RESERVED_REQUESTS},
+    ia::IaCore,
+    lent::Lent,
+};
 use crate::spec::*;
 use std::{array, ffi::c_char, ptr};
 
@@ -83,8 +88,10 @@ impl IaCore {
             dapl_version_minor: 0,
             lmr_mem_types_supported: DAT_MEM_TYPE_VIRTUAL,
             iov_ownership_on_return: DAT_IOV_CONSUMER,
-            dat_qos_supported: DAT_QOS_BEST_EFFORT,
+            dat_qos_supported: ALL_QOS,
             completion_flags_supported: DAT_COMPLETION_SUPPRESS_FLAG
+                | DAT_COMPLETION_SOLICITED_WAIT_FLAG
+                | DAT_COMPLETION_UNSIGNALLED_FLAG
                 | DAT_COMPLETION_BARRIER_FENCE_FLAG,
             is_thread_safe: DAT_TRUE,
             max_private_data_size: count(info.private_data.request),

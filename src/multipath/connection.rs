@@ -2,7 +2,7 @@
 
 use super::{
     Hub, Rails, Zone,
-    engine::{Config, Engine, Io, Lane, Op, Tag},
+    engine::{Config, Engine, Io, Lane, Tag},
     network::{Direction, Network, READS},
     rails::random,
     wire::{self, Door, Duty, Join, Token, Welcome},
@@ -10,11 +10,10 @@ use super::{
 };
 use crate::transport::{
     self, Completion, ConnectionEvent, ConnectionSpec, Dial, Error, Fault, Incoming, MIN_INLINE,
-    Operation, PathStatistics, QueueSpec, Request, Result, Segment, Segments, Status,
-    downcast_shared, reactor::Timer,
+    Operation, PathStatistics, QueueSpec, Request, Result, Segment, Status, downcast_shared,
+    reactor::Timer,
 };
 use parking_lot::Mutex;
-use smallvec::smallvec;
 use std::{
     net::IpAddr,
     sync::{Arc, Weak},
@@ -54,23 +53,48 @@ impl Shared {
         let mut state = self.state.lock();
         let state = state.as_mut()?;
         let outcome = act(state);
+        self.advance(state);
+        Some(outcome)
+    }
+
+    #[inline(never)]
+    fn advance(&self, state: &mut State) {
         state.engine.advance(&mut state.network);
+        state.network.pass_completions_on();
+        state.network.demand_completions(state.engine.awaits_completions());
         if state.ticker.is_none() && state.engine.needs_ticks() {
             let (this, rails) = (self.this.clone(), &state.network.rails);
             let tick = move || this.upgrade().iter().for_each(|this| this.tick());
             state.ticker = Some(rails.reactor.after(rails.settings.path_timeout / TICKS, tick));
         }
-        Some(outcome)
     }
 
     fn tick(&self) {
+        let hubs: Vec<_> =
+            self.state.lock().iter().flat_map(|state| state.network.hubs()).cloned().collect();
+        hubs.iter().for_each(|hub| hub.check());
         self.with(|state| {
             state.ticker = None;
             state.engine.tick(&mut state.network);
         });
     }
 
-    pub fn on_completions(&self, completions: &[Completion]) {
+    pub fn on_completions(&self, mut completions: &[Completion]) {
+        if let Some(State { engine, network, .. }) = &mut *self.state.lock() {
+            while let [first, rest @ ..] = completions
+                && engine.complete_express(network, first)
+            {
+                completions = rest;
+            }
+            network.pass_completions_on();
+        }
+        if !completions.is_empty() {
+            self.on_other_completions(completions);
+        }
+    }
+
+    #[inline(never)]
+    fn on_other_completions(&self, completions: &[Completion]) {
         self.with(|State { engine, network, .. }| {
             for completion in completions {
                 let mail = match Tag::of(completion.id) {
@@ -149,6 +173,7 @@ impl Borrower for Shared {
 pub struct Connection {
     shared: Arc<Shared>,
     rails: Arc<Rails>,
+    home: Arc<dyn transport::Domain>,
     max_length: u32,
 }
 
@@ -162,6 +187,7 @@ impl Connection {
             // Drivers round up, and programs rely on it.
             Ok(Direction {
                 hub,
+                outbox: Vec::new(),
                 depth: queue.depth,
                 segments: queue.segments.max(most_segments.unwrap_or(1).min(4)),
             })
@@ -170,8 +196,14 @@ impl Connection {
         let token = random()?;
         let shared =
             Arc::new_cyclic(|this| Shared { state: Mutex::new(None), token, this: this.clone() });
-        let mut network =
-            Network::new(rails, zone, directions, connection.observer, Arc::downgrade(&shared));
+        let mut network = Network::new(
+            rails,
+            zone,
+            directions,
+            connection.qos,
+            connection.observer,
+            Arc::downgrade(&shared),
+        );
         let first = network.open_lane(0, Duty::Data)?;
         let max_inline = rails.settings.max_inline.min(MIN_INLINE);
         let config = Config {
@@ -189,7 +221,7 @@ impl Connection {
             Some(State { engine, network, first, peer: None, ticker: None, max_inline });
         rails.enrol(token, &shared);
         let max_length = rails.adapters()[0].info().limits.message_bytes;
-        Ok(Self { shared, rails: rails.clone(), max_length })
+        Ok(Self { shared, rails: rails.clone(), home: zone.home().clone(), max_length })
     }
 
     fn with(&self, act: impl FnOnce(&mut State) -> Result<()>) -> Result<()> {
@@ -244,28 +276,34 @@ impl transport::Connection for Connection {
         if request.length > self.max_length {
             return Err(Error::new(Fault::BadArgument, "the message is above max_message_size"));
         }
-        self.with(|State { engine, network, max_inline, .. }| {
-            check_segments(request.segments, &network.requests)?;
-            let has_payload = matches!(
-                request.operation,
-                Operation::Send | Operation::Write | Operation::WriteImmediate(_)
-            );
-            let mut inline = (has_payload && (1..=*max_inline).contains(&request.length))
-                .then(|| smallvec![0; request.length as usize]);
-            inline.take_if(|bytes: &mut smallvec::SmallVec<_>| {
-                !network.zone.home().load_inline(request.segments, bytes)
-            });
-            engine.post_request(Op::new(request, inline));
-            Ok(())
-        })
+        let mut guard = self.shared.state.lock();
+        let Some(state) = &mut *guard else { return Ok(()) };
+        let State { engine, network, max_inline, .. } = state;
+        check_segments(request.segments, &network.requests)?;
+        let has_payload = matches!(
+            request.operation,
+            Operation::Send | Operation::Write | Operation::WriteImmediate(_)
+        );
+        let is_inline = has_payload && request.length.wrapping_sub(1) < *max_inline;
+        let load = |bytes: &mut [u8]| self.home.load_inline(request.segments, bytes);
+        if !engine.post_express(network, request, load, is_inline) {
+            let op = engine.add_request(request);
+            if is_inline {
+                op.copy_payload(load);
+            }
+            self.shared.advance(state);
+        }
+        Ok(())
     }
 
     fn post_receive(&mut self, id: u64, segments: &[Segment]) -> Result<()> {
-        self.with(|State { engine, network, .. }| {
-            check_segments(segments, &network.receives)?;
-            engine.post_receive(network, id, Segments::from_slice(segments));
-            Ok(())
-        })
+        let mut guard = self.shared.state.lock();
+        let Some(state) = &mut *guard else { return Ok(()) };
+        check_segments(segments, &state.network.receives)?;
+        if !state.engine.post_receive(&mut state.network, id, segments) {
+            self.shared.advance(state);
+        }
+        Ok(())
     }
 
     fn stop(&mut self) -> Result<()> {

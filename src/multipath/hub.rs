@@ -1,14 +1,14 @@
 //! The completion queue that a dispatcher sees of its multipath connections.
 //!
-//! Behind it is a real queue on each rail. The reactor drains those, so that everything goes
-//! on while the program makes no call, and steps aside while the program polls.
+//! Behind it is a real queue on each rail, which the program's polls drain. The reactor drains
+//! them only while the program sleeps, or a connection cannot go on without a completion.
 
 use super::{
     connection::Shared,
     engine::{Lane, Tag},
 };
 use crate::transport::{
-    self, Adapter, BATCH, Batch, Completion, Doorbell, Result,
+    self, Adapter, BATCH, Batch, Completion, Doorbell, Result, Wake,
     reactor::{Interest, Reactor, Watch},
 };
 use parking_lot::Mutex;
@@ -18,7 +18,7 @@ use std::{
     os::fd::{AsFd, BorrowedFd},
     sync::{
         Arc, Weak,
-        atomic::{AtomicU32, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -27,8 +27,6 @@ use std::{
 const REVIEW: Duration = Duration::from_millis(1);
 /// Polls between two reviews that keep the reactor aside, and polls without a sleep that send it.
 const DENSE: u32 = 16;
-/// A rail that brought nothing last time is polled once in this many.
-const QUIET_EVERY: u32 = 8;
 const ROUNDS_PER_WAKE: usize = 64;
 
 struct Source {
@@ -37,6 +35,17 @@ struct Source {
     rail: u8,
     depth: u32,
     reserved: u32,
+    /// Nothing has ever been posted to a rail that only stands by, and polling it costs time.
+    is_used: bool,
+}
+
+/// Whether the reactor listens to the sources, and what decides that.
+#[derive(Default)]
+struct Sources {
+    all: Vec<Source>,
+    is_watched: bool,
+    is_polled: bool,
+    demands: usize,
 }
 
 #[derive(Default)]
@@ -50,19 +59,22 @@ struct Output {
 #[derive(Default)]
 struct Drive {
     batch: Batch,
-    /// The source that last had a completion.
-    busy: usize,
-    is_polled: bool,
+    used: Vec<Arc<dyn transport::CompletionQueue>>,
+    /// The last route that was looked up.
+    route: Option<(Lane, Weak<Shared>)>,
+    polls: u32,
+    polls_when_armed: u32,
     is_under_review: bool,
 }
 
 pub struct Hub {
     drive: Mutex<Drive>,
-    sources: Mutex<Vec<Source>>,
+    sources: Mutex<Sources>,
+    has_new_use: AtomicBool,
     routes: Mutex<HashMap<Lane, Weak<Shared>>>,
     output: Mutex<Output>,
-    polls: AtomicU32,
-    polls_when_armed: AtomicU32,
+    /// How many completions the output holds.
+    ready: AtomicU32,
     doorbell: Doorbell,
     reactor: Arc<Reactor>,
     this: Weak<Self>,
@@ -77,6 +89,9 @@ pub(super) struct Berth {
     depth: u32,
 }
 
+/// Has the reactor drain a hub for as long as this is kept.
+pub(super) struct Demand(Arc<Hub>);
+
 impl Hub {
     pub fn new(reactor: &Arc<Reactor>) -> Result<Arc<Self>> {
         let doorbell = Doorbell::new()?;
@@ -85,8 +100,8 @@ impl Hub {
             sources: Mutex::default(),
             routes: Mutex::default(),
             output: Mutex::default(),
-            polls: AtomicU32::new(0),
-            polls_when_armed: AtomicU32::new(0),
+            has_new_use: AtomicBool::new(false),
+            ready: AtomicU32::new(0),
             doorbell,
             reactor: reactor.clone(),
             this: this.clone(),
@@ -101,7 +116,8 @@ impl Hub {
         depth: u32,
         connection: &Weak<Shared>,
     ) -> Result<Berth> {
-        let (mut sources, limit) = (self.sources.lock(), adapter.info().limits.completion_depth);
+        let Sources { all: sources, is_watched, .. } = &mut *self.sources.lock();
+        let limit = adapter.info().limits.completion_depth;
         // Twice the need, since a lane that is closed may leave completions behind.
         let size = |reserved: u32| reserved.saturating_mul(2).next_power_of_two().min(limit);
         let roomy = sources.iter_mut().position(|source| {
@@ -120,13 +136,21 @@ impl Hub {
             None => {
                 let on_overflow =
                     Arc::new(|()| log::error!("a completion queue of a rail has failed"));
-                let queue = adapter.create_completion_queue(size(depth), on_overflow)?;
+                let queue = adapter.create_completion_queue(size(depth), Wake::Any, on_overflow)?;
                 let (hub, source) = (self.this.clone(), sources.len());
                 let watch = self.reactor.watch(queue.clone(), move || {
                     hub.upgrade().iter().for_each(|hub| hub.drain(source))
                 })?;
+                watch.set_interest(interest(*is_watched));
                 queue.arm();
-                sources.push(Source { watch, queue, rail, depth: size(depth), reserved: 0 });
+                sources.push(Source {
+                    watch,
+                    queue,
+                    rail,
+                    depth: size(depth),
+                    reserved: 0,
+                    is_used: false,
+                });
                 source
             }
         };
@@ -135,67 +159,125 @@ impl Hub {
         Ok(Berth { queue: sources[source].queue.clone(), hub: self.clone(), lane, source, depth })
     }
 
-    pub(super) fn push(&self, completion: Completion) {
+    pub(super) fn demand(self: &Arc<Self>) -> Demand {
+        let sources = &mut self.sources.lock();
+        sources.demands += 1;
+        sources.watch_unless_polled();
+        Demand(self.clone())
+    }
+
+    pub(super) fn push(&self, completions: &[Completion]) {
         let mut output = self.output.lock();
-        output.completions.push_back(completion);
+        output.completions.extend(completions);
+        self.ready.store(output.completions.len() as u32, Relaxed);
         if mem::take(&mut output.is_armed) {
             output.is_ringing = true;
             self.doorbell.ring();
         }
     }
 
-    fn queue(&self, source: usize) -> Option<Arc<dyn transport::CompletionQueue>> {
-        self.sources.lock().get(source).map(|source| source.queue.clone())
+    /// Hands each of the batch's first `count` completions to its connection.
+    #[inline(never)]
+    fn route(&self, Drive { batch, route, .. }: &mut Drive, count: usize) {
+        let lane = |completion: &Completion| Tag::lane_of(completion.id);
+        for run in batch[..count].chunk_by(|a, b| lane(a) == lane(b)) {
+            let wanted = lane(&run[0]);
+            if route.as_ref().is_none_or(|(last, _)| *last != wanted) {
+                *route =
+                    self.routes.lock().get(&wanted).map(|connection| (wanted, connection.clone()));
+            }
+            if let Some(connection) =
+                route.as_ref().and_then(|(_, connection)| connection.upgrade())
+            {
+                connection.on_completions(run);
+            }
+        }
     }
 
-    /// Polls one batch, and hands each completion to its connection.
-    fn route(
-        &self,
-        drive: &mut Drive,
-        source: usize,
-        queue: &dyn transport::CompletionQueue,
-    ) -> usize {
-        let count = queue.poll(&mut drive.batch);
-        let lane = |completion: &Completion| Tag::of(completion.id).0;
-        for run in drive.batch[..count].chunk_by(|a, b| lane(a) == lane(b)) {
-            let connection = self.routes.lock().get(&lane(&run[0])).and_then(Weak::upgrade);
-            connection.iter().for_each(|connection| connection.on_completions(run));
-            drive.busy = source;
+    /// Takes one batch from each source. Was one of them full?
+    #[inline]
+    fn sweep(&self, drive: &mut Drive) -> bool {
+        if self.has_new_use.load(Relaxed) {
+            self.list_used(drive);
         }
-        count
+        let (mut index, mut has_more) = (0, false);
+        while let Some(queue) = drive.used.get(index) {
+            let count = queue.poll(&mut drive.batch);
+            if count > 0 {
+                self.route(drive, count);
+                has_more |= count == BATCH;
+            }
+            index += 1;
+        }
+        has_more
+    }
+
+    #[cold]
+    fn list_used(&self, drive: &mut Drive) {
+        let sources = self.sources.lock();
+        self.has_new_use.store(false, Relaxed);
+        drive.used = sources
+            .all
+            .iter()
+            .filter(|source| source.is_used)
+            .map(|source| source.queue.clone())
+            .collect();
+    }
+
+    /// Finds the failures that nobody is polling for.
+    pub(super) fn check(&self) {
+        if let Some(mut drive) = self.drive.try_lock() {
+            _ = (0..ROUNDS_PER_WAKE).all(|_| self.sweep(&mut drive));
+        }
     }
 
     fn drain(&self, source: usize) {
-        let (mut drive, Some(queue)) = (self.drive.lock(), self.queue(source)) else { return };
+        let mut drive = self.drive.lock();
+        let mut sources = self.sources.lock();
+        // A notification stays pending, so nothing is missed when the reactor listens again.
+        if sources.demands == 0 && !self.output.lock().is_armed {
+            return sources.set_watched(false);
+        }
+        let queue = sources.all[source].queue.clone();
+        drop(sources);
         queue.arm();
-        if (0..ROUNDS_PER_WAKE).all(|_| self.route(&mut drive, source, &*queue) > 0) {
+        let mut route_batch = |_| {
+            let count = queue.poll(&mut drive.batch);
+            self.route(&mut drive, count);
+            count > 0
+        };
+        if (0..ROUNDS_PER_WAKE).all(&mut route_batch) {
             let hub = self.this.clone();
             self.reactor.defer(move || hub.upgrade().iter().for_each(|hub| hub.drain(source)));
         }
     }
 
-    /// While it is aside, a notification stays pending, so nothing is missed when it returns.
-    fn set_polled(&self, drive: &mut Drive, is_polled: bool) {
-        if mem::replace(&mut drive.is_polled, is_polled) != is_polled {
-            let interest = if is_polled { Interest::empty() } else { Interest::EPOLLIN };
-            self.sources.lock().iter().for_each(|source| source.watch.set_interest(interest));
-            if is_polled && !mem::replace(&mut drive.is_under_review, true) {
-                self.review_later();
+    /// The program polls densely, and the reactor would wake only to find the work done.
+    #[cold]
+    fn step_aside(&self, drive: &mut Drive) {
+        drive.polls_when_armed = drive.polls;
+        let mut sources = self.sources.lock();
+        if sources.is_watched {
+            sources.is_polled = true;
+            sources.set_watched(false);
+            if !mem::replace(&mut drive.is_under_review, true) {
+                self.review_later(drive.polls);
             }
         }
     }
 
-    fn review_later(&self) {
-        let (hub, polls) = (self.this.clone(), self.polls.load(Relaxed));
+    fn review_later(&self, polls: u32) {
+        let hub = self.this.clone();
         self.reactor.defer_by(REVIEW, move || {
             let Some(hub) = hub.upgrade() else { return };
-            if hub.polls.load(Relaxed).wrapping_sub(polls) >= DENSE {
-                hub.review_later();
-            } else {
-                hub.polls_when_armed.store(hub.polls.load(Relaxed), Relaxed);
-                let drive = &mut hub.drive.lock();
-                drive.is_under_review = false;
-                hub.set_polled(drive, false);
+            let (mut drive, mut sources) = (hub.drive.lock(), hub.sources.lock());
+            let is_needed = sources.demands > 0 || hub.output.lock().is_armed;
+            if is_needed && sources.is_polled && drive.polls.wrapping_sub(polls) >= DENSE {
+                return hub.review_later(drive.polls);
+            }
+            (drive.is_under_review, sources.is_polled) = (false, false);
+            if is_needed {
+                sources.watch_unless_polled();
             }
         });
     }
@@ -203,38 +285,55 @@ impl Hub {
     fn take(&self, batch: &mut Batch) -> usize {
         let completions = &mut self.output.lock().completions;
         let count = completions.len().min(BATCH);
-        batch.iter_mut().zip(completions.drain(..count)).for_each(|(slot, next)| *slot = next);
+        let (front, back) = completions.as_slices();
+        let (first, second) = batch[..count].split_at_mut(front.len().min(count));
+        first.copy_from_slice(&front[..first.len()]);
+        second.copy_from_slice(&back[..second.len()]);
+        completions.drain(..count);
+        self.ready.store(completions.len() as u32, Relaxed);
         count
+    }
+}
+
+fn interest(is_watched: bool) -> Interest {
+    if is_watched { Interest::EPOLLIN } else { Interest::empty() }
+}
+
+impl Sources {
+    fn watch_unless_polled(&mut self) {
+        self.set_watched(!self.is_polled);
+    }
+
+    fn set_watched(&mut self, is_watched: bool) {
+        if mem::replace(&mut self.is_watched, is_watched) != is_watched {
+            self.all.iter().for_each(|source| source.watch.set_interest(interest(is_watched)));
+        }
     }
 }
 
 impl transport::CompletionQueue for Hub {
     fn poll(&self, batch: &mut Batch) -> usize {
-        let ready = self.take(batch);
-        if ready > 0 {
-            return ready;
+        if (self.ready.load(Relaxed) as usize) < BATCH {
+            let drive = &mut *self.drive.lock();
+            drive.polls = drive.polls.wrapping_add(1);
+            if drive.polls.wrapping_sub(drive.polls_when_armed) > 4 * DENSE {
+                self.step_aside(drive);
+            }
+            // Hidden and library work yields nothing, and a short batch must mean an empty queue.
+            while self.sweep(drive) && (self.ready.load(Relaxed) as usize) < BATCH {}
         }
-        let (mut drive, polls) = (self.drive.lock(), self.polls.fetch_add(1, Relaxed));
-        if polls.wrapping_sub(self.polls_when_armed.load(Relaxed)) > DENSE {
-            self.set_polled(&mut drive, true);
-        }
-        let is_sweep = !drive.is_polled || polls.is_multiple_of(QUIET_EVERY);
-        let sources = if is_sweep { 0..usize::MAX } else { drive.busy..drive.busy + 1 };
-        for source in sources {
-            let Some(queue) = self.queue(source) else { break };
-            self.route(&mut drive, source, &*queue);
-        }
-        self.take(batch)
+        if self.ready.load(Relaxed) == 0 { 0 } else { self.take(batch) }
     }
 
-    fn arm(&self) {
-        self.polls_when_armed.store(self.polls.load(Relaxed), Relaxed);
-        self.set_polled(&mut self.drive.lock(), false);
+    fn arm(&self) -> bool {
+        let (mut drive, mut sources) = (self.drive.lock(), self.sources.lock());
         let mut output = self.output.lock();
-        output.is_armed = true;
+        (drive.polls_when_armed, sources.is_polled, output.is_armed) = (drive.polls, false, true);
+        sources.set_watched(true);
         if mem::take(&mut output.is_ringing) {
             self.doorbell.silence();
         }
+        false
     }
 
     fn grow(&self, _depth: u32) -> Result<()> {
@@ -248,9 +347,25 @@ impl AsFd for Hub {
     }
 }
 
+impl Berth {
+    /// To be called before the lane's first post.
+    pub fn note_use(&self) {
+        let mut sources = self.hub.sources.lock();
+        if !mem::replace(&mut sources.all[self.source].is_used, true) {
+            self.hub.has_new_use.store(true, Relaxed);
+        }
+    }
+}
+
+impl Drop for Demand {
+    fn drop(&mut self) {
+        self.0.sources.lock().demands -= 1;
+    }
+}
+
 impl Drop for Berth {
     fn drop(&mut self) {
         self.hub.routes.lock().remove(&self.lane);
-        self.hub.sources.lock()[self.source].reserved -= self.depth;
+        self.hub.sources.lock().all[self.source].reserved -= self.depth;
     }
 }

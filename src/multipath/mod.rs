@@ -1,8 +1,8 @@
 //! One connection over several paths. `docs/multipath.md` has the promises and the protocol.
 //!
 //! `engine` is the protocol, with no I/O and no clock. The rest joins it to the transport.
-//! Locks are taken in this order: a hub's drive, a connection, a zone or a hub's other
-//! locks, the transport's.
+//! Locks are taken in this order: a hub's drive, a connection, a zone or a hub's
+//! sources, its output, the transport's.
 
 mod connection;
 mod engine;

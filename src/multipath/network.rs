@@ -4,10 +4,11 @@ use super::{
     Hub, Rails, Zone,
     connection::Shared,
     engine::{EXTRA_REQUESTS, Io, Lane, SIGNALS, Tag},
-    hub::Berth,
+    hub::{Berth, Demand},
     wire::{Door, Duty, Join, MESSAGE_BYTES, RailKeys},
     zone::Borrower,
 };
+use crate::config::Qos;
 use crate::transport::{
     self, Access, Completion, ConnectionEvent, ConnectionSpec, Dial, Error, Fault, Observer,
     Operation, PathSpec, Paths, Progress, QueueSpec, Remote, Request, Result, Scratch, Segment,
@@ -30,6 +31,8 @@ pub struct Direction {
     pub hub: Option<Arc<Hub>>,
     pub depth: u32,
     pub segments: u32,
+    /// Completions on their way to the hub.
+    pub outbox: Vec<Completion>,
 }
 
 pub struct LaneEnd {
@@ -37,7 +40,10 @@ pub struct LaneEnd {
     pub path: Box<dyn transport::Path>,
     /// The slots for control messages, on a control lane.
     mail: Option<Scratch>,
-    _berths: Vec<Berth>,
+    berths: Vec<Berth>,
+    /// No program polls for a control lane.
+    _demand: Option<Demand>,
+    is_used: bool,
     lane: Lane,
     rail: u8,
 }
@@ -52,6 +58,8 @@ pub struct Network {
     pub receives: Direction,
     /// That of the accept, for the event that the connection is established.
     pub private_data: Vec<u8>,
+    demands: Vec<Demand>,
+    qos: Qos,
     observer: Observer<ConnectionEvent>,
     connection: Weak<Shared>,
     epoch: Instant,
@@ -62,6 +70,7 @@ impl Network {
         rails: &Arc<Rails>,
         zone: &Arc<Zone>,
         [requests, receives]: [Direction; 2],
+        qos: Qos,
         observer: Observer<ConnectionEvent>,
         connection: Weak<Shared>,
     ) -> Self {
@@ -73,6 +82,8 @@ impl Network {
             requests,
             receives,
             private_data: Vec::new(),
+            demands: Vec::new(),
+            qos,
             observer,
             connection,
             epoch: Instant::now(),
@@ -85,6 +96,26 @@ impl Network {
 
     pub fn path(&mut self, lane: Lane) -> Option<&mut dyn transport::Path> {
         Some(&mut *self.lanes.iter_mut().find(|end| end.lane == lane)?.path)
+    }
+
+    pub fn hubs(&self) -> impl Iterator<Item = &Arc<Hub>> {
+        self.requests.hub.iter().chain(&self.receives.hub)
+    }
+
+    pub fn pass_completions_on(&mut self) {
+        for Direction { hub, outbox, .. } in [&mut self.requests, &mut self.receives] {
+            if !outbox.is_empty() {
+                hub.iter().for_each(|hub| hub.push(outbox));
+                outbox.clear();
+            }
+        }
+    }
+
+    /// Has the reactor look for completions, or no longer.
+    pub fn demand_completions(&mut self, awaits_completions: bool) {
+        if awaits_completions == self.demands.is_empty() {
+            self.demands = self.hubs().filter(|_| awaits_completions).map(Hub::demand).collect();
+        }
     }
 
     fn domain(&self, rail: u8) -> Result<Arc<dyn transport::Domain>> {
@@ -148,9 +179,16 @@ impl Network {
                 connection.on_event(lane, event);
             }
         });
-        let spec =
-            ConnectionSpec { domain: &domain, requests, receives, shared_receives: None, observer };
         let is_control = duty == Duty::Control;
+        let qos = if is_control { Qos::LowLatency } else { self.qos };
+        let spec = ConnectionSpec {
+            domain: &domain,
+            requests,
+            receives,
+            shared_receives: None,
+            qos,
+            observer,
+        };
         let access = Access { local_write: true, ..Access::default() };
         let mail = is_control
             .then(|| Scratch::new(&*domain, MAIL_SLOTS * MESSAGE_BYTES as u32, access))
@@ -159,7 +197,8 @@ impl Network {
             spec,
             PathSpec { timeout: self.rails.settings.path_timeout, is_control },
         )?;
-        let mut end = LaneEnd { path, mail, _berths: berths, lane, rail };
+        let _demand = is_control.then(|| own_hub.demand());
+        let mut end = LaneEnd { path, mail, berths, _demand, is_used: false, lane, rail };
         (0..MAIL_SLOTS).try_for_each(|slot| end.await_mail(slot))?;
         self.lanes.push(end);
         Ok(lane)
@@ -190,17 +229,32 @@ impl Network {
         Ok(lane)
     }
 
-    fn on_lane(
+    #[inline]
+    fn post_on(
         &mut self,
         lane: Lane,
         act: impl FnOnce(&mut dyn transport::Path) -> Result<()>,
     ) -> bool {
-        self.path(lane)
-            .is_some_and(|path| act(path).inspect_err(|error| log::warn!("{error}")).is_ok())
+        let Some(end) = self.lanes.iter_mut().find(|end| end.lane == lane) else { return false };
+        if !end.is_used {
+            end.note_use();
+        }
+        act(&mut *end.path).inspect_err(refused).is_ok()
     }
 }
 
+#[cold]
+fn refused(error: &Error) {
+    log::warn!("{error}");
+}
+
 impl LaneEnd {
+    #[cold]
+    fn note_use(&mut self) {
+        self.is_used = true;
+        self.berths.iter().for_each(Berth::note_use);
+    }
+
     fn await_mail(&mut self, slot: u32) -> Result<()> {
         let Some(mail) = &self.mail else { return Ok(()) };
         let buffer = mail.segment(slot * MESSAGE_BYTES as u32, MESSAGE_BYTES as u32);
@@ -227,11 +281,14 @@ impl Io for Network {
     }
 
     fn disconnect(&mut self, lane: Lane) {
-        self.on_lane(lane, |path| path.stop());
+        if let Some(Err(error)) = self.path(lane).map(|path| path.stop()) {
+            refused(&error);
+        }
     }
 
+    #[inline]
     fn post(&mut self, lane: Lane, request: &Request<'_>, bytes: Option<&[u8]>) -> bool {
-        self.on_lane(lane, |path| match bytes {
+        self.post_on(lane, |path| match bytes {
             Some(bytes) => path.post_bytes(request, bytes),
             None => path.post_request(request),
         })
@@ -251,7 +308,7 @@ impl Io for Network {
     }
 
     fn post_receive(&mut self, lane: Lane, segments: &[Segment]) -> bool {
-        self.on_lane(lane, |path| path.post_receive(Tag::Receive.id(lane), segments))
+        self.post_on(lane, |path| path.post_receive(Tag::Receive.id(lane), segments))
     }
 
     fn post_message(&mut self, lane: Lane, message: &[u8; MESSAGE_BYTES]) -> bool {
@@ -260,7 +317,7 @@ impl Io for Network {
     }
 
     fn fence(&mut self, lane: Lane) -> bool {
-        self.on_lane(lane, |path| path.fence(Tag::Marker.id(lane), Tag::Marker.id(lane)))
+        self.post_on(lane, |path| path.fence(Tag::Marker.id(lane), Tag::Marker.id(lane)))
     }
 
     fn report(&self, lane: Lane) -> Option<u64> {
@@ -283,21 +340,22 @@ impl Io for Network {
         self.zone.lend(key, &(self.connection.clone() as Weak<dyn Borrower>))
     }
 
+    #[inline]
     fn complete_request(&mut self, id: u64, status: Status) {
-        self.requests
-            .hub
-            .iter()
-            .for_each(|hub| hub.push(Completion { id, status, ..Completion::default() }));
+        self.requests.outbox.push(Completion { id, status, ..Completion::default() });
     }
 
+    #[inline]
     fn complete_receive(&mut self, completion: Completion) {
-        self.receives.hub.iter().for_each(|hub| hub.push(completion));
+        self.receives.outbox.push(completion);
     }
 
     fn notify(&mut self, mut event: ConnectionEvent) {
         if let ConnectionEvent::Established(data) = &mut event {
             *data = std::mem::take(&mut self.private_data);
         }
+        // Completions come before the event that follows them.
+        self.pass_completions_on();
         let observer = self.observer.clone();
         self.rails.reactor.defer(move || observer(event));
     }

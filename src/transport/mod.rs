@@ -1,7 +1,7 @@
 //! Reliable connections on one port, whatever carries them.
 //!
 //! The interface has the shape of verbs: domains, registered memory, queues of work and
-//! queues of completions. Observers are called on the reactor thread, with no lock held.
+//! queues of completions. Observers are called on the library's threads, with no lock held.
 
 mod discovery;
 mod doorbell;
@@ -22,8 +22,10 @@ pub use doorbell::Doorbell;
 pub use error::{Error, Fault, Result};
 pub use path::*;
 pub use scratch::Scratch;
+pub use verbs::{ExpressConnection, ExpressQueue};
 pub use work::*;
 
+use crate::config::Qos;
 use std::{
     any::Any,
     net::{IpAddr, SocketAddr},
@@ -42,6 +44,7 @@ pub trait Adapter: Send + Sync {
     fn create_completion_queue(
         &self,
         depth: u32,
+        wake: Wake,
         on_overflow: Observer<()>,
     ) -> Result<Arc<dyn CompletionQueue>>;
     /// A connection that takes receives at once, and requests when it is established.
@@ -125,13 +128,22 @@ pub trait SharedQueue: Any + Send + Sync {
     fn grow(&self, depth: u32) -> Result<()>;
 }
 
+/// Which completions make an armed queue's descriptor readable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wake {
+    Any,
+    /// Failures, and messages whose sender has asked for it.
+    Solicited,
+}
+
 /// To sleep without missing a completion: `arm`, `poll` until it is empty, and then wait
 /// for the descriptor to be readable.
 pub trait CompletionQueue: Any + AsFd + Send + Sync {
     /// Fills the start of `batch`, and returns how much of it.
     fn poll(&self, batch: &mut Batch) -> usize;
-    /// Clears the descriptor, and has the next completion make it readable.
-    fn arm(&self);
+    /// Clears the descriptor, and has the next completion make it readable. True if a solicited
+    /// message has come since the last time, whose completion may say `is_quiet` all the same.
+    fn arm(&self) -> bool;
     fn grow(&self, depth: u32) -> Result<()>;
 }
 
@@ -140,6 +152,8 @@ pub struct ConnectionSpec<'a> {
     pub requests: QueueSpec<'a>,
     pub receives: QueueSpec<'a>,
     pub shared_receives: Option<&'a Arc<dyn SharedQueue>>,
+    /// The side that accepts uses this only if the request is unmarked.
+    pub qos: Qos,
     pub observer: Observer<ConnectionEvent>,
 }
 
@@ -173,6 +187,10 @@ pub trait Connection: Send {
     /// Tells the peer, and starts to flush whatever is or will be posted. An error means
     /// that no flush will come.
     fn stop(&mut self) -> Result<()>;
+    /// A cheaper way to post, where the cost of this one would show.
+    fn express(&self) -> Option<ExpressConnection> {
+        None
+    }
     /// The paths of a connection that has several.
     fn path_statistics(&self) -> Vec<PathStatistics> {
         Vec::new()

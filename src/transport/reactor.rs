@@ -6,13 +6,14 @@ use super::{
     workers::Workers,
 };
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::pthread::{Pthread, pthread_self};
 use parking_lot::Mutex;
 use std::{
     collections::{BTreeMap, HashMap},
     mem,
     os::fd::AsFd,
     process,
-    sync::{Arc, Weak},
+    sync::{Arc, OnceLock, Weak},
     thread::JoinHandle,
     time::{Duration, Instant},
 };
@@ -20,6 +21,8 @@ use std::{
 pub type Interest = EpollFlags;
 
 const DOORBELL_TOKEN: u64 = 0;
+/// They mostly sleep, in calls to an adapter's firmware.
+const SETUP_THREADS: usize = 8;
 
 struct Handler {
     source: Arc<dyn AsFd + Send + Sync>,
@@ -63,6 +66,7 @@ impl Drop for Lease {
         if self.process != process::id() {
             return mem::forget(thread);
         }
+        self.reactor.setup.stop();
         self.reactor.disposal.stop();
         self.reactor.state.lock().stopped = true;
         self.reactor.doorbell.ring();
@@ -74,6 +78,8 @@ pub struct Reactor {
     epoll: Epoll,
     doorbell: Doorbell,
     state: Mutex<State>,
+    thread: OnceLock<Pthread>,
+    setup: Arc<Workers>,
     disposal: Arc<Workers>,
 }
 
@@ -106,6 +112,8 @@ impl Reactor {
             epoll,
             doorbell,
             state: Mutex::default(),
+            thread: OnceLock::new(),
+            setup: Workers::new("datrail-setup", SETUP_THREADS),
             disposal: Workers::new("datrail-dispose", 1),
         })
     }
@@ -142,6 +150,13 @@ impl Reactor {
         self.schedule(delay, Box::new(task));
     }
 
+    /// Runs `task` beside others, on a worker if the process can have one.
+    pub fn offload(&self, task: impl FnOnce() + Send + 'static) {
+        if let Err(task) = self.setup.submit(Box::new(task)) {
+            self.schedule(Duration::ZERO, task);
+        }
+    }
+
     /// Drops `object` on a thread of its own, where that may take seconds.
     pub fn dispose(&self, object: impl Send + 'static) {
         self.disposal.submit(Box::new(move || drop(object))).ok();
@@ -160,7 +175,12 @@ impl Reactor {
         key
     }
 
+    pub fn is_this_thread(&self) -> bool {
+        self.thread.get() == Some(&pthread_self())
+    }
+
     fn run(&self) {
+        self.thread.get_or_init(pthread_self);
         let mut events = [EpollEvent::empty(); 64];
         while let Some(timeout) = self.prepare_to_sleep() {
             let count = self.epoll.wait(&mut events, timeout).unwrap_or(0);

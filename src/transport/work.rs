@@ -43,6 +43,14 @@ impl Segment {
 /// A copy of a posted list. The usual sizes need no allocation.
 pub type Segments = smallvec::SmallVec<[Segment; 4]>;
 
+#[inline]
+pub fn copy_of(segments: &[Segment]) -> Segments {
+    match *segments {
+        [only] => Segments::from_buf_and_len([only; 4], 1),
+        _ => Segments::from_slice(segments),
+    }
+}
+
 /// The bytes in all of `segments`, or `None` if one message cannot hold them.
 #[inline]
 pub fn total_length(segments: &[Segment]) -> Option<u32> {
@@ -107,6 +115,13 @@ pub enum Operation {
     Read,
     FetchAdd(u64),
     CompareSwap { compare: u64, swap: u64 },
+}
+
+impl Operation {
+    #[inline]
+    pub fn fills_a_receive(self) -> bool {
+        matches!(self, Self::Send | Self::WriteImmediate(_))
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -175,8 +190,17 @@ pub struct Completion {
     pub status: Status,
     /// This and the rest hold for a successful receive only.
     pub arrival: Arrival,
+    /// It is on a queue that wakes for solicited messages, and is not known to be one.
+    pub is_quiet: bool,
     pub length: u32,
     pub immediate: u32,
+}
+
+impl From<&Self> for Completion {
+    #[inline(always)]
+    fn from(completion: &Self) -> Self {
+        *completion
+    }
 }
 
 pub const BATCH: usize = 32;

@@ -45,6 +45,11 @@ impl Workers {
     }
 
     fn work(&self) {
+        // Under this policy, waking a worker does not take the CPU from whoever gave it the job.
+        // SAFETY: the parameter is only read.
+        unsafe {
+            libc::sched_setscheduler(0, libc::SCHED_BATCH, &libc::sched_param { sched_priority: 0 })
+        };
         let mut state = self.state.lock();
         loop {
             match state.jobs.pop_front() {

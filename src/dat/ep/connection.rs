@@ -3,9 +3,9 @@
 //! Every attempt ends in exactly one event, which `finish` queues after the state has
 //! changed and after all completions.
 
-use super::{Ep, RESERVED_REQUESTS, link::Link, post::EarlyReceives};
+use super::{Ep, RESERVED_REQUESTS, launch::Launch, link::Link};
 use crate::{
-    config::Multipath,
+    config::{Multipath, Qos},
     dat::{Error, Result, count, cr::Cr, evd::Event, handle::Handle, lent::Lent},
     multipath::{self, FLUSH_EXPLANATION_WAIT},
     spec::*,
@@ -22,6 +22,20 @@ pub struct ConnectOptions {
     pub size_argument: DAT_RETURN_SUBTYPE,
 }
 
+pub const ALL_QOS: DAT_QOS = 2 * DAT_QOS_PREMIUM - 1;
+
+/// `None` for best effort, and for an attribute that the program never set.
+fn class_of(qos: DAT_QOS) -> Option<Qos> {
+    match qos {
+        _ if qos == DAT_QOS_BEST_EFFORT || qos > ALL_QOS => None,
+        DAT_QOS_HIGH_THROUGHPUT => Some(Qos::HighThroughput),
+        DAT_QOS_LOW_LATENCY => Some(Qos::LowLatency),
+        DAT_QOS_ECONOMY => Some(Qos::Economy),
+        // So is any mixture: premium means low latency and high throughput together.
+        _ => Some(Qos::Premium),
+    }
+}
+
 impl Ep {
     pub fn connect(
         &mut self,
@@ -34,8 +48,8 @@ impl Ep {
         }
         self.check_connect(address, &options)?;
         let paths = self.paths_to_ask_for(options.flags)?;
-        let mut link = self.open_link(paths)?;
-        let dialled = link.connection.connect(Dial {
+        let (link, launch) = self.open_link(paths, options.qos)?;
+        launch.connect(Dial {
             address,
             qualifier,
             private_data: options.private_data,
@@ -43,10 +57,6 @@ impl Ep {
             reads_out: self.attributes.max_rdma_read_out as u32,
             paths,
         });
-        if let Err(error) = dialled {
-            link.abandon();
-            return Err(error.into());
-        }
         self.begin(link, DAT_EP_STATE_ACTIVE_CONNECTION_PENDING, address, qualifier);
         self.connect_flags = options.flags;
         self.counters.increment(DCNT_EP_CONNECT);
@@ -74,10 +84,11 @@ impl Ep {
             address.ip()
         );
         ensure!(
-            options.qos == DAT_QOS_BEST_EFFORT,
+            options.qos & !ALL_QOS == 0,
             DAT_MODEL_NOT_SUPPORTED,
             DAT_NO_SUBTYPE,
-            "connections are best effort"
+            "{:#x} is no DAT_QOS",
+            options.qos
         );
         Ok(())
     }
@@ -133,34 +144,39 @@ impl Ep {
             return Err(error!(DAT_INVALID_STATE, DAT_NO_SUBTYPE, "the EP is in {state}").bare());
         }
         let asked = cr.incoming.as_ref().map(|request| request.paths());
-        let mut link =
-            self.open_link(asked.filter(|_| self.can_have_paths()).unwrap_or_default())?;
+        let paths = asked.filter(|_| self.can_have_paths()).unwrap_or_default();
+        let (link, launch) = self.open_link(paths, DAT_QOS_BEST_EFFORT)?;
+        if let Some(request) = cr.incoming.take() {
+            launch.accept(request, private_data.to_vec());
+        }
         self.connect_flags = DAT_CONNECT_DEFAULT_FLAG;
-        let accepted =
-            cr.incoming.take().map(|request| link.connection.accept(request, private_data));
         self.accepted_request = cr.lent.take();
         self.begin(link, DAT_EP_STATE_COMPLETION_PENDING, cr.peer, cr.peer.port().into());
-        if let Some(Err(error)) = accepted {
-            log::warn!("{} has given up its request: {error}", cr.peer);
-            self.end(DAT_CONNECTION_EVENT_ACCEPT_COMPLETION_ERROR);
-        }
         Ok(())
     }
 
-    fn open_link(&mut self, paths: Paths) -> Result<Link> {
+    fn open_link(&mut self, paths: Paths, qos: DAT_QOS) -> Result<(Link, Launch)> {
         ensure!(
             self.parts.connect_evd.is_some(),
             DAT_INVALID_HANDLE,
             DAT_INVALID_HANDLE_EVD_CONN,
             "the EP has no connect EVD"
         );
+        let Some(membership) = &self.parts.membership else {
+            return Err(error!(
+                DAT_INVALID_STATE,
+                DAT_INVALID_STATE_EP_NOTREADY, "the EP has no PZ"
+            ));
+        };
         self.link_serial += 1;
-        Link::open(self, paths)
+        let qos = class_of(qos).or(class_of(self.attributes.qos)).unwrap_or(self.ia.settings.qos);
+        let link = Link::open(self, paths)?;
+        let launch = Launch::new(self, &membership.zone, &link, paths, qos);
+        Ok((link, launch))
     }
 
     fn begin(&mut self, link: Link, state: DAT_EP_STATE, peer: SocketAddr, qualifier: u64) {
         (self.link, self.state) = (Some(link), state);
-        self.early_receives = EarlyReceives::default();
         self.peer = Some((peer, qualifier));
         self.peer_address.store_socket_address(peer);
     }
@@ -221,12 +237,13 @@ impl Ep {
     }
 
     /// Runs `act` if the endpoint still has the link that `serial` names.
-    pub(super) fn on_link(handle: Handle<Self>, serial: u64, act: impl FnOnce(&mut Self)) {
-        if let Some(mut ep) =
-            handle.find().filter(|ep| ep.link_serial == serial && ep.link.is_some())
-        {
-            act(&mut ep);
-        }
+    pub(super) fn on_link(
+        handle: Handle<Self>,
+        serial: u64,
+        act: impl FnOnce(&mut Self),
+    ) -> Option<()> {
+        let ep = handle.find().filter(|ep| ep.link_serial == serial && ep.link.is_some());
+        ep.map(|mut ep| act(&mut ep))
     }
 
     /// Replaces the link's one timer.
@@ -234,7 +251,7 @@ impl Ep {
         let (handle, serial) = (self.handle, self.link_serial);
         if let Some(link) = &mut self.link {
             link.timer =
-                Some(self.ia.reactor.after(delay, move || Self::on_link(handle, serial, act)));
+                Some(self.ia.reactor.after(delay, move || _ = Self::on_link(handle, serial, act)));
         }
     }
 
@@ -253,7 +270,7 @@ impl Ep {
         let is_passive = self.state == DAT_EP_STATE_COMPLETION_PENDING;
         match event {
             ConnectionEvent::Established(data) => {
-                self.link.iter_mut().for_each(|link| link.timer = None);
+                self.link.iter_mut().for_each(Link::note_established);
                 self.state = DAT_EP_STATE_CONNECTED;
                 self.ia.counters.increment(if is_active {
                     DCNT_IA_CM_ACTIVE_EST
@@ -322,6 +339,7 @@ impl Ep {
         let Some(link) = self.link.take() else { return };
         self.local_port = link.local_port();
         let number = if link.close() { DAT_CONNECTION_EVENT_BROKEN } else { number };
+        self.flush_early_receives();
         self.state = DAT_EP_STATE_DISCONNECTED;
         self.report(number, private_data);
         // Programs on an SRQ wait for this to learn that the EP will consume no more.

@@ -2,11 +2,14 @@
 
 mod attributes;
 mod connection;
+mod lane;
+mod launch;
 mod link;
 mod post;
 
 pub use attributes::Attributes;
-pub use connection::ConnectOptions;
+pub use connection::{ALL_QOS, ConnectOptions};
+pub use launch::Turns;
 pub use link::RESERVED_REQUESTS;
 pub use post::Post;
 
@@ -173,16 +176,14 @@ impl Ep {
     /// Its state, and whether its receives and its requests have all completed.
     pub fn status(&mut self) -> (DAT_EP_STATE, bool, bool) {
         self.settle();
-        let (receives, requests) = match &self.link {
-            Some(link) => link.outstanding(),
-            None => (self.early_receives.len(), 0),
-        };
-        (self.state, receives == 0, requests == 0)
+        let (receives, requests) = self.link.as_ref().map_or((0, 0), Link::outstanding);
+        (self.state, receives + self.early_receives.len() == 0, requests == 0)
     }
 
     /// Empty unless it has a multipath connection.
     pub fn paths(&self) -> Vec<PathStatistics> {
-        self.link.as_ref().map(|link| link.connection.path_statistics()).unwrap_or_default()
+        let connection = self.link.as_ref().and_then(|link| link.connection.as_ref());
+        connection.map(|connection| connection.path_statistics()).unwrap_or_default()
     }
 
     fn recoveries(&self) -> Traffic {

@@ -1,20 +1,28 @@
 //! Posting requests and receives.
 
-use super::{Attributes, Ep};
+use super::{Attributes, Ep, lane::Lane, link::Link};
 use crate::{
     dat::{
         Error, Result,
+        counters::EpCounters,
         evd::{Evd, Event, Transfer},
-        handle::Use,
+        handle::{Locked, Use},
     },
     spec::*,
-    transport::{Operation, Remote, Request, Segment, total_length},
+    transport::{self, Operation, Remote, Request, Segment, total_length},
 };
-use std::mem;
+use std::{
+    mem, thread,
+    time::{Duration, Instant},
+};
 
 const KNOWN_FLAGS: DAT_COMPLETION_FLAGS = 2 * DAT_COMPLETION_LMR_INVALIDATE_FENCE_FLAG - 1;
 
+/// A sleep takes longer than this.
+const YIELDING: Duration = Duration::from_micros(100);
+
 /// A request as the program gives it.
+#[derive(Clone, Copy)]
 pub struct Post<'a> {
     pub operation: Operation,
     pub segments: &'a [Segment],
@@ -23,11 +31,47 @@ pub struct Post<'a> {
     pub flags: DAT_COMPLETION_FLAGS,
 }
 
+impl Post<'_> {
+    /// Records it in a lane that has room, and has `post` hand it to the transport.
+    #[inline(always)]
+    fn submit(
+        self,
+        length: u32,
+        lane: &mut Lane,
+        counters: &EpCounters,
+        post: impl FnOnce(&Request<'_>) -> transport::Result<()>,
+    ) -> Result<()> {
+        let Self { operation, segments, remote, cookie, flags } = self;
+        let (kind, (signalled, marks)) = (dat_operation(operation), lane.signalling(flags));
+        let fenced = flags & DAT_COMPLETION_BARRIER_FENCE_FLAG != 0;
+        let solicited = flags & DAT_COMPLETION_SOLICITED_WAIT_FLAG != 0;
+        lane.post(
+            (cookie, kind | marks, length),
+            #[inline(always)]
+            |id| {
+                post(&Request {
+                    id,
+                    operation,
+                    segments,
+                    length,
+                    remote,
+                    signalled,
+                    fenced,
+                    solicited,
+                })
+            },
+        )?;
+        lane.note_request(flags);
+        counters.note_request(kind, length);
+        Ok(())
+    }
+}
+
 /// Receives that wait for the endpoint to get a connection.
 #[derive(Default)]
 pub(super) struct EarlyReceives {
-    /// Each one's cookie and number of segments.
-    receives: Vec<(u64, usize)>,
+    /// Each one's cookie, flags and number of segments.
+    receives: Vec<(u64, DAT_COMPLETION_FLAGS, usize)>,
     segments: Vec<Segment>,
 }
 
@@ -36,16 +80,16 @@ impl EarlyReceives {
         self.receives.len()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (u64, &[Segment])> {
-        self.receives.iter().scan(0, |next, &(cookie, count)| {
+    pub fn iter(&self) -> impl Iterator<Item = (u64, DAT_COMPLETION_FLAGS, &[Segment])> {
+        self.receives.iter().scan(0, |next, &(cookie, flags, count)| {
             *next += count;
-            Some((cookie, &self.segments[*next - count..*next]))
+            Some((cookie, flags, &self.segments[*next - count..*next]))
         })
     }
 
     pub fn fit(&self, attributes: &Attributes) -> bool {
         self.len() <= attributes.max_recv_dtos as usize
-            && self.receives.iter().all(|&(_, count)| count <= attributes.max_recv_iov as usize)
+            && self.receives.iter().all(|&(.., count)| count <= attributes.max_recv_iov as usize)
     }
 }
 
@@ -76,72 +120,149 @@ fn required(evd: Option<&Use<Evd>>, subtype: DAT_RETURN_SUBTYPE) -> Result<&Use<
 }
 
 impl Ep {
+    /// The common case of `post_request`. If it returns false, nothing has happened, and that
+    /// will find out why.
     #[inline(always)]
-    pub fn post_request(&mut self, post: &Post<'_>) -> Result<()> {
-        let Post { operation, segments, remote, cookie, flags } = *post;
-        ensure!(flags <= KNOWN_FLAGS, DAT_INVALID_PARAMETER, DAT_NO_SUBTYPE, "unknown flags");
-        let length = total_length(segments)
+    pub fn post_express(&mut self, post: Post<'_>) -> bool {
+        let (Some(Link { express: Some(express), requests, .. }), [only]) =
+            (&mut self.link, post.segments)
+        else {
+            return false;
+        };
+        let (length, counters) = (only.length(), &self.counters);
+        if requests.is_full() {
+            return false;
+        }
+        // With constant flags, most of the work is done by the compiler.
+        match post.flags {
+            flags @ DAT_COMPLETION_DEFAULT_FLAG => Post { flags, ..post }
+                .submit(
+                    length,
+                    requests,
+                    counters,
+                    #[inline(always)]
+                    |request| express.post_request(request),
+                )
+                .is_ok(),
+            flags @ DAT_COMPLETION_SUPPRESS_FLAG => Post { flags, ..post }
+                .submit(
+                    length,
+                    requests,
+                    counters,
+                    #[inline(always)]
+                    |request| express.post_request(request),
+                )
+                .is_ok(),
+            _ => false,
+        }
+    }
+
+    #[inline(always)]
+    pub fn post_request(mut ep: Locked<Self>, post: Post<'_>) -> Result<()> {
+        ensure!(post.flags <= KNOWN_FLAGS, DAT_INVALID_PARAMETER, DAT_NO_SUBTYPE, "unknown flags");
+        let length = total_length(post.segments)
             .ok_or_else(|| error!(DAT_LENGTH_ERROR, DAT_NO_SUBTYPE, "a message is below 4 GiB"))?;
-        let record = (cookie, dat_operation(operation), length);
-        match &mut self.link {
-            Some(link) if self.state == DAT_EP_STATE_CONNECTED && !link.requests.is_full() => {
-                link.requests.post(record, |id| {
-                    link.connection.post_request(&Request {
-                        id,
-                        operation,
-                        segments,
-                        length,
-                        remote,
-                        signalled: flags & DAT_COMPLETION_SUPPRESS_FLAG == 0,
-                        fenced: flags & DAT_COMPLETION_BARRIER_FENCE_FLAG != 0,
-                        solicited: flags & DAT_COMPLETION_SOLICITED_WAIT_FLAG != 0,
-                    })
-                })
+        loop {
+            let Self { link, state, counters, .. } = &mut *ep;
+            if *state != DAT_EP_STATE_CONNECTED {
+                return ep.post_request_off_link(
+                    post.cookie,
+                    dat_operation(post.operation),
+                    length,
+                );
+            } else if let Some(Link { connection: Some(connection), requests, .. }) = link
+                && !requests.is_full()
+            {
+                return post.submit(length, requests, counters, |request| {
+                    connection.post_request(request)
+                });
             }
-            _ => self.post_request_off_link(record),
-        }?;
-        self.counters.note_request(record.1, length);
-        Ok(())
+            ep = Self::make_room(ep, post.flags)?;
+        }
+    }
+
+    /// A program that suppresses its completions cannot know when slots are free again, so this
+    /// waits for it. It does so once: the peer may be waiting for this very thread.
+    #[cold]
+    fn make_room(mut ep: Locked<Self>, flags: DAT_COMPLETION_FLAGS) -> Result<Locked<Self>> {
+        required(ep.parts.request_evd.as_ref(), DAT_INVALID_STATE_EP_EVD_REQUEST)?;
+        // A proxy agent runs on the reactor, which may be what the slots are waiting for.
+        let patience =
+            if ep.ia.reactor.is_this_thread() { Duration::ZERO } else { ep.ia.settings.slot_wait };
+        let (start, handle) = (Instant::now(), ep.handle);
+        while let (DAT_EP_STATE_CONNECTED, Some(Link { requests, .. })) = (ep.state, &mut ep.link) {
+            if requests.has_hidden_request() || flags & DAT_COMPLETION_SUPPRESS_FLAG != 0 {
+                requests.reclaim();
+            }
+            if !requests.is_full() {
+                break;
+            } else if !requests.has_hidden_request()
+                || start.elapsed() >= patience
+                || requests.is_stalled()
+            {
+                requests.note_stall();
+                return Err(queue_full("max_request_dtos", ep.attributes.max_request_dtos));
+            }
+            drop(ep);
+            match start.elapsed() {
+                waited if waited < YIELDING => thread::yield_now(),
+                waited => thread::sleep(waited / 8),
+            }
+            ep = handle.lock()?;
+        }
+        Ok(ep)
     }
 
     #[cold]
     fn post_request_off_link(
         &mut self,
-        (cookie, operation, length): (u64, u32, u32),
+        cookie: u64,
+        operation: DAT_DTOS,
+        length: u32,
     ) -> Result<()> {
         let evd = required(self.parts.request_evd.as_ref(), DAT_INVALID_STATE_EP_EVD_REQUEST)?;
-        match self.state {
-            DAT_EP_STATE_CONNECTED => {
-                Err(queue_full("max_request_dtos", self.attributes.max_request_dtos))
-            }
-            DAT_EP_STATE_DISCONNECTED => {
-                flush_at_once(evd, Transfer::flushed(self.handle, cookie, operation, length))
-            }
-            state => Err(error!(
-                DAT_INVALID_STATE,
-                DAT_INVALID_STATE_EP_UNCONNECTED,
-                "the EP is in {}; post between its ESTABLISHED event and its disconnect",
-                EP_STATE_NAMES.name(state)
-            )),
-        }
+        ensure!(
+            self.state == DAT_EP_STATE_DISCONNECTED,
+            DAT_INVALID_STATE,
+            DAT_INVALID_STATE_EP_UNCONNECTED,
+            "the EP is in {}; post between its ESTABLISHED event and its disconnect",
+            EP_STATE_NAMES.name(self.state)
+        );
+        flush_at_once(evd, Transfer::flushed(self.handle, cookie, operation, length))?;
+        self.counters.note_request(operation, length);
+        Ok(())
     }
 
     #[inline]
-    pub fn post_receive(&mut self, segments: &[Segment], cookie: u64) -> Result<()> {
+    pub fn post_receive(
+        &mut self,
+        segments: &[Segment],
+        cookie: u64,
+        flags: DAT_COMPLETION_FLAGS,
+    ) -> Result<()> {
         match &mut self.link {
-            Some(link) if !link.receives.is_full() => {
-                link.receives.post((cookie, DAT_DTO_RECEIVE, 0), |id| {
-                    link.connection.post_receive(id, segments)
+            Some(Link { express, connection: Some(connection), receives, .. })
+                if !receives.is_full() =>
+            {
+                let record = (cookie, DAT_DTO_RECEIVE | receives.marks(flags), 0);
+                receives.post(record, |id| match express {
+                    Some(express) => express.post_receive(id, segments),
+                    None => connection.post_receive(id, segments),
                 })
             }
-            _ => self.post_receive_off_link(segments, cookie),
+            _ => self.post_receive_off_link(segments, cookie, flags),
         }?;
         self.counters.add_transfer(DCNT_EP_POST_RECV, total_length(segments).unwrap_or(u32::MAX));
         Ok(())
     }
 
     #[cold]
-    fn post_receive_off_link(&mut self, segments: &[Segment], cookie: u64) -> Result<()> {
+    fn post_receive_off_link(
+        &mut self,
+        segments: &[Segment],
+        cookie: u64,
+        flags: DAT_COMPLETION_FLAGS,
+    ) -> Result<()> {
         ensure!(
             self.feed.is_none(),
             DAT_INVALID_STATE,
@@ -153,14 +274,16 @@ impl Ep {
             return flush_at_once(evd, Transfer::flushed(self.handle, cookie, DAT_DTO_RECEIVE, 0));
         }
         let Attributes { max_recv_dtos, max_recv_iov, .. } = self.attributes;
-        if self.link.is_some() || self.early_receives.len() >= max_recv_dtos as usize {
+        if self.link.as_ref().is_some_and(|link| link.connection.is_some())
+            || self.early_receives.len() >= max_recv_dtos as usize
+        {
             return Err(queue_full("max_recv_dtos", max_recv_dtos));
         }
         if segments.len() > max_recv_iov as usize {
             let cause = format_args!("max_recv_iov allows {max_recv_iov} segments");
             return Err(Error::new(DAT_INVALID_PARAMETER, DAT_NO_SUBTYPE, cause).bare());
         }
-        self.early_receives.receives.push((cookie, segments.len()));
+        self.early_receives.receives.push((cookie, flags, segments.len()));
         self.early_receives.segments.extend(segments);
         Ok(())
     }
@@ -168,7 +291,7 @@ impl Ep {
     pub(super) fn flush_early_receives(&mut self) {
         let early = mem::take(&mut self.early_receives);
         if let Some(mut evd) = self.parts.receive_evd.as_ref().and_then(|evd| evd.handle.find()) {
-            for (cookie, _) in early.iter() {
+            for (cookie, ..) in early.iter() {
                 evd.push(Event::Transfer(Transfer::flushed(
                     self.handle,
                     cookie,

@@ -1,11 +1,13 @@
 //! Events as a dispatcher holds them. Pointers are kept as addresses.
 
+use super::{HIDDEN, QUIET};
 use crate::{
     dat::{cr::Cr, ep::Ep, handle::Handle},
     spec::*,
     transport::{Arrival, Completion, Status},
 };
 
+#[repr(u64)]
 #[derive(Clone, Copy)]
 pub enum Event {
     Transfer(Transfer),
@@ -15,7 +17,8 @@ pub enum Event {
     Software { pointer: usize },
 }
 
-/// A completed send, receive, read, write or atomic.
+/// A completed send, receive, read, write or atomic, in the order of a program's event.
+#[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Transfer {
     pub ep: Handle<Ep>,
@@ -31,6 +34,10 @@ impl Transfer {
         Self { ep, cookie, status: DAT_DTO_ERR_FLUSHED, length, operation, immediate: 0 }
     }
 
+    pub fn unmarked(self) -> Self {
+        Self { operation: self.operation & !(HIDDEN | QUIET), ..self }
+    }
+
     #[inline]
     pub fn received(ep: Handle<Ep>, cookie: u64, completion: &Completion) -> Self {
         Self {
@@ -42,7 +49,7 @@ impl Transfer {
                 Arrival::Send => DAT_DTO_RECEIVE,
                 Arrival::SendImmediate => DAT_IB_DTO_RECV_MSG_IMMED,
                 Arrival::WriteImmediate => DAT_IB_DTO_RECV_IMMED,
-            },
+            } | if completion.is_quiet { QUIET } else { 0 },
             immediate: completion.immediate,
         }
     }

@@ -7,7 +7,7 @@ use super::event::{Transfer, dto_status};
 use crate::{
     dat::{counters::EpCounters, ep::Ep, handle::Handle},
     spec::*,
-    transport::{Completion, Status},
+    transport::{Arrival, Completion, Status},
 };
 use std::sync::Arc;
 use std::sync::atomic::{
@@ -15,8 +15,12 @@ use std::sync::atomic::{
     Ordering::{Acquire, Relaxed, Release},
 };
 
+/// A record's operation may carry these. The library has signalled it though the program did not.
+pub const HIDDEN: DAT_DTOS = 1 << 31;
+/// Its success wakes no waiter.
+pub const QUIET: DAT_DTOS = 1 << 30;
 /// The operation of a request that the library posted for itself.
-pub const MARKER: DAT_DTOS = DAT_DTOS::MAX;
+pub const MARKER: DAT_DTOS = 1 << 29;
 
 #[derive(Default)]
 struct Record {
@@ -30,6 +34,7 @@ pub struct Ledger {
     pub counters: Arc<EpCounters>,
     /// A power of two of them, indexed by sequence number.
     records: Box<[Record]>,
+    mask: u32,
     posted: AtomicU32,
     retired: AtomicU32,
     /// Whether anything has ended otherwise than well or flushed.
@@ -43,6 +48,7 @@ impl Ledger {
             ep,
             counters: counters.clone(),
             records: (0..depth.next_power_of_two()).map(|_| Record::default()).collect(),
+            mask: depth.next_power_of_two() - 1,
             posted: AtomicU32::new(0),
             retired: AtomicU32::new(0),
             has_failed: AtomicBool::new(false),
@@ -52,7 +58,11 @@ impl Ledger {
 
     #[inline]
     fn record(&self, sequence: u32) -> &Record {
-        &self.records[sequence as usize & (self.records.len() - 1)]
+        &self.records[(sequence & self.mask) as usize]
+    }
+
+    pub fn posted(&self) -> u32 {
+        self.posted.load(Relaxed)
     }
 
     #[inline]
@@ -77,7 +87,39 @@ impl Ledger {
         self.posted.fetch_sub(1, Relaxed);
     }
 
+    /// `retire`, for a send, write, read or receive that has succeeded and has no marks. It
+    /// does nothing for any other.
+    #[inline(always)]
+    pub fn retire_usual(&self, completion: &Completion) -> Option<Transfer> {
+        if completion.status != Status::Success {
+            return None;
+        }
+        self.posted.load(Acquire);
+        let sequence = completion.id as u32;
+        let record = self.record(sequence);
+        let operation = record.operation.load(Relaxed);
+        let length = match operation {
+            ..DAT_DTO_RECEIVE => record.length.load(Relaxed),
+            DAT_DTO_RECEIVE if completion.arrival == Arrival::Send && !completion.is_quiet => {
+                self.counters.add_transfer(DCNT_EP_RECV, completion.length);
+                completion.length
+            }
+            _ => return None,
+        };
+        let cookie = record.cookie.load(Relaxed);
+        self.retired.store(sequence.wrapping_add(1), Release);
+        Some(Transfer {
+            ep: self.ep,
+            cookie,
+            status: DAT_DTO_SUCCESS,
+            length,
+            operation,
+            immediate: 0,
+        })
+    }
+
     /// Retires the completion's record, and the suppressed ones before it, which succeeded.
+    /// The operation still has its marks.
     #[inline]
     pub fn retire(&self, completion: &Completion) -> Transfer {
         // The completion came by way of the device; this load makes the record visible too.
@@ -85,8 +127,10 @@ impl Ledger {
         let sequence = completion.id as u32;
         let record = self.record(sequence);
         let (cookie, operation) = (record.cookie.load(Relaxed), record.operation.load(Relaxed));
-        let transfer = if operation == DAT_DTO_RECEIVE {
-            Transfer::received(self.ep, cookie, completion)
+        let transfer = if operation & !QUIET == DAT_DTO_RECEIVE {
+            let mut transfer = Transfer::received(self.ep, cookie, completion);
+            transfer.operation |= operation & QUIET;
+            transfer
         } else {
             let (status, length) = (dto_status(completion.status), record.length.load(Relaxed));
             Transfer { ep: self.ep, cookie, status, length, operation, immediate: 0 }
@@ -99,6 +143,6 @@ impl Ledger {
     pub fn flush_one(&self) -> Option<Transfer> {
         let id = self.retired.load(Relaxed).into();
         let completion = Completion { id, status: Status::Flushed, ..Completion::default() };
-        (self.outstanding() > 0).then(|| self.retire(&completion))
+        (self.outstanding() > 0).then(|| self.retire(&completion).unmarked())
     }
 }

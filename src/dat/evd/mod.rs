@@ -2,12 +2,14 @@
 
 mod event;
 mod ledger;
+mod queue;
 mod sources;
+mod spin;
 mod wait;
 
 pub use event::{Event, Transfer};
-pub use ledger::{Ledger, MARKER};
-pub use sources::{Stream, Tap};
+pub use ledger::{HIDDEN, Ledger, MARKER, QUIET};
+pub use sources::{Kind, Stream, Tap};
 
 use super::{
     Result,
@@ -19,13 +21,12 @@ use super::{
 };
 use crate::{
     spec::*,
-    transport::{BATCH, Doorbell},
+    transport::{Doorbell, Wake},
 };
+use queue::Queue;
 use sources::Sources;
-use std::{
-    collections::VecDeque,
-    sync::{Arc, Weak},
-};
+use spin::Spin;
+use std::sync::{Arc, Weak};
 
 const COMPLETION_FLAGS: DAT_EVD_FLAGS = DAT_EVD_DTO_FLAG | DAT_EVD_RMR_BIND_FLAG;
 const PROGRAM_FLAGS: DAT_EVD_FLAGS =
@@ -35,14 +36,18 @@ const SLACK: usize = 1 << 16;
 
 pub struct Evd {
     handle: Handle<Evd>,
-    queue: VecDeque<Event>,
+    queue: Queue,
     sources: Sources,
     length: usize,
     flags: DAT_EVD_FLAGS,
+    empty_code: DAT_RETURN,
     cno: Option<Attachment>,
     is_enabled: bool,
     is_waitable: bool,
     has_waiter: bool,
+    /// Something that may wake the waiter has happened during its wait.
+    has_news: bool,
+    spin: Spin,
     /// Made for the first waiter that has to sleep.
     doorbell: Option<Arc<Doorbell>>,
     sleep: Sleep,
@@ -76,14 +81,18 @@ impl Evd {
         );
         Ok(Self {
             handle,
-            queue: VecDeque::with_capacity(2 * BATCH),
+            queue: Queue::new(),
             sources: Sources::default(),
             length: length as usize,
             flags,
+            empty_code: DAT_QUEUE_EMPTY
+                | if flags & COMPLETION_FLAGS == 0 { DAT_CLASS_ERROR } else { 0 },
             cno: None,
             is_enabled: true,
             is_waitable: true,
             has_waiter: false,
+            has_news: false,
+            spin: Spin::default(),
             doorbell: None,
             sleep: Sleep::Awake,
             counters: EvdCounters::default(),
@@ -110,7 +119,7 @@ impl Evd {
                  and only dat_ia_open makes an async EVD"
             );
             if evd.takes_completions() {
-                evd.add_source(ia, length as u32, false)?;
+                evd.add_source(ia, length as u32, Kind::Direct(Wake::Any))?;
             }
             evd.set_cno(cno)?;
             Ok(evd)
@@ -177,7 +186,7 @@ impl Evd {
 
     /// Queues an event, however full the queue: a lost one would hang the program.
     pub fn push(&mut self, event: Event) {
-        self.queue.push_back(event);
+        self.queue.back().push(event);
         self.announce();
     }
 
@@ -222,20 +231,43 @@ impl Evd {
         }
     }
 
+    /// The common cases of `dequeue`. If it returns `None`, that is to be called.
+    #[inline(always)]
+    pub fn dequeue_transfer(&mut self, deliver: impl FnOnce(&Transfer)) -> Option<DAT_RETURN> {
+        if self.has_waiter {
+            return None;
+        }
+        if self.queue.is_empty() {
+            self.poll();
+        }
+        match self.queue.front() {
+            None => {
+                self.counters.add_locked(DCNT_EVD_DEQUEUE_NOT_FOUND, 1);
+                Some(self.empty_code)
+            }
+            Some(Event::Transfer(transfer))
+                if transfer.operation < DAT_DTO_EXTENSION_BASE && self.cno.is_none() =>
+            {
+                deliver(transfer);
+                self.queue.pop_front();
+                self.counters.add_locked(DCNT_EVD_DEQUEUE_FOUND, 1);
+                Some(DAT_SUCCESS)
+            }
+            Some(_) => None,
+        }
+    }
+
     /// The next event, or the code for an empty queue.
-    #[inline]
     pub fn dequeue(&mut self) -> Result<std::result::Result<Event, DAT_RETURN>> {
         self.check_no_waiter()?;
         if self.queue.is_empty() {
             self.poll();
         }
-        let class = if self.takes_completions() { 0 } else { DAT_CLASS_ERROR };
-        self.counters.add_locked(DCNT_EVD_DEQUEUE, 1);
-        self.counters.add_locked(
-            if self.queue.is_empty() { DCNT_EVD_DEQUEUE_NOT_FOUND } else { DCNT_EVD_DEQUEUE_FOUND },
-            1,
-        );
-        Ok(self.pop().ok_or(class | DAT_QUEUE_EMPTY))
+        let event = self.pop();
+        let counter =
+            if event.is_some() { DCNT_EVD_DEQUEUE_FOUND } else { DCNT_EVD_DEQUEUE_NOT_FOUND };
+        self.counters.add_locked(counter, 1);
+        Ok(event.ok_or(self.empty_code))
     }
 
     #[inline]
@@ -256,6 +288,7 @@ impl Evd {
     /// Tells the waiter, or else the CNO, that events have been queued.
     fn announce(&mut self) {
         if self.has_waiter {
+            self.has_news = true;
             self.wake_waiter();
         } else if let Some(cno) = self.cno.as_mut().filter(|_| self.is_enabled) {
             cno.trigger();

@@ -1,6 +1,6 @@
 //! The completion queues behind a dispatcher, and how their completions become events.
 
-use super::{Evd, Event, Ledger, MARKER, Transfer};
+use super::{Evd, Event, HIDDEN, Ledger, MARKER, QUIET, Transfer};
 use crate::{
     dat::{
         Result,
@@ -11,7 +11,7 @@ use crate::{
     },
     multipath::Hub,
     spec::*,
-    transport::{BATCH, Batch, Completion, CompletionQueue, Status, reactor::Watch},
+    transport::{BATCH, Batch, Completion, CompletionQueue, ExpressQueue, Wake, reactor::Watch},
 };
 use slab::Slab;
 use std::{
@@ -19,13 +19,19 @@ use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Direct(Wake),
+    /// It serves connections that may have several paths.
+    Hub,
+}
+
 /// One completion queue. It grows with the endpoints that use it, so that it does not
 /// overflow, whatever length the program gave the dispatcher.
 struct Source {
     watch: Option<Watch>,
     queue: Arc<dyn CompletionQueue>,
-    /// It serves connections that may have several paths.
-    is_hub: bool,
+    kind: Kind,
     depth: u32,
     taps: usize,
     /// The slots of the endpoints on it.
@@ -67,13 +73,24 @@ pub(super) struct Sources {
     /// A completion's id is a key here, above a sequence number.
     ledgers: Slab<Arc<Ledger>>,
     batch: Box<Batch>,
+    /// For the only source that is in use, if it offers that.
+    express: Option<(ExpressQueue, usize)>,
     /// Graceful disconnects that wait for a completion, which the program may never poll for.
     draining: usize,
+    /// The streams in which the program decides which completions wake a waiter.
+    pub selective: usize,
 }
 
 impl Sources {
     pub fn queues(&self) -> impl Iterator<Item = &Arc<dyn CompletionQueue>> {
         self.sources.iter().map(|source| &source.queue)
+    }
+
+    fn choose_express(&mut self) {
+        let mut used = self.sources.iter().enumerate().filter(|(_, source)| source.taps > 0);
+        let only = used.next().filter(|_| used.next().is_none());
+        self.express =
+            only.and_then(|(index, source)| Some((ExpressQueue::of(&source.queue)?, index)));
     }
 
     fn position(&self, tap: &Tap) -> Option<usize> {
@@ -86,7 +103,8 @@ pub struct Stream<'a> {
     pub ia: &'a Arc<IaCore>,
     pub ledger: &'a Arc<Ledger>,
     pub depth: u32,
-    pub needs_hub: bool,
+    pub kind: Kind,
+    pub is_selective: bool,
     pub feed: Option<&'a Cookies>,
 }
 
@@ -98,25 +116,23 @@ pub struct Tap {
     depth: u32,
     feed: Option<Cookies>,
     shared_connection: Option<u32>,
+    is_selective: bool,
     is_draining: bool,
 }
 
 impl Evd {
-    pub(super) fn add_source(
-        &mut self,
-        ia: &Arc<IaCore>,
-        depth: u32,
-        is_hub: bool,
-    ) -> Result<usize> {
+    pub(super) fn add_source(&mut self, ia: &Arc<IaCore>, depth: u32, kind: Kind) -> Result<usize> {
         let handle = self.handle;
         let on_overflow = Arc::new(move |()| Self::report_overflow(handle));
         self.sources.sources.push(Source {
             watch: None,
-            queue: match is_hub {
-                true => Hub::new(&ia.reactor)?,
-                false => ia.adapter.create_completion_queue(depth, on_overflow)?,
+            queue: match kind {
+                Kind::Hub => Hub::new(&ia.reactor)?,
+                Kind::Direct(wake) => {
+                    ia.adapter.create_completion_queue(depth, wake, on_overflow)?
+                }
             },
-            is_hub,
+            kind,
             depth,
             reserved: 0,
             taps: 0,
@@ -128,9 +144,13 @@ impl Evd {
             self.sources.sources.pop();
             return Err(error);
         }
-        // It has to sleep on the new queue too.
-        self.wake_waiter();
-        Ok(self.sources.sources.len() - 1)
+        // It has to sleep on the new queue too, where a solicited message shows only if it is armed.
+        let index = self.sources.sources.len() - 1;
+        if self.has_waiter {
+            self.sources.sources[index].queue.arm();
+            self.wake_waiter();
+        }
+        Ok(index)
     }
 
     /// A queue that cannot grow gets a larger successor when the next endpoint joins.
@@ -144,7 +164,7 @@ impl Evd {
         let own = u64::from(stream.depth);
         let mut needed = own + stream.feed.map_or(0, |feed| feed.capacity() as u64);
         let roomy = self.sources.sources.iter_mut().position(|source| {
-            Arc::ptr_eq(&source.ia, stream.ia) && source.is_hub == stream.needs_hub && {
+            Arc::ptr_eq(&source.ia, stream.ia) && source.kind == stream.kind && {
                 needed = source.demand(stream.feed) + own;
                 source.grow_to(needed)
             }
@@ -154,11 +174,12 @@ impl Evd {
             None => {
                 let depth = (2 * needed).max(self.length as u64);
                 let limit = stream.ia.limits().completion_depth;
-                self.add_source(stream.ia, depth.min(limit.into()) as u32, stream.needs_hub)?
+                self.add_source(stream.ia, depth.min(limit.into()) as u32, stream.kind)?
             }
         };
         let source = &mut self.sources.sources[index];
         source.taps += 1;
+        self.sources.selective += usize::from(stream.is_selective);
         source.reserved += own;
         if let Some(feed) = stream.feed {
             match source.feeds.iter_mut().find(|(known, _)| known.is(feed)) {
@@ -166,12 +187,17 @@ impl Evd {
                 None => source.feeds.push((feed.clone(), 1)),
             }
         }
+        let queue = source.queue.clone();
+        if source.taps == 1 {
+            self.sources.choose_express();
+        }
         Ok(Tap {
-            queue: source.queue.clone(),
+            queue,
             id_base: (self.sources.ledgers.insert(stream.ledger.clone()) as u64) << 32,
             feed: stream.feed.cloned(),
             depth: stream.depth,
             shared_connection: None,
+            is_selective: stream.is_selective,
             is_draining: false,
         })
     }
@@ -206,6 +232,7 @@ impl Evd {
         let Some(index) = self.sources.position(tap) else { return };
         let source = &mut self.sources.sources[index];
         source.taps -= 1;
+        self.sources.selective -= usize::from(tap.is_selective);
         source.reserved -= u64::from(tap.depth);
         source.feeds.retain_mut(|(known, users)| {
             *users -= usize::from(tap.feed.as_ref().is_some_and(|feed| feed.is(known)));
@@ -218,9 +245,12 @@ impl Evd {
             source.shared.remove(&number);
         }
         // The first is the dispatcher's own. Another may hold an adapter that is to be closed.
-        if index > 0 && source.taps == 0 {
-            self.sources.sources.remove(index);
-            self.wake_waiter();
+        if source.taps == 0 {
+            if index > 0 {
+                self.sources.sources.remove(index);
+                self.wake_waiter();
+            }
+            self.sources.choose_express();
         }
         if tap.is_draining {
             self.sources.draining -= 1;
@@ -231,24 +261,38 @@ impl Evd {
     /// Has the reactor collect completions if anything but a waiter depends on them.
     pub(super) fn watch_sources(&mut self, has_cno: bool) -> Result<()> {
         let (handle, is_wanted) = (self.handle, has_cno || self.sources.draining > 0);
+        let mut is_solicited = false;
         for source in &mut self.sources.sources {
             if !is_wanted {
                 source.watch = None;
             } else if source.watch.is_none() {
                 let on_completion = move || handle.find().iter_mut().for_each(|evd| evd.refresh());
                 source.watch = Some(source.ia.reactor.watch(source.queue.clone(), on_completion)?);
-                source.queue.arm();
+                is_solicited |= source.queue.arm();
             }
+        }
+        if is_solicited {
+            self.collect();
+            self.announce();
         }
         Ok(())
     }
 
+    /// True if a solicited message has come.
+    pub(super) fn arm(&self) -> bool {
+        self.sources.queues().fold(false, |has_come, queue| queue.arm() | has_come)
+    }
+
     fn refresh(&mut self) {
-        self.sources.queues().for_each(|queue| queue.arm());
-        if self.sources.draining > 0 {
+        let is_solicited = self.arm();
+        // Any number of quiet completions may stand before one that is not.
+        if self.sources.draining > 0 || (self.sources.selective > 0 && !self.is_neglected()) {
             self.collect();
         } else {
             self.fill(self.length);
+        }
+        if is_solicited && !self.queue.is_empty() {
+            self.announce();
         }
     }
 
@@ -271,52 +315,103 @@ impl Evd {
     }
 
     /// Takes one batch from each source, and says whether more may be waiting.
-    #[inline]
+    #[inline(always)]
     pub(super) fn poll(&mut self) -> bool {
-        let mut has_more = false;
-        for index in 0..self.sources.sources.len() {
-            let count = self.sources.sources[index].queue.poll(&mut self.sources.batch);
-            if count > 0 {
-                self.translate(index, count);
-                has_more |= count == BATCH;
+        match &mut self.sources.express {
+            Some((express, _)) => express.poll() && self.take_express_batch(),
+            None => self.poll_each(),
+        }
+    }
+
+    #[inline(never)]
+    fn take_express_batch(&mut self) -> bool {
+        let Sources { sources, ledgers, express: Some((express, index)), .. } = &mut self.sources
+        else {
+            return false;
+        };
+        let completions = express.completions();
+        let count = completions.len();
+        let is_news = translate(completions, &sources[*index], ledgers, self.queue.back());
+        self.note_batch(count, is_news)
+    }
+
+    #[inline(never)]
+    fn poll_each(&mut self) -> bool {
+        let (mut has_more, mut index) = (false, 0);
+        while let Some(source) = self.sources.sources.get(index) {
+            if source.taps > 0
+                && let count @ 1.. = source.queue.poll(&mut self.sources.batch)
+            {
+                has_more |= self.take_batch(index, count);
             }
+            index += 1;
         }
         has_more
     }
 
     #[inline(never)]
-    fn translate(&mut self, source: usize, count: usize) {
+    fn take_batch(&mut self, index: usize, count: usize) -> bool {
         let Sources { sources, ledgers, batch, .. } = &self.sources;
-        let (source, queued) = (&sources[source], self.queue.len());
-        for completion in &batch[..count] {
-            let found = match ledgers.get((completion.id >> 32) as usize) {
-                Some(ledger) => Some((ledger, ledger.retire(completion))),
-                None => shared_receive(source, completion),
-            };
-            let Some((ledger, transfer)) = found else { continue };
-            if completion.status != Status::Success || transfer.operation == MARKER {
-                alert_endpoint(&self.ia, ledger, &transfer);
-            } else if let Some(counter) = receive_counter(transfer.operation) {
-                ledger.counters.add_transfer(counter, transfer.length);
-            }
-            if transfer.operation != MARKER {
-                self.queue.push_back(Event::Transfer(transfer));
-            }
-        }
-        if self.queue.len() > queued {
+        let is_news = translate(batch[..count].iter(), &sources[index], ledgers, self.queue.back());
+        self.note_batch(count, is_news)
+    }
+
+    /// Was it full?
+    fn note_batch(&mut self, count: usize, is_news: bool) -> bool {
+        self.counters.add_locked(DCNT_EVD_DEQUEUE_POLL_FOUND, count as u64);
+        if is_news {
             self.announce();
         }
+        count == BATCH
     }
 }
 
-#[inline]
-fn receive_counter(operation: DAT_DTOS) -> Option<u32> {
-    match operation {
-        DAT_DTO_RECEIVE => Some(DCNT_EP_RECV),
-        DAT_IB_DTO_RECV_MSG_IMMED => Some(DCNT_EP_RECV_IMM),
-        DAT_IB_DTO_RECV_IMMED => Some(DCNT_EP_RECV_RDMA_IMM),
-        _ => None,
+/// Queues the events for `completions`, and says whether any is to wake a waiter.
+#[inline(always)]
+fn translate(
+    completions: impl Iterator<Item: Copy + Into<Completion>>,
+    source: &Source,
+    ledgers: &Slab<Arc<Ledger>>,
+    queue: &mut Vec<Event>,
+) -> bool {
+    let mut is_news = false;
+    for entry in completions {
+        let completion = entry.into();
+        let ledger = ledgers.get((completion.id >> 32) as usize);
+        match ledger.and_then(|ledger| ledger.retire_usual(&completion)) {
+            Some(transfer) => {
+                queue.push(Event::Transfer(transfer));
+                is_news = true;
+            }
+            None => is_news |= take_unusual(source, ledger, entry, queue),
+        }
     }
+    is_news
+}
+
+/// A completion that has failed, is marked, or is a shared receive's or an extension's. Says
+/// whether it is to wake a waiter.
+#[inline(never)]
+fn take_unusual(
+    source: &Source,
+    ledger: Option<&Arc<Ledger>>,
+    entry: impl Into<Completion>,
+    queue: &mut Vec<Event>,
+) -> bool {
+    let completion = entry.into();
+    let own = ledger.map(|ledger| (ledger, ledger.retire(&completion)));
+    let Some((ledger, marked)) = own.or_else(|| shared_receive(source, &completion)) else {
+        return false;
+    };
+    let (transfer, has_failed) = (marked.unmarked(), marked.status != DAT_DTO_SUCCESS);
+    if has_failed || transfer.operation == MARKER {
+        alert_endpoint(&source.ia, ledger, &transfer);
+    } else {
+        ledger.counters.note_completion(transfer.operation, transfer.length);
+    }
+    let is_shown = transfer.operation != MARKER && (has_failed || marked.operation & HIDDEN == 0);
+    queue.extend(is_shown.then_some(Event::Transfer(transfer)));
+    is_shown && (has_failed || marked.operation & QUIET == 0)
 }
 
 fn shared_receive<'a>(

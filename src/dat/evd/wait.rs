@@ -1,4 +1,4 @@
-//! Sleeping until a dispatcher has events.
+//! Polling, and then sleeping, until a dispatcher has events.
 
 use super::{Evd, Event, Sleep};
 use crate::{
@@ -45,15 +45,22 @@ impl Evd {
             return Err(unwaitable(DAT_INVALID_STATE_EVD_UNWAITABLE));
         }
         evd.check_no_waiter()?;
+        ensure!(
+            threshold == 1 || evd.sources.selective == 0,
+            DAT_INVALID_STATE,
+            DAT_NO_SUBTYPE,
+            "the threshold must be 1, since an EP of the EVD has unsignalled or solicited completions"
+        );
         evd.counters.add_locked(DCNT_EVD_WAIT, 1);
         evd.fill(threshold);
-        let mut shortfall = DAT_TIMEOUT_EXPIRED;
-        if evd.queue.len() < threshold && timeout != Some(Duration::ZERO) {
+        let mut shortfall = (evd.queue.len() < threshold).then_some(DAT_TIMEOUT_EXPIRED);
+        if shortfall.is_some() && timeout != Some(Duration::ZERO) {
             (evd, shortfall) = Self::block(evd, timeout, threshold)?;
         }
+        let event = if shortfall.is_none() { evd.pop() } else { None };
         let class = if evd.is_interruptible() { 0 } else { DAT_CLASS_ERROR };
-        let event = if evd.queue.len() >= threshold { evd.pop() } else { None };
-        Ok(Waited { outcome: event.ok_or(class | shortfall), still_queued: count(evd.queue.len()) })
+        let outcome = event.ok_or(class | shortfall.unwrap_or(DAT_TIMEOUT_EXPIRED));
+        Ok(Waited { outcome, still_queued: count(evd.queue.len()) })
     }
 
     /// In stock only these waits end at a signal, and only their codes lack the class bit.
@@ -61,47 +68,95 @@ impl Evd {
         self.takes_completions() && self.cno.is_none()
     }
 
-    /// Also returns the code to give if the threshold has not been met.
+    /// Polls, and says whether the wait is over.
+    fn is_satisfied(&mut self, threshold: usize) -> bool {
+        let is_met = |evd: &Self| evd.has_news && evd.queue.len() >= threshold;
+        while !is_met(self) && self.poll() {}
+        is_met(self)
+    }
+
+    /// A thread that was preempted meanwhile finds its time gone, and so counts a miss.
+    fn spin(&mut self, start: Instant, timeout: Option<Duration>, threshold: usize) -> bool {
+        let limit = self.ia.settings.wait_spin.min(timeout.unwrap_or(Duration::MAX));
+        // Only arming tells that a message was solicited.
+        if !self.takes_completions()
+            || self.sources.selective > 0
+            || limit.is_zero()
+            || !self.spin.is_due()
+        {
+            return false;
+        }
+        loop {
+            let (is_satisfied, is_late) = (self.is_satisfied(threshold), start.elapsed() > limit);
+            if is_satisfied || is_late {
+                self.spin.note(!is_late);
+                return is_satisfied;
+            }
+        }
+    }
+
+    /// Also returns the code to give if the wait is in vain.
+    #[inline(never)]
     fn block(
         mut evd: Locked<Self>,
         timeout: Option<Duration>,
         threshold: usize,
-    ) -> Result<(Locked<Self>, DAT_RETURN_TYPE)> {
-        let deadline = timeout.map(|timeout| Instant::now() + timeout);
+    ) -> Result<(Locked<Self>, Option<DAT_RETURN_TYPE>)> {
+        let start = Instant::now();
         let doorbell = match evd.doorbell.clone() {
             Some(doorbell) => doorbell,
             None => evd.doorbell.insert(Arc::new(Doorbell::new()?)).clone(),
         };
-        evd.has_waiter = true;
-        let ending = loop {
-            evd.sources.queues().for_each(|queue| queue.arm());
+        (evd.has_waiter, evd.has_news) = (true, false);
+        let mut ending = evd.spin(start, timeout, threshold).then_some(Ok(None));
+        if ending.is_none() {
+            evd.arm();
+            // What came before the queues were armed may have been solicited.
             evd.fill(threshold);
-            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            if evd.queue.len() >= threshold || left == Some(Duration::ZERO) {
-                break Ok(DAT_TIMEOUT_EXPIRED);
+            evd.has_news |= evd.queue.len() >= threshold;
+        }
+        let ending = loop {
+            let left = timeout.map(|timeout| timeout.saturating_sub(start.elapsed()));
+            match ending {
+                Some(ending) => break ending,
+                None if evd.has_news && evd.queue.len() >= threshold => break Ok(None),
+                None if left == Some(Duration::ZERO) => break Ok(Some(DAT_TIMEOUT_EXPIRED)),
+                None => {}
             }
             let slept;
             (evd, slept) = Self::sleep(evd, &doorbell, left)?;
-            let sleep = std::mem::replace(&mut evd.sleep, Sleep::Awake);
-            if sleep != Sleep::Asleep {
-                doorbell.silence();
-            }
-            evd.fill(threshold);
-            match slept {
-                _ if sleep == Sleep::Evicted => break Err(unwaitable(DAT_NO_SUBTYPE)),
-                _ if evd.queue.len() >= threshold => break Ok(DAT_TIMEOUT_EXPIRED),
-                Err(Errno::EINTR) if evd.is_interruptible() => break Ok(DAT_INTERRUPTED_CALL),
-                Ok(_) | Err(Errno::EINTR) => {}
-                Err(errno) => {
-                    break Err(error!(DAT_INTERNAL_ERROR, DAT_NO_SUBTYPE, "cannot sleep: {errno}"));
-                }
-            }
+            ending = evd.wake(&doorbell, slept, threshold);
         };
         evd.has_waiter = false;
-        if evd.cno.is_some() {
+        if evd.cno.is_some() && (evd.has_news || evd.sources.selective == 0) {
             evd.trigger_for_leftovers();
         }
         Ok((evd, ending?))
+    }
+
+    /// How the wait ends, if it does. Otherwise the queues are armed again.
+    fn wake(
+        &mut self,
+        doorbell: &Doorbell,
+        slept: nix::Result<i32>,
+        threshold: usize,
+    ) -> Option<Result<Option<DAT_RETURN_TYPE>>> {
+        let sleep = std::mem::replace(&mut self.sleep, Sleep::Awake);
+        if sleep != Sleep::Asleep {
+            doorbell.silence();
+        }
+        match slept {
+            _ if sleep == Sleep::Evicted => Some(Err(unwaitable(DAT_NO_SUBTYPE))),
+            _ if self.is_satisfied(threshold) => Some(Ok(None)),
+            Err(Errno::EINTR) if self.is_interruptible() => Some(Ok(Some(DAT_INTERRUPTED_CALL))),
+            Ok(_) | Err(Errno::EINTR) => {
+                self.has_news |= self.arm();
+                self.is_satisfied(threshold).then_some(Ok(None))
+            }
+            Err(errno) => {
+                Some(Err(error!(DAT_INTERNAL_ERROR, DAT_NO_SUBTYPE, "cannot sleep: {errno}")))
+            }
+        }
     }
 
     /// Gives up the lock until the doorbell or a completion queue is readable.

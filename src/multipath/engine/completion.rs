@@ -18,8 +18,13 @@ impl Engine {
         number: u32,
         status: Status,
     ) {
-        let path = &mut self.paths[index];
+        // Those that follow can stay as they are, or a busy endpoint would never be express again.
+        let path = &self.paths[index];
         let before = (number.wrapping_sub(path.pieces_retired) & Tag::NUMBER_MASK) as usize;
+        if status != Status::Success || before >= path.pieces.len() {
+            self.leave_express();
+        }
+        let path = &mut self.paths[index];
         if path.has_failed_piece || before >= path.pieces.len() {
             return;
         }
@@ -112,6 +117,7 @@ impl Engine {
     }
 
     pub(super) fn fail_oldest(&mut self, io: &mut impl Io, status: Status) {
+        self.leave_express();
         if let Some(op) = self.ops.iter_mut().find(|op| !op.is_done()) {
             op.failure.get_or_insert(status);
         }

@@ -38,6 +38,11 @@ impl Tag {
         u64::from(lane) << 32 | u64::from(kind << 29 | number & Self::NUMBER_MASK)
     }
 
+    #[inline]
+    pub fn lane_of(id: u64) -> Lane {
+        (id >> 32) as Lane
+    }
+
     pub fn of(id: u64) -> (Lane, Self) {
         let number = id as u32 & Self::NUMBER_MASK;
         let tag = match id as u32 >> 29 {
@@ -47,7 +52,7 @@ impl Tag {
             3 => Self::Signal,
             _ => Self::Mail(number),
         };
-        ((id >> 32) as Lane, tag)
+        (Self::lane_of(id), tag)
     }
 }
 

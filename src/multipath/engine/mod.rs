@@ -5,6 +5,7 @@
 
 mod completion;
 mod control;
+mod express;
 mod io;
 mod joining;
 mod op;
@@ -13,14 +14,16 @@ mod recovery;
 mod schedule;
 
 pub use io::{Io, Lane, Tag};
-pub use op::Op;
 
 use super::wire::{Door, PathId, RailKeys, Token};
 use crate::transport::{
-    Completion, ConnectionEvent, PathStatistics, Segments, Status, netdev::Interface,
+    Completion, ConnectionEvent, PathStatistics, Request, Segment, Segments, Status, copy_of,
+    netdev::Interface,
 };
 use control::Channel;
+use express::Express;
 use joining::Slot;
+use op::Op;
 use path::{Path, PathState};
 use std::{
     collections::{HashMap, VecDeque},
@@ -88,6 +91,7 @@ pub struct Engine {
     ops: VecDeque<Op>,
     first_op: u64,
     cursor: usize,
+    express: Express,
     /// Whether the op at the cursor waits for a path that is down.
     awaits_path: bool,
     receives: VecDeque<(u64, Segments)>,
@@ -115,6 +119,7 @@ impl Engine {
             ops: VecDeque::new(),
             first_op: 0,
             cursor: 0,
+            express: Express::default(),
             awaits_path: false,
             receives: VecDeque::new(),
             peer_keys: HashMap::new(),
@@ -137,24 +142,37 @@ impl Engine {
         (self.role != Role::Plain || self.stuck_since.is_some()) && self.phase != Phase::Ending
     }
 
-    pub fn post_request(&mut self, op: Op) {
-        // An earlier question may have come after its region was freed, and keys are reused.
-        if !self.peer_keys.is_empty()
-            && self.peer_keys.get(&op.remote.key) == Some(&Some(RailKeys::default()))
-        {
-            self.peer_keys.remove(&op.remote.key);
-        }
-        self.ops.push_back(op);
+    /// Whether nothing would move before the next completion, be the program polling or not.
+    pub fn awaits_completions(&self) -> bool {
+        self.cursor < self.ops.len()
+            || self.paths.iter().any(|path| matches!(path.state, PathState::Fencing { .. }))
     }
 
-    pub fn post_receive(&mut self, io: &mut impl Io, id: u64, segments: Segments) {
+    pub fn add_request(&mut self, request: &Request<'_>) -> &mut Op {
+        self.leave_express();
+        // An earlier question may have come after its region was freed, and keys are reused.
+        if !self.peer_keys.is_empty()
+            && self.peer_keys.get(&request.remote.key) == Some(&Some(RailKeys::default()))
+        {
+            self.peer_keys.remove(&request.remote.key);
+        }
+        let index = self.ops.len();
+        self.ops.push_back(Op::new(request));
+        &mut self.ops[index]
+    }
+
+    /// If this returns true, `advance` has nothing to do.
+    #[inline]
+    pub fn post_receive(&mut self, io: &mut impl Io, id: u64, segments: &[Segment]) -> bool {
         let holder =
             self.paths.iter().position(|path| path.holds_receives && path.state == PathState::Live);
-        let is_posted = holder.is_none_or(|index| self.paths[index].post_receive(io, &segments));
-        self.receives.push_back((id, segments));
-        if let Some(index) = holder.filter(|_| !is_posted) {
+        self.receives.push_back((id, copy_of(segments)));
+        let Some(index) = holder else { return false };
+        let is_posted = self.paths[index].post_receive(io, segments);
+        if !is_posted {
             self.lose(io, index, "a receive was refused");
         }
+        is_posted
     }
 
     pub fn handle_completion(&mut self, io: &mut impl Io, completion: &Completion) {
@@ -172,14 +190,7 @@ impl Engine {
             Tag::Piece(number) => self.finish_pieces(io, index, number, status),
             Tag::Receive if status == Status::Flushed => self.lose(io, index, "it was flushed"),
             Tag::Receive => {
-                path.receives_filled = path.receives_filled.wrapping_add(1);
-                if let Some(slot) = self.slots.get_mut(usize::from(path.id.slot)) {
-                    slot.traffic.operations_in += 1;
-                    slot.traffic.bytes_in += u64::from(completion.length);
-                }
-                if let Some((id, _)) = self.receives.pop_front() {
-                    io.complete_receive(Completion { id, ..*completion });
-                }
+                self.finish_receive(io, index, completion);
                 if status != Status::Success {
                     self.end(io, ConnectionEvent::Broken);
                 }
@@ -192,6 +203,19 @@ impl Engine {
                 }
             }
             Tag::Signal | Tag::Mail(_) => self.lose_control(io, index, "it does not answer"),
+        }
+    }
+
+    #[inline]
+    fn finish_receive(&mut self, io: &mut impl Io, index: usize, completion: &Completion) {
+        let path = &mut self.paths[index];
+        path.receives_filled = path.receives_filled.wrapping_add(1);
+        if let Some(slot) = self.slots.get_mut(usize::from(path.id.slot)) {
+            slot.traffic.operations_in += 1;
+            slot.traffic.bytes_in += u64::from(completion.length);
+        }
+        if let Some((id, _)) = self.receives.pop_front() {
+            io.complete_receive(Completion { id, ..*completion });
         }
     }
 
@@ -209,6 +233,7 @@ impl Engine {
         if self.phase == Phase::Ending {
             self.flush_when_let_go(io);
         }
+        self.find_express_way();
     }
 
     pub fn tick(&mut self, io: &mut impl Io) {
@@ -250,6 +275,7 @@ impl Engine {
         if std::mem::replace(&mut self.phase, Phase::Ending) == Phase::Ending {
             return;
         }
+        self.leave_express();
         // The data lanes go first: their disconnect is what tells the peer.
         self.paths.iter().filter_map(|path| path.data).for_each(|lane| io.disconnect(lane));
         self.paths.iter_mut().for_each(|path| path.fence(io));

@@ -4,18 +4,20 @@ use super::{
     Io,
     path::{Part, on_rail},
 };
-use crate::transport::{Operation, Remote, Request, Segments, Status};
-use smallvec::SmallVec;
+use crate::transport::{MIN_INLINE, Operation, Remote, Request, Segments, Status, copy_of};
+use arrayvec::ArrayVec;
 use std::{ops::Range, time::Duration};
 
 const TAIL_BYTES: u32 = 64;
+
+/// A payload whose buffer was free again when the post returned.
+pub type Inline = ArrayVec<u8, { MIN_INLINE as usize }>;
 
 pub struct Op {
     pub(super) id: u64,
     pub(super) operation: Operation,
     pub(super) segments: Segments,
-    /// The payload, if its buffer was free again when the post returned.
-    pub(super) inline: Option<SmallVec<[u8; 64]>>,
+    pub(super) inline: Option<Inline>,
     pub(super) length: u32,
     pub(super) remote: Remote,
     pub(super) signalled: bool,
@@ -38,12 +40,13 @@ pub struct Op {
 }
 
 impl Op {
-    pub fn new(request: &Request<'_>, inline: Option<SmallVec<[u8; 64]>>) -> Self {
+    #[inline]
+    pub fn new(request: &Request<'_>) -> Self {
         Self {
             id: request.id,
             operation: request.operation,
-            segments: Segments::from_slice(request.segments),
-            inline,
+            segments: copy_of(request.segments),
+            inline: None,
             length: request.length,
             remote: request.remote,
             signalled: request.signalled,
@@ -57,6 +60,16 @@ impl Op {
             is_on_lead: false,
             failures: None,
             failure: None,
+        }
+    }
+
+    /// Keeps the payload, if `load` can fetch it.
+    #[inline]
+    pub fn copy_payload(&mut self, load: impl FnOnce(&mut [u8]) -> bool) {
+        let bytes = self.inline.insert([0; MIN_INLINE as usize].into());
+        bytes.truncate(self.length as usize);
+        if !load(bytes) {
+            self.inline = None;
         }
     }
 

@@ -57,7 +57,7 @@ pub struct Piece {
 
 impl Piece {
     pub fn fills_a_receive(&self) -> bool {
-        matches!(self.operation, Operation::Send | Operation::WriteImmediate(_))
+        self.operation.fills_a_receive()
     }
 }
 
@@ -145,6 +145,19 @@ impl Path {
         self.is_usable() && self.has_control
     }
 
+    /// The number that the next piece gets.
+    #[inline]
+    pub fn next_piece(&self) -> u32 {
+        self.pieces_retired.wrapping_add(self.pieces.len() as u32)
+    }
+
+    #[inline]
+    pub fn add_piece(&mut self, piece: Piece) {
+        self.bytes_outstanding += u64::from(piece.range.end - piece.range.start);
+        self.pieces.push_back(piece);
+    }
+
+    #[inline]
     pub fn post_receive(&self, io: &mut impl Io, segments: &[Segment]) -> bool {
         let Some(lane) = self.data else { return false };
         if self.rail == 0 {

@@ -23,6 +23,7 @@ impl Engine {
 
     /// A false alarm is harmless: both ends fence the path, and it is dialled again.
     pub(super) fn lose(&mut self, io: &mut impl Io, index: usize, why: &str) {
+        self.leave_express();
         let path = &mut self.paths[index];
         if path.state != PathState::Live {
             return;

@@ -21,6 +21,11 @@ const MAX_OUTSTANDING: u64 = 1 << 30;
 /// One ordered piece in this many is signalled, so that suppressed ones are retired.
 const SIGNAL_EVERY: u32 = 16;
 
+#[inline]
+pub(super) fn is_signalled_anyway(length: u32, sequence: u32) -> bool {
+    length >= MIN_CHUNK || sequence.is_multiple_of(SIGNAL_EVERY)
+}
+
 /// Whether a path can carry an op.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Fit {
@@ -54,7 +59,7 @@ impl Engine {
     }
 
     /// The lead, unless ordered work that was lost with an earlier one is still in doubt.
-    fn open_lead(&self) -> Option<usize> {
+    pub(super) fn open_lead(&self) -> Option<usize> {
         let is_in_doubt = |path: &Path| {
             path.state != PathState::Live && path.holds_receives && !path.pieces.is_empty()
         };
@@ -257,8 +262,7 @@ impl Engine {
     ) -> bool {
         let (op, path) = (&mut self.ops[index], &mut self.paths[number]);
         let Some(lane) = path.data.filter(|_| path.state == PathState::Live) else { return false };
-        let (sequence, length) =
-            (path.pieces_retired.wrapping_add(path.pieces.len() as u32), range.len() as u32);
+        let (sequence, length) = (path.next_piece(), range.len() as u32);
         let is_as_given = path.rail == 0 && length == op.length;
         let segments = if is_as_given || op.inline.is_some() {
             Segments::new()
@@ -274,12 +278,7 @@ impl Engine {
             // A spread write's flush is signalled in its place.
             signalled: match op.is_spread {
                 true => op.operation != Operation::Write,
-                false => {
-                    op.signalled
-                        || op.is_replay
-                        || length >= MIN_CHUNK
-                        || sequence.is_multiple_of(SIGNAL_EVERY)
-                }
+                false => op.signalled || op.is_replay || is_signalled_anyway(length, sequence),
             },
             fenced: op.fenced,
             solicited: op.solicited,
@@ -291,14 +290,13 @@ impl Engine {
             return false;
         }
         let posted = if part == Part::Chunk { io.now() } else { Default::default() };
-        path.pieces.push_back(Piece {
+        path.add_piece(Piece {
             op: Some(self.first_op + index as u64),
             part,
             operation: op.operation,
             range,
             posted,
         });
-        path.bytes_outstanding += u64::from(length);
         op.pieces += 1;
         if let Some(slot) = self.slots.get_mut(usize::from(path.id.slot)) {
             slot.traffic.count(op.operation, length);
@@ -310,7 +308,7 @@ impl Engine {
     pub(super) fn post_flush(&mut self, io: &mut impl Io, number: usize, op: Option<usize>) {
         let path = &mut self.paths[number];
         let Some(lane) = path.data.filter(|_| path.state == PathState::Live) else { return };
-        let sequence = path.pieces_retired.wrapping_add(path.pieces.len() as u32);
+        let sequence = path.next_piece();
         if !io.post_flush(lane, Tag::Piece(sequence).id(lane), path.peer_word) {
             // The write before it is unproven, and only the peer's report can stand in.
             path.has_failed_piece = true;
@@ -320,13 +318,12 @@ impl Engine {
             .inspect(|&index| self.ops[index].pieces += 1)
             .map(|index| self.first_op + index as u64);
         path.is_dirty &= op.is_some();
-        path.pieces.push_back(Piece {
+        path.add_piece(Piece {
             op,
             part: Part::Flush,
             operation: Operation::Read,
             range: 0..1,
             posted: Default::default(),
         });
-        path.bytes_outstanding += 1;
     }
 }

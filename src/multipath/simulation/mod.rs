@@ -7,16 +7,15 @@ mod fabric;
 mod judge;
 
 use super::{
-    engine::{Config, Engine, Op},
+    engine::{Config, Engine},
     wire::{Door, Duty},
 };
-use crate::transport::{
-    ConnectionEvent, Operation, Remote, Request, Segment, Segments, netdev::Interface,
-};
+use crate::transport::{ConnectionEvent, Operation, Remote, Request, Segment, netdev::Interface};
 use fabric::{Fabric, Fault, Host, Input, Lie};
 use std::{
     env,
     sync::{Arc, Weak},
+    thread,
     time::Duration,
 };
 
@@ -74,9 +73,10 @@ impl World {
         let judge = &mut fabric.judges[side];
         if program.receives_posted < judge.receives_filled + 3 {
             let id = program.receives_posted as u64;
-            let buffer = Segments::from_slice(&[Segment::made_up(id, 1, 1)]);
+            let buffer = &[Segment::made_up(id, 1, 1)];
             program.receives_posted += 1;
-            return program.engine.post_receive(&mut Host(fabric, side), id, buffer);
+            program.engine.post_receive(&mut Host(fabric, side), id, buffer);
+            return;
         }
         if !judge.is_established
             || program.posted == OPS
@@ -114,7 +114,9 @@ impl World {
         };
         judge.expect(&request);
         program.posted += 1;
-        program.engine.post_request(Op::new(&request, None));
+        if !program.engine.post_express(&mut Host(fabric, side), &request, |_| false, false) {
+            program.engine.add_request(&request);
+        }
     }
 
     /// Frees a region that nothing is using, and makes it anew under the same key. The zone
@@ -133,6 +135,7 @@ impl World {
         let Some(input) = self.fabric.next_input(side) else { return };
         let (engine, host) = (&mut self.programs[side].engine, &mut Host(&mut self.fabric, side));
         match input {
+            Input::Completion(completion) if engine.complete_express(host, &completion) => {}
             Input::Completion(completion) => engine.handle_completion(host, &completion),
             Input::Message(lane, message) => engine.handle_message(host, lane, &message),
             Input::Event(lane, event) => engine.handle_event(host, lane, event),
@@ -225,18 +228,22 @@ impl World {
     }
 }
 
-/// `SCHEDULES=1000000 cargo test --release simulation` runs more.
+/// `SCHEDULES=1000000 cargo test --lib the_promises` runs more.
 #[test]
 fn the_promises_hold_under_every_schedule() {
     let count: u64 = env::var("SCHEDULES").map_or(10_000, |count| count.parse().unwrap());
     crate::diagnostics::start();
-    let mut survivors = 0;
-    for seed in 0..count {
-        match World::new(seed, None).run() {
-            Ok(has_survived) => survivors += u64::from(has_survived),
-            Err(violation) => panic!("seed {seed}: {violation}"),
-        }
-    }
+    let threads = thread::available_parallelism().map_or(1, usize::from);
+    let has_survived = |seed: &u64| {
+        World::new(*seed, None).run().unwrap_or_else(|violation| panic!("seed {seed}: {violation}"))
+    };
+    let survivors: u64 = thread::scope(|scope| {
+        let share = |first| {
+            scope.spawn(move || (first..count).step_by(threads).filter(has_survived).count() as u64)
+        };
+        let shares: Vec<_> = (0..threads as u64).map(share).collect();
+        shares.into_iter().map(|share| share.join().unwrap()).sum()
+    });
     println!("{survivors} of {count} connections survived; the rest broke rather than guess");
     assert!(survivors > count * 3 / 4 && survivors < count);
 }

@@ -8,7 +8,7 @@ use crate::{
     config::Settings,
     transport::{
         self, Adapter, AdapterInfo, ConnectionSpec, Incoming, Limits, Observer, PathSpec,
-        PrivateDataLimits, Result,
+        PrivateDataLimits, Result, Wake,
         netdev::{self, Interface},
         reactor::Reactor,
     },
@@ -94,9 +94,10 @@ impl Adapter for TcpAdapter {
     fn create_completion_queue(
         &self,
         _depth: u32,
+        wake: Wake,
         _on_overflow: Observer<()>,
     ) -> Result<Arc<dyn transport::CompletionQueue>> {
-        Ok(CompletionQueue::new(&self.core.reactor)?)
+        Ok(CompletionQueue::new(&self.core.reactor, wake)?)
     }
 
     fn create_connection(

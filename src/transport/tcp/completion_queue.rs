@@ -6,7 +6,7 @@
 
 use super::link::{Driver, EXIT_PATIENCE, Link, make_room_among};
 use crate::transport::{
-    self, Batch, Completion, Doorbell, Error, Result,
+    self, Batch, Completion, Doorbell, Error, Result, Wake,
     reactor::{Interest, Reactor},
 };
 use arrayvec::ArrayVec;
@@ -49,6 +49,7 @@ struct State {
 
 pub struct CompletionQueue {
     state: Mutex<State>,
+    wake: Wake,
     drives: AtomicU32,
     epoll: Epoll,
     doorbell: Doorbell,
@@ -79,13 +80,14 @@ impl Drop for CompletionQueue {
 }
 
 impl CompletionQueue {
-    pub fn new(reactor: &Arc<Reactor>) -> Result<Arc<Self>> {
+    pub fn new(reactor: &Arc<Reactor>, wake: Wake) -> Result<Arc<Self>> {
         let failed = |errno| Error::os("create an epoll set", errno);
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(failed)?;
         let doorbell = Doorbell::new()?;
         epoll.add(&doorbell, EpollEvent::new(Interest::EPOLLIN, DOORBELL_TOKEN)).map_err(failed)?;
         let queue = Arc::new_cyclic(|this| Self {
             state: Mutex::default(),
+            wake,
             drives: AtomicU32::new(0),
             epoll,
             doorbell,
@@ -100,7 +102,8 @@ impl CompletionQueue {
         Ok(queue)
     }
 
-    pub fn push(&self, completion: Completion) {
+    pub fn push(&self, mut completion: Completion) {
+        completion.is_quiet &= self.wake == Wake::Solicited;
         let mut state = self.state.lock();
         state.completions.push_back(completion);
         if !state.is_driven {
@@ -201,12 +204,13 @@ impl transport::CompletionQueue for CompletionQueue {
         count
     }
 
-    fn arm(&self) {
+    fn arm(&self) -> bool {
         let mut state = self.state.lock();
         state.is_armed = true;
         if mem::take(&mut state.is_ringing) {
             self.doorbell.silence();
         }
+        false
     }
 
     fn grow(&self, _depth: u32) -> Result<()> {

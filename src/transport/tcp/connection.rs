@@ -9,6 +9,7 @@ use super::{
     receives::{Receive, SharedQueue},
     session::Wiring,
 };
+use crate::config::{Qos, Settings};
 use crate::transport::{
     self, ConnectionSpec, Dial, Error, Offer, Operation, Progress, QueueSpec, Request, Result,
     Segment, downcast, downcast_shared,
@@ -25,6 +26,8 @@ use std::{
 pub struct Connection {
     link: Arc<Link>,
     number: u32,
+    qos: Qos,
+    settings: Arc<Settings>,
     /// Once it is fenced: how many requests had been posted, and the report.
     cut: Option<(u32, u64)>,
 }
@@ -59,7 +62,7 @@ impl Connection {
             max_inline,
             timeout,
         });
-        Ok(Self { link, number, cut: None })
+        Ok(Self { link, number, qos: spec.qos, settings: adapter.settings.clone(), cut: None })
     }
 
     fn answer(
@@ -69,7 +72,9 @@ impl Connection {
         offer: Option<Offer>,
     ) -> Result<()> {
         let incoming = (incoming as Box<dyn Any>).downcast::<Incoming>();
-        self.link.accept(incoming.map_err(|_| Error::foreign_object())?.accept(data, offer)?)
+        let incoming = incoming.map_err(|_| Error::foreign_object())?;
+        let tos = self.settings.marks_to_answer(incoming.tos, self.qos).tos;
+        self.link.accept(incoming.accept(data, offer, tos)?)
     }
 }
 
@@ -125,7 +130,7 @@ impl transport::Connection for Connection {
     }
 
     fn connect(&mut self, dial: Dial) -> Result<()> {
-        self.link.connect(dial)
+        self.link.connect(dial, self.settings.marks(self.qos).tos)
     }
 
     fn accept(

@@ -22,13 +22,15 @@ const VERSION: u8 = 1;
 #[repr(u8)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable, Unaligned)]
 pub enum Kind {
-    /// The handshake. `address` is the qualifier, and the payload is private data.
+    /// The handshake. `address` is the qualifier, `key` the type of service, and the payload
+    /// is private data.
     Connect = 1,
     Accept = 2,
     Reject = 3,
     Ready = 4,
 
     /// Requests, numbered by `sequence`. A read has no payload: `length` is what it asks for.
+    /// The lowest bit of `detail` says that a message is solicited.
     Send = 16,
     Write = 17,
     WriteImmediate = 18,
@@ -107,13 +109,22 @@ impl Header {
         if self.kind == Kind::Read { 0 } else { self.length.get() }
     }
 
-    pub fn connect(qualifier: u64, paths: Paths) -> Self {
+    pub fn connect(qualifier: u64, paths: Paths, tos: u8) -> Self {
         let detail = PATHS.iter().position(|known| *known == paths).unwrap_or(0) as u8;
-        Self { detail, address: qualifier.into(), ..Self::new(Kind::Connect, 0, 0) }
+        Self {
+            detail,
+            key: u32::from(tos).into(),
+            address: qualifier.into(),
+            ..Self::new(Kind::Connect, 0, 0)
+        }
     }
 
     pub fn paths(&self) -> Paths {
         PATHS.get(usize::from(self.detail)).copied().unwrap_or_default()
+    }
+
+    pub fn tos(&self) -> u8 {
+        self.key.get() as u8
     }
 
     pub fn offer(&self) -> Option<Offer> {

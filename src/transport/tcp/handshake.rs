@@ -59,6 +59,7 @@ pub enum Progress {
 /// The side that connects.
 pub struct Dialler {
     dial: Dial,
+    tos: u8,
     redial: Redial,
     has_asked: bool,
     answer: Greeting,
@@ -66,16 +67,16 @@ pub struct Dialler {
 }
 
 impl Dialler {
-    pub fn new(dial: Dial, adapter: &AdapterCore) -> Self {
+    pub fn new(dial: Dial, tos: u8, adapter: &AdapterCore) -> Self {
         let redial = Redial::new(&dial, &adapter.settings);
-        Self { dial, redial, has_asked: false, answer: Greeting::default(), offer: None }
+        Self { dial, tos, redial, has_asked: false, answer: Greeting::default(), offer: None }
     }
 
     pub fn start(&mut self, adapter: &AdapterCore) -> Result<Socket> {
         (self.has_asked, self.answer) = (false, Greeting::default());
         let local = adapter.info.address;
         let peer = destination(local, self.dial.address.ip(), tcp_port(self.dial.qualifier));
-        let socket = socket::bound(local, &adapter.settings)?;
+        let socket = socket::bound(local, self.tos, &adapter.settings)?;
         match socket.connect(&peer.into()) {
             Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => {
                 Err(Error::os(format_args!("connect from {} to {peer}", local.ip()), cause))
@@ -117,7 +118,7 @@ impl Dialler {
 
     fn converse(&mut self, socket: &Socket) -> io::Result<Option<ConnectionEvent>> {
         if !self.has_asked {
-            let request = Header::connect(self.dial.qualifier, self.dial.paths)
+            let request = Header::connect(self.dial.qualifier, self.dial.paths, self.tos)
                 .greeting(&self.dial.private_data, None);
             match socket::send_whole(socket, &request) {
                 Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Ok(None),

@@ -346,7 +346,7 @@ impl Session {
         if let Some(arrival) = arrival {
             activity.has_filled_receive = true;
             self.complete_receive(Status::Success, |completion| {
-                completion.arrival = arrival;
+                (completion.arrival, completion.is_quiet) = (arrival, header.detail & 1 == 0);
                 (completion.length, completion.immediate) =
                     (header.length.get(), header.immediate.get());
             });

@@ -103,9 +103,9 @@ impl Link {
         address.map_or(0, |address| address.port())
     }
 
-    pub fn connect(&self, dial: Dial) -> Result<()> {
+    pub fn connect(&self, dial: Dial, tos: u8) -> Result<()> {
         let state = &mut *self.state.lock();
-        state.phase = Phase::Dialling(Box::new(Dialler::new(dial, &self.adapter)));
+        state.phase = Phase::Dialling(Box::new(Dialler::new(dial, tos, &self.adapter)));
         self.dial(state)
     }
 

@@ -32,14 +32,16 @@ pub struct Incoming {
     peer: SocketAddr,
     private_data: Vec<u8>,
     paths: Paths,
+    pub tos: u8,
 }
 
 impl Incoming {
-    pub fn accept(self, private_data: &[u8], offer: Option<Offer>) -> Result<Arc<Socket>> {
+    pub fn accept(self, private_data: &[u8], offer: Option<Offer>, tos: u8) -> Result<Arc<Socket>> {
         let answer = Header::new(Kind::Accept, 0, 0).greeting(private_data, offer);
         let sent = self
             .socket
             .set_linger(Some(Duration::ZERO))
+            .and_then(|()| socket::mark(&self.socket, self.peer, tos))
             .and_then(|()| socket::send_whole(&self.socket, &answer));
         sent.map(|()| self.socket).map_err(|cause| Error::os("accept", cause))
     }
@@ -101,7 +103,7 @@ impl Listener {
     ) -> Result<Self> {
         let mut address = adapter.info.address;
         address.set_port(tcp_port(qualifier));
-        let socket = Arc::new(socket::bound(address, &adapter.settings)?);
+        let socket = Arc::new(socket::bound(address, 0, &adapter.settings)?);
         socket
             .listen(i32::MAX)
             .map_err(|cause| Error::os(format_args!("listen at {address}"), cause))?;
@@ -199,6 +201,7 @@ impl Door {
                     peer,
                     private_data,
                     paths: request.paths(),
+                    tos: request.tos(),
                 }));
             }
             Ok(_) => {

@@ -74,7 +74,7 @@ fn request_header(request: &Pending, sequence: u32) -> Header {
         if request.inline.is_empty() { request.length } else { request.inline.len() as u32 };
     let mut header = Header::new(kind, sequence, length);
     (header.key, header.address) = (request.remote.key.into(), request.remote.address.into());
-    header.immediate = immediate.into();
+    (header.immediate, header.detail) = (immediate.into(), request.solicited.into());
     header
 }
 

@@ -33,6 +33,7 @@ pub struct Pending {
     pub remote: Remote,
     pub signalled: bool,
     pub fenced: bool,
+    pub solicited: bool,
     pub is_answered: bool,
 }
 
@@ -127,7 +128,7 @@ impl Session {
     }
 
     pub fn add_request(&mut self, request: &Request<'_>, bytes: Option<&[u8]>) -> Result<()> {
-        let Request { id, operation, length, remote, signalled, fenced, .. } = *request;
+        let Request { id, operation, length, remote, signalled, fenced, solicited, .. } = *request;
         if length > super::MAX_MESSAGE_BYTES {
             return Err(Error::new(Fault::BadArgument, "the message is above max_message_size"));
         }
@@ -158,6 +159,7 @@ impl Session {
             remote,
             signalled,
             fenced,
+            solicited,
             is_answered: false,
         });
         Ok(())

@@ -28,7 +28,7 @@ use std::{
 const LINGER: Duration = Duration::from_secs(2);
 
 /// A socket at `address`. Sockets that it accepts inherit its options.
-pub fn bound(address: SocketAddr, settings: &Settings) -> Result<Socket> {
+pub fn bound(address: SocketAddr, tos: u8, settings: &Settings) -> Result<Socket> {
     let open = || -> io::Result<Socket> {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
         socket.set_reuse_address(true)?;
@@ -37,11 +37,7 @@ pub fn bound(address: SocketAddr, settings: &Settings) -> Result<Socket> {
         let probe = (settings.peer_timeout / 4).max(Duration::from_secs(1));
         socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(probe).with_interval(probe))?;
         socket.set_tcp_user_timeout(Some(settings.peer_timeout))?;
-        match (settings.tos, address) {
-            (0, _) => {}
-            (tos, SocketAddr::V4(_)) => socket.set_tos_v4(tos)?,
-            (tos, SocketAddr::V6(_)) => socket.set_tclass_v6(tos)?,
-        }
+        mark(&socket, address, tos)?;
         if address.ip().is_loopback() {
             // There is no congestion here, and a default that paces, such as BBR, only slows it.
             socket.set_tcp_congestion(b"reno").ok();
@@ -58,6 +54,14 @@ pub fn bound(address: SocketAddr, settings: &Settings) -> Result<Socket> {
         Ok(socket)
     };
     open().map_err(|cause| Error::os(format_args!("open a socket at {address}"), cause))
+}
+
+pub fn mark(socket: &Socket, address: SocketAddr, tos: u8) -> io::Result<()> {
+    match (tos, address) {
+        (0, _) => Ok(()),
+        (_, SocketAddr::V4(_)) => socket.set_tos_v4(tos.into()),
+        (_, SocketAddr::V6(_)) => socket.set_tclass_v6(tos.into()),
+    }
 }
 
 /// Sends a frame of the handshake, for which a new socket always has room.

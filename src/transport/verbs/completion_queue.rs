@@ -6,7 +6,9 @@ use super::{
     domain::locked_memory_advice,
     log_failure, set_nonblocking,
 };
-use crate::transport::{self, Arrival, BATCH, Batch, Completion, Fault, Observer, Result, Status};
+use crate::transport::{
+    self, Arrival, BATCH, Batch, Completion, Fault, Observer, Result, Status, Wake,
+};
 use rdma_sys::{ibv_wc_status::*, *};
 use std::{
     mem::MaybeUninit,
@@ -34,19 +36,37 @@ impl Drop for Channel {
 pub struct CompletionQueue {
     pub raw: Raw<ibv_cq>,
     pub has_overflowed: Arc<AtomicBool>,
+    pub is_solicited_only: bool,
     overflow: Option<Subscription>,
     channel: Channel,
 }
 
 impl CompletionQueue {
-    pub fn new(device: &Arc<Device>, depth: u32, on_overflow: Observer<()>) -> Result<Self> {
+    /// One that nothing sleeps on.
+    pub fn unwatched(device: &Arc<Device>, depth: u32) -> Result<Self> {
+        Self::new(device, depth, 0, Wake::Any, Arc::new(drop))
+    }
+
+    pub fn new(
+        device: &Arc<Device>,
+        depth: u32,
+        vector: u32,
+        wake: Wake,
+        on_overflow: Observer<()>,
+    ) -> Result<Self> {
         // SAFETY: the context is open.
         let raw = unsafe { ibv_create_comp_channel(device.context()) };
         let raw = Raw::created(raw, "create a completion channel")?;
         let channel = Channel { raw, _device: device.clone() };
         // SAFETY: the context and the channel are open.
         let raw = unsafe {
-            ibv_create_cq(device.context(), depth as _, ptr::null_mut(), channel.raw.get(), 0)
+            ibv_create_cq(
+                device.context(),
+                depth as _,
+                ptr::null_mut(),
+                channel.raw.get(),
+                vector as _,
+            )
         };
         let raw = Raw::created(raw, format_args!("create a completion queue of {depth}"))
             .map_err(|error| error.with_advice(Fault::NoResources, locked_memory_advice()))?;
@@ -57,7 +77,9 @@ impl CompletionQueue {
             let on_overflow = on_overflow.clone();
             reactor.defer(move || on_overflow(()));
         });
-        let queue = Self { raw, has_overflowed, overflow: Some(overflow), channel };
+        let is_solicited_only = wake == Wake::Solicited;
+        let queue =
+            Self { raw, has_overflowed, is_solicited_only, overflow: Some(overflow), channel };
         set_nonblocking(queue.as_fd())?;
         Ok(queue)
     }
@@ -69,23 +91,26 @@ impl transport::CompletionQueue for CompletionQueue {
         // SAFETY: the queue is alive, and there is room for `BATCH` entries.
         let count = unsafe { ibv_poll_cq(self.raw.get(), BATCH as _, entries.as_mut_ptr().cast()) };
         // A queue that has failed says so through an asynchronous event.
-        let count = usize::try_from(count).unwrap_or(0);
+        let Ok(count @ 1..) = usize::try_from(count) else { return 0 };
         for (completion, entry) in batch.iter_mut().zip(&entries).take(count) {
             // SAFETY: the driver has written this entry.
-            *completion = unsafe { translate(entry.as_ptr()) };
+            *completion = unsafe { translate(entry.as_ptr(), self.is_solicited_only) };
         }
         count
     }
 
-    fn arm(&self) {
+    fn arm(&self) -> bool {
         let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the channel does not block and serves this queue alone. Each event is
         // acknowledged at once, so destroying the queue never waits.
         unsafe {
-            if ibv_get_cq_event(self.channel.raw.get(), &mut queue, &mut context) == 0 {
+            let has_fired = ibv_get_cq_event(self.channel.raw.get(), &mut queue, &mut context) == 0;
+            if has_fired {
                 ibv_ack_cq_events(queue, 1);
             }
-            log_failure(ibv_req_notify_cq(self.raw.get(), 0), "arm a completion queue");
+            let code = ibv_req_notify_cq(self.raw.get(), self.is_solicited_only.into());
+            log_failure(code, "arm a completion queue");
+            has_fired && self.is_solicited_only
         }
     }
 
@@ -97,8 +122,8 @@ impl transport::CompletionQueue for CompletionQueue {
 
 /// # Safety
 /// A driver must have written `entry`. Only the fields that verbs defines for it are read.
-#[inline]
-unsafe fn translate(entry: *const ibv_wc) -> Completion {
+#[inline(always)]
+pub unsafe fn translate(entry: *const ibv_wc, is_quiet: bool) -> Completion {
     // SAFETY: the id, status and queue pair are always set, the opcode on success, the length
     // and flags of a receive, and the immediate value with its flag.
     unsafe {
@@ -107,7 +132,7 @@ unsafe fn translate(entry: *const ibv_wc) -> Completion {
         if (*entry).status != IBV_WC_SUCCESS {
             completion.status = failure((*entry).status);
         } else if (*entry).opcode & ibv_wc_opcode::IBV_WC_RECV != 0 {
-            completion.length = (*entry).byte_len;
+            (completion.length, completion.is_quiet) = ((*entry).byte_len, is_quiet);
             if (*entry).wc_flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0 {
                 completion.immediate = (*entry).imm_data_invalidated_rkey_union.imm_data;
                 completion.arrival = match (*entry).opcode {
@@ -120,7 +145,7 @@ unsafe fn translate(entry: *const ibv_wc) -> Completion {
     }
 }
 
-#[cold]
+#[inline]
 fn failure(status: ibv_wc_status::Type) -> Status {
     match status {
         IBV_WC_WR_FLUSH_ERR => Status::Flushed,

@@ -2,6 +2,7 @@
 
 use super::{
     device::{Device, DeviceEvent, Subject, Subscription},
+    express::ExpressConnection,
     handshake::{Handshake, Incoming},
     port::PortCore,
     queue_pair::QueuePair,
@@ -38,8 +39,13 @@ impl Connection {
         path_timeout: Option<Duration>,
     ) -> Result<Self> {
         let queue_pair = Arc::new(QueuePair::new(&spec, port.number, max_inline)?);
-        let handshake =
-            Handshake::new(port.clone(), queue_pair.clone(), spec.observer.clone(), path_timeout);
+        let handshake = Handshake::new(
+            port.clone(),
+            queue_pair.clone(),
+            spec.observer.clone(),
+            path_timeout,
+            spec.qos,
+        );
         let last_receive_taken = Arc::new(AtomicBool::new(false));
         let events = port.device.subscribe(Subject::Object(queue_pair.address()), {
             let (reactor, taken) = (port.device.reactor.clone(), last_receive_taken.clone());
@@ -115,6 +121,10 @@ impl transport::Connection for Connection {
 
     fn post_receive(&mut self, id: u64, segments: &[Segment]) -> Result<()> {
         self.queue_pair.post_receive(id, segments)
+    }
+
+    fn express(&self) -> Option<ExpressConnection> {
+        Some(ExpressConnection(self.queue_pair.clone()))
     }
 
     fn stop(&mut self) -> Result<()> {

@@ -46,10 +46,12 @@ pub struct Device {
     pub reactor: Arc<Reactor>,
     handlers: Mutex<BTreeMap<(Subject, u64), Handler>>,
     subscriptions: AtomicU64,
+    vectors_given: AtomicU32,
     has_failed: AtomicBool,
     /// Whether it has proved that it reports the packet sequence number that it expects.
     pub knows_its_sequence: OnceLock<bool>,
-    pub failed_trials: AtomicU32,
+    /// Held during a trial.
+    pub failed_trials: Mutex<u32>,
     anchor: Arc<super::cm::Id>,
 }
 
@@ -88,9 +90,11 @@ impl Device {
                 reactor: reactor.clone(),
                 handlers: Mutex::default(),
                 subscriptions: AtomicU64::new(0),
+                // The ranks on a host must not all start at the same one.
+                vectors_given: AtomicU32::new(std::process::id()),
                 has_failed: AtomicBool::new(false),
                 knows_its_sequence: OnceLock::new(),
-                failed_trials: AtomicU32::new(0),
+                failed_trials: Mutex::new(0),
                 anchor: anchor.clone(),
             }
         });
@@ -105,6 +109,13 @@ impl Device {
 
     pub fn has_failed(&self) -> bool {
         self.has_failed.load(Relaxed)
+    }
+
+    /// Its completion vectors in turn, or the first `limit` of them if that is not 0.
+    pub fn next_vector(&self, limit: u32) -> u32 {
+        // SAFETY: the context is open.
+        let count = unsafe { (*self.context()).num_comp_vectors }.max(1) as u32;
+        self.vectors_given.fetch_add(1, Relaxed) % if limit == 0 { count } else { count.min(limit) }
     }
 
     pub fn name(&self) -> String {

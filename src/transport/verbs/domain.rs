@@ -48,11 +48,19 @@ impl transport::Domain for Domain {
     }
 
     fn load_inline(&self, segments: &[Segment], mut out: &mut [u8]) -> bool {
-        for segment in segments {
-            let part;
-            (part, out) = out.split_at_mut(segment.length as usize);
-            // SAFETY: the program has posted this memory, and a driver would copy it likewise.
-            unsafe { ptr::copy(segment.address as *const u8, part.as_mut_ptr(), part.len()) };
+        // SAFETY: the program has posted this memory, and a driver would copy it likewise.
+        let load = |segment: &Segment, part: &mut [u8]| unsafe {
+            ptr::copy(
+                segment.address as *const u8,
+                part.as_mut_ptr(),
+                part.len().min(segment.length as usize),
+            );
+        };
+        match segments {
+            [only] => load(only, out),
+            _ => segments.iter().for_each(|segment| {
+                load(segment, out.split_off_mut(..segment.length as usize).unwrap_or_default());
+            }),
         }
         true
     }

@@ -6,13 +6,14 @@ use super::{
     private_data,
     queue_pair::QueuePair,
 };
+use crate::config::{Marks, Qos};
 use crate::transport::{
     self, ConnectionEvent, Dial, Error, Fault, Observer, Offer, Paths, Result, destination, netdev,
     port_of, reactor::Timer, redial::Redial,
 };
 use parking_lot::Mutex;
 use rdma_sys::rdma_cm_event_type::*;
-use std::{any::Any, mem, net::SocketAddr, sync::Arc, time::Duration};
+use std::{any::Any, collections::VecDeque, mem, net::SocketAddr, sync::Arc, time::Duration};
 
 /// Reasons for a rejection, from the InfiniBand specification.
 const NO_SUCH_SERVICE: i32 = 8;
@@ -91,7 +92,10 @@ pub struct Handshake {
     observer: Observer<ConnectionEvent>,
     /// Set for a path.
     path_timeout: Option<Duration>,
+    qos: Qos,
     state: Mutex<State>,
+    /// While a worker has one of its events: those that have come since.
+    backlog: Mutex<Option<VecDeque<Event>>>,
 }
 
 impl Handshake {
@@ -100,10 +104,18 @@ impl Handshake {
         queue_pair: Arc<QueuePair>,
         observer: Observer<ConnectionEvent>,
         path_timeout: Option<Duration>,
+        qos: Qos,
     ) -> Arc<Self> {
         let state =
             State { phase: Phase::Idle, id: None, queue_pair: Some(queue_pair), offer: None };
-        Arc::new(Self { port, observer, path_timeout, state: Mutex::new(state) })
+        Arc::new(Self {
+            port,
+            observer,
+            path_timeout,
+            qos,
+            state: Mutex::new(state),
+            backlog: Mutex::default(),
+        })
     }
 
     pub fn local_port(&self) -> u16 {
@@ -144,7 +156,8 @@ impl Handshake {
             ..request
         };
         self.follow(&id);
-        queue_pair.make_ready(&id, Some(&answer), self.path_timeout)?;
+        let marks = |asked| self.port.settings.marks_to_answer(asked, self.qos);
+        queue_pair.make_ready(&id, Some(&answer), self.path_timeout, marks)?;
         id.accept(&answer, queue_pair.identity())?;
         (state.id, state.phase) = (Some(id), Phase::Accepting);
         Ok(())
@@ -184,7 +197,67 @@ impl Handshake {
 
     fn follow(self: &Arc<Self>, id: &Id) {
         let handshake = self.clone();
-        id.on_event(move |event| handshake.step(|state| handshake.handle(state, event)));
+        id.on_event(move |event| handshake.dispatch(event));
+    }
+
+    /// An answer has the queue pair made ready, which is too slow for the reactor. The rest is
+    /// the reactor's again, so that no completion overtakes the event.
+    fn dispatch(self: &Arc<Self>, event: Event) {
+        let mut backlog = self.backlog.lock();
+        if let Some(backlog) = &mut *backlog {
+            return backlog.push_back(event);
+        } else if event.kind != RDMA_CM_EVENT_CONNECT_RESPONSE {
+            drop(backlog);
+            return self.step(|state| self.handle(state, event));
+        }
+        *backlog = Some(VecDeque::new());
+        let handshake = self.clone();
+        self.port.device.reactor.offload(move || {
+            let (data, offer) = private_data::decode_reply(event.parameters.private_data);
+            let is_ready = handshake.take_answer(offer);
+            handshake.port.device.reactor.clone().defer(move || {
+                handshake.step(|state| match (&state.phase, &state.id) {
+                    (Phase::Dialling(_), Some(id)) => Ok(Some(match is_ready? {
+                        true => id.establish().map(|()| ConnectionEvent::Established(data))?,
+                        false => ConnectionEvent::Refused,
+                    })),
+                    _ => Ok(None),
+                });
+                while let Some(event) = handshake.next_in_backlog() {
+                    handshake.step(|state| handshake.handle(state, event));
+                }
+            });
+        });
+    }
+
+    /// Makes the queue pair ready, unless the answer will not do.
+    fn take_answer(&self, offer: Option<Offer>) -> Result<bool> {
+        let state = &mut *self.state.lock();
+        let State {
+            phase: Phase::Dialling(dialling),
+            id: Some(id),
+            queue_pair: Some(queue_pair),
+            ..
+        } = state
+        else {
+            return Ok(false);
+        };
+        let paths = dialling.dial.paths;
+        if paths == Paths::Required && offer.is_none() {
+            return Ok(false);
+        }
+        let is_path = paths == Paths::Join || offer.is_some();
+        let marks = |tos| Marks { tos, ..self.port.settings.marks(self.qos) };
+        queue_pair.make_ready(id, None, self.path_timeout.filter(|_| is_path), marks)?;
+        state.offer = offer;
+        Ok(true)
+    }
+
+    fn next_in_backlog(&self) -> Option<Event> {
+        let mut backlog = self.backlog.lock();
+        let event = backlog.as_mut()?.pop_front();
+        backlog.take_if(|_| event.is_none());
+        event
     }
 
     /// Runs one step under the lock, and reports its outcome without it.
@@ -210,8 +283,8 @@ impl Handshake {
     fn resolve(self: &Arc<Self>, dial: &Dial) -> Result<Id> {
         let (local, settings) = (self.port.info.address, &self.port.settings);
         let id = self.port.channel.create_id()?;
-        if settings.tos != 0 {
-            id.set_type_of_service(settings.tos as u8)?;
+        if let tos @ 1.. = settings.marks(self.qos).tos {
+            id.set_type_of_service(tos)?;
         }
         self.follow(&id);
         let peer = destination(local, dial.address.ip(), port_of(dial.qualifier));
@@ -250,7 +323,7 @@ impl Handshake {
             phase: Phase::Dialling(dialling),
             id: Some(id),
             queue_pair: Some(queue_pair),
-            offer,
+            ..
         } = state
         else {
             return Ok(None);
@@ -276,18 +349,6 @@ impl Handshake {
             }
             RDMA_CM_EVENT_ROUTE_ERROR if try_again(settings.route_attempts) => {
                 id.resolve_route(settings.route_timeout)?;
-            }
-            RDMA_CM_EVENT_CONNECT_RESPONSE => {
-                let data;
-                (data, *offer) = private_data::decode_reply(answer);
-                let paths = dialling.dial.paths;
-                if paths == Paths::Required && offer.is_none() {
-                    return Ok(Some(ConnectionEvent::Refused));
-                }
-                let is_path = paths == Paths::Join || offer.is_some();
-                queue_pair.make_ready(id, None, self.path_timeout.filter(|_| is_path))?;
-                id.establish()?;
-                return Ok(Some(ConnectionEvent::Established(data)));
             }
             // On iWARP the kernel has made the queue pair ready.
             RDMA_CM_EVENT_ESTABLISHED => return Ok(Some(ConnectionEvent::Established(answer))),

@@ -7,6 +7,7 @@ mod completion_queue;
 mod connection;
 mod device;
 mod domain;
+mod express;
 mod handshake;
 mod path;
 mod port;
@@ -14,6 +15,7 @@ mod private_data;
 mod queue_pair;
 mod sequence;
 
+pub use express::{ExpressConnection, ExpressQueue};
 pub use port::{Port, has_devices, port_behind};
 
 use super::{Error, Result};

@@ -14,7 +14,7 @@ use crate::{
     config::Settings,
     transport::{
         self, Adapter, AdapterEvent, AdapterInfo, ConnectionSpec, Error, Fault, Limits, Listener,
-        Observer, PathSpec, Result,
+        Observer, PathSpec, Result, Wake,
         netdev::Interface,
         port_of,
         reactor::{Reactor, Watch},
@@ -188,9 +188,12 @@ impl Adapter for Port {
     fn create_completion_queue(
         &self,
         depth: u32,
+        wake: Wake,
         on_overflow: Observer<()>,
     ) -> Result<Arc<dyn transport::CompletionQueue>> {
-        Ok(Arc::new(CompletionQueue::new(&self.core.device, depth, on_overflow)?))
+        let PortCore { device, settings, .. } = &*self.core;
+        let vector = device.next_vector(settings.completion_vectors);
+        Ok(Arc::new(CompletionQueue::new(device, depth, vector, wake, on_overflow)?))
     }
 
     fn create_connection(

@@ -7,6 +7,7 @@ use super::{
     domain::{Domain, RawDomain, SharedQueue, locked_memory_advice},
     log_failure, sequence,
 };
+use crate::config::Marks;
 use crate::transport::{
     self, ConnectionSpec, Fault, Operation, QueueSpec, Request, Result, Segment, downcast,
 };
@@ -62,7 +63,7 @@ impl QueuePair {
         // Verbs wants a completion queue even for a direction that is never used.
         let spare = match spec.requests.completions.or(spec.receives.completions) {
             Some(queue) => queue.clone(),
-            None => Arc::new(CompletionQueue::new(&domain.device, 1, Arc::new(drop))?),
+            None => Arc::new(CompletionQueue::unwatched(&domain.device, 1)?),
         };
         let queue_for = |queue: &QueueSpec<'_>| queue.completions.unwrap_or(&spare).clone();
         let completions = [queue_for(&spec.requests), queue_for(&spec.receives)];
@@ -140,16 +141,21 @@ impl QueuePair {
     }
 
     /// Makes it ready to send. The accepting side passes its answer, which the connection
-    /// manager has not seen yet, and a path the time after which it is to fail.
+    /// manager has not seen yet, and a path the time after which it is to fail. `marks` is
+    /// given the traffic class of the connection manager's route.
     pub fn make_ready(
         &self,
         id: &Id,
         answer: Option<&Parameters>,
         path_timeout: Option<Duration>,
+        marks: impl Fn(u8) -> Marks,
     ) -> Result<()> {
         let mut steps = Vec::new();
         for state in [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS] {
             let (mut attributes, mask) = id.attributes_for(state)?;
+            let address = &mut attributes.ah_attr;
+            let Marks { tos, service_level } = marks(address.grh.traffic_class);
+            (address.grh.traffic_class, address.sl) = (tos, service_level.unwrap_or(address.sl));
             attributes.min_rnr_timer = RECEIVER_PAUSE;
             if let Some(answer) = answer {
                 attributes.max_dest_rd_atomic = answer.reads_in;
@@ -161,9 +167,14 @@ impl QueuePair {
                     (timeout.as_nanos() / 4096 / u128::from(PATH_ATTEMPTS)).ilog2() as u8;
                 attributes.retry_cnt = PATH_ATTEMPTS - 1;
             }
-            self.modify(copy(&attributes), mask)?;
             steps.push((attributes, mask));
         }
+        // It is in the first state already, and the second step can carry what that one adds.
+        let ibv_qp_attr { qp_access_flags, pkey_index, .. } = steps[0].0;
+        let added = ibv_qp_attr_mask::IBV_QP_ACCESS_FLAGS | ibv_qp_attr_mask::IBV_QP_PKEY_INDEX;
+        let second = ibv_qp_attr { qp_access_flags, pkey_index, ..copy(&steps[1].0) };
+        self.modify(second, steps[1].1 | added.0 as c_int)?;
+        self.modify(copy(&steps[2].0), steps[2].1)?;
         if path_timeout.is_some() {
             let (mtu, first_psn) =
                 (128 << steps[1].0.path_mtu, steps[2].0.sq_psn & sequence::PSN_MASK);
@@ -220,7 +231,7 @@ impl QueuePair {
         check(code, "change the state of a queue pair")
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post_request(&self, request: &Request<'_>) -> Result<()> {
         let (remote_addr, rkey) = (request.remote.address, request.remote.key);
         let rdma = wr_t { rdma: rdma_t { remote_addr, rkey } };
@@ -260,7 +271,7 @@ impl QueuePair {
         check(code, "post the request; check its segments against the endpoint's attributes")
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post_receive(&self, id: u64, segments: &[Segment]) -> Result<()> {
         let (mut work, mut refused) = (receive_request(id, segments), ptr::null_mut());
         // SAFETY: the queue pair is alive, and the driver copies the request.

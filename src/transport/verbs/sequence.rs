@@ -14,7 +14,7 @@ use crate::transport::{
     Result, Scratch, Status,
 };
 use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::Arc,
     thread,
     time::{Duration, Instant},
 };
@@ -30,13 +30,15 @@ const PATIENCE: Duration = Duration::from_secs(2);
 pub fn packets(operation: Operation, length: u32, mtu: u32) -> u32 {
     match operation {
         Operation::FetchAdd(_) | Operation::CompareSwap { .. } => 1,
-        _ => length.div_ceil(mtu).max(1),
+        // An MTU is a power of two.
+        _ => (length.saturating_sub(1) >> mtu.trailing_zeros()) + 1,
     }
 }
 
 /// Finds out, once for each device, on two queue pairs that are joined like `route`'s own end.
 pub fn prove(device: &Arc<Device>, route: &Route) {
-    if device.knows_its_sequence.get().is_some() || device.failed_trials.load(Relaxed) >= TRIALS {
+    let mut failed_trials = device.failed_trials.lock();
+    if device.knows_its_sequence.get().is_some() || *failed_trials >= TRIALS {
         return;
     }
     match try_on_loopback(device, route)
@@ -45,8 +47,11 @@ pub fn prove(device: &Arc<Device>, route: &Route) {
         Ok(true) => log::info!("{} can fail over exactly", device.name()),
         Ok(false) => log::warn!("{} cannot tell which writes have landed", device.name()),
         Err(error) => {
-            let trial = device.failed_trials.fetch_add(1, Relaxed) + 1;
-            log::warn!("trial {trial} of {TRIALS} has failed on {}: {error}", device.name());
+            *failed_trials += 1;
+            log::warn!(
+                "trial {failed_trials} of {TRIALS} has failed on {}: {error}",
+                device.name()
+            );
         }
     }
 }
@@ -54,7 +59,7 @@ pub fn prove(device: &Arc<Device>, route: &Route) {
 fn try_on_loopback(device: &Arc<Device>, route: &Route) -> Result<bool> {
     let domain: Arc<dyn transport::Domain> = Arc::new(Domain::new(device)?);
     let queue: Arc<dyn transport::CompletionQueue> =
-        Arc::new(CompletionQueue::new(device, 16, Arc::new(drop))?);
+        Arc::new(CompletionQueue::unwatched(device, 16)?);
     let access =
         Access { local_write: true, remote_read: true, remote_write: true, remote_atomic: false };
     let memory = Scratch::new(&*domain, LARGE, access)?;
@@ -64,6 +69,7 @@ fn try_on_loopback(device: &Arc<Device>, route: &Route) -> Result<bool> {
         requests: lane(),
         receives: lane(),
         shared_receives: None,
+        qos: Default::default(),
         observer: Arc::new(drop),
     };
     let [requester, responder] = [(); 2].map(|()| QueuePair::new(&spec, route.port(), 0));

@@ -1,0 +1,153 @@
+//! One direction of an endpoint's connection: its slots, and its place in a dispatcher.
+
+use super::Ep;
+use crate::{
+    dat::{
+        Error, Result,
+        evd::{Evd, HIDDEN, Kind, Ledger, QUIET, Stream, Tap},
+        handle::{Handle, Use},
+        srq::Cookies,
+    },
+    spec::*,
+    transport::{self, CompletionQueue, Paths, Wake},
+};
+use std::sync::Arc;
+
+/// The longest run of suppressed requests that goes unsignalled.
+const SIGNAL_EVERY: u32 = 64;
+
+/// With no dispatcher it has no slots.
+pub(super) struct Lane {
+    pub ledger: Arc<Ledger>,
+    pub depth: u32,
+    id_base: u64,
+    /// The mark for a post with the unsignalled flag.
+    quiet: DAT_DTOS,
+    /// How many requests in a row have been suppressed.
+    suppressed: u64,
+    /// How many had been posted when one was last refused for want of a slot.
+    stalled_at: Option<u32>,
+    outlet: Option<(Handle<Evd>, Tap)>,
+}
+
+impl Lane {
+    pub fn open(
+        ep: &Ep,
+        evd: Option<&Use<Evd>>,
+        depth: u32,
+        reserved: u32,
+        feed: Option<&Cookies>,
+        paths: Paths,
+        flags: DAT_COMPLETION_FLAGS,
+    ) -> Result<Self> {
+        let quiet = if flags & DAT_COMPLETION_UNSIGNALLED_FLAG == 0 { 0 } else { QUIET };
+        let wake = if flags & DAT_COMPLETION_SOLICITED_WAIT_FLAG == 0 {
+            Wake::Any
+        } else {
+            Wake::Solicited
+        };
+        let depth = if evd.is_some() { depth } else { 0 };
+        let ledger = Arc::new(Ledger::new(ep.handle, &ep.counters, depth + reserved));
+        let stream = Stream {
+            ia: &ep.ia,
+            ledger: &ledger,
+            depth: depth + reserved,
+            kind: if paths == Paths::One { Kind::Direct(wake) } else { Kind::Hub },
+            is_selective: quiet != 0 || wake != Wake::Any,
+            feed,
+        };
+        let outlet = match evd {
+            Some(evd) => Some((evd.handle, evd.handle.lock()?.open_tap(&stream)?)),
+            None => None,
+        };
+        let id_base = outlet.as_ref().map_or(0, |(_, tap)| tap.id_base);
+        Ok(Self { ledger, depth, id_base, quiet, suppressed: 0, stalled_at: None, outlet })
+    }
+
+    pub fn completions(&self) -> Option<Arc<dyn CompletionQueue>> {
+        self.outlet.as_ref().map(|(_, tap)| tap.queue.clone())
+    }
+
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.ledger.outstanding() >= self.depth
+    }
+
+    /// The marks for the record of a post with these flags.
+    #[inline]
+    pub fn marks(&self, flags: DAT_COMPLETION_FLAGS) -> DAT_DTOS {
+        if flags & DAT_COMPLETION_UNSIGNALLED_FLAG == 0 { 0 } else { self.quiet }
+    }
+
+    /// A power of two. Half of the slots can be on their way while the others are reclaimed.
+    fn signal_every(&self) -> u64 {
+        1 << (self.depth / 2).clamp(1, SIGNAL_EVERY).ilog2()
+    }
+
+    /// Whether a request is to be signalled, and the marks for its record.
+    #[inline]
+    pub fn signalling(&self, flags: DAT_COMPLETION_FLAGS) -> (bool, DAT_DTOS) {
+        if flags & DAT_COMPLETION_SUPPRESS_FLAG == 0 {
+            return (true, self.marks(flags));
+        }
+        ((self.suppressed + 1) & (self.signal_every() - 1) == 0, HIDDEN)
+    }
+
+    #[inline]
+    pub fn note_request(&mut self, flags: DAT_COMPLETION_FLAGS) {
+        self.suppressed =
+            if flags & DAT_COMPLETION_SUPPRESS_FLAG == 0 { 0 } else { self.suppressed + 1 };
+    }
+
+    /// Whether a full lane will get room without the program's doing.
+    pub fn has_hidden_request(&self) -> bool {
+        self.suppressed >= self.signal_every()
+    }
+
+    pub fn note_stall(&mut self) {
+        self.stalled_at = Some(self.ledger.posted());
+    }
+
+    pub fn is_stalled(&self) -> bool {
+        self.stalled_at == Some(self.ledger.posted())
+    }
+
+    /// Takes in the completions that have come, unless the program has stopped reading them.
+    pub fn reclaim(&mut self) {
+        self.with_evd(|evd, _| {
+            if !evd.is_neglected() {
+                evd.collect();
+            }
+        });
+    }
+
+    /// Records an operation, and has `post` hand it to the transport under the id given.
+    #[inline(always)]
+    pub fn post(
+        &self,
+        (cookie, operation, length): (u64, DAT_DTOS, u32),
+        post: impl FnOnce(u64) -> transport::Result<()>,
+    ) -> Result<()> {
+        let sequence = self.ledger.add(cookie, operation, length);
+        post(self.id_base | u64::from(sequence)).map_err(|error| {
+            self.ledger.retract();
+            Error::from(error)
+        })
+    }
+
+    pub fn with_evd<T>(&mut self, act: impl FnOnce(&mut Evd, &mut Tap) -> T) -> Option<T> {
+        let (evd, tap) = self.outlet.as_mut()?;
+        Some(act(&mut *evd.find()?, tap))
+    }
+
+    /// Collects completions, and says whether it is worth waiting for more.
+    pub fn collect(&mut self) -> bool {
+        self.with_evd(|evd, _| evd.collect()).is_some() && self.ledger.outstanding() > 0
+    }
+}
+
+impl Drop for Lane {
+    fn drop(&mut self) {
+        self.with_evd(|evd, tap| evd.close_tap(tap));
+    }
+}

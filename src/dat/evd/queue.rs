@@ -1,0 +1,46 @@
+//! A queue of events that is cheaper than a ring while it is emptied now and then.
+
+use super::Event;
+use crate::transport::BATCH;
+
+pub struct Queue {
+    events: Vec<Event>,
+    taken: usize,
+}
+
+impl Queue {
+    pub fn new() -> Self {
+        Self { events: Vec::with_capacity(2 * BATCH), taken: 0 }
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.events.len() - self.taken
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.taken >= self.events.len()
+    }
+
+    #[inline]
+    pub fn front(&self) -> Option<&Event> {
+        self.events.get(self.taken)
+    }
+
+    #[inline]
+    pub fn pop_front(&mut self) -> Option<Event> {
+        let event = *self.front()?;
+        self.taken += 1;
+        Some(event)
+    }
+
+    /// The end of the queue, to be pushed to. What has been taken goes once it is half of all.
+    #[inline]
+    pub fn back(&mut self) -> &mut Vec<Event> {
+        if self.taken >= self.len() {
+            self.events.drain(..std::mem::take(&mut self.taken));
+        }
+        &mut self.events
+    }
+}

@@ -1,0 +1,50 @@
+//! Whether a waiter polls before it sleeps.
+//!
+//! Polling pays when the event comes within the limit. It cannot when traffic is sparse, or when
+//! the event's cause needs this very CPU, and then ever fewer waits try it.
+
+/// So that a change for the better is still found.
+const MOST_SKIPPED: u32 = 255;
+
+#[derive(Default)]
+pub struct Spin {
+    /// The waits that a miss costs, and how many of them are left.
+    penalty: u32,
+    to_skip: u32,
+}
+
+impl Spin {
+    pub fn is_due(&mut self) -> bool {
+        let is_due = self.to_skip == 0;
+        self.to_skip = self.to_skip.saturating_sub(1);
+        is_due
+    }
+
+    pub fn note(&mut self, has_paid: bool) {
+        if has_paid {
+            self.penalty /= 2;
+        } else {
+            self.to_skip = self.penalty;
+            self.penalty = (2 * self.penalty + 1).min(MOST_SKIPPED);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn spins_in(waits: usize, spin: &mut Spin, pays: bool) -> usize {
+        (0..waits).filter(|_| spin.is_due().then(|| spin.note(pays)).is_some()).count()
+    }
+
+    #[test]
+    fn it_backs_off_and_recovers() {
+        let spin = &mut Spin::default();
+        assert_eq!(spins_in(1000, spin, true), 1000);
+        assert_eq!(spins_in(511, spin, false), 9);
+        assert_eq!(spins_in(2560, spin, false), 10);
+        assert_eq!(spins_in(1000, spin, true), 1000);
+        assert_eq!(spins_in(1, spin, false) + spins_in(1, spin, true), 2);
+    }
+}
