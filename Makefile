@@ -1,8 +1,7 @@
 # make            builds target/dist/lib/libdat2.so.2
 # make test       runs every test
 # make demo       connects two programs and moves data
-# make bench      measures tcp-lo beside libfabric and UCX
-# make bench-multipath   measures striping and failover, in the lab
+# make bench      runs bench-tcp, and in the lab bench-verbs and bench-multipath
 # make soak       keeps traffic going through 200 faults, in the lab
 # make install    honours PREFIX, LIBDIR and DESTDIR
 # make headers    regenerates include/dat2 from the Rust types
@@ -24,7 +23,8 @@ BUILD_PACKAGES := gcc libc6-dev pkg-config libclang-dev libibverbs-dev librdmacm
 TEST_PACKAGES := g++ python3 iproute2 valgrind dapl2-utils libdapl-dev
 BENCH_PACKAGES := iproute2 libfabric-bin ucx-utils
 
-.PHONY: all install headers test test-native test-lab test-hosts test-programs demo bench bench-multipath soak clean
+.PHONY: all install headers test test-native test-lab test-hosts test-packages test-programs demo \
+    bench bench-tcp bench-verbs bench-multipath soak clean
 .DELETE_ON_ERROR:
 # Two runs of apt, or of the lab, would get in each other's way.
 .NOTPARALLEL:
@@ -60,20 +60,32 @@ headers:
 	UPDATE_HEADERS=1 $(CARGO) test --locked --test headers
 
 TEST_CFLAGS := -std=gnu11 -D_GNU_SOURCE -O1 -g -Wall -Wextra -Werror -pthread -Iinclude
+TEST_LIBS := -L$(DIST)/lib -ldat2
 HARNESS := $(wildcard c-tests/harness/*)
+FIXTURE := $(filter-out %/runner.c,$(HARNESS))
+PROGRAMS := api-tests pair-tests multipath-tests tcp-tests transfer \
+    bench instructions priority bare-verbs slow-firmware.so
 
 $(DIST)/bin/api-tests: $(wildcard c-tests/api/*.c) $(HARNESS)
 $(DIST)/bin/pair-tests: $(wildcard c-tests/pair/*) $(HARNESS)
-$(DIST)/bin/multipath-tests: $(wildcard c-tests/multipath/*) c-tests/pair/peer.c $(HARNESS)
+$(DIST)/bin/multipath-tests: $(wildcard c-tests/multipath/*) c-tests/pair/peer.c c-tests/pair/capture.c $(HARNESS)
 $(DIST)/bin/tcp-tests: $(wildcard c-tests/tcp/*) $(HARNESS)
-$(DIST)/bin/bench: c-tests/bench/bench.c $(filter-out %/runner.c,$(HARNESS))
+$(DIST)/bin/bench: c-tests/bench/bench.c $(FIXTURE)
+$(DIST)/bin/instructions: c-tests/bench/instructions.c c-tests/bench/counting.h $(FIXTURE)
+$(DIST)/bin/priority: c-tests/bench/priority.c c-tests/pair/peer.c $(FIXTURE)
+$(DIST)/bin/bare-verbs: c-tests/bench/bare_verbs.c c-tests/bench/counting.h
+$(DIST)/bin/bare-verbs: TEST_LIBS := -libverbs
+$(DIST)/bin/slow-firmware.so: c-tests/bench/slow_firmware.c c-tests/harness/real_verbs.h
+$(DIST)/bin/slow-firmware.so: TEST_LIBS := -shared -fPIC
 $(DIST)/bin/transfer: examples/transfer.c
 $(DIST)/bin/%: $(HEADERS) | $(LIBRARY)
 	@mkdir -p $(@D)
-	$(CC) $(TEST_CFLAGS) -Ic-tests/harness -Ic-tests/pair -o $@ $(filter %.c,$^) -L$(DIST)/lib -ldat2
+	$(CC) $(TEST_CFLAGS) -Ic-tests/harness -Ic-tests/pair -o $@ $(filter %.c,$^) $(TEST_LIBS)
 
-test-programs: $(LIBRARY) $(addprefix $(DIST)/bin/,api-tests pair-tests multipath-tests tcp-tests bench transfer)
+test-packages:
 	@build/need-packages $(TEST_PACKAGES)
+
+test-programs: test-packages $(LIBRARY) $(addprefix $(DIST)/bin/,$(PROGRAMS))
 	c-tests/install-test $(DIST)/installed
 
 test: test-native test-lab
@@ -93,7 +105,12 @@ test-hosts: test-programs
 demo: $(LIBRARY) $(DIST)/bin/transfer
 	LD_LIBRARY_PATH=$(DIST)/lib $(DIST)/bin/transfer tcp-lo
 
-bench: $(LIBRARY) $(DIST)/bin/bench
+bench: bench-tcp bench-verbs bench-multipath
+
+bench-verbs: test-programs
+	LAB_TIMEOUT=3600 c-tests/lab/run c-tests/bench/costs $(DIST)
+
+bench-tcp: $(LIBRARY) $(DIST)/bin/bench
 	@build/need-packages $(BENCH_PACKAGES)
 	c-tests/bench/compare $(DIST)
 

@@ -18,6 +18,8 @@ stock_suite() {
 
     local listens=listens_on_rdma
     [[ $ia != tcp-* ]] || listens=listens_on_tcp
+    # A run that takes less than a clock tick has no statistics.
+    local finished='Stats|completed successfully'
     local side='listens_on_tcp 15828' small=(-b 4096 -B 10)
     pair dtest "$side" PASSED dtest "${small[@]}"
     pair dtest-poll "$side" PASSED dtest "${small[@]}" -p
@@ -28,13 +30,13 @@ stock_suite() {
     pair dtestcm "$side" 'Test Complete' dtestcm -c 50 -w
     pair dtestx "$side" PASSED dtestx
     pair dtestsrq "$listens 45248" 'Test Complete' dtestsrq -c 1 -B 8
-    dapl send Stats -T T -i 50 -V client SR 4096 3 server SR 4096 3
-    dapl mixed Stats -T T -i 20 -V client SR 256 server RW 4096 2 server SR 256 client SR 256 \
+    dapl send "$finished" -T T -i 50 -V client SR 4096 3 server SR 4096 3
+    dapl mixed "$finished" -T T -i 20 -V client SR 256 server RW 4096 2 server SR 256 client SR 256 \
         server RR 4096 server SR 256
-    dapl threads Stats -T T -i 10 -t 3 -w 3 -V client SR 8192 3 server SR 8192 3
-    dapl polled Stats -T T -i 20 -P client RW 4096 1 server RW 2048 4 server RR 1024 1 \
+    dapl threads "$finished" -T T -i 10 -t 3 -w 3 -V client SR 8192 3 server SR 8192 3
+    dapl polled "$finished" -T T -i 20 -P client RW 4096 1 server RW 2048 4 server RR 1024 1 \
         client RR 2048 1 client SR 1024 3 -f server SR 256 3 -f
-    dapl reserved-sp Stats -T T -i 10 -r client SR 256 server SR 256
+    dapl reserved-sp "$finished" -T T -i 10 -r client SR 256 server SR 256
     dapl write-bw Statistics -T P -i 50 -p 16 -m b RW 65536 2
     dapl read-bw Statistics -T P -i 50 -p 4 -m b RR 32768 1
     for object in ia pz evd ep psp lmr rpost; do limit "limit_$object" 8; done

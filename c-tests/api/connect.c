@@ -1,6 +1,8 @@
 /* Making and ending connections. */
 #include "fixture.h"
 
+#include <sys/resource.h>
+
 static struct adapter *adapter;
 static struct side a, b;
 static struct listener listener;
@@ -248,4 +250,41 @@ OURS(ipv6_carries_a_connection, "ipv6")
     OK(RECEIVE(b, 0, MESSAGE, 1));
     OK(SEND(a, 0, MESSAGE, 1, 0));
     EXPECT_DTO(b.received, 1, SUCCESS);
+}
+
+OURS(a_thousand_connects_at_once_all_succeed, "set-up")
+{
+    enum { CONNECTIONS = 1000 };
+    struct rlimit descriptors;
+    DAT_EP_ATTR attr = attributes(2);
+    DAT_CONN_QUAL qualifier;
+
+    if (getenv("UNDER_VALGRIND") || getenv("DATRAIL_MULTIPATH"))
+        skip("it would take minutes");
+    OK(getrlimit(RLIMIT_NOFILE, &descriptors));
+    descriptors.rlim_cur = descriptors.rlim_max;
+    OK(setrlimit(RLIMIT_NOFILE, &descriptors));
+    struct adapter *adapter = open_adapter();
+    struct side side = new_bare_side(adapter);
+    adapter->requests = new_evd(adapter, CONNECTIONS, DAT_EVD_CR_FLAG);
+    qualifier = listen_anywhere(adapter).qualifier;
+    for (int i = 0; i < 2 * CONNECTIONS; i++) {
+        OK(dat_ep_create(adapter->ia, adapter->pz, side.received, side.sent, side.connection, &attr,
+                         &side.ep));
+        OK(i < CONNECTIONS ? dial(&side, qualifier, 0, NULL)
+                           : dat_cr_accept(next_request(adapter), side.ep, 0, NULL));
+    }
+    for (int i = 0; i < 2 * CONNECTIONS; i++)
+        EXPECT_CONNECTION(side, ESTABLISHED);
+}
+
+OURS(every_class_of_service_is_offered_and_no_other, "qos")
+{
+    struct side side = new_side(open_adapter());
+
+    EQUAL(side.adapter->provider.dat_qos_supported, 0xF);
+    FAILS_WITH(dat_ep_connect(side.ep, side.adapter->attr.ia_address_ptr, 1024, FOR_EVER, 0, NULL,
+                              0x10, DAT_CONNECT_DEFAULT_FLAG),
+               DAT_MODEL_NOT_SUPPORTED);
+    EQUAL(state_of(side.ep), DAT_EP_STATE_UNCONNECTED);
 }

@@ -4,13 +4,18 @@
  *   latency-wait    the same with dat_evd_wait
  *   bandwidth       a stream of 1 MiB sends, polling, in GB/s
  *   write           a stream of 1 MiB writes to a target that makes no call, in GB/s
+ *   rate            thousands of 8-byte writes a second, with dat_evd_wait
+ *   wake-ups        how often the process sleeps for 1000 of them
+ *   completions     those that the transport makes for 1 GB in writes of 64 KiB
+ *   suppressed      the same, if only the last asks for one
+ *   calls           the time inside dat_ep_create and dat_ep_connect, in microseconds
  *   idle            processor time that a connected, waiting process uses in 2 s, in microseconds
  */
 #include "fixture.h"
 
 #include <sched.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
-#include <time.h>
 
 enum { QUALIFIER = 7472, WARM_UP = 2000, ROUND_TRIPS = 20000 };
 enum { BLOCK = 1 << 20, BLOCKS = 2000, WINDOW = 32 };
@@ -18,14 +23,6 @@ enum { BLOCK = 1 << 20, BLOCKS = 2000, WINDOW = 32 };
 static struct side side;
 static bool is_server, waits;
 static DAT_RMR_TRIPLET target;
-
-static double seconds(clockid_t clock)
-{
-    struct timespec now;
-
-    clock_gettime(clock, &now);
-    return now.tv_sec + now.tv_nsec / 1e9;
-}
 
 static void complete(DAT_EVD_HANDLE evd)
 {
@@ -49,7 +46,7 @@ static void pin(void)
     OK(sched_setaffinity(0, sizeof cpus, &cpus));
 }
 
-static void connect_to_other(void)
+static void connect_to_other(const int *listening)
 {
     struct adapter *adapter = open_adapter();
 
@@ -60,9 +57,11 @@ static void connect_to_other(void)
         OK(RECEIVE(side, 0, BLOCK, 0));
     if (is_server) {
         OK(dat_psp_create(adapter->ia, QUALIFIER, adapter->requests, 0, &(DAT_PSP_HANDLE){0}));
+        EQUAL(write(listening[1], "", 1), 1);
         OK(dat_cr_accept(next_request(adapter), side.ep, sizeof target, REMOTE(side.memory, 0, BLOCK)));
         EXPECT_CONNECTION(side, ESTABLISHED);
     } else {
+        EQUAL(read(listening[0], &(char){0}, 1), 1);
         OK(dial(&side, QUALIFIER, 0, NULL));
         memcpy(&target, EXPECT_CONNECTION(side, ESTABLISHED).private_data, sizeof target);
     }
@@ -75,7 +74,7 @@ static double latency(void)
 
     for (int i = -WARM_UP; i < ROUND_TRIPS; i++) {
         if (i == 0)
-            start = seconds(CLOCK_MONOTONIC);
+            start = seconds();
         if (is_server)
             complete(side.received);
         OK(SEND(side, 0, 8, 0, 0));
@@ -84,12 +83,12 @@ static double latency(void)
         if (!is_server)
             complete(side.received);
     }
-    return (seconds(CLOCK_MONOTONIC) - start) / ROUND_TRIPS / 2 * 1e6;
+    return (seconds() - start) / ROUND_TRIPS / 2 * 1e6;
 }
 
 static double stream(bool writes)
 {
-    double start = seconds(CLOCK_MONOTONIC);
+    double start = seconds();
 
     for (int i = 0; is_server && !writes && i < BLOCKS; i++) {
         complete(side.received);
@@ -101,33 +100,93 @@ static double stream(bool writes)
         if (i < BLOCKS)
             OK(writes ? WRITE(side, BLOCK, &target, 0, 0) : SEND(side, 0, BLOCK, 0, 0));
     }
-    return (double)BLOCK * BLOCKS / (seconds(CLOCK_MONOTONIC) - start) / 1e9;
+    return (double)BLOCK * BLOCKS / (seconds() - start) / 1e9;
+}
+
+static double small_writes(bool counts_sleeps)
+{
+    double start = seconds();
+    struct rusage before, after;
+
+    OK(getrusage(RUSAGE_SELF, &before));
+    for (int i = 0; !is_server && i < ROUND_TRIPS + WINDOW; i++) {
+        if (i >= WINDOW)
+            EXPECT_DTO(side.sent, 0, SUCCESS);
+        if (i < ROUND_TRIPS)
+            OK(WRITE(side, 8, &target, 0, 0));
+    }
+    OK(getrusage(RUSAGE_SELF, &after));
+    return counts_sleeps ? 1e3 * (after.ru_nvcsw - before.ru_nvcsw) / ROUND_TRIPS
+                         : ROUND_TRIPS / (seconds() - start) / 1e3;
+}
+
+static double completions(bool suppresses)
+{
+    DAT_UINT64 count = 0;
+
+    for (int left = 1e9 / BUFFER; !is_server && left >= 0; left--) {
+        bool is_suppressed = suppresses && left > 0;
+
+        OK(WRITE(side, BUFFER, &target, 0, is_suppressed ? DAT_COMPLETION_SUPPRESS_FLAG : 0));
+        if (!is_suppressed)
+            complete(side.sent);
+    }
+    OK(dat_ib_query_counters(side.sent, DCNT_EVD_DEQUEUE_POLL_FOUND, &count, 0));
+    return count;
+}
+
+static double calls(void)
+{
+    enum { CONNECTIONS = 100 };
+    struct side more = new_bare_side(side.adapter);
+    DAT_EP_ATTR attr = attributes(16);
+    double inside = 0;
+
+    more.connection = new_evd(side.adapter, 4 * CONNECTIONS, DAT_EVD_CONNECTION_FLAG);
+    for (int i = 0; i < CONNECTIONS; i++) {
+        double start = seconds();
+
+        OK(dat_ep_create(side.adapter->ia, side.adapter->pz, more.received, more.sent,
+                         more.connection, &attr, &more.ep));
+        OK(is_server ? dat_cr_accept(next_request(side.adapter), more.ep, 0, NULL)
+                     : dial(&more, QUALIFIER, 0, NULL));
+        inside += seconds() - start;
+    }
+    for (int i = 0; i < CONNECTIONS; i++)
+        EXPECT_CONNECTION(more, ESTABLISHED);
+    return inside / CONNECTIONS * 1e6;
 }
 
 static double idle(void)
 {
-    double start = seconds(CLOCK_PROCESS_CPUTIME_ID);
+    double start = seconds_on(CLOCK_PROCESS_CPUTIME_ID);
 
     if (!is_server)
         EQUAL(dat_evd_wait(side.received, 2000000, 1, &(DAT_EVENT){0}, &(DAT_COUNT){0}),
               DAT_TIMEOUT_EXPIRED);
-    return (seconds(CLOCK_PROCESS_CPUTIME_ID) - start) * 1e6;
+    return (seconds_on(CLOCK_PROCESS_CPUTIME_ID) - start) * 1e6;
 }
 
 int main(int argc, char **argv)
 {
     const char *what = argc == 2 ? argv[1] : "";
-    int status = 0;
+    int status = 0, listening[2];
     double result;
 
-    setenv("DATRAIL_LISTENER_WAIT", "30000", 0);
+    OK(pipe(listening));
     waits = strcmp(what, "latency-wait") == 0;
     is_server = fork() == 0;
-    connect_to_other();
+    connect_to_other(listening);
     if (waits || strcmp(what, "latency") == 0)
         result = latency();
     else if (strcmp(what, "bandwidth") == 0 || strcmp(what, "write") == 0)
         result = stream(what[0] == 'w');
+    else if (strcmp(what, "rate") == 0 || strcmp(what, "wake-ups") == 0)
+        result = small_writes(what[0] == 'w');
+    else if (strcmp(what, "completions") == 0 || strcmp(what, "suppressed") == 0)
+        result = completions(what[0] == 's');
+    else if (strcmp(what, "calls") == 0)
+        result = calls();
     else if (strcmp(what, "idle") == 0)
         result = idle();
     else

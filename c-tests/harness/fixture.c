@@ -235,6 +235,14 @@ DAT_RETURN finish_waiter(struct waiter *waiter)
     return waiter->code;
 }
 
+double seconds_on(clockid_t clock)
+{
+    struct timespec now;
+
+    clock_gettime(clock, &now);
+    return now.tv_sec + now.tv_nsec / 1e9;
+}
+
 int entries_in(const char *folder)
 {
     DIR *listing = opendir(folder);

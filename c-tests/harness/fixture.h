@@ -5,6 +5,7 @@
 #include "check.h"
 
 #include <pthread.h>
+#include <time.h>
 
 #define FOR_EVER DAT_TIMEOUT_INFINITE
 #define ALL_ACCESS (DAT_MEM_PRIV_ALL_FLAG | DAT_IB_MEM_PRIV_REMOTE_ATOMIC)
@@ -120,6 +121,9 @@ struct waiter {
 };
 void start_waiter(struct waiter *waiter, DAT_EVD_HANDLE evd);
 DAT_RETURN finish_waiter(struct waiter *waiter);
+
+double seconds_on(clockid_t clock);
+#define seconds() seconds_on(CLOCK_MONOTONIC)
 
 /* How many entries a folder such as /proc/self/fd has. */
 int entries_in(const char *folder);

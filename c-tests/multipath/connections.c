@@ -121,6 +121,26 @@ TEST(a_large_write_uses_every_rail)
     meet();
 }
 
+TEST(every_path_carries_the_class_and_heartbeats_have_their_own)
+{
+    if (!is_server())
+        setenv("DATRAIL_QOS", "economy", 1);
+    set_up();
+    memset(side.memory.bytes, 'A' + is_server(), LARGE / 2);
+    for (int rail = 0; rail < rail_count(); rail++) {
+        char netdev[32], payload[33] = {0};
+
+        snprintf(netdev, sizeof netdev, "rail%d", rail);
+        int capture = open_capture(netdev);
+        UNTIL(next_mark(capture, "") == LOW_LATENCY_MARK);
+        OK(WRITE(side, LARGE / 2, REMOTE(peer.memory, LARGE / 2, LARGE / 2), 1, 0));
+        EXPECT_DTO(side.sent, 1, SUCCESS);
+        EQUAL(next_mark(capture, memcpy(payload, side.memory.bytes, 32)), 32);
+        close(capture);
+        meet();
+    }
+}
+
 TEST(only_the_program_that_asked_hears_of_paths)
 {
     set_up();

@@ -76,8 +76,7 @@ static void rails_flap(struct side *side)
 {
     for (int rail = 0; rail < rail_count() && !is_server(); rail++) {
         for (int flap = 0; flap < 5; flap++) {
-            /* Soft-RoCE would not survive losing the carrier within a handshake. */
-            set_fault(rail, flap == 0 || (flap % 2 == 0 && is_on_tcp()) ? NO_CARRIER : DROPS_ALL);
+            set_fault(rail, flap % 2 ? DROPS_ALL : FADES_OUT);
             usleep(flap * 150000);
             set_fault(rail, HEALTHY);
             usleep((5 - flap) * 60000);
@@ -190,8 +189,8 @@ static struct usage usage(struct side *side)
     struct usage now;
 
     UNTIL(paths_up(side) == rail_count());
-    /* Lost paths are closed some seconds after their successors are up. */
-    sleep(6);
+    /* A lost path is let go when its disconnect has been repeated and answered. */
+    sleep(20);
     FILE *count = popen("rdma resource show qp | grep -c 'type RC'", "r");
     EQUAL(fscanf(count, "%d", &now.queue_pairs), 1);
     pclose(count);
@@ -204,7 +203,8 @@ static struct usage usage(struct side *side)
 
 static void soak(struct side *side)
 {
-    enum { WARM_UP = 6, HEAP_JITTER = 32 << 10 };
+    static const enum fault kinds[] = {FADES_OUT, DROPS_ALL, DROPS_ACKNOWLEDGEMENTS};
+    enum { WARM_UP = 18, HEAP_JITTER = 32 << 10 };
     int faults = atoi(need("SOAK_FAULTS"));
     struct usage before = {0};
 
@@ -212,7 +212,7 @@ static void soak(struct side *side)
         if (i == 0)
             meet(), before = usage(side), meet();
         if (!is_server()) {
-            cut(side, (i + WARM_UP) % rail_count(), 1 + (i + WARM_UP) / rail_count() % 3);
+            cut(side, (i + WARM_UP) % rail_count(), kinds[(i + WARM_UP) / rail_count() % COUNT(kinds)]);
             heal(side, (i + WARM_UP) % rail_count());
         }
     }

@@ -32,21 +32,23 @@ void set_fault(int rail, enum fault fault)
     const char *acknowledgements = is_on_tcp() ? "match u16 0 0xff00 at 2"
                                                : "match ip protocol 17 0xff match u8 17 0xff at 28";
 
-    if (current[rail] == NO_CARRIER)
+    if (current[rail] & NO_CARRIER)
         shell("ip link set rail%d protodown off", rail);
-    else if (current[rail] == SWITCHED_OFF)
+    if (current[rail] & SWITCHED_OFF)
         shell("ip link set rail%d up", rail);
-    else if (current[rail] != HEALTHY)
+    if (current[rail] & (DROPS_ALL | DROPS_ACKNOWLEDGEMENTS))
         shell("tc filter delete dev eth%d parent 2: pref 1", rail);
     current[rail] = fault;
-    if (fault == NO_CARRIER)
-        shell("ip link set rail%d protodown on", rail);
-    else if (fault == SWITCHED_OFF)
-        shell("ip link set rail%d down", rail);
-    else if (fault != HEALTHY)
+    if (fault & (DROPS_ALL | DROPS_ACKNOWLEDGEMENTS))
         shell("tc filter add dev eth%d parent 2: pref 1 protocol %s u32 %s flowid 2:3", rail,
-              fault == DROPS_ALL ? "all" : "ip",
-              fault == DROPS_ALL ? "match u8 0 0" : acknowledgements);
+              fault & DROPS_ALL ? "all" : "ip",
+              fault & DROPS_ALL ? "match u8 0 0" : acknowledgements);
+    if (fault == FADES_OUT)
+        shell("ip neighbour flush dev rail%d", rail);
+    if (fault & NO_CARRIER)
+        shell("ip link set rail%d protodown on", rail);
+    if (fault & SWITCHED_OFF)
+        shell("ip link set rail%d down", rail);
 }
 
 DAT_RETURN dial_with_flags(struct side *side, struct card *peer, DAT_CONNECT_FLAGS flags)

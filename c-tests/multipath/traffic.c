@@ -1,7 +1,6 @@
 #include "traffic.h"
 
 #include <stdatomic.h>
-#include <time.h>
 
 enum { SLOTS = 4, SLOT = 320 << 10, DEPTH = 32, READ_SIZE = 140 << 10, NOTE_SIZE = 6000 };
 /* The layout of each side's memory. */
@@ -26,14 +25,6 @@ static atomic_bool is_stopping, has_finished;
 static uint64_t posted, written, messages_out, messages_in, read_cookie, note_cookie;
 static struct note told, heard;
 static _Atomic double stall, stall_end;
-
-double seconds(void)
-{
-    struct timespec now;
-
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec + now.tv_nsec / 1e9;
-}
 
 static int words_in(uint64_t write)
 {

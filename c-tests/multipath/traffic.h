@@ -13,6 +13,5 @@ void run_traffic(void (*script)(struct side *side));
 void await_progress(void);
 /* The longest time without a completion since the last call, in seconds, and when it ended. */
 double longest_stall(double *end);
-double seconds(void);
 
 #endif

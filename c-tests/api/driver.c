@@ -1,0 +1,187 @@
+/* What the library asks of libibverbs, and from which thread. These functions stand in for it. */
+#include "fixture.h"
+#include "real_verbs.h"
+
+#include <errno.h>
+#include <stdatomic.h>
+
+enum { VECTORS = 4 };
+
+static atomic_int creations_held, service_levels[2], routes;
+static atomic_bool holds_creations, fails_creations, has_vectors;
+static int queues_on[VECTORS];
+static struct ibv_context *_Atomic last_context;
+
+struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *attr)
+{
+    /* The first is let go last. */
+    int place = holds_creations ? creations_held++ : -1;
+
+    UNTIL(place < 0 || (!holds_creations && creations_held == place + 1));
+    struct ibv_qp *made = fails_creations ? NULL : REAL(ibv_create_qp)(domain, attr);
+    creations_held -= place >= 0;
+    if (fails_creations)
+        errno = ENOMEM;
+    return made;
+}
+
+int ibv_modify_qp(struct ibv_qp *queue_pair, struct ibv_qp_attr *attr, int mask)
+{
+    if (mask & IBV_QP_AV)
+        service_levels[routes++ % 2] = attr->ah_attr.sl;
+    return REAL(ibv_modify_qp)(queue_pair, attr, mask);
+}
+
+struct ibv_cq *ibv_create_cq(struct ibv_context *context, int depth, void *data,
+                             struct ibv_comp_channel *channel, int vector)
+{
+    last_context = context;
+    if (has_vectors) {
+        context->num_comp_vectors = VECTORS;
+        queues_on[vector]++;
+        vector = 0;
+    }
+    return REAL(ibv_create_cq)(context, depth, data, channel, vector);
+}
+
+static int (*real_post_send)(struct ibv_qp *, struct ibv_send_wr *, struct ibv_send_wr **);
+static _Thread_local bool holds_posts;
+static atomic_bool is_post_held;
+
+static int post_send(struct ibv_qp *queue_pair, struct ibv_send_wr *work, struct ibv_send_wr **refused)
+{
+    if (holds_posts) {
+        is_post_held = true;
+        UNTIL(!is_post_held);
+    }
+    return real_post_send(queue_pair, work, refused);
+}
+
+static struct adapter *open_one_path_on_verbs(void)
+{
+    if (is_on_tcp())
+        skip("TCP has no driver");
+    unsetenv("DATRAIL_MULTIPATH");
+    return open_adapter();
+}
+
+OURS(connects_overlap_in_the_background_and_leave_in_order, "set-up")
+{
+    struct adapter *adapter = open_one_path_on_verbs();
+    struct listener listener = listen_anywhere(adapter);
+    struct side sides[4], passive = new_side(adapter);
+    DAT_CR_HANDLE request = NULL;
+    DAT_CR_PARAM param;
+
+    holds_creations = true;
+    for (int i = 0; i < COUNT(sides); i++) {
+        sides[i] = new_side(adapter);
+        OK(dial(&sides[i], listener.qualifier, sizeof i, &i));
+        UNTIL(creations_held == i + 1);
+    }
+    holds_creations = false;
+    for (int i = 0; i < COUNT(sides); i++) {
+        OK(dat_cr_query(request = next_request(adapter), DAT_CR_FIELD_ALL, &param));
+        EQUAL(*(int *)param.private_data, i);
+    }
+    holds_creations = true;
+    OK(dat_cr_accept(request, passive.ep, 0, NULL));
+    UNTIL(creations_held == 1);
+    OK(RECEIVE(passive, 0, 8, 1));
+    holds_creations = false;
+    EXPECT_CONNECTION(sides[3], ESTABLISHED);
+    OK(SEND(sides[3], 0, 8, 1, 0));
+    EXPECT_DTO(passive.received, 1, SUCCESS);
+}
+
+OURS(an_endpoint_can_give_up_before_it_has_its_queue_pair, "set-up")
+{
+    struct side side = new_side(open_one_path_on_verbs()), other = new_side(side.adapter);
+
+    holds_creations = true;
+    OK(RECEIVE(side, 0, 8, 1));
+    OK(dial(&side, listen_anywhere(side.adapter).qualifier, 0, NULL));
+    UNTIL(creations_held == 1);
+    OK(dat_ep_disconnect(side.ep, DAT_CLOSE_ABRUPT_FLAG));
+    EXPECT_CONNECTION(side, DISCONNECTED);
+    EXPECT_DTO(side.received, 1, ERR_FLUSHED);
+    holds_creations = false;
+    OK(dat_ep_reset(side.ep));
+    join(&side, &other);
+    EXPECT_EMPTY(side.adapter->requests);
+}
+
+OURS(a_queue_pair_that_cannot_be_made_is_a_connection_event, "set-up")
+{
+    struct side a = new_side(open_one_path_on_verbs()), b = new_side(a.adapter);
+    struct listener listener = listen_anywhere(a.adapter);
+
+    fails_creations = true;
+    OK(dial(&a, listener.qualifier, 0, NULL));
+    EXPECT_CONNECTION(a, NON_PEER_REJECTED);
+    fails_creations = false;
+    OK(dat_ep_reset(a.ep));
+    OK(dial(&a, listener.qualifier, 0, NULL));
+    DAT_CR_HANDLE request = next_request(a.adapter);
+    fails_creations = true;
+    OK(RECEIVE(b, 0, 8, 1));
+    OK(dat_cr_accept(request, b.ep, 0, NULL));
+    EXPECT_CONNECTION(b, ACCEPT_COMPLETION_ERROR);
+    EXPECT_DTO(b.received, 1, ERR_FLUSHED);
+    EXPECT_CONNECTION(a, NON_PEER_REJECTED);
+}
+
+OURS(queues_are_spread_over_the_completion_vectors, "waiting")
+{
+    has_vectors = true;
+    for (int used = VECTORS; used > 0; used -= 2) {
+        setenv("DATRAIL_COMPLETION_VECTORS", used == VECTORS ? "0" : "2", 1);
+        struct adapter *adapter = open_one_path_on_verbs();
+
+        new_evd(adapter, 1, DAT_EVD_DTO_FLAG);
+        memset(queues_on, 0, sizeof queues_on);
+        for (int i = 0; i < 8; i++)
+            new_evd(adapter, 1, DAT_EVD_DTO_FLAG);
+        for (int vector = 0; vector < VECTORS; vector++)
+            EQUAL(queues_on[vector], vector < used ? 8 / used : 0);
+    }
+}
+
+OURS(both_ends_take_the_service_level_of_the_class, "qos")
+{
+    DAT_EP_ATTR attr = attributes(4);
+
+    setenv("DATRAIL_QOS_MAP", "premium:96:5", 1);
+    attr.qos = DAT_QOS_PREMIUM;
+    struct side a = new_side_with(open_one_path_on_verbs(), &attr), b = new_side(a.adapter);
+    join(&a, &b);
+    CHECK(routes == 2 && service_levels[0] == 5 && service_levels[1] == 5);
+}
+
+static void *write_slowly(void *argument)
+{
+    struct side *side = argument;
+
+    holds_posts = true;
+    OK(dat_ep_post_rdma_write(side->ep, 0, NULL, COOKIE(1), NULL, 0));
+    return NULL;
+}
+
+OURS(a_thread_inside_a_post_holds_up_no_other_endpoint, "threads")
+{
+    struct side a = new_side(open_one_path_on_verbs()), b = a;
+    pthread_t thread;
+
+    b.connection = new_evd(a.adapter, 8, DAT_EVD_CONNECTION_FLAG);
+    OK(dat_ep_create(a.adapter->ia, a.adapter->pz, b.received, b.sent, b.connection, NULL, &b.ep));
+    join(&a, &b);
+    real_post_send = last_context->ops.post_send;
+    last_context->ops.post_send = post_send;
+    OK(pthread_create(&thread, NULL, write_slowly, &a));
+    UNTIL(is_post_held);
+    OK(WRITE(b, 8, REMOTE(a.memory, 8, 8), 2, 0));
+    EXPECT_DTO(b.sent, 2, SUCCESS);
+    is_post_held = false;
+    OK(pthread_join(thread, NULL));
+    EXPECT_DTO(a.sent, 1, SUCCESS);
+}
