@@ -262,10 +262,11 @@ TEST(it_breaks_when_no_path_returns)
 {
     setenv("DATRAIL_RECONNECT_TIMEOUT", "1000", 1);
     set_up();
-    for (int rail = 0; rail < rail_count() && !is_server(); rail++)
-        set_fault(rail, DROPS_ALL);
     if (!is_server()) {
+        /* It finds no receive, and so stays pending. */
         OK(SEND(side, 0, MESSAGE, 1, 0));
+        for (int rail = 0; rail < rail_count(); rail++)
+            set_fault(rail, DROPS_ALL);
         EXPECT_DTO(side.sent, 1, ERR_TRANSPORT);
     }
     expect_one_ending();
