@@ -7,7 +7,7 @@
 
 enum { VECTORS = 4 };
 
-static atomic_int creations_held, service_levels[2], routes;
+static atomic_int creations, creations_held, service_levels[2], routes;
 static atomic_bool holds_creations, fails_creations, has_vectors;
 static int queues_on[VECTORS];
 static struct ibv_context *_Atomic last_context;
@@ -19,6 +19,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *att
 
     UNTIL(place < 0 || (!holds_creations && creations_held == place + 1));
     struct ibv_qp *made = fails_creations ? NULL : REAL(ibv_create_qp)(domain, attr);
+    creations++;
     creations_held -= place >= 0;
     if (fails_creations)
         errno = ENOMEM;
@@ -69,7 +70,7 @@ OURS(connects_overlap_in_the_background_and_leave_in_order, "set-up")
 {
     struct adapter *adapter = open_one_path_on_verbs();
     struct listener listener = listen_anywhere(adapter);
-    struct side sides[4], passive = new_side(adapter);
+    struct side sides[4], passive;
     DAT_CR_HANDLE request = NULL;
     DAT_CR_PARAM param;
 
@@ -85,6 +86,7 @@ OURS(connects_overlap_in_the_background_and_leave_in_order, "set-up")
         EQUAL(*(int *)param.private_data, i);
     }
     holds_creations = true;
+    passive = new_side(adapter);
     OK(dat_cr_accept(request, passive.ep, 0, NULL));
     UNTIL(creations_held == 1);
     OK(RECEIVE(passive, 0, 8, 1));
@@ -96,9 +98,9 @@ OURS(connects_overlap_in_the_background_and_leave_in_order, "set-up")
 
 OURS(an_endpoint_can_give_up_before_it_has_its_queue_pair, "set-up")
 {
-    struct side side = new_side(open_one_path_on_verbs()), other = new_side(side.adapter);
-
     holds_creations = true;
+    struct side side = new_side(open_one_path_on_verbs());
+
     OK(RECEIVE(side, 0, 8, 1));
     OK(dial(&side, listen_anywhere(side.adapter).qualifier, 0, NULL));
     UNTIL(creations_held == 1);
@@ -107,16 +109,17 @@ OURS(an_endpoint_can_give_up_before_it_has_its_queue_pair, "set-up")
     EXPECT_DTO(side.received, 1, ERR_FLUSHED);
     holds_creations = false;
     OK(dat_ep_reset(side.ep));
+    struct side other = new_side(side.adapter);
     join(&side, &other);
     EXPECT_EMPTY(side.adapter->requests);
 }
 
 OURS(a_queue_pair_that_cannot_be_made_is_a_connection_event, "set-up")
 {
-    struct side a = new_side(open_one_path_on_verbs()), b = new_side(a.adapter);
+    fails_creations = true;
+    struct side a = new_side(open_one_path_on_verbs());
     struct listener listener = listen_anywhere(a.adapter);
 
-    fails_creations = true;
     OK(dial(&a, listener.qualifier, 0, NULL));
     EXPECT_CONNECTION(a, NON_PEER_REJECTED);
     fails_creations = false;
@@ -124,11 +127,25 @@ OURS(a_queue_pair_that_cannot_be_made_is_a_connection_event, "set-up")
     OK(dial(&a, listener.qualifier, 0, NULL));
     DAT_CR_HANDLE request = next_request(a.adapter);
     fails_creations = true;
+    struct side b = new_side(a.adapter);
     OK(RECEIVE(b, 0, 8, 1));
     OK(dat_cr_accept(request, b.ep, 0, NULL));
     EXPECT_CONNECTION(b, ACCEPT_COMPLETION_ERROR);
     EXPECT_DTO(b.received, 1, ERR_FLUSHED);
     EXPECT_CONNECTION(a, NON_PEER_REJECTED);
+}
+
+OURS(a_queue_pair_is_made_ahead_and_used_unless_its_endpoint_changes, "set-up")
+{
+    struct side a = new_side(open_one_path_on_verbs()), b = new_side(a.adapter);
+
+    UNTIL(creations == 2);
+    OK(dat_ep_modify(b.ep, DAT_EP_FIELD_EP_ATTR_MAX_RECV_DTOS,
+                     &(DAT_EP_PARAM){.ep_attr.max_recv_dtos = 300}));
+    join(&a, &b);
+    EQUAL(creations, 3);
+    for (int i = 0; i < 300; i++)
+        OK(RECEIVE(b, 0, 8, i));
 }
 
 OURS(queues_are_spread_over_the_completion_vectors, "waiting")

@@ -143,6 +143,9 @@ static double calls(void)
     double inside = 0;
 
     more.connection = new_evd(side.adapter, 4 * CONNECTIONS, DAT_EVD_CONNECTION_FLAG);
+    /* The two may share a CPU, and the server's time must not be charged to the client. */
+    if (is_server)
+        sleep(2);
     for (int i = 0; i < CONNECTIONS; i++) {
         double start = seconds();
 

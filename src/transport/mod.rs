@@ -64,6 +64,8 @@ pub struct AdapterInfo {
     pub interface: netdev::Interface,
     /// Whether a completion means that the peer has the data, as several paths need.
     pub has_paths: bool,
+    /// Whether it pays to make a connection before it is needed.
+    pub is_slow_to_connect: bool,
     /// The port number is zero.
     pub address: SocketAddr,
     pub hardware_version: u32,

@@ -168,11 +168,32 @@ impl Ep {
                 DAT_INVALID_STATE_EP_NOTREADY, "the EP has no PZ"
             ));
         };
-        self.link_serial += 1;
-        let qos = class_of(qos).or(class_of(self.attributes.qos)).unwrap_or(self.ia.settings.qos);
         let link = Link::open(self, paths)?;
-        let launch = Launch::new(self, &membership.zone, &link, paths, qos);
+        let queues = [link.requests.completions(), link.receives.completions()];
+        let mut launch = Launch::new(self, &membership.zone, queues, paths, self.class(qos));
+        launch.spare = self.spare.take();
+        self.link_serial += 1;
         Ok((link, launch))
+    }
+
+    fn class(&self, asked: DAT_QOS) -> Qos {
+        class_of(asked).or(class_of(self.attributes.qos)).unwrap_or(self.ia.settings.qos)
+    }
+
+    /// Has a plain connection made in the background, if that is what is likely to be needed.
+    pub(super) fn make_spare(&mut self) {
+        let (Some(membership), Some(_)) = (&self.parts.membership, &self.parts.connect_evd) else {
+            return;
+        };
+        if self.ia.settings.multipath != Multipath::Always
+            && self.ia.adapter.info().is_slow_to_connect
+        {
+            let queues = [&self.parts.request_evd, &self.parts.receive_evd]
+                .map(|evd| evd.as_ref()?.handle.find()?.own_queue(&self.ia));
+            let qos = self.class(DAT_QOS_BEST_EFFORT);
+            self.spare =
+                Some(Launch::new(self, &membership.zone, queues, Paths::One, qos).make_ahead());
+        }
     }
 
     fn begin(&mut self, link: Link, state: DAT_EP_STATE, peer: SocketAddr, qualifier: u64) {

@@ -19,7 +19,7 @@ const SIGNAL_EVERY: u32 = 64;
 /// With no dispatcher it has no slots.
 pub(super) struct Lane {
     pub ledger: Arc<Ledger>,
-    pub depth: u32,
+    depth: u32,
     id_base: u64,
     /// The mark for a post with the unsignalled flag.
     quiet: DAT_DTOS,

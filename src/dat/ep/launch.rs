@@ -1,6 +1,7 @@
 //! Making an endpoint's connection on a worker, so that connect and accept return at once.
+//! The likeliest one is made ahead, when the endpoint is.
 
-use super::{Ep, RESERVED_REQUESTS, link::Link};
+use super::{Ep, RESERVED_REQUESTS};
 use crate::{
     config::Qos,
     dat::{Result, handle::Handle, ia::IaCore},
@@ -51,6 +52,9 @@ impl Drop for Turn {
     }
 }
 
+/// A connection made ahead, and what for. It is locked while it is being made.
+pub(super) type Spare = Arc<Mutex<Option<(Launch, Box<dyn Connection>)>>>;
+
 /// All that making the connection takes, so that the endpoint need not be locked meanwhile.
 pub(super) struct Launch {
     ep: Handle<Ep>,
@@ -62,28 +66,64 @@ pub(super) struct Launch {
     shared_receives: Option<Arc<dyn SharedQueue>>,
     paths: Paths,
     qos: Qos,
+    pub spare: Option<Spare>,
 }
 
 impl Launch {
-    pub fn new(ep: &Ep, zone: &Arc<Zone>, link: &Link, paths: Paths, qos: Qos) -> Self {
-        let Link { requests, receives, .. } = link;
+    /// For the link that `ep` gets next, whose requests and receives complete on `queues`.
+    pub fn new(
+        ep: &Ep,
+        zone: &Arc<Zone>,
+        [requests, receives]: [Option<Arc<dyn CompletionQueue>>; 2],
+        paths: Paths,
+        qos: Qos,
+    ) -> Self {
+        let (attributes, shared_receives) =
+            (&ep.attributes, ep.feed.as_ref().map(|feed| feed.queue.clone()));
+        let request_depth = requests.as_ref().map_or(0, |_| attributes.max_request_dtos as u32);
+        let receive_depth = receives
+            .as_ref()
+            .filter(|_| ep.feed.is_none())
+            .map_or(0, |_| attributes.max_recv_dtos as u32);
         Self {
             ep: ep.handle,
-            serial: ep.link_serial,
+            serial: ep.link_serial + 1,
             ia: ep.ia.clone(),
             zone: zone.clone(),
             directions: [
-                (
-                    requests.completions(),
-                    requests.depth + RESERVED_REQUESTS,
-                    ep.attributes.request_segments(&ep.ia),
-                ),
-                (receives.completions(), receives.depth, ep.attributes.max_recv_iov as u32),
+                (requests, request_depth + RESERVED_REQUESTS, attributes.request_segments(&ep.ia)),
+                (receives, receive_depth, attributes.max_recv_iov as u32),
             ],
-            shared_receives: ep.feed.as_ref().map(|feed| feed.queue.clone()),
+            shared_receives,
             paths,
             qos,
+            spare: None,
         }
+    }
+
+    /// Nothing is made if the endpoint has connected, changed or gone by the time a worker is free.
+    pub fn make_ahead(self) -> Spare {
+        let (spare, reactor) = (Spare::default(), self.ia.reactor.clone());
+        let wanted = Arc::downgrade(&spare);
+        reactor.offload(move || {
+            let Some(spare) = wanted.upgrade() else { return };
+            let mut slot = spare.lock();
+            if self.ep.find().is_some_and(|ep| ep.spare.is_some()) {
+                *slot = self.make().ok().map(|connection| (self, connection));
+            }
+        });
+        spare
+    }
+
+    /// Whatever else could differ has the spare dropped.
+    fn is_like(&self, other: &Self) -> bool {
+        let queues = |launch: &Self| {
+            launch
+                .directions
+                .each_ref()
+                .map(|(queue, ..)| queue.as_ref().map(|queue| Arc::as_ptr(queue).addr()))
+        };
+        (self.paths, self.qos, queues(self)) == (other.paths, other.qos, queues(other))
     }
 
     pub fn connect(self, dial: Dial) {
@@ -106,8 +146,14 @@ impl Launch {
 
     /// `None` if the endpoint has given the attempt up.
     fn build(&self) -> Option<transport::Result<Box<dyn Connection>>> {
+        Ep::on_link(self.ep, self.serial, |_| ())?;
+        let spare = self.spare.as_ref().and_then(|spare| spare.lock().take());
+        let fitting = spare.filter(|(purpose, _)| purpose.is_like(self));
+        Some(fitting.map_or_else(|| self.make(), |(_, connection)| Ok(connection)))
+    }
+
+    fn make(&self) -> transport::Result<Box<dyn Connection>> {
         let (handle, serial) = (self.ep, self.serial);
-        Ep::on_link(handle, serial, |_| ())?;
         let [requests, receives] = self.directions.each_ref().map(|(queue, depth, segments)| {
             QueueSpec { completions: queue.as_ref(), depth: *depth, segments: *segments }
         });
@@ -122,12 +168,12 @@ impl Launch {
             }),
         };
         if self.paths == Paths::One {
-            return Some(self.ia.adapter.create_connection(connection));
+            return self.ia.adapter.create_connection(connection);
         }
         let (rails, zone, is_required) =
             (&self.ia.rails, &self.zone, self.paths == Paths::Required);
         let spec = multipath::Spec { connection, rails, zone, is_required };
-        Some(multipath::Connection::new(spec).map(|connection| Box::new(connection) as _))
+        Ok(Box::new(multipath::Connection::new(spec)?))
     }
 
     fn start(

@@ -41,6 +41,7 @@ pub struct Ep {
     state: DAT_EP_STATE,
     /// From connect or accept until the connection ends.
     link: Option<Link>,
+    spare: Option<launch::Spare>,
     /// Counts links, so that the last one's late events are not taken for this one's.
     link_serial: u64,
     early_receives: EarlyReceives,
@@ -119,7 +120,8 @@ impl Ep {
                 wanted.check_against(&parts, feed.is_some(), argument)?;
                 wanted.check_limits(ia, argument).map_err(Error::bare)?;
             }
-            Ok(Self {
+            let mut ep = Self {
+                spare: None,
                 handle,
                 state: DAT_EP_STATE_UNCONNECTED,
                 link: None,
@@ -137,7 +139,9 @@ impl Ep {
                 private_data: None,
                 accepted_request: None,
                 ia: ia.clone(),
-            })
+            };
+            ep.make_spare();
+            Ok(ep)
         })
     }
 
@@ -230,7 +234,7 @@ impl Ep {
             DAT_INVALID_STATE_EP_UNCONNECTED,
             "the receives that are posted need their EVD, their slots and their segments"
         );
-        (self.parts, self.attributes) = (parts, attributes);
+        (self.parts, self.attributes, self.spare) = (parts, attributes, None);
         Ok(())
     }
 

@@ -153,6 +153,12 @@ impl Evd {
         Ok(index)
     }
 
+    /// The one that was made with it, if it is on `ia`.
+    pub fn own_queue(&self, ia: &Arc<IaCore>) -> Option<Arc<dyn CompletionQueue>> {
+        let own = self.sources.sources.first().filter(|source| Arc::ptr_eq(&source.ia, ia));
+        own.map(|source| source.queue.clone())
+    }
+
     /// A queue that cannot grow gets a larger successor when the next endpoint joins.
     pub fn grow_sources(&mut self, at_least: u64) {
         for source in &mut self.sources.sources {

@@ -36,6 +36,7 @@ impl TcpAdapter {
             memory_owner: "tcp".to_owned(),
             interface: interface.clone(),
             has_paths: true,
+            is_slow_to_connect: false,
             address: interface.address,
             hardware_version: 0,
             has_immediate: true,

@@ -96,6 +96,7 @@ impl Port {
             memory_owner: device.name(),
             interface: interface.clone(),
             has_paths: !is_iwarp,
+            is_slow_to_connect: true,
             address: interface.address,
             hardware_version: attributes.hw_ver,
             has_immediate: !is_iwarp,
