@@ -25,6 +25,10 @@ __attribute__((format(printf, 1, 2))) static void shell(const char *format, ...)
     OK(system(command));
 }
 
+/* A macvlan with no carrier still receives. If the peer's ARP told it the peer's address, Soft-RoCE
+ * would send, be refused, and never manage a connection again. 8 ignores all requests. */
+#define ARP_IGNORE(level) "echo " #level " >/proc/sys/net/ipv4/conf/rail%1$d/arp_ignore"
+
 void set_fault(int rail, enum fault fault)
 {
     static enum fault current[MAX_PATHS];
@@ -33,12 +37,15 @@ void set_fault(int rail, enum fault fault)
                                                : "match ip protocol 17 0xff match u8 17 0xff at 28";
 
     if (current[rail] & NO_CARRIER)
-        shell("ip link set rail%d protodown off", rail);
+        shell("ip link set rail%1$d protodown off; until ip link show rail%1$d | grep -q 'state UP';"
+              "do :; done; " ARP_IGNORE(0), rail);
     if (current[rail] & SWITCHED_OFF)
         shell("ip link set rail%d up", rail);
     if (current[rail] & (DROPS_ALL | DROPS_ACKNOWLEDGEMENTS))
         shell("tc filter delete dev eth%d parent 2: pref 1", rail);
     current[rail] = fault;
+    if (fault & NO_CARRIER)
+        shell(ARP_IGNORE(8), rail);
     if (fault & (DROPS_ALL | DROPS_ACKNOWLEDGEMENTS))
         shell("tc filter add dev eth%d parent 2: pref 1 protocol %s u32 %s flowid 2:3", rail,
               fault & DROPS_ALL ? "all" : "ip",
@@ -63,7 +70,8 @@ struct card connect_on_all_rails(struct side *side)
 
     /* A test that failed may have left a fault behind. */
     for (int rail = 0; rail < rails && !is_server(); rail++)
-        shell("ip link set rail%1$d up protodown off; tc filter delete dev eth%1$d parent 2: pref 1 2>&- || :",
+        shell("ip link set rail%1$d up protodown off; tc filter delete dev eth%1$d parent 2: pref 1 2>&-;"
+              ARP_IGNORE(0),
               rail);
     struct card peer = swap_cards(side, 0);
 
