@@ -260,7 +260,8 @@ TEST(a_disconnect_during_recovery_ends_it_with_one_event)
 
 TEST(it_breaks_when_no_path_returns)
 {
-    setenv("DATRAIL_RECONNECT_TIMEOUT", "1000", 1);
+    /* The client hears the server, and so must give up first. */
+    setenv("DATRAIL_RECONNECT_TIMEOUT", is_server() ? "10000" : "1000", 1);
     set_up();
     if (!is_server()) {
         /* It finds no receive, and so stays pending. */
