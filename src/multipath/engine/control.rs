@@ -50,8 +50,12 @@ impl Engine {
     }
 
     pub fn handle_message(&mut self, io: &mut impl Io, lane: Lane, bytes: &[u8]) {
-        if self.path_with(lane).is_none() || self.phase == Phase::Ending {
+        let Some(index) = self.path_with(lane).filter(|_| self.phase != Phase::Ending) else {
             return;
+        };
+        // It stands in for the handshake's last message, if that was lost.
+        if self.role == Role::Acceptor && !self.paths[index].has_control {
+            self.handle_event(io, lane, ConnectionEvent::Established(Vec::new()));
         }
         let Some(Envelope { acknowledged, content }) = Envelope::decode(bytes) else {
             log::warn!("a peer sent a control message that makes no sense");
