@@ -214,6 +214,10 @@ static void soak(struct side *side)
         if (!is_server()) {
             cut(side, (i + WARM_UP) % rail_count(), kinds[(i + WARM_UP) / rail_count() % COUNT(kinds)]);
             heal(side, (i + WARM_UP) % rail_count());
+            /* Unread, these would be kept. */
+            for (DAT_EVENT event; dat_evd_dequeue(side->adapter->async, &event) == DAT_SUCCESS;)
+                CHECK(event.event_number == DAT_HA_DOWN_TO_1 ||
+                      event.event_number == DAT_HA_UP_TO_MULTI_PATH);
         }
     }
     meet();

@@ -12,7 +12,7 @@ use std::{any::Any, collections::VecDeque, sync::Arc};
 pub type Pledge = Arc<dyn Any + Send + Sync>;
 
 /// Heartbeats stop at this many, so that they never crowd out a message.
-const HEARTBEATS: u32 = 4;
+const HEARTBEATS: u32 = SIGNALS / 2;
 /// More than the deepest queue can ask.
 const MAX_UNACKNOWLEDGED: usize = 1 << 18;
 

@@ -93,12 +93,7 @@ impl Engine {
             Fit::Yes(key) => self.post_rest(io, index, lead, key),
             Fit::Unknown => {}
             // The peer's receives are on the lead, so these have no other way.
-            Fit::No(status)
-                if matches!(
-                    self.ops[index].operation,
-                    Operation::Send | Operation::WriteImmediate(_)
-                ) =>
-            {
+            Fit::No(status) if self.ops[index].operation.fills_a_receive() => {
                 self.fail_in_turn(io, index, status);
             }
             Fit::No(_) => self.ops[index].spread(),

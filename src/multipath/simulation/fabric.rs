@@ -214,8 +214,7 @@ impl Fabric {
         else {
             return;
         };
-        let fills_receive = matches!(operation, Operation::Send | Operation::WriteImmediate(_))
-            && message.is_none();
+        let fills_receive = operation.fills_a_receive() && message.is_none();
         if fills_receive && self.ends[peer].receives.is_empty() {
             return;
         }

@@ -111,8 +111,7 @@ impl Judge {
 
     /// Which receive an op must fill.
     pub fn receive_for(&self, address: u64) -> u64 {
-        let fills =
-            |op: &&Expected| matches!(op.operation, Operation::Send | Operation::WriteImmediate(_));
+        let fills = |op: &&Expected| op.operation.fills_a_receive();
         self.ops[..(address >> 32) as usize - 1].iter().filter(fills).count() as u64
     }
 

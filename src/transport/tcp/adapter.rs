@@ -113,8 +113,7 @@ impl Adapter for TcpAdapter {
         spec: ConnectionSpec<'_>,
         path: PathSpec,
     ) -> Result<Box<dyn transport::Path>> {
-        // The kernel starts to count at its first retransmission.
-        let timeout = path.is_control.then_some(path.timeout / 2);
+        let timeout = path.is_control.then_some(path.timeout);
         Ok(Box::new(Connection::new(&self.core, spec, timeout)?))
     }
 

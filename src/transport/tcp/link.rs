@@ -9,6 +9,7 @@ use super::{
     receives::Receive,
     session::{End, Session, Wiring, violation},
     socket,
+    watchdog::Watchdog,
 };
 use crate::transport::{
     ConnectionEvent, Dial, Error, Observer, Offer, Request, Result,
@@ -53,6 +54,7 @@ struct State {
     socket: Option<(Arc<Socket>, Watch)>,
     /// For a redial, or for a peer that owes something and may never send it.
     timer: Option<Timer>,
+    watchdog: Watchdog,
     reads: u64,
     offer: Option<Offer>,
     enrolments: Vec<Enrolment>,
@@ -82,6 +84,7 @@ impl Link {
                 session: Session::new(wiring(this.clone())),
                 socket: None,
                 timer: None,
+                watchdog: Watchdog::default(),
                 reads: 0,
                 offer: None,
                 enrolments: Vec::new(),
@@ -124,6 +127,13 @@ impl Link {
     pub fn post_request(&self, request: &Request<'_>, bytes: Option<&[u8]>) -> Result<()> {
         let state = &mut *self.state.lock();
         state.session.add_request(request, bytes)?;
+        if let (Some(timeout), Phase::Open, Some((socket, _))) =
+            (state.session.wiring.timeout, &state.phase, &state.socket)
+            && state.watchdog.has_expired(socket, state.session.outbound.written, timeout * 3 / 4)
+        {
+            let end = state.session.lose_socket(Some(nix::Error::ETIMEDOUT));
+            self.end(state, end);
+        }
         match state.phase {
             Phase::Fenced | Phase::Ended => state.session.flush(),
             _ if state.session.outbound.is_blocked() => {}
@@ -395,9 +405,10 @@ impl Link {
         };
         let Wiring { request_completions, receive_completions, timeout, .. } =
             &state.session.wiring;
-        if timeout.is_some() {
+        if let Some(timeout) = timeout {
+            // The kernel starts to count at its first retransmission.
             socket
-                .set_tcp_user_timeout(*timeout)
+                .set_tcp_user_timeout(Some(*timeout / 2))
                 .map_err(|cause| Error::os("set a timeout", cause))?;
         }
         for queue in [receive_completions, request_completions].into_iter().flatten() {

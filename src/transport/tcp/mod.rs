@@ -17,6 +17,7 @@ mod outbound;
 mod receives;
 mod session;
 mod socket;
+mod watchdog;
 
 pub use adapter::TcpAdapter;
 

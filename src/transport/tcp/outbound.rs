@@ -27,6 +27,7 @@ const STAGING_BYTES: usize = HEADER_BYTES + 1024;
 pub struct Outbound {
     frame: Option<Frame>,
     acknowledged: u32,
+    pub written: u64,
     /// Replies and requests take turns, so that neither starves the other.
     was_reply: bool,
     /// Why writing has failed. What the peer sent before is still read, to the end.
@@ -92,7 +93,10 @@ impl Session {
             }
             let Some(mut frame) = self.outbound.frame else { break };
             match self.send(socket, &frame) {
-                Ok(sent) => frame.sent += sent,
+                Ok(sent) => {
+                    frame.sent += sent;
+                    self.outbound.written += sent as u64;
+                }
                 Err(Errno::EAGAIN | Errno::EINTR) => break,
                 Err(Errno::EFAULT) => frame = self.deny_payload(frame)?,
                 // The socket lives on after these, so reading would never find its end.
