@@ -47,14 +47,20 @@ $(LIBRARY): $(ARCHIVE)
 	    $$(pkg-config --libs libibverbs librdmacm) -pthread -ldl -lm
 	@ln -sf libdat2.so.2 $(@D)/libdat2.so
 
+# libdat.so is kept off the loader's path, where binaries for DAT 1.2 would find it.
 install: $(LIBRARY)
-	install -d "$(DESTDIR)$(LIBDIR)/pkgconfig" "$(DESTDIR)$(PREFIX)/include/dat2"
+	install -d "$(DESTDIR)$(LIBDIR)"/pkgconfig "$(DESTDIR)$(LIBDIR)"/dat1 \
+	    "$(DESTDIR)$(PREFIX)"/include/dat2 "$(DESTDIR)$(PREFIX)"/include/dat
 	install -m 755 $(LIBRARY) "$(DESTDIR)$(LIBDIR)"
 	ln -sf libdat2.so.2 "$(DESTDIR)$(LIBDIR)/libdat2.so"
+	ln -sf ../libdat2.so.2 "$(DESTDIR)$(LIBDIR)/dat1/libdat.so"
 	install -m 644 $(HEADERS) "$(DESTDIR)$(PREFIX)/include/dat2"
-	sed -e "s|@PREFIX@|$$(realpath -ms "$(PREFIX)")|" -e "s|@LIBDIR@|$$(realpath -ms "$(LIBDIR)")|" \
-	    -e 's|@VERSION@|$(VERSION)|' pkgconfig/dat2.pc.in >"$(DESTDIR)$(LIBDIR)/pkgconfig/dat2.pc"
-	chmod 644 "$(DESTDIR)$(LIBDIR)/pkgconfig/dat2.pc"
+	install -m 644 include/dat/udat.h "$(DESTDIR)$(PREFIX)/include/dat"
+	for name in dat dat2; do \
+	    sed -e "s|@PREFIX@|$$(realpath -ms "$(PREFIX)")|" -e "s|@LIBDIR@|$$(realpath -ms "$(LIBDIR)")|" \
+	        -e 's|@VERSION@|$(VERSION)|' pkgconfig/$$name.pc.in >"$(DESTDIR)$(LIBDIR)/pkgconfig/$$name.pc" && \
+	    chmod 644 "$(DESTDIR)$(LIBDIR)/pkgconfig/$$name.pc" || exit; \
+	done
 
 headers:
 	UPDATE_HEADERS=1 $(CARGO) test --locked --test headers
@@ -67,6 +73,8 @@ PROGRAMS := api-tests pair-tests multipath-tests tcp-tests transfer \
     bench instructions priority bare-verbs slow-firmware.so
 
 $(DIST)/bin/api-tests: $(wildcard c-tests/api/*.c) $(HARNESS)
+# Linked against stock, so that it asks for no symbol version of ours.
+$(DIST)/bin/api-tests: TEST_LIBS := -ldat2
 $(DIST)/bin/pair-tests: $(wildcard c-tests/pair/*) $(HARNESS)
 $(DIST)/bin/multipath-tests: $(wildcard c-tests/multipath/*) c-tests/pair/peer.c c-tests/pair/capture.c $(HARNESS)
 $(DIST)/bin/tcp-tests: $(wildcard c-tests/tcp/*) $(HARNESS)

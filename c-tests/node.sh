@@ -38,6 +38,7 @@ await() { # command
 }
 
 listens_on_tcp() { ss -Hltn "sport = $1" | grep -q .; }
+listens_on_sockets() { listens_on_tcp $(($1 + 1000)); }
 listens_on_rdma() { rdma resource show cm_id | grep -q "LISTEN.*:$1 "; }
 
 # In the lab, fixes each cable at a speed in Mbit/s; the last holds for the rest. Traffic at full

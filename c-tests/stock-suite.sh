@@ -18,6 +18,7 @@ stock_suite() {
 
     local listens=listens_on_rdma
     [[ $ia != tcp-* ]] || listens=listens_on_tcp
+    [[ $ia != [su]cm ]] || listens=listens_on_sockets
     # A run that takes less than a clock tick has no statistics.
     local finished='Stats|completed successfully'
     local side='listens_on_tcp 15828' small=(-b 4096 -B 10)
@@ -30,6 +31,10 @@ stock_suite() {
     pair dtestcm "$side" 'Test Complete' dtestcm -c 50 -w
     pair dtestx "$side" PASSED dtestx
     pair dtestsrq "$listens 45248" 'Test Complete' dtestsrq -c 1 -B 8
+    if [[ $wanted == *-ud* ]]; then
+        pair dtestx-ud "$side" 'UD test PASSED' dtestx -u
+        pair dtestcm-ud "$side" 'Test Complete' dtestcm -u -c 50 -w
+    fi
     dapl send "$finished" -T T -i 50 -V client SR 4096 3 server SR 4096 3
     dapl mixed "$finished" -T T -i 20 -V client SR 256 server RW 4096 2 server SR 256 client SR 256 \
         server RR 4096 server SR 256

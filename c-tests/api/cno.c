@@ -1,6 +1,8 @@
 /* Consumer notification objects. */
 #include "fixture.h"
 
+#include <poll.h>
+
 static DAT_CNO_HANDLE cno;
 static DAT_EVD_HANDLE found;
 static const DAT_EVENT software = {.event_number = DAT_SOFTWARE_EVENT};
@@ -115,4 +117,44 @@ OURS(no_agent_runs_after_its_cno_is_freed, "cno")
     }
     close_adapter(adapter);
     EQUAL(memcmp(seen, calls, sizeof calls), 0);
+}
+
+static bool is_readable(DAT_FD fd, int timeout)
+{
+    return poll(&(struct pollfd){fd, POLLIN, 0}, 1, timeout) == 1;
+}
+
+OURS(a_descriptor_is_readable_while_an_evd_has_an_event, "cno")
+{
+    struct side a, b;
+    DAT_CNO_HANDLE polled;
+    DAT_CNO_PARAM param;
+    DAT_EVD_HANDLE named;
+    DAT_FD fd;
+
+    connected_pair(&a, &b);
+    FAILS(dat_cno_fd_create(a.adapter->ia, NULL, &polled), DAT_INVALID_PARAMETER, DAT_INVALID_ARG2);
+    FAILS(dat_cno_fd_create(a.ep, &fd, &polled), DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_IA);
+    OK(dat_cno_fd_create(a.adapter->ia, &fd, &polled));
+    OK(dat_cno_query(polled, DAT_CNO_FIELD_ALL, &param));
+    CHECK(param.proxy_type == DAT_PROXY_TYPE_FD && param.proxy.fd == fd);
+    OK(dat_evd_modify_cno(b.received, polled));
+    for (int asks = 0; asks < 2; asks++) {
+        CHECK(!is_readable(fd, 0));
+        EQUAL(dat_cno_trigger(polled, &named), DAT_QUEUE_EMPTY);
+        EQUAL(named, NULL);
+        OK(RECEIVE(b, 0, 8, 1));
+        OK(SEND(a, 0, 8, 1, 0));
+        CHECK(is_readable(fd, -1));
+        if (asks) {
+            OK(dat_cno_trigger(polled, &named));
+            EQUAL(named, b.received);
+        }
+        OK(dat_evd_dequeue(b.received, &(DAT_EVENT){0}));
+    }
+    CHECK(!is_readable(fd, 0));
+    FAILS(dat_cno_trigger(polled, NULL), DAT_INVALID_PARAMETER, DAT_INVALID_ARG2);
+    OK(dat_evd_modify_cno(b.received, NULL));
+    OK(dat_cno_free(polled));
+    FAILS(dat_cno_trigger(polled, &named), DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_CNO);
 }

@@ -9,6 +9,7 @@ enum { VECTORS = 4 };
 
 static atomic_int creations, creations_held, service_levels[2], routes;
 static atomic_bool holds_creations, fails_creations, has_vectors;
+static struct ibv_qp_attr to_receive, to_send;
 static int queues_on[VECTORS];
 static struct ibv_context *_Atomic last_context;
 
@@ -30,6 +31,8 @@ int ibv_modify_qp(struct ibv_qp *queue_pair, struct ibv_qp_attr *attr, int mask)
 {
     if (mask & IBV_QP_AV)
         service_levels[routes++ % 2] = attr->ah_attr.sl;
+    if (attr->qp_state == IBV_QPS_RTR || attr->qp_state == IBV_QPS_RTS)
+        *(attr->qp_state == IBV_QPS_RTR ? &to_receive : &to_send) = *attr;
     return REAL(ibv_modify_qp)(queue_pair, attr, mask);
 }
 
@@ -201,4 +204,22 @@ OURS(a_thread_inside_a_post_holds_up_no_other_endpoint, "threads")
     is_post_held = false;
     OK(pthread_join(thread, NULL));
     EXPECT_DTO(a.sent, 1, SUCCESS);
+}
+
+TEST(stocks_variables_reach_the_queue_pair)
+{
+    const char *variables[] = {"DAPL_IB_SL=3",      "DAPL_IB_MTU=512",  "DAPL_IB_PKEY=0xffff",
+                               "DAPL_ACK_TIMER=21", "DAPL_ACK_RETRY=5", "DAPL_RNR_TIMER=9",
+                               "DAPL_RNR_RETRY=6",  "DAPL_HOP_LIMIT=33", "DAPL_TCLASS=96"};
+
+    if (!is_on_sockets())
+        skip("they are for the socket manager");
+    for (int i = 0; i < COUNT(variables); i++)
+        putenv((char *)variables[i]);
+    struct side a = new_side(open_one_path_on_verbs()), b = new_side(a.adapter);
+    join(&a, &b);
+    CHECK(to_receive.ah_attr.sl == 3 && to_receive.path_mtu == IBV_MTU_512);
+    CHECK(to_receive.ah_attr.grh.hop_limit == 33 && to_receive.ah_attr.grh.traffic_class == 96);
+    CHECK(to_send.timeout == 21 && to_send.retry_cnt == 5);
+    CHECK(to_receive.min_rnr_timer == 9 && to_send.rnr_retry == 6);
 }

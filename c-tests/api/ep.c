@@ -127,11 +127,9 @@ OURS(idle_means_nothing_outstanding, "queries")
     CHECK(receives_idle == DAT_FALSE && requests_idle == DAT_TRUE);
 }
 
-TEST(what_stock_lacks_says_so)
+TEST(an_unknown_extension_says_so)
 {
     struct side side = new_side(open_adapter());
 
-    FAILS(dat_ep_recv_query(side.ep, &(DAT_COUNT){0}, &(DAT_COUNT){0}), DAT_NOT_IMPLEMENTED, 0);
-    EQUAL(dat_ep_set_watermark(side.ep, 1, 2), DAT_NOT_IMPLEMENTED);
     EQUAL(dat_extension_op(side.ep, 999), DAT_NOT_IMPLEMENTED);
 }

@@ -26,7 +26,7 @@ TEST(evd_create_checks_its_arguments)
           DAT_INVALID_ARG2);
     FAILS(dat_evd_create(ia, adapter->attr.max_evd_qlen + 1, NULL, DAT_EVD_DTO_FLAG, &evd),
           DAT_INSUFFICIENT_RESOURCES, DAT_RESOURCE_TEVD);
-    FAILS(dat_evd_create(ia, 4, NULL, DAT_EVD_DEFAULT_FLAG, &evd), DAT_INVALID_PARAMETER,
+    FAILS(dat_evd_create(ia, 4, NULL, DAT_EVD_ASYNC_FLAG, &evd), DAT_INVALID_PARAMETER,
           DAT_INVALID_ARG4);
     FAILS(dat_evd_create(ia, 4, adapter->pz, DAT_EVD_DTO_FLAG, &evd), DAT_INVALID_HANDLE,
           DAT_INVALID_HANDLE_CNO);
@@ -173,4 +173,25 @@ OURS(a_short_evd_loses_no_completion, "overflow")
     for (int i = 64; i < 128; i++)
         EXPECT_DTO(b.received, i, ERR_FLUSHED);
     EXPECT_EMPTY(adapter->async);
+}
+
+OURS(one_evd_can_take_every_stream, "merging")
+{
+    struct adapter *adapter = open_adapter();
+    struct side all = new_bare_side(adapter), peer = new_side(adapter);
+
+    CHECK(adapter->provider.evd_stream_merging_supported[2][3]);
+    adapter->requests = new_evd(adapter, 16, DAT_EVD_DEFAULT_FLAG);
+    all.received = all.sent = all.connection = adapter->requests;
+    OK(dat_ep_create(adapter->ia, adapter->pz, all.received, all.sent, all.connection, NULL, &all.ep));
+    join(&peer, &all);
+    OK(RECEIVE(all, 0, 8, 1));
+    OK(RECEIVE(all, 0, 8, 2));
+    OK(SEND(peer, 0, 8, 0, 0));
+    OK(dat_ep_disconnect(peer.ep, DAT_CLOSE_GRACEFUL_FLAG));
+    EXPECT_DTO(all.received, 1, SUCCESS);
+    EXPECT_DTO(all.received, 2, ERR_FLUSHED);
+    EXPECT_CONNECTION(all, DISCONNECTED);
+    OK(dat_ep_free(all.ep));
+    OK(dat_evd_free(all.received));
 }

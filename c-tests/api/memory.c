@@ -1,6 +1,8 @@
 /* Protection zones and memory regions. */
 #include "fixture.h"
 
+#include <sys/mman.h>
+
 static char bytes[4096];
 
 static DAT_RETURN try_lmr(struct adapter *adapter, DAT_MEM_TYPE type, void *address, size_t size,
@@ -61,10 +63,6 @@ TEST(lmr_create_refuses_what_it_cannot_register)
           DAT_INVALID_HANDLE_PZ);
     EQUAL(try_lmr(adapter, DAT_MEM_TYPE_VIRTUAL, (void *)4096, 64, adapter->pz),
           DAT_INSUFFICIENT_RESOURCES);
-    FAILS_WITH(try_lmr(adapter, DAT_MEM_TYPE_LMR, new_buffer(adapter, 64).lmr, 64, adapter->pz),
-               DAT_NOT_IMPLEMENTED);
-    FAILS(dat_rmr_create(adapter->pz, &(DAT_RMR_HANDLE){0}), DAT_INSUFFICIENT_RESOURCES,
-          DAT_RESOURCE_MEMORY_REGION);
     OK(try_lmr(adapter, DAT_MEM_TYPE_VIRTUAL, bytes, 64, adapter->pz));
 }
 
@@ -193,4 +191,62 @@ OURS(a_violation_breaks_both_ends, "events")
     EQUAL(state_of(b.ep), DAT_EP_STATE_DISCONNECTED);
     EXPECT_EMPTY(a.connection);
     EXPECT_EMPTY(b.connection);
+}
+
+static DAT_RETURN try_kind(DAT_MEM_TYPE type, DAT_REGION_DESCRIPTION region, DAT_VA_TYPE addressing,
+                           struct buffer *made)
+{
+    return dat_lmr_create(b.adapter->ia, type, region, MESSAGE, b.adapter->pz, ALL_ACCESS, addressing,
+                          &made->lmr, &made->local_key, &made->remote_key, NULL, NULL);
+}
+
+static DAT_LMR_PARAM expect_writable(struct buffer target, int offset)
+{
+    DAT_LMR_PARAM param;
+
+    fill(a.memory.bytes, MESSAGE, 1);
+    OK(WRITE(a, MESSAGE, REMOTE(target, offset, MESSAGE), 1, 0));
+    EXPECT_DTO(a.sent, 1, SUCCESS);
+    CHECK(holds(target.bytes + offset, MESSAGE, 1));
+    OK(dat_lmr_query(target.lmr, DAT_LMR_FIELD_ALL, &param));
+    return param;
+}
+
+OURS(an_lmr_made_from_an_lmr_has_its_own_zone_and_rights, "lmrs")
+{
+    DAT_PZ_HANDLE other;
+
+    connected_pair(&a, &b);
+    OK(dat_pz_create(b.adapter->ia, &other));
+    struct buffer first = new_buffer_in(b.adapter, other, BUFFER, DAT_MEM_PRIV_LOCAL_READ_FLAG);
+    struct buffer second = first;
+    DAT_REGION_DESCRIPTION region = {.for_lmr_handle = first.lmr};
+
+    FAILS_WITH(try_kind(DAT_MEM_TYPE_LMR, region, DAT_VA_TYPE_ZB, &second), DAT_MODEL_NOT_SUPPORTED);
+    OK(try_kind(DAT_MEM_TYPE_LMR, region, DAT_VA_TYPE_VA, &second));
+    OK(dat_lmr_free(first.lmr));
+    DAT_LMR_PARAM param = expect_writable(second, BUFFER - MESSAGE);
+    CHECK(param.mem_type == DAT_MEM_TYPE_LMR && param.region_desc.for_lmr_handle == first.lmr);
+    FAILS(try_kind(DAT_MEM_TYPE_LMR, region, DAT_VA_TYPE_VA, &second), DAT_INVALID_HANDLE,
+          DAT_INVALID_HANDLE_LMR);
+}
+
+OURS(shared_memory_is_written_for_all_who_map_it, "lmrs")
+{
+    int file = memfd_create("shared", 0);
+    char id[DAT_LMR_COOKIE_SIZE] = "ours";
+
+    OK(ftruncate(file, MESSAGE));
+    struct buffer shared = {.bytes = mmap(NULL, MESSAGE, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0)};
+    DAT_REGION_DESCRIPTION region = {.for_shared_memory = {shared.bytes, NULL}};
+
+    connected_pair(&a, &b);
+    FAILS(try_kind(DAT_MEM_TYPE_SHARED_VIRTUAL, region, DAT_VA_TYPE_VA, &shared),
+          DAT_INVALID_PARAMETER, DAT_INVALID_ARG3);
+    region.for_shared_memory.shared_memory_id = &id;
+    OK(try_kind(DAT_MEM_TYPE_SHARED_VIRTUAL, region, DAT_VA_TYPE_VA, &shared));
+    DAT_LMR_PARAM param = expect_writable(shared, 0);
+    CHECK(holds(mmap(NULL, MESSAGE, PROT_READ, MAP_SHARED, file, 0), MESSAGE, 1));
+    EQUAL(param.mem_type, DAT_MEM_TYPE_SHARED_VIRTUAL);
+    EQUAL(memcmp(param.region_desc.for_shared_memory.shared_memory_id, id, sizeof id), 0);
 }

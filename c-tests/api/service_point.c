@@ -64,8 +64,8 @@ OURS(a_psp_refuses_what_it_cannot_do, "arguments")
     struct adapter *adapter = open_adapter();
     DAT_PSP_HANDLE psp;
 
-    FAILS_WITH(dat_psp_create(adapter->ia, 5000, adapter->requests, DAT_PSP_PROVIDER_FLAG, &psp),
-               DAT_MODEL_NOT_SUPPORTED);
+    FAILS(dat_psp_create(adapter->ia, 5000, adapter->requests, 2, &psp), DAT_INVALID_PARAMETER,
+          DAT_INVALID_ARG4);
     FAILS(dat_psp_create(adapter->ia, 0, adapter->requests, 0, &psp), DAT_INVALID_PARAMETER,
           DAT_INVALID_ARG2);
 }
@@ -116,4 +116,107 @@ TEST(an_rsp_gives_its_ep_back)
     OK(dial(&a, qualifier, 0, NULL));
     OK(dat_cr_reject(next_request(adapter), 0, NULL));
     EQUAL(state_of(b.ep), DAT_EP_STATE_UNCONNECTED);
+}
+
+static DAT_EP_HANDLE provided_ep(DAT_CR_HANDLE request)
+{
+    DAT_CR_PARAM param;
+
+    OK(dat_cr_query(request, DAT_CR_FIELD_ALL, &param));
+    return param.local_ep_handle;
+}
+
+OURS(a_psp_makes_endpoints_if_asked, "service-points")
+{
+    struct adapter *adapter = open_adapter();
+    struct side active = new_side(adapter), passive = new_bare_side(adapter);
+    struct listener listener;
+
+    EQUAL(adapter->provider.ep_creator, DAT_PSP_CREATES_EP_IFASKED);
+    OK(dat_psp_create_any(adapter->ia, &listener.qualifier, adapter->requests, DAT_PSP_PROVIDER_FLAG,
+                          &listener.psp));
+    OK(dial(&active, listener.qualifier, 0, NULL));
+    DAT_CR_HANDLE request = next_request(adapter);
+    passive.ep = provided_ep(request);
+    EQUAL(state_of(passive.ep), DAT_EP_STATE_TENTATIVE_CONNECTION_PENDING);
+    FAILS(dat_ep_free(passive.ep), DAT_INVALID_STATE, DAT_INVALID_STATE_EP_TENTCONNPENDING);
+    OK(dat_cr_reject(request, 0, NULL));
+    FAILS(dat_ep_free(passive.ep), DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_EP);
+    EXPECT_CONNECTION(active, PEER_REJECTED);
+
+    OK(dat_ep_reset(active.ep));
+    OK(dial(&active, listener.qualifier, 0, NULL));
+    passive.ep = provided_ep(request = next_request(adapter));
+    FAILS(dat_cr_accept(request, NULL, 0, NULL), DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_EVD_CONN);
+    OK(dat_ep_modify(passive.ep,
+                     DAT_EP_FIELD_PZ_HANDLE | DAT_EP_FIELD_RECV_EVD_HANDLE |
+                         DAT_EP_FIELD_CONNECT_EVD_HANDLE,
+                     &(DAT_EP_PARAM){.pz_handle = adapter->pz,
+                                     .recv_evd_handle = passive.received,
+                                     .connect_evd_handle = passive.connection}));
+    OK(RECEIVE(passive, 0, 8, 1));
+    OK(dat_cr_accept(request, NULL, 0, NULL));
+    EXPECT_CONNECTION(active, ESTABLISHED);
+    EQUAL(EXPECT_CONNECTION(passive, ESTABLISHED).ep_handle, passive.ep);
+    OK(SEND(active, 0, 8, 1, 0));
+    EXPECT_DTO(passive.received, 1, SUCCESS);
+    OK(dat_ep_free(passive.ep));
+}
+
+OURS(a_request_is_handed_to_another_service_point, "service-points")
+{
+    struct adapter *adapter = open_adapter();
+    struct side active = new_side(adapter), passive = new_side(adapter);
+    struct listener first = listen_anywhere(adapter), elsewhere = listen_anywhere(open_adapter());
+    DAT_CONN_QUAL qualifier;
+    DAT_RSP_HANDLE second = reserve(&passive, &qualifier);
+    DAT_CR_PARAM param;
+
+    OK(dial(&active, first.qualifier, 5, "pass"));
+    DAT_CR_HANDLE request = next_request(adapter);
+    FAILS(dat_cr_handoff(request, elsewhere.qualifier), DAT_INVALID_PARAMETER, DAT_INVALID_ARG2);
+    OK(dat_cr_handoff(request, qualifier));
+    FAILS(dat_cr_handoff(request, qualifier), DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_CR);
+    DAT_CR_ARRIVAL_EVENT_DATA again =
+        EXPECT(adapter->requests, DAT_CONNECTION_REQUEST_EVENT).cr_arrival_event_data;
+    CHECK(again.sp_handle.rsp_handle == second && again.conn_qual == qualifier);
+    OK(dat_cr_query(again.cr_handle, DAT_CR_FIELD_ALL, &param));
+    CHECK(strcmp(param.private_data, "pass") == 0 && param.local_ep_handle == passive.ep);
+    OK(dat_cr_accept(again.cr_handle, NULL, 0, NULL));
+    EXPECT_CONNECTION(active, ESTABLISHED);
+}
+
+OURS(a_common_service_point_is_named_by_address_and_port, "service-points")
+{
+    struct adapter *adapter = open_adapter();
+    struct side active = new_side(adapter), passive = new_side(adapter);
+    DAT_COMM stream = {AF_INET, SOCK_STREAM, 0}, other = {AF_INET, SOCK_DGRAM, 0};
+    struct sockaddr_in any = {.sin_family = AF_INET}, alien = {AF_INET, 0, {htonl(0xC0000201)}, {0}};
+    DAT_CSP_HANDLE csp, unmade;
+    DAT_CSP_PARAM param;
+    DAT_HANDLE_TYPE type;
+
+#define CREATE_CSP(comm, address, handle)                                                          \
+    dat_csp_create(adapter->ia, comm, (DAT_IA_ADDRESS_PTR)(address), adapter->requests, handle)
+    FAILS_WITH(CREATE_CSP(&other, &any, &unmade), DAT_COMM_NOT_SUPPORTED);
+    FAILS_WITH(CREATE_CSP(&stream, &alien, &unmade), DAT_INVALID_ADDRESS);
+    FAILS(CREATE_CSP(&stream, NULL, &unmade), DAT_INVALID_PARAMETER, DAT_INVALID_ARG3);
+    OK(CREATE_CSP(&stream, &any, &csp));
+    OK(dat_get_handle_type(csp, &type));
+    OK(dat_csp_query(csp, DAT_CSP_FIELD_ALL, &param));
+    CHECK(type == DAT_HANDLE_TYPE_CSP && param.comm->type == SOCK_STREAM);
+    CHECK(param.ia_handle == adapter->ia && param.evd_handle == adapter->requests);
+    FAILS_WITH(CREATE_CSP(&stream, param.address_ptr, &unmade), DAT_PORT_IN_USE);
+
+    FAILS_WITH(dat_ep_common_connect(active.ep, adapter->attr.ia_address_ptr, FOR_EVER, 0, NULL),
+               DAT_INVALID_ADDRESS);
+    OK(dat_ep_common_connect(active.ep, param.address_ptr, FOR_EVER, 0, NULL));
+    DAT_CR_ARRIVAL_EVENT_DATA request =
+        EXPECT(adapter->requests, DAT_CONNECTION_REQUEST_EVENT).cr_arrival_event_data;
+    EQUAL(request.sp_handle.csp_handle, csp);
+    OK(dat_csp_free(csp));
+    FAILS(dat_csp_free(csp), DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_CSP);
+    OK(dat_cr_accept(request.cr_handle, passive.ep, 0, NULL));
+    EXPECT_CONNECTION(active, ESTABLISHED);
+    EXPECT_CONNECTION(passive, ESTABLISHED);
 }

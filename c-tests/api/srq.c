@@ -39,7 +39,6 @@ TEST(an_srq_feeds_its_endpoints_and_outlives_them)
     struct side side = fed_side(&sender);
     FAILS(RECEIVE(side, 0, 8, 0), DAT_INVALID_STATE, DAT_INVALID_STATE_SRQ_IN_USE);
     FAILS(dat_srq_free(srq), DAT_INVALID_STATE, DAT_INVALID_STATE_SRQ_IN_USE);
-    FAILS(dat_srq_set_lw(srq, 1), DAT_NOT_IMPLEMENTED, 0);
     fill(sender.memory.bytes, MESSAGE, 1);
     OK(SEND(sender, 0, MESSAGE, 0, 0));
     for (int i = 0; i < 3; i++)
@@ -132,4 +131,48 @@ OURS(a_short_evd_holds_all_that_an_srq_can_complete, "overflow")
     }
     for (int i = 0; i < 60; i++)
         EXPECT_DTO(side.received, i, SUCCESS);
+}
+
+OURS(the_low_watermark_gives_one_event_for_each_setting, "watermarks")
+{
+    struct side sender;
+
+    set_up(4);
+    struct side side = fed_side(&sender);
+    for (int i = 0; i < 4; i++)
+        OK(post(i));
+    FAILS(dat_srq_set_lw(srq, 5), DAT_INVALID_PARAMETER, DAT_INVALID_ARG2);
+    FAILS(dat_srq_set_lw(srq, -1), DAT_INVALID_PARAMETER, DAT_INVALID_ARG2);
+    OK(dat_srq_set_lw(srq, 3));
+    for (int left = 3; left > 0; left--) {
+        EXPECT_EMPTY(adapter->async);
+        OK(SEND(sender, 0, 8, 0, 0));
+        EXPECT_DTO(sender.sent, 0, SUCCESS);
+        /* Though nobody takes the messages. */
+        if (left == 2)
+            EXPECT_WATERMARK(adapter, srq, DAT_SRQ_LOW_WATERMARK_EVENT);
+    }
+    EXPECT_EMPTY(adapter->async);
+    for (int i = 0; i < 3; i++)
+        EXPECT_DTO(side.received, i, SUCCESS);
+    OK(dat_srq_set_lw(srq, 2));
+    EXPECT_WATERMARK(adapter, srq, DAT_SRQ_LOW_WATERMARK_EVENT);
+}
+
+OURS(an_endpoint_on_an_srq_holds_one_receive_at_a_time, "watermarks")
+{
+    struct side sender;
+    DAT_COUNT held;
+
+    set_up(4);
+    struct side side = fed_side(&sender);
+    OK(dat_ep_set_watermark(side.ep, 0, 1));
+    OK(post(0));
+    EXPECT_EMPTY(adapter->async);
+    OK(SEND(sender, 0, 8, 0, 0));
+    EXPECT_DTO(side.received, 0, SUCCESS);
+    EXPECT_WATERMARK(adapter, side.ep, DAT_SRQ_SOFT_HIGH_WATERMARK_EVENT);
+    EQUAL(state_of(side.ep), DAT_EP_STATE_CONNECTED);
+    OK(dat_ep_recv_query(side.ep, &held, NULL));
+    EQUAL(held, DAT_VALUE_UNKNOWN);
 }

@@ -12,6 +12,17 @@
 #include <string.h>
 #include <unistd.h>
 
+/* Stock lacks these, and the same binary must load there. */
+#pragma weak dat_cno_fd_create
+#pragma weak dat_cno_trigger
+#pragma weak dat_csp_create
+#pragma weak dat_csp_free
+#pragma weak dat_csp_query
+#pragma weak dat_ep_common_connect
+#pragma weak dat_ep_post_rdma_read_to_rmr
+#pragma weak dat_ep_post_send_with_invalidate
+#pragma weak dat_rmr_create_for_ep
+
 void register_test(const char *name, const char *difference, void (*body)(void));
 
 #define DEFINE_TEST(name, difference)                                                              \

@@ -43,6 +43,11 @@ bool is_on_tcp(void)
     return strncmp(need("TEST_IA"), "tcp-", 4) == 0;
 }
 
+bool is_on_sockets(void)
+{
+    return strncmp(need("TEST_IA"), "scm", 3) == 0;
+}
+
 void close_adapter(struct adapter *adapter)
 {
     OK(dat_ia_close(adapter->ia, DAT_CLOSE_ABRUPT_FLAG));

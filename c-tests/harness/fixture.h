@@ -43,6 +43,8 @@ struct listener {
 struct adapter *open_named(const char *name);
 struct adapter *open_adapter(void);
 bool is_on_tcp(void);
+/* Verbs, through the socket manager. */
+bool is_on_sockets(void);
 void close_adapter(struct adapter *adapter);
 const char *provider_value(const DAT_PROVIDER_ATTR *provider, const char *name);
 /* Has dat.conf hold this text, until the test ends. */
@@ -105,6 +107,12 @@ DAT_EVENT next_event(DAT_EVD_HANDLE evd);
             CHECK(status_ != DAT_DTO_SUCCESS);                                                     \
         else                                                                                       \
             EQUAL(status_, DAT_DTO_##outcome);                                                     \
+    } while (0)
+#define EXPECT_WATERMARK(adapter, handle, why)                                                     \
+    do {                                                                                           \
+        DAT_EVENT_DATA data_ = EXPECT((adapter)->async, DAT_ASYNC_ERROR_PROVIDER_INTERNAL_ERROR);  \
+        EQUAL(data_.asynch_error_event_data.dat_handle, handle);                                   \
+        EQUAL(data_.asynch_error_event_data.reason, why);                                          \
     } while (0)
 #define EXPECT_EMPTY(evd) FAILS_WITH(dat_evd_dequeue(evd, &(DAT_EVENT){0}), DAT_QUEUE_EMPTY)
 

@@ -226,6 +226,41 @@ TEST(a_freed_region_is_refused_on_every_rail)
     expect_one_ending();
 }
 
+TEST(an_rmr_of_the_endpoint_outlives_the_path_that_bound_it)
+{
+    DAT_RMR_HANDLE rmr;
+
+    set_up();
+    struct buffer window = side.memory, theirs;
+    if (is_server()) {
+        OK(dat_rmr_create_for_ep(side.adapter->pz, &rmr));
+        OK(dat_rmr_bind(rmr, window.lmr, LOCAL(window, 0, LARGE), DAT_MEM_PRIV_ALL_FLAG, DAT_VA_TYPE_VA,
+                        side.ep, COOKIE(0), 0, &window.remote_key));
+        OK(EXPECT(side.sent, DAT_RMR_BIND_COMPLETION_EVENT).rmr_completion_event_data.status);
+        OK(dat_ep_post_recv(side.ep, 0, NULL, COOKIE(1), 0));
+    }
+    exchange(&window, &theirs, sizeof window);
+    if (is_server()) {
+        EQUAL(EXPECT_DTO(side.received, 1, SUCCESS).rmr_context, window.remote_key);
+        CHECK(holds(window.bytes, LARGE, 1));
+    } else {
+        fill(side.memory.bytes, LARGE, 1);
+        set_fault(0, DROPS_ALL);
+        OK(WRITE(side, LARGE, REMOTE(theirs, 0, LARGE), 1, 0));
+        OK(dat_ep_post_send_with_invalidate(side.ep, 0, NULL, COOKIE(2), 0, DAT_TRUE, theirs.remote_key));
+        EXPECT_DTO(side.sent, 1, SUCCESS);
+        EXPECT_DTO(side.sent, 2, SUCCESS);
+        set_fault(0, HEALTHY);
+        UNTIL(paths_up(&side) == rail_count());
+    }
+    meet();
+    if (!is_server()) {
+        OK(WRITE(side, 8, REMOTE(theirs, 0, 8), 3, 0));
+        EXPECT_DTO(side.sent, 3, ERR_REMOTE_ACCESS);
+    }
+    expect_one_ending();
+}
+
 TEST(a_killed_peer_ends_it_with_one_event)
 {
     set_up();
@@ -233,8 +268,7 @@ TEST(a_killed_peer_ends_it_with_one_event)
     move_the_lead();
     if (!is_server())
         _exit(0);
-    EQUAL(next_event(side.connection).event_number,
-          is_on_tcp() ? DAT_CONNECTION_EVENT_BROKEN : DAT_CONNECTION_EVENT_DISCONNECTED);
+    EQUAL(next_event(side.connection).event_number, event_for_a_dead_peer());
     EXPECT_DTO(side.received, 1, ERR_FLUSHED);
     EXPECT_EMPTY(side.connection);
 }

@@ -85,3 +85,10 @@ struct card connect_to_peer(struct side *side)
     EXPECT_CONNECTION(*side, ESTABLISHED);
     return peer;
 }
+
+DAT_EVENT_NUMBER event_for_a_dead_peer(void)
+{
+    bool can_tell = is_on_tcp() || (is_on_sockets() && !on_stock);
+
+    return can_tell ? DAT_CONNECTION_EVENT_BROKEN : DAT_CONNECTION_EVENT_DISCONNECTED;
+}

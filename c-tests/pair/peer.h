@@ -24,6 +24,8 @@ struct card swap_cards(struct side *side, DAT_CONN_QUAL qualifier);
 DAT_RETURN dial_peer(struct side *side, struct card *peer, int size, const void *data);
 struct card connect_to_peer(struct side *side);
 
+DAT_EVENT_NUMBER event_for_a_dead_peer(void);
+
 enum { LOW_LATENCY_MARK = 184 };
 int open_capture(const char *netdev);
 /* The type-of-service byte of the next IPv4 packet that holds `text`. */

@@ -7,23 +7,25 @@ TEST(private_data_crosses_at_its_limits)
     /* Large, so that both ends must fold it alike. */
     struct card peer = swap_cards(&side, 94001);
     unsigned char data[160];
+    int asks = is_on_sockets() ? 68 : 56, rejects = is_on_sockets() ? 68 : 144;
+    int accepts = is_on_sockets() ? 68 : 160;
     DAT_CR_PARAM request;
 
     fill(data, sizeof data, 1);
     if (is_server()) {
         DAT_CR_HANDLE cr = next_request(side.adapter);
         OK(dat_cr_query(cr, DAT_CR_FIELD_ALL, &request));
-        CHECK(request.private_data_size == 56 && holds(request.private_data, 56, 1));
-        OK(dat_cr_reject(cr, 144, data));
-        OK(dat_cr_accept(next_request(side.adapter), side.ep, 160, data));
+        CHECK(request.private_data_size == asks && holds(request.private_data, asks, 1));
+        OK(dat_cr_reject(cr, rejects, data));
+        OK(dat_cr_accept(next_request(side.adapter), side.ep, accepts, data));
         EXPECT_CONNECTION(side, ESTABLISHED);
     } else {
-        OK(dial_peer(&side, &peer, 56, data));
-        CHECK(holds(EXPECT_CONNECTION(side, PEER_REJECTED).private_data, 144, 1));
+        OK(dial_peer(&side, &peer, asks, data));
+        CHECK(holds(EXPECT_CONNECTION(side, PEER_REJECTED).private_data, rejects, 1));
         side = new_side(side.adapter);
         OK(dial_peer(&side, &peer, 0, NULL));
         DAT_CONNECTION_EVENT_DATA answer = EXPECT_CONNECTION(side, ESTABLISHED);
-        CHECK(answer.private_data_size >= 160 && holds(answer.private_data, 160, 1));
+        CHECK(answer.private_data_size >= accepts && holds(answer.private_data, accepts, 1));
     }
     meet();
 }
@@ -54,7 +56,7 @@ TEST(a_peer_that_dies_is_noticed)
     if (!is_server())
         _exit(0);
     DAT_EVENT_NUMBER number = next_event(side.connection).event_number;
-    EQUAL(number, is_on_tcp() ? DAT_CONNECTION_EVENT_BROKEN : DAT_CONNECTION_EVENT_DISCONNECTED);
+    EQUAL(number, event_for_a_dead_peer());
     EXPECT_DTO(side.received, 1, ERR_FLUSHED);
 }
 
@@ -82,8 +84,8 @@ OURS(ipv6_crosses_between_hosts, "ipv6")
 {
     bool peer_is_ours = strcmp(need("TEST_PEER_LIBRARY"), "stock") != 0;
 
-    if (!peer_is_ours || !getenv("TEST_HAS_IPV6"))
-        skip("it needs this library and an IPv6 address at both ends");
+    if (!peer_is_ours || !getenv("TEST_HAS_IPV6") || is_on_sockets())
+        skip("it needs this library and an adapter with an IPv6 address at both ends");
     setenv("DATRAIL_IP_VERSION", "6", 1);
     struct side side = new_side(open_adapter());
     fill(side.memory.bytes + MESSAGE, MESSAGE, is_server());

@@ -1064,7 +1064,7 @@ DAT_RETURN dat_pz_query(DAT_PZ_HANDLE pz, DAT_PZ_PARAM_MASK _mask, DAT_PZ_PARAM 
 /* Frees a zone that holds no endpoint, region or shared receive queue. */
 DAT_RETURN dat_pz_free(DAT_PZ_HANDLE pz);
 
-/* Registers virtual memory. The last four outputs may be null. */
+/* Registers memory. That of another LMR is taken whole, whatever the length. The last four outputs may be null. */
 DAT_RETURN dat_lmr_create(DAT_IA_HANDLE ia,
                           DAT_MEM_TYPE mem_type,
                           DAT_REGION_DESCRIPTION region,
@@ -1081,7 +1081,7 @@ DAT_RETURN dat_lmr_create(DAT_IA_HANDLE ia,
 /* Describes a region. Every field is filled, whatever the mask. */
 DAT_RETURN dat_lmr_query(DAT_LMR_HANDLE lmr, DAT_LMR_PARAM_MASK _mask, DAT_LMR_PARAM *param);
 
-/* Deregisters memory. Operations that still name it fail; none touches it afterwards. */
+/* Deregisters memory that has no RMR bound to it. Operations that still name it fail; none touches it afterwards. */
 DAT_RETURN dat_lmr_free(DAT_LMR_HANDLE lmr);
 
 /* Does nothing, as memory is coherent with the adapter. */
@@ -1094,25 +1094,35 @@ DAT_RETURN dat_lmr_sync_rdma_write(DAT_IA_HANDLE ia,
                                    const DAT_LMR_TRIPLET *_segments,
                                    DAT_VLEN _count);
 
-/* Returns DAT_INSUFFICIENT_RESOURCES: max_rmrs is 0. */
-DAT_RETURN dat_rmr_create(DAT_PZ_HANDLE pz, DAT_RMR_HANDLE *_rmr);
+/* Makes an unbound RMR that will admit every endpoint of the zone. */
+DAT_RETURN dat_rmr_create(DAT_PZ_HANDLE pz, DAT_RMR_HANDLE *rmr);
 
-/* Returns DAT_INVALID_HANDLE. */
-DAT_RETURN dat_rmr_query(DAT_RMR_HANDLE _rmr, DAT_RMR_PARAM_MASK _mask, DAT_RMR_PARAM *_param);
+/*
+ Makes an unbound RMR that will admit only the connection on which it is bound, and whose
+ peer can invalidate it.
+ */
+DAT_RETURN dat_rmr_create_for_ep(DAT_PZ_HANDLE pz, DAT_RMR_HANDLE *rmr);
 
-/* Returns DAT_INVALID_HANDLE. */
-DAT_RETURN dat_rmr_bind(DAT_RMR_HANDLE _rmr,
-                        DAT_LMR_HANDLE _lmr,
-                        const DAT_LMR_TRIPLET *_range,
-                        DAT_MEM_PRIV_FLAGS _privileges,
-                        DAT_VA_TYPE _va_type,
-                        DAT_EP_HANDLE _ep,
-                        DAT_RMR_COOKIE _cookie,
-                        DAT_COMPLETION_FLAGS _flags,
-                        DAT_RMR_CONTEXT *_rmr_context);
+/* Describes an RMR. Every field is filled, whatever the mask. An unbound one has length 0. */
+DAT_RETURN dat_rmr_query(DAT_RMR_HANDLE rmr, DAT_RMR_PARAM_MASK _mask, DAT_RMR_PARAM *param);
 
-/* Returns DAT_INVALID_HANDLE. */
-DAT_RETURN dat_rmr_free(DAT_RMR_HANDLE _rmr);
+/*
+ Opens a range of an LMR under a new key, and withdraws the old one. A length of 0 only
+ withdraws. It completes among the endpoint's requests. If `lmr` is null, the range's key
+ names it. `rmr_context` may be null.
+ */
+DAT_RETURN dat_rmr_bind(DAT_RMR_HANDLE rmr,
+                        DAT_LMR_HANDLE lmr,
+                        const DAT_LMR_TRIPLET *range,
+                        DAT_MEM_PRIV_FLAGS privileges,
+                        DAT_VA_TYPE va_type,
+                        DAT_EP_HANDLE ep,
+                        DAT_RMR_COOKIE cookie,
+                        DAT_COMPLETION_FLAGS flags,
+                        DAT_RMR_CONTEXT *rmr_context);
+
+/* Withdraws an RMR's key, and frees it. */
+DAT_RETURN dat_rmr_free(DAT_RMR_HANDLE rmr);
 
 /*
  Makes a dispatcher. `cno` may be null. Completions and connection events are never lost,
@@ -1168,6 +1178,12 @@ DAT_RETURN dat_evd_free(DAT_EVD_HANDLE evd);
 DAT_RETURN dat_cno_create(DAT_IA_HANDLE ia, DAT_OS_WAIT_PROXY_AGENT agent, DAT_CNO_HANDLE *cno);
 
 /*
+ Makes one with a descriptor for poll or epoll, which is readable while dat_cno_trigger has a
+ dispatcher to name. The program neither reads nor closes it.
+ */
+DAT_RETURN dat_cno_fd_create(DAT_IA_HANDLE ia, DAT_FD *fd, DAT_CNO_HANDLE *cno);
+
+/*
  Sets the agent that the next event calls. An agent must not block. Clearing it, or freeing
  the notification object, waits for a call that is under way.
  */
@@ -1178,6 +1194,9 @@ DAT_RETURN dat_cno_modify_agent(DAT_CNO_HANDLE cno, DAT_OS_WAIT_PROXY_AGENT agen
  DAT_QUEUE_EMPTY, and when the last dispatcher or the adapter goes.
  */
 DAT_RETURN dat_cno_wait(DAT_CNO_HANDLE cno, DAT_TIMEOUT timeout, DAT_EVD_HANDLE *evd);
+
+/* As dat_cno_wait, without waiting. */
+DAT_RETURN dat_cno_trigger(DAT_CNO_HANDLE cno, DAT_EVD_HANDLE *evd);
 
 /* Describes a notification object. Every field is filled, whatever the mask. */
 DAT_RETURN dat_cno_query(DAT_CNO_HANDLE cno, DAT_CNO_PARAM_MASK _mask, DAT_CNO_PARAM *param);
@@ -1232,6 +1251,13 @@ DAT_RETURN dat_ep_connect(DAT_EP_HANDLE ep,
                           DAT_QOS qos,
                           DAT_CONNECT_FLAGS flags);
 
+/* As dat_ep_connect, where the address's port is the qualifier. */
+DAT_RETURN dat_ep_common_connect(DAT_EP_HANDLE ep,
+                                 DAT_IA_ADDRESS_PTR address,
+                                 DAT_TIMEOUT timeout,
+                                 DAT_COUNT private_data_size,
+                                 DAT_PVOID private_data);
+
 /* Connects to the address and qualifier that `connected` is connected to, with its flags. */
 DAT_RETURN dat_ep_dup_connect(DAT_EP_HANDLE ep,
                               DAT_EP_HANDLE connected,
@@ -1252,11 +1278,17 @@ DAT_RETURN dat_ep_reset(DAT_EP_HANDLE ep);
 /* Disconnects abruptly and frees an endpoint. Its events stay queued. */
 DAT_RETURN dat_ep_free(DAT_EP_HANDLE ep);
 
-/* Returns DAT_NOT_IMPLEMENTED. */
-DAT_RETURN dat_ep_recv_query(DAT_EP_HANDLE ep, DAT_COUNT *_allocated, DAT_COUNT *_span);
+/*
+ Tells how many receives the endpoint holds that have not completed, or DAT_VALUE_UNKNOWN
+ while it is connected and on an SRQ. The span is the same. Either output may be null.
+ */
+DAT_RETURN dat_ep_recv_query(DAT_EP_HANDLE ep, DAT_COUNT *allocated, DAT_COUNT *span);
 
-/* Returns DAT_NOT_IMPLEMENTED. */
-DAT_RETURN dat_ep_set_watermark(DAT_EP_HANDLE ep, DAT_COUNT _soft, DAT_COUNT _hard);
+/*
+ When the endpoint holds more receives than `soft`, one event goes to the async dispatcher,
+ with the reason DAT_SRQ_SOFT_HIGH_WATERMARK_EVENT. Above `hard`, its connection breaks.
+ */
+DAT_RETURN dat_ep_set_watermark(DAT_EP_HANDLE ep, DAT_COUNT soft, DAT_COUNT hard);
 
 /*
  Posts a buffer for the peer's next send, in any state. The list of segments, here and in
@@ -1275,6 +1307,18 @@ DAT_RETURN dat_ep_post_send(DAT_EP_HANDLE ep,
                             DAT_DTO_COOKIE cookie,
                             DAT_COMPLETION_FLAGS flags);
 
+/*
+ As dat_ep_post_send. If `invalidate` is true, the message also unbinds the RMR that the
+ peer has made with dat_rmr_create_for_ep, and bound on this connection under that key.
+ */
+DAT_RETURN dat_ep_post_send_with_invalidate(DAT_EP_HANDLE ep,
+                                            DAT_COUNT count,
+                                            DAT_LMR_TRIPLET *local,
+                                            DAT_DTO_COOKIE cookie,
+                                            DAT_COMPLETION_FLAGS flags,
+                                            DAT_BOOLEAN invalidate,
+                                            DAT_RMR_CONTEXT rmr_context);
+
 /* Writes the local segments to the peer's memory. Their lengths count, not the remote one. */
 DAT_RETURN dat_ep_post_rdma_write(DAT_EP_HANDLE ep,
                                   DAT_COUNT count,
@@ -1290,6 +1334,16 @@ DAT_RETURN dat_ep_post_rdma_read(DAT_EP_HANDLE ep,
                                  DAT_DTO_COOKIE cookie,
                                  const DAT_RMR_TRIPLET *remote,
                                  DAT_COMPLETION_FLAGS flags);
+
+/*
+ As dat_ep_post_rdma_read, into a range that is named by its remote key, and that allows
+ remote writes.
+ */
+DAT_RETURN dat_ep_post_rdma_read_to_rmr(DAT_EP_HANDLE ep,
+                                        const DAT_RMR_TRIPLET *local,
+                                        DAT_DTO_COOKIE cookie,
+                                        const DAT_RMR_TRIPLET *remote,
+                                        DAT_COMPLETION_FLAGS flags);
 
 /* Makes a queue of receives that several endpoints consume. */
 DAT_RETURN dat_srq_create(DAT_IA_HANDLE ia,
@@ -1309,13 +1363,19 @@ DAT_RETURN dat_srq_query(DAT_SRQ_HANDLE srq, DAT_SRQ_PARAM_MASK _mask, DAT_SRQ_P
 /* Changes how many receives the queue holds, keeping those that are posted. */
 DAT_RETURN dat_srq_resize(DAT_SRQ_HANDLE srq, DAT_COUNT max_recv_dtos);
 
-/* Returns DAT_NOT_IMPLEMENTED. */
-DAT_RETURN dat_srq_set_lw(DAT_SRQ_HANDLE srq, DAT_COUNT _low_watermark);
+/*
+ Has one event go to the async dispatcher when fewer receives than that are left. Its reason
+ is DAT_SRQ_LOW_WATERMARK_EVENT.
+ */
+DAT_RETURN dat_srq_set_lw(DAT_SRQ_HANDLE srq, DAT_COUNT low_watermark);
 
 /* Frees a queue that feeds no endpoint. Its receives are dropped without events. */
 DAT_RETURN dat_srq_free(DAT_SRQ_HANDLE srq);
 
-/* Listens on a qualifier, at the adapter's address only. */
+/*
+ Listens on a qualifier, at the adapter's address only. With DAT_PSP_PROVIDER_FLAG each
+ request comes with an endpoint, which dat_ep_modify gives its zone and dispatchers.
+ */
 DAT_RETURN dat_psp_create(DAT_IA_HANDLE ia,
                           DAT_CONN_QUAL qualifier,
                           DAT_EVD_HANDLE evd,
@@ -1348,11 +1408,27 @@ DAT_RETURN dat_rsp_query(DAT_RSP_HANDLE rsp, DAT_RSP_PARAM_MASK _mask, DAT_RSP_P
 /* Stops listening. If no request has come, the endpoint is unconnected again. */
 DAT_RETURN dat_rsp_free(DAT_RSP_HANDLE rsp);
 
+/*
+ Listens on an address's port, or on a free one if that is 0. The address is the adapter's,
+ or the wildcard.
+ */
+DAT_RETURN dat_csp_create(DAT_IA_HANDLE ia,
+                          DAT_COMM *comm,
+                          DAT_IA_ADDRESS_PTR address,
+                          DAT_EVD_HANDLE evd,
+                          DAT_CSP_HANDLE *csp);
+
+/* Describes a common service point. Every field is filled, whatever the mask. */
+DAT_RETURN dat_csp_query(DAT_CSP_HANDLE csp, DAT_CSP_PARAM_MASK _mask, DAT_CSP_PARAM *param);
+
+/* Stops listening. Connections, and requests that have arrived, are not affected. */
+DAT_RETURN dat_csp_free(DAT_CSP_HANDLE csp);
+
 /* Describes a request. Every field is filled, whatever the mask. */
 DAT_RETURN dat_cr_query(DAT_CR_HANDLE cr, DAT_CR_PARAM_MASK _mask, DAT_CR_PARAM *param);
 
 /*
- Accepts on an unconnected endpoint, or with a null one on that of the RSP, and ends the
+ Accepts on an unconnected endpoint, or with a null one on the request's own, and ends the
  handle. One event on the endpoint's connect dispatcher tells the outcome.
  */
 DAT_RETURN dat_cr_accept(DAT_CR_HANDLE cr,
@@ -1363,8 +1439,8 @@ DAT_RETURN dat_cr_accept(DAT_CR_HANDLE cr,
 /* Rejects a request, and ends the handle. */
 DAT_RETURN dat_cr_reject(DAT_CR_HANDLE cr, DAT_COUNT private_data_size, DAT_PVOID private_data);
 
-/* Returns DAT_NOT_IMPLEMENTED. */
-DAT_RETURN dat_cr_handoff(DAT_CR_HANDLE cr, DAT_CONN_QUAL _qualifier);
+/* Passes a request to the adapter's service point at `qualifier`, and ends the handle. */
+DAT_RETURN dat_cr_handoff(DAT_CR_HANDLE cr, DAT_CONN_QUAL qualifier);
 
 /* Opens an adapter with the version that this header describes. */
 #define dat_ia_open(name, async_evd_qlen, async_evd, ia) \
@@ -1373,25 +1449,6 @@ DAT_RETURN dat_cr_handoff(DAT_CR_HANDLE cr, DAT_CONN_QUAL _qualifier);
 
 /* Runs an operation of dat_ib_extensions.h, whose macros supply the arguments. */
 DAT_RETURN dat_extension_op(DAT_HANDLE handle, DAT_EXTENDED_OP op, ...);
-
-/* ---- Declared by the standard, and not exported ---- */
-
-DAT_RETURN dat_cno_fd_create(DAT_IA_HANDLE ia, DAT_FD *fd, DAT_CNO_HANDLE *cno);
-DAT_RETURN dat_cno_trigger(DAT_CNO_HANDLE cno, DAT_EVD_HANDLE *evd);
-DAT_RETURN dat_csp_create(DAT_IA_HANDLE ia, DAT_COMM *comm, DAT_IA_ADDRESS_PTR address,
-                          DAT_EVD_HANDLE evd, DAT_CSP_HANDLE *csp);
-DAT_RETURN dat_csp_free(DAT_CSP_HANDLE csp);
-DAT_RETURN dat_csp_query(DAT_CSP_HANDLE csp, DAT_CSP_PARAM_MASK mask, DAT_CSP_PARAM *param);
-DAT_RETURN dat_ep_common_connect(DAT_EP_HANDLE ep, DAT_IA_ADDRESS_PTR address, DAT_TIMEOUT timeout,
-                                 DAT_COUNT private_data_size, DAT_PVOID private_data);
-DAT_RETURN dat_ep_post_rdma_read_to_rmr(DAT_EP_HANDLE ep, const DAT_RMR_TRIPLET *local,
-                                        DAT_DTO_COOKIE cookie, const DAT_RMR_TRIPLET *remote,
-                                        DAT_COMPLETION_FLAGS flags);
-DAT_RETURN dat_ep_post_send_with_invalidate(DAT_EP_HANDLE ep, DAT_COUNT segments,
-                                            DAT_LMR_TRIPLET *local, DAT_DTO_COOKIE cookie,
-                                            DAT_COMPLETION_FLAGS flags, DAT_BOOLEAN invalidate,
-                                            DAT_RMR_CONTEXT rmr_context);
-DAT_RETURN dat_rmr_create_for_ep(DAT_PZ_HANDLE pz, DAT_RMR_HANDLE *rmr);
 
 #ifdef __cplusplus
 }

@@ -97,6 +97,16 @@ pub fn context_bits(context: DAT_CONTEXT) -> u64 {
     unsafe { context.as_64 }
 }
 
+pub fn check_va_type(va_type: DAT_VA_TYPE, argument: DAT_RETURN_SUBTYPE) -> Result<()> {
+    match va_type {
+        DAT_VA_TYPE_VA => Ok(()),
+        DAT_VA_TYPE_ZB => {
+            Err(error!(DAT_MODEL_NOT_SUPPORTED, DAT_NO_SUBTYPE, "zb_supported is false"))
+        }
+        _ => Err(error!(DAT_INVALID_PARAMETER, argument, "unknown address type")),
+    }
+}
+
 pub fn is_graceful(flags: DAT_CLOSE_FLAGS) -> Result<bool> {
     ensure!(
         flags <= DAT_CLOSE_GRACEFUL_FLAG,
@@ -187,17 +197,21 @@ pub unsafe fn private_data(
 
 /// # Safety
 /// The pointer is null, or points to a whole address of the family that it names.
-pub unsafe fn address(pointer: DAT_IA_ADDRESS_PTR) -> Result<SocketAddr> {
+pub unsafe fn address(
+    pointer: DAT_IA_ADDRESS_PTR,
+    argument: DAT_RETURN_SUBTYPE,
+) -> Result<SocketAddr> {
     if pointer.is_null() {
-        return Err(null(DAT_INVALID_ARG2));
+        return Err(null(argument));
     }
     // SAFETY: the caller's promise. Addresses come out of messages, so none is taken as aligned.
     let generic = unsafe { pointer.cast::<libc::sockaddr_in>().read_unaligned() };
     let address = match generic.sin_family.into() {
         // Stock ignores the family, so some programs never set it.
-        libc::AF_INET | libc::AF_UNSPEC => {
-            Some((Ipv4Addr::from(u32::from_be(generic.sin_addr.s_addr)), 0).into())
-        }
+        libc::AF_INET | libc::AF_UNSPEC => Some(
+            (Ipv4Addr::from(u32::from_be(generic.sin_addr.s_addr)), u16::from_be(generic.sin_port))
+                .into(),
+        ),
         libc::AF_INET6 => {
             let length = size_of::<libc::sockaddr_in6>() as libc::socklen_t;
             // SAFETY: as above; this copies the bytes.

@@ -6,12 +6,14 @@ use super::{
 };
 use crate::{
     dat::{
+        Result,
         cno::{Agent, Cno, Notification},
         duration,
         handle::Handle,
     },
     spec::*,
 };
+use std::mem::MaybeUninit;
 
 /// # Safety
 /// The function, if there is one, can be called with that data from any thread.
@@ -35,6 +37,25 @@ pub unsafe extern "C" fn dat_cno_create(
     })
 }
 
+/// Makes one with a descriptor for poll or epoll, which is readable while dat_cno_trigger has a
+/// dispatcher to name. The program neither reads nor closes it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_cno_fd_create(
+    ia: DAT_IA_HANDLE,
+    fd: *mut DAT_FD,
+    cno: *mut DAT_CNO_HANDLE,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_cno_fd_create", || unsafe {
+        let fd = output(fd, DAT_INVALID_ARG2)?;
+        create(cno, DAT_INVALID_ARG3, || {
+            let (handle, descriptor) = Cno::create_with_descriptor(Handle::from_raw(ia))?;
+            fd.write(descriptor);
+            Ok(handle)
+        })
+    })
+}
+
 /// Sets the agent that the next event calls. An agent must not block. Clearing it, or freeing
 /// the notification object, waits for a call that is under way.
 #[unsafe(no_mangle)]
@@ -54,17 +75,32 @@ pub unsafe extern "C" fn dat_cno_wait(
     timeout: DAT_TIMEOUT,
     evd: *mut DAT_EVD_HANDLE,
 ) -> DAT_RETURN {
-    call_for_code("dat_cno_wait", || {
-        // SAFETY: the contract of every export.
-        let evd = unsafe { output(evd, DAT_INVALID_ARG3) }?;
-        let (found, code) = match Cno::wait(Handle::from_raw(cno), duration(timeout))? {
-            Notification::From(found) => (found, DAT_SUCCESS),
-            Notification::Released => (Handle::NULL, DAT_SUCCESS),
-            Notification::TimedOut => (Handle::NULL, DAT_QUEUE_EMPTY),
-        };
-        evd.write(found.raw());
-        Ok(code)
-    })
+    // SAFETY: the contract of every export.
+    call_for_code("dat_cno_wait", || unsafe { wait(cno, timeout, output(evd, DAT_INVALID_ARG3)?) })
+}
+
+/// As dat_cno_wait, without waiting.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_cno_trigger(
+    cno: DAT_CNO_HANDLE,
+    evd: *mut DAT_EVD_HANDLE,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call_for_code("dat_cno_trigger", || unsafe { wait(cno, 0, output(evd, DAT_INVALID_ARG2)?) })
+}
+
+fn wait(
+    cno: DAT_CNO_HANDLE,
+    timeout: DAT_TIMEOUT,
+    evd: &mut MaybeUninit<DAT_EVD_HANDLE>,
+) -> Result<DAT_RETURN> {
+    let (found, code) = match Cno::wait(Handle::from_raw(cno), duration(timeout))? {
+        Notification::From(found) => (found, DAT_SUCCESS),
+        Notification::Released => (Handle::NULL, DAT_SUCCESS),
+        Notification::TimedOut => (Handle::NULL, DAT_QUEUE_EMPTY),
+    };
+    evd.write(found.raw());
+    Ok(code)
 }
 
 /// Describes a notification object. Every field is filled, whatever the mask.

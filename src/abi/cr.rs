@@ -2,10 +2,10 @@
 
 use super::{
     arguments::{self, query},
-    call, not_implemented,
+    call,
 };
 use crate::{
-    dat::{cr::Cr, handle::Handle},
+    dat::{cr::Cr, handle::Handle, service_point},
     spec::*,
 };
 
@@ -20,7 +20,7 @@ pub unsafe extern "C" fn dat_cr_query(
     call("dat_cr_query", || unsafe { query(cr, param, |cr: &mut Cr| cr.parameters()) })
 }
 
-/// Accepts on an unconnected endpoint, or with a null one on that of the RSP, and ends the
+/// Accepts on an unconnected endpoint, or with a null one on the request's own, and ends the
 /// handle. One event on the endpoint's connect dispatcher tells the outcome.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_cr_accept(
@@ -50,11 +50,8 @@ pub unsafe extern "C" fn dat_cr_reject(
     })
 }
 
-/// Returns DAT_NOT_IMPLEMENTED.
+/// Passes a request to the adapter's service point at `qualifier`, and ends the handle.
 #[unsafe(no_mangle)]
-pub extern "C" fn dat_cr_handoff(cr: DAT_CR_HANDLE, _qualifier: DAT_CONN_QUAL) -> DAT_RETURN {
-    call("dat_cr_handoff", || {
-        drop(Handle::<Cr>::from_raw(cr).lock()?);
-        Err(not_implemented("hand-offs"))
-    })
+pub extern "C" fn dat_cr_handoff(cr: DAT_CR_HANDLE, qualifier: DAT_CONN_QUAL) -> DAT_RETURN {
+    call("dat_cr_handoff", || service_point::hand_off(Handle::from_raw(cr), qualifier))
 }

@@ -2,7 +2,7 @@
 
 use super::{
     arguments::{self, create, input, is_graceful, query, store},
-    call, not_implemented,
+    call,
 };
 use crate::{
     dat::{
@@ -143,8 +143,41 @@ pub unsafe extern "C" fn dat_ep_connect(
     // SAFETY: the contract of every export.
     call("dat_ep_connect", || unsafe {
         let mut ep = Handle::<Ep>::from_raw(ep).lock()?;
-        let (address, data) = (arguments::address(address)?, (private_data_size, private_data));
+        let (mut address, data) =
+            (arguments::address(address, DAT_INVALID_ARG2)?, (private_data_size, private_data));
+        address.set_port(0);
         ep.connect(address, qualifier, options(timeout, data, DAT_INVALID_ARG5, qos, flags)?)
+    })
+}
+
+/// As dat_ep_connect, where the address's port is the qualifier.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_ep_common_connect(
+    ep: DAT_EP_HANDLE,
+    address: DAT_IA_ADDRESS_PTR,
+    timeout: DAT_TIMEOUT,
+    private_data_size: DAT_COUNT,
+    private_data: DAT_PVOID,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_ep_common_connect", || unsafe {
+        let mut ep = Handle::<Ep>::from_raw(ep).lock()?;
+        let (address, data) =
+            (arguments::address(address, DAT_INVALID_ARG2)?, (private_data_size, private_data));
+        ensure!(
+            address.port() != 0,
+            DAT_INVALID_ADDRESS,
+            DAT_INVALID_ADDRESS_MALFORMED,
+            "the port is 0"
+        );
+        let options = options(
+            timeout,
+            data,
+            DAT_INVALID_ARG4,
+            DAT_QOS_BEST_EFFORT,
+            DAT_CONNECT_DEFAULT_FLAG,
+        )?;
+        ep.connect(address, address.port().into(), options)
     })
 }
 
@@ -187,28 +220,30 @@ pub extern "C" fn dat_ep_free(ep: DAT_EP_HANDLE) -> DAT_RETURN {
     call("dat_ep_free", || Ep::free(Handle::from_raw(ep)))
 }
 
-/// Returns DAT_NOT_IMPLEMENTED.
+/// Tells how many receives the endpoint holds that have not completed, or DAT_VALUE_UNKNOWN
+/// while it is connected and on an SRQ. The span is the same. Either output may be null.
 #[unsafe(no_mangle)]
-pub extern "C" fn dat_ep_recv_query(
+pub unsafe extern "C" fn dat_ep_recv_query(
     ep: DAT_EP_HANDLE,
-    _allocated: *mut DAT_COUNT,
-    _span: *mut DAT_COUNT,
+    allocated: *mut DAT_COUNT,
+    span: *mut DAT_COUNT,
 ) -> DAT_RETURN {
-    call("dat_ep_recv_query", || {
-        drop(Handle::<Ep>::from_raw(ep).lock()?);
-        Err(not_implemented("queries of receives"))
+    // SAFETY: the contract of every export.
+    call("dat_ep_recv_query", || unsafe {
+        let held = Handle::<Ep>::from_raw(ep).lock()?.receives_held().unwrap_or(DAT_VALUE_UNKNOWN);
+        store(allocated, held);
+        store(span, held);
+        Ok(())
     })
 }
 
-/// Returns DAT_NOT_IMPLEMENTED.
+/// When the endpoint holds more receives than `soft`, one event goes to the async dispatcher,
+/// with the reason DAT_SRQ_SOFT_HIGH_WATERMARK_EVENT. Above `hard`, its connection breaks.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_ep_set_watermark(
     ep: DAT_EP_HANDLE,
-    _soft: DAT_COUNT,
-    _hard: DAT_COUNT,
+    soft: DAT_COUNT,
+    hard: DAT_COUNT,
 ) -> DAT_RETURN {
-    call("dat_ep_set_watermark", || {
-        drop(Handle::<Ep>::from_raw(ep).lock()?);
-        Err(not_implemented("watermarks").bare())
-    })
+    call("dat_ep_set_watermark", || Handle::<Ep>::from_raw(ep).lock()?.set_watermarks(soft, hard))
 }

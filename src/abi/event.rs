@@ -1,18 +1,30 @@
 //! Writing an event in the layout of `DAT_EVENT`.
 
 use crate::{
-    dat::evd::{Event, Transfer},
+    dat::{
+        ep::Ep,
+        evd::{Event, Peer, Transfer},
+        handle::Handle,
+    },
     spec::*,
 };
 use std::mem::MaybeUninit;
 
-/// The start of `DAT_IB_EXTENSION_EVENT_DATA`, which is all that a completion fills.
+/// `DAT_IB_EXTENSION_EVENT_DATA`, with the members of an address handle spelt out.
 #[repr(C)]
+#[derive(Default)]
 struct ExtensionData {
     kind: DAT_IB_EXT_TYPE,
     status: DAT_IB_STATUS,
     immediate: u32,
-    rest: [u32; 13],
+    padding: u32,
+    address_handle: u64,
+    queue_pair: u32,
+    family: u16,
+    port: u16,
+    ip: [u8; 4],
+    rest_of_address: [u8; 20],
+    context: usize,
 }
 
 const _: () = assert!(size_of::<ExtensionData>() == size_of::<[DAT_UINT64; 8]>());
@@ -33,6 +45,14 @@ pub fn deliver(
     // SAFETY: `out` is writable, and nothing here reads it.
     unsafe {
         (*out).evd_handle = evd;
+        let extension = (&raw mut (*out).event_extension_data).cast::<ExtensionData>();
+        let connection_data = &raw mut (*out).event_data.connect_event_data;
+        let extend = |data| extension.write(data);
+        let connection = |ep: Handle<Ep>, data: usize, private_data_size| {
+            let (ep_handle, private_data) = (ep.raw(), data as DAT_PVOID);
+            *connection_data =
+                DAT_CONNECTION_EVENT_DATA { ep_handle, private_data_size, private_data };
+        };
         (*out).event_number = match event {
             Event::Transfer(transfer) => {
                 (*out).event_data.dto_completion_event_data = completion_data(&transfer);
@@ -40,13 +60,37 @@ pub fn deliver(
                     None => DAT_DTO_COMPLETION_EVENT,
                     Some(kind) => {
                         let Transfer { status, immediate, .. } = transfer;
-                        let data = ExtensionData { kind, status, immediate, rest: [0; 13] };
-                        (&raw mut (*out).event_extension_data).cast::<ExtensionData>().write(data);
+                        (*out).event_data.dto_completion_event_data.rmr_context = 0;
+                        extend(ExtensionData { kind, status, immediate, ..Default::default() });
                         DAT_IB_DTO_EVENT
                     }
                 }
             }
-            Event::Request { service_point, local_address, qualifier, cr } => {
+            Event::Bind { rmr, cookie, status } => {
+                let (rmr_handle, user_cookie) = (rmr.raw(), DAT_CONTEXT { as_64: cookie });
+                (*out).event_data.rmr_completion_event_data =
+                    DAT_RMR_BIND_COMPLETION_EVENT_DATA { rmr_handle, user_cookie, status };
+                DAT_RMR_BIND_COMPLETION_EVENT
+            }
+            Event::Resolved { queue_pair, peer } => {
+                let Peer { ep, address_handle, data, data_size, ip, is_passive } = peer;
+                connection(ep, data, data_size.into());
+                extend(ExtensionData {
+                    kind: if is_passive {
+                        DAT_IB_UD_PASSIVE_REMOTE_AH
+                    } else {
+                        DAT_IB_UD_REMOTE_AH
+                    },
+                    address_handle,
+                    queue_pair,
+                    family: libc::AF_INET as u16,
+                    ip: ip.octets(),
+                    context: data,
+                    ..Default::default()
+                });
+                DAT_IB_UD_CONNECTION_EVENT_ESTABLISHED
+            }
+            Event::Request { is_datagram, service_point, local_address, qualifier, cr } => {
                 (*out).event_data.cr_arrival_event_data = DAT_CR_ARRIVAL_EVENT_DATA {
                     sp_handle: DAT_SP_HANDLE { psp_handle: service_point as DAT_HANDLE },
                     local_ia_address_ptr: local_address as DAT_IA_ADDRESS_PTR,
@@ -54,14 +98,29 @@ pub fn deliver(
                     cr_handle: cr.raw(),
                     truncate_flag: DAT_FALSE,
                 };
-                DAT_CONNECTION_REQUEST_EVENT
+                if is_datagram {
+                    extend(ExtensionData { kind: DAT_IB_UD_CONNECT_REQUEST, ..Default::default() });
+                    DAT_IB_UD_CONNECTION_REQUEST_EVENT
+                } else {
+                    DAT_CONNECTION_REQUEST_EVENT
+                }
             }
             Event::Connection { number, ep, data, data_size } => {
-                (*out).event_data.connect_event_data = DAT_CONNECTION_EVENT_DATA {
-                    ep_handle: ep.raw(),
-                    private_data_size: data_size,
-                    private_data: data as DAT_PVOID,
-                };
+                connection(ep, data, data_size);
+                if number >= DAT_IB_EXTENSION_RANGE_BASE {
+                    let is_rejection = number == DAT_IB_UD_CONNECTION_REJECT_EVENT;
+                    let kind = if is_rejection {
+                        DAT_IB_UD_CONNECT_REJECT
+                    } else {
+                        DAT_IB_UD_CONNECT_ERROR
+                    };
+                    extend(ExtensionData {
+                        kind,
+                        status: DAT_IB_OP_ERR,
+                        context: data,
+                        ..Default::default()
+                    });
+                }
                 number
             }
             Event::Async { number, subject, reason } => {
@@ -91,11 +150,7 @@ pub fn deliver_transfer(
     // SAFETY: `out` is writable, and nothing here reads it.
     unsafe {
         ((*out).evd_handle, (*out).event_number) = (evd, DAT_DTO_COMPLETION_EVENT);
-        // The immediate value is zero, and taking it lets the compiler copy the whole.
-        (*out).event_data.dto_completion_event_data = DAT_DTO_COMPLETION_EVENT_DATA {
-            rmr_context: transfer.immediate,
-            ..completion_data(transfer)
-        };
+        (*out).event_data.dto_completion_event_data = completion_data(transfer);
     }
 }
 
@@ -107,7 +162,8 @@ fn completion_data(transfer: &Transfer) -> DAT_DTO_COMPLETION_EVENT_DATA {
         status: transfer.status,
         transfered_length: transfer.length,
         operation: transfer.operation,
-        rmr_context: 0,
+        // Outside the extensions, this is zero or the key that a message has invalidated.
+        rmr_context: transfer.immediate,
     }
 }
 
@@ -118,6 +174,8 @@ fn extension_kind(operation: DAT_DTOS) -> Option<DAT_IB_EXT_TYPE> {
         DAT_IB_DTO_RDMA_WRITE_IMMED => Some(DAT_IB_RDMA_WRITE_IMMED),
         DAT_IB_DTO_FETCH_ADD => Some(DAT_IB_FETCH_AND_ADD),
         DAT_IB_DTO_CMP_SWAP => Some(DAT_IB_CMP_AND_SWAP),
+        DAT_IB_DTO_SEND_UD => Some(DAT_IB_UD_SEND),
+        DAT_IB_DTO_RECV_UD => Some(DAT_IB_UD_RECV),
         _ => Some(DAT_IB_RDMA_WRITE_IMMED_DATA),
     }
 }

@@ -15,7 +15,7 @@ use crate::{
     },
     diagnostics,
     spec::*,
-    transport::{Operation, total_length},
+    transport::{Operation, Remote, total_length},
 };
 use std::ffi::{CString, c_char, c_int};
 
@@ -55,11 +55,40 @@ unsafe extern "C" fn datrail_post_extension(
             segments = &word;
         }
         let ep = Handle::<Ep>::from_raw(ep).lock()?;
-        ep.check_extension(operation)?;
+        ep.check_offered(operation)?;
         Ep::post_request(
             ep,
             Post { operation, segments, remote, cookie: context_bits(cookie), flags },
         )
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn datrail_post_datagram(
+    ep: DAT_EP_HANDLE,
+    count: DAT_COUNT,
+    local: *const DAT_LMR_TRIPLET,
+    to: *const DAT_IB_ADDR_HANDLE,
+    cookie: DAT_DTO_COOKIE,
+    flags: DAT_COMPLETION_FLAGS,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_ib_post_send_ud", || unsafe {
+        let (segments, to) =
+            (arguments::segments(count, local)?, arguments::input(to, DAT_INVALID_ARG4)?);
+        let (remote, cookie) =
+            (Remote { address: to.ah as u64, key: to.qpn }, context_bits(cookie));
+        let post = Post { operation: Operation::Datagram, segments, remote, cookie, flags };
+        Ep::post_datagram(Handle::<Ep>::from_raw(ep).lock()?, post)
+    })
+}
+
+/// Address handles go with their PZ, because programs free one and go on sending with it.
+#[unsafe(no_mangle)]
+extern "C" fn datrail_free_peer(ep: DAT_EP_HANDLE, op: DAT_IB_OP, what: u64) -> DAT_RETURN {
+    call("dat_extension_op", || {
+        let mut ep = Handle::<Ep>::from_raw(ep).lock()?;
+        if op == DAT_IB_UD_CM_FREE_OP { ep.free_answer(what as usize) } else { Ok(()) }
     })
 }
 
@@ -102,7 +131,7 @@ extern "C" fn datrail_close_query(query: DAT_HANDLE) -> DAT_RETURN {
 #[unsafe(no_mangle)]
 extern "C" fn datrail_unknown_extension(op: DAT_EXTENDED_OP) -> DAT_RETURN {
     call("dat_extension_op", || {
-        Err(not_implemented(&format!("operation {op}, datagrams and collectives")).bare())
+        Err(not_implemented(&format!("operation {op} and the other collectives")).bare())
     })
 }
 

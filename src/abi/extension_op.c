@@ -8,6 +8,10 @@ DAT_RETURN datrail_post_extension(DAT_EP_HANDLE ep, DAT_EXTENDED_OP op, DAT_UINT
                                   DAT_UINT64 swap, DAT_COUNT count, const DAT_LMR_TRIPLET *local,
                                   DAT_DTO_COOKIE cookie, const DAT_RMR_TRIPLET *remote,
                                   DAT_COMPLETION_FLAGS flags);
+DAT_RETURN datrail_post_datagram(DAT_EP_HANDLE ep, DAT_COUNT count, const DAT_LMR_TRIPLET *local,
+                                 const DAT_IB_ADDR_HANDLE *to, DAT_DTO_COOKIE cookie,
+                                 DAT_COMPLETION_FLAGS flags);
+DAT_RETURN datrail_free_peer(DAT_EP_HANDLE ep, DAT_EXTENDED_OP op, DAT_UINT64 what);
 DAT_RETURN datrail_open_query(const char *name, DAT_HANDLE *query, DAT_IA_ATTR_MASK ia_mask,
                               DAT_IA_ATTR *ia_attr, DAT_PROVIDER_ATTR_MASK provider_mask,
                               DAT_PROVIDER_ATTR *provider_attr);
@@ -30,6 +34,16 @@ static DAT_RETURN post(DAT_EP_HANDLE ep, DAT_EXTENDED_OP op, va_list args)
         operand = va_arg(args, DAT_UINT32);
     return datrail_post_extension(ep, op, operand, swap, count, local, cookie, remote,
                                   va_arg(args, DAT_COMPLETION_FLAGS));
+}
+
+static DAT_RETURN post_datagram(DAT_EP_HANDLE ep, va_list args)
+{
+    DAT_COUNT count = va_arg(args, DAT_COUNT);
+    DAT_LMR_TRIPLET *local = va_arg(args, DAT_LMR_TRIPLET *);
+    DAT_IB_ADDR_HANDLE *to = va_arg(args, DAT_IB_ADDR_HANDLE *);
+    DAT_DTO_COOKIE cookie = va_arg(args, DAT_DTO_COOKIE);
+
+    return datrail_post_datagram(ep, count, local, to, cookie, va_arg(args, DAT_COMPLETION_FLAGS));
 }
 
 static DAT_RETURN open_query(va_list args)
@@ -64,6 +78,13 @@ DAT_RETURN dat_extension_op(DAT_HANDLE handle, DAT_EXTENDED_OP op, ...)
     case DAT_IB_CMP_AND_SWAP_OP:
     case DAT_IB_RDMA_WRITE_IMMED_OP:
         code = post(handle, op, args);
+        break;
+    case DAT_IB_UD_SEND_OP:
+        code = post_datagram(handle, args);
+        break;
+    case DAT_IB_UD_CM_FREE_OP:
+    case DAT_IB_UD_AH_FREE_OP:
+        code = datrail_free_peer(handle, op, va_arg(args, DAT_UINT64));
         break;
     case DAT_IB_QUERY_COUNTERS_OP:
     case DAT_IB_PRINT_COUNTERS_OP:

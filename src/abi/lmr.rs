@@ -1,16 +1,21 @@
 //! Local memory regions.
 
 use super::{
-    arguments::{free, output, query, store},
-    call, not_implemented,
+    arguments::{check_va_type, input, output, query, store},
+    call,
 };
 use crate::{
-    dat::{Result, handle::Handle, ia::Ia, lmr::Lmr},
+    dat::{
+        Result,
+        handle::Handle,
+        ia::Ia,
+        lmr::{Lmr, Source},
+    },
     spec::*,
     transport::Memory,
 };
 
-/// Registers virtual memory. The last four outputs may be null.
+/// Registers memory. That of another LMR is taken whole, whatever the length. The last four outputs may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_lmr_create(
     ia: DAT_IA_HANDLE,
@@ -27,13 +32,13 @@ pub unsafe extern "C" fn dat_lmr_create(
     registered_address: *mut DAT_VADDR,
 ) -> DAT_RETURN {
     call("dat_lmr_create", || {
-        check_kind(mem_type, va_type)?;
         // SAFETY: the contract of every export. To register memory is to lend it until it is freed.
         unsafe {
+            let source = source(mem_type, region, length)?;
+            check_va_type(va_type, DAT_INVALID_ARG7)?;
             let lmr = output(lmr, DAT_INVALID_ARG8)?;
-            let memory = Memory::new(region.for_va as u64, length);
             let handle =
-                Lmr::create(Handle::from_raw(ia), Handle::from_raw(pz), memory, privileges)?;
+                Lmr::create(Handle::from_raw(ia), Handle::from_raw(pz), source, privileges)?;
             let made = handle.lock()?.parameters();
             lmr.write(handle.raw());
             store(lmr_context, made.lmr_context);
@@ -45,16 +50,26 @@ pub unsafe extern "C" fn dat_lmr_create(
     })
 }
 
-fn check_kind(mem_type: DAT_MEM_TYPE, va_type: DAT_VA_TYPE) -> Result<()> {
-    match (mem_type, va_type) {
-        (DAT_MEM_TYPE_VIRTUAL, DAT_VA_TYPE_VA) => Ok(()),
-        (DAT_MEM_TYPE_VIRTUAL, DAT_VA_TYPE_ZB) => Err(not_implemented("zero-based regions")),
-        (DAT_MEM_TYPE_VIRTUAL, _) => {
-            Err(error!(DAT_INVALID_PARAMETER, DAT_INVALID_ARG7, "unknown address type"))
+/// # Safety
+/// The member that `mem_type` selects is set, and the program lends the memory that it names.
+unsafe fn source(
+    mem_type: DAT_MEM_TYPE,
+    region: DAT_REGION_DESCRIPTION,
+    length: DAT_VLEN,
+) -> Result<Source> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match mem_type {
+            DAT_MEM_TYPE_VIRTUAL => Ok(Source::Virtual(Memory::new(region.for_va as u64, length))),
+            DAT_MEM_TYPE_LMR => Ok(Source::Lmr(Handle::from_raw(region.for_lmr_handle))),
+            DAT_MEM_TYPE_SHARED_VIRTUAL => {
+                let DAT_SHARED_MEMORY { virtual_address, shared_memory_id } =
+                    region.for_shared_memory;
+                let id = *input(shared_memory_id.cast_const().cast(), DAT_INVALID_ARG3)?;
+                Ok(Source::Shared(Memory::new(virtual_address as u64, length), id))
+            }
+            _ => Err(error!(DAT_INVALID_PARAMETER, DAT_INVALID_ARG2, "unknown memory type")),
         }
-        (DAT_MEM_TYPE_LMR, _) => Err(not_implemented("LMRs made from an LMR")),
-        (DAT_MEM_TYPE_SHARED_VIRTUAL, _) => Err(not_implemented("shared LMRs")),
-        _ => Err(error!(DAT_INVALID_PARAMETER, DAT_INVALID_ARG2, "unknown memory type")),
     }
 }
 
@@ -69,10 +84,10 @@ pub unsafe extern "C" fn dat_lmr_query(
     call("dat_lmr_query", || unsafe { query(lmr, param, |lmr: &mut Lmr| lmr.parameters()) })
 }
 
-/// Deregisters memory. Operations that still name it fail; none touches it afterwards.
+/// Deregisters memory that has no RMR bound to it. Operations that still name it fail; none touches it afterwards.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_lmr_free(lmr: DAT_LMR_HANDLE) -> DAT_RETURN {
-    call("dat_lmr_free", || free::<Lmr>(lmr))
+    call("dat_lmr_free", || Lmr::free(Handle::from_raw(lmr)))
 }
 
 /// Does nothing, as memory is coherent with the adapter.

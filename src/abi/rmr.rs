@@ -1,56 +1,79 @@
-//! Remote memory regions, which cannot be made.
+//! Remote memory regions.
 
-use super::call;
+use super::{
+    arguments::{check_va_type, context_bits, create, free, input, query, store},
+    call,
+};
 use crate::{
-    dat::{Result, handle::Handle, pz::Pz},
+    dat::{
+        handle::Handle,
+        rmr::{BindOptions, Rmr},
+    },
     spec::*,
 };
 
-fn no_such_rmr() -> Result<()> {
-    Err(error!(DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_RMR, "there are no RMRs"))
-}
-
-/// Returns DAT_INSUFFICIENT_RESOURCES: max_rmrs is 0.
+/// Makes an unbound RMR that will admit every endpoint of the zone.
 #[unsafe(no_mangle)]
-pub extern "C" fn dat_rmr_create(pz: DAT_PZ_HANDLE, _rmr: *mut DAT_RMR_HANDLE) -> DAT_RETURN {
-    call("dat_rmr_create", || {
-        Handle::<Pz>::from_raw(pz).lock().map(drop)?;
-        Err(error!(
-            DAT_INSUFFICIENT_RESOURCES,
-            DAT_RESOURCE_MEMORY_REGION,
-            "RMRs are not supported; give the peer an LMR's rmr_context"
-        ))
+pub unsafe extern "C" fn dat_rmr_create(pz: DAT_PZ_HANDLE, rmr: *mut DAT_RMR_HANDLE) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_rmr_create", || unsafe {
+        create(rmr, DAT_INVALID_ARG2, || Rmr::create(Handle::from_raw(pz), DAT_RMR_SCOPE_PZ))
     })
 }
 
-/// Returns DAT_INVALID_HANDLE.
+/// Makes an unbound RMR that will admit only the connection on which it is bound, and whose
+/// peer can invalidate it.
 #[unsafe(no_mangle)]
-pub extern "C" fn dat_rmr_query(
-    _rmr: DAT_RMR_HANDLE,
+pub unsafe extern "C" fn dat_rmr_create_for_ep(
+    pz: DAT_PZ_HANDLE,
+    rmr: *mut DAT_RMR_HANDLE,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_rmr_create_for_ep", || unsafe {
+        create(rmr, DAT_INVALID_ARG2, || Rmr::create(Handle::from_raw(pz), DAT_RMR_SCOPE_EP))
+    })
+}
+
+/// Describes an RMR. Every field is filled, whatever the mask. An unbound one has length 0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_rmr_query(
+    rmr: DAT_RMR_HANDLE,
     _mask: DAT_RMR_PARAM_MASK,
-    _param: *mut DAT_RMR_PARAM,
+    param: *mut DAT_RMR_PARAM,
 ) -> DAT_RETURN {
-    call("dat_rmr_query", no_such_rmr)
+    // SAFETY: the contract of every export.
+    call("dat_rmr_query", || unsafe { query(rmr, param, Rmr::parameters) })
 }
 
-/// Returns DAT_INVALID_HANDLE.
+/// Opens a range of an LMR under a new key, and withdraws the old one. A length of 0 only
+/// withdraws. It completes among the endpoint's requests. If `lmr` is null, the range's key
+/// names it. `rmr_context` may be null.
 #[unsafe(no_mangle)]
-pub extern "C" fn dat_rmr_bind(
-    _rmr: DAT_RMR_HANDLE,
-    _lmr: DAT_LMR_HANDLE,
-    _range: *const DAT_LMR_TRIPLET,
-    _privileges: DAT_MEM_PRIV_FLAGS,
-    _va_type: DAT_VA_TYPE,
-    _ep: DAT_EP_HANDLE,
-    _cookie: DAT_RMR_COOKIE,
-    _flags: DAT_COMPLETION_FLAGS,
-    _rmr_context: *mut DAT_RMR_CONTEXT,
+pub unsafe extern "C" fn dat_rmr_bind(
+    rmr: DAT_RMR_HANDLE,
+    lmr: DAT_LMR_HANDLE,
+    range: *const DAT_LMR_TRIPLET,
+    privileges: DAT_MEM_PRIV_FLAGS,
+    va_type: DAT_VA_TYPE,
+    ep: DAT_EP_HANDLE,
+    cookie: DAT_RMR_COOKIE,
+    flags: DAT_COMPLETION_FLAGS,
+    rmr_context: *mut DAT_RMR_CONTEXT,
 ) -> DAT_RETURN {
-    call("dat_rmr_bind", no_such_rmr)
+    // SAFETY: the contract of every export.
+    call("dat_rmr_bind", || unsafe {
+        let rmr = Handle::<Rmr>::from_raw(rmr);
+        drop(rmr.lock()?);
+        check_va_type(va_type, DAT_INVALID_ARG5)?;
+        let (lmr, range) = (Handle::optional(lmr), *input(range, DAT_INVALID_ARG3)?);
+        let options = BindOptions { lmr, range, privileges, cookie: context_bits(cookie), flags };
+        store(rmr_context, Rmr::bind(rmr, Handle::from_raw(ep), &options)?);
+        Ok(())
+    })
 }
 
-/// Returns DAT_INVALID_HANDLE.
+/// Withdraws an RMR's key, and frees it.
 #[unsafe(no_mangle)]
-pub extern "C" fn dat_rmr_free(_rmr: DAT_RMR_HANDLE) -> DAT_RETURN {
-    call("dat_rmr_free", no_such_rmr)
+pub extern "C" fn dat_rmr_free(rmr: DAT_RMR_HANDLE) -> DAT_RETURN {
+    call("dat_rmr_free", || free::<Rmr>(rmr))
 }

@@ -1,18 +1,19 @@
-//! Public and reserved service points.
+//! Public, reserved and common service points.
 
 use super::{
-    arguments::{create, free, output, query},
+    arguments::{self, create, free, input, output, query},
     call,
 };
 use crate::{
     dat::{
         handle::Handle,
-        service_point::{Psp, Rsp},
+        service_point::{Csp, Psp, Rsp},
     },
     spec::*,
 };
 
-/// Listens on a qualifier, at the adapter's address only.
+/// Listens on a qualifier, at the adapter's address only. With DAT_PSP_PROVIDER_FLAG each
+/// request comes with an endpoint, which dat_ep_modify gives its zone and dispatchers.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_psp_create(
     ia: DAT_IA_HANDLE,
@@ -103,4 +104,41 @@ pub unsafe extern "C" fn dat_rsp_query(
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_rsp_free(rsp: DAT_RSP_HANDLE) -> DAT_RETURN {
     call("dat_rsp_free", || free::<Rsp>(rsp))
+}
+
+/// Listens on an address's port, or on a free one if that is 0. The address is the adapter's,
+/// or the wildcard.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_csp_create(
+    ia: DAT_IA_HANDLE,
+    comm: *mut DAT_COMM,
+    address: DAT_IA_ADDRESS_PTR,
+    evd: DAT_EVD_HANDLE,
+    csp: *mut DAT_CSP_HANDLE,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_csp_create", || unsafe {
+        let (comm, address) =
+            (input(comm, DAT_INVALID_ARG2)?, arguments::address(address, DAT_INVALID_ARG3)?);
+        create(csp, DAT_INVALID_ARG5, || {
+            Csp::create(Handle::from_raw(ia), comm, address, Handle::from_raw(evd))
+        })
+    })
+}
+
+/// Describes a common service point. Every field is filled, whatever the mask.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dat_csp_query(
+    csp: DAT_CSP_HANDLE,
+    _mask: DAT_CSP_PARAM_MASK,
+    param: *mut DAT_CSP_PARAM,
+) -> DAT_RETURN {
+    // SAFETY: the contract of every export.
+    call("dat_csp_query", || unsafe { query(csp, param, |csp: &mut Csp| csp.parameters()) })
+}
+
+/// Stops listening. Connections, and requests that have arrived, are not affected.
+#[unsafe(no_mangle)]
+pub extern "C" fn dat_csp_free(csp: DAT_CSP_HANDLE) -> DAT_RETURN {
+    call("dat_csp_free", || free::<Csp>(csp))
 }

@@ -2,7 +2,7 @@
 
 use super::{
     arguments::{context_bits, create, input, query, segments},
-    call, not_implemented,
+    call,
 };
 use crate::{
     dat::{handle::Handle, srq::Srq},
@@ -59,13 +59,11 @@ pub extern "C" fn dat_srq_resize(srq: DAT_SRQ_HANDLE, max_recv_dtos: DAT_COUNT) 
     call("dat_srq_resize", || Handle::<Srq>::from_raw(srq).lock()?.resize(max_recv_dtos))
 }
 
-/// Returns DAT_NOT_IMPLEMENTED.
+/// Has one event go to the async dispatcher when fewer receives than that are left. Its reason
+/// is DAT_SRQ_LOW_WATERMARK_EVENT.
 #[unsafe(no_mangle)]
-pub extern "C" fn dat_srq_set_lw(srq: DAT_SRQ_HANDLE, _low_watermark: DAT_COUNT) -> DAT_RETURN {
-    call("dat_srq_set_lw", || {
-        drop(Handle::<Srq>::from_raw(srq).lock()?);
-        Err(not_implemented("watermarks"))
-    })
+pub extern "C" fn dat_srq_set_lw(srq: DAT_SRQ_HANDLE, low_watermark: DAT_COUNT) -> DAT_RETURN {
+    call("dat_srq_set_lw", || Srq::set_low_watermark(Handle::from_raw(srq), low_watermark))
 }
 
 /// Frees a queue that feeds no endpoint. Its receives are dropped without events.

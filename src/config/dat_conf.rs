@@ -16,6 +16,8 @@ const MAX_NAME_BYTES: usize = 255;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Provider {
     RdmaCm,
+    /// Verbs, with handshakes over TCP.
+    Sockets,
     Tcp,
     Unsupported(String),
 }
@@ -26,8 +28,10 @@ pub struct Entry {
     pub name: String,
     pub thread_safe: bool,
     pub provider: Provider,
-    /// A netdev, an IP address or this host's name.
+    /// A netdev, an IP address or this host's name; for `Sockets`, an RDMA device.
     pub device: String,
+    /// For `Sockets`: that device's port.
+    pub port: u8,
     /// The last field: `name=value` settings.
     pub settings: String,
 }
@@ -121,11 +125,19 @@ fn parse_entry(fields: &[String]) -> Result<Option<Entry>, String> {
     if !keyword(default, "default")? || version != ('u', 2, 0) {
         return Ok(None);
     }
-    let device = parameters.split_whitespace().next().ok_or("field 7 names no device")?;
+    let (mut words, provider) = (parameters.split_whitespace(), provider(library));
+    let device = words.next().ok_or("field 7 names no device")?;
+    let port = match (&provider, words.next().unwrap_or("1")) {
+        (Provider::Sockets, port) => super::parse_number(port)
+            .and_then(|number| number.try_into().ok())
+            .ok_or_else(|| format!("{port:?} is not a port number"))?,
+        _ => 0,
+    };
     Ok(Some(Entry {
         name: name.clone(),
         thread_safe,
-        provider: provider(library),
+        provider,
+        port,
         device: device.to_owned(),
         settings: settings.cloned().unwrap_or_default(),
     }))
@@ -152,6 +164,7 @@ fn provider(library: &str) -> Provider {
     let file = library.rsplit('/').next().unwrap_or(library);
     match file.split('.').next().unwrap_or(file).to_ascii_lowercase().as_str() {
         "libdaplofa" => Provider::RdmaCm,
+        "libdaploscm" | "libdaploucm" => Provider::Sockets,
         "libdatrail-tcp" => Provider::Tcp,
         _ => Provider::Unsupported(library.to_owned()),
     }
@@ -176,6 +189,7 @@ mod tests {
             thread_safe: false,
             provider: Provider::RdmaCm,
             device: "ib0".into(),
+            port: 0,
             settings: String::new(),
         };
         for text in [
@@ -214,6 +228,7 @@ mod tests {
             (LINE.replace("u2.0", "é2"), "not a version"),
             (LINE.replace("nonthreadsafe", "safe"), "neither threadsafe"),
             (LINE.replace("ib0 0", ""), "no device"),
+            (LINE.replace("ofa", "oscm").replace("ib0 0", "mlx5_0 one"), "not a port number"),
             (format!("{}{LINE}", "x".repeat(254)), "1 to 255"),
         ] {
             let (entries, complaints) = parsed(format!("{LINE}\n{wrong}\n{LINE}"));

@@ -1,7 +1,7 @@
 //! Every setting, in one table. `docs/settings.md` is checked against it.
 
 use super::{
-    parse_number,
+    Entry, Provider, parse_number,
     qos::{CLASSES, MapEntries, Qos, QosMap},
 };
 use std::{env, ops::RangeInclusive, time::Duration};
@@ -83,6 +83,35 @@ pub enum Multipath {
     Off,
 }
 
+/// A number, or `auto`.
+struct Automatic(RangeInclusive<u32>);
+
+impl Domain<Option<u32>> for Automatic {
+    fn parse(&self, text: &str) -> Option<Option<u32>> {
+        if text.trim().eq_ignore_ascii_case("auto") {
+            Some(None)
+        } else {
+            self.0.parse(text).map(Some)
+        }
+    }
+
+    fn describe(&self) -> String {
+        format!("auto, {}", self.0.describe())
+    }
+}
+
+struct Name;
+
+impl Domain<String> for Name {
+    fn parse(&self, text: &str) -> Option<String> {
+        Some(text.trim().to_owned())
+    }
+
+    fn describe(&self) -> String {
+        "a name".to_owned()
+    }
+}
+
 struct Names;
 
 impl Domain<Vec<String>> for Names {
@@ -151,7 +180,7 @@ settings! {
     path_timeout: Duration = "600" in Millis(50..=HOUR_MS), None;
     /// How long a connection that has lost every path waits for one to return.
     reconnect_timeout: Duration = "10000" in Millis(1..=HOUR_MS), None;
-    /// Sends and writes of up to this many bytes are copied when they are posted.
+    /// Sends and writes of up to this many bytes are copied when they are posted. On the socket manager the default is 200.
     max_inline: u32 = "64" in 0..=1024, Some("DAPL_MAX_INLINE");
     /// The longest that `dat_evd_wait` polls before it sleeps. 0 sleeps at once.
     wait_spin: Duration = "50" in Micros(0..=10_000), None;
@@ -161,7 +190,7 @@ settings! {
     slot_wait: Duration = "1000" in Millis(0..=HOUR_MS), None;
     /// Caps `max_dto_per_ep`. 0 leaves the device's limit.
     max_queue_depth: u32 = "0" in 0..=16_777_216, Some("DAPL_WR_MAX");
-    /// Caps the MTU that `dat_ia_query` reports, in bytes.
+    /// Caps the MTU that `dat_ia_query` reports, and that the socket manager uses, in bytes.
     reported_mtu: u32 = "4096" in 256..=4096, Some("DAPL_IB_MTU");
     /// The [class](qos.md) of connections for which the program names none.
     qos: Qos = "best_effort" in CLASSES, None;
@@ -179,16 +208,41 @@ settings! {
     route_attempts: u32 = "15" in 1..=1000, Some("DAPL_CM_ROUTE_RETRY_COUNT");
     /// How long a connect keeps trying while nothing listens. Many servers listen late.
     listener_wait: Duration = "500" in Millis(0..=HOUR_MS), None;
-    /// On TCP, how long a peer may neither answer nor take data before its connection breaks.
+    /// On TCP and the socket manager, how long a peer may neither answer nor take data before its connection breaks.
     peer_timeout: Duration = "30000" in Millis(1000..=HOUR_MS), None;
     /// How long a graceful disconnect waits when no request completes.
     drain_timeout: Duration = "10000" in Millis(1..=HOUR_MS), None;
+    /// This and the rest are for the [socket manager](adapters.md#the-socket-manager): the netdev or IPv4 address of its sockets.
+    socket_netdev: String = "" in Name, Some("DAPL_SCM_NETDEV");
+    /// The port's GID to use.
+    gid_index: Option<u32> = "auto" in Automatic(0..=255), None;
+    /// The partition to use. 0 means the port's first.
+    partition_key: u32 = "0" in 0..=65_535, Some("DAPL_IB_PKEY");
+    /// The service level of classes for which `qos_map` has none.
+    service_level: u32 = "0" in 0..=15, Some("DAPL_IB_SL");
+    /// 1 gives packets on InfiniBand a global header, which they always have on RoCE.
+    global_routing: u32 = "0" in 0..=1, Some("DAPL_GLOBAL_ROUTING");
+    /// That header's hop limit.
+    hop_limit: u32 = "255" in 0..=255, Some("DAPL_HOP_LIMIT");
+    /// Its traffic class, for connections that are otherwise unmarked.
+    traffic_class: u32 = "0" in 0..=255, Some("DAPL_TCLASS");
+    /// A packet is sent again after 4.096 µs times 2 to this power, or the device's own delay if that is longer.
+    ack_timer: u32 = "20" in 0..=31, Some("DAPL_ACK_TIMER");
+    /// How often it is sent again.
+    ack_retries: u32 = "7" in 0..=7, Some("DAPL_ACK_RETRY");
+    /// How long a sender pauses when it finds no receive, in the encoding of verbs. 12 is 0.64 ms.
+    rnr_timer: u32 = "12" in 0..=31, Some("DAPL_RNR_TIMER");
+    /// How often it tries again. 7 means for ever.
+    rnr_retries: u32 = "7" in 0..=7, Some("DAPL_RNR_RETRY");
 }
 
 impl Settings {
     /// The defaults, overridden by the last field of a dat.conf line, then by stock's
     /// variables, then by ours.
-    pub fn load(dat_conf_field: &str) -> Self {
+    pub fn of(entry: &Entry) -> Self {
+        // Programs on stock's socket provider reuse a buffer that short as soon as it is posted.
+        let defaults = if entry.provider == Provider::Sockets { "max_inline=200" } else { "" };
+        let dat_conf_field = &format!("{defaults} {}", entry.settings);
         let variables = env::vars_os()
             .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
             .collect::<Vec<_>>();

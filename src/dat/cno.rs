@@ -6,10 +6,11 @@ use super::{
     handle::{Handle, object},
     ia::{Ia, IaCore},
 };
-use crate::spec::*;
+use crate::{spec::*, transport::Doorbell};
 use parking_lot::{Condvar, Mutex, ReentrantMutex};
 use std::{
     collections::VecDeque,
+    os::fd::{AsFd, AsRawFd},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -24,11 +25,29 @@ pub struct Agent {
 #[derive(Default)]
 struct State {
     triggered: VecDeque<Handle<Evd>>,
+    /// For a program that polls. It is readable while any is triggered.
+    descriptor: Option<Doorbell>,
     agent: Option<Agent>,
     attached: usize,
     waiters: usize,
     /// Goes up when waiters must leave with no dispatcher.
     releases: u64,
+}
+
+impl State {
+    fn add(&mut self, evd: Handle<Evd>) {
+        self.descriptor.iter().filter(|_| self.triggered.is_empty()).for_each(Doorbell::ring);
+        self.triggered.push_back(evd);
+    }
+
+    fn remove(&mut self, evd: Handle<Evd>) {
+        let index = self.triggered.iter().position(|&other| other == evd);
+        if index.and_then(|index| self.triggered.remove(index)).is_some()
+            && self.triggered.is_empty()
+        {
+            self.descriptor.iter().for_each(Doorbell::silence);
+        }
+    }
 }
 
 /// The part that waiters and dispatchers share, so that neither holds the CNO's own lock.
@@ -69,8 +88,17 @@ pub enum Notification {
 
 impl Cno {
     pub fn create(ia: Handle<Ia>, agent: Option<Agent>) -> Result<Handle<Self>> {
-        let signal =
-            Signal { state: Mutex::new(State { agent, ..State::default() }), ..Signal::default() };
+        Self::with_state(ia, State { agent, ..State::default() })
+    }
+
+    pub fn create_with_descriptor(ia: Handle<Ia>) -> Result<(Handle<Self>, DAT_FD)> {
+        let doorbell = Doorbell::new()?;
+        let fd = doorbell.as_fd().as_raw_fd();
+        Ok((Self::with_state(ia, State { descriptor: Some(doorbell), ..State::default() })?, fd))
+    }
+
+    fn with_state(ia: Handle<Ia>, state: State) -> Result<Handle<Self>> {
+        let signal = Signal { state: Mutex::new(state), ..Signal::default() };
         Ia::create(ia, |ia, _| Ok(Self { signal: Arc::new(signal), ia: ia.clone() }))
     }
 
@@ -85,8 +113,10 @@ impl Cno {
 
     pub fn attach(handle: Handle<Self>, evd: Handle<Evd>) -> Result<Attachment> {
         let cno = handle.lock()?;
-        cno.signal.state.lock().attached += 1;
-        Ok(Attachment { cno: handle, evd, signal: cno.signal.clone(), is_triggered: false })
+        let mut state = cno.signal.state.lock();
+        state.attached += 1;
+        let (signal, is_polled) = (cno.signal.clone(), state.descriptor.is_some());
+        Ok(Attachment { cno: handle, evd, signal, is_triggered: false, is_polled })
     }
 
     pub fn wait(handle: Handle<Self>, timeout: Option<Duration>) -> Result<Notification> {
@@ -99,7 +129,8 @@ impl Cno {
         };
         let mut state = signal.state.lock();
         let notification = loop {
-            if let Some(evd) = state.triggered.pop_front() {
+            if let Some(&evd) = state.triggered.front() {
+                state.remove(evd);
                 // A trigger is stale if the program has emptied the dispatcher since.
                 let has_event = || evd.find().is_some_and(|mut evd| evd.take_trigger());
                 if parking_lot::MutexGuard::unlocked(&mut state, has_event) {
@@ -126,15 +157,16 @@ impl Cno {
             instance_data: state.agent.as_ref().map_or(0, |agent| agent.instance_data) as DAT_PVOID,
             proxy_agent_func: state.agent.as_ref().and_then(|agent| agent.function),
         };
-        DAT_CNO_PARAM {
-            ia_handle: self.ia.handle.raw(),
-            proxy_type: if state.agent.is_some() {
-                DAT_PROXY_TYPE_AGENT
-            } else {
-                DAT_PROXY_TYPE_NONE
-            },
-            proxy: DAT_CNO_PROXY { agent },
-        }
+        let mut proxy = DAT_CNO_PROXY { agent };
+        let proxy_type = match (&state.descriptor, &state.agent) {
+            (Some(descriptor), _) => {
+                proxy.fd = descriptor.as_fd().as_raw_fd();
+                DAT_PROXY_TYPE_FD
+            }
+            (None, Some(_)) => DAT_PROXY_TYPE_AGENT,
+            (None, None) => DAT_PROXY_TYPE_NONE,
+        };
+        DAT_CNO_PARAM { ia_handle: self.ia.handle.raw(), proxy_type, proxy }
     }
 
     pub fn free(handle: Handle<Self>) -> Result<()> {
@@ -166,14 +198,22 @@ pub struct Attachment {
     signal: Arc<Signal>,
     /// Whether the dispatcher stands in the CNO's queue.
     pub is_triggered: bool,
+    is_polled: bool,
 }
 
 impl Attachment {
     /// The dispatcher has an event for a waiter to hear of.
     pub fn trigger(&mut self) {
         if !std::mem::replace(&mut self.is_triggered, true) {
-            self.signal.state.lock().triggered.push_back(self.evd);
+            self.signal.state.lock().add(self.evd);
             self.signal.changed.notify_one();
+        }
+    }
+
+    /// The dispatcher has no event left. A waiter would find that out, but `poll` cannot.
+    pub fn withdraw(&mut self) {
+        if self.is_polled && std::mem::take(&mut self.is_triggered) {
+            self.signal.state.lock().remove(self.evd);
         }
     }
 
@@ -193,7 +233,7 @@ impl Attachment {
 impl Drop for Attachment {
     fn drop(&mut self) {
         let mut state = self.signal.state.lock();
-        state.triggered.retain(|&evd| evd != self.evd);
+        state.remove(self.evd);
         state.attached -= 1;
         if state.attached == 0 {
             drop(state);

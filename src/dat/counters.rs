@@ -76,6 +76,7 @@ impl IaCounters {
         let (made, freed) = match kind {
             DAT_HANDLE_TYPE_PZ => (DCNT_IA_PZ_CREATE, DCNT_IA_PZ_FREE),
             DAT_HANDLE_TYPE_LMR => (DCNT_IA_LMR_CREATE, DCNT_IA_LMR_FREE),
+            DAT_HANDLE_TYPE_RMR => (DCNT_IA_RMR_CREATE, DCNT_IA_RMR_FREE),
             DAT_HANDLE_TYPE_PSP => (DCNT_IA_PSP_CREATE, DCNT_IA_PSP_FREE),
             DAT_HANDLE_TYPE_RSP => (DCNT_IA_RSP_CREATE, DCNT_IA_RSP_FREE),
             DAT_HANDLE_TYPE_EVD => (DCNT_IA_EVD_CREATE, DCNT_IA_EVD_FREE),
@@ -105,14 +106,19 @@ impl EpCounters {
             DAT_DTO_RDMA_READ => self.add_transfer(DCNT_EP_POST_READ, length),
             DAT_IB_DTO_RDMA_WRITE_IMMED => self.add_transfer(DCNT_EP_POST_WRITE_IMM, length),
             DAT_IB_DTO_FETCH_ADD => self.add_locked(DCNT_EP_POST_FETCH_ADD, 1),
-            _ => self.add_locked(DCNT_EP_POST_CMP_SWAP, 1),
+            DAT_IB_DTO_CMP_SWAP => self.add_locked(DCNT_EP_POST_CMP_SWAP, 1),
+            DAT_IB_DTO_SEND_UD => self.add_transfer(DCNT_EP_POST_SEND_UD, length),
+            _ => {}
         }
     }
 
     #[inline]
     pub fn note_completion(&self, operation: DAT_DTOS, length: u32) {
         match operation {
-            DAT_DTO_RECEIVE => self.add_transfer(DCNT_EP_RECV, length),
+            DAT_IB_DTO_RECV_UD => self.add_transfer(DCNT_EP_RECV_UD, length),
+            DAT_DTO_RECEIVE | DAT_DTO_RECEIVE_WITH_INVALIDATE => {
+                self.add_transfer(DCNT_EP_RECV, length)
+            }
             DAT_IB_DTO_RECV_MSG_IMMED => self.add_transfer(DCNT_EP_RECV_IMM, length),
             DAT_IB_DTO_RECV_IMMED => self.add_transfer(DCNT_EP_RECV_RDMA_IMM, length),
             _ => {}
@@ -123,8 +129,15 @@ impl EpCounters {
         let sum = |counters: &[u32], offset| {
             counters.iter().map(|counter| self.total(counter + offset)).sum::<u64>()
         };
-        let outward = [DCNT_EP_POST_SEND, DCNT_EP_POST_WRITE, DCNT_EP_POST_WRITE_IMM];
-        let inward = [DCNT_EP_POST_READ, DCNT_EP_RECV, DCNT_EP_RECV_IMM, DCNT_EP_RECV_RDMA_IMM];
+        let outward =
+            [DCNT_EP_POST_SEND, DCNT_EP_POST_SEND_UD, DCNT_EP_POST_WRITE, DCNT_EP_POST_WRITE_IMM];
+        let inward = [
+            DCNT_EP_POST_READ,
+            DCNT_EP_RECV,
+            DCNT_EP_RECV_UD,
+            DCNT_EP_RECV_IMM,
+            DCNT_EP_RECV_RDMA_IMM,
+        ];
         let atomics = sum(&[DCNT_EP_POST_FETCH_ADD, DCNT_EP_POST_CMP_SWAP], 0);
         Traffic {
             operations_out: sum(&outward, 0) + atomics,

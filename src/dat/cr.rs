@@ -13,7 +13,7 @@ use std::{net::SocketAddr, ptr, sync::Arc};
 
 pub struct Cr {
     pub(super) incoming: Option<Box<dyn Incoming>>,
-    /// The endpoint that a reserved service point has set aside for it.
+    /// The endpoint that its service point has set aside for it.
     pub(super) reservation: Option<Reservation>,
     pub(super) peer: SocketAddr,
     /// Passes to the endpoint that accepts: programs go on reading it.
@@ -80,7 +80,7 @@ impl Cr {
                 reserved.is_none() || ep.is_none() || reserved == ep,
                 DAT_INVALID_HANDLE,
                 DAT_INVALID_HANDLE_EP,
-                "a request to an RSP is for the RSP's own EP; pass none"
+                "the request has an EP of its own; pass none"
             );
             reserved.or(ep).unwrap_or(Handle::NULL).lock()?.accept(cr, private_data)?;
             cr.ia.counters.increment(DCNT_IA_SP_CR_ACCEPTED);

@@ -63,6 +63,7 @@ impl From<transport::Error> for Error {
             transport::Fault::BadArgument => DAT_INVALID_PARAMETER,
             transport::Fault::InUse => DAT_CONN_QUAL_IN_USE,
             transport::Fault::Denied => DAT_PRIVILEGES_VIOLATION,
+            transport::Fault::Unsupported => DAT_MODEL_NOT_SUPPORTED,
             transport::Fault::Internal => DAT_INTERNAL_ERROR,
         };
         error!(kind, DAT_NO_SUBTYPE, "{error}").bare()

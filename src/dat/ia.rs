@@ -12,7 +12,8 @@ use super::{
     lmr::Lmr,
     pz::Pz,
     registry,
-    service_point::{Psp, Rsp},
+    rmr::Rmr,
+    service_point::{Csp, Psp, Rsp},
     srq::Srq,
 };
 use crate::{
@@ -52,7 +53,7 @@ pub struct IaCore {
 impl IaCore {
     fn open(name: &str, handle: Handle<Ia>, lease: &Lease) -> Result<Arc<Self>> {
         let entry = registry::look_up(name)?;
-        let settings = Arc::new(Settings::load(&entry.settings));
+        let settings = Arc::new(Settings::of(&entry));
         let observer = Arc::new(move |event| on_adapter_event(handle, event));
         let adapter = transport::open(&entry, &settings, lease.reactor(), observer)?;
         log::info!("{name} is {} at {}", adapter.info().device, adapter.info().address.ip());
@@ -181,8 +182,10 @@ impl Ia {
         let ia = &closed.ia;
         remove_all::<Psp>(ia);
         remove_all::<Rsp>(ia);
+        remove_all::<Csp>(ia);
         remove_all::<Cr>(ia);
         remove_all::<Ep>(ia);
+        remove_all::<Rmr>(ia);
         remove_all::<Srq>(ia);
         remove_all::<Lmr>(ia);
         remove_all::<Pz>(ia);
@@ -205,7 +208,16 @@ fn check_unused(ia: &Arc<IaCore>) -> Result<()> {
         (Handle::<T>::all_of(ia).len(), T::NAME)
     }
     let evds = (program_evds(ia).count(), Evd::NAME);
-    let kinds = [count::<Ep>, count::<Psp>, count::<Rsp>, count::<Srq>, count::<Lmr>, count::<Pz>];
+    let kinds = [
+        count::<Ep>,
+        count::<Psp>,
+        count::<Rsp>,
+        count::<Csp>,
+        count::<Srq>,
+        count::<Rmr>,
+        count::<Lmr>,
+        count::<Pz>,
+    ];
     for (left, kind) in kinds.into_iter().map(|count| count(ia)).chain([evds, count::<Cno>(ia)]) {
         ensure!(
             left == 0,

@@ -10,6 +10,11 @@ use crate::spec::*;
 use std::{array, ffi::c_char, ptr};
 
 const OPTIMAL_ALIGNMENT: u32 = 256;
+// The headers name no values for these. Each feature has a hexadecimal digit, in the order in
+// which the manual lists them.
+const ALL_WATERMARKS: DAT_COUNT = 0x111;
+const OUTSTANDING_COUNT: DAT_COUNT = 0x10;
+const COUNT_AND_SPAN: DAT_COUNT = 0x11;
 
 /// `text` as a C string, cut short if need be.
 pub fn name_field<const N: usize>(text: &str) -> [c_char; N] {
@@ -51,7 +56,7 @@ impl IaCore {
             max_pzs: count(limits.domains),
             max_message_size: limits.message_bytes,
             max_rdma_size: limits.message_bytes,
-            max_rmrs: 0,
+            max_rmrs: count(limits.regions),
             max_rmr_target_address: limits.region_bytes,
             max_srqs: count(limits.shared_queues),
             max_ep_per_srq: if has_srqs { count(limits.connections) } else { 0 },
@@ -86,7 +91,7 @@ impl IaCore {
             provider_version_minor: 0,
             dapl_version_major: 2,
             dapl_version_minor: 0,
-            lmr_mem_types_supported: DAT_MEM_TYPE_VIRTUAL,
+            lmr_mem_types_supported: DAT_MEM_TYPE_LMR | DAT_MEM_TYPE_SHARED_VIRTUAL,
             iov_ownership_on_return: DAT_IOV_CONSUMER,
             dat_qos_supported: ALL_QOS,
             completion_flags_supported: DAT_COMPLETION_SUPPRESS_FLAG
@@ -96,21 +101,25 @@ impl IaCore {
             is_thread_safe: DAT_TRUE,
             max_private_data_size: count(info.private_data.request),
             supports_multipath: has_rails.into(),
-            ep_creator: DAT_PSP_CREATES_EP_NEVER,
+            ep_creator: DAT_PSP_CREATES_EP_IFASKED,
             pz_support: DAT_PZ_UNIQUE,
             optimal_buffer_alignment: OPTIMAL_ALIGNMENT,
             evd_stream_merging_supported: stream_merging(),
             srq_supported: (info.limits.shared_queues > 0).into(),
-            srq_watermarks_supported: 0,
+            srq_watermarks_supported: ALL_WATERMARKS,
             srq_ep_pz_difference_supported: DAT_TRUE,
-            srq_info_supported: 0,
-            ep_recv_info_supported: 0,
+            srq_info_supported: OUTSTANDING_COUNT,
+            ep_recv_info_supported: COUNT_AND_SPAN,
             lmr_sync_req: DAT_FALSE,
             dto_async_return_guaranteed: DAT_FALSE,
             // Only iWARP lacks immediate data, and only it answers a read with a write.
             rdma_write_for_rdma_read_req: (!info.has_immediate).into(),
             rdma_read_lmr_rmr_context_exposure: (!info.has_immediate).into(),
-            rmr_scope_supported: DAT_RMR_SCOPE_EP,
+            rmr_scope_supported: if info.has_windows {
+                DAT_RMR_SCOPE_ANY
+            } else {
+                DAT_RMR_SCOPE_PZ
+            },
             is_signal_safe: DAT_FALSE,
             ha_supported: has_rails.into(),
             ha_loadbalancing: if has_rails { DAT_HA_LB_INTRACOMM } else { DAT_HA_LB_NONE },
@@ -132,6 +141,7 @@ impl IaCore {
             ]
             .map(|(name, offered)| (name, offered.to_string().to_uppercase())),
         );
+        current.extend(info.datagram_bytes.map(|_| ("DAT_IB_UD", "TRUE".to_owned())));
         let mut versions = self.named_attributes.lock();
         let index = versions.iter().position(|(known, _)| *known == current).unwrap_or_else(|| {
             versions.push((current.clone(), Lent::named_attributes(&current)));
@@ -143,9 +153,5 @@ impl IaCore {
 
 /// Rows and columns: software, CR, DTO, connection, RMR bind, async.
 fn stream_merging() -> [[DAT_BOOLEAN; 6]; 6] {
-    array::from_fn(|row| {
-        array::from_fn(|column| {
-            (!matches!((row, column), (5, _) | (_, 5) | (2, 3) | (3, 2))).into()
-        })
-    })
+    array::from_fn(|row| array::from_fn(|column| (row != 5 && column != 5).into()))
 }

@@ -1,6 +1,6 @@
 //! Memory that the program gets a pointer to.
 
-use crate::spec::DAT_NAMED_ATTR;
+use crate::spec::{DAT_COMM, DAT_NAMED_ATTR};
 use std::{
     mem::offset_of,
     net::SocketAddr,
@@ -35,6 +35,12 @@ impl Lent {
 
     pub fn pointer<T>(&self) -> *mut T {
         self.address() as *mut T
+    }
+
+    pub fn comm(comm: &DAT_COMM) -> Self {
+        let lent = Self::zeroed(size_of::<DAT_COMM>());
+        lent.store([comm.domain, comm.r#type, comm.protocol].map(i32::to_ne_bytes).as_flattened());
+        lent
     }
 
     pub fn private_data(bytes: &[u8]) -> Self {

@@ -2,8 +2,9 @@
 
 use super::{
     Result,
-    handle::{Handle, object},
+    handle::{Handle, Use, Users, object},
     ia::{Ia, IaCore},
+    lent::Lent,
     pz::{Membership, Pz},
 };
 use crate::{
@@ -16,49 +17,139 @@ use std::{ptr, sync::Arc};
 pub struct Lmr {
     registration: Registration,
     memory: Memory,
+    origin: Origin,
     privileges: DAT_MEM_PRIV_FLAGS,
+    users: Users,
     membership: Membership,
     ia: Arc<IaCore>,
 }
 
 object!(Lmr, "LMR", DAT_HANDLE_TYPE_LMR, DAT_INVALID_HANDLE_LMR);
 
+/// How the program has named the memory. Each kind is registered alike.
+pub enum Source {
+    Virtual(Memory),
+    Lmr(Handle<Lmr>),
+    Shared(Memory, [u8; DAT_LMR_COOKIE_SIZE]),
+}
+
+/// What a query tells of the source.
+enum Origin {
+    Virtual,
+    Lmr(Handle<Lmr>),
+    Shared(Lent),
+}
+
+pub fn access(privileges: DAT_MEM_PRIV_FLAGS, argument: DAT_RETURN_SUBTYPE) -> Result<Access> {
+    ensure!(
+        privileges & !(DAT_MEM_PRIV_ALL_FLAG | DAT_IB_MEM_PRIV_REMOTE_ATOMIC) == 0,
+        DAT_INVALID_PARAMETER,
+        argument,
+        "{privileges:#x} holds an unknown privilege"
+    );
+    Ok(Access {
+        local_write: privileges & DAT_MEM_PRIV_LOCAL_WRITE_FLAG != 0,
+        remote_read: privileges & DAT_MEM_PRIV_REMOTE_READ_FLAG != 0,
+        remote_write: privileges & DAT_MEM_PRIV_REMOTE_WRITE_FLAG != 0,
+        remote_atomic: privileges & DAT_IB_MEM_PRIV_REMOTE_ATOMIC != 0,
+    })
+}
+
 impl Lmr {
     pub fn create(
         ia: Handle<Ia>,
         pz: Handle<Pz>,
-        memory: Memory,
+        source: Source,
         privileges: DAT_MEM_PRIV_FLAGS,
     ) -> Result<Handle<Self>> {
-        Ia::create(ia, |ia, _| {
+        // Looked up first: a stale handle may name the very slot that the new one gets.
+        let (memory, origin, owner) = match source {
+            Source::Virtual(memory) => (memory, Origin::Virtual, ia),
+            Source::Shared(memory, id) => (memory, Origin::Shared(Lent::private_data(&id)), ia),
+            Source::Lmr(handle) => {
+                handle.lock().map(|lmr| (lmr.memory, Origin::Lmr(handle), lmr.ia.handle))?
+            }
+        };
+        Ia::create(ia, |ia, handle| {
+            ensure!(
+                owner == ia.handle,
+                DAT_INVALID_HANDLE,
+                DAT_INVALID_HANDLE_LMR,
+                "the LMR belongs to another IA"
+            );
             let membership = Pz::join(pz, ia)?;
             ensure!(memory.length() > 0, DAT_LENGTH_ERROR, DAT_NO_SUBTYPE, "the region is empty");
-            ensure!(
-                privileges & !(DAT_MEM_PRIV_ALL_FLAG | DAT_IB_MEM_PRIV_REMOTE_ATOMIC) == 0,
-                DAT_INVALID_PARAMETER,
-                DAT_INVALID_ARG6,
-                "{privileges:#x} holds an unknown privilege"
-            );
-            let access = Access {
-                local_write: privileges & DAT_MEM_PRIV_LOCAL_WRITE_FLAG != 0,
-                remote_read: privileges & DAT_MEM_PRIV_REMOTE_READ_FLAG != 0,
-                remote_write: privileges & DAT_MEM_PRIV_REMOTE_WRITE_FLAG != 0,
-                remote_atomic: privileges & DAT_IB_MEM_PRIV_REMOTE_ATOMIC != 0,
-            };
-            let registration = membership.zone.register(memory, access)?;
-            Ok(Self { registration, memory, privileges, membership, ia: ia.clone() })
+            let registration =
+                membership.zone.register(memory, access(privileges, DAT_INVALID_ARG6)?)?;
+            membership.lmrs.lock().insert(registration.local_key, handle);
+            Ok(Self {
+                registration,
+                memory,
+                origin,
+                privileges,
+                users: Users::default(),
+                membership,
+                ia: ia.clone(),
+            })
         })
     }
 
-    pub fn parameters(&self) -> DAT_LMR_PARAM {
-        // Written through the union's largest member, so that none of it is left unset.
-        let for_shared_memory = DAT_SHARED_MEMORY {
-            virtual_address: self.memory.address() as DAT_PVOID,
-            shared_memory_id: ptr::null_mut(),
+    /// The memory of `range`, for an RMR in `zone` that is to have these remote privileges.
+    pub fn lend(
+        handle: Handle<Self>,
+        zone: &Membership,
+        range: &DAT_LMR_TRIPLET,
+        wanted: DAT_MEM_PRIV_FLAGS,
+    ) -> Result<(Use<Self>, Memory)> {
+        let lmr = handle.lock()?;
+        ensure!(
+            lmr.membership.pz.handle == zone.pz.handle,
+            DAT_PROTECTION_VIOLATION,
+            DAT_NO_SUBTYPE,
+            "the LMR is in another PZ than the RMR"
+        );
+        let reads = DAT_MEM_PRIV_LOCAL_READ_FLAG | DAT_MEM_PRIV_REMOTE_READ_FLAG;
+        for (family, subtype) in [(reads, DAT_PRIVILEGES_READ), (!reads, DAT_PRIVILEGES_WRITE)] {
+            ensure!(
+                wanted & family == 0 || lmr.privileges & family != 0,
+                DAT_PRIVILEGES_VIOLATION,
+                subtype,
+                "an RMR may be read or written only if its LMR may"
+            );
+        }
+        let memory = lmr.memory.part(range.virtual_address, range.segment_length.into());
+        let memory = memory.ok_or_else(|| {
+            error!(DAT_INVALID_PARAMETER, DAT_INVALID_ARG3, "the range is outside the LMR")
+        })?;
+        Ok((lmr.users.add(handle), memory))
+    }
+
+    pub fn free(handle: Handle<Self>) -> Result<()> {
+        let unused = |lmr: &mut Self| {
+            let users = lmr.users.count();
+            ensure!(
+                users == 0,
+                DAT_INVALID_STATE,
+                DAT_INVALID_STATE_LMR_IN_USE,
+                "unbind or free the {users} RMRs on the LMR first"
+            );
+            Ok(())
         };
+        handle.remove_if(unused).map(drop)
+    }
+
+    pub fn parameters(&self) -> DAT_LMR_PARAM {
+        let address = self.memory.address() as DAT_PVOID;
+        let (mem_type, virtual_address, shared_memory_id) = match &self.origin {
+            Origin::Virtual => (DAT_MEM_TYPE_VIRTUAL, address, ptr::null_mut()),
+            Origin::Lmr(lmr) => (DAT_MEM_TYPE_LMR, lmr.raw(), ptr::null_mut()),
+            Origin::Shared(id) => (DAT_MEM_TYPE_SHARED_VIRTUAL, address, id.pointer()),
+        };
+        // Written through the union's largest member, so that none of it is left unset.
+        let for_shared_memory = DAT_SHARED_MEMORY { virtual_address, shared_memory_id };
         DAT_LMR_PARAM {
             ia_handle: self.ia.handle.raw(),
-            mem_type: DAT_MEM_TYPE_VIRTUAL,
+            mem_type,
             region_desc: DAT_REGION_DESCRIPTION { for_shared_memory },
             length: self.memory.length(),
             pz_handle: self.membership.pz.handle.raw(),
@@ -69,5 +160,11 @@ impl Lmr {
             registered_size: self.memory.length(),
             registered_address: self.memory.address(),
         }
+    }
+}
+
+impl Drop for Lmr {
+    fn drop(&mut self) {
+        self.membership.lmrs.lock().remove(&self.registration.local_key);
     }
 }

@@ -1,7 +1,7 @@
 //! DAT's objects, rules and state machines, the same for every transport.
 //!
 //! Objects refer to each other by handle, so a late event for a freed object finds nothing.
-//! Locks are taken in this order: IA, service point, CR, EP, SRQ, LMR, PZ, EVD, CNO, and
+//! Locks are taken in this order: IA, service point, CR, RMR, EP, SRQ, LMR, PZ, EVD, CNO, and
 //! then the transport's.
 
 #[macro_use]
@@ -20,8 +20,10 @@ pub mod lmr;
 pub mod objects;
 pub mod pz;
 pub mod registry;
+pub mod rmr;
 pub mod service_point;
 pub mod srq;
+mod window;
 
 pub use error::{Error, Result};
 

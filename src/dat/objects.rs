@@ -10,7 +10,8 @@ use super::{
     ia::Ia,
     lmr::Lmr,
     pz::Pz,
-    service_point::{Psp, Rsp},
+    rmr::Rmr,
+    service_point::{Csp, Psp, Rsp},
     srq::Srq,
 };
 use crate::spec::*;
@@ -20,11 +21,13 @@ pub fn context(handle: DAT_HANDLE) -> Result<Locked<u64>> {
     match claimed_kind(handle) {
         DAT_HANDLE_TYPE_CNO => Handle::<Cno>::from_raw(handle).context(),
         DAT_HANDLE_TYPE_CR => Handle::<Cr>::from_raw(handle).context(),
+        DAT_HANDLE_TYPE_CSP => Handle::<Csp>::from_raw(handle).context(),
         DAT_HANDLE_TYPE_EP => Handle::<Ep>::from_raw(handle).context(),
         DAT_HANDLE_TYPE_EVD => Handle::<Evd>::from_raw(handle).context(),
         DAT_HANDLE_TYPE_LMR => Handle::<Lmr>::from_raw(handle).context(),
         DAT_HANDLE_TYPE_PSP => Handle::<Psp>::from_raw(handle).context(),
         DAT_HANDLE_TYPE_PZ => Handle::<Pz>::from_raw(handle).context(),
+        DAT_HANDLE_TYPE_RMR => Handle::<Rmr>::from_raw(handle).context(),
         DAT_HANDLE_TYPE_RSP => Handle::<Rsp>::from_raw(handle).context(),
         DAT_HANDLE_TYPE_SRQ => Handle::<Srq>::from_raw(handle).context(),
         _ => Handle::<Ia>::from_raw(handle).context(),

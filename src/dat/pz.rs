@@ -4,13 +4,19 @@ use super::{
     Result,
     handle::{Handle, Use, Users, object},
     ia::{Ia, IaCore},
+    lmr::Lmr,
 };
 use crate::{multipath::Zone, spec::*};
-use std::sync::Arc;
+use parking_lot::Mutex;
+use std::{collections::HashMap, sync::Arc};
+
+/// By local key.
+type Lmrs = Arc<Mutex<HashMap<u32, Handle<Lmr>>>>;
 
 pub struct Pz {
     ia: Arc<IaCore>,
     zone: Arc<Zone>,
+    lmrs: Lmrs,
     users: Users,
 }
 
@@ -20,20 +26,21 @@ object!(Pz, "PZ", DAT_HANDLE_TYPE_PZ, DAT_INVALID_HANDLE_PZ);
 pub struct Membership {
     pub pz: Use<Pz>,
     pub zone: Arc<Zone>,
+    pub lmrs: Lmrs,
 }
 
 impl Pz {
     pub fn create(ia: Handle<Ia>) -> Result<Handle<Self>> {
         Ia::create(ia, |ia, _| {
             let zone = Arc::new(Zone::new(&*ia.adapter)?);
-            Ok(Self { ia: ia.clone(), zone, users: Users::default() })
+            Ok(Self { ia: ia.clone(), zone, lmrs: Lmrs::default(), users: Users::default() })
         })
     }
 
     pub fn join(handle: Handle<Self>, ia: &Arc<IaCore>) -> Result<Membership> {
         let pz = handle.lock()?;
         ia.check_owns(&*pz, DAT_INVALID_HANDLE_PZ)?;
-        Ok(Membership { pz: pz.users.add(handle), zone: pz.zone.clone() })
+        Ok(Membership { pz: pz.users.add(handle), zone: pz.zone.clone(), lmrs: pz.lmrs.clone() })
     }
 
     pub fn parameters(&self) -> DAT_PZ_PARAM {
@@ -47,7 +54,7 @@ impl Pz {
                 users == 0,
                 DAT_INVALID_STATE,
                 DAT_INVALID_STATE_PZ_IN_USE,
-                "free the {users} EPs, LMRs or SRQs in the PZ first"
+                "free the {users} EPs, LMRs, RMRs or SRQs in the PZ first"
             );
             Ok(())
         };

@@ -4,7 +4,7 @@ use super::Result;
 use crate::{
     config::{self, Entry, Multipath, Provider, Settings},
     spec::*,
-    transport::{self, netdev},
+    transport::{self, netdev::Interface},
 };
 
 /// The entry for `name`, or for the adapter that `DATRAIL_IA` puts in its place.
@@ -22,7 +22,7 @@ pub fn look_up(name: &str) -> Result<Entry> {
         ))),
         _ => transport::locate(&name).ok_or_else(|| {
             not_found(&format!(
-                "{name} is neither in dat.conf nor the name of a netdev's adapter; \
+                "{name} is neither in dat.conf nor the name of a netdev's or a port's adapter; \
                  set DATRAIL_IA to one such as ofa-v2-ib0 or tcp-lo"
             ))
         }),
@@ -44,14 +44,19 @@ pub fn list() -> Vec<Entry> {
 pub fn relationship(first: &str, second: &str) -> Result<DAT_HA_RELATIONSHIP> {
     let rails_of = |name| -> Result<_> {
         let entry = look_up(name)?;
-        let settings = Settings::load(&entry.settings);
-        let home = netdev::resolve(&entry.device, settings.ip_version)?;
+        let settings = Settings::of(&entry);
+        let home = transport::find_home(&entry, &settings)?;
         let mut rails = transport::find_rails(&entry.provider, &home, &settings);
         rails.retain(|_| settings.multipath != Multipath::Off);
         Ok((entry.provider, home, rails))
     };
     let (first, second) = (rails_of(first)?, rails_of(second)?);
-    Ok(match (first.0 == second.0, first.2.contains(&second.1), second.2.contains(&first.1)) {
+    let has = |rails: &[Interface], other: &Interface| {
+        rails
+            .iter()
+            .any(|rail| rail == other || (rail.serves.is_some() && rail.serves == other.serves))
+    };
+    Ok(match (first.0 == second.0, has(&first.2, &second.1), has(&second.2, &first.1)) {
         (true, true, true) => DAT_HA_TRUE,
         (false, ..) | (_, false, false) => DAT_HA_FALSE,
         _ => DAT_HA_CONFLICTING,

@@ -45,6 +45,9 @@ pub struct Srq {
     capacity: u32,
     segments: u32,
     low_watermark: DAT_COUNT,
+    /// Whether that has yet to give its event, and how often it has been set.
+    is_armed: bool,
+    settings: u64,
     users: Users,
     membership: Membership,
     ia: Arc<IaCore>,
@@ -86,6 +89,8 @@ impl Srq {
                 capacity: depth,
                 segments,
                 low_watermark: wanted.low_watermark,
+                is_armed: false,
+                settings: 0,
                 users: Users::default(),
                 membership,
                 ia: ia.clone(),
@@ -136,6 +141,48 @@ impl Srq {
         }
         self.depth = new_depth;
         Ok(())
+    }
+
+    pub fn set_low_watermark(handle: Handle<Self>, mark: DAT_COUNT) -> Result<()> {
+        let mut srq = handle.lock()?;
+        let depth = srq.depth;
+        ensure!(
+            mark as u32 <= depth,
+            DAT_INVALID_PARAMETER,
+            DAT_INVALID_ARG2,
+            "a low watermark is 0 to {depth}, not {mark}"
+        );
+        let (reactor, setting) = (srq.ia.reactor.clone(), srq.settings + 1);
+        let report = move || {
+            handle
+                .find()
+                .filter(|srq| srq.settings == setting)
+                .iter_mut()
+                .for_each(|srq| srq.report_low(handle));
+        };
+        srq.queue.watch(mark as u32, Arc::new(move |()| reactor.defer(report)))?;
+        (srq.low_watermark, srq.is_armed, srq.settings) = (mark, true, setting);
+        // The transport tells only when the next message comes, and it may be low already.
+        if srq.users.count() > 0 {
+            Handle::<Evd>::all_of(&srq.ia)
+                .into_iter()
+                .filter_map(Handle::find)
+                .for_each(|mut evd| evd.collect_shared(&srq.cookies));
+        }
+        if srq.posted() < mark {
+            srq.report_low(handle);
+        }
+        Ok(())
+    }
+
+    fn report_low(&mut self, handle: Handle<Self>) {
+        if std::mem::take(&mut self.is_armed) {
+            self.ia.report(
+                DAT_ASYNC_ERROR_PROVIDER_INTERNAL_ERROR,
+                handle.raw(),
+                DAT_SRQ_LOW_WATERMARK_EVENT,
+            );
+        }
     }
 
     fn posted(&self) -> DAT_COUNT {

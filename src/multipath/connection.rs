@@ -9,9 +9,9 @@ use super::{
     zone::{Borrower, Quarantine},
 };
 use crate::transport::{
-    self, Completion, ConnectionEvent, ConnectionSpec, Dial, Error, Fault, Incoming, MIN_INLINE,
-    Operation, PathStatistics, QueueSpec, Request, Result, Segment, Status, downcast_shared,
-    reactor::Timer,
+    self, Access, Completion, ConnectionEvent, ConnectionSpec, Dial, Error, Fault, Incoming,
+    MIN_INLINE, Memory, PathStatistics, QueueSpec, Region, Request, Result, Segment, Status,
+    downcast_shared, reactor::Timer,
 };
 use parking_lot::Mutex;
 use std::{
@@ -173,7 +173,7 @@ impl Borrower for Shared {
 pub struct Connection {
     shared: Arc<Shared>,
     rails: Arc<Rails>,
-    home: Arc<dyn transport::Domain>,
+    zone: Arc<Zone>,
     max_length: u32,
 }
 
@@ -221,7 +221,7 @@ impl Connection {
             Some(State { engine, network, first, peer: None, ticker: None, max_inline });
         rails.enrol(token, &shared);
         let max_length = rails.adapters()[0].info().limits.message_bytes;
-        Ok(Self { shared, rails: rails.clone(), home: zone.home().clone(), max_length })
+        Ok(Self { shared, rails: rails.clone(), zone: zone.clone(), max_length })
     }
 
     fn with(&self, act: impl FnOnce(&mut State) -> Result<()>) -> Result<()> {
@@ -280,12 +280,9 @@ impl transport::Connection for Connection {
         let Some(state) = &mut *guard else { return Ok(()) };
         let State { engine, network, max_inline, .. } = state;
         check_segments(request.segments, &network.requests)?;
-        let has_payload = matches!(
-            request.operation,
-            Operation::Send | Operation::Write | Operation::WriteImmediate(_)
-        );
-        let is_inline = has_payload && request.length.wrapping_sub(1) < *max_inline;
-        let load = |bytes: &mut [u8]| self.home.load_inline(request.segments, bytes);
+        let is_inline =
+            !request.operation.has_answer() && request.length.wrapping_sub(1) < *max_inline;
+        let load = |bytes: &mut [u8]| self.zone.home().load_inline(request.segments, bytes);
         if !engine.post_express(network, request, load, is_inline) {
             let op = engine.add_request(request);
             if is_inline {
@@ -304,6 +301,26 @@ impl transport::Connection for Connection {
             self.shared.advance(state);
         }
         Ok(())
+    }
+
+    fn open_window(&mut self, memory: Memory, access: Access) -> Result<Box<dyn Region>> {
+        // A window that is dropped calls back, so none is made or dropped under the lock.
+        let plain = self.shared.with(|State { engine, network, first, .. }| {
+            let path = network.path(*first).filter(|_| !engine.is_agreed())?;
+            Some(path.open_window(memory, access))
+        });
+        if let Some(window) = plain.flatten() {
+            return window;
+        }
+        let window = self.zone.open_window(memory, access)?;
+        self.shared.with(|State { engine, network, .. }| {
+            network.lend_keys(window.decoy.remote_key);
+            engine.announce_window(
+                window.decoy.remote_key,
+                network.lend_keys(window.real.remote_key),
+            );
+        });
+        Ok(Box::new(window))
     }
 
     fn stop(&mut self) -> Result<()> {

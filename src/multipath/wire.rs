@@ -39,6 +39,12 @@ impl Writer {
         self.put(remote.address.to_le_bytes()).put(remote.key.to_le_bytes())
     }
 
+    fn keys(self, keys: RailKeys) -> Self {
+        keys.iter().fold(self, |writer, key| {
+            writer.put([key.is_some().into()]).put(key.unwrap_or(0).to_le_bytes())
+        })
+    }
+
     fn padded<const N: usize>(self) -> [u8; N] {
         std::array::from_fn(|index| self.0.get(index).copied().unwrap_or(0))
     }
@@ -72,6 +78,14 @@ impl<'a> Reader<'a> {
 
     fn path(&mut self) -> Option<PathId> {
         Some(PathId { slot: self.index()?, incarnation: self.word()? })
+    }
+
+    fn keys(&mut self) -> Option<RailKeys> {
+        let mut keys = RailKeys::default();
+        for slot in &mut keys {
+            *slot = (self.byte()? != 0).then_some(self.word()?);
+        }
+        Some(keys)
     }
 
     fn remote(&mut self) -> Option<Remote> {
@@ -188,6 +202,8 @@ pub enum Message {
     /// With no key at all if the zone has no such region.
     Keys(u32, RailKeys),
     Revoke(u32),
+    /// The key by which the program knows a window, and those that open it.
+    Window(u32, RailKeys),
 }
 
 /// A numbered message, or none, and how many of the peer's have been acted on.
@@ -212,11 +228,8 @@ impl Envelope {
             Message::Lead(path) => start(3).path(path),
             Message::LeadReady(path) => start(4).path(path),
             Message::WhichKeys(key) => start(5).put(key.to_le_bytes()),
-            Message::Keys(key, keys) => {
-                keys.iter().fold(start(6).put(key.to_le_bytes()), |writer, key| {
-                    writer.put([key.is_some().into()]).put(key.unwrap_or(0).to_le_bytes())
-                })
-            }
+            Message::Keys(key, keys) => start(6).put(key.to_le_bytes()).keys(keys),
+            Message::Window(key, keys) => start(8).put(key.to_le_bytes()).keys(keys),
             Message::Revoke(key) => start(7).put(key.to_le_bytes()),
         }
         .padded()
@@ -237,14 +250,9 @@ impl Envelope {
             3 => Message::Lead(reader.path()?),
             4 => Message::LeadReady(reader.path()?),
             5 => Message::WhichKeys(reader.word()?),
-            6 => {
-                let (key, mut keys) = (reader.word()?, RailKeys::default());
-                for slot in &mut keys {
-                    *slot = (reader.byte()? != 0).then_some(reader.word()?);
-                }
-                Message::Keys(key, keys)
-            }
+            6 => Message::Keys(reader.word()?, reader.keys()?),
             7 => Message::Revoke(reader.word()?),
+            8 => Message::Window(reader.word()?, reader.keys()?),
             _ => return None,
         };
         Some(Self { acknowledged, content: Some((number, message)) })

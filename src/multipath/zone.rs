@@ -190,11 +190,27 @@ impl Zone {
         }
     }
 
-    pub fn holds(&self, segment: Segment) -> bool {
-        self.state.read().records.get(&segment.key()).is_some_and(|Record { memory, .. }| {
-            let wanted = segment.addresses();
-            wanted.start >= memory.address() && wanted.end - memory.address() <= memory.length()
+    pub(super) fn open_window(self: &Arc<Self>, memory: Memory, access: Access) -> Result<Window> {
+        let byte = memory.part(memory.address(), 1).unwrap_or(memory);
+        Ok(Window {
+            decoy: self.register(byte, Access::default())?,
+            real: self.register(memory, access)?,
         })
+    }
+
+    /// The local key of the region that has this remote key, and what it is of.
+    pub fn find(&self, remote_key: u32) -> Option<(u32, Memory, Access)> {
+        let state = self.state.read();
+        let local_key = *state.local_keys.get(&remote_key)?;
+        state.records.get(&local_key).map(|record| (local_key, record.memory, record.access))
+    }
+
+    pub fn holds(&self, segment: Segment) -> bool {
+        self.state
+            .read()
+            .records
+            .get(&segment.key())
+            .is_some_and(|record| record.memory.holds(segment))
     }
 
     pub fn local_key(&self, key: u32, rail: u8) -> Option<u32> {
@@ -231,6 +247,34 @@ pub struct Registration {
     zone: Arc<Zone>,
     pub local_key: u32,
     pub remote_key: u32,
+}
+
+impl Region for Registration {
+    fn local_key(&self) -> u32 {
+        self.local_key
+    }
+
+    fn remote_key(&self) -> u32 {
+        self.remote_key
+    }
+}
+
+/// A window of a multipath connection.
+pub(super) struct Window {
+    /// It allows nothing, and lends the program a key that no other region has. Revoked first,
+    /// so that the peer forgets the real keys before their quarantine ends.
+    pub decoy: Registration,
+    pub real: Registration,
+}
+
+impl Region for Window {
+    fn local_key(&self) -> u32 {
+        self.real.local_key
+    }
+
+    fn remote_key(&self) -> u32 {
+        self.decoy.remote_key
+    }
 }
 
 impl Drop for Registration {

@@ -1,7 +1,7 @@
 //! From adapter names and dat.conf entries to ports.
 
 use super::{
-    Adapter, AdapterEvent, Observer, Result,
+    Adapter, AdapterEvent, Error, Fault, Observer, PortName, Result,
     netdev::{self, Interface},
     reactor::Reactor,
     tcp, verbs,
@@ -18,19 +18,30 @@ const PREFIXES: [(&str, Provider); 3] = [
     (TCP_PREFIX, Provider::Tcp),
 ];
 
-/// The entry that `name` implies, if it spells out a netdev of this host.
+/// The entry that `name` implies, if it spells out a netdev or an RDMA port of this host.
 pub fn locate(name: &str) -> Option<Entry> {
-    PREFIXES.into_iter().find_map(|(prefix, provider)| {
-        let device = name.strip_prefix(prefix)?;
-        nix::net::if_::if_nametoindex(device).ok()?;
-        Some(Entry {
-            name: name.to_owned(),
-            thread_safe: false,
-            provider,
-            device: device.to_owned(),
-            settings: String::new(),
-        })
+    let by_netdev = PREFIXES.into_iter().find_map(|(prefix, provider)| {
+        let netdev = name.strip_prefix(prefix)?;
+        nix::net::if_::if_nametoindex(netdev).ok().map(|_| (provider, netdev.to_owned(), 0))
+    });
+    let (provider, device, port) = by_netdev.or_else(|| {
+        // Stock's own dat.conf ends the names of ucm lines with u, and of some scm lines with s.
+        let bare = name.strip_suffix(['u', 's']).unwrap_or(name);
+        let port = verbs::ports().into_iter().find(|port| name_of(port) == bare)?;
+        Some((Provider::Sockets, port.device, port.number))
+    })?;
+    Some(Entry {
+        name: name.to_owned(),
+        thread_safe: false,
+        provider,
+        device,
+        port,
+        settings: String::new(),
     })
+}
+
+fn name_of(port: &PortName) -> String {
+    format!("{RDMA_PREFIX}{}-{}", port.device, port.number)
 }
 
 /// `configured` and the adapters that need no line, each name once. Those that work come
@@ -42,6 +53,8 @@ pub fn discover(configured: Vec<Entry>) -> Vec<Entry> {
     // Peers on other hosts cannot reach a loopback address.
     interfaces.sort_by_key(|interface| interface.address.ip().is_loopback());
     let names = interfaces.iter().map(|interface| format!("{prefix}{}", interface.name));
+    let names =
+        names.chain(verbs::ports().into_iter().filter(verbs::is_active).map(|port| name_of(&port)));
     let implied =
         config::forced_adapter().into_iter().chain(names).filter_map(|name| locate(&name));
     let (working, absent): (Vec<_>, Vec<_>) = configured.into_iter().partition(works);
@@ -55,14 +68,28 @@ pub fn discover(configured: Vec<Entry>) -> Vec<Entry> {
 }
 
 fn works(entry: &Entry) -> bool {
-    let interface = || netdev::resolve(&entry.device, Settings::load(&entry.settings).ip_version);
-    match entry.provider {
-        Provider::RdmaCm => {
-            interface().is_ok_and(|interface| verbs::port_behind(&interface).is_some())
-        }
-        Provider::Tcp => interface().is_ok_and(|interface| netdev::is_running(&interface.name)),
+    find_home(entry, &Settings::of(entry)).is_ok_and(|home| match entry.provider {
+        Provider::RdmaCm => verbs::port_behind(&home).is_some(),
+        Provider::Sockets => home.serves.as_ref().is_some_and(verbs::is_active),
+        Provider::Tcp => netdev::is_running(&home.name),
         Provider::Unsupported(_) => false,
+    })
+}
+
+/// The address of an entry's adapter.
+pub fn find_home(entry: &Entry, settings: &Settings) -> Result<Interface> {
+    if entry.provider != Provider::Sockets {
+        return netdev::resolve(&entry.device, settings.ip_version);
     }
+    let (port, known) =
+        (PortName { device: entry.device.clone(), number: entry.port }, verbs::ports());
+    if !known.contains(&port) {
+        let known: Vec<_> = known.iter().map(PortName::to_string).collect();
+        let why =
+            format_args!("{port} is not an RDMA port of this host (it has [{}])", known.join(", "));
+        return Err(Error::new(Fault::BadAddress, why));
+    }
+    Ok(Interface { serves: Some(port), ..netdev::for_sockets(&settings.socket_netdev)? })
 }
 
 pub fn open(
@@ -71,8 +98,7 @@ pub fn open(
     reactor: &Arc<Reactor>,
     observer: Observer<AdapterEvent>,
 ) -> Result<Arc<dyn Adapter>> {
-    let interface = netdev::resolve(&entry.device, settings.ip_version)?;
-    open_interface(&entry.provider, &interface, settings, reactor, observer)
+    open_interface(&entry.provider, &find_home(entry, settings)?, settings, reactor, observer)
 }
 
 pub fn open_interface(
@@ -90,9 +116,12 @@ pub fn open_interface(
 
 /// `home`, and the other ports that the setting `rails` names or, by default, that are active.
 pub fn find_rails(provider: &Provider, home: &Interface, settings: &Settings) -> Vec<Interface> {
+    if *provider == Provider::Sockets {
+        return rails_for_sockets(home, settings);
+    }
     let port_of = |interface: &Interface| match provider {
         Provider::Tcp => Some(interface.name.clone()),
-        _ => verbs::port_behind(interface),
+        _ => verbs::port_behind(interface).map(|port| port.to_string()),
     };
     let mut known = netdev::interfaces().unwrap_or_default();
     known.retain(|other| other.address.is_ipv4() == home.address.is_ipv4());
@@ -119,6 +148,34 @@ pub fn find_rails(provider: &Provider, home: &Interface, settings: &Settings) ->
             Ok(rail) if rail.address.is_ipv4() == home.address.is_ipv4() => rails.push(rail),
             Ok(_) => log::warn!("rail {name} is left out: its address is of another family"),
             Err(error) => log::warn!("rail {name} is left out: {error}"),
+        }
+    }
+    rails
+}
+
+/// A port's handshakes go through its own address if it has one, and else through `home`'s.
+fn rails_for_sockets(home: &Interface, settings: &Settings) -> Vec<Interface> {
+    let mut addressed = netdev::interfaces().unwrap_or_default();
+    addressed.retain(|known| known.address.is_ipv4() && !known.address.ip().is_loopback());
+    addressed.iter_mut().for_each(|known| known.serves = verbs::port_behind(known));
+    let ports = verbs::ports();
+    let named = |name: &String| {
+        let by_address = || verbs::port_behind(&netdev::resolve(name, IpVersion::V4).ok()?);
+        let port = ports.iter().find(|port| port.to_string() == *name).cloned().or_else(by_address);
+        if port.is_none() {
+            log::warn!("rail {name} is left out: it names no RDMA port");
+        }
+        port
+    };
+    let wanted: Vec<_> = match settings.rails.is_empty() {
+        true => ports.iter().filter(|port| verbs::is_active(port)).cloned().collect(),
+        false => settings.rails.iter().filter_map(named).collect(),
+    };
+    let mut rails = vec![home.clone()];
+    for serves in wanted.into_iter().map(Some) {
+        if rails.iter().all(|rail| rail.serves != serves) {
+            let own = addressed.iter().find(|known| known.serves == serves);
+            rails.push(Interface { serves, ..own.unwrap_or(home).clone() });
         }
     }
     rails

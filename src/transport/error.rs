@@ -13,6 +13,7 @@ pub enum Fault {
     Denied,
     /// Nothing listens.
     Refused,
+    Unsupported,
     Internal,
 }
 
@@ -34,6 +35,7 @@ impl Error {
             libc::EMFILE | libc::ENFILE => (Fault::NoResources, "; raise `ulimit -n`"),
             libc::ENOMEM | libc::ENOBUFS | libc::ENOSPC | libc::EAGAIN => (Fault::NoResources, ""),
             libc::ECONNREFUSED => (Fault::Refused, ""),
+            libc::EOPNOTSUPP => (Fault::Unsupported, ""),
             libc::EINVAL => (Fault::BadArgument, ""),
             libc::EADDRINUSE => (Fault::InUse, "; choose another qualifier"),
             libc::EACCES | libc::EPERM => (Fault::Denied, ""),
@@ -52,6 +54,10 @@ impl Error {
 
     pub(super) fn foreign_object() -> Self {
         Self::new(Fault::BadArgument, "an object belongs to another kind of adapter")
+    }
+
+    pub(super) fn unsupported(what: &str) -> Self {
+        Self::new(Fault::Unsupported, format_args!("this adapter or endpoint has no {what}"))
     }
 
     pub fn fault(&self) -> Fault {

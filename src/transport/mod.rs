@@ -11,15 +11,17 @@ mod path;
 pub mod reactor;
 mod redial;
 mod scratch;
+mod stream;
 mod tcp;
 mod threads;
 mod verbs;
 mod work;
 mod workers;
 
-pub use discovery::{discover, find_rails, locate, open, open_interface};
+pub use discovery::{discover, find_home, find_rails, locate, open, open_interface};
 pub use doorbell::Doorbell;
 pub use error::{Error, Fault, Result};
+pub use netdev::PortName;
 pub use path::*;
 pub use scratch::Scratch;
 pub use verbs::{ExpressConnection, ExpressQueue};
@@ -50,6 +52,11 @@ pub trait Adapter: Send + Sync {
     /// A connection that takes receives at once, and requests when it is established.
     fn create_connection(&self, spec: ConnectionSpec<'_>) -> Result<Box<dyn Connection>>;
     fn create_path(&self, spec: ConnectionSpec<'_>, path: PathSpec) -> Result<Box<dyn Path>>;
+    /// An endpoint for datagrams. It takes requests at once, and each connect or accept on it
+    /// ends in one event.
+    fn create_datagrams(&self, _spec: ConnectionSpec<'_>) -> Result<Box<dyn Connection>> {
+        Err(Error::unsupported("datagrams"))
+    }
     /// Listens until the result is dropped.
     fn listen(&self, qualifier: u64, on_request: Observer<Box<dyn Incoming>>) -> Result<Listener>;
 }
@@ -71,6 +78,12 @@ pub struct AdapterInfo {
     pub hardware_version: u32,
     pub has_immediate: bool,
     pub has_atomics: bool,
+    /// Whether it can open memory to one connection alone.
+    pub has_windows: bool,
+    /// Whether it can close a window of the peer's.
+    pub can_invalidate: bool,
+    /// The longest datagram, if it has datagrams.
+    pub datagram_bytes: Option<u32>,
     pub limits: Limits,
     pub private_data: PrivateDataLimits,
 }
@@ -128,6 +141,9 @@ pub trait Region: Send + Sync {
 pub trait SharedQueue: Any + Send + Sync {
     fn post_receive(&self, id: u64, segments: &[Segment]) -> Result<()>;
     fn grow(&self, depth: u32) -> Result<()>;
+    /// Calls `on_low` once, when a message leaves fewer receives than that. It may be called
+    /// under any lock.
+    fn watch(&self, low_watermark: u32, on_low: Observer<()>) -> Result<()>;
 }
 
 /// Which completions make an armed queue's descriptor readable.
@@ -186,6 +202,12 @@ pub trait Connection: Send {
     fn accept(&mut self, incoming: Box<dyn Incoming>, private_data: &[u8]) -> Result<()>;
     fn post_request(&mut self, request: &Request<'_>) -> Result<()>;
     fn post_receive(&mut self, id: u64, segments: &[Segment]) -> Result<()>;
+    /// Memory that this connection's peer alone may reach, once `Operation::Bind` has been
+    /// posted for its remote key. It must be kept until that has completed, and be dropped before
+    /// the connection is.
+    fn open_window(&mut self, _memory: Memory, _access: Access) -> Result<Box<dyn Region>> {
+        Err(Error::unsupported("windows"))
+    }
     /// Tells the peer, and starts to flush whatever is or will be posted. An error means
     /// that no flush will come.
     fn stop(&mut self) -> Result<()>;
@@ -203,6 +225,8 @@ pub trait Connection: Send {
 pub enum ConnectionEvent {
     /// With the private data of the accept, on the side that connected.
     Established(Vec<u8>),
+    /// A peer for datagrams has been found.
+    Resolved(Box<Resolution>),
     /// The peer's program said no, with this private data.
     Rejected(Vec<u8>),
     /// Nothing listens, or the peer gave up the handshake.
@@ -219,12 +243,31 @@ pub enum ConnectionEvent {
     UpToSeveralPaths,
 }
 
+#[derive(Debug, PartialEq, Eq)]
+pub struct Resolution {
+    /// Good for every endpoint of the domain, for as long as that lasts.
+    pub destination: Remote,
+    pub peer: SocketAddr,
+    /// What the peer sent, on either side.
+    pub private_data: Vec<u8>,
+    pub is_passive: bool,
+}
+
+impl Resolution {
+    fn of(peer: SocketAddr, private_data: Vec<u8>, is_passive: bool) -> Self {
+        Self { destination: Remote::default(), peer, private_data, is_passive }
+    }
+}
+
 /// A peer's request to connect. Dropping it refuses the request.
 pub trait Incoming: Any + Send {
     fn peer(&self) -> SocketAddr;
     fn private_data(&self) -> &[u8];
     /// A join looks like a request for one path.
     fn paths(&self) -> Paths;
+    fn is_datagram(&self) -> bool {
+        false
+    }
     fn reject(self: Box<Self>, private_data: &[u8]);
 }
 
@@ -250,4 +293,8 @@ pub fn downcast<T: Any>(object: &dyn Any) -> Result<&T> {
 
 pub fn downcast_shared<T: Any + Send + Sync>(object: Arc<dyn Any + Send + Sync>) -> Result<Arc<T>> {
     object.downcast().map_err(|_| Error::foreign_object())
+}
+
+fn downcast_box<T: Any>(object: Box<dyn Any>) -> Result<T> {
+    object.downcast().map(|own| *own).map_err(|_| Error::foreign_object())
 }

@@ -8,7 +8,10 @@ use nix::{
     sys::socket::SockaddrStorage,
     unistd,
 };
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::{
+    fmt,
+    net::{IpAddr, SocketAddr, ToSocketAddrs},
+};
 
 /// One address of one netdev.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,6 +19,20 @@ pub struct Interface {
     pub name: String,
     pub address: SocketAddr,
     pub netmask: IpAddr,
+    /// For the socket manager: the RDMA port whose handshakes go through this address.
+    pub serves: Option<PortName>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PortName {
+    pub device: String,
+    pub number: u8,
+}
+
+impl fmt::Display for PortName {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}:{}", self.device, self.number)
+    }
 }
 
 impl Interface {
@@ -41,7 +58,7 @@ pub fn interfaces() -> Result<Vec<Interface>> {
         .filter_map(|entry| {
             let address = socket_address(&entry.address?)?;
             let netmask = socket_address(&entry.netmask?)?.ip();
-            Some(Interface { name: entry.interface_name, address, netmask })
+            Some(Interface { name: entry.interface_name, address, netmask, serves: None })
         })
         .collect();
     interfaces.sort_by_key(|interface| match interface.address.ip() {
@@ -55,6 +72,25 @@ pub fn is_running(name: &str) -> bool {
     let mut entries = getifaddrs().into_iter().flatten();
     entries.any(|entry| {
         entry.interface_name == name && entry.flags.contains(InterfaceFlags::IFF_RUNNING)
+    })
+}
+
+/// The address for the socket manager's handshakes, which stock's peers expect to be IPv4.
+pub fn for_sockets(named: &str) -> Result<Interface> {
+    let mut candidates = match named {
+        "" => interfaces()?.into_iter().filter(|known| !known.address.ip().is_loopback()).collect(),
+        _ => vec![resolve(named, IpVersion::V4)?],
+    };
+    candidates.retain(|known| known.address.is_ipv4());
+    // As in stock, IP over InfiniBand comes last.
+    let best = candidates
+        .into_iter()
+        .min_by_key(|known| (!is_running(&known.name), known.name.contains("ib")));
+    best.ok_or_else(|| {
+        Error::new(
+            Fault::BadAddress,
+            "no netdev has an IPv4 address for sockets; see socket_netdev",
+        )
     })
 }
 

@@ -82,6 +82,18 @@ impl Memory {
     pub fn length(self) -> u64 {
         self.length
     }
+
+    #[inline]
+    pub fn holds(self, segment: Segment) -> bool {
+        self.part(segment.address, segment.length.into()).is_some()
+    }
+
+    /// `None` unless all of that range lies inside it.
+    #[inline]
+    pub fn part(self, address: u64, length: u64) -> Option<Self> {
+        let room = self.length.checked_sub(address.checked_sub(self.address)?)?;
+        (length <= room).then_some(Self { address, length })
+    }
 }
 
 /// What a region allows besides local reads.
@@ -100,7 +112,7 @@ impl Access {
     }
 }
 
-/// A place in the peer's memory.
+/// A place in the peer's memory; for a datagram, an address handle and a queue pair.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Remote {
     pub address: u64,
@@ -110,17 +122,37 @@ pub struct Remote {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
     Send,
+    SendImmediate(u32),
+    /// Closes the peer's window with this key.
+    SendInvalidate(u32),
+    Datagram,
     Write,
     WriteImmediate(u32),
     Read,
     FetchAdd(u64),
-    CompareSwap { compare: u64, swap: u64 },
+    CompareSwap {
+        compare: u64,
+        swap: u64,
+    },
+    /// Has the window with this key take effect, if there is one. It has no bytes.
+    Bind(Option<u32>),
 }
 
 impl Operation {
     #[inline]
+    pub fn is_send(self) -> bool {
+        matches!(self, Self::Send | Self::SendImmediate(_) | Self::SendInvalidate(_))
+    }
+
+    #[inline]
     pub fn fills_a_receive(self) -> bool {
-        matches!(self, Self::Send | Self::WriteImmediate(_))
+        self.is_send() || matches!(self, Self::WriteImmediate(_))
+    }
+
+    /// Whether its segments are filled by the peer, and not sent.
+    #[inline]
+    pub fn has_answer(self) -> bool {
+        matches!(self, Self::Read | Self::FetchAdd(_) | Self::CompareSwap { .. })
     }
 }
 
@@ -166,6 +198,7 @@ pub enum Status {
     LocalOperation,
     LocalProtection,
     BadResponse,
+    BindFailed,
     RemoteAccess,
     RemoteOperation,
     ReceiverNotReady,
@@ -179,6 +212,8 @@ pub enum Arrival {
     #[default]
     Send,
     SendImmediate,
+    /// The key is in `immediate`.
+    SendInvalidate,
     WriteImmediate,
 }
 

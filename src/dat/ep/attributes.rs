@@ -79,6 +79,10 @@ impl Attributes {
         }
     }
 
+    pub(super) fn for_datagrams(self, max_message_size: u32) -> Self {
+        Self { service_type: DAT_IB_SERVICE_TYPE_UD, max_message_size, ..self }
+    }
+
     /// A direction has slots if, and only if, it has a dispatcher.
     pub(super) fn check_against(&self, parts: &Parts, has_srq: bool, argument: u32) -> Result<()> {
         let receives_agree = match parts.receive_evd {
@@ -112,15 +116,24 @@ impl Attributes {
     /// they declare.
     pub(super) fn check_limits(&self, ia: &IaCore, argument: DAT_RETURN_SUBTYPE) -> Result<()> {
         self.check_options(argument)?;
+        let datagram_bytes = ia
+            .adapter
+            .info()
+            .datagram_bytes
+            .filter(|_| self.service_type == DAT_IB_SERVICE_TYPE_UD);
         ensure!(
-            self.service_type == DAT_SERVICE_TYPE_RC,
+            self.service_type == DAT_SERVICE_TYPE_RC || datagram_bytes.is_some(),
             DAT_INVALID_PARAMETER,
             DAT_NO_SUBTYPE,
-            "this adapter has reliable connections only"
+            "this adapter lacks that service; datagrams need one such as ofa-v2-mlx5_0-1u"
         );
         let (limits, depth) = (ia.limits(), ia.max_queue_depth());
         for (name, value, limit) in [
-            ("max_message_size", self.max_message_size.into(), limits.message_bytes),
+            (
+                "max_message_size",
+                self.max_message_size.into(),
+                datagram_bytes.unwrap_or(limits.message_bytes),
+            ),
             ("max_rdma_size", self.max_rdma_size.into(), limits.message_bytes),
             ("max_recv_dtos", i64::from(self.max_recv_dtos), depth),
             ("max_request_dtos", self.max_request_dtos.into(), depth),

@@ -48,15 +48,21 @@ impl Ep {
         }
         self.check_connect(address, &options)?;
         let paths = self.paths_to_ask_for(options.flags)?;
-        let (link, launch) = self.open_link(paths, options.qos)?;
-        launch.connect(Dial {
+        let dial = Dial {
             address,
             qualifier,
             private_data: options.private_data,
             reads_in: self.attributes.max_rdma_read_in as u32,
             reads_out: self.attributes.max_rdma_read_out as u32,
             paths,
-        });
+        };
+        if self.is_datagram() {
+            self.datagrams(options.qos)?.connect(dial)?;
+            self.counters.increment(DCNT_EP_CONNECT);
+            return Ok(());
+        }
+        let (link, launch) = self.open_link(paths, options.qos)?;
+        launch.connect(dial);
         self.begin(link, DAT_EP_STATE_ACTIVE_CONNECTION_PENDING, address, qualifier);
         self.connect_flags = options.flags;
         self.counters.increment(DCNT_EP_CONNECT);
@@ -74,6 +80,13 @@ impl Ep {
             DAT_INVALID_PARAMETER,
             options.size_argument,
             "a request carries up to {limit} bytes of private data, not {size}"
+        );
+        ensure!(
+            address.is_ipv4() || info.interface.serves.is_none(),
+            DAT_INVALID_ADDRESS,
+            DAT_INVALID_ADDRESS_UNSUPPORTED,
+            "the socket manager takes IPv4 only. This may be the address of stock's ucm provider, \
+             whose handshake datrail lacks: give both ends datrail, or an scm line"
         );
         ensure!(
             address.is_ipv4() == info.address.is_ipv4(),
@@ -101,6 +114,7 @@ impl Ep {
             .saturating_sub(RESERVED_REQUESTS + multipath::EXTRA_REQUESTS);
         self.ia.rails.is_enabled()
             && self.feed.is_none()
+            && !self.is_datagram()
             && self.attributes.max_request_dtos as u32 <= room
     }
 
@@ -116,7 +130,7 @@ impl Ep {
                 self.can_have_paths() && self.ia.rails.adapters().len() > 1,
                 DAT_MODEL_NOT_SUPPORTED,
                 DAT_NO_SUBTYPE,
-                "two paths need two rails and an EP without an SRQ; see the settings rails and multipath"
+                "two paths need two rails and a reliable EP without an SRQ; see the settings rails and multipath"
             );
             return Ok(Paths::Required);
         }
@@ -135,13 +149,29 @@ impl Ep {
     /// Takes the request out of `cr`, unless this fails.
     pub fn accept(&mut self, cr: &mut Cr, private_data: &[u8]) -> Result<()> {
         cr.ia.check_owns(self, DAT_INVALID_HANDLE_EP)?;
-        let expected = match cr.reservation {
-            Some(_) => DAT_EP_STATE_PASSIVE_CONNECTION_PENDING,
-            None => DAT_EP_STATE_UNCONNECTED,
-        };
+        let expected = cr.reservation.as_ref().map_or(DAT_EP_STATE_UNCONNECTED, |set| set.state);
         if self.state != expected {
             let state = EP_STATE_NAMES.name(self.state);
             return Err(error!(DAT_INVALID_STATE, DAT_NO_SUBTYPE, "the EP is in {state}").bare());
+        }
+        ensure!(
+            cr.incoming.as_ref().is_some_and(|request| request.is_datagram()) == self.is_datagram(),
+            DAT_INVALID_PARAMETER,
+            DAT_INVALID_ARG2,
+            "the request is for another service type than the EP has"
+        );
+        if self.is_datagram() {
+            let datagrams = self.datagrams(DAT_QOS_BEST_EFFORT)?;
+            let accepted = cr
+                .incoming
+                .take()
+                .map_or(Ok(()), |request| datagrams.accept(request, private_data));
+            (self.state, self.accepted_request) = (DAT_EP_STATE_UNCONNECTED, cr.lent.take());
+            if let Err(error) = accepted {
+                log::warn!("{} cannot be answered: {error}", cr.peer);
+                self.on_lookup(ConnectionEvent::Broken);
+            }
+            return Ok(());
         }
         let asked = cr.incoming.as_ref().map(|request| request.paths());
         let paths = asked.filter(|_| self.can_have_paths()).unwrap_or_default();
@@ -155,7 +185,7 @@ impl Ep {
         Ok(())
     }
 
-    fn open_link(&mut self, paths: Paths, qos: DAT_QOS) -> Result<(Link, Launch)> {
+    pub(super) fn open_link(&mut self, paths: Paths, qos: DAT_QOS) -> Result<(Link, Launch)> {
         ensure!(
             self.parts.connect_evd.is_some(),
             DAT_INVALID_HANDLE,
@@ -187,6 +217,7 @@ impl Ep {
         };
         if self.ia.settings.multipath != Multipath::Always
             && self.ia.adapter.info().is_slow_to_connect
+            && !self.is_datagram()
         {
             let queues = [&self.parts.request_evd, &self.parts.receive_evd]
                 .map(|evd| evd.as_ref()?.handle.find()?.own_queue(&self.ia));
@@ -204,6 +235,7 @@ impl Ep {
 
     pub fn disconnect(&mut self, is_graceful: bool) -> Result<()> {
         match self.state {
+            _ if self.is_datagram() => {}
             DAT_EP_STATE_DISCONNECTED => {}
             DAT_EP_STATE_DISCONNECT_PENDING if is_graceful => {
                 let cause = format_args!("it is disconnecting gracefully already");
@@ -290,6 +322,8 @@ impl Ep {
         let is_active = self.state == DAT_EP_STATE_ACTIVE_CONNECTION_PENDING;
         let is_passive = self.state == DAT_EP_STATE_COMPLETION_PENDING;
         match event {
+            _ if self.is_datagram() => self.on_lookup(event),
+            ConnectionEvent::Resolved(_) => {}
             ConnectionEvent::Established(data) => {
                 self.link.iter_mut().for_each(Link::note_established);
                 self.state = DAT_EP_STATE_CONNECTED;
@@ -299,6 +333,7 @@ impl Ep {
                     DCNT_IA_CM_PASSIVE_EST
                 });
                 self.report(DAT_CONNECTION_EVENT_ESTABLISHED, is_active.then_some(&data));
+                self.check_watermarks();
             }
             ConnectionEvent::Rejected(data) => {
                 self.finish(DAT_CONNECTION_EVENT_PEER_REJECTED, Some(&data));
@@ -379,8 +414,12 @@ impl Ep {
         let (data, data_size) = private_data.map_or((0, 0), |bytes| {
             (self.private_data.insert(Lent::private_data(bytes)).address(), count(bytes.len()))
         });
+        self.push_connection_event(Event::Connection { number, ep: self.handle, data, data_size });
+    }
+
+    pub(super) fn push_connection_event(&self, event: Event) {
         if let Some(mut evd) = self.parts.connect_evd.as_ref().and_then(|evd| evd.handle.find()) {
-            evd.push(Event::Connection { number, ep: self.handle, data, data_size });
+            evd.push(event);
         }
     }
 }

@@ -7,6 +7,7 @@ use crate::{
         evd::{Evd, HIDDEN, Kind, Ledger, QUIET, Stream, Tap},
         handle::{Handle, Use},
         srq::Cookies,
+        window::Windows,
     },
     spec::*,
     transport::{self, CompletionQueue, Paths, Wake},
@@ -20,6 +21,10 @@ const SIGNAL_EVERY: u32 = 64;
 pub(super) struct Lane {
     pub ledger: Arc<Ledger>,
     depth: u32,
+    /// From this many on, a post goes the long way: the depth, or a watermark.
+    watched_from: u32,
+    /// What a receive is recorded as.
+    receive: DAT_DTOS,
     id_base: u64,
     /// The mark for a post with the unsignalled flag.
     quiet: DAT_DTOS,
@@ -30,24 +35,27 @@ pub(super) struct Lane {
     outlet: Option<(Handle<Evd>, Tap)>,
 }
 
+/// What differs between the two directions.
+pub(super) struct Shape<'a> {
+    pub evd: Option<&'a Use<Evd>>,
+    pub depth: u32,
+    /// Slots beyond the program's own.
+    pub reserved: u32,
+    pub segments: u32,
+    pub feed: Option<&'a Cookies>,
+    pub flags: DAT_COMPLETION_FLAGS,
+}
+
 impl Lane {
-    pub fn open(
-        ep: &Ep,
-        evd: Option<&Use<Evd>>,
-        depth: u32,
-        reserved: u32,
-        feed: Option<&Cookies>,
-        paths: Paths,
-        flags: DAT_COMPLETION_FLAGS,
-    ) -> Result<Self> {
+    pub fn open(ep: &Ep, shape: Shape<'_>, paths: Paths, windows: &Arc<Windows>) -> Result<Self> {
+        let Shape { evd, depth, reserved, feed, flags, .. } = shape;
         let quiet = if flags & DAT_COMPLETION_UNSIGNALLED_FLAG == 0 { 0 } else { QUIET };
         let wake = if flags & DAT_COMPLETION_SOLICITED_WAIT_FLAG == 0 {
             Wake::Any
         } else {
             Wake::Solicited
         };
-        let depth = if evd.is_some() { depth } else { 0 };
-        let ledger = Arc::new(Ledger::new(ep.handle, &ep.counters, depth + reserved));
+        let ledger = Arc::new(Ledger::new(ep.handle, &ep.counters, windows, depth + reserved));
         let stream = Stream {
             ia: &ep.ia,
             ledger: &ledger,
@@ -61,7 +69,18 @@ impl Lane {
             None => None,
         };
         let id_base = outlet.as_ref().map_or(0, |(_, tap)| tap.id_base);
-        Ok(Self { ledger, depth, id_base, quiet, suppressed: 0, stalled_at: None, outlet })
+        let receive = if ep.is_datagram() { DAT_IB_DTO_RECV_UD } else { DAT_DTO_RECEIVE };
+        Ok(Self {
+            ledger,
+            depth,
+            watched_from: depth,
+            receive,
+            id_base,
+            quiet,
+            suppressed: 0,
+            stalled_at: None,
+            outlet,
+        })
     }
 
     pub fn completions(&self) -> Option<Arc<dyn CompletionQueue>> {
@@ -73,9 +92,23 @@ impl Lane {
         self.ledger.outstanding() >= self.depth
     }
 
+    #[inline]
+    pub fn is_below_watermarks(&self) -> bool {
+        self.ledger.outstanding() < self.watched_from
+    }
+
+    pub fn watch_from(&mut self, watermark: Option<u32>) {
+        self.watched_from = watermark.unwrap_or(u32::MAX).min(self.depth);
+    }
+
+    #[inline]
+    pub fn receive_record(&self, cookie: u64, flags: DAT_COMPLETION_FLAGS) -> (u64, DAT_DTOS, u32) {
+        (cookie, self.receive | self.marks(flags), 0)
+    }
+
     /// The marks for the record of a post with these flags.
     #[inline]
-    pub fn marks(&self, flags: DAT_COMPLETION_FLAGS) -> DAT_DTOS {
+    fn marks(&self, flags: DAT_COMPLETION_FLAGS) -> DAT_DTOS {
         if flags & DAT_COMPLETION_UNSIGNALLED_FLAG == 0 { 0 } else { self.quiet }
     }
 

@@ -1,7 +1,7 @@
 //! Making an endpoint's connection on a worker, so that connect and accept return at once.
 //! The likeliest one is made ahead, when the endpoint is.
 
-use super::{Ep, RESERVED_REQUESTS};
+use super::{Ep, lane::Shape};
 use crate::{
     config::Qos,
     dat::{Result, handle::Handle, ia::IaCore},
@@ -64,6 +64,7 @@ pub(super) struct Launch {
     /// Requests, and receives.
     directions: [Direction; 2],
     shared_receives: Option<Arc<dyn SharedQueue>>,
+    is_datagram: bool,
     paths: Paths,
     qos: Qos,
     pub spare: Option<Spare>,
@@ -78,23 +79,17 @@ impl Launch {
         paths: Paths,
         qos: Qos,
     ) -> Self {
-        let (attributes, shared_receives) =
-            (&ep.attributes, ep.feed.as_ref().map(|feed| feed.queue.clone()));
-        let request_depth = requests.as_ref().map_or(0, |_| attributes.max_request_dtos as u32);
-        let receive_depth = receives
-            .as_ref()
-            .filter(|_| ep.feed.is_none())
-            .map_or(0, |_| attributes.max_recv_dtos as u32);
+        let direction =
+            |queue, shape: &Shape<'_>| (queue, shape.depth + shape.reserved, shape.segments);
+        let shapes = ep.shapes();
         Self {
             ep: ep.handle,
             serial: ep.link_serial + 1,
             ia: ep.ia.clone(),
             zone: zone.clone(),
-            directions: [
-                (requests, request_depth + RESERVED_REQUESTS, attributes.request_segments(&ep.ia)),
-                (receives, receive_depth, attributes.max_recv_iov as u32),
-            ],
-            shared_receives,
+            directions: [direction(requests, &shapes[0]), direction(receives, &shapes[1])],
+            shared_receives: ep.feed.as_ref().map(|feed| feed.queue.clone()),
+            is_datagram: ep.is_datagram(),
             paths,
             qos,
             spare: None,
@@ -152,7 +147,7 @@ impl Launch {
         Some(fitting.map_or_else(|| self.make(), |(_, connection)| Ok(connection)))
     }
 
-    fn make(&self) -> transport::Result<Box<dyn Connection>> {
+    pub fn make(&self) -> transport::Result<Box<dyn Connection>> {
         let (handle, serial) = (self.ep, self.serial);
         let [requests, receives] = self.directions.each_ref().map(|(queue, depth, segments)| {
             QueueSpec { completions: queue.as_ref(), depth: *depth, segments: *segments }
@@ -167,7 +162,9 @@ impl Launch {
                 _ = Ep::on_link(handle, serial, |ep| ep.on_event(event))
             }),
         };
-        if self.paths == Paths::One {
+        if self.is_datagram {
+            return self.ia.adapter.create_datagrams(connection);
+        } else if self.paths == Paths::One {
             return self.ia.adapter.create_connection(connection);
         }
         let (rails, zone, is_required) =
@@ -194,6 +191,7 @@ impl Launch {
                     _ => DAT_CONNECTION_EVENT_NON_PEER_REJECTED,
                 });
             }
+            ep.check_watermarks();
         });
     }
 }

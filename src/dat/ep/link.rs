@@ -1,13 +1,17 @@
 //! An endpoint's connection, joined to its dispatchers.
 
-use super::{Ep, lane::Lane, post::EarlyReceives};
+use super::{
+    Ep,
+    lane::{Lane, Shape},
+    post::EarlyReceives,
+};
 use crate::{
     dat::{Error, Result, evd::MARKER},
     spec::*,
     transport::{Connection, ExpressConnection, Paths, Request, reactor::Timer},
 };
 use std::{
-    sync::atomic::Ordering::Relaxed,
+    sync::{Arc, atomic::Ordering::Relaxed},
     thread,
     time::{Duration, Instant},
 };
@@ -30,24 +34,39 @@ pub(super) struct Link {
     has_marker: bool,
 }
 
+impl Ep {
+    /// Requests, and receives.
+    pub(super) fn shapes(&self) -> [Shape<'_>; 2] {
+        let Self { attributes, parts, feed, .. } = self;
+        let (request_evd, receive_evd) = (parts.request_evd.as_ref(), parts.receive_evd.as_ref());
+        let requests = Shape {
+            evd: request_evd,
+            depth: request_evd.map_or(0, |_| attributes.max_request_dtos as u32),
+            reserved: RESERVED_REQUESTS,
+            segments: attributes.request_segments(&self.ia),
+            feed: None,
+            flags: attributes.request_completion_flags & DAT_COMPLETION_UNSIGNALLED_FLAG,
+        };
+        let receives = Shape {
+            evd: receive_evd,
+            depth: receive_evd
+                .filter(|_| feed.is_none())
+                .map_or(0, |_| attributes.max_recv_dtos as u32),
+            reserved: 0,
+            segments: attributes.max_recv_iov as u32,
+            feed: feed.as_ref().map(|feed| &feed.cookies),
+            flags: attributes.recv_completion_flags,
+        };
+        [requests, receives]
+    }
+}
+
 impl Link {
     /// A link for `ep`'s next connection.
     pub fn open(ep: &Ep, paths: Paths) -> Result<Self> {
-        let (attributes, parts, feed) = (&ep.attributes, &ep.parts, ep.feed.as_ref());
-        let depth = attributes.max_request_dtos as u32;
-        let flags = attributes.request_completion_flags & DAT_COMPLETION_UNSIGNALLED_FLAG;
-        let requests = Lane::open(
-            ep,
-            parts.request_evd.as_ref(),
-            depth,
-            RESERVED_REQUESTS,
-            None,
-            paths,
-            flags,
-        )?;
-        let depth = if feed.is_some() { 0 } else { attributes.max_recv_dtos as u32 };
-        let (cookies, flags) = (feed.map(|feed| &feed.cookies), attributes.recv_completion_flags);
-        let receives = Lane::open(ep, parts.receive_evd.as_ref(), depth, 0, cookies, paths, flags)?;
+        let windows = Arc::default();
+        let [requests, receives] = ep.shapes().map(|shape| Lane::open(ep, shape, paths, &windows));
+        let (requests, receives) = (requests?, receives?);
         Ok(Self {
             express: None,
             connection: None,
@@ -68,10 +87,11 @@ impl Link {
         let (receives, number) = (&mut self.receives, connection.number());
         receives.with_evd(|evd, tap| evd.tap_shared_receives(tap, number));
         for (cookie, flags, segments) in early.iter() {
-            let record = (cookie, DAT_DTO_RECEIVE | receives.marks(flags), 0);
+            let record = receives.receive_record(cookie, flags);
             if let Err(error) = receives.post(record, |id| connection.post_receive(id, segments)) {
-                drop(connection);
-                while receives.ledger.flush_one().is_some() {}
+                // First, since some drivers flush when a queue pair is destroyed.
+                let ledger = receives.ledger.clone();
+                receives.with_evd(|_, _| while ledger.flush_one().is_some() {});
                 return Err(error);
             }
         }
@@ -139,6 +159,7 @@ impl Link {
             Err(error) => log::warn!("flushing in software: {error}"),
         }
         self.collect();
+        self.requests.ledger.windows.close_all();
         self.has_failed()
     }
 

@@ -2,16 +2,20 @@
 
 mod attributes;
 mod connection;
+mod datagram;
 mod lane;
 mod launch;
 mod link;
 mod post;
+mod watermarks;
+mod windows;
 
 pub use attributes::Attributes;
 pub use connection::{ALL_QOS, ConnectOptions};
 pub use launch::Turns;
 pub use link::RESERVED_REQUESTS;
 pub use post::Post;
+pub use windows::Bind;
 
 use super::{
     Error, Result,
@@ -30,7 +34,8 @@ use crate::{
 };
 use link::Link;
 use post::EarlyReceives;
-use std::{net::SocketAddr, ptr, sync::Arc};
+use std::{collections::HashMap, net::SocketAddr, ptr, sync::Arc};
+use watermarks::Watermarks;
 
 const MODIFIABLE_EVDS: DAT_EP_PARAM_MASK = DAT_EP_FIELD_RECV_EVD_HANDLE
     | DAT_EP_FIELD_REQUEST_EVD_HANDLE
@@ -45,6 +50,7 @@ pub struct Ep {
     /// Counts links, so that the last one's late events are not taken for this one's.
     link_serial: u64,
     early_receives: EarlyReceives,
+    watermarks: Watermarks,
     attributes: Attributes,
     parts: Parts,
     feed: Option<Feed>,
@@ -59,6 +65,8 @@ pub struct Ep {
     /// Of the last answer and the last request, since the program may still point to them.
     private_data: Option<Lent>,
     accepted_request: Option<LentRequest>,
+    /// The private data of a datagram endpoint's peers, by address.
+    answers: HashMap<usize, Lent>,
     ia: Arc<IaCore>,
 }
 
@@ -120,34 +128,68 @@ impl Ep {
                 wanted.check_against(&parts, feed.is_some(), argument)?;
                 wanted.check_limits(ia, argument).map_err(Error::bare)?;
             }
-            let mut ep = Self {
-                spare: None,
-                handle,
-                state: DAT_EP_STATE_UNCONNECTED,
-                link: None,
-                link_serial: 0,
-                early_receives: EarlyReceives::default(),
-                attributes: wanted.unwrap_or_else(|| Attributes::defaults(ia)),
-                parts,
-                feed,
-                counters: Arc::default(),
-                past_recoveries: Traffic::default(),
-                peer: None,
-                connect_flags: DAT_CONNECT_DEFAULT_FLAG,
-                local_port: 0,
-                peer_address: Lent::socket_address(None),
-                private_data: None,
-                accepted_request: None,
-                ia: ia.clone(),
-            };
+            let attributes = wanted.unwrap_or_else(|| Attributes::defaults(ia));
+            let mut ep = Self::new(ia, handle, parts, feed, attributes);
             ep.make_spare();
             Ok(ep)
         })
     }
 
+    /// One that a PSP makes for a request. The program supplies what is missing with `modify`.
+    pub fn provide(
+        ia: &Arc<IaCore>,
+        cr_evd: Handle<Evd>,
+        is_datagram: bool,
+    ) -> Result<Handle<Self>> {
+        let connect_evd = Evd::subscribe(cr_evd, DAT_EVD_CONNECTION_FLAG, DAT_NO_SUBTYPE).ok();
+        let parts = Parts { membership: None, receive_evd: None, request_evd: None, connect_evd };
+        let attributes = match ia.adapter.info().datagram_bytes.filter(|_| is_datagram) {
+            Some(bytes) => Attributes::defaults(ia).for_datagrams(bytes),
+            None => Attributes::defaults(ia),
+        };
+        Handle::create(|handle| {
+            let mut ep = Self::new(ia, handle, parts, None, attributes);
+            ep.state = DAT_EP_STATE_TENTATIVE_CONNECTION_PENDING;
+            Ok(ep)
+        })
+    }
+
+    fn new(
+        ia: &Arc<IaCore>,
+        handle: Handle<Self>,
+        parts: Parts,
+        feed: Option<Feed>,
+        attributes: Attributes,
+    ) -> Self {
+        Self {
+            spare: None,
+            handle,
+            state: DAT_EP_STATE_UNCONNECTED,
+            link: None,
+            link_serial: 0,
+            early_receives: EarlyReceives::default(),
+            attributes,
+            watermarks: Watermarks::default(),
+            parts,
+            feed,
+            counters: Arc::default(),
+            past_recoveries: Traffic::default(),
+            peer: None,
+            connect_flags: DAT_CONNECT_DEFAULT_FLAG,
+            local_port: 0,
+            peer_address: Lent::socket_address(None),
+            private_data: None,
+            accepted_request: None,
+            answers: HashMap::new(),
+            ia: ia.clone(),
+        }
+    }
+
     pub fn free(handle: Handle<Self>) -> Result<()> {
         let unreserved = |ep: &mut Self| match ep.state {
-            DAT_EP_STATE_RESERVED | DAT_EP_STATE_PASSIVE_CONNECTION_PENDING => {
+            DAT_EP_STATE_RESERVED
+            | DAT_EP_STATE_PASSIVE_CONNECTION_PENDING
+            | DAT_EP_STATE_TENTATIVE_CONNECTION_PENDING => {
                 Err(ep.wrong_state("free its RSP, or answer its request, first"))
             }
             _ => Ok(()),
@@ -210,7 +252,8 @@ impl Ep {
         );
         let keeps_pz = mask & DAT_EP_FIELD_PZ_HANDLE == 0;
         match self.state {
-            DAT_EP_STATE_UNCONNECTED => {}
+            _ if self.link.is_some() => return Err(self.wrong_state("change it before it is used")),
+            DAT_EP_STATE_UNCONNECTED | DAT_EP_STATE_TENTATIVE_CONNECTION_PENDING => {}
             DAT_EP_STATE_RESERVED | DAT_EP_STATE_PASSIVE_CONNECTION_PENDING if keeps_pz => {}
             _ => return Err(self.wrong_state("change it before it connects")),
         }
@@ -243,6 +286,7 @@ impl Ep {
         let subtype = match self.state {
             DAT_EP_STATE_RESERVED => DAT_INVALID_STATE_EP_RESERVED,
             DAT_EP_STATE_PASSIVE_CONNECTION_PENDING => DAT_INVALID_STATE_EP_PASSCONNPENDING,
+            DAT_EP_STATE_TENTATIVE_CONNECTION_PENDING => DAT_INVALID_STATE_EP_TENTCONNPENDING,
             DAT_EP_STATE_ACTIVE_CONNECTION_PENDING => DAT_INVALID_STATE_EP_ACTCONNPENDING,
             DAT_EP_STATE_COMPLETION_PENDING => DAT_INVALID_STATE_EP_COMPLPENDING,
             DAT_EP_STATE_CONNECTED => DAT_INVALID_STATE_EP_CONNECTED,
@@ -257,6 +301,8 @@ impl Ep {
 
 impl Drop for Ep {
     fn drop(&mut self) {
+        // A datagram endpoint has no connection to report on.
+        self.parts.connect_evd.take_if(|_| self.attributes.service_type == DAT_IB_SERVICE_TYPE_UD);
         self.end(DAT_CONNECTION_EVENT_DISCONNECTED);
         self.flush_early_receives();
         let mut past = self.ia.past_traffic.lock();

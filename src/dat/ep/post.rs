@@ -34,7 +34,7 @@ pub struct Post<'a> {
 impl Post<'_> {
     /// Records it in a lane that has room, and has `post` hand it to the transport.
     #[inline(always)]
-    fn submit(
+    pub(super) fn submit(
         self,
         length: u32,
         lane: &mut Lane,
@@ -43,6 +43,7 @@ impl Post<'_> {
     ) -> Result<()> {
         let Self { operation, segments, remote, cookie, flags } = self;
         let (kind, (signalled, marks)) = (dat_operation(operation), lane.signalling(flags));
+        let signalled = signalled || kind == DAT_DTO_BIND_MW;
         let fenced = flags & DAT_COMPLETION_BARRIER_FENCE_FLAG != 0;
         let solicited = flags & DAT_COMPLETION_SOLICITED_WAIT_FLAG != 0;
         lane.post(
@@ -96,13 +97,22 @@ impl EarlyReceives {
 #[inline]
 fn dat_operation(operation: Operation) -> DAT_DTOS {
     match operation {
-        Operation::Send => DAT_DTO_SEND,
+        Operation::Send | Operation::SendImmediate(_) | Operation::SendInvalidate(_) => {
+            DAT_DTO_SEND
+        }
+        Operation::Datagram => DAT_IB_DTO_SEND_UD,
+        Operation::Bind(_) => DAT_DTO_BIND_MW,
         Operation::Write => DAT_DTO_RDMA_WRITE,
         Operation::Read => DAT_DTO_RDMA_READ,
         Operation::WriteImmediate(_) => DAT_IB_DTO_RDMA_WRITE_IMMED,
         Operation::FetchAdd(_) => DAT_IB_DTO_FETCH_ADD,
         Operation::CompareSwap { .. } => DAT_IB_DTO_CMP_SWAP,
     }
+}
+
+fn check_flags(flags: DAT_COMPLETION_FLAGS) -> Result<()> {
+    ensure!(flags <= KNOWN_FLAGS, DAT_INVALID_PARAMETER, DAT_NO_SUBTYPE, "unknown flags");
+    Ok(())
 }
 
 #[cold]
@@ -159,12 +169,13 @@ impl Ep {
 
     #[inline(always)]
     pub fn post_request(mut ep: Locked<Self>, post: Post<'_>) -> Result<()> {
-        ensure!(post.flags <= KNOWN_FLAGS, DAT_INVALID_PARAMETER, DAT_NO_SUBTYPE, "unknown flags");
+        check_flags(post.flags)?;
         let length = total_length(post.segments)
             .ok_or_else(|| error!(DAT_LENGTH_ERROR, DAT_NO_SUBTYPE, "a message is below 4 GiB"))?;
         loop {
             let Self { link, state, counters, .. } = &mut *ep;
-            if *state != DAT_EP_STATE_CONNECTED {
+            let is_datagram = matches!(post.operation, Operation::Datagram) && link.is_some();
+            if *state != DAT_EP_STATE_CONNECTED && !is_datagram {
                 return ep.post_request_off_link(
                     post.cookie,
                     dat_operation(post.operation),
@@ -181,6 +192,13 @@ impl Ep {
         }
     }
 
+    /// If the endpoint is connected when this returns, it has a free slot.
+    pub fn await_slot(ep: Locked<Self>, flags: DAT_COMPLETION_FLAGS) -> Result<Locked<Self>> {
+        check_flags(flags)?;
+        let is_full = ep.link.as_ref().is_some_and(|link| link.requests.is_full());
+        if is_full { Self::make_room(ep, flags) } else { Ok(ep) }
+    }
+
     /// A program that suppresses its completions cannot know when slots are free again, so this
     /// waits for it. It does so once: the peer may be waiting for this very thread.
     #[cold]
@@ -190,7 +208,9 @@ impl Ep {
         let patience =
             if ep.ia.reactor.is_this_thread() { Duration::ZERO } else { ep.ia.settings.slot_wait };
         let (start, handle) = (Instant::now(), ep.handle);
-        while let (DAT_EP_STATE_CONNECTED, Some(Link { requests, .. })) = (ep.state, &mut ep.link) {
+        while let (true, Some(Link { requests, .. })) =
+            (ep.state == DAT_EP_STATE_CONNECTED || ep.is_datagram(), &mut ep.link)
+        {
             if requests.has_hidden_request() || flags & DAT_COMPLETION_SUPPRESS_FLAG != 0 {
                 requests.reclaim();
             }
@@ -220,6 +240,14 @@ impl Ep {
         operation: DAT_DTOS,
         length: u32,
     ) -> Result<()> {
+        let transfer = Transfer::flushed(self.handle, cookie, operation, length);
+        flush_at_once(self.evd_for_flush()?, Event::Transfer(transfer))?;
+        self.counters.note_request(operation, length);
+        Ok(())
+    }
+
+    /// For a request on an endpoint that is not connected.
+    pub(super) fn evd_for_flush(&self) -> Result<&Use<Evd>> {
         let evd = required(self.parts.request_evd.as_ref(), DAT_INVALID_STATE_EP_EVD_REQUEST)?;
         ensure!(
             self.state == DAT_EP_STATE_DISCONNECTED,
@@ -228,9 +256,7 @@ impl Ep {
             "the EP is in {}; post between its ESTABLISHED event and its disconnect",
             EP_STATE_NAMES.name(self.state)
         );
-        flush_at_once(evd, Transfer::flushed(self.handle, cookie, operation, length))?;
-        self.counters.note_request(operation, length);
-        Ok(())
+        Ok(evd)
     }
 
     #[inline]
@@ -242,21 +268,39 @@ impl Ep {
     ) -> Result<()> {
         match &mut self.link {
             Some(Link { express, connection: Some(connection), receives, .. })
-                if !receives.is_full() =>
+                if receives.is_below_watermarks() =>
             {
-                let record = (cookie, DAT_DTO_RECEIVE | receives.marks(flags), 0);
+                let record = receives.receive_record(cookie, flags);
                 receives.post(record, |id| match express {
                     Some(express) => express.post_receive(id, segments),
                     None => connection.post_receive(id, segments),
                 })
             }
-            _ => self.post_receive_off_link(segments, cookie, flags),
+            _ => self.post_receive_slowly(segments, cookie, flags),
         }?;
         self.counters.add_transfer(DCNT_EP_POST_RECV, total_length(segments).unwrap_or(u32::MAX));
         Ok(())
     }
 
     #[cold]
+    fn post_receive_slowly(
+        &mut self,
+        segments: &[Segment],
+        cookie: u64,
+        flags: DAT_COMPLETION_FLAGS,
+    ) -> Result<()> {
+        match &mut self.link {
+            Some(Link { connection: Some(connection), receives, .. }) if !receives.is_full() => {
+                receives.post(receives.receive_record(cookie, flags), |id| {
+                    connection.post_receive(id, segments)
+                })
+            }
+            _ => self.post_receive_off_link(segments, cookie, flags),
+        }?;
+        self.check_watermarks();
+        Ok(())
+    }
+
     fn post_receive_off_link(
         &mut self,
         segments: &[Segment],
@@ -271,7 +315,8 @@ impl Ep {
         );
         let evd = required(self.parts.receive_evd.as_ref(), DAT_INVALID_STATE_EP_EVD_RECV)?;
         if self.state == DAT_EP_STATE_DISCONNECTED {
-            return flush_at_once(evd, Transfer::flushed(self.handle, cookie, DAT_DTO_RECEIVE, 0));
+            let transfer = Transfer::flushed(self.handle, cookie, DAT_DTO_RECEIVE, 0);
+            return flush_at_once(evd, Event::Transfer(transfer));
         }
         let Attributes { max_recv_dtos, max_recv_iov, .. } = self.attributes;
         if self.link.as_ref().is_some_and(|link| link.connection.is_some())
@@ -302,12 +347,16 @@ impl Ep {
         }
     }
 
-    /// Refuses an extension that the adapter lacks.
-    pub fn check_extension(&self, operation: Operation) -> Result<()> {
+    /// Refuses an operation that the adapter lacks.
+    pub fn check_offered(&self, operation: Operation) -> Result<()> {
         let info = self.ia.adapter.info();
-        let is_immediate = matches!(operation, Operation::WriteImmediate(_));
+        let is_offered = match operation {
+            Operation::WriteImmediate(_) => info.has_immediate,
+            Operation::SendInvalidate(_) => info.can_invalidate,
+            _ => info.has_atomics,
+        };
         ensure!(
-            if is_immediate { info.has_immediate } else { info.has_atomics },
+            is_offered,
             DAT_MODEL_NOT_SUPPORTED,
             DAT_NO_SUBTYPE,
             "{} cannot do {operation:?}",
@@ -318,7 +367,7 @@ impl Ep {
 }
 
 /// A post on a disconnected endpoint succeeds, and ends at once.
-fn flush_at_once(evd: &Use<Evd>, transfer: Transfer) -> Result<()> {
+pub(super) fn flush_at_once(evd: &Use<Evd>, event: Event) -> Result<()> {
     let mut evd = evd.handle.lock()?;
     ensure!(
         !evd.is_neglected(),
@@ -326,6 +375,6 @@ fn flush_at_once(evd: &Use<Evd>, transfer: Transfer) -> Result<()> {
         DAT_RESOURCE_MEMORY,
         "the EP is disconnected, and its flushed completions are not being dequeued"
     );
-    evd.push(Event::Transfer(transfer));
+    evd.push(event);
     Ok(())
 }

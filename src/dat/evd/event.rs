@@ -2,19 +2,60 @@
 
 use super::{HIDDEN, QUIET};
 use crate::{
-    dat::{cr::Cr, ep::Ep, handle::Handle},
+    dat::{cr::Cr, ep::Ep, handle::Handle, rmr::Rmr},
     spec::*,
     transport::{Arrival, Completion, Status},
 };
+use std::net::Ipv4Addr;
 
-#[repr(u64)]
+#[repr(u32)]
 #[derive(Clone, Copy)]
 pub enum Event {
     Transfer(Transfer),
-    Request { service_point: usize, local_address: usize, qualifier: u64, cr: Handle<Cr> },
-    Connection { number: DAT_EVENT_NUMBER, ep: Handle<Ep>, data: usize, data_size: DAT_COUNT },
-    Async { number: DAT_EVENT_NUMBER, subject: usize, reason: u32 },
-    Software { pointer: usize },
+    Bind {
+        rmr: Handle<Rmr>,
+        cookie: u64,
+        status: DAT_DTO_COMPLETION_STATUS,
+    },
+    Resolved {
+        queue_pair: u32,
+        peer: Peer,
+    },
+    Request {
+        is_datagram: bool,
+        service_point: usize,
+        local_address: usize,
+        qualifier: u64,
+        cr: Handle<Cr>,
+    },
+    Connection {
+        number: DAT_EVENT_NUMBER,
+        ep: Handle<Ep>,
+        data: usize,
+        data_size: DAT_COUNT,
+    },
+    Async {
+        number: DAT_EVENT_NUMBER,
+        subject: usize,
+        reason: u32,
+    },
+    Software {
+        pointer: usize,
+    },
+}
+
+// Completions are copied in and out of the queue, so no other event is to make it larger.
+const _: () = assert!(size_of::<Event>() == 8 + size_of::<Transfer>());
+
+/// A peer for datagrams.
+#[derive(Clone, Copy)]
+pub struct Peer {
+    pub ep: Handle<Ep>,
+    pub address_handle: u64,
+    pub data: usize,
+    pub data_size: u8,
+    pub ip: Ipv4Addr,
+    pub is_passive: bool,
 }
 
 /// A completed send, receive, read, write or atomic, in the order of a program's event.
@@ -48,6 +89,7 @@ impl Transfer {
             operation: match completion.arrival {
                 Arrival::Send => DAT_DTO_RECEIVE,
                 Arrival::SendImmediate => DAT_IB_DTO_RECV_MSG_IMMED,
+                Arrival::SendInvalidate => DAT_DTO_RECEIVE_WITH_INVALIDATE,
                 Arrival::WriteImmediate => DAT_IB_DTO_RECV_IMMED,
             } | if completion.is_quiet { QUIET } else { 0 },
             immediate: completion.immediate,
@@ -63,6 +105,7 @@ pub fn dto_status(status: Status) -> DAT_DTO_COMPLETION_STATUS {
         Status::LocalLength => DAT_DTO_ERR_LOCAL_LENGTH,
         Status::LocalOperation => DAT_DTO_ERR_LOCAL_EP,
         Status::LocalProtection => DAT_DTO_ERR_LOCAL_PROTECTION,
+        Status::BindFailed => DAT_RMR_OPERATION_FAILED,
         Status::BadResponse => DAT_DTO_ERR_BAD_RESPONSE,
         Status::RemoteAccess => DAT_DTO_ERR_REMOTE_ACCESS,
         Status::RemoteOperation => DAT_DTO_ERR_REMOTE_RESPONDER,

@@ -3,9 +3,9 @@
 //! The endpoint writes records under its lock and the dispatcher retires them under its own,
 //! so posting and polling share no lock.
 
-use super::event::{Transfer, dto_status};
+use super::event::{Event, Transfer, dto_status};
 use crate::{
-    dat::{counters::EpCounters, ep::Ep, handle::Handle},
+    dat::{counters::EpCounters, ep::Ep, handle::Handle, window::Windows},
     spec::*,
     transport::{Arrival, Completion, Status},
 };
@@ -40,10 +40,18 @@ pub struct Ledger {
     /// Whether anything has ended otherwise than well or flushed.
     pub has_failed: AtomicBool,
     pub has_flushed: AtomicBool,
+    /// Whether the endpoint is to hear of its next shared receive.
+    pub is_watched: AtomicBool,
+    pub windows: Arc<Windows>,
 }
 
 impl Ledger {
-    pub fn new(ep: Handle<Ep>, counters: &Arc<EpCounters>, depth: u32) -> Self {
+    pub fn new(
+        ep: Handle<Ep>,
+        counters: &Arc<EpCounters>,
+        windows: &Arc<Windows>,
+        depth: u32,
+    ) -> Self {
         Self {
             ep,
             counters: counters.clone(),
@@ -53,6 +61,8 @@ impl Ledger {
             retired: AtomicU32::new(0),
             has_failed: AtomicBool::new(false),
             has_flushed: AtomicBool::new(false),
+            is_watched: AtomicBool::new(false),
+            windows: windows.clone(),
         }
     }
 
@@ -127,8 +137,11 @@ impl Ledger {
         let sequence = completion.id as u32;
         let record = self.record(sequence);
         let (cookie, operation) = (record.cookie.load(Relaxed), record.operation.load(Relaxed));
-        let transfer = if operation & !QUIET == DAT_DTO_RECEIVE {
+        let transfer = if matches!(operation & !QUIET, DAT_DTO_RECEIVE | DAT_IB_DTO_RECV_UD) {
             let mut transfer = Transfer::received(self.ep, cookie, completion);
+            if operation & !QUIET == DAT_IB_DTO_RECV_UD && completion.status == Status::Success {
+                transfer.operation = DAT_IB_DTO_RECV_UD | transfer.operation & QUIET;
+            }
             transfer.operation |= operation & QUIET;
             transfer
         } else {
@@ -137,6 +150,26 @@ impl Ledger {
         };
         self.retired.store(sequence.wrapping_add(1), Release);
         transfer
+    }
+
+    /// False for a post that the driver refused, and has flushed all the same.
+    pub fn awaits(&self, completion: &Completion) -> bool {
+        let retired = self.retired.load(Relaxed);
+        (completion.id as u32).wrapping_sub(retired)
+            < self.posted.load(Acquire).wrapping_sub(retired)
+    }
+
+    /// The event for a transfer that has been retired, once windows have been seen to.
+    pub fn conclude(&self, transfer: Transfer) -> Event {
+        let Transfer { cookie, status, .. } = transfer;
+        match transfer.operation {
+            DAT_DTO_BIND_MW => {
+                return Event::Bind { rmr: self.windows.finish_bind(), cookie, status };
+            }
+            DAT_DTO_RECEIVE_WITH_INVALIDATE => self.windows.invalidate(transfer.immediate),
+            _ => {}
+        }
+        Event::Transfer(transfer)
     }
 
     /// Retires the oldest record as flushed, for when the transport will not.

@@ -7,7 +7,7 @@ mod sources;
 mod spin;
 mod wait;
 
-pub use event::{Event, Transfer};
+pub use event::{Event, Peer, Transfer};
 pub use ledger::{HIDDEN, Ledger, MARKER, QUIET};
 pub use sources::{Kind, Stream, Tap};
 
@@ -110,13 +110,12 @@ impl Evd {
     ) -> Result<Handle<Self>> {
         Ia::create(ia, |ia, handle| {
             let mut evd = Self::new(ia, handle, length, flags)?;
-            let unmergeable = DAT_EVD_DTO_FLAG | DAT_EVD_CONNECTION_FLAG;
+            // DAT_EVD_DEFAULT_FLAG includes the async stream, though none comes to such an EVD.
             ensure!(
-                flags & !PROGRAM_FLAGS == 0 && flags & unmergeable != unmergeable,
+                flags & !(PROGRAM_FLAGS | DAT_EVD_ASYNC_FLAG) == 0 && flags != DAT_EVD_ASYNC_FLAG,
                 DAT_INVALID_PARAMETER,
                 DAT_INVALID_ARG4,
-                "flags {flags:#x}: DTO and connection events need an EVD each, \
-                 and only dat_ia_open makes an async EVD"
+                "flags {flags:#x}: one is unknown, or only dat_ia_open makes such an EVD"
             );
             if evd.takes_completions() {
                 evd.add_source(ia, length as u32, Kind::Direct(Wake::Any))?;
@@ -141,7 +140,7 @@ impl Evd {
     }
 
     pub fn is_async(&self) -> bool {
-        self.flags & DAT_EVD_ASYNC_FLAG != 0
+        self.flags == DAT_EVD_ASYNC_FLAG
     }
 
     /// Stock's codes depend on this, and programs on those codes.
@@ -237,9 +236,7 @@ impl Evd {
         if self.has_waiter {
             return None;
         }
-        if self.queue.is_empty() {
-            self.poll();
-        }
+        while self.queue.is_empty() && self.poll() {}
         match self.queue.front() {
             None => {
                 self.counters.add_locked(DCNT_EVD_DEQUEUE_NOT_FOUND, 1);
@@ -260,9 +257,7 @@ impl Evd {
     /// The next event, or the code for an empty queue.
     pub fn dequeue(&mut self) -> Result<std::result::Result<Event, DAT_RETURN>> {
         self.check_no_waiter()?;
-        if self.queue.is_empty() {
-            self.poll();
-        }
+        while self.queue.is_empty() && self.poll() {}
         let event = self.pop();
         let counter =
             if event.is_some() { DCNT_EVD_DEQUEUE_FOUND } else { DCNT_EVD_DEQUEUE_NOT_FOUND };
@@ -307,8 +302,10 @@ impl Evd {
     #[cold]
     fn trigger_for_leftovers(&mut self) {
         self.fill(1);
-        if let Some(cno) = self.cno.as_mut().filter(|_| self.is_enabled && !self.queue.is_empty()) {
-            cno.trigger();
+        match &mut self.cno {
+            Some(cno) if self.is_enabled && !self.queue.is_empty() => cno.trigger(),
+            Some(cno) => cno.withdraw(),
+            None => {}
         }
     }
 

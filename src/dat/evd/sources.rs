@@ -232,7 +232,7 @@ impl Evd {
         let ledger = self.sources.ledgers.remove((tap.id_base >> 32) as usize);
         while let Some(transfer) = ledger.flush_one() {
             if transfer.operation != MARKER {
-                self.push(Event::Transfer(transfer));
+                self.push(ledger.conclude(transfer));
             }
         }
         let Some(index) = self.sources.position(tap) else { return };
@@ -311,6 +311,19 @@ impl Evd {
             if !self.poll() {
                 break;
             }
+        }
+    }
+
+    /// As `collect`, if that SRQ feeds it.
+    pub fn collect_shared(&mut self, feed: &Cookies) {
+        if self
+            .sources
+            .sources
+            .iter()
+            .flat_map(|source| &source.feeds)
+            .any(|(known, _)| known.is(feed))
+        {
+            self.collect();
         }
     }
 
@@ -405,7 +418,9 @@ fn take_unusual(
     queue: &mut Vec<Event>,
 ) -> bool {
     let completion = entry.into();
-    let own = ledger.map(|ledger| (ledger, ledger.retire(&completion)));
+    let own = ledger
+        .filter(|ledger| ledger.awaits(&completion))
+        .map(|ledger| (ledger, ledger.retire(&completion)));
     let Some((ledger, marked)) = own.or_else(|| shared_receive(source, &completion)) else {
         return false;
     };
@@ -416,7 +431,7 @@ fn take_unusual(
         ledger.counters.note_completion(transfer.operation, transfer.length);
     }
     let is_shown = transfer.operation != MARKER && (has_failed || marked.operation & HIDDEN == 0);
-    queue.extend(is_shown.then_some(Event::Transfer(transfer)));
+    queue.extend(is_shown.then_some(ledger.conclude(transfer)));
     is_shown && (has_failed || marked.operation & QUIET == 0)
 }
 
@@ -426,6 +441,13 @@ fn shared_receive<'a>(
 ) -> Option<(&'a Arc<Ledger>, Transfer)> {
     let (ledger, cookies) =
         source.shared.get(&completion.connection).filter(|_| completion.id & SHARED_ID != 0)?;
+    if ledger.is_watched.load(Relaxed) && ledger.is_watched.swap(false, Relaxed) {
+        let ep = ledger.ep;
+        source
+            .ia
+            .reactor
+            .defer(move || ep.find().iter_mut().for_each(|ep| ep.note_receives_held(1)));
+    }
     Some((ledger, Transfer::received(ledger.ep, cookies.take(completion.id)?, completion)))
 }
 

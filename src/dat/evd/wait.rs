@@ -70,9 +70,13 @@ impl Evd {
 
     /// Polls, and says whether the wait is over.
     fn is_satisfied(&mut self, threshold: usize) -> bool {
-        let is_met = |evd: &Self| evd.has_news && evd.queue.len() >= threshold;
-        while !is_met(self) && self.poll() {}
-        is_met(self)
+        while !self.is_met(threshold) && self.poll() {}
+        self.is_met(threshold)
+    }
+
+    /// Events that wake nobody must not pile up for ever.
+    fn is_met(&self, threshold: usize) -> bool {
+        (self.has_news || self.is_neglected()) && self.queue.len() >= threshold
     }
 
     /// A thread that was preempted meanwhile finds its time gone, and so counts a miss.
@@ -119,7 +123,7 @@ impl Evd {
             let left = timeout.map(|timeout| timeout.saturating_sub(start.elapsed()));
             match ending {
                 Some(ending) => break ending,
-                None if evd.has_news && evd.queue.len() >= threshold => break Ok(None),
+                None if evd.is_met(threshold) => break Ok(None),
                 None if left == Some(Duration::ZERO) => break Ok(Some(DAT_TIMEOUT_EXPIRED)),
                 None => {}
             }

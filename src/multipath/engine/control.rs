@@ -111,9 +111,14 @@ impl Engine {
             Message::Keys(key, keys) => {
                 self.peer_keys.entry(key).and_modify(|known| *known = Some(keys));
             }
-            // A question that is under way will be answered for whatever has the key now.
-            Message::Revoke(key) if self.peer_keys.get(&key) == Some(&None) => {}
-            Message::Revoke(key) => drop(self.peer_keys.remove(&key)),
+            Message::Window(key, keys) => self.take_window(io, key, keys),
+            Message::Revoke(key) => {
+                self.windows.forget(key);
+                // A question that is under way will be answered for whatever has the key now.
+                if self.peer_keys.get(&key) != Some(&None) {
+                    self.peer_keys.remove(&key);
+                }
+            }
         }
     }
 

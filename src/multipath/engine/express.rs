@@ -50,7 +50,9 @@ impl Express {
 
 impl Engine {
     pub(super) fn find_express_way(&mut self) {
-        let is_clear = self.phase == Phase::Running && self.cursor == self.ops.len();
+        let is_clear = self.phase == Phase::Running
+            && self.cursor == self.ops.len()
+            && !self.windows.peer_has_any();
         let is_home = |&lead: &usize| (self.paths[lead].rail, self.paths[lead].peer_rail) == (0, 0);
         let lead = self.open_lead().filter(|_| is_clear).filter(is_home);
         self.express.way = lead.and_then(|lead| Some((lead, self.paths[lead].data?)));
@@ -81,7 +83,9 @@ impl Engine {
             return false;
         };
         let express = &mut self.express;
-        if express.records.len() >= express.room {
+        if express.records.len() >= express.room
+            || matches!(operation, Operation::SendInvalidate(_))
+        {
             return false;
         }
         let piece = express.first_piece.wrapping_add(express.records.len() as u32);

@@ -317,6 +317,7 @@ mod tests {
         let rail = |ip: &&str| Interface {
             name: String::new(),
             address: (ip.parse::<IpAddr>().unwrap(), 0).into(),
+            serves: None,
             netmask: "255.255.255.0".parse().unwrap(),
         };
         let door = |ip: &&str| Door { address: ip.parse().unwrap(), qualifier: 1 };

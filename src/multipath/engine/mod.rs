@@ -12,13 +12,14 @@ mod op;
 mod path;
 mod recovery;
 mod schedule;
+mod windows;
 
 pub use io::{Io, Lane, Tag};
 
 use super::wire::{Door, PathId, RailKeys, Token};
 use crate::transport::{
-    Completion, ConnectionEvent, PathStatistics, Request, Segment, Segments, Status, copy_of,
-    netdev::Interface,
+    Arrival, Completion, ConnectionEvent, PathStatistics, Request, Segment, Segments, Status,
+    copy_of, netdev::Interface,
 };
 use control::Channel;
 use express::Express;
@@ -30,6 +31,7 @@ use std::{
     net::IpAddr,
     time::Duration,
 };
+use windows::Windows;
 
 /// Requests that a path takes beyond the program's own, for chunks and their flushes.
 pub const EXTRA_REQUESTS: u32 = 64;
@@ -97,6 +99,7 @@ pub struct Engine {
     receives: VecDeque<(u64, Segments)>,
     /// The peer's regions, by the key that the program knows. `None` has been asked for.
     peer_keys: HashMap<u32, Option<RailKeys>>,
+    windows: Windows,
 }
 
 impl Engine {
@@ -123,6 +126,7 @@ impl Engine {
             awaits_path: false,
             receives: VecDeque::new(),
             peer_keys: HashMap::new(),
+            windows: Windows::default(),
         }
     }
 
@@ -158,6 +162,9 @@ impl Engine {
         }
         let index = self.ops.len();
         self.ops.push_back(Op::new(request));
+        if self.is_agreed() {
+            self.translate_window_op();
+        }
         &mut self.ops[index]
     }
 
@@ -215,7 +222,12 @@ impl Engine {
             slot.traffic.bytes_in += u64::from(completion.length);
         }
         if let Some((id, _)) = self.receives.pop_front() {
-            io.complete_receive(Completion { id, ..*completion });
+            let arrival = match completion.arrival {
+                // That is how an invalidation travels. The layer above closes the window.
+                Arrival::SendImmediate if self.is_agreed() => Arrival::SendInvalidate,
+                arrival => arrival,
+            };
+            io.complete_receive(Completion { id, arrival, ..*completion });
         }
     }
 

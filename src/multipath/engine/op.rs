@@ -24,6 +24,8 @@ pub struct Op {
     pub(super) fenced: bool,
     pub(super) solicited: bool,
 
+    /// A control message that the peer must have acted on first.
+    pub(super) awaited_message: Option<u32>,
     pub(super) is_spread: bool,
     /// The later ops, whose completions would have told of its own, may be done already.
     pub(super) is_replay: bool,
@@ -52,6 +54,7 @@ impl Op {
             signalled: request.signalled,
             fenced: request.fenced,
             solicited: request.solicited,
+            awaited_message: None,
             is_spread: false,
             is_replay: false,
             body: Vec::new(),
@@ -86,7 +89,7 @@ impl Op {
     }
 
     pub(super) fn has_remote(&self) -> bool {
-        self.operation != Operation::Send && self.length > 0
+        !self.operation.is_send() && self.length > 0
     }
 
     pub(super) fn has_local_keys(&self, io: &impl Io, rail: u8) -> bool {

@@ -74,6 +74,10 @@ impl Engine {
     /// Posts an op on the lead, or else marks it as one to spread.
     fn place(&mut self, io: &mut impl Io, index: usize) {
         let op = &self.ops[index];
+        if op.awaited_message.is_some_and(|number| !self.channel.is_acknowledged(number)) {
+            self.awaits_path |= !self.paths.iter().any(|path| path.has_control);
+            return;
+        }
         let is_large =
             op.length >= STRIPE_FROM && matches!(op.operation, Operation::Write | Operation::Read);
         let Some(lead) = self.open_lead() else { return };
@@ -105,20 +109,28 @@ impl Engine {
         if path.rail != 0 && !op.has_local_keys(io, path.rail) {
             return Fit::No(Status::LocalProtection);
         }
-        if path.peer_rail == 0 || !op.has_remote() {
+        if matches!(op.operation, Operation::SendInvalidate(_)) && self.is_agreed() {
+            return Fit::No(Status::RemoteAccess);
+        }
+        let on_rail = |keys: &RailKeys| {
+            keys[usize::from(path.peer_rail)].map_or(Fit::No(Status::RemoteAccess), Fit::Yes)
+        };
+        let window = self.windows.keys(op.remote.key, self.first_op + index as u64);
+        if !op.has_remote() || (path.peer_rail == 0 && window.is_none()) {
             return Fit::Yes(op.remote.key);
         }
         // Adapters are not atomic towards each other.
-        if op.is_atomic() {
+        if op.is_atomic() && path.peer_rail != 0 {
             return Fit::No(Status::Transport);
+        }
+        if let Some(keys) = window {
+            return on_rail(keys);
         }
         let known = self.peer_keys.entry(op.remote.key).or_insert_with(|| {
             self.channel.send(Message::WhichKeys(op.remote.key));
             None
         });
-        known.map_or(Fit::Unknown, |keys| {
-            keys[usize::from(path.peer_rail)].map_or(Fit::No(Status::RemoteAccess), Fit::Yes)
-        })
+        known.as_ref().map_or(Fit::Unknown, on_rail)
     }
 
     fn post_spread(&mut self, io: &mut impl Io, index: usize) {
@@ -227,7 +239,10 @@ impl Engine {
             let op = &self.ops[index];
             let is_known = |keys: &Option<RailKeys>| keys.is_some_and(|keys| keys[0].is_some());
             let can_wait = match status {
-                Status::RemoteAccess => self.peer_keys.get(&op.remote.key).is_some_and(is_known),
+                Status::RemoteAccess => {
+                    self.peer_keys.get(&op.remote.key).is_some_and(is_known)
+                        || self.windows.keys(op.remote.key, self.first_op + index as u64).is_some()
+                }
                 Status::LocalProtection => op.has_local_keys(io, 0),
                 _ => true,
             };

@@ -44,6 +44,7 @@ impl World {
         let lanes = fabric.first_lanes();
         let programs = [0, 1].map(|side| {
             let rail = |rail| Interface {
+                serves: None,
                 name: String::new(),
                 address: (fabric::address(side, rail), 0).into(),
                 netmask: [255, 255, 255, 0].into(),

@@ -2,7 +2,7 @@
 
 use super::{
     MAX_MESSAGE_BYTES, MAX_READS, MAX_SEGMENTS, completion_queue::CompletionQueue,
-    connection::Connection, frame::MAX_PRIVATE_DATA, listener::Listener, memory::Domain,
+    connection::Connection, frame::MAX_PRIVATE_DATA, memory::Domain, request,
 };
 use crate::{
     config::Settings,
@@ -41,6 +41,9 @@ impl TcpAdapter {
             hardware_version: 0,
             has_immediate: true,
             has_atomics: true,
+            has_windows: true,
+            can_invalidate: true,
+            datagram_bytes: None,
             limits: Limits {
                 connections: PLENTY,
                 queue_depth: QUEUE_DEPTH,
@@ -122,6 +125,6 @@ impl Adapter for TcpAdapter {
         qualifier: u64,
         on_request: Observer<Box<dyn Incoming>>,
     ) -> Result<transport::Listener> {
-        Ok(Box::new(Listener::open(&self.core, qualifier, on_request)?))
+        Ok(Box::new(request::listen(&self.core, qualifier, on_request)?))
     }
 }

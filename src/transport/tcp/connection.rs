@@ -4,18 +4,17 @@ use super::{
     adapter::AdapterCore,
     completion_queue::CompletionQueue,
     link::Link,
-    listener::Incoming,
-    memory::Domain,
+    memory::{Domain, Keys},
     receives::{Receive, SharedQueue},
+    request::Incoming,
     session::Wiring,
 };
 use crate::config::{Qos, Settings};
 use crate::transport::{
-    self, ConnectionSpec, Dial, Error, Offer, Operation, Progress, QueueSpec, Request, Result,
-    Segment, downcast, downcast_shared,
+    self, Access, ConnectionSpec, Dial, Memory, Offer, Operation, Progress, QueueSpec, Region,
+    Request, Result, Segment, downcast, downcast_box, downcast_shared,
 };
 use std::{
-    any::Any,
     sync::{
         Arc,
         atomic::{AtomicU32, Ordering::Relaxed},
@@ -26,6 +25,7 @@ use std::{
 pub struct Connection {
     link: Arc<Link>,
     number: u32,
+    keys: Arc<Keys>,
     qos: Qos,
     settings: Arc<Settings>,
     /// Once it is fenced: how many requests had been posted, and the report.
@@ -55,14 +55,21 @@ impl Connection {
         let link = Link::new(adapter, spec.observer, |link| Wiring {
             link,
             number,
-            keys,
+            keys: keys.clone(),
             shared,
             request_completions,
             receive_completions,
             max_inline,
             timeout,
         });
-        Ok(Self { link, number, qos: spec.qos, settings: adapter.settings.clone(), cut: None })
+        Ok(Self {
+            link,
+            number,
+            keys,
+            qos: spec.qos,
+            settings: adapter.settings.clone(),
+            cut: None,
+        })
     }
 
     fn answer(
@@ -71,8 +78,7 @@ impl Connection {
         data: &[u8],
         offer: Option<Offer>,
     ) -> Result<()> {
-        let incoming = (incoming as Box<dyn Any>).downcast::<Incoming>();
-        let incoming = incoming.map_err(|_| Error::foreign_object())?;
+        let incoming: Incoming = downcast_box(incoming)?;
         let tos = self.settings.marks_to_answer(incoming.tos, self.qos).tos;
         self.link.accept(incoming.accept(data, offer, tos)?)
     }
@@ -148,6 +154,10 @@ impl transport::Connection for Connection {
     fn post_receive(&mut self, id: u64, segments: &[Segment]) -> Result<()> {
         self.link.post_receive(Receive::new(id, segments)?);
         Ok(())
+    }
+
+    fn open_window(&mut self, memory: Memory, access: Access) -> Result<Box<dyn Region>> {
+        self.keys.add(memory, access, Some(self.number))
     }
 
     fn stop(&mut self) -> Result<()> {

@@ -37,6 +37,9 @@ pub enum Kind {
     Read = 19,
     FetchAdd = 20,
     CompareSwap = 21,
+    SendImmediate = 22,
+    /// `immediate` is the key of a window.
+    SendInvalidate = 23,
 
     /// Carries `acknowledged` and nothing else.
     Acknowledge = 32,
@@ -48,6 +51,12 @@ pub enum Kind {
     Resume = 35,
     /// Request `acknowledged` failed, for the reason in `detail`, and the connection ends.
     Fault = 36,
+}
+
+impl Kind {
+    pub fn is_send(self) -> bool {
+        matches!(self, Self::Send | Self::SendImmediate | Self::SendInvalidate)
+    }
 }
 
 #[repr(C)]
@@ -94,9 +103,13 @@ impl Header {
         let is_sound = match header.kind {
             Kind::Connect | Kind::Accept | Kind::Reject => length as usize <= MAX_PRIVATE_DATA,
             Kind::FetchAdd | Kind::CompareSwap => length as usize == OPERAND_BYTES,
-            Kind::Send | Kind::Write | Kind::WriteImmediate | Kind::Read | Kind::Reply => {
-                length <= MAX_MESSAGE_BYTES
-            }
+            Kind::Send
+            | Kind::SendImmediate
+            | Kind::SendInvalidate
+            | Kind::Write
+            | Kind::WriteImmediate
+            | Kind::Read
+            | Kind::Reply => length <= MAX_MESSAGE_BYTES,
             Kind::Ready | Kind::Acknowledge | Kind::Pause | Kind::Resume | Kind::Fault => {
                 length == 0
             }

@@ -3,10 +3,10 @@
 use super::{
     adapter::AdapterCore,
     frame::{HEADER_BYTES, Header, Kind},
-    socket,
 };
 use crate::transport::{
-    ConnectionEvent, Dial, Error, Offer, Paths, Result, destination, port_of, redial::Redial,
+    ConnectionEvent, Dial, Offer, Paths, Result, destination, port_of, redial::Redial,
+    stream::socket,
 };
 use socket2::Socket;
 use std::{
@@ -76,13 +76,7 @@ impl Dialler {
         (self.has_asked, self.answer) = (false, Greeting::default());
         let local = adapter.info.address;
         let peer = destination(local, self.dial.address.ip(), tcp_port(self.dial.qualifier));
-        let socket = socket::bound(local, self.tos, &adapter.settings)?;
-        match socket.connect(&peer.into()) {
-            Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => {
-                Err(Error::os(format_args!("connect from {} to {peer}", local.ip()), cause))
-            }
-            _ => Ok(socket),
-        }
+        socket::connecting(local, peer, self.tos, &adapter.settings)
     }
 
     /// Whether it waits for the socket to be writable, and not readable.
@@ -96,10 +90,7 @@ impl Dialler {
             Ok(Some(outcome)) => return Progress::Done(outcome),
             Err(cause) => cause,
         };
-        // A listener that is closed resets the connections that it had not yet accepted.
-        let nothing_listens =
-            matches!(cause.kind(), ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset);
-        if let Some(pause) = self.redial.next_pause().filter(|_| nothing_listens) {
+        if let Some(pause) = self.redial.next_pause().filter(|_| socket::nothing_listens(&cause)) {
             return Progress::TryAgain(pause);
         }
         let Dial { address, qualifier, .. } = &self.dial;
@@ -108,12 +99,7 @@ impl Dialler {
             address.ip(),
             tcp_port(*qualifier)
         );
-        Progress::Done(match cause.kind() {
-            ErrorKind::TimedOut | ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => {
-                ConnectionEvent::Unreachable
-            }
-            _ => ConnectionEvent::Refused,
-        })
+        Progress::Done(socket::failure(&cause, ConnectionEvent::Refused))
     }
 
     fn converse(&mut self, socket: &Socket) -> io::Result<Option<ConnectionEvent>> {

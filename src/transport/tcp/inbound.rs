@@ -154,14 +154,18 @@ impl Session {
     fn destination(&self, header: &Header, range: Range<u32>) -> Result<Grant<'_>, Denied> {
         let keys = &self.wiring.keys;
         match header.kind {
-            Kind::Send => {
+            kind if kind.is_send() => {
                 let keys = self.wiring.shared.as_ref().map_or(keys, |shared| &shared.keys);
                 keys.grant(&self.receives.front().ok_or(Denied)?.segments, range, Need::LocalWrite)
             }
             Kind::Reply => {
                 keys.grant(&self.requests.front().ok_or(Denied)?.segments, range, Need::LocalWrite)
             }
-            _ => keys.grant(&[target(header, header.length.get())], range, Need::RemoteWrite),
+            _ => keys.grant(
+                &[target(header, header.length.get())],
+                range,
+                Need::RemoteWrite(self.wiring.number),
+            ),
         }
     }
 
@@ -169,7 +173,7 @@ impl Session {
     fn deny(&mut self, header: &Header) -> Result<(), End> {
         match header.kind {
             Kind::Reply => return Err(self.fail_oldest(Status::LocalProtection)),
-            Kind::Send => self.fail_receive(Status::LocalProtection),
+            kind if kind.is_send() => self.fail_receive(Status::LocalProtection),
             _ => self.refuse(Refusal::Access),
         }
         self.inbound.body.iter_mut().for_each(|body| body.is_dropped = true);
@@ -273,11 +277,12 @@ impl Session {
         activity: &mut Activity,
     ) -> Result<bool, End> {
         let length = request.length.get();
-        activity.has_served_memory |= !matches!(request.kind, Kind::Send | Kind::WriteImmediate);
+        activity.has_served_memory |=
+            !request.kind.is_send() && request.kind != Kind::WriteImmediate;
         match request.kind {
             Kind::Write => Ok(true),
             Kind::WriteImmediate => Ok(self.find_receive().is_some()),
-            Kind::Send => Ok(self.find_receive().is_some_and(|capacity| {
+            kind if kind.is_send() => Ok(self.find_receive().is_some_and(|capacity| {
                 if length > capacity {
                     self.fail_receive(Status::LocalLength);
                 }
@@ -319,15 +324,18 @@ impl Session {
         };
         if request.kind == Kind::Read {
             let source = target(request, request.length.get());
-            return grant(&source, Need::RemoteRead).map(|_| ReplySource::Memory(source));
+            return grant(&source, Need::RemoteRead(self.wiring.number))
+                .map(|_| ReplySource::Memory(source));
         }
         let operands = u128::from_le_bytes(operands);
         let (first, second) = (operands as u64, (operands >> 64) as u64);
         let old =
-            grant(&target(request, 8), Need::RemoteAtomic)?.update(|old| match request.kind {
-                Kind::FetchAdd => old.wrapping_add(first),
-                _ if old == first => second,
-                _ => old,
+            grant(&target(request, 8), Need::RemoteAtomic(self.wiring.number))?.update(|old| {
+                match request.kind {
+                    Kind::FetchAdd => old.wrapping_add(first),
+                    _ if old == first => second,
+                    _ => old,
+                }
             });
         Ok(ReplySource::OldValue(old.ok_or(Refusal::Operation)?.to_le_bytes()))
     }
@@ -339,6 +347,13 @@ impl Session {
                 return self.requests.iter_mut().take(1).for_each(|r| r.is_answered = true);
             }
             Kind::Send => Some(Arrival::Send),
+            Kind::SendImmediate => Some(Arrival::SendImmediate),
+            Kind::SendInvalidate => {
+                if !self.wiring.keys.invalidate(header.immediate.get(), self.wiring.number) {
+                    return self.refuse(Refusal::Access);
+                }
+                Some(Arrival::SendInvalidate)
+            }
             Kind::WriteImmediate => Some(Arrival::WriteImmediate),
             _ => None,
         };

@@ -8,12 +8,12 @@ use super::{
     inbound::Activity,
     receives::Receive,
     session::{End, Session, Wiring, violation},
-    socket,
     watchdog::Watchdog,
 };
 use crate::transport::{
     ConnectionEvent, Dial, Error, Observer, Offer, Request, Result,
     reactor::{Interest, Timer, Watch},
+    stream::socket,
 };
 use parking_lot::Mutex;
 use socket2::Socket;
@@ -100,10 +100,7 @@ impl Link {
     }
 
     pub fn local_port(&self) -> u16 {
-        let state = self.state.lock();
-        let address =
-            state.socket.as_ref().and_then(|(socket, _)| socket.local_addr().ok()?.as_socket());
-        address.map_or(0, |address| address.port())
+        self.state.lock().socket.as_ref().map_or(0, |(socket, _)| socket::local_port(socket))
     }
 
     pub fn connect(&self, dial: Dial, tos: u8) -> Result<()> {

@@ -27,22 +27,71 @@ use std::{
 pub enum Need {
     LocalRead,
     LocalWrite,
-    RemoteRead,
-    RemoteWrite,
-    RemoteAtomic,
+    /// For the peer of the connection with this number.
+    RemoteRead(u32),
+    RemoteWrite(u32),
+    RemoteAtomic(u32),
 }
 
 /// A wrong key, a range outside its region, or a privilege that was not given.
 #[derive(Debug)]
 pub struct Denied;
 
-type Regions = HashMap<u32, (Memory, Access)>;
+struct Record {
+    memory: Memory,
+    access: Access,
+    /// For a window: the one connection that it admits.
+    connection: Option<u32>,
+}
+
+impl Record {
+    fn allows(&self, need: Need) -> bool {
+        let admits = |asking| self.connection.is_none_or(|own| own == asking);
+        match need {
+            Need::LocalRead => true,
+            Need::LocalWrite => self.access.is_written(),
+            Need::RemoteRead(asking) => self.access.remote_read && admits(asking),
+            Need::RemoteWrite(asking) => self.access.remote_write && admits(asking),
+            Need::RemoteAtomic(asking) => self.access.remote_atomic && admits(asking),
+        }
+    }
+}
+
+type Regions = HashMap<u32, Record>;
 
 /// The regions of one domain, by key.
 #[derive(Default)]
 pub struct Keys(RwLock<Regions>);
 
 impl Keys {
+    /// Gives a key to memory that is known to be mapped.
+    pub fn add(
+        self: &Arc<Self>,
+        memory: Memory,
+        access: Access,
+        connection: Option<u32>,
+    ) -> Result<Box<dyn transport::Region>> {
+        loop {
+            let key = getrandom::u32().map_err(|cause| {
+                Error::new(Fault::Internal, format_args!("no random key: {cause}"))
+            })?;
+            // Programs take a key of 0 to mean none.
+            if let (1.., Entry::Vacant(entry)) = (key, self.0.write().entry(key)) {
+                entry.insert(Record { memory, access, connection });
+                return Ok(Box::new(Region { key, keys: self.clone() }));
+            }
+        }
+    }
+
+    /// Closes a window of that connection's. False if it has none with this key.
+    pub fn invalidate(&self, key: u32, connection: u32) -> bool {
+        let mut regions = self.0.write();
+        let window = regions.get_mut(&key).filter(|record| record.connection == Some(connection));
+        window
+            .map(|record| (record.access, record.connection) = (Access::default(), None))
+            .is_some()
+    }
+
     /// The bytes `range` of `segments`, if all of the segments that they lie in allow `need`.
     pub fn grant(
         &self,
@@ -56,8 +105,8 @@ impl Keys {
             let piece = segment.part(skip, wanted);
             skip = skip.saturating_sub(segment.length);
             if piece.length > 0 {
-                let (memory, access) = regions.get(&segment.key).ok_or(Denied)?;
-                if !allows(*access, need) || !contains(*memory, segment) {
+                let record = regions.get(&segment.key).ok_or(Denied)?;
+                if !record.allows(need) || !record.memory.holds(*segment) {
                     return Err(Denied);
                 }
                 let vector =
@@ -70,22 +119,6 @@ impl Keys {
     }
 }
 
-fn allows(access: Access, need: Need) -> bool {
-    match need {
-        Need::LocalRead => true,
-        Need::LocalWrite => access.is_written(),
-        Need::RemoteRead => access.remote_read,
-        Need::RemoteWrite => access.remote_write,
-        Need::RemoteAtomic => access.remote_atomic,
-    }
-}
-
-fn contains(memory: Memory, segment: &Segment) -> bool {
-    let room = segment.address.checked_sub(memory.address());
-    let room = room.and_then(|offset| memory.length().checked_sub(offset));
-    room.is_some_and(|room| u64::from(segment.length) <= room)
-}
-
 /// Ranges of registered memory, which stay registered while this lives.
 pub struct Grant<'a> {
     /// With room for one buffer of the library's own.
@@ -96,7 +129,7 @@ pub struct Grant<'a> {
 
 impl Grant<'_> {
     fn assert_writable(&self) {
-        assert!(!matches!(self.need, Need::LocalRead | Need::RemoteRead));
+        assert!(!matches!(self.need, Need::LocalRead | Need::RemoteRead(_)));
     }
 
     /// Sends `header` and then the memory.
@@ -189,16 +222,7 @@ impl transport::Domain for Domain {
                 "check that the range is mapped, with those privileges",
             )
         })?;
-        loop {
-            let key = getrandom::u32().map_err(|cause| {
-                Error::new(Fault::Internal, format_args!("no random key: {cause}"))
-            })?;
-            // Programs take a key of 0 to mean none.
-            if let (1.., Entry::Vacant(entry)) = (key, self.0.0.write().entry(key)) {
-                entry.insert((memory, access));
-                return Ok(Box::new(Region { key, keys: self.0.clone() }));
-            }
-        }
+        self.0.add(memory, access, None)
     }
 
     fn load_inline(&self, segments: &[Segment], out: &mut [u8]) -> bool {

@@ -11,12 +11,11 @@ mod frame;
 mod handshake;
 mod inbound;
 mod link;
-mod listener;
 mod memory;
 mod outbound;
 mod receives;
+mod request;
 mod session;
-mod socket;
 mod watchdog;
 
 pub use adapter::TcpAdapter;

@@ -64,8 +64,11 @@ enum Payload {
 
 fn request_header(request: &Pending, sequence: u32) -> Header {
     let (kind, immediate) = match request.operation {
-        Operation::Send => (Kind::Send, 0),
-        Operation::Write => (Kind::Write, 0),
+        Operation::Send | Operation::Datagram => (Kind::Send, 0),
+        Operation::SendImmediate(value) => (Kind::SendImmediate, value),
+        Operation::SendInvalidate(key) => (Kind::SendInvalidate, key),
+        // A window is open from the start, so a bind only takes its turn.
+        Operation::Write | Operation::Bind(_) => (Kind::Write, 0),
         Operation::WriteImmediate(value) => (Kind::WriteImmediate, value),
         Operation::Read => (Kind::Read, 0),
         Operation::FetchAdd(_) => (Kind::FetchAdd, 0),
@@ -216,7 +219,7 @@ impl Session {
                 }
             }
             (Payload::Reply, Some(ReplySource::Memory(source))) => {
-                from_memory(slice::from_ref(source), Need::RemoteRead)
+                from_memory(slice::from_ref(source), Need::RemoteRead(self.wiring.number))
             }
             (Payload::Reply, Some(ReplySource::OldValue(value))) => from_bytes(&value[start..]),
             _ => from_bytes(&[0; STAGING_BYTES][..rest.len().min(STAGING_BYTES)]),

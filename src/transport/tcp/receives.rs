@@ -5,7 +5,7 @@ use super::{
     link::{Link, make_room_among},
     memory::Keys,
 };
-use crate::transport::{self, Result, Segment, total_length};
+use crate::transport::{self, Observer, Result, Segment, total_length};
 use parking_lot::Mutex;
 use std::{
     collections::VecDeque,
@@ -30,6 +30,7 @@ struct Pool {
     receives: VecDeque<Receive>,
     /// Links on which a message waits, longest first.
     hungry: VecDeque<Weak<Link>>,
+    low_watermark: Option<(u32, Observer<()>)>,
 }
 
 pub struct SharedQueue {
@@ -50,6 +51,10 @@ impl SharedQueue {
             make_room_among(&mut pool.hungry);
             pool.hungry.push_back(link.clone());
         }
+        let left = pool.receives.len();
+        if let Some((_, on_low)) = pool.low_watermark.take_if(|(mark, _)| left < *mark as usize) {
+            on_low(());
+        }
         receive
     }
 }
@@ -69,6 +74,11 @@ impl transport::SharedQueue for SharedQueue {
                 receive = refused;
             }
         }
+    }
+
+    fn watch(&self, low_watermark: u32, on_low: Observer<()>) -> Result<()> {
+        self.pool.lock().low_watermark = Some((low_watermark, on_low));
+        Ok(())
     }
 
     fn grow(&self, _depth: u32) -> Result<()> {

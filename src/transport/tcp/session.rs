@@ -39,7 +39,7 @@ pub struct Pending {
 
 impl Pending {
     pub fn needs_reply(&self) -> bool {
-        !matches!(self.operation, Operation::Send | Operation::Write | Operation::WriteImmediate(_))
+        self.operation.has_answer()
     }
 }
 

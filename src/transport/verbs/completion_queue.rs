@@ -125,7 +125,7 @@ impl transport::CompletionQueue for CompletionQueue {
 #[inline(always)]
 pub unsafe fn translate(entry: *const ibv_wc, is_quiet: bool) -> Completion {
     // SAFETY: the id, status and queue pair are always set, the opcode on success, the length
-    // and flags of a receive, and the immediate value with its flag.
+    // and flags of a receive, and the immediate value or key with its flag.
     unsafe {
         let mut completion =
             Completion { id: (*entry).wr_id, connection: (*entry).qp_num, ..Default::default() };
@@ -133,9 +133,12 @@ pub unsafe fn translate(entry: *const ibv_wc, is_quiet: bool) -> Completion {
             completion.status = failure((*entry).status);
         } else if (*entry).opcode & ibv_wc_opcode::IBV_WC_RECV != 0 {
             (completion.length, completion.is_quiet) = ((*entry).byte_len, is_quiet);
-            if (*entry).wc_flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0 {
+            let flags = ibv_wc_flags((*entry).wc_flags)
+                & (ibv_wc_flags::IBV_WC_WITH_IMM | ibv_wc_flags::IBV_WC_WITH_INV);
+            if flags.0 != 0 {
                 completion.immediate = (*entry).imm_data_invalidated_rkey_union.imm_data;
                 completion.arrival = match (*entry).opcode {
+                    _ if flags == ibv_wc_flags::IBV_WC_WITH_INV => Arrival::SendInvalidate,
                     ibv_wc_opcode::IBV_WC_RECV => Arrival::SendImmediate,
                     _ => Arrival::WriteImmediate,
                 };
@@ -154,6 +157,7 @@ fn failure(status: ibv_wc_status::Type) -> Status {
         IBV_WC_LOC_PROT_ERR | IBV_WC_LOC_ACCESS_ERR | IBV_WC_LOC_RDD_VIOL_ERR => {
             Status::LocalProtection
         }
+        IBV_WC_MW_BIND_ERR => Status::BindFailed,
         IBV_WC_BAD_RESP_ERR => Status::BadResponse,
         IBV_WC_REM_ACCESS_ERR => Status::RemoteAccess,
         IBV_WC_REM_INV_REQ_ERR

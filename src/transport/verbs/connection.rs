@@ -3,16 +3,18 @@
 use super::{
     device::{Device, DeviceEvent, Subject, Subscription},
     express::ExpressConnection,
-    handshake::{Handshake, Incoming},
+    handshake::{Handshake, Purpose},
     port::PortCore,
     queue_pair::QueuePair,
+    window::Window,
 };
 use crate::transport::{
-    self, ConnectionEvent, ConnectionSpec, Dial, Error, Fault, Request, Result, Segment,
+    self, Access, ConnectionEvent, ConnectionSpec, Dial, Memory, Operation, Region, Request,
+    Result, Segment,
 };
 use std::{
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     thread,
@@ -26,9 +28,11 @@ pub struct Connection {
     // The subscription is by the queue pair's address, so it goes first.
     _events: Subscription,
     pub queue_pair: Arc<QueuePair>,
-    pub handshake: Arc<Handshake>,
+    pub handshake: Arc<dyn Handshake>,
     pub device: Arc<Device>,
     last_receive_taken: Arc<AtomicBool>,
+    /// The windows whose binds have yet to be posted.
+    unbound: Vec<Weak<Window>>,
 }
 
 impl Connection {
@@ -39,13 +43,8 @@ impl Connection {
         path_timeout: Option<Duration>,
     ) -> Result<Self> {
         let queue_pair = Arc::new(QueuePair::new(&spec, port.number, max_inline)?);
-        let handshake = Handshake::new(
-            port.clone(),
-            queue_pair.clone(),
-            spec.observer.clone(),
-            path_timeout,
-            spec.qos,
-        );
+        let purpose = Purpose { observer: spec.observer.clone(), path_timeout, qos: spec.qos };
+        let handshake = port.handshake(&queue_pair, purpose);
         let last_receive_taken = Arc::new(AtomicBool::new(false));
         let events = port.device.subscribe(Subject::Object(queue_pair.address()), {
             let (reactor, taken) = (port.device.reactor.clone(), last_receive_taken.clone());
@@ -67,30 +66,32 @@ impl Connection {
             handshake,
             device: port.device.clone(),
             last_receive_taken,
+            unbound: Vec::new(),
         })
     }
 
-    /// An error means that no flush will come.
-    pub fn enter_error_state(&self) -> Result<()> {
-        self.queue_pair.enter_error_state()?;
-        // Some drivers claim success for a dead device, and then flush nothing.
-        if self.device.has_failed() || !self.queue_pair.can_complete() {
-            return Err(Error::new(Fault::Internal, "the device or a completion queue has failed"));
+    /// With no such window, the request only takes its turn.
+    #[cold]
+    fn bind(&mut self, key: u32, request: &Request<'_>) -> Result<()> {
+        let is_meant = |window: &Weak<Window>| window.upgrade().is_some_and(|it| it.key() == key);
+        let index = self.unbound.iter().position(is_meant);
+        match index.and_then(|index| self.unbound.swap_remove(index).upgrade()) {
+            Some(window) => window.bind(&self.queue_pair, request),
+            None => self.queue_pair.post_request(request),
         }
-        Ok(())
     }
+}
 
-    /// Destroying the queue pair sooner could lose a shared receive that it has taken.
-    fn await_last_receive(&self) {
-        let deadline = Instant::now() + LAST_RECEIVE_WAIT;
-        loop {
-            // This may be the reactor thread, or hold a lock that the reactor waits for.
-            self.device.deliver_events();
-            if self.last_receive_taken.load(Relaxed) || Instant::now() > deadline {
-                return;
-            }
-            thread::sleep(Duration::from_micros(50));
+/// Destroying a queue pair sooner could lose a shared receive that it has taken.
+pub fn await_last_receive(device: &Device, is_taken: &AtomicBool) {
+    let deadline = Instant::now() + LAST_RECEIVE_WAIT;
+    loop {
+        // This may be the reactor thread, or hold a lock that the reactor waits for.
+        device.deliver_events();
+        if is_taken.load(Relaxed) || Instant::now() > deadline {
+            return;
         }
+        thread::sleep(Duration::from_micros(50));
     }
 }
 
@@ -104,7 +105,7 @@ impl transport::Connection for Connection {
     }
 
     fn connect(&mut self, dial: Dial) -> Result<()> {
-        self.handshake.connect(dial)
+        self.handshake.clone().connect(dial)
     }
 
     fn accept(
@@ -112,11 +113,21 @@ impl transport::Connection for Connection {
         incoming: Box<dyn transport::Incoming>,
         private_data: &[u8],
     ) -> Result<()> {
-        self.handshake.accept(Incoming::of(incoming)?, private_data, None)
+        self.handshake.clone().accept(incoming, private_data, None)
     }
 
     fn post_request(&mut self, request: &Request<'_>) -> Result<()> {
-        self.queue_pair.post_request(request)
+        match request.operation {
+            Operation::Bind(Some(key)) => self.bind(key, request),
+            _ => self.queue_pair.post_request(request),
+        }
+    }
+
+    fn open_window(&mut self, memory: Memory, access: Access) -> Result<Box<dyn Region>> {
+        let window = Arc::new(Window::new(&self.queue_pair, memory, access)?);
+        self.unbound.retain(|earlier| earlier.strong_count() > 0);
+        self.unbound.push(Arc::downgrade(&window));
+        Ok(Box::new(window))
     }
 
     fn post_receive(&mut self, id: u64, segments: &[Segment]) -> Result<()> {
@@ -128,10 +139,10 @@ impl transport::Connection for Connection {
     }
 
     fn stop(&mut self) -> Result<()> {
-        self.handshake.stop();
-        self.enter_error_state()?;
+        self.handshake.clone().stop();
+        self.queue_pair.start_flush()?;
         if self.queue_pair.shares_receives() {
-            self.await_last_receive();
+            await_last_receive(&self.device, &self.last_receive_taken);
         }
         Ok(())
     }
@@ -139,6 +150,6 @@ impl transport::Connection for Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.handshake.stop();
+        self.handshake.clone().stop();
     }
 }

@@ -1,14 +1,15 @@
 //! An RDMA device, shared by all adapters on its ports, and its asynchronous events.
 
-use super::{Raw, check, set_nonblocking};
+use super::{Raw, check, cma::Id, log_failure, set_nonblocking};
 use crate::transport::{
-    Error, Result,
+    Error, Fault, Result,
     reactor::{Reactor, Watch},
 };
 use parking_lot::Mutex;
 use rdma_sys::{ibv_event_type::*, *};
 use std::{
     collections::BTreeMap,
+    ffi::CStr,
     mem::{self, MaybeUninit},
     os::fd::BorrowedFd,
     sync::{
@@ -22,7 +23,7 @@ use std::{
 pub enum Subject {
     Device,
     Port(u8),
-    /// A queue pair or a completion queue, by address.
+    /// A queue pair, a completion queue or a shared receive queue, by address.
     Object(usize),
 }
 
@@ -34,6 +35,8 @@ pub enum DeviceEvent {
     DataArrived,
     /// A queue pair in error will take no more from its shared receive queue.
     LastReceiveTaken,
+    /// A shared receive queue is below its limit.
+    RunningLow,
 }
 
 /// Runs on any thread, perhaps under the library's locks: it may set a flag or defer work.
@@ -41,8 +44,6 @@ type Handler = Arc<dyn Fn(DeviceEvent) + Send + Sync>;
 
 pub struct Device {
     _watch: Option<Watch>,
-    /// librdmacm's own, which is open while any rdma_cm id is bound to the device.
-    context: Raw<ibv_context>,
     pub reactor: Arc<Reactor>,
     handlers: Mutex<BTreeMap<(Subject, u64), Handler>>,
     subscriptions: AtomicU64,
@@ -52,26 +53,81 @@ pub struct Device {
     pub knows_its_sequence: OnceLock<bool>,
     /// Held during a trial.
     pub failed_trials: Mutex<u32>,
-    anchor: Arc<super::cm::Id>,
+    context: Context,
+}
+
+struct Context {
+    raw: Raw<ibv_context>,
+    /// Set if it is librdmacm's own, which is open while any id is bound to the device.
+    anchor: Option<Id>,
+}
+
+impl Context {
+    fn open(name: &str) -> Result<Self> {
+        let mut count = 0;
+        // SAFETY: the list holds `count` devices until it is freed, and each name is a C string.
+        unsafe {
+            let list = Raw::created(ibv_get_device_list(&mut count), "list the RDMA devices")?;
+            let is_meant = |device: &&*mut ibv_device| {
+                CStr::from_ptr(ibv_get_device_name(**device)).to_bytes() == name.as_bytes()
+            };
+            let opened = match std::slice::from_raw_parts(list.get(), count as usize)
+                .iter()
+                .find(is_meant)
+            {
+                Some(&device) => Raw::created(ibv_open_device(device), format_args!("open {name}")),
+                None => Err(Error::new(
+                    Fault::BadAddress,
+                    format_args!("libibverbs has no driver for {name}"),
+                )),
+            };
+            ibv_free_device_list(list.get());
+            opened.map(|raw| Self { raw, anchor: None })
+        }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if self.anchor.is_none() {
+            // SAFETY: everything on the device held it, so nothing is left.
+            log_failure(unsafe { ibv_close_device(self.raw.get()) }, "close a device");
+        }
+    }
 }
 
 impl Device {
-    /// The device that `anchor` is bound to. A context has one queue of events, so it may
-    /// have one reader only.
-    pub fn of(anchor: &Arc<super::cm::Id>, reactor: &Arc<Reactor>) -> Result<Arc<Self>> {
+    /// The device that `anchor` is bound to.
+    pub fn of(anchor: Id, reactor: &Arc<Reactor>) -> Result<Arc<Self>> {
+        let raw = Raw::created(anchor.context(), "find the RDMA device")?;
+        let wanted = raw.get();
+        let context = || Ok(Context { raw, anchor: Some(anchor) });
+        Self::shared(reactor, |device| device.context() == wanted, context)
+    }
+
+    /// Opens it without librdmacm.
+    pub fn named(name: &str, reactor: &Arc<Reactor>) -> Result<Arc<Self>> {
+        let is_same = |device: &Self| device.context.anchor.is_none() && device.name() == name;
+        Self::shared(reactor, is_same, || Context::open(name))
+    }
+
+    /// A context has one queue of events, so it may have one reader only.
+    fn shared(
+        reactor: &Arc<Reactor>,
+        is_same: impl Fn(&Self) -> bool,
+        context: impl FnOnce() -> Result<Context>,
+    ) -> Result<Arc<Self>> {
         static OPEN: Mutex<Vec<Weak<Device>>> = Mutex::new(Vec::new());
-        let context = Raw::created(anchor.context(), "find the RDMA device")?;
         let mut open = OPEN.lock();
         open.retain(|device| device.strong_count() > 0);
-        let same = |device: &Arc<Self>| {
-            device.context() == context.get() && Arc::ptr_eq(&device.reactor, reactor)
-        };
+        let same = |device: &Arc<Self>| is_same(device) && Arc::ptr_eq(&device.reactor, reactor);
         if let Some(device) = open.iter().filter_map(Weak::upgrade).find(same) {
             return Ok(device);
         }
 
+        let context = context()?;
         // SAFETY: the context is open, and so is its descriptor.
-        let events = unsafe { BorrowedFd::borrow_raw((*context.get()).async_fd) };
+        let events = unsafe { BorrowedFd::borrow_raw((*context.raw.get()).async_fd) };
         set_nonblocking(events)?;
         // A copy, since a device that is being closed may still be watching the original.
         let events =
@@ -95,7 +151,6 @@ impl Device {
                 has_failed: AtomicBool::new(false),
                 knows_its_sequence: OnceLock::new(),
                 failed_trials: Mutex::new(0),
-                anchor: anchor.clone(),
             }
         });
         watched?;
@@ -104,7 +159,7 @@ impl Device {
     }
 
     pub fn context(&self) -> *mut ibv_context {
-        self.context.get()
+        self.context.raw.get()
     }
 
     pub fn has_failed(&self) -> bool {
@@ -119,7 +174,9 @@ impl Device {
     }
 
     pub fn name(&self) -> String {
-        self.anchor.device_name().unwrap_or_default()
+        // SAFETY: an open context has a device, whose name is a C string.
+        let name = unsafe { CStr::from_ptr(ibv_get_device_name((*self.context()).device)) };
+        name.to_string_lossy().into_owned()
     }
 
     pub fn is_iwarp(&self) -> bool {
@@ -153,6 +210,13 @@ impl Device {
             check(ibv_query_gid(self.context(), port, index.into(), &mut gid), "query the GID")?;
             Ok(gid.raw)
         }
+    }
+
+    pub fn partition_key(&self, port: u8, index: u16) -> Result<u16> {
+        let mut key = 0;
+        // SAFETY: the context is open, and the output is writable.
+        let code = unsafe { ibv_query_pkey(self.context(), port, index.into(), &mut key) };
+        check(code, "query a partition key").map(|()| u16::from_be(key))
     }
 
     pub fn subscribe(
@@ -205,6 +269,7 @@ unsafe fn classify(event: *const ibv_async_event) -> Option<(Subject, DeviceEven
         () if failures.into_iter().any(is) => (object, DeviceEvent::Failed),
         () if is(IBV_EVENT_COMM_EST) => (object, DeviceEvent::DataArrived),
         () if is(IBV_EVENT_QP_LAST_WQE_REACHED) => (object, DeviceEvent::LastReceiveTaken),
+        () if is(IBV_EVENT_SRQ_LIMIT_REACHED) => (object, DeviceEvent::RunningLow),
         () if is(IBV_EVENT_PORT_ERR) => (port, DeviceEvent::Failed),
         () if is(IBV_EVENT_PORT_ACTIVE) => (port, DeviceEvent::PortUp),
         () if is(IBV_EVENT_DEVICE_FATAL) => (Subject::Device, DeviceEvent::Failed),

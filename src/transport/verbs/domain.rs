@@ -1,18 +1,67 @@
-//! Protection domains, and the regions and shared receive queues in them.
+//! Protection domains, and the regions, address handles and shared receive queues in them.
 
-use super::{Raw, check, device::Device, log_failure, queue_pair::receive_request};
-use crate::transport::{self, Access, Fault, Memory, Result, Segment};
+use super::{
+    Raw, check,
+    device::{Device, DeviceEvent, Subject, Subscription},
+    log_failure,
+    queue_pair::receive_request,
+};
+use crate::transport::{self, Access, Fault, Memory, Observer, Result, Segment};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use parking_lot::{Mutex, RwLock};
 use rdma_sys::*;
-use std::{ptr, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    ptr,
+    sync::Arc,
+};
 
 pub struct RawDomain {
     pub raw: Raw<ibv_pd>,
     pub device: Arc<Device>,
+    address_handles: RwLock<AddressHandles>,
+}
+
+/// One for each route to a port, kept to the end: programs free a handle and go on using it.
+#[derive(Default)]
+struct AddressHandles {
+    by_route: HashMap<([u8; 16], u16, [u8; 3]), Raw<ibv_ah>>,
+    addresses: HashSet<u64>,
+}
+
+impl RawDomain {
+    /// The address of an `ibv_ah`.
+    pub fn address_handle(&self, mut to: ibv_ah_attr) -> Result<u64> {
+        // SAFETY: both members of the union are plain bytes.
+        let gid = unsafe { to.grh.dgid.raw };
+        let route = (gid, to.dlid, [to.sl, to.grh.sgid_index, to.grh.traffic_class]);
+        if let Some(known) = self.address_handles.read().by_route.get(&route) {
+            return Ok(known.get() as u64);
+        }
+        // SAFETY: the domain is alive. The call can take a second, so no lock is held.
+        let made = unsafe { ibv_create_ah(self.raw.get(), &mut to) };
+        let made = Raw::created(made, "create an address handle")?;
+        let (address, mut handles) = (made.get(), self.address_handles.write());
+        let kept = handles.by_route.entry(route).or_insert(made).get();
+        if kept != address {
+            // SAFETY: another thread was first, and nobody knows of this one.
+            unsafe { ibv_destroy_ah(address) };
+        }
+        handles.addresses.insert(kept as u64);
+        Ok(kept as u64)
+    }
+
+    pub fn has_address_handle(&self, address: u64) -> bool {
+        self.address_handles.read().addresses.contains(&address)
+    }
 }
 
 impl Drop for RawDomain {
     fn drop(&mut self) {
+        for handle in self.address_handles.get_mut().by_route.values() {
+            // SAFETY: no queue pair of the domain is left to use it.
+            log_failure(unsafe { ibv_destroy_ah(handle.get()) }, "destroy an address handle");
+        }
         // SAFETY: everything in the domain held it, so nothing is left.
         log_failure(unsafe { ibv_dealloc_pd(self.raw.get()) }, "free a protection domain");
     }
@@ -25,26 +74,18 @@ impl Domain {
         // SAFETY: the context is open.
         let raw = unsafe { ibv_alloc_pd(device.context()) };
         let raw = Raw::created(raw, "create a protection domain")?;
-        Ok(Self(Arc::new(RawDomain { raw, device: device.clone() })))
+        Ok(Self(Arc::new(RawDomain {
+            raw,
+            device: device.clone(),
+            address_handles: RwLock::default(),
+        })))
     }
 }
 
 impl transport::Domain for Domain {
     fn register(&self, memory: Memory, access: Access) -> Result<Box<dyn transport::Region>> {
-        let flags = [
-            (access.is_written(), ibv_access_flags::IBV_ACCESS_LOCAL_WRITE),
-            (access.remote_read, ibv_access_flags::IBV_ACCESS_REMOTE_READ),
-            (access.remote_write, ibv_access_flags::IBV_ACCESS_REMOTE_WRITE),
-            (access.remote_atomic, ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC),
-        ]
-        .into_iter()
-        .fold(0, |flags, (wanted, flag)| if wanted { flags | flag.0 } else { flags });
-        let (address, length) = (memory.address(), memory.length());
-        // SAFETY: the domain is alive, and a `Memory` may be exposed until the region goes.
-        let raw = unsafe { ibv_reg_mr(self.0.raw.get(), address as _, length as _, flags as _) };
-        let raw = Raw::created(raw, format_args!("register {length} bytes at {address:#x}"))
-            .map_err(|error| error.with_advice(Fault::NoResources, locked_memory_advice()))?;
-        Ok(Box::new(Region { raw, _domain: self.0.clone() }))
+        let local = u32::from(access.is_written()) * ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0;
+        Ok(Box::new(Region::new(&self.0, memory, local | remote_rights(access))?))
     }
 
     fn load_inline(&self, segments: &[Segment], mut out: &mut [u8]) -> bool {
@@ -77,7 +118,7 @@ impl transport::Domain for Domain {
         // SAFETY: the domain is alive.
         let raw = unsafe { ibv_create_srq(self.0.raw.get(), &mut attributes) };
         let raw = Raw::created(raw, format_args!("create a shared receive queue of {depth}"))?;
-        Ok(Arc::new(SharedQueue { raw, _domain: self.0.clone() }))
+        Ok(Arc::new(SharedQueue { raw, low_watermark: Mutex::default(), domain: self.0.clone() }))
     }
 }
 
@@ -90,9 +131,26 @@ pub fn locked_memory_advice() -> String {
     }
 }
 
-struct Region {
-    raw: Raw<ibv_mr>,
+pub fn remote_rights(access: Access) -> u32 {
+    u32::from(access.remote_read) * ibv_access_flags::IBV_ACCESS_REMOTE_READ.0
+        + u32::from(access.remote_write) * ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0
+        + u32::from(access.remote_atomic) * ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC.0
+}
+
+pub struct Region {
+    pub raw: Raw<ibv_mr>,
     _domain: Arc<RawDomain>,
+}
+
+impl Region {
+    pub fn new(domain: &Arc<RawDomain>, memory: Memory, flags: u32) -> Result<Self> {
+        let (address, length) = (memory.address(), memory.length());
+        // SAFETY: the domain is alive, and a `Memory` may be exposed until the region goes.
+        let raw = unsafe { ibv_reg_mr(domain.raw.get(), address as _, length as _, flags as _) };
+        let raw = Raw::created(raw, format_args!("register {length} bytes at {address:#x}"))
+            .map_err(|error| error.with_advice(Fault::NoResources, locked_memory_advice()))?;
+        Ok(Self { raw, _domain: domain.clone() })
+    }
 }
 
 impl transport::Region for Region {
@@ -116,7 +174,8 @@ impl Drop for Region {
 
 pub struct SharedQueue {
     pub raw: Raw<ibv_srq>,
-    _domain: Arc<RawDomain>,
+    low_watermark: Mutex<Option<Subscription>>,
+    domain: Arc<RawDomain>,
 }
 
 impl transport::SharedQueue for SharedQueue {
@@ -125,6 +184,22 @@ impl transport::SharedQueue for SharedQueue {
         // SAFETY: the queue is alive, and the driver copies the request.
         let code = unsafe { ibv_post_srq_recv(self.raw.get(), &mut request, &mut refused) };
         check(code, "post a shared receive")
+    }
+
+    fn watch(&self, srq_limit: u32, on_low: Observer<()>) -> Result<()> {
+        let on_event = move |event| {
+            if event == DeviceEvent::RunningLow {
+                on_low(())
+            }
+        };
+        let subject = Subject::Object(self.raw.get() as usize);
+        let subscription = self.domain.device.subscribe(subject, on_event);
+        let mut attributes = ibv_srq_attr { max_wr: 0, max_sge: 0, srq_limit };
+        let mask = ibv_srq_attr_mask::IBV_SRQ_LIMIT.0 as _;
+        // SAFETY: the queue is alive.
+        let code = unsafe { ibv_modify_srq(self.raw.get(), &mut attributes, mask) };
+        check(code, "set the low watermark")
+            .map(|()| *self.low_watermark.lock() = Some(subscription))
     }
 
     fn grow(&self, depth: u32) -> Result<()> {
@@ -138,6 +213,8 @@ impl transport::SharedQueue for SharedQueue {
 
 impl Drop for SharedQueue {
     fn drop(&mut self) {
+        // The subscription is by address, which the next queue may get.
+        *self.low_watermark.get_mut() = None;
         // SAFETY: every queue pair on the queue held it, so none is left.
         log_failure(unsafe { ibv_destroy_srq(self.raw.get()) }, "destroy a shared receive queue");
     }

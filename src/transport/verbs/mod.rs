@@ -2,28 +2,33 @@
 //!
 //! Each wrapper holds its parents, so that objects are destroyed in a legal order.
 
-mod cm;
+mod cma;
 mod completion_queue;
 mod connection;
+mod datagram;
 mod device;
 mod domain;
 mod express;
 mod handshake;
+mod inventory;
 mod path;
 mod port;
-mod private_data;
 mod queue_pair;
+mod scm;
 mod sequence;
+mod window;
 
+pub use cma::port_behind;
 pub use express::{ExpressConnection, ExpressQueue};
-pub use port::{Port, has_devices, port_behind};
+pub use inventory::{has_devices, is_active, ports};
+pub use port::Port;
 
 use super::{Error, Result};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use std::{ffi::c_int, io, os::fd::BorrowedFd, ptr::NonNull};
 
 /// A pointer to an object of rdma-core.
-struct Raw<T>(NonNull<T>);
+pub struct Raw<T>(NonNull<T>);
 
 // SAFETY: rdma-core's objects belong to no thread, and the owning wrapper alone destroys one.
 unsafe impl<T> Send for Raw<T> {}

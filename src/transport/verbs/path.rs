@@ -3,14 +3,13 @@
 
 use super::{
     connection::Connection,
-    handshake::Incoming,
     port::PortCore,
     queue_pair::QueuePair,
     sequence::{self, PSN_MASK},
 };
 use crate::transport::{
-    self, Connection as _, ConnectionSpec, Dial, Error, Fault, MIN_INLINE, Offer, Operation,
-    PathSpec, Progress, Request, Result, Segment,
+    self, Access, Connection as _, ConnectionSpec, Dial, Error, Fault, MIN_INLINE, Memory, Offer,
+    Operation, PathSpec, Progress, Region, Request, Result, Segment,
 };
 use std::sync::Arc;
 
@@ -77,6 +76,10 @@ impl transport::Connection for Path {
         self.connection.post_receive(id, segments)
     }
 
+    fn open_window(&mut self, memory: Memory, access: Access) -> Result<Box<dyn Region>> {
+        self.connection.open_window(memory, access)
+    }
+
     fn stop(&mut self) -> Result<()> {
         self.connection.stop()
     }
@@ -89,7 +92,7 @@ impl transport::Path for Path {
         private_data: &[u8],
         offer: Offer,
     ) -> Result<()> {
-        self.connection.handshake.accept(Incoming::of(incoming)?, private_data, Some(offer))
+        self.connection.handshake.clone().accept(incoming, private_data, Some(offer))
     }
 
     fn offer(&self) -> Option<Offer> {
@@ -107,11 +110,11 @@ impl transport::Path for Path {
 
     fn fence(&mut self, receive_id: u64, request_id: u64) -> Result<()> {
         self.is_fenced = true;
-        self.connection.enter_error_state()?;
+        self.queue_pair().start_flush()?;
         self.post_receive(receive_id, &[])?;
         self.post_request(&Request::marker(request_id))?;
         // Soft-RoCE flushes a receive only when its state is set.
-        self.connection.enter_error_state()
+        self.queue_pair().start_flush()
     }
 
     fn report(&self) -> Option<u64> {

@@ -1,14 +1,17 @@
-//! The RDMA port behind an IP address.
+//! An RDMA port, with the connection manager that it was opened for.
 
 use super::{
-    cm::{Channel, Id},
+    cma::{self, Channel},
     completion_queue::CompletionQueue,
     connection::Connection,
+    datagram::Datagrams,
     device::{Device, DeviceEvent, Subject, Subscription},
     domain::Domain,
-    handshake::Incoming,
+    handshake::{Handshake, Purpose},
+    has_devices,
     path::Path,
-    private_data,
+    queue_pair::QueuePair,
+    scm::{self, Addressing},
 };
 use crate::{
     config::Settings,
@@ -16,12 +19,16 @@ use crate::{
         self, Adapter, AdapterEvent, AdapterInfo, ConnectionSpec, Error, Fault, Limits, Listener,
         Observer, PathSpec, Result, Wake,
         netdev::Interface,
-        port_of,
         reactor::{Reactor, Watch},
     },
 };
 use rdma_sys::*;
 use std::sync::Arc;
+
+enum Manager {
+    RdmaCm(Arc<Channel>),
+    Sockets(Arc<Addressing>),
+}
 
 /// What a port's connections share with it.
 pub struct PortCore {
@@ -29,11 +36,28 @@ pub struct PortCore {
     pub number: u8,
     pub is_iwarp: bool,
     pub settings: Arc<Settings>,
-    pub channel: Arc<Channel>,
+    manager: Manager,
     pub device: Arc<Device>,
 }
 
 impl PortCore {
+    pub fn handshake(
+        self: &Arc<Self>,
+        queue_pair: &Arc<QueuePair>,
+        purpose: Purpose,
+    ) -> Arc<dyn Handshake> {
+        match &self.manager {
+            Manager::RdmaCm(channel) => cma::Handshake::new(self, channel, queue_pair, purpose),
+            Manager::Sockets(addressing) => {
+                scm::Handshake::new(self, addressing, queue_pair, purpose)
+            }
+        }
+    }
+
+    pub fn is_active(&self) -> bool {
+        self.state() == "ACTIVE"
+    }
+
     fn state(&self) -> &'static str {
         let state = self.device.port_attributes(self.number).map(|port| port.state as usize);
         let names = ["NOP", "DOWN", "INIT", "ARMED", "ACTIVE", "DEFER"];
@@ -47,32 +71,14 @@ impl PortCore {
 }
 
 pub struct Port {
-    _watch: Watch,
+    _watch: Option<Watch>,
     _events: [Subscription; 2],
     core: Arc<PortCore>,
 }
 
-/// An id whose only job is to be bound to the port behind `interface`.
-fn anchor(channel: &Arc<Channel>, interface: &Interface) -> Result<Id> {
-    let id = channel.create_id()?;
-    let no_device = || format!("no RDMA device serves {}; see `rdma link`", interface.name);
-    match id.bind(interface.address) {
-        Err(error) if error.fault() == Fault::NoResources => Err(error),
-        Err(error) => Err(error.with_advice(Fault::BadAddress, no_device())),
-        Ok(()) if id.context().is_null() => Err(Error::new(Fault::BadAddress, no_device())),
-        Ok(()) => Ok(id),
-    }
-}
-
-/// Asks sysfs: on a host that was never set up for RDMA, libibverbs prints warnings.
-pub fn has_devices() -> bool {
-    std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some())
-}
-
-/// The RDMA port that has this address, as `device:port`.
-pub fn port_behind(interface: &Interface) -> Option<String> {
-    let id = anchor(&has_devices().then(Channel::new)?.ok()?, interface).ok()?;
-    Some(format!("{}:{}", id.device_name()?, id.port_number()))
+/// The port's MTU in bytes, as far as the settings allow.
+pub fn mtu(port: &ibv_port_attr, settings: &Settings) -> u32 {
+    (128 << port.active_mtu).clamp(256, 1 << settings.reported_mtu.ilog2())
 }
 
 impl Port {
@@ -86,11 +92,29 @@ impl Port {
             let advice = format_args!("this host has no RDMA device; try tcp-{}", interface.name);
             return Err(Error::new(Fault::BadAddress, advice));
         }
-        let channel = Channel::new()?;
-        let anchor = Arc::new(anchor(&channel, interface)?);
-        let device = Device::of(&anchor, reactor)?;
-        let (number, is_iwarp) = (anchor.port_number(), device.is_iwarp());
-        let attributes = device.attributes()?;
+        let (device, number, manager) = match &interface.serves {
+            Some(port) => {
+                let device = Device::named(&port.device, reactor)?;
+                let addressing = Arc::new(Addressing::new(&device, port.number, settings)?);
+                (device, port.number, Manager::Sockets(addressing))
+            }
+            None => {
+                let channel = Channel::new()?;
+                let anchor = cma::anchor(&channel, interface)?;
+                let number = anchor.port_number();
+                (Device::of(anchor, reactor)?, number, Manager::RdmaCm(channel))
+            }
+        };
+        let (is_iwarp, has_sockets) = (device.is_iwarp(), interface.serves.is_some());
+        if is_iwarp && has_sockets {
+            let why = "iWARP needs rdma_cm; use a libdaplofa line, or ofa-v2-<netdev>";
+            return Err(Error::new(Fault::BadAddress, why));
+        }
+        let (attributes, of_port) = (device.attributes()?, device.port_attributes(number)?);
+        let has = |flags: ibv_device_cap_flags| attributes.device_cap_flags & flags.0 != 0;
+        let has_windows = attributes.max_mw > 0
+            && has(ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2A
+                | ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B);
         let info = AdapterInfo {
             device: device.name(),
             memory_owner: device.name(),
@@ -101,8 +125,11 @@ impl Port {
             hardware_version: attributes.hw_ver,
             has_immediate: !is_iwarp,
             has_atomics: !is_iwarp && attributes.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE,
-            limits: limits(&attributes, &device.port_attributes(number)?, is_iwarp),
-            private_data: private_data::LIMITS,
+            has_windows,
+            can_invalidate: has_windows || has(ibv_device_cap_flags::IBV_DEVICE_MEM_MGT_EXTENSIONS),
+            datagram_bytes: has_sockets.then(|| mtu(&of_port, settings)),
+            limits: limits(&attributes, &of_port, is_iwarp),
+            private_data: if has_sockets { scm::LIMITS } else { cma::LIMITS },
         };
         let events = [Subject::Device, Subject::Port(number)].map(|subject| {
             let (reactor, observer) = (reactor.clone(), observer.clone());
@@ -116,18 +143,23 @@ impl Port {
                 reactor.defer(move || observer(event));
             })
         });
-        let watch = reactor.watch(channel.clone(), {
-            let channel = channel.clone();
-            move || channel.deliver_events()
-        })?;
-        let core = PortCore { info, number, is_iwarp, settings: settings.clone(), channel, device };
+        let watch = match &manager {
+            Manager::RdmaCm(channel) => {
+                let events = channel.clone();
+                Some(reactor.watch(channel.clone(), move || events.deliver_events())?)
+            }
+            Manager::Sockets(_) => None,
+        };
+        let core = PortCore { info, number, is_iwarp, settings: settings.clone(), manager, device };
         Ok(Self { _watch: watch, _events: events, core: Arc::new(core) })
     }
 }
 
 impl Drop for Port {
     fn drop(&mut self) {
-        self.core.channel.forget_handlers();
+        if let Manager::RdmaCm(channel) = &self.core.manager {
+            channel.forget_handlers();
+        }
     }
 }
 
@@ -168,15 +200,21 @@ impl Adapter for Port {
     fn describe(&self) -> Vec<(&'static str, String)> {
         let PortCore { device, number, settings, info, .. } = &*self.core;
         let guid = device.attributes().map_or(0, |device| device.node_guid);
-        let mtu = device.port_attributes(*number).map_or(0, |port| 128 << port.active_mtu);
+        let mtu = device.port_attributes(*number).map_or(0, |port| mtu(&port, settings));
+        let manager = if info.interface.serves.is_some() { "SCM" } else { "CMA" };
         vec![
-            ("DAT_IB_PROVIDER_NAME", "CMA".to_owned()),
+            ("DAT_IB_PROVIDER_NAME", manager.to_owned()),
             ("DAT_IB_DEVICE_NAME", info.device.clone()),
             ("DAT_IB_CONNECTIVITY_MODE", "DIRECT".to_owned()),
             ("DAT_IB_RDMA_READ", "TRUE".to_owned()),
             ("DAT_IB_NODE_GUID", grouped_hex(&guid.to_ne_bytes())),
-            ("DAT_IB_GID", grouped_hex(&device.gid(*number, 0).unwrap_or_default())),
-            ("DAT_IB_TRANSPORT_MTU", settings.reported_mtu.min(mtu).to_string()),
+            (
+                "DAT_IB_GID",
+                grouped_hex(
+                    &device.gid(*number, settings.gid_index.unwrap_or(0) as u8).unwrap_or_default(),
+                ),
+            ),
+            ("DAT_IB_TRANSPORT_MTU", mtu.to_string()),
             ("DAT_IB_PORT_STATUS", self.core.state().to_owned()),
             ("DAT_IB_PORT_NUMBER", number.to_string()),
         ]
@@ -212,23 +250,25 @@ impl Adapter for Port {
         Ok(Box::new(Path::new(&self.core, spec, path)?))
     }
 
+    fn create_datagrams(&self, spec: ConnectionSpec<'_>) -> Result<Box<dyn transport::Connection>> {
+        match &self.core.manager {
+            Manager::Sockets(addressing) => {
+                Ok(Box::new(Datagrams::new(&self.core, addressing, spec)?))
+            }
+            Manager::RdmaCm(_) => Err(Error::unsupported("datagrams")),
+        }
+    }
+
     fn listen(
         &self,
         qualifier: u64,
         on_request: Observer<Box<dyn transport::Incoming>>,
     ) -> Result<Listener> {
-        let mut address = self.core.info.address;
-        address.set_port(port_of(qualifier));
-        let id = self.core.channel.create_id()?;
-        id.on_event(move |event| {
-            if let Some(id) = event.new_id
-                && let Some(peer) = id.peer()
-            {
-                on_request(Box::new(Incoming { id, peer, request: event.parameters }));
+        match &self.core.manager {
+            Manager::RdmaCm(channel) => {
+                cma::listen(channel, self.core.info.address, qualifier, on_request)
             }
-        });
-        id.bind(address)?;
-        id.listen()?;
-        Ok(Box::new(id))
+            Manager::Sockets(_) => scm::listen(&self.core, qualifier, on_request),
+        }
     }
 }

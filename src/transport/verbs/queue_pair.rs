@@ -1,15 +1,13 @@
-//! A reliable queue pair: making it, changing its state and posting to it.
+//! A queue pair: making it, changing its state and posting to it.
 
 use super::{
     Raw, check,
-    cm::{Id, Parameters},
     completion_queue::CompletionQueue,
     domain::{Domain, RawDomain, SharedQueue, locked_memory_advice},
     log_failure, sequence,
 };
-use crate::config::Marks;
 use crate::transport::{
-    self, ConnectionSpec, Fault, Operation, QueueSpec, Request, Result, Segment, downcast,
+    self, ConnectionSpec, Error, Fault, Operation, QueueSpec, Request, Result, Segment, downcast,
 };
 use rdma_sys::{ibv_qp_state::*, ibv_wr_opcode::*, *};
 use std::{
@@ -29,16 +27,17 @@ const _: () = assert!(
 
 /// The attempts that a path makes before it counts as lost. Soft-RoCE takes 7 for endless.
 const PATH_ATTEMPTS: u8 = 4;
-/// How long a sender pauses when it finds no receive: 0.64 ms, in the encoding of verbs.
-/// rdma_cm's own choice is 655 ms.
-const RECEIVER_PAUSE: u8 = 12;
+/// A path waits for a receive however long the peer's recovery takes.
+const ENDLESS: u8 = 7;
+
+/// The attributes, with their masks, that take it to INIT, RTR and RTS.
+pub type Steps = [(ibv_qp_attr, c_int); 3];
 
 /// What the connection manager has set.
 pub struct Route {
     pub mtu: u32,
     pub first_psn: u32,
-    /// The attributes of the three steps, with their masks.
-    steps: Vec<(ibv_qp_attr, c_int)>,
+    steps: Box<Steps>,
 }
 
 impl Route {
@@ -49,16 +48,31 @@ impl Route {
 
 pub struct QueuePair {
     raw: Raw<ibv_qp>,
+    pub kind: ibv_qp_type::Type,
     pub max_inline: u32,
     route: OnceLock<Route>,
     completions: [Arc<dyn transport::CompletionQueue>; 2],
     shared_receives: Option<Arc<dyn transport::SharedQueue>>,
-    domain: Arc<RawDomain>,
+    pub domain: Arc<RawDomain>,
 }
 
 impl QueuePair {
-    /// A queue pair in the state that takes receives.
+    /// A reliable one, in the state that takes receives.
     pub fn new(spec: &ConnectionSpec<'_>, port: u8, max_inline: u32) -> Result<Self> {
+        let queue_pair = Self::create(spec, ibv_qp_type::IBV_QPT_RC, max_inline)?;
+        let mask = ibv_qp_attr_mask::IBV_QP_STATE
+            | ibv_qp_attr_mask::IBV_QP_PKEY_INDEX
+            | ibv_qp_attr_mask::IBV_QP_PORT
+            | ibv_qp_attr_mask::IBV_QP_ACCESS_FLAGS;
+        queue_pair.modify(ibv_qp_attr { port_num: port, ..in_state(IBV_QPS_INIT) }, mask.0 as _)?;
+        Ok(queue_pair)
+    }
+
+    pub fn create(
+        spec: &ConnectionSpec<'_>,
+        kind: ibv_qp_type::Type,
+        max_inline: u32,
+    ) -> Result<Self> {
         let domain = &downcast::<Domain>(&**spec.domain)?.0;
         // Verbs wants a completion queue even for a direction that is never used.
         let spare = match spec.requests.completions.or(spec.receives.completions) {
@@ -82,7 +96,7 @@ impl QueuePair {
                 max_recv_sge: spec.receives.segments.max(1) * own_receives,
                 max_inline_data: max_inline,
             },
-            qp_type: ibv_qp_type::IBV_QPT_RC,
+            qp_type: kind,
             sq_sig_all: 0,
         };
 
@@ -100,7 +114,8 @@ impl QueuePair {
         let (requests, receives) = (wanted.max_send_wr, wanted.max_recv_wr);
         let attempt =
             format_args!("create a queue pair of {requests} requests, {receives} receives");
-        let queue_pair = Self {
+        Ok(Self {
+            kind,
             raw: Raw::created(raw, attempt)
                 .map_err(|error| error.with_advice(Fault::NoResources, locked_memory_advice()))?,
             max_inline,
@@ -108,13 +123,11 @@ impl QueuePair {
             completions,
             shared_receives: spec.shared_receives.cloned(),
             domain: domain.clone(),
-        };
-        let mask = ibv_qp_attr_mask::IBV_QP_STATE
-            | ibv_qp_attr_mask::IBV_QP_PKEY_INDEX
-            | ibv_qp_attr_mask::IBV_QP_PORT
-            | ibv_qp_attr_mask::IBV_QP_ACCESS_FLAGS;
-        queue_pair.modify(ibv_qp_attr { port_num: port, ..in_state(IBV_QPS_INIT) }, mask.0 as _)?;
-        Ok(queue_pair)
+        })
+    }
+
+    pub fn is_datagram(&self) -> bool {
+        self.kind == ibv_qp_type::IBV_QPT_UD
     }
 
     pub fn address(&self) -> usize {
@@ -135,39 +148,13 @@ impl QueuePair {
         (self.number(), self.shares_receives())
     }
 
-    /// Gives it the connection's first attributes, which is all that iWARP needs.
-    pub fn initialise(&self, id: &Id) -> Result<()> {
-        id.attributes_for(IBV_QPS_INIT).and_then(|(attributes, mask)| self.modify(attributes, mask))
-    }
-
-    /// Makes it ready to send. The accepting side passes its answer, which the connection
-    /// manager has not seen yet, and a path the time after which it is to fail. `marks` is
-    /// given the traffic class of the connection manager's route.
-    pub fn make_ready(
-        &self,
-        id: &Id,
-        answer: Option<&Parameters>,
-        path_timeout: Option<Duration>,
-        marks: impl Fn(u8) -> Marks,
-    ) -> Result<()> {
-        let mut steps = Vec::new();
-        for state in [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS] {
-            let (mut attributes, mask) = id.attributes_for(state)?;
-            let address = &mut attributes.ah_attr;
-            let Marks { tos, service_level } = marks(address.grh.traffic_class);
-            (address.grh.traffic_class, address.sl) = (tos, service_level.unwrap_or(address.sl));
-            attributes.min_rnr_timer = RECEIVER_PAUSE;
-            if let Some(answer) = answer {
-                attributes.max_dest_rd_atomic = answer.reads_in;
-                attributes.max_rd_atomic = answer.reads_out;
-            }
-            if let Some(timeout) = path_timeout {
-                // In units of 4.096 us, as a power of two.
-                attributes.timeout =
-                    (timeout.as_nanos() / 4096 / u128::from(PATH_ATTEMPTS)).ilog2() as u8;
-                attributes.retry_cnt = PATH_ATTEMPTS - 1;
-            }
-            steps.push((attributes, mask));
+    /// Makes it ready to send. A path passes the time after which it is to fail.
+    pub fn make_ready(&self, mut steps: Steps, path_timeout: Option<Duration>) -> Result<()> {
+        if let Some(timeout) = path_timeout {
+            // In units of 4.096 us, as a power of two.
+            steps[2].0.timeout =
+                (timeout.as_nanos() / 4096 / u128::from(PATH_ATTEMPTS)).ilog2() as u8;
+            (steps[2].0.retry_cnt, steps[2].0.rnr_retry) = (PATH_ATTEMPTS - 1, ENDLESS);
         }
         // It is in the first state already, and the second step can carry what that one adds.
         let ibv_qp_attr { qp_access_flags, pkey_index, .. } = steps[0].0;
@@ -180,7 +167,7 @@ impl QueuePair {
                 (128 << steps[1].0.path_mtu, steps[2].0.sq_psn & sequence::PSN_MASK);
             sequence::prove(
                 &self.domain.device,
-                self.route.get_or_init(|| Route { mtu, first_psn, steps }),
+                self.route.get_or_init(|| Route { mtu, first_psn, steps: Box::new(steps) }),
             );
         }
         Ok(())
@@ -195,7 +182,7 @@ impl QueuePair {
     /// Connects it to `peer`, on the port and with the attributes that `route` leaves by.
     pub fn join_locally(&self, peer: &Self, route: &Route) -> Result<()> {
         let device = &self.domain.device;
-        for (attributes, mask) in &route.steps {
+        for (attributes, mask) in &*route.steps {
             let (mut attributes, mask) = (copy(attributes), *mask);
             let address = &mut attributes.ah_attr;
             address.grh.dgid.raw = device.gid(route.port(), address.grh.sgid_index)?;
@@ -215,7 +202,7 @@ impl QueuePair {
         check(code, "query a queue pair").map(|()| attributes.rq_psn & sequence::PSN_MASK)
     }
 
-    pub fn can_complete(&self) -> bool {
+    fn can_complete(&self) -> bool {
         let mut queues = self.completions.iter().map(|queue| downcast::<CompletionQueue>(&**queue));
         queues.all(|queue| queue.is_ok_and(|queue| !queue.has_overflowed.load(Relaxed)))
     }
@@ -225,7 +212,17 @@ impl QueuePair {
         self.modify(in_state(IBV_QPS_ERR), ibv_qp_attr_mask::IBV_QP_STATE.0 as _)
     }
 
-    fn modify(&self, mut attributes: ibv_qp_attr, mask: c_int) -> Result<()> {
+    /// As `enter_error_state`, where an error means that no flush will come.
+    pub fn start_flush(&self) -> Result<()> {
+        self.enter_error_state()?;
+        // Some drivers claim success for a dead device, and then flush nothing.
+        if self.domain.device.has_failed() || !self.can_complete() {
+            return Err(Error::new(Fault::Internal, "the device or a completion queue has failed"));
+        }
+        Ok(())
+    }
+
+    pub fn modify(&self, mut attributes: ibv_qp_attr, mask: c_int) -> Result<()> {
         // SAFETY: the queue pair is alive.
         let code = unsafe { ibv_modify_qp(self.raw.get(), &mut attributes, mask) };
         check(code, "change the state of a queue pair")
@@ -233,41 +230,18 @@ impl QueuePair {
 
     #[inline(always)]
     pub fn post_request(&self, request: &Request<'_>) -> Result<()> {
-        let (remote_addr, rkey) = (request.remote.address, request.remote.key);
-        let rdma = wr_t { rdma: rdma_t { remote_addr, rkey } };
-        let atomic =
-            |compare_add, swap| wr_t { atomic: atomic_t { remote_addr, compare_add, swap, rkey } };
-        let inline = request.length.wrapping_sub(1) < self.max_inline;
-        let (opcode, wr, imm_data, inline) = match request.operation {
-            Operation::Send => (IBV_WR_SEND, rdma, 0, inline),
-            Operation::Write => (IBV_WR_RDMA_WRITE, rdma, 0, inline),
-            // Stock puts the value on the wire in host order.
-            Operation::WriteImmediate(value) => (IBV_WR_RDMA_WRITE_WITH_IMM, rdma, value, inline),
-            Operation::Read => (IBV_WR_RDMA_READ, rdma, 0, false),
-            Operation::FetchAdd(add) => (IBV_WR_ATOMIC_FETCH_AND_ADD, atomic(add, 0), 0, false),
-            Operation::CompareSwap { compare, swap } => {
-                (IBV_WR_ATOMIC_CMP_AND_SWP, atomic(compare, swap), 0, false)
-            }
-        };
-        let flag = |wanted: bool, flag: ibv_send_flags| u32::from(wanted) * flag.0;
-        let mut work = ibv_send_wr {
-            wr_id: request.id,
-            sg_list: request.segments.as_ptr().cast_mut().cast(),
-            num_sge: request.segments.len() as _,
-            opcode,
-            send_flags: flag(request.signalled, ibv_send_flags::IBV_SEND_SIGNALED)
-                | flag(request.fenced, ibv_send_flags::IBV_SEND_FENCE)
-                | flag(request.solicited, ibv_send_flags::IBV_SEND_SOLICITED)
-                | flag(inline, ibv_send_flags::IBV_SEND_INLINE),
-            imm_data_invalidated_rkey_union: imm_data_invalidated_rkey_union_t { imm_data },
-            wr,
-            // SAFETY: the structure is plain data.
-            ..unsafe { mem::zeroed() }
-        };
+        // SAFETY: such a request names no object.
+        unsafe { self.post_send(&mut send_request(request, self.max_inline)) }
+    }
+
+    /// # Safety
+    /// The request is from `send_request`, and any object that it names is alive.
+    #[inline(always)]
+    pub unsafe fn post_send(&self, work: &mut ibv_send_wr) -> Result<()> {
         let mut refused = ptr::null_mut();
         // SAFETY: the queue pair is alive, and the driver only reads the segments, which
         // describe memory that their owner posted.
-        let code = unsafe { ibv_post_send(self.raw.get(), &mut work, &mut refused) };
+        let code = unsafe { ibv_post_send(self.raw.get(), work, &mut refused) };
         check(code, "post the request; check its segments against the endpoint's attributes")
     }
 
@@ -277,6 +251,43 @@ impl QueuePair {
         // SAFETY: the queue pair is alive, and the driver copies the request.
         let code = unsafe { ibv_post_recv(self.raw.get(), &mut work, &mut refused) };
         check(code, "post the receive; check its segments against max_recv_iov")
+    }
+}
+
+#[inline(always)]
+pub fn send_request(request: &Request<'_>, max_inline: u32) -> ibv_send_wr {
+    let (remote_addr, rkey) = (request.remote.address, request.remote.key);
+    let rdma = wr_t { rdma: rdma_t { remote_addr, rkey } };
+    let atomic =
+        |compare_add, swap| wr_t { atomic: atomic_t { remote_addr, compare_add, swap, rkey } };
+    let inline = request.length.wrapping_sub(1) < max_inline;
+    let (opcode, wr, imm_data, inline) = match request.operation {
+        Operation::Send | Operation::Datagram => (IBV_WR_SEND, rdma, 0, inline),
+        Operation::SendImmediate(value) => (IBV_WR_SEND_WITH_IMM, rdma, value, inline),
+        Operation::SendInvalidate(key) => (IBV_WR_SEND_WITH_INV, rdma, key, inline),
+        Operation::Write | Operation::Bind(_) => (IBV_WR_RDMA_WRITE, rdma, 0, inline),
+        // Stock puts the value on the wire in host order.
+        Operation::WriteImmediate(value) => (IBV_WR_RDMA_WRITE_WITH_IMM, rdma, value, inline),
+        Operation::Read => (IBV_WR_RDMA_READ, rdma, 0, false),
+        Operation::FetchAdd(add) => (IBV_WR_ATOMIC_FETCH_AND_ADD, atomic(add, 0), 0, false),
+        Operation::CompareSwap { compare, swap } => {
+            (IBV_WR_ATOMIC_CMP_AND_SWP, atomic(compare, swap), 0, false)
+        }
+    };
+    let flag = |wanted: bool, flag: ibv_send_flags| u32::from(wanted) * flag.0;
+    ibv_send_wr {
+        wr_id: request.id,
+        sg_list: request.segments.as_ptr().cast_mut().cast(),
+        num_sge: request.segments.len() as _,
+        opcode,
+        send_flags: flag(request.signalled, ibv_send_flags::IBV_SEND_SIGNALED)
+            | flag(request.fenced, ibv_send_flags::IBV_SEND_FENCE)
+            | flag(request.solicited, ibv_send_flags::IBV_SEND_SOLICITED)
+            | flag(inline, ibv_send_flags::IBV_SEND_INLINE),
+        imm_data_invalidated_rkey_union: imm_data_invalidated_rkey_union_t { imm_data },
+        wr,
+        // SAFETY: the structure is plain data.
+        ..unsafe { mem::zeroed() }
     }
 }
 
@@ -295,7 +306,7 @@ fn copy(attributes: &ibv_qp_attr) -> ibv_qp_attr {
     unsafe { ptr::read(attributes) }
 }
 
-fn in_state(state: ibv_qp_state::Type) -> ibv_qp_attr {
+pub fn in_state(state: ibv_qp_state::Type) -> ibv_qp_attr {
     // SAFETY: the structure is plain data.
     ibv_qp_attr { qp_state: state, ..unsafe { mem::zeroed() } }
 }

@@ -1,20 +1,18 @@
 //! Accepts sockets, and turns those that ask properly into connection requests.
 
-use super::{
-    adapter::AdapterCore,
-    frame::{Header, Kind},
-    handshake::{Greeting, tcp_port},
-    socket,
-};
-use crate::transport::{
-    self, Error, Observer, Offer, Paths, Result,
-    reactor::{Interest, Timer, Watch},
+use super::socket;
+use crate::{
+    config::Settings,
+    transport::{
+        Error, Incoming, Observer, Result,
+        reactor::{Interest, Reactor, Timer, Watch},
+    },
 };
 use parking_lot::Mutex;
 use socket2::Socket;
 use std::{
     collections::BTreeMap,
-    io::ErrorKind,
+    io::{self, ErrorKind},
     net::{Shutdown, SocketAddr},
     sync::{Arc, Weak},
     time::Duration,
@@ -27,53 +25,15 @@ const SILENCE_LIMIT: Duration = Duration::from_secs(10);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const ACCEPTS_PER_WAKE: usize = 32;
 
-pub struct Incoming {
-    socket: Arc<Socket>,
-    peer: SocketAddr,
-    private_data: Vec<u8>,
-    paths: Paths,
-    pub tos: u8,
-}
-
-impl Incoming {
-    pub fn accept(self, private_data: &[u8], offer: Option<Offer>, tos: u8) -> Result<Arc<Socket>> {
-        let answer = Header::new(Kind::Accept, 0, 0).greeting(private_data, offer);
-        let sent = self
-            .socket
-            .set_linger(Some(Duration::ZERO))
-            .and_then(|()| socket::mark(&self.socket, self.peer, tos))
-            .and_then(|()| socket::send_whole(&self.socket, &answer));
-        sent.map(|()| self.socket).map_err(|cause| Error::os("accept", cause))
-    }
-}
-
-impl transport::Incoming for Incoming {
-    fn paths(&self) -> Paths {
-        self.paths
-    }
-
-    fn peer(&self) -> SocketAddr {
-        self.peer
-    }
-
-    fn private_data(&self) -> &[u8] {
-        &self.private_data
-    }
-
-    fn reject(self: Box<Self>, private_data: &[u8]) {
-        socket::send_whole(
-            &self.socket,
-            &Header::new(Kind::Reject, 0, 0).greeting(private_data, None),
-        )
-        .ok();
-    }
-}
+/// Reads what one socket has sent, and returns its request once that is whole.
+pub type Hearer =
+    Box<dyn FnMut(&Arc<Socket>, SocketAddr) -> io::Result<Option<Box<dyn Incoming>>> + Send>;
 
 struct Silent {
     _alarms: (Watch, Timer),
     socket: Arc<Socket>,
     peer: SocketAddr,
-    request: Greeting,
+    hearer: Hearer,
 }
 
 #[derive(Default)]
@@ -88,33 +48,33 @@ struct State {
 struct Door {
     state: Mutex<State>,
     socket: Arc<Socket>,
-    qualifier: u64,
-    on_request: Observer<Box<dyn transport::Incoming>>,
-    adapter: Arc<AdapterCore>,
+    new_hearer: Box<dyn Fn() -> Hearer + Send + Sync>,
+    on_request: Observer<Box<dyn Incoming>>,
+    reactor: Arc<Reactor>,
 }
 
 pub struct Listener(Arc<Door>);
 
 impl Listener {
     pub fn open(
-        adapter: &Arc<AdapterCore>,
-        qualifier: u64,
-        on_request: Observer<Box<dyn transport::Incoming>>,
+        address: SocketAddr,
+        settings: &Settings,
+        reactor: &Arc<Reactor>,
+        new_hearer: impl Fn() -> Hearer + Send + Sync + 'static,
+        on_request: Observer<Box<dyn Incoming>>,
     ) -> Result<Self> {
-        let mut address = adapter.info.address;
-        address.set_port(tcp_port(qualifier));
-        let socket = Arc::new(socket::bound(address, 0, &adapter.settings)?);
+        let socket = Arc::new(socket::bound(address, 0, settings)?);
         socket
             .listen(i32::MAX)
             .map_err(|cause| Error::os(format_args!("listen at {address}"), cause))?;
         let door = Arc::new(Door {
             state: Mutex::default(),
             socket: socket.clone(),
-            qualifier,
+            new_hearer: Box::new(new_hearer),
             on_request,
-            adapter: adapter.clone(),
+            reactor: reactor.clone(),
         });
-        let watch = adapter.reactor.watch(socket, door.callback(Door::accept))?;
+        let watch = reactor.watch(socket, door.callback(Door::accept))?;
         door.state.lock().watch = Some(watch);
         Ok(Self(door))
     }
@@ -165,12 +125,12 @@ impl Door {
                     .iter()
                     .for_each(|watch| watch.set_interest(Interest::EPOLLIN));
             });
-            state.pause = Some(self.adapter.reactor.after(ACCEPT_PAUSE, resume));
+            state.pause = Some(self.reactor.after(ACCEPT_PAUSE, resume));
         }
     }
 
     fn admit(self: &Arc<Self>, socket: Socket, peer: SocketAddr) -> Option<u64> {
-        let (mut state, reactor) = (self.state.lock(), &self.adapter.reactor);
+        let (mut state, reactor) = (self.state.lock(), &self.reactor);
         // Until it is accepted, closing it is a refusal, and no reason to dial again.
         socket.set_linger(None).ok()?;
         state.accepted += 1;
@@ -179,7 +139,7 @@ impl Door {
             reactor.watch(socket.clone(), self.callback(move |door| door.hear(serial))).ok()?;
         let give_up = self.callback(move |door| drop(door.state.lock().silent.remove(&serial)));
         let _alarms = (watch, reactor.after(SILENCE_LIMIT, give_up));
-        state.silent.insert(serial, Silent { _alarms, socket, peer, request: Greeting::default() });
+        state.silent.insert(serial, Silent { _alarms, socket, peer, hearer: (self.new_hearer)() });
         if state.silent.len() > MAX_SILENT {
             state.silent.pop_first();
         }
@@ -189,24 +149,13 @@ impl Door {
     fn hear(&self, serial: u64) {
         let mut state = self.state.lock();
         let Some(silent) = state.silent.get_mut(&serial) else { return };
-        let Some(outcome) = silent.request.read(&silent.socket).transpose() else { return };
-        let Some(Silent { socket, peer, .. }) = state.silent.remove(&serial) else { return };
+        let Some(outcome) = (silent.hearer)(&silent.socket, silent.peer).transpose() else {
+            return;
+        };
+        let Some(Silent { peer, .. }) = state.silent.remove(&serial) else { return };
         drop(state);
         match outcome {
-            Ok((request, private_data))
-                if request.kind == Kind::Connect && request.address.get() == self.qualifier =>
-            {
-                (self.on_request)(Box::new(Incoming {
-                    socket,
-                    peer,
-                    private_data,
-                    paths: request.paths(),
-                    tos: request.tos(),
-                }));
-            }
-            Ok(_) => {
-                log::warn!("{peer} was refused: it did not ask for qualifier {}", self.qualifier)
-            }
+            Ok(request) => (self.on_request)(request),
             Err(cause) => log::warn!("{peer} was refused: {cause}"),
         }
     }

@@ -6,7 +6,7 @@
 use crate::{
     config::Settings,
     transport::{
-        Error, Result,
+        ConnectionEvent, Error, Result,
         reactor::{Reactor, Timer, Watch},
     },
 };
@@ -17,7 +17,7 @@ use nix::{
 use parking_lot::Mutex;
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 use std::{
-    io,
+    io::{self, ErrorKind},
     net::{Shutdown, SocketAddr},
     os::fd::AsRawFd,
     sync::Arc,
@@ -56,6 +56,41 @@ pub fn bound(address: SocketAddr, tos: u8, settings: &Settings) -> Result<Socket
     open().map_err(|cause| Error::os(format_args!("open a socket at {address}"), cause))
 }
 
+/// A socket at `local` that has begun to connect.
+pub fn connecting(
+    local: SocketAddr,
+    peer: SocketAddr,
+    tos: u8,
+    settings: &Settings,
+) -> Result<Socket> {
+    let socket = bound(local, tos, settings)?;
+    match socket.connect(&peer.into()) {
+        Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => {
+            Err(Error::os(format_args!("connect from {} to {peer}", local.ip()), cause))
+        }
+        _ => Ok(socket),
+    }
+}
+
+/// A listener that is closed resets the connections that it had not yet accepted.
+pub fn nothing_listens(cause: &io::Error) -> bool {
+    matches!(cause.kind(), ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset)
+}
+
+/// `Unreachable` if that is the cause.
+pub fn failure(cause: &io::Error, otherwise: ConnectionEvent) -> ConnectionEvent {
+    match cause.kind() {
+        ErrorKind::TimedOut | ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => {
+            ConnectionEvent::Unreachable
+        }
+        _ => otherwise,
+    }
+}
+
+pub fn local_port(socket: &Socket) -> u16 {
+    socket.local_addr().ok().and_then(|own| own.as_socket()).map_or(0, |own| own.port())
+}
+
 pub fn mark(socket: &Socket, address: SocketAddr, tos: u8) -> io::Result<()> {
     match (tos, address) {
         (0, _) => Ok(()),
@@ -67,7 +102,7 @@ pub fn mark(socket: &Socket, address: SocketAddr, tos: u8) -> io::Result<()> {
 /// Sends a frame of the handshake, for which a new socket always has room.
 pub fn send_whole(socket: &Socket, frame: &[u8]) -> io::Result<()> {
     let sent = socket.send_with_flags(frame, libc::MSG_NOSIGNAL)?;
-    if sent == frame.len() { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
+    if sent == frame.len() { Ok(()) } else { Err(ErrorKind::WriteZero.into()) }
 }
 
 /// Ends the stream after what has been sent. The socket stays open until the peer has done

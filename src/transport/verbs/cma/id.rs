@@ -3,8 +3,10 @@
 //! No id is given a queue pair. librdmacm would change that queue pair's state on the reactor
 //! thread, unlocked, while a program's thread might be destroying it.
 
-use super::{Raw, check, log_failure, set_nonblocking};
-use crate::transport::{Error, Fault, Result, netdev};
+use crate::transport::{
+    Error, Fault, Result, netdev,
+    verbs::{Raw, check, log_failure, set_nonblocking},
+};
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 use parking_lot::Mutex;
 use rdma_sys::{rdma_cm_event_type::*, *};

@@ -1,0 +1,103 @@
+//! Unreliable datagram endpoints. One stays unconnected: each connect or accept only finds a peer.
+
+use super::{Ep, Post};
+use crate::{
+    dat::{
+        Result,
+        evd::{Event, Peer},
+        handle::Locked,
+        lent::Lent,
+    },
+    spec::*,
+    transport::{Connection, ConnectionEvent, Paths, Resolution, total_length},
+};
+use std::net::{IpAddr, Ipv4Addr};
+
+impl Ep {
+    pub(super) fn is_datagram(&self) -> bool {
+        self.attributes.service_type == DAT_IB_SERVICE_TYPE_UD
+    }
+
+    /// Its queue pair is made when it is first needed, so that it can be modified until then.
+    pub(super) fn datagrams(&mut self, qos: DAT_QOS) -> Result<&mut dyn Connection> {
+        if self.link.is_none() {
+            let (mut link, launch) = self.open_link(Paths::One, qos)?;
+            link.install(launch.make()?, &mut self.early_receives)?;
+            self.link = Some(link);
+            self.check_watermarks();
+        }
+        let connection = self.link.as_mut().and_then(|link| link.connection.as_deref_mut());
+        match connection {
+            Some(connection) => Ok(connection),
+            None => Err(error!(DAT_INTERNAL_ERROR, DAT_NO_SUBTYPE, "the EP has no queue pair")),
+        }
+    }
+
+    pub fn post_datagram(mut ep: Locked<Self>, post: Post<'_>) -> Result<()> {
+        let limit = ep.ia.adapter.info().datagram_bytes.filter(|_| ep.is_datagram());
+        let limit = limit.ok_or_else(|| {
+            error!(DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_EP, "the EP is not one for datagrams")
+        })?;
+        ensure!(
+            total_length(post.segments).is_some_and(|length| length <= limit),
+            DAT_LENGTH_ERROR,
+            DAT_NO_SUBTYPE,
+            "a datagram has up to {limit} bytes"
+        );
+        if ep.state != DAT_EP_STATE_DISCONNECTED {
+            ep.datagrams(DAT_QOS_BEST_EFFORT)?;
+        }
+        Self::post_request(ep, post)
+    }
+
+    pub(super) fn on_lookup(&mut self, event: ConnectionEvent) {
+        let ep = self.handle;
+        let event = match event {
+            ConnectionEvent::Resolved(found) => {
+                let Resolution { destination, peer, private_data, is_passive } = *found;
+                let ip = if let IpAddr::V4(ip) = peer.ip() { ip } else { Ipv4Addr::UNSPECIFIED };
+                let (data, data_size) = (self.lend_answer(&private_data), private_data.len() as u8);
+                let peer = Peer {
+                    ep,
+                    data,
+                    data_size,
+                    address_handle: destination.address,
+                    ip,
+                    is_passive,
+                };
+                Event::Resolved { queue_pair: destination.key, peer }
+            }
+            ConnectionEvent::Rejected(bytes) => {
+                let (data, data_size) = (self.lend_answer(&bytes), bytes.len() as DAT_COUNT);
+                Event::Connection { number: DAT_IB_UD_CONNECTION_REJECT_EVENT, ep, data, data_size }
+            }
+            _ => Event::Connection {
+                number: DAT_IB_UD_CONNECTION_ERROR_EVENT,
+                ep,
+                data: 0,
+                data_size: 0,
+            },
+        };
+        self.push_connection_event(event);
+    }
+
+    /// Many answers can be unread at once, so each has a buffer until it is freed.
+    fn lend_answer(&mut self, bytes: &[u8]) -> usize {
+        let lent = Lent::private_data(bytes);
+        let address = lent.address();
+        self.answers.insert(address, lent);
+        address
+    }
+
+    /// `context` is that of an event.
+    pub fn free_answer(&mut self, context: usize) -> Result<()> {
+        let is_known = self.answers.remove(&context).is_some();
+        ensure!(
+            is_known,
+            DAT_INVALID_PARAMETER,
+            DAT_INVALID_ARG3,
+            "no event of the EP had that context"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,100 @@
+//! An endpoint's part in RMRs: binds, and reads into them.
+
+use super::{Ep, Post, link::Link, post::flush_at_once};
+use crate::{
+    dat::{
+        Result,
+        evd::Event,
+        handle::Handle,
+        pz::Membership,
+        rmr::Rmr,
+        window::{Window, Windows},
+    },
+    spec::*,
+    transport::{Access, Memory, Operation, Region, Remote, Segment},
+};
+use std::sync::Arc;
+
+pub struct Bind {
+    pub rmr: Handle<Rmr>,
+    /// That of a window which the connection has opened.
+    pub key: Option<u32>,
+    /// Kept until it has completed.
+    pub held: Vec<Arc<Window>>,
+    pub cookie: u64,
+    pub flags: DAT_COMPLETION_FLAGS,
+}
+
+impl Ep {
+    pub fn is_in(&self, other: &Membership) -> bool {
+        self.parts.membership.as_ref().is_some_and(|own| own.pz.handle == other.pz.handle)
+    }
+
+    /// `None` unless it is connected.
+    pub fn windows(&self) -> Option<Arc<Windows>> {
+        let link = self.link.as_ref().filter(|_| self.state == DAT_EP_STATE_CONNECTED)?;
+        Some(link.requests.ledger.windows.clone())
+    }
+
+    pub fn open_window(&mut self, memory: Memory, access: Access) -> Result<Box<dyn Region>> {
+        match &mut self.link {
+            Some(Link { connection: Some(connection), .. }) => {
+                Ok(connection.open_window(memory, access)?)
+            }
+            _ => Err(self.wrong_state("connect it first")),
+        }
+    }
+
+    /// The endpoint is connected, and has a free slot.
+    pub fn post_bind(&mut self, Bind { rmr, key, held, cookie, flags }: Bind) -> Result<()> {
+        let Some(Link { connection: Some(connection), requests, .. }) = &mut self.link else {
+            return Err(self.wrong_state("connect it first"));
+        };
+        let (operation, remote) = (Operation::Bind(key), Remote::default());
+        let windows = requests.ledger.windows.clone();
+        windows.begin_bind((rmr, held));
+        Post { operation, segments: &[], remote, cookie, flags }
+            .submit(0, requests, &self.counters, |request| connection.post_request(request))
+            .inspect_err(|_| windows.cancel_bind())
+    }
+
+    pub fn flush_bind(&self, &Bind { rmr, cookie, .. }: &Bind) -> Result<()> {
+        flush_at_once(
+            self.evd_for_flush()?,
+            Event::Bind { rmr, cookie, status: DAT_DTO_ERR_FLUSHED },
+        )
+    }
+
+    /// Takes in the completions that have come.
+    pub fn collect(&mut self) {
+        self.link.iter_mut().for_each(|link| _ = link.collect());
+    }
+
+    /// `target` with the local key of the RMR, or the LMR, whose remote key it has.
+    pub fn sink(&self, target: Segment) -> Result<Segment> {
+        let own = self.windows().and_then(|windows| windows.find(target.key()));
+        let own = own.map(|window| (window.region.local_key(), window.memory, window.access));
+        let found = own.or_else(|| self.parts.membership.as_ref()?.zone.find(target.key()));
+        // Its window may have gone with the connection, and the read will only be flushed.
+        if self.state != DAT_EP_STATE_CONNECTED {
+            return Ok(target);
+        }
+        let (key, memory, access) = found.ok_or_else(|| {
+            let key = target.key();
+            error!(DAT_PROTECTION_VIOLATION, DAT_PROTECTION_RDMA_READ, "the EP has no RMR {key:#x}")
+        })?;
+        ensure!(
+            access.remote_write,
+            DAT_PRIVILEGES_VIOLATION,
+            DAT_PRIVILEGES_RDMA_READ,
+            "a read needs an RMR that allows remote writes"
+        );
+        ensure!(
+            memory.holds(target),
+            DAT_INVALID_PARAMETER,
+            DAT_INVALID_ARG2,
+            "it is outside the RMR"
+        );
+        Ok(target.with_key(key))
+    }
+}

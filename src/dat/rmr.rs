@@ -1,0 +1,153 @@
+//! Remote memory regions: a key of its own for part of an LMR.
+//!
+//! Each bind registers its range afresh, which works on every device and on every rail.
+
+use super::{
+    Result,
+    ep::{Bind, Ep},
+    handle::{Handle, Object, Use, object},
+    ia::{Ia, IaCore},
+    lmr::{self, Lmr},
+    pz::{Membership, Pz},
+    window::{Window, Windows},
+};
+use crate::{
+    spec::*,
+    transport::{Access, Memory},
+};
+use std::sync::{Arc, Weak};
+
+const REMOTE_PRIVILEGES: DAT_MEM_PRIV_FLAGS =
+    DAT_MEM_PRIV_REMOTE_READ_FLAG | DAT_MEM_PRIV_REMOTE_WRITE_FLAG | DAT_IB_MEM_PRIV_REMOTE_ATOMIC;
+
+pub struct Rmr {
+    binding: Option<Binding>,
+    scope: DAT_RMR_SCOPE,
+    membership: Membership,
+    ia: Arc<IaCore>,
+}
+
+object!(Rmr, "RMR", DAT_HANDLE_TYPE_RMR, DAT_INVALID_HANDLE_RMR);
+
+/// The window is gone once the peer has invalidated it, or its connection has ended.
+struct Binding {
+    window: Weak<Window>,
+    keeper: Arc<Windows>,
+    ep: Handle<Ep>,
+    range: DAT_LMR_TRIPLET,
+    privileges: DAT_MEM_PRIV_FLAGS,
+}
+
+impl Binding {
+    fn withdraw(&self) -> Option<Arc<Window>> {
+        self.window.upgrade().inspect(|window| self.keeper.withdraw(window))
+    }
+}
+
+/// No endpoint may be locked.
+impl Drop for Binding {
+    fn drop(&mut self) {
+        // Its own bind holds the window until that has been seen to complete.
+        if self.withdraw().is_some_and(|window| Arc::strong_count(&window) > 1) {
+            self.ep.find().iter_mut().for_each(|ep| ep.collect());
+        }
+    }
+}
+
+/// The arguments of `dat_rmr_bind`.
+pub struct BindOptions {
+    /// With none, the range's key says which.
+    pub lmr: Option<Handle<Lmr>>,
+    /// A length of 0 unbinds.
+    pub range: DAT_LMR_TRIPLET,
+    pub privileges: DAT_MEM_PRIV_FLAGS,
+    pub cookie: u64,
+    pub flags: DAT_COMPLETION_FLAGS,
+}
+
+impl Rmr {
+    pub fn create(pz: Handle<Pz>, scope: DAT_RMR_SCOPE) -> Result<Handle<Self>> {
+        let ia = pz.lock()?.ia().handle;
+        Ia::create(ia, |ia, _| {
+            let info = ia.adapter.info();
+            ensure!(
+                scope == DAT_RMR_SCOPE_PZ || info.has_windows,
+                DAT_MODEL_NOT_SUPPORTED,
+                DAT_NO_SUBTYPE,
+                "{} has no memory windows of type 2; use dat_rmr_create",
+                info.device
+            );
+            Ok(Self { binding: None, scope, membership: Pz::join(pz, ia)?, ia: ia.clone() })
+        })
+    }
+
+    /// Returns the new key, or 0 if it is now unbound.
+    pub fn bind(handle: Handle<Self>, ep: Handle<Ep>, options: &BindOptions) -> Result<u32> {
+        let mut rmr = handle.lock()?;
+        let &BindOptions { range, privileges, cookie, flags, .. } = options;
+        let target = (range.segment_length > 0).then(|| rmr.check_target(options)).transpose()?;
+        let mut endpoint = Ep::await_slot(ep.lock()?, flags)?;
+        ensure!(
+            endpoint.is_in(&rmr.membership),
+            DAT_PROTECTION_VIOLATION,
+            DAT_NO_SUBTYPE,
+            "the EP is in another PZ than the RMR"
+        );
+        let mut bind = Bind { rmr: handle, key: None, held: Vec::new(), cookie, flags };
+        let Some(windows) = endpoint.windows() else {
+            return endpoint.flush_bind(&bind).map(|()| 0);
+        };
+
+        let (mut binding, mut key) = (None, 0);
+        if let Some((lmr, memory, access)) = target {
+            let (region, keeper) = match rmr.scope {
+                DAT_RMR_SCOPE_EP => (endpoint.open_window(memory, access)?, windows),
+                _ => (Box::new(rmr.membership.zone.register(memory, access)?) as _, Arc::default()),
+            };
+            let window = Arc::new(Window { region, memory, access, _lmr: lmr });
+            key = window.region.remote_key();
+            keeper.keep(&window);
+            binding =
+                Some(Binding { window: Arc::downgrade(&window), keeper, ep, range, privileges });
+            if rmr.scope == DAT_RMR_SCOPE_EP {
+                (bind.key, bind.held) = (Some(key), vec![window]);
+            }
+        }
+        // Under a fence, earlier reads may still be filling the old range.
+        let old = rmr.binding.as_ref().and_then(Binding::withdraw);
+        bind.held.extend(old.filter(|_| flags & DAT_COMPLETION_BARRIER_FENCE_FLAG != 0));
+        let posted = endpoint.post_bind(bind);
+        drop(endpoint);
+        rmr.binding = binding.filter(|_| posted.is_ok());
+        posted.map(|()| key)
+    }
+
+    fn check_target(&self, options: &BindOptions) -> Result<(Use<Lmr>, Memory, Access)> {
+        let (range, privileges) = (&options.range, options.privileges);
+        let access = lmr::access(privileges, DAT_INVALID_ARG4)?;
+        let by_key = || self.membership.lmrs.lock().get(&range.lmr_context).copied();
+        let lmr = options.lmr.or_else(by_key).unwrap_or(Handle::NULL);
+        let (user, memory) =
+            Lmr::lend(lmr, &self.membership, range, privileges & REMOTE_PRIVILEGES)?;
+        Ok((user, memory, Access { local_write: false, ..access }))
+    }
+
+    pub fn parameters(&mut self) -> DAT_RMR_PARAM {
+        let bound = self.binding.as_ref().and_then(|binding| {
+            let window = binding.window.upgrade().filter(|window| binding.keeper.has(window))?;
+            Some((binding.range, binding.privileges, window.region.remote_key()))
+        });
+        let nothing = DAT_LMR_TRIPLET { virtual_address: 0, segment_length: 0, lmr_context: 0 };
+        let (lmr_triplet, mem_priv, rmr_context) =
+            bound.unwrap_or((nothing, DAT_MEM_PRIV_NONE_FLAG, 0));
+        DAT_RMR_PARAM {
+            ia_handle: self.ia.handle.raw(),
+            pz_handle: self.membership.pz.handle.raw(),
+            lmr_triplet,
+            mem_priv,
+            rmr_context,
+            rmr_scope: self.scope,
+            va_type: DAT_VA_TYPE_VA,
+        }
+    }
+}

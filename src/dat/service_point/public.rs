@@ -1,0 +1,65 @@
+//! Public service points.
+
+use super::{Reservation, Service, ServicePoint};
+use crate::{
+    dat::{
+        Result,
+        evd::Evd,
+        handle::{Handle, object},
+        ia::{Ia, IaCore},
+    },
+    spec::*,
+    transport::Incoming,
+};
+use std::sync::Arc;
+
+pub struct Psp {
+    service: Service,
+    flags: DAT_PSP_FLAGS,
+    ia: Arc<IaCore>,
+}
+
+object!(Psp, "PSP", DAT_HANDLE_TYPE_PSP, DAT_INVALID_HANDLE_PSP);
+
+impl Psp {
+    /// With no qualifier, finds a free one.
+    pub fn create(
+        ia: Handle<Ia>,
+        qualifier: Option<u64>,
+        evd: Handle<Evd>,
+        flags: DAT_PSP_FLAGS,
+    ) -> Result<Handle<Self>> {
+        Ia::create(ia, |ia, handle| {
+            ensure!(
+                flags <= DAT_PSP_PROVIDER_FLAG,
+                DAT_INVALID_PARAMETER,
+                DAT_INVALID_ARG4,
+                "unknown flags {flags:#x}"
+            );
+            Ok(Self { service: Service::open(ia, handle, qualifier, evd)?, flags, ia: ia.clone() })
+        })
+    }
+
+    pub fn parameters(&self) -> DAT_PSP_PARAM {
+        DAT_PSP_PARAM {
+            ia_handle: self.ia.handle.raw(),
+            conn_qual: self.service.qualifier,
+            evd_handle: self.service.evd.handle.raw(),
+            psp_flags: self.flags,
+        }
+    }
+}
+
+impl ServicePoint for Psp {
+    fn qualifier(&self) -> u64 {
+        self.service.qualifier
+    }
+
+    fn on_request(&mut self, handle: Handle<Self>, incoming: Box<dyn Incoming>) {
+        let (evd, is_datagram) = (self.service.evd.handle, incoming.is_datagram());
+        self.service.deliver(&self.ia, handle.raw(), incoming, || {
+            let provides = self.flags == DAT_PSP_PROVIDER_FLAG;
+            provides.then(|| Reservation::provide(&self.ia, evd, is_datagram)).transpose()
+        });
+    }
+}

@@ -1,0 +1,58 @@
+//! An endpoint that is set aside for a request.
+
+use crate::{
+    dat::{Result, ep::Ep, evd::Evd, handle::Handle, ia::IaCore},
+    spec::*,
+};
+use std::{mem, sync::Arc};
+
+/// When this is dropped, the program's endpoint is unconnected again, and a PSP's is freed.
+pub struct Reservation {
+    ep: Handle<Ep>,
+    pub state: DAT_EP_STATE,
+}
+
+impl Reservation {
+    pub(super) fn reserve(ia: &Arc<IaCore>, ep: Handle<Ep>) -> Result<Self> {
+        let mut endpoint = ep.lock()?;
+        ia.check_owns(&*endpoint, DAT_INVALID_HANDLE_EP)?;
+        endpoint.shift(DAT_EP_STATE_UNCONNECTED, DAT_EP_STATE_RESERVED)?;
+        Ok(Self { ep, state: DAT_EP_STATE_RESERVED })
+    }
+
+    pub(super) fn provide(ia: &Arc<IaCore>, evd: Handle<Evd>, is_datagram: bool) -> Result<Self> {
+        Ok(Self {
+            ep: Ep::provide(ia, evd, is_datagram)?,
+            state: DAT_EP_STATE_TENTATIVE_CONNECTION_PENDING,
+        })
+    }
+
+    pub(super) fn into_pending(mut self) -> Self {
+        self.shift(DAT_EP_STATE_PASSIVE_CONNECTION_PENDING);
+        self
+    }
+
+    pub fn ep(&self) -> Handle<Ep> {
+        self.ep
+    }
+
+    fn shift(&mut self, state: DAT_EP_STATE) {
+        if let Some(mut ep) = self.ep.find() {
+            ep.shift(mem::replace(&mut self.state, state), state).ok();
+        }
+    }
+
+    /// The endpoint has accepted, and its state is its own again.
+    pub fn fulfil(mut self) {
+        self.ep = Handle::NULL;
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        match self.state {
+            DAT_EP_STATE_TENTATIVE_CONNECTION_PENDING => drop(self.ep.remove()),
+            _ => self.shift(DAT_EP_STATE_UNCONNECTED),
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Reserved service points.
+
+use super::{Reservation, Service, ServicePoint};
+use crate::{
+    dat::{
+        Result,
+        ep::Ep,
+        evd::Evd,
+        handle::{Handle, object},
+        ia::{Ia, IaCore},
+    },
+    spec::*,
+    transport::Incoming,
+};
+use std::sync::Arc;
+
+pub struct Rsp {
+    service: Service,
+    ep: Handle<Ep>,
+    /// Passes to the one request that the service point serves.
+    reservation: Option<Reservation>,
+    ia: Arc<IaCore>,
+}
+
+object!(Rsp, "RSP", DAT_HANDLE_TYPE_RSP, DAT_INVALID_HANDLE_RSP);
+
+impl Rsp {
+    pub fn create(
+        ia: Handle<Ia>,
+        qualifier: u64,
+        ep: Handle<Ep>,
+        evd: Handle<Evd>,
+    ) -> Result<Handle<Self>> {
+        Ia::create(ia, |ia, handle| {
+            let reservation = Reservation::reserve(ia, ep)?;
+            let service = Service::open(ia, handle, Some(qualifier), evd)?;
+            Ok(Self { service, ep, reservation: Some(reservation), ia: ia.clone() })
+        })
+    }
+
+    pub fn parameters(&self) -> DAT_RSP_PARAM {
+        DAT_RSP_PARAM {
+            ia_handle: self.ia.handle.raw(),
+            conn_qual: self.service.qualifier,
+            evd_handle: self.service.evd.handle.raw(),
+            ep_handle: self.ep.raw(),
+        }
+    }
+}
+
+impl ServicePoint for Rsp {
+    fn qualifier(&self) -> u64 {
+        self.service.qualifier
+    }
+
+    fn on_request(&mut self, handle: Handle<Self>, incoming: Box<dyn Incoming>) {
+        if self.reservation.is_none() {
+            log::warn!("{} was rejected: the RSP has served its request", incoming.peer());
+            return incoming.reject(&[]);
+        }
+        self.service.deliver(&self.ia, handle.raw(), incoming, || {
+            Ok(self.reservation.take().map(Reservation::into_pending))
+        });
+    }
+}

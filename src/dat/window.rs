@@ -1,0 +1,81 @@
+//! The ranges that RMRs have opened, and the binds that are on their way.
+
+use super::{
+    handle::{Handle, Use},
+    lmr::Lmr,
+    rmr::Rmr,
+};
+use crate::transport::{Access, Memory, Region};
+use parking_lot::Mutex;
+use std::{
+    collections::{HashMap, VecDeque},
+    mem,
+    sync::Arc,
+};
+
+/// It admits access until it is dropped.
+pub struct Window {
+    pub region: Box<dyn Region>,
+    pub memory: Memory,
+    pub access: Access,
+    pub _lmr: Use<Lmr>,
+}
+
+/// An RMR, and the windows that must last until its bind has completed.
+type PendingBind = (Handle<Rmr>, Vec<Arc<Window>>);
+
+/// Those of one connection. No window is dropped under these locks.
+#[derive(Default)]
+pub struct Windows {
+    open: Mutex<HashMap<u32, Arc<Window>>>,
+    binds: Mutex<VecDeque<PendingBind>>,
+}
+
+impl Windows {
+    pub fn keep(&self, window: &Arc<Window>) {
+        let replaced = self.open.lock().insert(window.region.remote_key(), window.clone());
+        drop(replaced);
+    }
+
+    pub fn find(&self, key: u32) -> Option<Arc<Window>> {
+        self.open.lock().get(&key).cloned()
+    }
+
+    pub fn has(&self, window: &Arc<Window>) -> bool {
+        self.find(window.region.remote_key()).is_some_and(|kept| Arc::ptr_eq(&kept, window))
+    }
+
+    pub fn withdraw(&self, window: &Arc<Window>) {
+        if self.has(window) {
+            self.invalidate(window.region.remote_key());
+        }
+    }
+
+    pub fn invalidate(&self, key: u32) {
+        let window = self.open.lock().remove(&key);
+        drop(window);
+    }
+
+    /// Before the connection goes. The binds that are left will be flushed.
+    pub fn close_all(&self) {
+        let open = mem::take(&mut *self.open.lock());
+        let held: Vec<_> = self.binds.lock().iter_mut().map(|(_, held)| mem::take(held)).collect();
+        drop((open, held));
+    }
+
+    pub fn begin_bind(&self, bind: PendingBind) {
+        self.binds.lock().push_back(bind);
+    }
+
+    /// The last bind's post was refused.
+    pub fn cancel_bind(&self) {
+        let bind = self.binds.lock().pop_back();
+        drop(bind);
+    }
+
+    /// Binds are always signalled, so each comes here, in turn.
+    pub fn finish_bind(&self) -> Handle<Rmr> {
+        let bind = self.binds.lock().pop_front();
+        bind.map_or(Handle::NULL, |(rmr, _)| rmr)
+    }
+}

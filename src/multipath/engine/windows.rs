@@ -1,0 +1,84 @@
+//! Windows that admit this connection alone, on whichever path.
+//!
+//! The program's key for one opens nothing on any device. The peer is told the keys that do,
+//! before the bind completes, and no other peer ever is.
+
+use super::{Engine, Io, Role};
+use crate::{
+    multipath::wire::{Message, RailKeys},
+    transport::{ConnectionEvent, Operation},
+};
+use std::collections::HashMap;
+
+/// More than a device has regions for.
+const MAX_PEER_WINDOWS: usize = 1 << 20;
+
+struct PeerWindow {
+    keys: RailKeys,
+    /// The number of the op that invalidates it. Earlier ops may yet be replayed.
+    closed_by: Option<u64>,
+}
+
+#[derive(Default)]
+pub struct Windows {
+    /// By the key that the program knows.
+    of_peer: HashMap<u32, PeerWindow>,
+    /// The control message that told of our latest one.
+    last_announcement: Option<u32>,
+}
+
+impl Windows {
+    pub fn peer_has_any(&self) -> bool {
+        !self.of_peer.is_empty()
+    }
+
+    /// `None` unless `key` names a window that is open to the op with this number.
+    pub fn keys(&self, key: u32, op: u64) -> Option<&RailKeys> {
+        let window = self.of_peer.get(&key)?;
+        window.closed_by.is_none_or(|closer| op < closer).then_some(&window.keys)
+    }
+
+    pub fn forget(&mut self, key: u32) {
+        self.of_peer.remove(&key);
+    }
+}
+
+impl Engine {
+    /// Whether the peer has agreed to several paths. If not, windows are the device's own.
+    pub fn is_agreed(&self) -> bool {
+        self.role != Role::Plain
+    }
+
+    pub fn announce_window(&mut self, key: u32, keys: RailKeys) {
+        self.windows.last_announcement = Some(self.channel.send(Message::Window(key, keys)));
+    }
+
+    pub(super) fn take_window(&mut self, io: &mut impl Io, key: u32, keys: RailKeys) {
+        self.windows.of_peer.insert(key, PeerWindow { keys, closed_by: None });
+        if self.windows.of_peer.len() > MAX_PEER_WINDOWS {
+            log::warn!("a peer opens window after window, and closes none");
+            self.end(io, ConnectionEvent::Broken);
+        }
+    }
+
+    /// Turns the newest op into what goes on a path. An invalidation that names no window stays
+    /// as it is, and fails in its turn.
+    pub(super) fn translate_window_op(&mut self) {
+        let number = self.first_op + self.ops.len() as u64 - 1;
+        let Some(op) = self.ops.back_mut() else { return };
+        match op.operation {
+            Operation::Bind(window) => {
+                op.operation = Operation::Write;
+                op.awaited_message = window.and(self.windows.last_announcement);
+            }
+            Operation::SendInvalidate(key) => {
+                let window = self.windows.of_peer.get_mut(&key);
+                if let Some(window) = window.filter(|window| window.closed_by.is_none()) {
+                    (window.closed_by, op.operation) =
+                        (Some(number), Operation::SendImmediate(key));
+                }
+            }
+            _ => {}
+        }
+    }
+}

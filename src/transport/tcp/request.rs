@@ -1,0 +1,76 @@
+//! Listening, and the requests that come.
+
+use super::{
+    adapter::AdapterCore,
+    frame::{Header, Kind},
+    handshake::{Greeting, tcp_port},
+};
+use crate::transport::{
+    self, Error, Observer, Offer, Paths, Result,
+    stream::{Hearer, Listener, socket},
+};
+use socket2::Socket;
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+
+pub struct Incoming {
+    socket: Arc<Socket>,
+    peer: SocketAddr,
+    private_data: Vec<u8>,
+    paths: Paths,
+    pub tos: u8,
+}
+
+impl Incoming {
+    pub fn accept(self, private_data: &[u8], offer: Option<Offer>, tos: u8) -> Result<Arc<Socket>> {
+        let answer = Header::new(Kind::Accept, 0, 0).greeting(private_data, offer);
+        let sent = self
+            .socket
+            .set_linger(Some(Duration::ZERO))
+            .and_then(|()| socket::mark(&self.socket, self.peer, tos))
+            .and_then(|()| socket::send_whole(&self.socket, &answer));
+        sent.map(|()| self.socket).map_err(|cause| Error::os("accept", cause))
+    }
+}
+
+impl transport::Incoming for Incoming {
+    fn paths(&self) -> Paths {
+        self.paths
+    }
+
+    fn peer(&self) -> SocketAddr {
+        self.peer
+    }
+
+    fn private_data(&self) -> &[u8] {
+        &self.private_data
+    }
+
+    fn reject(self: Box<Self>, private_data: &[u8]) {
+        socket::send_whole(
+            &self.socket,
+            &Header::new(Kind::Reject, 0, 0).greeting(private_data, None),
+        )
+        .ok();
+    }
+}
+
+pub fn listen(
+    adapter: &AdapterCore,
+    qualifier: u64,
+    on_request: Observer<Box<dyn transport::Incoming>>,
+) -> Result<Listener> {
+    let mut address = adapter.info.address;
+    address.set_port(tcp_port(qualifier));
+    let new_hearer = move || -> Hearer {
+        let mut greeting = Greeting::default();
+        Box::new(move |socket, peer| {
+            let Some((request, private_data)) = greeting.read(socket)? else { return Ok(None) };
+            if request.kind != Kind::Connect || request.address.get() != qualifier {
+                return Err(io::Error::other(format!("it did not ask for qualifier {qualifier}")));
+            }
+            let (socket, paths, tos) = (socket.clone(), request.paths(), request.tos());
+            Ok(Some(Box::new(Incoming { socket, peer, private_data, paths, tos })))
+        })
+    };
+    Listener::open(address, &adapter.settings, &adapter.reactor, new_hearer, on_request)
+}

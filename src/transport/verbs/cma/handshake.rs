@@ -1,0 +1,427 @@
+//! One connection's dealings with rdma_cm, from the first address lookup to the last reply.
+
+use super::{
+    id::{Channel, Event, Id, Parameters},
+    private_data,
+};
+use crate::config::Marks;
+use crate::transport::{
+    self, ConnectionEvent, Dial, Fault, Offer, Paths, Result, destination, downcast_box, netdev,
+    port_of,
+    reactor::Timer,
+    redial::Redial,
+    verbs::{
+        handshake::{self, Purpose, stopped},
+        port::PortCore,
+        queue_pair::{QueuePair, Steps},
+    },
+};
+use parking_lot::Mutex;
+use rdma_sys::{ibv_qp_state::*, rdma_cm_event_type::*};
+use std::{collections::VecDeque, mem, net::SocketAddr, sync::Arc, time::Duration};
+
+/// Reasons for a rejection, from the InfiniBand specification.
+const NO_SUCH_SERVICE: i32 = 8;
+const CONSUMER_DEFINED: i32 = 28;
+/// The most that verbs allows. For a missing receive it means "for ever".
+const RETRIES: u8 = 7;
+/// A request has no spare byte. It asks for several paths by having no flow control, where
+/// stock has, and insists on them by this count of retries.
+const RETRIES_IF_REQUIRED: u8 = 6;
+
+/// How long a sender pauses when it finds no receive: 0.64 ms, in the encoding of verbs.
+/// rdma_cm's own choice is 655 ms.
+const RECEIVER_PAUSE: u8 = 12;
+const LINK_CHECK: Duration = Duration::from_secs(1);
+
+pub struct Incoming {
+    pub id: Id,
+    pub peer: SocketAddr,
+    pub request: Parameters,
+}
+
+impl transport::Incoming for Incoming {
+    fn paths(&self) -> Paths {
+        match (self.request.flow_control, self.request.retries) {
+            (0, RETRIES_IF_REQUIRED) => Paths::Required,
+            (0, RETRIES) => Paths::Requested,
+            _ => Paths::One,
+        }
+    }
+
+    fn peer(&self) -> SocketAddr {
+        self.peer
+    }
+
+    fn private_data(&self) -> &[u8] {
+        &self.request.private_data
+    }
+
+    fn reject(self: Box<Self>, private_data: &[u8]) {
+        if let Err(error) = self.id.reject(&private_data::encode_rejection(private_data)) {
+            log::debug!("{} has given up already: {error}", self.peer);
+        }
+    }
+}
+
+struct Dialling {
+    dial: Dial,
+    timeouts: u32,
+    redial: Redial,
+    pause: Option<Timer>,
+}
+
+enum Phase {
+    Idle,
+    Dialling(Box<Dialling>),
+    Accepting,
+    Connected,
+    /// The peer has asked to disconnect, or the handshake has failed.
+    Ended,
+    /// The id stays for the peer's reply, so that the kernel repeats a request that is lost.
+    Stopped,
+}
+
+struct State {
+    phase: Phase,
+    id: Option<Id>,
+    queue_pair: Option<Arc<QueuePair>>,
+    offer: Option<Offer>,
+}
+
+pub struct Handshake {
+    port: Arc<PortCore>,
+    channel: Arc<Channel>,
+    purpose: Purpose,
+    state: Mutex<State>,
+    /// While a worker has one of its events: those that have come since.
+    backlog: Mutex<Option<VecDeque<Event>>>,
+}
+
+impl handshake::Handshake for Handshake {
+    fn local_port(&self) -> u16 {
+        self.state.lock().id.as_ref().map_or(0, Id::local_port)
+    }
+
+    fn offer(&self) -> Option<Offer> {
+        self.state.lock().offer
+    }
+
+    fn connect(self: Arc<Self>, dial: Dial) -> Result<()> {
+        let mut state = self.state.lock();
+        state.id = Some(self.resolve(&dial)?);
+        let redial = Redial::new(&dial, &self.port.settings);
+        state.phase =
+            Phase::Dialling(Box::new(Dialling { dial, timeouts: 0, redial, pause: None }));
+        Ok(())
+    }
+
+    fn accept(
+        self: Arc<Self>,
+        incoming: Box<dyn transport::Incoming>,
+        data: &[u8],
+        offer: Option<Offer>,
+    ) -> Result<()> {
+        let mut state = self.state.lock();
+        let queue_pair = state.queue_pair.as_ref().ok_or_else(stopped)?;
+        let Incoming { id, request, .. } = downcast_box(incoming)?;
+        let limits = &self.port.info.limits;
+        let answer = Parameters {
+            // iWARP carries the length itself.
+            private_data: match self.port.is_iwarp {
+                true => data.to_vec(),
+                false => private_data::encode_reply(data, offer),
+            },
+            reads_in: request.reads_in.min(limits.reads_in as u8),
+            reads_out: request.reads_out.min(limits.reads_out as u8),
+            ..request
+        };
+        self.follow(&id);
+        let marks = |asked| self.port.settings.marks_to_answer(asked, self.purpose.qos);
+        queue_pair.make_ready(steps(&id, Some(&answer), marks)?, self.purpose.path_timeout)?;
+        id.accept(&answer, queue_pair.identity())?;
+        (state.id, state.phase) = (Some(id), Phase::Accepting);
+        Ok(())
+    }
+
+    fn note_data_arrived(&self) {
+        if let State { phase: Phase::Accepting, id: Some(id), .. } = &*self.state.lock() {
+            id.note_data_arrived();
+        }
+    }
+
+    fn stop(self: Arc<Self>) {
+        let mut state = self.state.lock();
+        let Some(queue_pair) = state.queue_pair.take() else { return };
+        let phase = mem::replace(&mut state.phase, Phase::Stopped);
+        self.hang_up(&mut state, phase, queue_pair.route().is_some());
+    }
+}
+
+impl Handshake {
+    pub fn new(
+        port: &Arc<PortCore>,
+        channel: &Arc<Channel>,
+        queue_pair: &Arc<QueuePair>,
+        purpose: Purpose,
+    ) -> Arc<Self> {
+        let queue_pair = Some(queue_pair.clone());
+        let state = Mutex::new(State { phase: Phase::Idle, id: None, queue_pair, offer: None });
+        let (port, channel) = (port.clone(), channel.clone());
+        Arc::new(Self { port, channel, purpose, state, backlog: Mutex::default() })
+    }
+
+    /// A path waits for its link to be up. Nothing could be sent before, and trying to would
+    /// stop the connection manager of a Soft-RoCE port for good.
+    fn hang_up(self: &Arc<Self>, state: &mut State, phase: Phase, is_path: bool) {
+        let Some(id) = &state.id else { return };
+        if is_path && !netdev::is_running(&self.port.info.interface.name) {
+            let handshake = Arc::downgrade(self);
+            return self.port.device.reactor.defer_by(LINK_CHECK, move || {
+                if let Some(handshake) = handshake.upgrade() {
+                    handshake.hang_up(&mut handshake.state.lock(), phase, true);
+                }
+            });
+        }
+        let has_asked = matches!(phase, Phase::Connected | Phase::Ended) && id.disconnect().is_ok();
+        if !(has_asked && matches!(phase, Phase::Connected)) {
+            state.id = None;
+        }
+    }
+
+    fn follow(self: &Arc<Self>, id: &Id) {
+        let handshake = self.clone();
+        id.on_event(move |event| handshake.dispatch(event));
+    }
+
+    /// An answer has the queue pair made ready, which is too slow for the reactor. The rest is
+    /// the reactor's again, so that no completion overtakes the event.
+    fn dispatch(self: &Arc<Self>, event: Event) {
+        let mut backlog = self.backlog.lock();
+        if let Some(backlog) = &mut *backlog {
+            return backlog.push_back(event);
+        } else if event.kind != RDMA_CM_EVENT_CONNECT_RESPONSE {
+            drop(backlog);
+            return self.step(|state| self.handle(state, event));
+        }
+        *backlog = Some(VecDeque::new());
+        let handshake = self.clone();
+        self.port.device.reactor.offload(move || {
+            let (data, offer) = private_data::decode_reply(event.parameters.private_data);
+            let is_ready = handshake.take_answer(offer);
+            handshake.port.device.reactor.clone().defer(move || {
+                handshake.step(|state| match (&state.phase, &state.id) {
+                    (Phase::Dialling(_), Some(id)) => Ok(Some(match is_ready? {
+                        true => id.establish().map(|()| ConnectionEvent::Established(data))?,
+                        false => ConnectionEvent::Refused,
+                    })),
+                    _ => Ok(None),
+                });
+                while let Some(event) = handshake.next_in_backlog() {
+                    handshake.step(|state| handshake.handle(state, event));
+                }
+            });
+        });
+    }
+
+    /// Makes the queue pair ready, unless the answer will not do.
+    fn take_answer(&self, offer: Option<Offer>) -> Result<bool> {
+        let state = &mut *self.state.lock();
+        let State {
+            phase: Phase::Dialling(dialling),
+            id: Some(id),
+            queue_pair: Some(queue_pair),
+            ..
+        } = state
+        else {
+            return Ok(false);
+        };
+        let paths = dialling.dial.paths;
+        if paths == Paths::Required && offer.is_none() {
+            return Ok(false);
+        }
+        let is_path = paths == Paths::Join || offer.is_some();
+        let marks = |tos| Marks { tos, ..self.port.settings.marks(self.purpose.qos) };
+        queue_pair
+            .make_ready(steps(id, None, marks)?, self.purpose.path_timeout.filter(|_| is_path))?;
+        state.offer = offer;
+        Ok(true)
+    }
+
+    fn next_in_backlog(&self) -> Option<Event> {
+        let mut backlog = self.backlog.lock();
+        let event = backlog.as_mut()?.pop_front();
+        backlog.take_if(|_| event.is_none());
+        event
+    }
+
+    /// Runs one step under the lock, and reports its outcome without it.
+    fn step(&self, step: impl FnOnce(&mut State) -> Result<Option<ConnectionEvent>>) {
+        let mut state = self.state.lock();
+        let outcome = step(&mut state).unwrap_or_else(|error| {
+            log::warn!("a handshake on {} failed: {error}", self.port.info.device);
+            Some(match error.fault() {
+                Fault::BadAddress => ConnectionEvent::Unreachable,
+                _ => ConnectionEvent::Broken,
+            })
+        });
+        let Some(outcome) = outcome else { return };
+        state.phase = match outcome {
+            ConnectionEvent::Established(_) => Phase::Connected,
+            _ => Phase::Ended,
+        };
+        drop(state);
+        (self.purpose.observer)(outcome);
+    }
+
+    /// Starts an attempt, on a new id: a failed one cannot be used again.
+    fn resolve(self: &Arc<Self>, dial: &Dial) -> Result<Id> {
+        let (local, settings) = (self.port.info.address, &self.port.settings);
+        let id = self.channel.create_id()?;
+        if let tos @ 1.. = settings.marks(self.purpose.qos).tos {
+            id.set_type_of_service(tos)?;
+        }
+        self.follow(&id);
+        let peer = destination(local, dial.address.ip(), port_of(dial.qualifier));
+        id.resolve_address(local, peer, settings.address_timeout)?;
+        Ok(id)
+    }
+
+    fn handle(
+        self: &Arc<Self>,
+        state: &mut State,
+        event: Event,
+    ) -> Result<Option<ConnectionEvent>> {
+        Ok(match (&state.phase, event.kind) {
+            (Phase::Stopped, _) => {
+                state.id = None;
+                None
+            }
+            (Phase::Idle | Phase::Ended, _) => None,
+            (_, RDMA_CM_EVENT_ADDR_CHANGE | RDMA_CM_EVENT_TIMEWAIT_EXIT) => None,
+            (Phase::Dialling(_), _) => return self.handle_dialling(state, event),
+            (Phase::Accepting, RDMA_CM_EVENT_ESTABLISHED) => {
+                Some(ConnectionEvent::Established(Vec::new()))
+            }
+            (Phase::Connected, RDMA_CM_EVENT_ESTABLISHED) => None,
+            (_, RDMA_CM_EVENT_DISCONNECTED) => Some(ConnectionEvent::Disconnected),
+            _ => Some(ConnectionEvent::Unreachable),
+        })
+    }
+
+    fn handle_dialling(
+        self: &Arc<Self>,
+        state: &mut State,
+        event: Event,
+    ) -> Result<Option<ConnectionEvent>> {
+        let State {
+            phase: Phase::Dialling(dialling),
+            id: Some(id),
+            queue_pair: Some(queue_pair),
+            ..
+        } = state
+        else {
+            return Ok(None);
+        };
+        let settings = &self.port.settings;
+        let mut try_again = |attempts| {
+            dialling.timeouts += 1;
+            event.status == -libc::ETIMEDOUT && dialling.timeouts < attempts
+        };
+        let answer = event.parameters.private_data;
+        match event.kind {
+            RDMA_CM_EVENT_ADDR_RESOLVED => id.resolve_route(settings.route_timeout)?,
+            RDMA_CM_EVENT_ROUTE_RESOLVED => match self.send_request(id, queue_pair, &dialling.dial)
+            {
+                // Soft-iWARP makes its TCP connection within the call.
+                Err(error) if error.fault() == Fault::Refused => {
+                    return Ok(self.rejected(dialling, -libc::ECONNREFUSED, &[]));
+                }
+                sent => sent?,
+            },
+            RDMA_CM_EVENT_ADDR_ERROR if try_again(settings.address_attempts) => {
+                *id = self.resolve(&dialling.dial)?;
+            }
+            RDMA_CM_EVENT_ROUTE_ERROR if try_again(settings.route_attempts) => {
+                id.resolve_route(settings.route_timeout)?;
+            }
+            // On iWARP the kernel has made the queue pair ready.
+            RDMA_CM_EVENT_ESTABLISHED => return Ok(Some(ConnectionEvent::Established(answer))),
+            RDMA_CM_EVENT_REJECTED => return Ok(self.rejected(dialling, event.status, &answer)),
+            RDMA_CM_EVENT_ADDR_ERROR | RDMA_CM_EVENT_ROUTE_ERROR | RDMA_CM_EVENT_UNREACHABLE => {
+                log::warn!(
+                    "{} does not answer ({}); {}",
+                    dialling.dial.address.ip(),
+                    std::io::Error::from_raw_os_error(event.status.wrapping_abs()),
+                    self.port.condition()
+                );
+                return Ok(Some(ConnectionEvent::Unreachable));
+            }
+            _ => return Ok(Some(ConnectionEvent::Broken)),
+        }
+        Ok(None)
+    }
+
+    fn send_request(&self, id: &Id, queue_pair: &QueuePair, dial: &Dial) -> Result<()> {
+        if self.port.is_iwarp {
+            let (attributes, mask) = id.attributes_for(IBV_QPS_INIT)?;
+            queue_pair.modify(attributes, mask)?;
+        }
+        let request = Parameters {
+            private_data: dial.private_data.clone(),
+            reads_in: dial.reads_in as u8,
+            reads_out: dial.reads_out as u8,
+            flow_control: matches!(dial.paths, Paths::One | Paths::Join).into(),
+            retries: if dial.paths == Paths::Required { RETRIES_IF_REQUIRED } else { RETRIES },
+            receiver_retries: RETRIES,
+        };
+        id.connect(&request, queue_pair.identity())
+    }
+
+    fn rejected(
+        self: &Arc<Self>,
+        dialling: &mut Dialling,
+        reason: i32,
+        answer: &[u8],
+    ) -> Option<ConnectionEvent> {
+        // iWARP's reasons are error numbers that say little, so there the private data decides.
+        let is_vague = reason < 0;
+        if let Some(data) = private_data::decode_rejection(answer)
+            && (reason == CONSUMER_DEFINED || is_vague)
+        {
+            return Some(ConnectionEvent::Rejected(data));
+        }
+        let nothing_listens = reason == NO_SUCH_SERVICE || is_vague;
+        let Some(pause) = dialling.redial.next_pause().filter(|_| nothing_listens) else {
+            return Some(ConnectionEvent::Refused);
+        };
+        let handshake = self.clone();
+        dialling.pause = Some(self.port.device.reactor.after(pause, move || {
+            handshake.step(|state| {
+                if let Phase::Dialling(dialling) = &state.phase {
+                    state.id = Some(handshake.resolve(&dialling.dial)?);
+                }
+                Ok(None)
+            });
+        }));
+        None
+    }
+}
+
+/// The accepting side passes its answer, which the connection manager has not seen yet. `marks`
+/// is given the traffic class of the connection manager's route.
+fn steps(id: &Id, answer: Option<&Parameters>, marks: impl Fn(u8) -> Marks) -> Result<Steps> {
+    let step = |state| {
+        let (mut attributes, mask) = id.attributes_for(state)?;
+        let address = &mut attributes.ah_attr;
+        let Marks { tos, service_level } = marks(address.grh.traffic_class);
+        (address.grh.traffic_class, address.sl) = (tos, service_level.unwrap_or(address.sl));
+        attributes.min_rnr_timer = RECEIVER_PAUSE;
+        if let Some(answer) = answer {
+            attributes.max_dest_rd_atomic = answer.reads_in;
+            attributes.max_rd_atomic = answer.reads_out;
+        }
+        Ok((attributes, mask))
+    };
+    Ok([step(IBV_QPS_INIT)?, step(IBV_QPS_RTR)?, step(IBV_QPS_RTS)?])
+}

@@ -1,0 +1,54 @@
+//! Connections made through rdma_cm, as stock's `cma` provider makes them.
+
+mod handshake;
+mod id;
+mod private_data;
+
+pub use handshake::Handshake;
+pub use id::{Channel, Id};
+pub use private_data::LIMITS;
+
+use super::has_devices;
+use crate::transport::{
+    self, Error, Fault, Listener, Observer, Result, netdev::Interface, port_of,
+};
+use handshake::Incoming;
+use std::{net::SocketAddr, sync::Arc};
+
+/// An id whose only job is to be bound to the port behind `interface`.
+pub fn anchor(channel: &Arc<Channel>, interface: &Interface) -> Result<Id> {
+    let id = channel.create_id()?;
+    let no_device = || format!("no RDMA device serves {}; see `rdma link`", interface.name);
+    match id.bind(interface.address) {
+        Err(error) if error.fault() == Fault::NoResources => Err(error),
+        Err(error) => Err(error.with_advice(Fault::BadAddress, no_device())),
+        Ok(()) if id.context().is_null() => Err(Error::new(Fault::BadAddress, no_device())),
+        Ok(()) => Ok(id),
+    }
+}
+
+/// The RDMA port that has this address.
+pub fn port_behind(interface: &Interface) -> Option<transport::PortName> {
+    let id = anchor(&has_devices().then(Channel::new)?.ok()?, interface).ok()?;
+    Some(transport::PortName { device: id.device_name()?, number: id.port_number() })
+}
+
+pub fn listen(
+    channel: &Arc<Channel>,
+    mut address: SocketAddr,
+    qualifier: u64,
+    on_request: Observer<Box<dyn transport::Incoming>>,
+) -> Result<Listener> {
+    address.set_port(port_of(qualifier));
+    let id = channel.create_id()?;
+    id.on_event(move |event| {
+        if let Some(id) = event.new_id
+            && let Some(peer) = id.peer()
+        {
+            on_request(Box::new(Incoming { id, peer, request: event.parameters }));
+        }
+    });
+    id.bind(address)?;
+    id.listen()?;
+    Ok(Box::new(id))
+}

@@ -1,0 +1,132 @@
+//! An unreliable datagram queue pair, as a connection that can be made any number of times.
+//!
+//! Each connect or accept only finds a peer. A request's `remote` then says where it goes.
+
+use super::{
+    connection::await_last_receive,
+    device::{DeviceEvent, Subject, Subscription},
+    handshake::{Handshake as _, Purpose},
+    port::PortCore,
+    queue_pair::{QueuePair, in_state, send_request},
+    scm::{Addressing, Handshake},
+};
+use crate::transport::{
+    self, ConnectionSpec, Dial, Error, Fault, Operation, Remote, Request, Result, Segment,
+};
+use rdma_sys::{ibv_qp_attr_mask as Mask, ibv_qp_state::*, *};
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+/// Stock's, which a stock peer sends and expects.
+const QUEUE_KEY: u32 = 0x7865_4321;
+
+pub struct Datagrams {
+    _events: Subscription,
+    queue_pair: Arc<QueuePair>,
+    lookups: Vec<Arc<Handshake>>,
+    last_destination: Remote,
+    last_receive_taken: Arc<AtomicBool>,
+    purpose: Purpose,
+    addressing: Arc<Addressing>,
+    port: Arc<PortCore>,
+}
+
+impl Datagrams {
+    pub fn new(
+        port: &Arc<PortCore>,
+        addressing: &Arc<Addressing>,
+        spec: ConnectionSpec<'_>,
+    ) -> Result<Self> {
+        let queue_pair =
+            QueuePair::create(&spec, ibv_qp_type::IBV_QPT_UD, port.settings.max_inline)?;
+        for (state, mask) in [
+            (IBV_QPS_INIT, Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_QKEY),
+            (IBV_QPS_RTR, Mask(0)),
+            (IBV_QPS_RTS, Mask::IBV_QP_SQ_PSN),
+        ] {
+            let (port_num, pkey_index) = (port.number, addressing.partition_index);
+            let attributes =
+                ibv_qp_attr { port_num, pkey_index, qkey: QUEUE_KEY, ..in_state(state) };
+            queue_pair.modify(attributes, (mask | Mask::IBV_QP_STATE).0 as _)?;
+        }
+        let last_receive_taken = Arc::new(AtomicBool::new(false));
+        let taken = last_receive_taken.clone();
+        let on_event =
+            move |event| _ = taken.fetch_or(event == DeviceEvent::LastReceiveTaken, Relaxed);
+        Ok(Self {
+            _events: port.device.subscribe(Subject::Object(queue_pair.address()), on_event),
+            queue_pair: Arc::new(queue_pair),
+            lookups: Vec::new(),
+            last_destination: Remote::default(),
+            last_receive_taken,
+            purpose: Purpose { observer: spec.observer, path_timeout: None, qos: spec.qos },
+            addressing: addressing.clone(),
+            port: port.clone(),
+        })
+    }
+
+    fn look_up(&mut self, start: impl FnOnce(Arc<Handshake>) -> Result<()>) -> Result<()> {
+        if self.lookups.len() == self.lookups.capacity() {
+            self.lookups.retain(|lookup| !lookup.has_ended());
+        }
+        let lookup =
+            Handshake::new(&self.port, &self.addressing, &self.queue_pair, self.purpose.clone());
+        start(lookup.clone()).map(|()| self.lookups.push(lookup))
+    }
+}
+
+impl transport::Connection for Datagrams {
+    fn number(&self) -> u32 {
+        self.queue_pair.number()
+    }
+
+    fn local_port(&self) -> u16 {
+        0
+    }
+
+    fn connect(&mut self, dial: Dial) -> Result<()> {
+        self.look_up(|lookup| lookup.connect(dial))
+    }
+
+    fn accept(&mut self, incoming: Box<dyn transport::Incoming>, data: &[u8]) -> Result<()> {
+        self.look_up(|lookup| lookup.accept(incoming, data, None))
+    }
+
+    /// Any other operation is the marker after `stop`, which needs an address but never leaves.
+    fn post_request(&mut self, request: &Request<'_>) -> Result<()> {
+        let is_datagram = request.operation == Operation::Datagram;
+        let destination = if is_datagram { request.remote } else { self.last_destination };
+        if !self.queue_pair.domain.has_address_handle(destination.address) {
+            let why = "the address handle has not come from an endpoint of this PZ";
+            return Err(Error::new(Fault::BadArgument, why));
+        }
+        let send = Request { operation: Operation::Send, fenced: false, ..*request };
+        let mut work = send_request(&send, self.queue_pair.max_inline);
+        let (ah, remote_qpn) = (destination.address as *mut ibv_ah, destination.key);
+        work.wr.ud = ud_t { ah, remote_qpn, remote_qkey: QUEUE_KEY };
+        self.last_destination = destination;
+        // SAFETY: the address handle lives as long as the domain.
+        unsafe { self.queue_pair.post_send(&mut work) }
+    }
+
+    fn post_receive(&mut self, id: u64, segments: &[Segment]) -> Result<()> {
+        self.queue_pair.post_receive(id, segments)
+    }
+
+    fn stop(&mut self) -> Result<()> {
+        self.lookups.drain(..).for_each(Handshake::stop);
+        self.queue_pair.start_flush()?;
+        if self.queue_pair.shares_receives() {
+            await_last_receive(&self.port.device, &self.last_receive_taken);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Datagrams {
+    fn drop(&mut self) {
+        self.lookups.drain(..).for_each(Handshake::stop);
+    }
+}

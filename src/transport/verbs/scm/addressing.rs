@@ -1,0 +1,215 @@
+//! What rdma_cm would otherwise work out: GIDs, the partition and a queue pair's attributes.
+
+use crate::{
+    config::{Marks, Settings},
+    transport::{
+        Error, Fault, Result,
+        verbs::{
+            device::Device,
+            queue_pair::{Steps, in_state},
+        },
+    },
+};
+use parking_lot::Mutex;
+use rdma_sys::{ibv_qp_state::*, *};
+use std::{fs, mem, net::Ipv6Addr, sync::Arc};
+
+const ETHERNET: u8 = 2;
+/// A partition key's highest bit says only whether the membership is full.
+const PARTITION_MASK: u16 = 0x7FFF;
+/// Tables are long and slow to read, and their entries are at the start.
+const GIDS_SEARCHED: u8 = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Gid {
+    pub index: u8,
+    pub value: [u8; 16],
+    /// RoCE v2, and not link-local.
+    is_routable: bool,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Family {
+    V4,
+    V6,
+    LinkLocal,
+}
+
+fn family(gid: [u8; 16]) -> Family {
+    match Ipv6Addr::from(gid) {
+        address if address.to_ipv4_mapped().is_some() => Family::V4,
+        address if address.is_unicast_link_local() => Family::LinkLocal,
+        _ => Family::V6,
+    }
+}
+
+/// What a handshake has settled.
+pub struct Terms {
+    pub own_gid: Gid,
+    pub peer_gid: [u8; 16],
+    pub peer_lid: u16,
+    pub peer_queue_pair: u32,
+    pub first_psn: u32,
+    /// An `ibv_mtu`.
+    pub mtu: u8,
+    pub reads_in: u8,
+    pub reads_out: u8,
+    pub marks: Marks,
+}
+
+pub struct Addressing {
+    device: Arc<Device>,
+    port: u8,
+    settings: Arc<Settings>,
+    is_ethernet: bool,
+    ack_timer: u8,
+    has_atomics: bool,
+    pub partition_index: u16,
+    /// The port's first GID, or the one that the settings name, and then the others on RoCE.
+    gids: Mutex<Vec<Gid>>,
+}
+
+impl Addressing {
+    pub fn new(device: &Arc<Device>, port: u8, settings: &Arc<Settings>) -> Result<Self> {
+        let (attributes, of_port) = (device.attributes()?, device.port_attributes(port)?);
+        let wanted = settings.partition_key as u16 & PARTITION_MASK;
+        let is_wanted = |&index: &u16| {
+            wanted == 0
+                || device.partition_key(port, index).is_ok_and(|key| key & PARTITION_MASK == wanted)
+        };
+        let partition_index =
+            (0..of_port.pkey_tbl_len.max(1)).find(is_wanted).ok_or_else(|| {
+                let why = format_args!(
+                    "{} is not in partition {wanted:#x}; see partition_key",
+                    device.name()
+                );
+                Error::new(Fault::BadAddress, why)
+            })?;
+        if let Some(index) = settings.gid_index
+            && device.gid(port, index as u8).unwrap_or_default() == [0; 16]
+        {
+            let why = format_args!("{} has no GID {index}; see gid_index", device.name());
+            return Err(Error::new(Fault::BadAddress, why));
+        }
+        Ok(Self {
+            device: device.clone(),
+            port,
+            settings: settings.clone(),
+            is_ethernet: of_port.link_layer == ETHERNET,
+            ack_timer: attributes.local_ca_ack_delay.max(settings.ack_timer as u8),
+            has_atomics: attributes.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE,
+            partition_index,
+            gids: Mutex::default(),
+        })
+    }
+
+    fn read_gids(&self) -> Vec<Gid> {
+        let indexes = match self.settings.gid_index {
+            Some(index) => index as u8..=index as u8,
+            None => 0..=if self.is_ethernet { GIDS_SEARCHED } else { 0 },
+        };
+        let (device, port) = (self.device.name(), self.port);
+        let read = |index| {
+            let value = self.device.gid(port, index).ok().filter(|gid| *gid != [0; 16])?;
+            let kind =
+                format!("/sys/class/infiniband/{device}/ports/{port}/gid_attrs/types/{index}");
+            let is_v2 = fs::read_to_string(kind).is_ok_and(|kind| kind.contains("v2"));
+            Some(Gid { index, value, is_routable: is_v2 && family(value) != Family::LinkLocal })
+        };
+        indexes.filter_map(read).collect()
+    }
+
+    /// The table is read again if what is chosen from it has changed with the port's addresses.
+    fn choose(&self, choose: impl Fn(&[Gid]) -> Option<Gid>) -> Option<Gid> {
+        let mut gids = self.gids.lock();
+        let is_current = |gid: Gid| self.device.gid(self.port, gid.index).ok() == Some(gid.value);
+        if gids.is_empty() || !choose(&gids).is_none_or(is_current) {
+            *gids = self.read_gids();
+        }
+        choose(&gids)
+    }
+
+    /// The one that stock would use, unless `peer`'s is known and needs another.
+    pub fn plain_gid(&self, peer: Option<[u8; 16]>) -> Result<Gid> {
+        let is_like = |gid: &&Gid| peer.map(family) == Some(family(gid.value));
+        self.choose(|gids| gids.iter().find(is_like).or(gids.first()).copied()).ok_or_else(|| {
+            Error::new(Fault::BadAddress, format_args!("{} has no GID", self.device.name()))
+        })
+    }
+
+    /// One that crosses routers, of the family of `peer`'s if that is known.
+    pub fn routable_gid(&self, peer: Option<[u8; 16]>) -> Option<Gid> {
+        let fits = |gid: &&Gid| {
+            gid.is_routable && peer.is_none_or(|peer| family(peer) == family(gid.value))
+        };
+        self.choose(|gids| gids.iter().filter(fits).min_by_key(|gid| family(gid.value)).copied())
+    }
+
+    pub fn destination(&self, terms: &Terms) -> ibv_ah_attr {
+        let settings = &self.settings;
+        // SAFETY: the structure is plain data.
+        let mut address: ibv_ah_attr = unsafe { mem::zeroed() };
+        (address.dlid, address.port_num) = (terms.peer_lid, self.port);
+        address.sl = terms.marks.service_level.unwrap_or(settings.service_level as u8);
+        if self.is_ethernet || settings.global_routing != 0 {
+            address.is_global = 1;
+            (address.grh.dgid.raw, address.grh.sgid_index) = (terms.peer_gid, terms.own_gid.index);
+            address.grh.hop_limit = settings.hop_limit as u8;
+            address.grh.traffic_class = match terms.marks.tos {
+                0 => settings.traffic_class as u8,
+                tos => tos,
+            };
+        }
+        address
+    }
+
+    pub fn steps(&self, terms: &Terms) -> Steps {
+        use {ibv_access_flags as Access, ibv_qp_attr_mask as Mask};
+        let settings = &self.settings;
+        let access = Access::IBV_ACCESS_REMOTE_WRITE | Access::IBV_ACCESS_REMOTE_READ;
+        let atomics = u32::from(self.has_atomics) * Access::IBV_ACCESS_REMOTE_ATOMIC.0;
+        let step = |state, mask: Mask| {
+            let attributes = ibv_qp_attr {
+                port_num: self.port,
+                pkey_index: self.partition_index,
+                qp_access_flags: access.0 | atomics,
+                ah_attr: self.destination(terms),
+                path_mtu: terms.mtu.into(),
+                dest_qp_num: terms.peer_queue_pair,
+                rq_psn: terms.first_psn,
+                sq_psn: terms.first_psn,
+                max_dest_rd_atomic: terms.reads_in,
+                max_rd_atomic: terms.reads_out,
+                min_rnr_timer: settings.rnr_timer as u8,
+                rnr_retry: settings.rnr_retries as u8,
+                timeout: self.ack_timer,
+                retry_cnt: settings.ack_retries as u8,
+                ..in_state(state)
+            };
+            (attributes, (mask | Mask::IBV_QP_STATE).0 as _)
+        };
+        [
+            step(
+                IBV_QPS_INIT,
+                Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS,
+            ),
+            step(
+                IBV_QPS_RTR,
+                Mask::IBV_QP_AV
+                    | Mask::IBV_QP_PATH_MTU
+                    | Mask::IBV_QP_DEST_QPN
+                    | Mask::IBV_QP_RQ_PSN
+                    | Mask::IBV_QP_MAX_DEST_RD_ATOMIC
+                    | Mask::IBV_QP_MIN_RNR_TIMER,
+            ),
+            step(
+                IBV_QPS_RTS,
+                Mask::IBV_QP_SQ_PSN
+                    | Mask::IBV_QP_TIMEOUT
+                    | Mask::IBV_QP_RETRY_CNT
+                    | Mask::IBV_QP_RNR_RETRY
+                    | Mask::IBV_QP_MAX_QP_RD_ATOMIC,
+            ),
+        ]
+    }
+}

@@ -1,0 +1,407 @@
+//! One connection's socket, from the request to the goodbye.
+//!
+//! For a datagram queue pair the same exchange only finds the peer, and the socket is then closed.
+
+use super::{
+    Addressing,
+    addressing::{Gid, Terms},
+    message::{self, Extension, GOODBYE, Header, READY_BYTES, REJECT, REPLY, REQUEST, Reader},
+    request::Incoming,
+    tcp_port,
+};
+use crate::transport::{
+    self, ConnectionEvent, Dial, Error, Fault, Offer, Paths, Resolution, Result, downcast_box,
+    reactor::{Interest, Timer, Watch},
+    redial::Redial,
+    stream::socket,
+    verbs::{
+        handshake::{self, Purpose, stopped},
+        port::{PortCore, mtu},
+        queue_pair::QueuePair,
+        sequence::PSN_MASK,
+    },
+};
+use parking_lot::Mutex;
+use socket2::Socket;
+use std::{
+    io::{self, ErrorKind},
+    mem,
+    net::SocketAddr,
+    sync::Arc,
+    time::Duration,
+};
+
+const STOCK_PSN: u32 = 1;
+
+struct Dialling {
+    dial: Dial,
+    redial: Redial,
+    request: Header,
+    plain_gid: Gid,
+    routable_gid: Option<Gid>,
+    has_asked: bool,
+}
+
+enum Phase {
+    Idle,
+    Dialling(Box<Dialling>),
+    /// The reply has been sent. This is reported when the peer says that it is ready.
+    Accepting(ConnectionEvent),
+    Connected,
+    Ended,
+}
+
+struct State {
+    phase: Phase,
+    socket: Option<Arc<Socket>>,
+    watch: Option<Watch>,
+    timer: Option<Timer>,
+    reader: Reader,
+    queue_pair: Option<Arc<QueuePair>>,
+    offer: Option<Offer>,
+}
+
+pub struct Handshake {
+    port: Arc<PortCore>,
+    addressing: Arc<Addressing>,
+    purpose: Purpose,
+    state: Mutex<State>,
+}
+
+type Outcome = Result<Option<ConnectionEvent>>;
+
+impl Handshake {
+    pub fn new(
+        port: &Arc<PortCore>,
+        addressing: &Arc<Addressing>,
+        queue_pair: &Arc<QueuePair>,
+        purpose: Purpose,
+    ) -> Arc<Self> {
+        let state = Mutex::new(State {
+            phase: Phase::Idle,
+            socket: None,
+            watch: None,
+            timer: None,
+            reader: Reader::default(),
+            queue_pair: Some(queue_pair.clone()),
+            offer: None,
+        });
+        Arc::new(Self { port: port.clone(), addressing: addressing.clone(), purpose, state })
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.state.try_lock().is_some_and(|state| matches!(state.phase, Phase::Ended))
+    }
+
+    /// Describes this end.
+    fn header(
+        &self,
+        kind: u16,
+        queue_pair: &QueuePair,
+        gid: Gid,
+        extension: Extension,
+    ) -> Result<Header> {
+        let PortCore { device, number, info, .. } = &*self.port;
+        let port = device.port_attributes(*number)?;
+        // The socket may work while the port does not, and each try would then block for a while.
+        if self.purpose.path_timeout.is_some() && !self.port.is_active() {
+            return Err(Error::new(Fault::BadAddress, self.port.condition()));
+        }
+        let mtu = (mtu(&port, &self.port.settings).ilog2() - 7) as u8;
+        let mut header = Header::new(kind, info.limits.reads_in as u8, mtu, extension);
+        (header.lid, header.gid) = (port.lid.into(), gid.value);
+        (header.queue_pair, header.service) = (queue_pair.number().into(), queue_pair.kind as u8);
+        Ok(header)
+    }
+
+    /// What follows from the two headers, where `own_gid` faces the peer's plain GID.
+    fn terms(&self, own: &Header, peer: &Header, own_gid: Gid) -> Terms {
+        let limits = &self.port.info.limits;
+        Terms {
+            own_gid,
+            peer_gid: peer.gid,
+            peer_lid: peer.lid.get(),
+            peer_queue_pair: peer.queue_pair.get(),
+            first_psn: peer.extension().map_or(STOCK_PSN, |ours| ours.first_psn.get() & PSN_MASK),
+            mtu: own.mtu().min(peer.mtu()),
+            reads_in: limits.reads_in as u8,
+            reads_out: peer.reads_in().unwrap_or(u8::MAX).min(limits.reads_out as u8),
+            marks: self.port.settings.marks(self.purpose.qos),
+        }
+    }
+
+    /// Makes the queue pair ready for the peer, and returns the event that will say so.
+    fn make_ready(
+        &self,
+        queue_pair: &QueuePair,
+        terms: &Terms,
+        is_path: bool,
+        mut resolution: Resolution,
+    ) -> Result<ConnectionEvent> {
+        if queue_pair.is_datagram() {
+            resolution.destination.address =
+                queue_pair.domain.address_handle(self.addressing.destination(terms))?;
+            resolution.destination.key = terms.peer_queue_pair;
+            return Ok(ConnectionEvent::Resolved(Box::new(resolution)));
+        }
+        let path_timeout = self.purpose.path_timeout.filter(|_| is_path);
+        queue_pair.make_ready(self.addressing.steps(terms), path_timeout).map_err(|error| {
+            error.with_advice(Fault::BadAddress, "check that the ports meet, and see gid_index")
+        })?;
+        let answer = if resolution.is_passive { Vec::new() } else { resolution.private_data };
+        Ok(ConnectionEvent::Established(answer))
+    }
+
+    fn watch(self: &Arc<Self>, state: &mut State, interest: Interest) -> Result<()> {
+        let (socket, this) = (state.socket.clone().ok_or_else(stopped)?, Arc::downgrade(self));
+        let on_ready = move || this.upgrade().iter().for_each(|this| this.step(Self::converse));
+        state
+            .watch
+            .insert(self.port.device.reactor.watch(socket, on_ready)?)
+            .set_interest(interest);
+        Ok(())
+    }
+
+    fn after(
+        self: &Arc<Self>,
+        delay: Duration,
+        step: fn(&Arc<Self>, &mut State) -> Outcome,
+    ) -> Option<Timer> {
+        let this = Arc::downgrade(self);
+        let task = move || this.upgrade().iter().for_each(|this| this.step(step));
+        Some(self.port.device.reactor.after(delay, task))
+    }
+
+    /// Runs one step under the lock, and reports its outcome without it.
+    fn step(self: &Arc<Self>, step: impl FnOnce(&Arc<Self>, &mut State) -> Outcome) {
+        let mut state = self.state.lock();
+        if matches!(state.phase, Phase::Ended) {
+            return;
+        }
+        let outcome = step(self, &mut state).unwrap_or_else(|error| {
+            log::warn!("a handshake on {} failed: {error}", self.port.info.device);
+            Some(match error.fault() {
+                Fault::BadAddress => ConnectionEvent::Unreachable,
+                _ => ConnectionEvent::Broken,
+            })
+        });
+        let Some(outcome) = outcome else { return };
+        state.timer = None;
+        match outcome {
+            ConnectionEvent::Established(_) => {
+                (state.phase, state.reader) = (Phase::Connected, Reader::default());
+                // A path has heartbeats, and must outlive the network that its socket is on.
+                if state.queue_pair.as_ref().is_some_and(|pair| pair.route().is_some()) {
+                    state.socket.iter().for_each(|socket| _ = socket.set_keepalive(false));
+                }
+            }
+            ConnectionEvent::Resolved(_) => self.close(&mut state, &[]),
+            ConnectionEvent::Disconnected => self.close(&mut state, &GOODBYE),
+            _ => (state.phase, state.watch, state.socket) = (Phase::Ended, None, None),
+        }
+        drop(state);
+        (self.purpose.observer)(outcome);
+    }
+
+    fn close(&self, state: &mut State, last_words: &[u8]) {
+        (state.phase, state.watch, state.timer) = (Phase::Ended, None, None);
+        if let Some(socket) = state.socket.take() {
+            socket::send_whole(&socket, last_words).ok();
+            socket::close_in_order(socket, &self.port.device.reactor);
+        }
+    }
+
+    fn dial(self: &Arc<Self>, state: &mut State) -> Outcome {
+        let Phase::Dialling(dialling) = &mut state.phase else { return Ok(None) };
+        let peer = SocketAddr::new(dialling.dial.address.ip(), tcp_port(dialling.dial.qualifier));
+        let socket = socket::connecting(self.port.info.address, peer, 0, &self.port.settings)?;
+        (dialling.has_asked, state.reader) = (false, Reader::default());
+        state.socket = Some(Arc::new(socket));
+        self.watch(state, Interest::EPOLLOUT).map(|()| None)
+    }
+
+    /// Does what the socket is ready for.
+    fn converse(self: &Arc<Self>, state: &mut State) -> Outcome {
+        let (Some(socket), Some(watch)) = (&state.socket, &state.watch) else { return Ok(None) };
+        match &mut state.phase {
+            Phase::Dialling(dialling) => {
+                match dialling.ask(socket, watch).and_then(|()| state.reader.message(socket)) {
+                    Ok(None) => Ok(None),
+                    Ok(Some((answer, data))) => Ok(self.take_answer(state, answer, data)),
+                    Err(cause) if cause.kind() == ErrorKind::WouldBlock => Ok(None),
+                    Err(cause) => Ok(self.dial_again(state, &cause)),
+                }
+            }
+            Phase::Accepting(event) => Ok(match state.reader.bytes(socket, READY_BYTES) {
+                Ok(None) => None,
+                Ok(Some(bytes)) if message::is_ready(bytes) => {
+                    Some(mem::replace(event, ConnectionEvent::Broken))
+                }
+                _ => Some(ConnectionEvent::Refused),
+            }),
+            // Any byte is a goodbye, and a process that dies says none.
+            Phase::Connected => Ok(match state.reader.bytes(socket, 1) {
+                Ok(byte) => byte.map(|_| ConnectionEvent::Disconnected),
+                Err(cause) => {
+                    log::warn!("a peer has died, or cannot be reached: {cause}");
+                    Some(socket::failure(&cause, ConnectionEvent::Broken))
+                }
+            }),
+            Phase::Idle | Phase::Ended => Ok(None),
+        }
+    }
+
+    fn dial_again(
+        self: &Arc<Self>,
+        state: &mut State,
+        cause: &io::Error,
+    ) -> Option<ConnectionEvent> {
+        let Phase::Dialling(dialling) = &mut state.phase else { return None };
+        if let Some(pause) = dialling.redial.next_pause().filter(|_| socket::nothing_listens(cause))
+        {
+            (state.watch, state.socket, state.timer) = (None, None, self.after(pause, Self::dial));
+            return None;
+        }
+        let (ip, port) = (dialling.dial.address.ip(), tcp_port(dialling.dial.qualifier));
+        log::warn!("cannot connect to {ip}, TCP port {port}: {cause}");
+        Some(socket::failure(cause, ConnectionEvent::Refused))
+    }
+
+    /// A reply has the queue pair made ready, which is too slow for the reactor. The rest is
+    /// the reactor's again, so that no completion overtakes the event.
+    fn take_answer(
+        self: &Arc<Self>,
+        state: &mut State,
+        answer: Header,
+        data: Vec<u8>,
+    ) -> Option<ConnectionEvent> {
+        let Phase::Dialling(dialling) = &state.phase else { return None };
+        state.offer = answer.extension().and_then(Extension::offer);
+        let will_do = answer.service == dialling.request.service
+            && (state.offer.is_some() || dialling.dial.paths != Paths::Required);
+        match answer.kind.get() {
+            REJECT => return Some(ConnectionEvent::Rejected(data)),
+            REPLY if will_do => state.watch = None,
+            _ => return Some(ConnectionEvent::Refused),
+        }
+        let this = self.clone();
+        self.port.device.reactor.offload(move || {
+            let event = this.apply_reply(&answer, data);
+            this.port.device.reactor.clone().defer(move || {
+                this.step(|this, state| {
+                    let (event, socket) = (event?, state.socket.as_ref().ok_or_else(stopped)?);
+                    socket::send_whole(socket, &answer.ready())
+                        .map_err(|cause| Error::os("finish the handshake", cause))?;
+                    this.watch(state, Interest::EPOLLIN).map(|()| Some(event))
+                });
+            });
+        });
+        None
+    }
+
+    fn apply_reply(&self, reply: &Header, private_data: Vec<u8>) -> Result<ConnectionEvent> {
+        let State { phase: Phase::Dialling(dialling), queue_pair: Some(queue_pair), offer, .. } =
+            &*self.state.lock()
+        else {
+            return Err(stopped());
+        };
+        let is_routable = reply.extension().is_some_and(|ours| ours.is_routable == 1);
+        let gid = dialling.routable_gid.filter(|_| is_routable).unwrap_or(dialling.plain_gid);
+        let resolution = Resolution::of(dialling.dial.address, private_data, false);
+        let is_path = dialling.dial.paths == Paths::Join || offer.is_some();
+        self.make_ready(queue_pair, &self.terms(&dialling.request, reply, gid), is_path, resolution)
+    }
+}
+
+impl Dialling {
+    fn ask(&mut self, socket: &Socket, watch: &Watch) -> io::Result<()> {
+        if !self.has_asked {
+            socket
+                .local_addr()?
+                .as_socket()
+                .into_iter()
+                .for_each(|own| self.request.set_socket(own));
+            socket::send_whole(socket, &self.request.encode(&self.dial.private_data, None))?;
+            self.has_asked = true;
+            watch.set_interest(Interest::EPOLLIN);
+        }
+        Ok(())
+    }
+}
+
+impl handshake::Handshake for Handshake {
+    fn local_port(&self) -> u16 {
+        self.state.lock().socket.as_deref().map_or(0, socket::local_port)
+    }
+
+    fn offer(&self) -> Option<Offer> {
+        self.state.lock().offer
+    }
+
+    fn connect(self: Arc<Self>, dial: Dial) -> Result<()> {
+        let state = &mut *self.state.lock();
+        let queue_pair = state.queue_pair.as_ref().ok_or_else(stopped)?;
+        let (plain_gid, routable_gid) =
+            (self.addressing.plain_gid(None)?, self.addressing.routable_gid(None));
+        let mut extension = Extension::new(dial.paths, None);
+        extension.tos = self.port.settings.marks(self.purpose.qos).tos;
+        extension.qualifier = (dial.qualifier as u32).into();
+        // So that a late packet of an earlier queue pair with this number is not taken.
+        extension.first_psn = getrandom::u32().unwrap_or(STOCK_PSN).into();
+        extension.routable_gid = routable_gid.map(|gid| gid.value).unwrap_or_default();
+        state.phase = Phase::Dialling(Box::new(Dialling {
+            request: self.header(REQUEST, queue_pair, plain_gid, extension)?,
+            redial: Redial::new(&dial, &self.port.settings),
+            dial,
+            plain_gid,
+            routable_gid,
+            has_asked: false,
+        }));
+        self.dial(state).map(drop)
+    }
+
+    fn accept(
+        self: Arc<Self>,
+        incoming: Box<dyn transport::Incoming>,
+        answer: &[u8],
+        offer: Option<Offer>,
+    ) -> Result<()> {
+        let Incoming { socket, peer, header: request, private_data } = downcast_box(incoming)?;
+        let state = &mut *self.state.lock();
+        let queue_pair = state.queue_pair.as_ref().ok_or_else(stopped)?;
+        let asked = request.extension();
+        let offered = asked.map(|ours| ours.routable_gid).filter(|gid| *gid != [0; 16]);
+        let routable = offered.and_then(|peer| self.addressing.routable_gid(Some(peer)));
+        let gid = routable.map_or_else(|| self.addressing.plain_gid(Some(request.gid)), Ok)?;
+
+        let mut extension = Extension::new(Paths::One, offer);
+        extension.is_routable = routable.is_some().into();
+        extension.first_psn = asked.map_or(STOCK_PSN.into(), |ours| ours.first_psn);
+        let mut reply = self.header(REPLY, queue_pair, gid, extension)?;
+        let mut terms = self.terms(&reply, &request, gid);
+        terms.peer_gid = routable.and(offered).unwrap_or(request.gid);
+        terms.marks =
+            self.port.settings.marks_to_answer(asked.map_or(0, |ours| ours.tos), self.purpose.qos);
+        reply.mtu = terms.mtu;
+        reply.set_socket(SocketAddr::new(self.port.info.address.ip(), socket::local_port(&socket)));
+
+        let resolution = Resolution::of(peer, private_data, true);
+        let event = self.make_ready(queue_pair, &terms, true, resolution)?;
+        socket::send_whole(&socket, &reply.encode(answer, Some(&request)))
+            .map_err(|cause| Error::os("accept", cause))?;
+        (state.phase, state.socket) = (Phase::Accepting(event), Some(socket));
+        state.timer = self.after(self.port.settings.peer_timeout, |_, state| {
+            Ok(matches!(state.phase, Phase::Accepting(_)).then_some(ConnectionEvent::Refused))
+        });
+        self.watch(state, Interest::EPOLLIN)
+    }
+
+    fn stop(self: Arc<Self>) {
+        let state = &mut *self.state.lock();
+        state.queue_pair = None;
+        if !matches!(state.phase, Phase::Connected | Phase::Accepting(_)) {
+            (state.watch, state.socket) = (None, None);
+        }
+        self.close(state, &GOODBYE);
+    }
+}

@@ -1,0 +1,72 @@
+//! Listening, and the requests that come.
+
+use super::{
+    message::{Extension, Header, REJECT, REQUEST, Reader},
+    tcp_port,
+};
+use crate::transport::{
+    self, Error, Fault, Observer, Paths, Result,
+    stream::{Hearer, Listener, socket},
+    verbs::port::PortCore,
+};
+use rdma_sys::ibv_qp_type::{IBV_QPT_RC, IBV_QPT_UD};
+use socket2::Socket;
+use std::{io, net::SocketAddr, sync::Arc};
+
+pub struct Incoming {
+    pub socket: Arc<Socket>,
+    pub peer: SocketAddr,
+    pub header: Header,
+    pub private_data: Vec<u8>,
+}
+
+impl transport::Incoming for Incoming {
+    fn peer(&self) -> SocketAddr {
+        self.peer
+    }
+
+    fn private_data(&self) -> &[u8] {
+        &self.private_data
+    }
+
+    fn paths(&self) -> Paths {
+        let asked = self.header.extension().map(Extension::paths);
+        asked.filter(|paths| *paths != Paths::Join).unwrap_or_default()
+    }
+
+    fn is_datagram(&self) -> bool {
+        u32::from(self.header.service) == IBV_QPT_UD
+    }
+
+    fn reject(mut self: Box<Self>, private_data: &[u8]) {
+        self.header.kind = REJECT.into();
+        socket::send_whole(&self.socket, &self.header.encode(private_data, Some(&self.header)))
+            .ok();
+    }
+}
+
+pub fn listen(
+    port: &PortCore,
+    qualifier: u64,
+    on_request: Observer<Box<dyn transport::Incoming>>,
+) -> Result<transport::Listener> {
+    let address = SocketAddr::new(port.info.address.ip(), tcp_port(qualifier));
+    if address.port() == 0 {
+        return Err(Error::new(Fault::InUse, "that would be TCP port 0; choose another qualifier"));
+    }
+    let new_hearer = move || -> Hearer {
+        let mut reader = Reader::default();
+        Box::new(move |socket, peer| {
+            let Some((header, private_data)) = reader.message(socket)? else { return Ok(None) };
+            if header.kind.get() != REQUEST
+                || !matches!(header.service.into(), IBV_QPT_RC | IBV_QPT_UD)
+                || header.extension().is_some_and(|own| own.qualifier.get() != qualifier as u32)
+            {
+                return Err(io::Error::other(format!("it did not ask for qualifier {qualifier}")));
+            }
+            Ok(Some(Box::new(Incoming { socket: socket.clone(), peer, header, private_data })))
+        })
+    };
+    let (settings, reactor) = (&port.settings, &port.device.reactor);
+    Ok(Box::new(Listener::open(address, settings, reactor, new_hearer, on_request)?))
+}
