@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# 23 runs of Debian's unmodified uDAPL programs between two nodes. Source node.sh first.
+# 29 runs of Debian's unmodified uDAPL programs between two nodes. Source node.sh first.
 #
 #   stock_suite IA SERVER_ADDRESS SERVER_LIBRARY CLIENT_LIBRARY [CASE...]
 #
@@ -45,6 +45,9 @@ stock_suite() {
     dapl write-bw Statistics -T P -i 50 -p 16 -m b RW 65536 2
     dapl read-bw Statistics -T P -i 50 -p 4 -m b RR 32768 1
     for object in ia pz evd ep psp lmr rpost; do limit "limit_$object" 8; done
+    for object in hwconn:4 endpoint:3 pz:3 mem:5 connmgt:2 queryinfo:17; do
+        functional "${object%:*}" "${object#*:}"
+    done
 }
 
 begin_case() {
@@ -108,4 +111,17 @@ limit() { # case, count
     status=$?
     [ "$NODE" = 1 ] || barrier
     judge "$1" $status "LimitTest: .*: $2\$"
+}
+
+# dapltest has no code for an eighteenth case of queryinfo, and calls that one UNSUPP.
+functional() { # case, how many of its cases pass
+    begin_case "$1" || return 0
+    local status
+    [ "$NODE" = 0 ] || barrier
+    logged dapltest -T F -D "$ia" -s "$server" -f "$1"
+    status=$?
+    [ "$NODE" = 1 ] || barrier
+    grep Result: "$log" | sort | uniq -c >"$log.counts" && mv "$log.counts" "$log"
+    ! grep -q FAIL "$log" || status=1
+    judge "$1" $status " $2 Result: PASS"
 }
