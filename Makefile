@@ -73,8 +73,8 @@ PROGRAMS := api-tests pair-tests multipath-tests tcp-tests transfer \
     bench instructions priority bare-verbs slow-firmware.so
 
 $(DIST)/bin/api-tests: $(wildcard c-tests/api/*.c) $(HARNESS)
-# Linked against stock, so that it asks for no symbol version of ours.
-$(DIST)/bin/api-tests: TEST_LIBS := -ldat2
+# Linked against stock, so that it asks for no symbol version of ours. It stands in for parts of libibverbs.
+$(DIST)/bin/api-tests: TEST_LIBS := -ldat2 -rdynamic
 $(DIST)/bin/pair-tests: $(wildcard c-tests/pair/*) $(HARNESS)
 $(DIST)/bin/multipath-tests: $(wildcard c-tests/multipath/*) c-tests/pair/peer.c c-tests/pair/capture.c $(HARNESS)
 $(DIST)/bin/tcp-tests: $(wildcard c-tests/tcp/*) $(HARNESS)

@@ -32,7 +32,9 @@ stock_suite() {
     pair dtestx "$side" PASSED dtestx
     pair dtestsrq "$listens 45248" 'Test Complete' dtestsrq -c 1 -B 8
     if [[ $wanted == *-ud* ]]; then
-        pair dtestx-ud "$side" 'UD test PASSED' dtestx -u
+        # Each side connects to the other, and -s undoes -c.
+        barrier "$(address_of 4 "${rails[0]:?}")"
+        pair dtestx-ud "$side" 'UD test PASSED' dtestx -u -c -h "${theirs:?}"
         pair dtestcm-ud "$side" 'Test Complete' dtestcm -u -c 50 -w
     fi
     dapl send "$finished" -T T -i 50 -V client SR 4096 3 server SR 4096 3

@@ -238,6 +238,8 @@ OURS(ipv6_carries_a_connection, "ipv6")
     DAT_EVD_HANDLE async = NULL;
     DAT_IA_HANDLE ia;
 
+    if (is_on_sockets())
+        skip("the socket manager has IPv4 only");
     setenv("DATRAIL_IP_VERSION", "6", 1);
     if (dat_ia_open(need("TEST_IA"), 1, &async, &ia) == DAT_INVALID_ADDRESS && !getenv("IN_LAB"))
         skip("the netdev has no IPv6 address");

@@ -209,7 +209,7 @@ OURS(a_send_cannot_invalidate_an_rmr_of_the_whole_pz, "rmrs")
 
     OK(send_invalidating(true, window));
     CHECK(next_event(owner.received).event_data.dto_completion_event_data.status != DAT_DTO_SUCCESS);
-    CHECK(next_event(peer.sent).event_data.dto_completion_event_data.status != DAT_DTO_SUCCESS);
+    UNTIL(state_of(owner.ep) == DAT_EP_STATE_DISCONNECTED);
     EQUAL(query().rmr_context, window.remote_key);
 }
 
@@ -250,10 +250,6 @@ OURS(a_bind_that_is_refused_changes_nothing, "rmrs")
     EXPECT_EMPTY(owner.sent);
     expect_admitted(&peer, window, START);
 
-    OK(dat_ep_disconnect(owner.ep, DAT_CLOSE_ABRUPT_FLAG));
-    OK(try_bind(&owner, 0, 8, all, 0, &unused));
-    expect_bind(DAT_DTO_ERR_FLUSHED);
-    EQUAL(query().rmr_context, window.remote_key);
     OK(dat_rmr_create(pz, &rmr));
     FAILS(dat_pz_free(pz), DAT_INVALID_STATE, DAT_INVALID_STATE_PZ_IN_USE);
     FAILS(dat_rmr_create(rmr, &rmr), DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_PZ);
@@ -268,5 +264,34 @@ OURS(binds_that_wait_behind_a_send_are_flushed, "rmrs")
     OK(dat_ep_disconnect(owner.ep, DAT_CLOSE_ABRUPT_FLAG));
     EXPECT_DTO(owner.sent, 1, ERR_FLUSHED);
     expect_bind(DAT_DTO_ERR_FLUSHED);
+    OK(dat_lmr_free(hidden.lmr));
+}
+
+OURS(a_bind_on_a_disconnected_endpoint_is_flushed_and_unbinds, "rmrs")
+{
+    struct buffer window = set_up(DAT_RMR_SCOPE_PZ, DAT_MEM_PRIV_ALL_FLAG), unused;
+    struct side other = new_side(owner.adapter), stranger = new_side(owner.adapter);
+
+    join(&other, &stranger);
+    OK(dat_ep_disconnect(owner.ep, DAT_CLOSE_ABRUPT_FLAG));
+    OK(try_bind(&owner, START, SIZE, DAT_MEM_PRIV_ALL_FLAG, 0, &unused));
+    expect_bind(DAT_DTO_ERR_FLUSHED);
+    expect_refused(&stranger, window, START);
+}
+
+OURS(a_suppressed_bind_does_not_keep_its_lmr_after_an_invalidation, "rmrs")
+{
+    struct buffer window = set_up(DAT_RMR_SCOPE_EP, DAT_MEM_PRIV_ALL_FLAG);
+
+    OK(RECEIVE(peer, SIZE, 8, 1));
+    OK(try_bind(&owner, START, SIZE, DAT_MEM_PRIV_ALL_FLAG, DAT_COMPLETION_SUPPRESS_FLAG, &window));
+    OK(SEND(owner, 0, 8, 0, DAT_COMPLETION_SUPPRESS_FLAG));
+    EXPECT_DTO(peer.received, 1, SUCCESS);
+    /* The invalidation must wait for this. */
+    OK(dat_ep_post_rdma_read(peer.ep, 1, LOCAL(peer.memory, SIZE, SIZE), COOKIE(1),
+                             REMOTE(window, START, SIZE), 0));
+    OK(send_invalidating(true, window));
+    EXPECT_DTO(peer.sent, 1, SUCCESS);
+    EXPECT_DTO(owner.received, 2, SUCCESS);
     OK(dat_lmr_free(hidden.lmr));
 }

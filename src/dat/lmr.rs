@@ -2,6 +2,7 @@
 
 use super::{
     Result,
+    evd::Evd,
     handle::{Handle, Use, Users, object},
     ia::{Ia, IaCore},
     lent::Lent,
@@ -125,6 +126,11 @@ impl Lmr {
     }
 
     pub fn free(handle: Handle<Self>) -> Result<()> {
+        // A suppressed bind holds its window until its completion is taken in.
+        let busy = handle.find().filter(|lmr| lmr.users.count() > 0).map(|lmr| lmr.ia.clone());
+        for evd in busy.iter().flat_map(Handle::<Evd>::all_of) {
+            evd.find().iter_mut().for_each(|evd| evd.collect());
+        }
         let unused = |lmr: &mut Self| {
             let users = lmr.users.count();
             ensure!(

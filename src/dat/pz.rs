@@ -32,7 +32,7 @@ pub struct Membership {
 impl Pz {
     pub fn create(ia: Handle<Ia>) -> Result<Handle<Self>> {
         Ia::create(ia, |ia, _| {
-            let zone = Arc::new(Zone::new(&*ia.adapter)?);
+            let zone = Arc::new(Zone::new(ia.adapter.create_domain()?));
             Ok(Self { ia: ia.clone(), zone, lmrs: Lmrs::default(), users: Users::default() })
         })
     }

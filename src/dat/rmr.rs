@@ -38,17 +38,12 @@ struct Binding {
     privileges: DAT_MEM_PRIV_FLAGS,
 }
 
-impl Binding {
-    fn withdraw(&self) -> Option<Arc<Window>> {
-        self.window.upgrade().inspect(|window| self.keeper.withdraw(window))
-    }
-}
-
 /// No endpoint may be locked.
 impl Drop for Binding {
     fn drop(&mut self) {
         // Its own bind holds the window until that has been seen to complete.
-        if self.withdraw().is_some_and(|window| Arc::strong_count(&window) > 1) {
+        let window = self.window.upgrade().inspect(|window| self.keeper.withdraw(window));
+        if window.is_some_and(|window| Arc::strong_count(&window) > 1) {
             self.ep.find().iter_mut().for_each(|ep| ep.collect());
         }
     }
@@ -95,14 +90,20 @@ impl Rmr {
         );
         let mut bind = Bind { rmr: handle, key: None, held: Vec::new(), cookie, flags };
         let Some(windows) = endpoint.windows() else {
-            return endpoint.flush_bind(&bind).map(|()| 0);
+            endpoint.flush_bind(&bind)?;
+            drop(endpoint);
+            rmr.binding = None;
+            return Ok(0);
         };
 
         let (mut binding, mut key) = (None, 0);
         if let Some((lmr, memory, access)) = target {
             let (region, keeper) = match rmr.scope {
                 DAT_RMR_SCOPE_EP => (endpoint.open_window(memory, access)?, windows),
-                _ => (Box::new(rmr.membership.zone.register(memory, access)?) as _, Arc::default()),
+                _ => (
+                    Box::new(rmr.membership.zone.register_window(memory, access)?) as _,
+                    Arc::default(),
+                ),
             };
             let window = Arc::new(Window { region, memory, access, _lmr: lmr });
             key = window.region.remote_key();
@@ -114,12 +115,14 @@ impl Rmr {
             }
         }
         // Under a fence, earlier reads may still be filling the old range.
-        let old = rmr.binding.as_ref().and_then(Binding::withdraw);
-        bind.held.extend(old.filter(|_| flags & DAT_COMPLETION_BARRIER_FENCE_FLAG != 0));
+        let is_fenced = flags & DAT_COMPLETION_BARRIER_FENCE_FLAG != 0;
+        let old = rmr.binding.as_ref().filter(|old| is_fenced && old.ep == ep);
+        bind.held.extend(old.and_then(|old| old.window.upgrade()));
         let posted = endpoint.post_bind(bind);
         drop(endpoint);
-        rmr.binding = binding.filter(|_| posted.is_ok());
-        posted.map(|()| key)
+        posted?;
+        rmr.binding = binding;
+        Ok(key)
     }
 
     fn check_target(&self, options: &BindOptions) -> Result<(Use<Lmr>, Memory, Access)> {

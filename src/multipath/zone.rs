@@ -7,7 +7,7 @@ use super::wire::RailKeys;
 use crate::transport::{Access, Adapter, Domain, Error, Fault, Memory, Region, Result, Segment};
 use parking_lot::RwLock;
 use std::{
-    collections::HashMap,
+    collections::{HashMap, VecDeque},
     sync::{
         Arc, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -16,6 +16,8 @@ use std::{
 
 /// How often a registration is repeated to get a key that no peer still holds.
 const KEY_ATTEMPTS: usize = 256;
+/// How many withdrawn keys of windows are kept from coming back. Each can cost a registration.
+const RECENT_WINDOWS: usize = 8;
 
 /// A connection whose peer has been told a region's keys.
 pub trait Borrower: Send + Sync {
@@ -48,6 +50,7 @@ struct State {
     records: HashMap<u32, Record>,
     local_keys: HashMap<u32, u32>,
     quarantines: Vec<Weak<Quarantine>>,
+    recent_windows: VecDeque<Arc<Quarantine>>,
 }
 
 pub struct Zone {
@@ -56,16 +59,15 @@ pub struct Zone {
 }
 
 impl Zone {
-    pub fn new(home: &dyn Adapter) -> Result<Self> {
-        let home = home.create_domain()?;
-        Ok(Self {
+    pub fn new(home: Arc<dyn Domain>) -> Self {
+        Self {
             state: RwLock::new(State {
                 domains: vec![home.clone()],
                 rails: vec![Some(0)],
                 ..State::default()
             }),
             home,
-        })
+        }
     }
 
     /// The domain on the adapter's own port.
@@ -127,11 +129,27 @@ impl Zone {
                 };
                 state.records.insert(local_key, record);
                 state.local_keys.insert(remote_key, local_key);
-                return Ok(Registration { zone: self.clone(), local_key, remote_key });
+                return Ok(Registration {
+                    zone: self.clone(),
+                    local_key,
+                    remote_key,
+                    is_window: false,
+                });
             }
             drop(state);
             regions.push(spare(self.register_in(regions.len(), memory, access)));
         }
+    }
+
+    /// For a key that a peer may still try after it has been withdrawn.
+    pub fn register_window(
+        self: &Arc<Self>,
+        memory: Memory,
+        access: Access,
+    ) -> Result<Registration> {
+        let mut registration = self.register(memory, access)?;
+        registration.is_window = true;
+        Ok(registration)
     }
 
     fn register_in(
@@ -193,7 +211,7 @@ impl Zone {
     pub(super) fn open_window(self: &Arc<Self>, memory: Memory, access: Access) -> Result<Window> {
         let byte = memory.part(memory.address(), 1).unwrap_or(memory);
         Ok(Window {
-            decoy: self.register(byte, Access::default())?,
+            decoy: self.register_window(byte, Access::default())?,
             real: self.register(memory, access)?,
         })
     }
@@ -247,6 +265,7 @@ pub struct Registration {
     zone: Arc<Zone>,
     pub local_key: u32,
     pub remote_key: u32,
+    is_window: bool,
 }
 
 impl Region for Registration {
@@ -286,7 +305,11 @@ impl Drop for Registration {
         };
         let keys = regions.iter().map(|region| region.as_ref().map(|region| region.remote_key()));
         let quarantine = Arc::new(Quarantine(keys.collect()));
-        if !borrowers.is_empty() {
+        if self.is_window {
+            state.recent_windows.push_front(quarantine.clone());
+            state.recent_windows.truncate(RECENT_WINDOWS);
+        }
+        if self.is_window || !borrowers.is_empty() {
             state.quarantines.retain(|older| older.strong_count() > 0);
             state.quarantines.push(Arc::downgrade(&quarantine));
         }
@@ -294,5 +317,59 @@ impl Drop for Registration {
         for borrower in borrowers.iter().filter_map(Weak::upgrade) {
             borrower.revoke(self.remote_key, quarantine.clone());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::transport::SharedQueue;
+    use parking_lot::Mutex;
+
+    /// Gives out the key that was freed last, as a driver's cache does.
+    #[derive(Clone)]
+    struct Stack(Arc<Mutex<Vec<u32>>>);
+
+    struct Key(u32, Stack);
+
+    impl Domain for Stack {
+        fn register(&self, _: Memory, _: Access) -> Result<Box<dyn Region>> {
+            Ok(Box::new(Key(self.0.lock().pop().unwrap(), self.clone())))
+        }
+
+        fn load_inline(&self, _: &[Segment], _: &mut [u8]) -> bool {
+            false
+        }
+
+        fn create_shared_queue(&self, _: u32, _: u32) -> Result<Arc<dyn SharedQueue>> {
+            unreachable!()
+        }
+    }
+
+    impl Region for Key {
+        fn local_key(&self) -> u32 {
+            self.0
+        }
+
+        fn remote_key(&self) -> u32 {
+            self.0
+        }
+    }
+
+    impl Drop for Key {
+        fn drop(&mut self) {
+            self.1.0.lock().push(self.0);
+        }
+    }
+
+    #[test]
+    fn a_windows_key_does_not_come_straight_back() {
+        let zone = Arc::new(Zone::new(Arc::new(Stack(Arc::new(Mutex::new((1..99).collect()))))));
+        let (memory, access) = (Memory::NOTHING, Access::default());
+        let plain = || zone.register(memory, access).unwrap().remote_key;
+        assert_eq!(plain(), plain());
+        let keys: Vec<_> =
+            (0..40).map(|_| zone.register_window(memory, access).unwrap().remote_key).collect();
+        assert!(keys.windows(RECENT_WINDOWS + 1).all(|run| !run[1..].contains(&run[0])));
     }
 }

@@ -188,11 +188,13 @@ impl Reactor {
             for event in &events[..count] {
                 let handler = self.state.lock().handlers.get(&event.data()).cloned();
                 match handler {
-                    // A device that has been removed says this for ever.
-                    Some(handler) if event.events() == EpollFlags::EPOLLERR => {
-                        self.epoll.delete(&*handler.source).ok();
+                    Some(handler) => {
+                        // A device that has been removed says this for ever.
+                        if event.events() == EpollFlags::EPOLLERR {
+                            self.epoll.delete(&*handler.source).ok();
+                        }
+                        survive(&handler.call);
                     }
-                    Some(handler) => survive(&handler.call),
                     None if event.data() == DOORBELL_TOKEN => self.doorbell.silence(),
                     None => {}
                 }

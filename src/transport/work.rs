@@ -68,6 +68,9 @@ pub struct Memory {
 }
 
 impl Memory {
+    #[cfg(test)]
+    pub const NOTHING: Self = Self { address: 0, length: 0 };
+
     /// # Safety
     /// The owner must allow the range to be read and written, at any time, until the regions
     /// made from it are dropped. A range that is not mapped is refused, and does no harm.

@@ -55,7 +55,9 @@ impl Lane {
         } else {
             Wake::Solicited
         };
-        let ledger = Arc::new(Ledger::new(ep.handle, &ep.counters, windows, depth + reserved));
+        let mut ledger = Ledger::new(ep.handle, &ep.counters, windows, depth + reserved);
+        ledger.is_datagram = ep.is_datagram();
+        let ledger = Arc::new(ledger);
         let stream = Stream {
             ia: &ep.ia,
             ledger: &ledger,

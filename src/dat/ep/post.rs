@@ -44,7 +44,9 @@ impl Post<'_> {
         let Self { operation, segments, remote, cookie, flags } = self;
         let (kind, (signalled, marks)) = (dat_operation(operation), lane.signalling(flags));
         let signalled = signalled || kind == DAT_DTO_BIND_MW;
-        let fenced = flags & DAT_COMPLETION_BARRIER_FENCE_FLAG != 0;
+        // An earlier read of the window may have to be repeated.
+        let fenced = flags & DAT_COMPLETION_BARRIER_FENCE_FLAG != 0
+            || matches!(operation, Operation::SendInvalidate(_));
         let solicited = flags & DAT_COMPLETION_SOLICITED_WAIT_FLAG != 0;
         lane.post(
             (cookie, kind | marks, length),

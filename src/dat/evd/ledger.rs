@@ -43,6 +43,7 @@ pub struct Ledger {
     /// Whether the endpoint is to hear of its next shared receive.
     pub is_watched: AtomicBool,
     pub windows: Arc<Windows>,
+    pub is_datagram: bool,
 }
 
 impl Ledger {
@@ -63,6 +64,7 @@ impl Ledger {
             has_flushed: AtomicBool::new(false),
             is_watched: AtomicBool::new(false),
             windows: windows.clone(),
+            is_datagram: false,
         }
     }
 

@@ -11,7 +11,9 @@ use crate::{
     },
     multipath::Hub,
     spec::*,
-    transport::{BATCH, Batch, Completion, CompletionQueue, ExpressQueue, Wake, reactor::Watch},
+    transport::{
+        Arrival, BATCH, Batch, Completion, CompletionQueue, ExpressQueue, Wake, reactor::Watch,
+    },
 };
 use slab::Slab;
 use std::{
@@ -448,6 +450,8 @@ fn shared_receive<'a>(
             .reactor
             .defer(move || ep.find().iter_mut().for_each(|ep| ep.note_receives_held(1)));
     }
+    let plain = Completion { arrival: Arrival::Send, immediate: 0, ..*completion };
+    let completion = if ledger.is_datagram { &plain } else { completion };
     Some((ledger, Transfer::received(ledger.ep, cookies.take(completion.id)?, completion)))
 }
 
@@ -464,7 +468,9 @@ fn alert_endpoint(ia: &IaCore, ledger: &Ledger, transfer: &Transfer) {
                 ledger.ep.raw()
             );
             ledger.counters.increment(EP_ERRORS);
-            !ledger.has_failed.swap(true, Relaxed)
+            // Any peer can send too long a datagram. If the queue pair has failed, a flush says so.
+            let is_harmless = ledger.is_datagram && operation == DAT_DTO_RECEIVE;
+            !is_harmless && !ledger.has_failed.swap(true, Relaxed)
         }
     };
     if is_news {

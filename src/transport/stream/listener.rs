@@ -45,6 +45,14 @@ struct State {
     accepted: u64,
 }
 
+impl State {
+    /// Resets the oldest silent socket, so that a client that was only slow dials again.
+    fn evict(&mut self) -> bool {
+        let oldest = self.silent.pop_first();
+        oldest.map(|(_, silent)| silent.socket.set_linger(Some(Duration::ZERO))).is_some()
+    }
+}
+
 struct Door {
     state: Mutex<State>,
     socket: Arc<Socket>,
@@ -113,7 +121,7 @@ impl Door {
     /// The listener stays readable after a failed accept, and would have the reactor spin.
     fn make_room(self: &Arc<Self>, error: Error) {
         let mut state = self.state.lock();
-        if state.silent.pop_first().is_none()
+        if !state.evict()
             && let Some(watch) = &state.watch
         {
             log::warn!("{error}");
@@ -141,7 +149,7 @@ impl Door {
         let _alarms = (watch, reactor.after(SILENCE_LIMIT, give_up));
         state.silent.insert(serial, Silent { _alarms, socket, peer, hearer: (self.new_hearer)() });
         if state.silent.len() > MAX_SILENT {
-            state.silent.pop_first();
+            state.evict();
         }
         Some(serial)
     }

@@ -20,6 +20,10 @@ use std::{
     },
 };
 
+/// Software drivers pass on the kernel's bit for it, which here means a good checksum. No reliable
+/// queue pair has those.
+const INVALIDATED: u32 = ibv_wc_flags::IBV_WC_WITH_INV.0 | ibv_wc_flags::IBV_WC_IP_CSUM_OK.0;
+
 struct Channel {
     raw: Raw<ibv_comp_channel>,
     _device: Arc<Device>,
@@ -133,12 +137,11 @@ pub unsafe fn translate(entry: *const ibv_wc, is_quiet: bool) -> Completion {
             completion.status = failure((*entry).status);
         } else if (*entry).opcode & ibv_wc_opcode::IBV_WC_RECV != 0 {
             (completion.length, completion.is_quiet) = ((*entry).byte_len, is_quiet);
-            let flags = ibv_wc_flags((*entry).wc_flags)
-                & (ibv_wc_flags::IBV_WC_WITH_IMM | ibv_wc_flags::IBV_WC_WITH_INV);
-            if flags.0 != 0 {
+            let flags = (*entry).wc_flags & (ibv_wc_flags::IBV_WC_WITH_IMM.0 | INVALIDATED);
+            if flags != 0 {
                 completion.immediate = (*entry).imm_data_invalidated_rkey_union.imm_data;
                 completion.arrival = match (*entry).opcode {
-                    _ if flags == ibv_wc_flags::IBV_WC_WITH_INV => Arrival::SendInvalidate,
+                    _ if flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 == 0 => Arrival::SendInvalidate,
                     ibv_wc_opcode::IBV_WC_RECV => Arrival::SendImmediate,
                     _ => Arrival::WriteImmediate,
                 };

@@ -107,7 +107,9 @@ impl Device {
 
     /// Opens it without librdmacm.
     pub fn named(name: &str, reactor: &Arc<Reactor>) -> Result<Arc<Self>> {
-        let is_same = |device: &Self| device.context.anchor.is_none() && device.name() == name;
+        let is_same = |device: &Self| {
+            device.context.anchor.is_none() && !device.has_failed() && device.name() == name
+        };
         Self::shared(reactor, is_same, || Context::open(name))
     }
 

@@ -12,9 +12,17 @@ use crate::{
 };
 use parking_lot::Mutex;
 use rdma_sys::{ibv_qp_state::*, *};
-use std::{fs, mem, net::Ipv6Addr, sync::Arc};
+use std::{
+    fs, mem,
+    net::Ipv6Addr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 const ETHERNET: u8 = 2;
+const GRH_REQUIRED: u8 = 1;
+/// How long it is believed that the port has no GID of some kind.
+const GID_MEMORY: Duration = Duration::from_secs(5);
 /// A partition key's highest bit says only whether the membership is full.
 const PARTITION_MASK: u16 = 0x7FFF;
 /// Tables are long and slow to read, and their entries are at the start.
@@ -62,29 +70,35 @@ pub struct Addressing {
     port: u8,
     settings: Arc<Settings>,
     is_ethernet: bool,
+    is_global: bool,
     ack_timer: u8,
     has_atomics: bool,
     pub partition_index: u16,
     /// The port's first GID, or the one that the settings name, and then the others on RoCE.
-    gids: Mutex<Vec<Gid>>,
+    gids: Mutex<(Vec<Gid>, Option<Instant>)>,
 }
 
 impl Addressing {
     pub fn new(device: &Arc<Device>, port: u8, settings: &Arc<Settings>) -> Result<Self> {
         let (attributes, of_port) = (device.attributes()?, device.port_attributes(port)?);
         let wanted = settings.partition_key as u16 & PARTITION_MASK;
-        let is_wanted = |&index: &u16| {
-            wanted == 0
-                || device.partition_key(port, index).is_ok_and(|key| key & PARTITION_MASK == wanted)
+        let find = |key| {
+            (0..of_port.pkey_tbl_len)
+                .find(|&index| device.partition_key(port, index).ok() == Some(key))
         };
-        let partition_index =
-            (0..of_port.pkey_tbl_len.max(1)).find(is_wanted).ok_or_else(|| {
-                let why = format_args!(
-                    "{} is not in partition {wanted:#x}; see partition_key",
-                    device.name()
-                );
-                Error::new(Fault::BadAddress, why)
-            })?;
+        // Two limited members cannot reach each other.
+        let partition_index = if wanted == 0 {
+            Some(0)
+        } else {
+            find(wanted | !PARTITION_MASK).or_else(|| find(wanted))
+        };
+        let partition_index = partition_index.ok_or_else(|| {
+            let why = format_args!(
+                "{} is not in partition {wanted:#x}; see partition_key",
+                device.name()
+            );
+            Error::new(Fault::BadAddress, why)
+        })?;
         if let Some(index) = settings.gid_index
             && device.gid(port, index as u8).unwrap_or_default() == [0; 16]
         {
@@ -96,6 +110,9 @@ impl Addressing {
             port,
             settings: settings.clone(),
             is_ethernet: of_port.link_layer == ETHERNET,
+            is_global: of_port.link_layer == ETHERNET
+                || of_port.flags & GRH_REQUIRED != 0
+                || settings.global_routing != 0,
             ack_timer: attributes.local_ca_ack_delay.max(settings.ack_timer as u8),
             has_atomics: attributes.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE,
             partition_index,
@@ -121,12 +138,13 @@ impl Addressing {
 
     /// The table is read again if what is chosen from it has changed with the port's addresses.
     fn choose(&self, choose: impl Fn(&[Gid]) -> Option<Gid>) -> Option<Gid> {
-        let mut gids = self.gids.lock();
+        let (gids, read) = &mut *self.gids.lock();
         let is_current = |gid: Gid| self.device.gid(self.port, gid.index).ok() == Some(gid.value);
-        if gids.is_empty() || !choose(&gids).is_none_or(is_current) {
-            *gids = self.read_gids();
+        let is_recent = || read.is_some_and(|read| read.elapsed() < GID_MEMORY);
+        if !choose(gids).map_or_else(is_recent, is_current) {
+            (*gids, *read) = (self.read_gids(), Some(Instant::now()));
         }
-        choose(&gids)
+        choose(gids)
     }
 
     /// The one that stock would use, unless `peer`'s is known and needs another.
@@ -151,7 +169,7 @@ impl Addressing {
         let mut address: ibv_ah_attr = unsafe { mem::zeroed() };
         (address.dlid, address.port_num) = (terms.peer_lid, self.port);
         address.sl = terms.marks.service_level.unwrap_or(settings.service_level as u8);
-        if self.is_ethernet || settings.global_routing != 0 {
+        if self.is_global {
             address.is_global = 1;
             (address.grh.dgid.raw, address.grh.sgid_index) = (terms.peer_gid, terms.own_gid.index);
             address.grh.hop_limit = settings.hop_limit as u8;

@@ -32,6 +32,8 @@ use std::{
 };
 
 const STOCK_PSN: u32 = 1;
+/// A goodbye can overtake the acknowledgement of the very message that has prompted it.
+const LAST_ACKNOWLEDGEMENT_WAIT: Duration = Duration::from_millis(10);
 
 struct Dialling {
     dial: Dial,
@@ -45,6 +47,8 @@ struct Dialling {
 enum Phase {
     Idle,
     Dialling(Box<Dialling>),
+    /// A worker is making the queue pair ready.
+    Preparing,
     /// The reply has been sent. This is reported when the peer says that it is ready.
     Accepting(ConnectionEvent),
     Connected,
@@ -227,7 +231,7 @@ impl Handshake {
             Phase::Dialling(dialling) => {
                 match dialling.ask(socket, watch).and_then(|()| state.reader.message(socket)) {
                     Ok(None) => Ok(None),
-                    Ok(Some((answer, data))) => Ok(self.take_answer(state, answer, data)),
+                    Ok(Some((answer, data))) => self.take_answer(state, answer, data),
                     Err(cause) if cause.kind() == ErrorKind::WouldBlock => Ok(None),
                     Err(cause) => Ok(self.dial_again(state, &cause)),
                 }
@@ -241,13 +245,19 @@ impl Handshake {
             }),
             // Any byte is a goodbye, and a process that dies says none.
             Phase::Connected => Ok(match state.reader.bytes(socket, 1) {
-                Ok(byte) => byte.map(|_| ConnectionEvent::Disconnected),
+                Ok(None) => None,
+                Ok(Some(_)) => {
+                    let report = |_: &_, _: &mut _| Ok(Some(ConnectionEvent::Disconnected));
+                    (state.watch, state.timer) =
+                        (None, self.after(LAST_ACKNOWLEDGEMENT_WAIT, report));
+                    None
+                }
                 Err(cause) => {
                     log::warn!("a peer has died, or cannot be reached: {cause}");
                     Some(socket::failure(&cause, ConnectionEvent::Broken))
                 }
             }),
-            Phase::Idle | Phase::Ended => Ok(None),
+            Phase::Idle | Phase::Preparing | Phase::Ended => Ok(None),
         }
     }
 
@@ -267,49 +277,64 @@ impl Handshake {
         Some(socket::failure(cause, ConnectionEvent::Refused))
     }
 
-    /// A reply has the queue pair made ready, which is too slow for the reactor. The rest is
-    /// the reactor's again, so that no completion overtakes the event.
-    fn take_answer(
-        self: &Arc<Self>,
-        state: &mut State,
-        answer: Header,
-        data: Vec<u8>,
-    ) -> Option<ConnectionEvent> {
-        let Phase::Dialling(dialling) = &state.phase else { return None };
-        state.offer = answer.extension().and_then(Extension::offer);
+    fn take_answer(self: &Arc<Self>, state: &mut State, answer: Header, data: Vec<u8>) -> Outcome {
+        let Phase::Dialling(dialling) = &state.phase else { return Ok(None) };
+        let (ours, paths) = (answer.extension(), dialling.dial.paths);
+        state.offer = ours.and_then(Extension::offer);
         let will_do = answer.service == dialling.request.service
-            && (state.offer.is_some() || dialling.dial.paths != Paths::Required);
+            && (state.offer.is_some() || paths != Paths::Required);
         match answer.kind.get() {
-            REJECT => return Some(ConnectionEvent::Rejected(data)),
-            REPLY if will_do => state.watch = None,
-            _ => return Some(ConnectionEvent::Refused),
+            REJECT => return Ok(Some(ConnectionEvent::Rejected(data))),
+            REPLY if will_do => {}
+            _ => return Ok(Some(ConnectionEvent::Refused)),
         }
-        let this = self.clone();
-        self.port.device.reactor.offload(move || {
-            let event = this.apply_reply(&answer, data);
-            this.port.device.reactor.clone().defer(move || {
-                this.step(|this, state| {
-                    let (event, socket) = (event?, state.socket.as_ref().ok_or_else(stopped)?);
-                    socket::send_whole(socket, &answer.ready())
-                        .map_err(|cause| Error::os("finish the handshake", cause))?;
-                    this.watch(state, Interest::EPOLLIN).map(|()| Some(event))
-                });
-            });
-        });
-        None
+        let is_routable = ours.is_some_and(|ours| ours.is_routable == 1);
+        let gid = dialling.routable_gid.filter(|_| is_routable).unwrap_or(dialling.plain_gid);
+        let (terms, resolution) = (
+            self.terms(&dialling.request, &answer, gid),
+            Resolution::of(dialling.dial.address, data, false),
+        );
+        let is_path = paths == Paths::Join || state.offer.is_some();
+        self.prepare(state, terms, is_path, resolution, answer.ready()).map(|()| None)
     }
 
-    fn apply_reply(&self, reply: &Header, private_data: Vec<u8>) -> Result<ConnectionEvent> {
-        let State { phase: Phase::Dialling(dialling), queue_pair: Some(queue_pair), offer, .. } =
-            &*self.state.lock()
-        else {
-            return Err(stopped());
-        };
-        let is_routable = reply.extension().is_some_and(|ours| ours.is_routable == 1);
-        let gid = dialling.routable_gid.filter(|_| is_routable).unwrap_or(dialling.plain_gid);
-        let resolution = Resolution::of(dialling.dial.address, private_data, false);
-        let is_path = dialling.dial.paths == Paths::Join || offer.is_some();
-        self.make_ready(queue_pair, &self.terms(&dialling.request, reply, gid), is_path, resolution)
+    /// Has a worker make the queue pair ready, which can wait a second for a neighbour. The
+    /// reactor then sends `message`, so that no completion overtakes the event.
+    fn prepare(
+        self: &Arc<Self>,
+        state: &mut State,
+        terms: Terms,
+        is_path: bool,
+        resolution: Resolution,
+        message: Vec<u8>,
+    ) -> Result<()> {
+        let (this, queue_pair) = (self.clone(), state.queue_pair.clone().ok_or_else(stopped)?);
+        let is_passive = resolution.is_passive;
+        (state.phase, state.watch) = (Phase::Preparing, None);
+        self.port.device.reactor.offload(move || {
+            let event = this.make_ready(&queue_pair, &terms, is_path, resolution);
+            if this.state.lock().queue_pair.is_none() {
+                return drop(queue_pair.enter_error_state());
+            }
+            drop(queue_pair);
+            let step = move |this: &Arc<Self>, state: &mut State| {
+                let (event, socket) = (event?, state.socket.as_ref().ok_or_else(stopped)?);
+                socket::send_whole(socket, &message)
+                    .map_err(|cause| Error::os("answer the peer", cause))?;
+                this.watch(state, Interest::EPOLLIN)?;
+                if !is_passive {
+                    return Ok(Some(event));
+                }
+                state.phase = Phase::Accepting(event);
+                state.timer = this.after(this.port.settings.peer_timeout, |_, state| {
+                    Ok(matches!(state.phase, Phase::Accepting(_))
+                        .then_some(ConnectionEvent::Refused))
+                });
+                Ok(None)
+            };
+            this.port.device.reactor.clone().defer(move || this.step(step));
+        });
+        Ok(())
     }
 }
 
@@ -385,15 +410,9 @@ impl handshake::Handshake for Handshake {
         reply.mtu = terms.mtu;
         reply.set_socket(SocketAddr::new(self.port.info.address.ip(), socket::local_port(&socket)));
 
-        let resolution = Resolution::of(peer, private_data, true);
-        let event = self.make_ready(queue_pair, &terms, true, resolution)?;
-        socket::send_whole(&socket, &reply.encode(answer, Some(&request)))
-            .map_err(|cause| Error::os("accept", cause))?;
-        (state.phase, state.socket) = (Phase::Accepting(event), Some(socket));
-        state.timer = self.after(self.port.settings.peer_timeout, |_, state| {
-            Ok(matches!(state.phase, Phase::Accepting(_)).then_some(ConnectionEvent::Refused))
-        });
-        self.watch(state, Interest::EPOLLIN)
+        state.socket = Some(socket);
+        let reply = reply.encode(answer, Some(&request));
+        self.prepare(state, terms, true, Resolution::of(peer, private_data, true), reply)
     }
 
     fn stop(self: Arc<Self>) {
