@@ -1,13 +1,16 @@
-# make            builds target/dist/lib/libdat2.so.2
+# make            builds target/dist/lib/libdat2.so.2 and target/dist/bin/datrail
 # make test       runs every test
 # make demo       connects two programs and moves data
 # make bench      runs bench-tcp, and in the lab bench-verbs and bench-multipath
 # make soak       keeps traffic going through 200 faults, in the lab
-# make install    honours PREFIX, LIBDIR and DESTDIR
+# make install    honours PREFIX, LIBDIR, INCLUDEDIR, PKGCONFIGDIR and DESTDIR; so does uninstall
+# make deb, rpm   build packages in target/dist/packages
 # make headers    regenerates include/dat2 from the Rust types
 
 PREFIX ?= /usr/local
 LIBDIR ?= $(PREFIX)/lib
+INCLUDEDIR ?= $(PREFIX)/include
+PKGCONFIGDIR ?= $(LIBDIR)/pkgconfig
 CARGO ?= cargo
 CARGO_TARGET_DIR ?= target
 export CARGO_TARGET_DIR
@@ -15,21 +18,24 @@ export CARGO_TARGET_DIR
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 DIST := $(abspath $(CARGO_TARGET_DIR))/dist
 LIBRARY := $(DIST)/lib/libdat2.so.2
+COMMAND := $(DIST)/bin/datrail
+MANUAL := $(DIST)/share/man/man1/datrail.1
+PACKAGES := $(DIST)/packages
 ARCHIVE := $(CARGO_TARGET_DIR)/release/libdatrail.a
 SOURCES := Cargo.toml Cargo.lock build.rs $(shell find src build -type f)
 HEADERS := $(wildcard include/dat2/*.h)
 
 BUILD_PACKAGES := gcc libc6-dev pkg-config libclang-dev libibverbs-dev librdmacm-dev
-TEST_PACKAGES := g++ python3 iproute2 valgrind dapl2-utils libdapl-dev
+TEST_PACKAGES := g++ jq groff-base python3 iproute2 valgrind dapl2-utils libdapl-dev
 BENCH_PACKAGES := iproute2 libfabric-bin ucx-utils
 
-.PHONY: all install headers test test-native test-lab test-hosts test-packages test-programs demo \
-    bench bench-tcp bench-verbs bench-multipath soak clean
+.PHONY: all install uninstall deb rpm headers test test-native test-lab test-hosts test-packages \
+    test-programs demo bench bench-tcp bench-verbs bench-multipath soak clean
 .DELETE_ON_ERROR:
 # Two runs of apt, or of the lab, would get in each other's way.
 .NOTPARALLEL:
 
-all: $(LIBRARY)
+all: $(LIBRARY) $(COMMAND) $(MANUAL)
 
 $(ARCHIVE): $(SOURCES)
 	@build/need-packages $(BUILD_PACKAGES)
@@ -47,20 +53,73 @@ $(LIBRARY): $(ARCHIVE)
 	    $$(pkg-config --libs libibverbs librdmacm) -pthread -ldl -lm
 	@ln -sf libdat2.so.2 $(@D)/libdat2.so
 
+$(COMMAND): $(SOURCES) $(shell find command -type f)
+	$(CARGO) build --locked --release --package datrail-command
+	@install -D $(CARGO_TARGET_DIR)/release/datrail $@
+
+COMPLETIONS := bash:bash-completion/completions/datrail zsh:zsh/site-functions/_datrail \
+    fish:fish/vendor_completions.d/datrail.fish
+$(MANUAL): $(COMMAND)
+	@rm -rf $(DIST)/share
+	@for pair in $(COMPLETIONS); do \
+	    file=$(DIST)/share/$${pair#*:}; mkdir -p $${file%/*} && $< completions $${pair%:*} >$$file || exit; \
+	done
+	@$< manual $(DIST)/share/man
+
+SHARE = $(DESTDIR)$(PREFIX)/share
+REFRESH_LOADER = [ -n "$(DESTDIR)" ] || [ "$$(id -u)" != 0 ] || /sbin/ldconfig
+
 # libdat.so is kept off the loader's path, where binaries for DAT 1.2 would find it.
-install: $(LIBRARY)
-	install -d "$(DESTDIR)$(LIBDIR)"/pkgconfig "$(DESTDIR)$(LIBDIR)"/dat1 \
-	    "$(DESTDIR)$(PREFIX)"/include/dat2 "$(DESTDIR)$(PREFIX)"/include/dat
-	install -m 755 $(LIBRARY) "$(DESTDIR)$(LIBDIR)"
+# The link in share/datrail is how the command finds the library.
+install: all
+	install -D -m 755 -t "$(DESTDIR)$(PREFIX)/bin" $(COMMAND)
+	install -D -m 755 -t "$(DESTDIR)$(LIBDIR)" $(LIBRARY)
+	install -D -m 644 -t "$(DESTDIR)$(INCLUDEDIR)/dat2" $(HEADERS)
+	install -D -m 644 -t "$(DESTDIR)$(INCLUDEDIR)/dat" include/dat/udat.h
+	install -D -m 644 -t "$(SHARE)/doc/datrail" README.md LICENSE-*
+	install -D -m 644 -t "$(SHARE)/doc/datrail/docs" docs/*.md
+	install -d "$(DESTDIR)$(PKGCONFIGDIR)" "$(DESTDIR)$(LIBDIR)/dat1" "$(SHARE)/datrail"
 	ln -sf libdat2.so.2 "$(DESTDIR)$(LIBDIR)/libdat2.so"
 	ln -sf ../libdat2.so.2 "$(DESTDIR)$(LIBDIR)/dat1/libdat.so"
-	install -m 644 $(HEADERS) "$(DESTDIR)$(PREFIX)/include/dat2"
-	install -m 644 include/dat/udat.h "$(DESTDIR)$(PREFIX)/include/dat"
-	for name in dat dat2; do \
-	    sed -e "s|@PREFIX@|$$(realpath -ms "$(PREFIX)")|" -e "s|@LIBDIR@|$$(realpath -ms "$(LIBDIR)")|" \
-	        -e 's|@VERSION@|$(VERSION)|' pkgconfig/$$name.pc.in >"$(DESTDIR)$(LIBDIR)/pkgconfig/$$name.pc" && \
-	    chmod 644 "$(DESTDIR)$(LIBDIR)/pkgconfig/$$name.pc" || exit; \
+	ln -sfnr "$(DESTDIR)$(LIBDIR)" "$(SHARE)/datrail/lib"
+	@for file in $$(find $(DIST)/share -type f -printf '%P '); do \
+	    install -D -m 644 $(DIST)/share/$$file "$(SHARE)/$$file" || exit; \
 	done
+	@for name in dat dat2; do \
+	    sed -e "s|@PREFIX@|$$(realpath -ms "$(PREFIX)")|" -e "s|@LIBDIR@|$$(realpath -ms "$(LIBDIR)")|" \
+	        -e "s|@INCLUDEDIR@|$$(realpath -ms "$(INCLUDEDIR)")|" -e 's|@VERSION@|$(VERSION)|' \
+	        pkgconfig/$$name.pc.in >"$(DESTDIR)$(PKGCONFIGDIR)/$$name.pc" && \
+	    chmod 644 "$(DESTDIR)$(PKGCONFIGDIR)/$$name.pc" || exit; \
+	done
+	$(REFRESH_LOADER)
+
+# Where stock's files stand under the same names, they are not ours to remove.
+uninstall:
+	@grep -qs '^Description:.*datrail' "$(DESTDIR)$(PKGCONFIGDIR)/dat2.pc" || \
+	    { echo "datrail is not installed in $(DESTDIR)$(PREFIX); give the variables that make install had" >&2; exit 1; }
+	rm -f "$(DESTDIR)$(PREFIX)/bin/datrail" "$(SHARE)/datrail/lib" "$(SHARE)"/man/man[17]/datrail*.[17] \
+	    $(foreach pair,$(COMPLETIONS),"$(SHARE)/$(lastword $(subst :, ,$(pair)))") \
+	    $(foreach file,libdat2.so.2 libdat2.so dat1/libdat.so,"$(DESTDIR)$(LIBDIR)/$(file)") \
+	    $(foreach file,dat.pc dat2.pc,"$(DESTDIR)$(PKGCONFIGDIR)/$(file)") \
+	    $(foreach file,$(HEADERS:include/%=%) dat/udat.h,"$(DESTDIR)$(INCLUDEDIR)/$(file)")
+	rm -rf "$(SHARE)/doc/datrail"
+	for folder in "$(SHARE)/datrail" "$(DESTDIR)$(LIBDIR)/dat1" "$(DESTDIR)$(INCLUDEDIR)"/dat "$(DESTDIR)$(INCLUDEDIR)"/dat2; do \
+	    [ ! -d "$$folder" ] || rmdir --ignore-fail-on-non-empty "$$folder" || exit; \
+	done
+	$(REFRESH_LOADER)
+
+deb: all
+	@build/need-packages dpkg-dev
+	@rm -f $(PACKAGES)/*.deb
+	packaging/deb $(PACKAGES) $(VERSION)
+
+rpm: all
+	@build/need-packages rpm
+	@rm -f $(PACKAGES)/*.rpm
+	packaging/stage $(PACKAGES)/rpm /usr/lib64
+	rpmbuild --quiet -bb packaging/datrail.spec -D 'stage $(PACKAGES)/rpm' -D 'release_version $(VERSION)' \
+	    -D '_topdir $(PACKAGES)/rpm/build' -D '_rpmdir $(PACKAGES)' \
+	    -D '_build_name_fmt %%{NAME}-%%{VERSION}-%%{RELEASE}.%%{ARCH}.rpm'
 
 headers:
 	UPDATE_HEADERS=1 $(CARGO) test --locked --test headers
@@ -70,7 +129,7 @@ TEST_LIBS := -L$(DIST)/lib -ldat2
 HARNESS := $(wildcard c-tests/harness/*)
 FIXTURE := $(filter-out %/runner.c,$(HARNESS))
 PROGRAMS := api-tests pair-tests multipath-tests tcp-tests transfer \
-    bench instructions priority bare-verbs slow-firmware.so
+    bench instructions priority bare-verbs slow-firmware.so forgetful-device.so
 
 $(DIST)/bin/api-tests: $(wildcard c-tests/api/*.c) $(HARNESS)
 # Linked against stock, so that it asks for no symbol version of ours. It stands in for parts of libibverbs.
@@ -84,7 +143,8 @@ $(DIST)/bin/priority: c-tests/bench/priority.c c-tests/pair/peer.c $(FIXTURE)
 $(DIST)/bin/bare-verbs: c-tests/bench/bare_verbs.c c-tests/bench/counting.h
 $(DIST)/bin/bare-verbs: TEST_LIBS := -libverbs
 $(DIST)/bin/slow-firmware.so: c-tests/bench/slow_firmware.c c-tests/harness/real_verbs.h
-$(DIST)/bin/slow-firmware.so: TEST_LIBS := -shared -fPIC
+$(DIST)/bin/forgetful-device.so: c-tests/command/forgetful_device.c c-tests/harness/real_verbs.h
+$(DIST)/bin/slow-firmware.so $(DIST)/bin/forgetful-device.so: TEST_LIBS := -shared -fPIC
 $(DIST)/bin/transfer: examples/transfer.c
 $(DIST)/bin/%: $(HEADERS) | $(LIBRARY)
 	@mkdir -p $(@D)
@@ -93,15 +153,17 @@ $(DIST)/bin/%: $(HEADERS) | $(LIBRARY)
 test-packages:
 	@build/need-packages $(TEST_PACKAGES)
 
-test-programs: test-packages $(LIBRARY) $(addprefix $(DIST)/bin/,$(PROGRAMS))
+test-programs: test-packages all $(addprefix $(DIST)/bin/,$(PROGRAMS))
 	c-tests/install-test $(DIST)/installed
 
 test: test-native test-lab
 
-test-native: test-programs
+test-native: test-programs deb rpm
 	$(CARGO) test --locked
 	c-tests/abi-test $(DIST)
 	c-tests/tcp-suite $(DIST)
+	c-tests/command-suite $(DIST)
+	c-tests/package-test $(DIST)
 
 test-lab: test-programs
 	c-tests/lab/run c-tests/verbs-suite $(DIST)

@@ -29,15 +29,6 @@ barrier() {
     theirs=$(<"$OUT/.at.$barriers.$other")
 }
 
-await() { # command
-    for _ in $(seq 300); do
-        if "$@"; then return; fi
-        sleep 0.1
-    done
-    return 1
-}
-
-listens_on_tcp() { ss -Hltn "sport = $1" | grep -q .; }
 listens_on_sockets() { listens_on_tcp $(($1 + 1000)); }
 listens_on_rdma() { rdma resource show cm_id | grep -q "LISTEN.*:$1 "; }
 

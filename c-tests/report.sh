@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Counts results, for the test scripts to source.
+# What all test scripts source: counting results, and waiting.
 
 passed=0 failed=0 skipped=0
 
@@ -49,3 +49,16 @@ summary() {
     echo "$passed passed, $failed failed, $skipped skipped"
     [ "$failed" = 0 ] && [ "$passed" -gt 0 ]
 }
+
+await() { # command
+    for _ in $(seq 300); do
+        if "$@"; then return; fi
+        sleep 0.1
+    done
+    return 1
+}
+
+listens_on_tcp() { ss -Hltn "sport = $1" | grep -q .; }
+
+# shellcheck disable=SC2034 # for the callers
+as_nobody=(setpriv --reuid=65534 --regid=65534 --clear-groups)

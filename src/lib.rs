@@ -7,11 +7,12 @@
 #[macro_use]
 mod dat;
 
-mod abi;
+pub mod abi;
 #[forbid(unsafe_code)]
 mod config;
 #[forbid(unsafe_code)]
 mod diagnostics;
+pub mod inspect;
 #[forbid(unsafe_code)]
 mod multipath;
 pub mod spec;

@@ -27,6 +27,9 @@ mod srq;
 mod strerror;
 mod traffic;
 
+// For the command.
+pub use {cr::*, dto::*, ep::*, evd::*, ia::*, lmr::*, pz::*, service_point::*, traffic::*};
+
 use crate::{
     dat::{Error, Result},
     spec::*,

@@ -5,8 +5,8 @@ mod qos;
 mod settings;
 
 pub use dat_conf::{Entry, Provider, read_dat_conf};
-pub use qos::{Marks, Qos};
-pub use settings::{IpVersion, Multipath, Settings};
+pub use qos::{CLASSES, Marks, Qos};
+pub use settings::{IpVersion, Multipath, SETTINGS, Settings};
 
 /// Reads a number as C does: decimal, `0x` hexadecimal or `0` octal.
 pub fn parse_number(text: &str) -> Option<u64> {

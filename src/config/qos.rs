@@ -12,7 +12,7 @@ pub enum Qos {
     Premium,
 }
 
-pub(super) const CLASSES: [(&str, Qos); 5] = [
+pub const CLASSES: [(&str, Qos); 5] = [
     ("best_effort", Qos::BestEffort),
     ("high_throughput", Qos::HighThroughput),
     ("low_latency", Qos::LowLatency),

@@ -130,13 +130,12 @@ impl Domain<Vec<String>> for Names {
     }
 }
 
-struct Row {
-    name: &'static str,
-    default: &'static str,
-    stock_variable: Option<&'static str>,
-    #[cfg(test)]
-    meaning: &'static str,
-    range: fn() -> String,
+pub struct Row {
+    pub name: &'static str,
+    pub default: &'static str,
+    pub stock_variable: Option<&'static str>,
+    pub meaning: &'static str,
+    pub range: fn() -> String,
     store: fn(&mut Settings, &str) -> Option<()>,
 }
 
@@ -150,11 +149,10 @@ macro_rules! settings {
             $(#[doc = $meaning] pub $name: $type,)*
         }
 
-        const TABLE: &[Row] = &[$(Row {
+        pub const SETTINGS: &[Row] = &[$(Row {
             name: stringify!($name),
             default: $default,
             stock_variable: $stock,
-            #[cfg(test)]
             meaning: $meaning,
             range: || Domain::<$type>::describe(&$domain),
             store: |settings, text| {
@@ -212,6 +210,8 @@ settings! {
     peer_timeout: Duration = "30000" in Millis(1000..=HOUR_MS), None;
     /// How long a graceful disconnect waits when no request completes.
     drain_timeout: Duration = "10000" in Millis(1..=HOUR_MS), None;
+    /// Whether [`datrail stat`](command.md#stat) can see the adapter.
+    monitor: bool = "on" in [("on", true), ("off", false)], None;
     /// This and the rest are for the [socket manager](adapters.md#the-socket-manager): the netdev or IPv4 address of its sockets.
     socket_netdev: String = "" in Name, Some("DAPL_SCM_NETDEV");
     /// The port's GID to use.
@@ -242,7 +242,10 @@ impl Settings {
     pub fn of(entry: &Entry) -> Self {
         // Programs on stock's socket provider reuse a buffer that short as soon as it is posted.
         let defaults = if entry.provider == Provider::Sockets { "max_inline=200" } else { "" };
-        let dat_conf_field = &format!("{defaults} {}", entry.settings);
+        Self::load(&format!("{defaults} {}", entry.settings))
+    }
+
+    pub fn load(dat_conf_field: &str) -> Self {
         let variables = env::vars_os()
             .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
             .collect::<Vec<_>>();
@@ -254,14 +257,14 @@ impl Settings {
         variables: &[(String, String)],
         mut complain: impl FnMut(String),
     ) -> Self {
-        let defaults = TABLE.iter().map(|row| ("the defaults", row.name, row.default));
+        let defaults = SETTINGS.iter().map(|row| ("the defaults", row.name, row.default));
         let from_file = dat_conf_field.split_whitespace().map(|word| {
             let (name, value) = word.split_once('=').unwrap_or((word, ""));
             ("dat.conf", name, value)
         });
         let set = variables.iter().filter(|(_, value)| !value.is_empty());
         let from_stock = set.clone().filter_map(|(variable, value)| {
-            let row = TABLE.iter().find(|row| row.stock_variable == Some(variable))?;
+            let row = SETTINGS.iter().find(|row| row.stock_variable == Some(variable))?;
             Some((variable.as_str(), row.name, value.as_str()))
         });
         let from_ours = set.filter_map(|(variable, value)| {
@@ -275,7 +278,7 @@ impl Settings {
 
         let mut settings = Self::default();
         for (source, name, value) in defaults.chain(from_file).chain(from_stock).chain(from_ours) {
-            match TABLE.iter().find(|row| row.name.eq_ignore_ascii_case(name)) {
+            match SETTINGS.iter().find(|row| row.name.eq_ignore_ascii_case(name)) {
                 None => complain(format!("{source}: there is no setting {name:?}; ignored")),
                 Some(row) if (row.store)(&mut settings, value).is_none() => complain(format!(
                     "{source}: {} takes {}, not {value:?}; ignored",
@@ -330,7 +333,7 @@ mod tests {
     #[test]
     fn the_manual_has_this_table() {
         let mut table = String::from("|---|---|---|---|---|\n");
-        for row in TABLE {
+        for row in SETTINGS {
             let stock = row.stock_variable.map(|name| format!("`{name}`")).unwrap_or_default();
             let (name, default, range) = (row.name, row.default, (row.range)());
             table += &format!("| `{name}` | {default} | {range} | {stock} |{} |\n", row.meaning);

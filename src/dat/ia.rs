@@ -10,6 +10,7 @@ use super::{
     handle::{Handle, Object, object},
     lent::Lent,
     lmr::Lmr,
+    monitor,
     pz::Pz,
     registry,
     rmr::Rmr,
@@ -22,7 +23,7 @@ use crate::{
     spec::*,
     transport::{
         self, Adapter, AdapterEvent, Limits, Traffic,
-        reactor::{Lease, Reactor},
+        reactor::{Lease, Reactor, Watch},
     },
 };
 use parking_lot::{Mutex, RwLock};
@@ -129,6 +130,7 @@ impl Drop for AsyncEvd {
 }
 
 pub struct Ia {
+    _monitor: Option<Watch>,
     _async_evd: Arc<AsyncEvd>,
     pub ia: Arc<IaCore>,
     _lease: Arc<Lease>,
@@ -154,7 +156,12 @@ impl Ia {
                 AsyncTarget::Shared(evd) => evd.lock_as(DAT_INVALID_HANDLE_EVD_ASYNC)?.share()?,
             };
             async_handle = *ia.async_evd.get_or_init(|| async_evd.0);
-            Ok(Self { _async_evd: async_evd, ia, _lease: lease.clone() })
+            Ok(Self {
+                _monitor: monitor::start(&ia),
+                _async_evd: async_evd,
+                ia,
+                _lease: lease.clone(),
+            })
         })?;
         Ok((handle, async_handle))
     }

@@ -17,6 +17,7 @@ pub mod ia;
 pub mod ia_attributes;
 mod lent;
 pub mod lmr;
+pub mod monitor;
 pub mod objects;
 pub mod pz;
 pub mod registry;

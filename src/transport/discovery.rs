@@ -27,7 +27,7 @@ pub fn locate(name: &str) -> Option<Entry> {
     let (provider, device, port) = by_netdev.or_else(|| {
         // Stock's own dat.conf ends the names of ucm lines with u, and of some scm lines with s.
         let bare = name.strip_suffix(['u', 's']).unwrap_or(name);
-        let port = verbs::ports().into_iter().find(|port| name_of(port) == bare)?;
+        let port = verbs::ports().into_iter().find(|port| port.adapter_name() == bare)?;
         Some((Provider::Sockets, port.device, port.number))
     })?;
     Some(Entry {
@@ -40,8 +40,11 @@ pub fn locate(name: &str) -> Option<Entry> {
     })
 }
 
-fn name_of(port: &PortName) -> String {
-    format!("{RDMA_PREFIX}{}-{}", port.device, port.number)
+impl PortName {
+    /// The name that opens it through the socket manager.
+    pub fn adapter_name(&self) -> String {
+        format!("{RDMA_PREFIX}{}-{}", self.device, self.number)
+    }
 }
 
 /// `configured` and the adapters that need no line, each name once. Those that work come
@@ -53,8 +56,8 @@ pub fn discover(configured: Vec<Entry>) -> Vec<Entry> {
     // Peers on other hosts cannot reach a loopback address.
     interfaces.sort_by_key(|interface| interface.address.ip().is_loopback());
     let names = interfaces.iter().map(|interface| format!("{prefix}{}", interface.name));
-    let names =
-        names.chain(verbs::ports().into_iter().filter(verbs::is_active).map(|port| name_of(&port)));
+    let names = names
+        .chain(verbs::ports().into_iter().filter(verbs::is_active).map(|port| port.adapter_name()));
     let implied =
         config::forced_adapter().into_iter().chain(names).filter_map(|name| locate(&name));
     let (working, absent): (Vec<_>, Vec<_>) = configured.into_iter().partition(works);

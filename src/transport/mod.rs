@@ -24,7 +24,7 @@ pub use error::{Error, Fault, Result};
 pub use netdev::PortName;
 pub use path::*;
 pub use scratch::Scratch;
-pub use verbs::{ExpressConnection, ExpressQueue};
+pub use verbs::{ExpressConnection, ExpressQueue, port_behind, ports};
 pub use work::*;
 
 use crate::config::Qos;

@@ -36,6 +36,15 @@ impl fmt::Display for PortName {
 }
 
 impl Interface {
+    /// What the setting `rails` would call it.
+    pub fn label(&self) -> String {
+        self.serves.as_ref().map_or(self.name.clone(), PortName::to_string)
+    }
+
+    pub fn is_link_local(&self) -> bool {
+        matches!(self.address.ip(), IpAddr::V6(address) if address.is_unicast_link_local())
+    }
+
     pub fn is_on_link(&self, other: IpAddr) -> bool {
         let bits = |ip| match ip {
             IpAddr::V4(ip) => u128::from(ip.to_bits()),
@@ -61,10 +70,7 @@ pub fn interfaces() -> Result<Vec<Interface>> {
             Some(Interface { name: entry.interface_name, address, netmask, serves: None })
         })
         .collect();
-    interfaces.sort_by_key(|interface| match interface.address.ip() {
-        IpAddr::V4(_) => 0,
-        IpAddr::V6(address) => 1 + u8::from(address.is_unicast_link_local()),
-    });
+    interfaces.sort_by_key(|interface| (interface.address.is_ipv6(), interface.is_link_local()));
     Ok(interfaces)
 }
 

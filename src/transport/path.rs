@@ -101,6 +101,7 @@ impl std::ops::Add for Traffic {
 
 #[derive(Clone, Copy, Debug)]
 pub struct PathStatistics {
+    pub rail: u8,
     pub local: IpAddr,
     pub remote: IpAddr,
     pub is_up: bool,

@@ -226,6 +226,13 @@ impl Ep {
         (self.state, receives + self.early_receives.len() == 0, requests == 0)
     }
 
+    /// Its state, peer and qualifier, from a connect or accept to the end.
+    pub fn live_peer(&self) -> Option<(DAT_EP_STATE, SocketAddr, u64)> {
+        self.peer
+            .filter(|_| self.link.is_some())
+            .map(|(peer, qualifier)| (self.state, peer, qualifier))
+    }
+
     /// Empty unless it has a multipath connection.
     pub fn paths(&self) -> Vec<PathStatistics> {
         let connection = self.link.as_ref().and_then(|link| link.connection.as_ref());

@@ -328,6 +328,7 @@ impl Engine {
     pub fn statistics(&self) -> Vec<PathStatistics> {
         let lead = self.lead_index().map(|index| usize::from(self.paths[index].id.slot));
         let describe = |(index, slot): (usize, &Slot)| PathStatistics {
+            rail: slot.rail,
             local: self.config.rails[usize::from(slot.rail)].address.ip(),
             remote: slot.door.address,
             is_up: self

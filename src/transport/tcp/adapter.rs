@@ -88,6 +88,7 @@ impl Adapter for TcpAdapter {
             ("DAT_IB_TRANSPORT_MTU", self.core.settings.reported_mtu.to_string()),
             ("DAT_IB_PORT_STATUS", status.to_owned()),
             ("DAT_IB_PORT_NUMBER", "1".to_owned()),
+            ("DATRAIL_EXACT_FAILOVER", "TRUE".to_owned()),
         ]
     }
 

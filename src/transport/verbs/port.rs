@@ -202,6 +202,7 @@ impl Adapter for Port {
         let guid = device.attributes().map_or(0, |device| device.node_guid);
         let mtu = device.port_attributes(*number).map_or(0, |port| mtu(&port, settings));
         let manager = if info.interface.serves.is_some() { "SCM" } else { "CMA" };
+        let verdict = device.knows_its_sequence.get();
         vec![
             ("DAT_IB_PROVIDER_NAME", manager.to_owned()),
             ("DAT_IB_DEVICE_NAME", info.device.clone()),
@@ -217,6 +218,10 @@ impl Adapter for Port {
             ("DAT_IB_TRANSPORT_MTU", mtu.to_string()),
             ("DAT_IB_PORT_STATUS", self.core.state().to_owned()),
             ("DAT_IB_PORT_NUMBER", number.to_string()),
+            (
+                "DATRAIL_EXACT_FAILOVER",
+                verdict.map_or("UNKNOWN", |&it| if it { "TRUE" } else { "FALSE" }).to_owned(),
+            ),
         ]
     }
 

@@ -1,0 +1,23 @@
+# shellcheck shell=bash
+# For the tests of the datrail command. They set $datrail.
+
+# Shows the JSON on its input if the jq expression is not true of it.
+holds() { # expression
+    local json
+    json=$(cat)
+    jq -e "$1" <<<"$json" >/dev/null || { echo "$json" && return 1; }
+}
+
+# The command is a doctor. Its status must be 1 for a problem; other findings leave it open.
+finds() { # level, check, pattern for the text, command
+    local report status
+    report=$("${@:4}" --json)
+    status=$?
+    holds "any(.findings[]; .level == \"$1\" and .check == \"$2\" and (.text | test(\"$3\"))
+        and (.advice != null) == (.level != \"ok\")) and .ok == ($status == 0)
+        and .ok == all(.findings[]; .level != \"problem\")" <<<"$report"
+}
+
+busiest_shows() { # process, expression about the paths of its busiest connection
+    "${datrail:?}" stat "$1" --json --interval 0.5 | holds ".[0].connections | max_by(.paths[0].bytes_out).paths | $2"
+}

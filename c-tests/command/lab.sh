@@ -1,0 +1,118 @@
+# shellcheck shell=bash
+# The datrail command on RDMA, for verbs-suite. It adds devices and cuts rails, so it needs the lab.
+# shellcheck disable=SC2154 # the suite's variables
+# shellcheck source=c-tests/command/checks.sh
+. "$here/command/checks.sh"
+datrail=$dist/bin/datrail
+
+lists_both_managers_and_writes_a_dat_conf_for_stock() {
+    "$datrail" list --json | holds '
+        any(.name == "cma" and .transport == "rdma_cm" and .device == "rxe0:1" and .state == "ACTIVE"
+            and .gigabits > 0 and .rails == ["rail0", "rail1"]) and
+        any(.name == "ofa-v2-rxe1-1" and .transport == "sockets" and .rails == ["rxe1:1", "rxe0:1"])' &&
+        "$datrail" list --dat-conf >"$scratch/written.conf" &&
+        DAT_OVERRIDE=$scratch/written.conf dapltest -T L -D ofa-v2-rail1 -m 2 limit_pz | grep 'LimitTest: .*: 2$'
+}
+
+is_healthy() {
+    LD_LIBRARY_PATH=$ours "$datrail" doctor --json | holds '.ok and all(.findings[]; .level == "ok") and
+        ([.findings[].check | select(. == "failover" or . == "transfer")] | length) == 6'
+}
+
+doctor_on_a_spare_port() {
+    local doctor=("$datrail" doctor --ia tcp-lo)
+    ip link add spare type veth peer name spare-peer
+    ip link set spare-peer up
+    ip link set spare addrgenmode none
+    rdma link add rxe9 type rxe netdev spare
+    check "doctor: a port that is down" finds warning ports 'rxe9:1 is DOWN' "${doctor[@]}"
+    ip link set spare up
+    await grep -q ACTIVE /sys/class/infiniband/rxe9/ports/1/state
+    check "doctor: a port with no address" finds warning ports 'rxe9:1 has no IP address' "${doctor[@]}"
+    check "doctor: a GID that the netdev lacks" finds warning gid 'spare lacks that address' "${doctor[@]}"
+    ip address add 198.18.1.77/24 dev spare noprefixroute
+    check "doctor: rails on one subnet" finds warning subnets 'rail1 and spare share' "${doctor[@]}"
+    ip link delete spare
+}
+
+doctor_tests() {
+    local doctor=("$datrail" doctor --ia cma)
+    check "doctor: a healthy host" is_healthy
+    check "doctor: too little locked memory" finds problem locked-memory '65.5 kB' \
+        prlimit --memlock=65536 "${doctor[@]}"
+    check "doctor: limited locked memory" finds warning locked-memory '1.07 GB' \
+        prlimit --memlock=$((1 << 30)) "${doctor[@]}"
+    check "doctor: a GID that is not there" finds problem gid 'no GID 99' env DATRAIL_GID_INDEX=99 "${doctor[@]}"
+    check "doctor: a GID that crosses no router" finds warning gid 'no router' env DATRAIL_GID_INDEX=0 "${doctor[@]}"
+    check "doctor: a device that cannot fail over" finds warning failover 'cannot tell' \
+        env LD_PRELOAD="$dist/bin/forgetful-device.so" "${doctor[@]}"
+}
+
+sent_on() { cat "/sys/class/net/$1/statistics/tx_bytes"; }
+
+# What has been posted lies between what a netdev had sent before and after, give or take the
+# headers and a window.
+agrees_with_the_netdevs() { # process, each netdev's count at its start
+    local before report after r
+    for r in 0 1; do
+        before=$(($(sent_on "rail$r") - ${*:r+2:1}))
+        report=$("$datrail" stat "$1" --json --interval 0.05)
+        after=$(($(sent_on "rail$r") - ${*:r+2:1}))
+        holds ".[0].connections | max_by(.paths[0].bytes_out).paths[$r] |
+            .rail == \"rail$r\" and .bytes_out > 0.85 * $before and .bytes_out < $after + 4500000" <<<"$report" || return
+    done
+}
+
+stat_tests() {
+    local run=("$datrail" run --multipath --ia cma -- dapltest) counts=("$(sent_on rail0)" "$(sent_on rail1)") pid
+    limit_cables 40
+    if [ "$NODE" = 0 ]; then
+        "${run[@]}" -T S -D any >/dev/null 2>&1 &
+        pid=$!
+        await listens_on_rdma 62000
+        barrier
+    else
+        barrier
+        "${run[@]}" -T P -s "$server" -D any -i 100000 -m b -p 4 RW 1048576 1 >/dev/null 2>&1 &
+        pid=$!
+        check "stat: both rails carry" await busiest_shows $pid 'length == 2 and all(.is_up and .bytes_out > 20e6)'
+        check "stat: it agrees with the netdevs" agrees_with_the_netdevs $pid "${counts[@]}"
+        tc filter add dev eth1 parent 2: pref 1 protocol all u32 match u8 0 0 flowid 2:3
+        check "stat: a rail fails" await busiest_shows $pid '(.[1].is_up | not) and .[1].failovers > 0 and .[0].share == 1'
+        tc filter delete dev eth1 parent 2: pref 1
+        check "stat: it returns" await busiest_shows $pid '.[1].is_up and .[1].bytes_out_per_second > 0'
+    fi
+    barrier
+    kill -KILL $pid
+    wait $pid 2>/dev/null
+    barrier
+}
+
+bench_compares() {
+    if [ "$NODE" = 0 ]; then
+        timeout 100 "$datrail" bench &
+        await listens_on_rdma 18600
+        echo >"$OUT/listening"
+        wait $!
+    else
+        await rm "$OUT/listening"
+        "$datrail" bench "$server" --sizes 8,262144 --seconds 0.2 --json |
+            holds '.paths == 2 and (.sizes | length == 2 and all(.one_rail[], .multipath[]; . > 0))'
+    fi
+}
+
+command_part() {
+    [ -n "${IN_LAB-}" ] || { skip "the command" "it needs the lab" && return; }
+    barrier
+    if [ "$NODE" = 0 ]; then
+        check "list" lists_both_managers_and_writes_a_dat_conf_for_stock
+        doctor_on_a_spare_port
+    else
+        doctor_tests
+    fi
+    barrier
+    stat_tests
+    check "bench" bench_compares
+    barrier
+    free_cables
+}

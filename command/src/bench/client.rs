@@ -1,0 +1,147 @@
+//! The side that measures.
+
+use super::{LARGEST, Options, read_greeting};
+use crate::{
+    output,
+    session::{DEPTH, Endpoint, Event, Session, Target},
+};
+use anyhow::{Context, Result, bail};
+use serde::Serialize;
+use std::{
+    net::{IpAddr, ToSocketAddrs},
+    thread,
+    time::{Duration, Instant},
+};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+const JOIN_PATIENCE: Duration = Duration::from_secs(5);
+/// Keeps fast rails busy, and does not take slow ones too long to drain.
+const BYTES_IN_FLIGHT: u32 = 8 << 20;
+
+#[derive(Serialize)]
+struct Figures {
+    /// Half a round trip of sends.
+    latency_us: f64,
+    /// Of RDMA writes.
+    bytes_per_second: f64,
+}
+
+#[derive(Serialize)]
+struct Row {
+    bytes: u32,
+    one_rail: Figures,
+    multipath: Option<Figures>,
+}
+
+struct Link<'a> {
+    session: &'a Session,
+    ep: Endpoint,
+    target: Target,
+}
+
+impl<'a> Link<'a> {
+    fn connect(
+        session: &'a Session,
+        peer: IpAddr,
+        qualifier: u64,
+        is_multipath: bool,
+    ) -> Result<Self> {
+        let ep = session.connect(peer, qualifier, is_multipath, PATIENCE / 2)?;
+        let Event::Established(answer) = session.expect(PATIENCE)? else { bail!("it spoke first") };
+        let target = read_greeting(&answer).context("that is not this version of datrail bench")?;
+        Ok(Self { session, ep, target })
+    }
+
+    /// How many paths are up, once the joins have settled.
+    fn await_paths(&self) -> Result<usize> {
+        let start = Instant::now();
+        loop {
+            thread::sleep(Duration::from_millis(20));
+            let (up, known) = self.session.paths(self.ep)?;
+            if (up == known && up != 1)
+                || start.elapsed() > JOIN_PATIENCE / if up == known { 5 } else { 1 }
+            {
+                return Ok(up);
+            }
+        }
+    }
+
+    fn round_trip(&self, bytes: u32) -> Result<()> {
+        self.session.receive(self.ep, LARGEST, LARGEST)?;
+        self.session.send(self.ep, bytes)?;
+        self.session.expect(PATIENCE).map(drop)
+    }
+
+    fn latency(&self, bytes: u32, time: Duration) -> Result<f64> {
+        self.round_trip(bytes)?;
+        let (start, mut trips) = (Instant::now(), 0);
+        while trips == 0 || start.elapsed() < time {
+            self.round_trip(bytes)?;
+            trips += 1;
+        }
+        Ok(start.elapsed().as_secs_f64() * 1e6 / f64::from(2 * trips))
+    }
+
+    fn bandwidth(&self, bytes: u32, time: Duration) -> Result<f64> {
+        // Half of the slots, since suppressed sends may hold the others.
+        let window = u64::from((BYTES_IN_FLIGHT / bytes).min(DEPTH / 2));
+        let (start, mut posted, mut done) = (Instant::now(), 0_u64, 0);
+        loop {
+            while posted - done < window && (posted == 0 || start.elapsed() < time) {
+                self.session.write(self.ep, bytes, self.target)?;
+                posted += 1;
+            }
+            if done == posted {
+                return Ok((done * u64::from(bytes)) as f64 / start.elapsed().as_secs_f64());
+            }
+            self.session.expect(PATIENCE)?;
+            done += 1;
+        }
+    }
+
+    fn measure(&self, bytes: u32, time: Duration) -> Result<Figures> {
+        Ok(Figures {
+            latency_us: self.latency(bytes, time)?,
+            bytes_per_second: self.bandwidth(bytes, time)?,
+        })
+    }
+}
+
+fn columns(figures: Option<&Figures>) -> String {
+    let latency = output::or_dash(figures.map(|it| format!("{:.1} us", it.latency_us)));
+    let bandwidth = output::or_dash(figures.map(|it| output::bytes(it.bytes_per_second) + "/s"));
+    format!("{latency:>14}{bandwidth:>12}")
+}
+
+pub fn measure(session: &Session, name: &str, host: &str, options: &Options) -> Result<()> {
+    let is_v4 = session.address()?.is_ipv4();
+    let mut addresses =
+        (host, 0).to_socket_addrs().with_context(|| format!("cannot find {host}"))?;
+    let peer = addresses.find(|address| address.is_ipv4() == is_v4);
+    let peer =
+        peer.with_context(|| format!("{host} has no address of the family of {name}'s"))?.ip();
+    let connect = |is_multipath| {
+        Link::connect(session, peer, options.qualifier, is_multipath)
+            .with_context(|| format!("cannot connect from {name} to `datrail bench` on {peer}"))
+    };
+    let (plain, spread) = (connect(false)?, connect(true)?);
+    let paths = spread.await_paths()?.max(1);
+    // With JSON on the standard output, the table is the progress.
+    let show = |line: String| if options.json { eprintln!("{line}") } else { println!("{line}") };
+    let title = if paths > 1 { format!("{paths} rails") } else { "no second path".to_owned() };
+    show(format!("{name} to {peer}\n{:8}{:>26}{title:>26}", "", "one rail"));
+    show(format!("{:>8}{}", "BYTES", format!("{:>14}{:>12}", "LATENCY", "BANDWIDTH").repeat(2)));
+    let mut rows = Vec::new();
+    for &bytes in &options.sizes {
+        let one_rail = plain.measure(bytes, options.seconds)?;
+        let multipath = (paths > 1).then(|| spread.measure(bytes, options.seconds)).transpose()?;
+        show(format!("{bytes:>8}{}{}", columns(Some(&one_rail)), columns(multipath.as_ref())));
+        rows.push(Row { bytes, one_rail, multipath });
+    }
+    match options.json {
+        true => output::json(
+            &serde_json::json!({"adapter": name, "peer": peer, "paths": paths, "sizes": rows}),
+        ),
+        false => Ok(()),
+    }
+}

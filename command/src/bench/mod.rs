@@ -1,0 +1,63 @@
+//! `datrail bench`
+//!
+//! The server answers a request with a greeting, and each message with one as long.
+
+mod client;
+mod server;
+
+use crate::session::{Session, Target};
+use anyhow::{Context, Result};
+use datrail::inspect;
+use std::env;
+
+/// The name and the version of the protocol.
+const GREETING: &[u8] = b"datrail bench 1";
+const LARGEST: u32 = 1 << 20;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The server, by the address that it has printed. Without it, be the server
+    host: Option<String>,
+    /// The adapter; by default, the first that works. Both ends need the same kind
+    #[arg(long, value_name = "NAME")]
+    ia: Option<String>,
+    /// The qualifier on which the server listens
+    #[arg(long, default_value_t = 18600, value_parser = clap::value_parser!(u64).range(1..))]
+    qualifier: u64,
+    /// The sizes of the messages in bytes, up to 1048576
+    #[arg(long, value_delimiter = ',', default_value = "8,512,4096,65536,262144,1048576",
+        value_parser = clap::value_parser!(u32).range(1..=i64::from(LARGEST)))]
+    sizes: Vec<u32>,
+    /// How long each measurement takes
+    #[arg(long, default_value = "0.5", value_parser = crate::output::parse_seconds)]
+    seconds: std::time::Duration,
+    /// Print JSON
+    #[arg(long, requires = "host")]
+    json: bool,
+}
+
+fn greet(target: Target) -> Vec<u8> {
+    [GREETING, &target.address.to_le_bytes(), &target.key.to_le_bytes()].concat()
+}
+
+fn read_greeting(answer: &[u8]) -> Option<Target> {
+    let (address, rest) = answer.strip_prefix(GREETING)?.split_first_chunk()?;
+    Some(Target {
+        address: u64::from_le_bytes(*address),
+        key: u32::from_le_bytes(*rest.first_chunk()?),
+    })
+}
+
+pub fn bench(options: &Options) -> Result<()> {
+    let first = || inspect::list().into_iter().next().map(|entry| entry.name);
+    let name = options.ia.clone().or(crate::list::take_forced_adapter()).or_else(first);
+    let name = name.context("this host has no adapter; see `datrail doctor`")?;
+    // SAFETY: there is no other thread. The flag alone is to decide, for the comparison's sake.
+    unsafe { env::set_var("DATRAIL_MULTIPATH", "flag") };
+    let session =
+        Session::open(&name, 2 * LARGEST).with_context(|| format!("cannot open {name}"))?;
+    match &options.host {
+        Some(host) => client::measure(&session, &name, host, options),
+        None => server::serve(&session, &name, options.qualifier),
+    }
+}

@@ -1,0 +1,81 @@
+//! Which libdat2 the loader would give a program.
+
+use super::Report;
+use crate::installation;
+use anyhow::{Context, Result, ensure};
+use std::{
+    env,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+const ADVICE: &str = "start the program with `datrail run --`, or install the datrail package";
+
+enum Need {
+    Found(PathBuf),
+    Missing,
+    Dat1,
+    Nothing,
+}
+
+fn ask_loader(ldd: &mut Command) -> Result<Need> {
+    let output = ldd.env("LC_ALL", "C").output().context("cannot run ldd")?;
+    let text = String::from_utf8_lossy(&output.stdout);
+    ensure!(output.status.success(), "{}", (text + String::from_utf8_lossy(&output.stderr)).trim());
+    let Some(line) = text.lines().find(|line| line.contains("libdat2.so")) else {
+        return Ok(if text.contains("libdat.so") { Need::Dat1 } else { Need::Nothing });
+    };
+    // "name => path (address)", or "path (address)" for one that is preloaded.
+    let found = line.rsplit(" => ").next().and_then(|rest| rest.trim().rsplit_once(" ("));
+    Ok(found.map_or(Need::Missing, |(path, _)| Need::Found(path.into())))
+}
+
+/// What a program gets that has no search path of its own.
+fn by_default() -> Result<Need> {
+    let need =
+        ask_loader(Command::new("ldd").arg(env::current_exe()?).env("LD_PRELOAD", "libdat2.so.2"))?;
+    Ok(if matches!(need, Need::Nothing) { Need::Missing } else { need })
+}
+
+/// As a shell would find it.
+fn locate(binary: &Path) -> PathBuf {
+    let folders =
+        env::var_os("PATH").filter(|_| binary.components().count() == 1).unwrap_or_default();
+    let mut candidates = env::split_paths(&folders).map(|folder| folder.join(binary));
+    candidates.find(|path| path.is_file()).unwrap_or(binary.to_owned())
+}
+
+pub fn check(report: &mut Report, binary: Option<&Path>) {
+    let name = binary.map_or("a program".to_owned(), |binary| binary.display().to_string());
+    let (subject, need) =
+        match binary.map(|binary| ask_loader(Command::new("ldd").arg("--").arg(locate(binary)))) {
+            Some(Ok(Need::Nothing)) => {
+                (format!("{name} does not link libdat2; by name, it"), by_default())
+            }
+            Some(need) => (name, need),
+            None => (name, by_default()),
+        };
+    let (text, advice) = match need {
+        Ok(Need::Found(path)) if installation::is_ours(&path) => {
+            return report
+                .ok("library", format!("{subject} would load datrail, {}", path.display()));
+        }
+        Ok(Need::Found(path)) => {
+            (format!("{subject} would load {}, which is not datrail", path.display()), ADVICE)
+        }
+        Ok(Need::Missing | Need::Nothing) => {
+            (format!("{subject} would find no libdat2.so.2"), ADVICE)
+        }
+        Ok(Need::Dat1) => (
+            format!("{subject} was built for DAT 1.2"),
+            "build it again with `pkg-config --cflags --libs dat`",
+        ),
+        Err(error) => (
+            format!("{subject} cannot be examined: {error:#}"),
+            "name a dynamically linked program, not a script",
+        ),
+    };
+    (if binary.is_some() { Report::problem } else { Report::warning })(
+        report, "library", text, advice,
+    );
+}

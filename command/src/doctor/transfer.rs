@@ -1,0 +1,95 @@
+//! A transfer from each adapter to itself, which also has its device tried for failover.
+
+use super::Report;
+use crate::{
+    list::{self, Adapter},
+    session::{Event, Session, Target},
+};
+use anyhow::{Result, ensure};
+use datrail::inspect;
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+
+const BYTES: u32 = 256 << 10;
+const PATIENCE: Duration = Duration::from_secs(15);
+
+pub fn check(report: &mut Report, only: Option<String>) {
+    let names = match only {
+        Some(name) => vec![name],
+        None if inspect::ports().is_empty() => vec!["tcp-lo".to_owned()],
+        None => working_rdma_adapters(),
+    };
+    if names.is_empty() {
+        report.problem("transfer", "no RDMA adapter works".to_owned(), "`datrail list` says why");
+    }
+    let mut devices = Vec::new();
+    for name in names {
+        let (session, has_paths) = match transfer(&name) {
+            Ok(outcome) => outcome,
+            Err(error) => {
+                let advice = "mend what is above; `DATRAIL_LOG=debug datrail doctor` tells more";
+                report.problem("transfer", format!("{name}: {error}"), advice);
+                continue;
+            }
+        };
+        let verdict = session.attribute(c"DATRAIL_EXACT_FAILOVER").filter(|_| has_paths);
+        let device = session.attribute(c"DAT_IB_DEVICE_NAME").unwrap_or_default();
+        if !devices.contains(&device) {
+            judge_failover(report, &device, verdict.as_deref());
+            devices.push(device);
+        }
+        report.ok("transfer", format!("{name} has moved {BYTES} bytes to itself"));
+    }
+}
+
+/// One for each port and connection manager.
+fn working_rdma_adapters() -> Vec<String> {
+    let mut adapters: Vec<_> =
+        list::entries().unwrap_or_default().iter().map(Adapter::examine).collect();
+    adapters.retain(|adapter| adapter.works() && adapter.transport != "tcp");
+    adapters.sort_by_key(|adapter| (adapter.device.clone(), adapter.transport));
+    adapters.dedup_by_key(|adapter| (adapter.device.clone(), adapter.transport));
+    adapters.into_iter().map(|adapter| adapter.name).collect()
+}
+
+fn judge_failover(report: &mut Report, device: &str, verdict: Option<&str>) {
+    match verdict {
+        Some("TRUE") => report.ok("failover", format!("{device} can fail over exactly")),
+        Some("FALSE") => report.warning(
+            "failover",
+            format!("{device} cannot tell which writes have landed, so a lost rail may break a connection"),
+            "striping is safe; for failover, try newer firmware and drivers",
+        ),
+        _ => report.warning(
+            "failover",
+            format!("{device} has not been tried: multipath is off, or the trial failed"),
+            "iWARP has no multipath; otherwise see the setting multipath, and DATRAIL_LOG=warn",
+        ),
+    }
+}
+
+/// Writes the first half of a buffer to the second, and says whether that was on multipath.
+fn transfer(name: &str) -> Result<(Session, bool)> {
+    let session = Session::open(name, 2 * BYTES)?;
+    let (source, copy) = session.buffer.split_at(BYTES as usize);
+    source
+        .iter()
+        .enumerate()
+        .for_each(|(index, byte)| byte.store((index % 251 + 1) as u8, Relaxed));
+    let ep = session.connect(session.address()?, session.listen(None)?, true, PATIENCE)?;
+    let mut established = 0;
+    while established < 2 {
+        match session.expect(PATIENCE)? {
+            Event::Request(request) => drop(session.accept(request, &[])?),
+            _ => established += 1,
+        }
+    }
+    let whole = session.target();
+    session.write(ep, BYTES, Target { address: whole.address + u64::from(BYTES), ..whole })?;
+    session.expect(PATIENCE)?;
+    ensure!(
+        source.iter().zip(copy).all(|(a, b)| a.load(Relaxed) == b.load(Relaxed)),
+        "the data has changed on its way"
+    );
+    let has_paths = session.paths(ep)?.1 > 0;
+    Ok((session, has_paths))
+}

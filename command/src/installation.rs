@@ -1,0 +1,29 @@
+//! Where the library that came with this command is.
+
+use anyhow::{Context, Result};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+};
+
+/// From the command's folder: the link that `make install` leaves, and the build's own layout.
+const PLACES: [&str; 2] = ["../share/datrail/lib/libdat2.so.2", "../lib/libdat2.so.2"];
+const OUR_SYMBOL_VERSION: &[u8] = b"DATRAIL_0.1\0";
+
+pub fn is_ours(library: &Path) -> bool {
+    fs::read(library).is_ok_and(|bytes| {
+        bytes.windows(OUR_SYMBOL_VERSION.len()).any(|part| part == OUR_SYMBOL_VERSION)
+    })
+}
+
+pub fn library() -> Result<PathBuf> {
+    let command = env::current_exe().context("cannot find this command's own file")?;
+    let mut candidates =
+        PLACES.iter().filter_map(|place| command.with_file_name(place).canonicalize().ok());
+    candidates.find(|path| is_ours(path)).with_context(|| {
+        format!(
+            "datrail's libdat2.so.2 is not installed with {}; install both again",
+            command.display()
+        )
+    })
+}

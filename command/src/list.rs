@@ -1,0 +1,159 @@
+//! `datrail list`
+
+use crate::{host, output, session::Session};
+use anyhow::{Result, anyhow};
+use datrail::inspect::{self, Entry, Multipath, PortName, Provider, Settings};
+use serde::Serialize;
+use std::{io::Write, net::IpAddr};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Print a dat.conf for this host, for programs that read that file themselves
+    #[arg(long, conflicts_with = "json")]
+    dat_conf: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+pub struct Adapter {
+    pub name: String,
+    pub transport: &'static str,
+    /// An RDMA port or a netdev.
+    pub device: String,
+    pub state: Option<String>,
+    gigabits: Option<f64>,
+    address: Option<IpAddr>,
+    rails: Vec<String>,
+    /// Why it will not open.
+    pub problem: Option<String>,
+}
+
+impl Adapter {
+    pub fn examine(entry: &Entry) -> Self {
+        let settings = Settings::of(entry);
+        let (opened, home) =
+            (Session::open(&entry.name, 0), inspect::find_home(entry, &settings).ok());
+        let port_of = |rail: &inspect::Interface| match entry.provider {
+            Provider::Tcp => None,
+            _ => rail.serves.clone().or_else(|| inspect::port_behind(rail)),
+        };
+        let port = home.as_ref().and_then(port_of);
+        let rails = home
+            .iter()
+            .filter(|_| opened.is_ok())
+            .flat_map(|home| inspect::find_rails(&entry.provider, home, &settings));
+        let rails =
+            rails.take(if settings.multipath == Multipath::Off { 1 } else { inspect::MAX_RAILS });
+        Self {
+            name: entry.name.clone(),
+            transport: match entry.provider {
+                Provider::RdmaCm => "rdma_cm",
+                Provider::Sockets => "sockets",
+                Provider::Tcp => "tcp",
+                Provider::Unsupported(_) => "other",
+            },
+            device: match (&port, &entry.provider) {
+                (Some(port), _) => port.to_string(),
+                (None, Provider::Sockets) => {
+                    PortName { device: entry.device.clone(), number: entry.port }.to_string()
+                }
+                (None, _) => entry.device.clone(),
+            },
+            state: opened
+                .as_ref()
+                .ok()
+                .and_then(|session| session.attribute(c"DAT_IB_PORT_STATUS")),
+            gigabits: match (&port, &home) {
+                (Some(port), _) => host::port_gigabits(port),
+                (None, home) => home.as_ref().and_then(|home| host::netdev_gigabits(&home.name)),
+            },
+            address: home.as_ref().map(|home| home.address.ip()),
+            rails: rails.map(|rail| rail.label()).collect(),
+            problem: opened.err().map(|error| error.to_string()),
+        }
+    }
+
+    pub fn works(&self) -> bool {
+        self.problem.is_none() && self.state.as_deref() == Some("ACTIVE")
+    }
+}
+
+/// What programs are told of, in that order, and then the names that open only when asked for.
+pub fn entries() -> Result<Vec<Entry>> {
+    let mut entries = inspect::discover(inspect::read_dat_conf().map_err(|why| anyhow!(why))?);
+    let ports = inspect::ports();
+    let of_ports = ports.iter().flat_map(|port| {
+        host::netdev(port)
+            .map(|netdev| format!("ofa-v2-{netdev}"))
+            .into_iter()
+            .chain([port.adapter_name()])
+    });
+    let of_netdevs = inspect::interfaces()
+        .unwrap_or_default()
+        .into_iter()
+        .map(|known| format!("tcp-{}", known.name));
+    for entry in of_ports.chain(of_netdevs).filter_map(|name| inspect::locate(&name)) {
+        if entries.iter().all(|listed| listed.name != entry.name) {
+            entries.push(entry);
+        }
+    }
+    Ok(entries)
+}
+
+/// Has each name mean its own adapter from now on, and returns the one that was forced.
+pub fn take_forced_adapter() -> Option<String> {
+    let forced = inspect::forced_adapter();
+    // SAFETY: no adapter has been opened, so there is no other thread.
+    unsafe { std::env::remove_var("DATRAIL_IA") };
+    forced
+}
+
+pub fn list(options: &Options) -> Result<()> {
+    if let Some(name) = take_forced_adapter() {
+        eprintln!("datrail: DATRAIL_IA is set, so programs get {name} whatever they ask for");
+    }
+    if options.dat_conf {
+        return print_dat_conf();
+    }
+    let mut adapters: Vec<_> = entries()?.iter().map(Adapter::examine).collect();
+    adapters.sort_by_key(|adapter| adapter.problem.is_some());
+    if options.json {
+        return output::json(&adapters);
+    }
+    let row = |adapter: &Adapter| {
+        let Adapter { name, transport, device, state, gigabits, address, rails, problem } = adapter;
+        let rest = match problem {
+            Some(why) => format!("will not open: {why}"),
+            None => format!(
+                "{}\t{}\t{}\t{}",
+                output::or_dash(state.as_ref()),
+                output::or_dash(gigabits.map(|speed| format!("{speed} Gb/s"))),
+                output::or_dash(*address),
+                rails.join(",")
+            ),
+        };
+        format!("{name}\t{transport}\t{device}\t{rest}")
+    };
+    let heading = "NAME\tTRANSPORT\tDEVICE\tSTATE\tSPEED\tADDRESS\tRAILS".to_owned();
+    output::table([heading].into_iter().chain(adapters.iter().map(row)))
+}
+
+/// It reads no dat.conf, so that its output can be sent to that very file.
+fn print_dat_conf() -> Result<()> {
+    let mut text = String::from("# This host's adapters, from `datrail list --dat-conf`.\n");
+    for Entry { name, provider, device, port, .. } in inspect::discover(Vec::new()) {
+        let line = |suffix, library| {
+            format!(
+                "{name}{suffix} u2.0 nonthreadsafe default {library} dapl.2.0 \"{device} {port}\" \"\"\n"
+            )
+        };
+        text += &match provider {
+            Provider::Sockets => line("", "libdaploscm.so.2") + &line("u", "libdaploucm.so.2"),
+            Provider::Tcp => line("", "libdatrail-tcp.so"),
+            _ => line("", "libdaplofa.so.2"),
+        };
+    }
+    Ok(std::io::stdout().write_all(text.as_bytes())?)
+}

@@ -1,0 +1,78 @@
+//! The `datrail` command.
+
+// Rust's own start-up would ignore SIGPIPE, and `run` must pass on what it was given.
+#![no_main]
+
+mod bench;
+mod doctor;
+mod host;
+mod installation;
+mod list;
+mod manual;
+mod messages;
+mod output;
+mod run;
+mod session;
+mod stat;
+
+use clap::{CommandFactory, Parser};
+use std::{ffi::c_int, io, path::PathBuf};
+
+/// Lists, checks, runs, watches and measures uDAPL programs on datrail.
+#[derive(Parser)]
+#[command(name = "datrail", version, after_help = "The library and its settings: man 7 datrail")]
+enum Command {
+    /// Show every adapter name, and why one will not open
+    List(list::Options),
+    /// Check this host, and say how to mend what is wrong
+    ///
+    /// It ends with a transfer from each adapter to itself. The exit status is 1 if there is a
+    /// problem, and 0 if there are only warnings.
+    Doctor(doctor::Options),
+    /// Run an unmodified program on this library
+    ///
+    /// The program takes the place of this command, so its signals and exit status are its own.
+    Run(run::Options),
+    /// Show the connections and paths of running processes
+    ///
+    /// A side counts what it posts and what it receives. A peer's RDMA writes and reads pass
+    /// unseen, so look at the side that posts them.
+    Stat(stat::Options),
+    /// Measure latency and bandwidth, on one rail and on all
+    ///
+    /// Start it with no host on one machine, and then with that machine's address on another.
+    Bench(bench::Options),
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages into a folder
+    #[command(hide = true)]
+    Manual { folder: PathBuf },
+}
+
+/// Whether all is well.
+fn execute(command: Command) -> anyhow::Result<bool> {
+    match command {
+        Command::List(options) => list::list(&options)?,
+        Command::Doctor(options) => return doctor::examine(&options),
+        Command::Run(options) => match run::run(options)? {},
+        Command::Stat(options) => stat::show(&options)?,
+        Command::Bench(options) => bench::bench(&options)?,
+        Command::Completions { shell } => {
+            clap_complete::generate(shell, &mut Command::command(), "datrail", &mut io::stdout());
+        }
+        Command::Manual { folder } => manual::write(Command::command(), &folder)?,
+    }
+    Ok(true)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn main() -> c_int {
+    messages::start();
+    let outcome = execute(Command::parse()).inspect_err(|error| eprintln!("datrail: {error:#}"));
+    // Unlike a return, this flushes Rust's standard output.
+    std::process::exit(match outcome {
+        Ok(true) => 0,
+        Ok(false) => 1,
+        Err(error) => error.downcast_ref().map_or(1, run::NotStarted::status),
+    })
+}

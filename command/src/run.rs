@@ -1,0 +1,92 @@
+//! `datrail run`
+
+use crate::installation;
+use anyhow::{Result, ensure};
+use datrail::inspect;
+use nix::{errno::Errno, unistd::execvp};
+use std::{
+    convert::Infallible,
+    env,
+    ffi::{CString, OsStr, OsString},
+    fmt,
+    os::unix::ffi::{OsStrExt, OsStringExt},
+};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Open this adapter, whatever name the program asks for
+    #[arg(long, value_name = "NAME")]
+    ia: Option<String>,
+    /// Spread every connection over every rail
+    #[arg(long)]
+    multipath: bool,
+    /// The rails besides the adapter's own: netdevs, addresses or device:port, with commas between
+    #[arg(long, value_name = "LIST")]
+    rails: Option<String>,
+    /// The class of connections for which the program names none
+    #[arg(long, value_name = "CLASS", value_parser = inspect::CLASSES.map(|(name, _)| name))]
+    qos: Option<String>,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
+    program: Vec<OsString>,
+}
+
+#[derive(Debug)]
+pub struct NotStarted(CString, Errno);
+
+impl NotStarted {
+    /// As a shell's.
+    pub fn status(&self) -> i32 {
+        if self.1 == Errno::ENOENT { 127 } else { 126 }
+    }
+}
+
+impl fmt::Display for NotStarted {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "cannot run {}: {}", self.0.to_string_lossy(), self.1.desc())
+    }
+}
+
+impl std::error::Error for NotStarted {}
+
+/// A list of paths with `new` at its start, or else at its end.
+fn extended(variable: &str, new: &OsStr, is_first: bool) -> OsString {
+    match env::var_os(variable).filter(|old| !old.is_empty()) {
+        Some(old) if is_first => [new, &old].join(OsStr::new(":")),
+        Some(old) => [&old, new].join(OsStr::new(":")),
+        None => new.to_owned(),
+    }
+}
+
+pub fn run(Options { ia, multipath, rails, qos, program }: Options) -> Result<Infallible> {
+    let library = installation::library()?;
+    let (path, folder) = (library.as_os_str(), library.parent().unwrap_or(&library).as_os_str());
+    ensure!(
+        !path.as_bytes().contains(&b':'),
+        "the loader cannot take the colon in {}",
+        library.display()
+    );
+    // The search path is for dlopen. The preload beats a program's own path, but splits at spaces;
+    // it goes last because sanitizers insist on being first.
+    let preload = if path.as_bytes().contains(&b' ') { OsStr::new("libdat2.so.2") } else { path };
+    let variables = [
+        ("LD_LIBRARY_PATH", Some(extended("LD_LIBRARY_PATH", folder, true))),
+        ("LD_PRELOAD", Some(extended("LD_PRELOAD", preload, false))),
+        ("DATRAIL_IA", ia.as_ref().map(Into::into)),
+        ("DATRAIL_MULTIPATH", multipath.then(|| "always".into())),
+        ("DATRAIL_RAILS", rails.map(Into::into)),
+        ("DATRAIL_QOS", qos.map(Into::into)),
+    ];
+    for (name, value) in variables {
+        // SAFETY: there is no other thread.
+        value.into_iter().for_each(|value| unsafe { env::set_var(name, value) });
+    }
+    // Only a warning: the program may be a launcher, whose ranks run on other hosts.
+    if let Some(name) = ia.filter(|name| inspect::look_up(name).is_err()) {
+        eprintln!("datrail: this host has no adapter {name}; see `datrail list`");
+    }
+    let arguments = program.into_iter().map(|argument| CString::new(argument.into_vec()));
+    let arguments = arguments.collect::<Result<Vec<_>, _>>()?;
+    Ok(execvp(&arguments[0], &arguments)
+        .map_err(|errno| NotStarted(arguments[0].clone(), errno))?)
+}

@@ -1,0 +1,104 @@
+//! Tells `datrail stat` about an adapter's connections, from counters that run anyway.
+//!
+//! The socket has an abstract name, so that nothing outlives the process. The answer is a file
+//! in memory, so that a slow reader holds nobody up. `docs/architecture.md` has its format.
+
+use super::{ep::Ep, handle::Handle, ia::IaCore};
+use crate::{
+    spec::*,
+    transport::{
+        PathStatistics, Traffic,
+        reactor::{Interest, Watch},
+    },
+};
+use nix::{
+    sys::{
+        memfd::{MFdFlags, memfd_create},
+        socket::{ControlMessage, MsgFlags, getsockopt, sendmsg, sockopt::PeerCredentials},
+    },
+    unistd::geteuid,
+};
+use std::{
+    fs::File,
+    io::{self, BufWriter, IoSlice, Seek, Write},
+    os::{
+        fd::AsRawFd,
+        linux::net::SocketAddrExt,
+        unix::net::{SocketAddr, UnixListener, UnixStream},
+    },
+    process,
+    sync::Arc,
+};
+
+/// The process id and a random number follow.
+pub const MONITOR_PREFIX: &str = "datrail/";
+pub const MONITOR_HEADING: &str = "datrail-stat 1\n";
+const ANSWERS_PER_WAKE: usize = 16;
+
+/// The adapter works without it.
+pub fn start(ia: &Arc<IaCore>) -> Option<Watch> {
+    let open = || -> io::Result<Watch> {
+        let name = format!("{MONITOR_PREFIX}{}/{:x}", process::id(), getrandom::u64().unwrap_or(0));
+        let listener = Arc::new(UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?);
+        listener.set_nonblocking(true)?;
+        let (source, weak) = (listener.clone(), Arc::downgrade(ia));
+        let on_question = move || {
+            for stream in listener.incoming().map_while(Result::ok).take(ANSWERS_PER_WAKE) {
+                if let Some(Err(error)) = weak.upgrade().map(|ia| answer(&ia, &stream)) {
+                    log::debug!("datrail stat gets no answer: {error}");
+                }
+            }
+        };
+        let watch = ia.reactor.watch(source, on_question);
+        let watch = watch.map_err(|error| io::Error::other(error.to_string()))?;
+        // On the edge, since a process that is out of descriptors cannot accept, and would spin.
+        watch.set_interest(Interest::EPOLLIN | Interest::EPOLLET);
+        Ok(watch)
+    };
+    let opened = ia.settings.monitor.then(open)?;
+    opened.inspect_err(|error| log::warn!("datrail stat will not see {}: {error}", ia.name)).ok()
+}
+
+/// One byte, which brings the file unless the asker may not know.
+fn answer(ia: &Arc<IaCore>, stream: &UnixStream) -> io::Result<()> {
+    let asker = getsockopt(stream, PeerCredentials)?.uid();
+    let file = (asker == 0 || asker == geteuid().as_raw()).then(|| write_file(ia)).transpose()?;
+    let descriptor = file.as_ref().map(|file| [file.as_raw_fd()]);
+    let rights = descriptor.as_ref().map(|descriptor| ControlMessage::ScmRights(descriptor));
+    let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
+    sendmsg::<()>(stream.as_raw_fd(), &[IoSlice::new(&[0])], rights.as_slice(), flags, None)?;
+    Ok(())
+}
+
+fn write_file(ia: &Arc<IaCore>) -> io::Result<File> {
+    let mut out = BufWriter::new(File::from(memfd_create("datrail-stat", MFdFlags::MFD_CLOEXEC)?));
+    out.write_all(MONITOR_HEADING.as_bytes())?;
+    for handle in Handle::<Ep>::all_of(ia) {
+        let seen = handle.find().and_then(|ep| Some((ep.live_peer()?, ep.paths(), ep.traffic())));
+        let Some(((state, peer, qualifier), mut paths, traffic)) = seen else { continue };
+        let (name, ep, remote) = (ia.name.replace('\t', " "), handle.raw(), peer.ip());
+        let word = match state {
+            DAT_EP_STATE_CONNECTED => "connected",
+            DAT_EP_STATE_DISCONNECT_PENDING => "closing",
+            _ => "connecting",
+        };
+        writeln!(out, "connection\t{name}\t{ep:p}\t{word}\t{remote}\t{qualifier}")?;
+        if paths.is_empty() {
+            let (local, is_up) = (ia.adapter.info().address.ip(), word != "connecting");
+            paths.push(PathStatistics { rail: 0, local, remote, is_up, is_lead: true, traffic });
+        }
+        for PathStatistics { rail, local, remote, is_up, is_lead, traffic } in paths {
+            let adapter =
+                if rail == 0 { &ia.adapter } else { &ia.rails.adapters()[usize::from(rail)] };
+            let Traffic { bytes_out, bytes_in, failovers, replayed_bytes, .. } = traffic;
+            write!(
+                out,
+                "path\t{}\t{local}\t{remote}\t{is_up}\t{is_lead}",
+                adapter.info().interface.label()
+            )?;
+            writeln!(out, "\t{bytes_out}\t{bytes_in}\t{failovers}\t{replayed_bytes}")?;
+        }
+    }
+    let mut file = out.into_inner()?;
+    file.rewind().map(|()| file)
+}

@@ -1,0 +1,18 @@
+//! What the `datrail` command needs beyond the C functions. It is no stable interface.
+
+pub use crate::{
+    config::{
+        CLASSES, Entry, Multipath, Provider, SETTINGS, Settings, forced_adapter, read_dat_conf,
+    },
+    dat::{
+        monitor::{MONITOR_HEADING, MONITOR_PREFIX},
+        registry::{list, look_up},
+    },
+    diagnostics::start as start_log,
+    multipath::MAX_RAILS,
+    transport::{
+        PortName, discover, find_home, find_rails, locate,
+        netdev::{Interface, interfaces, socket_address},
+        port_behind, ports,
+    },
+};
