@@ -70,18 +70,24 @@ SHARE = $(DESTDIR)$(PREFIX)/share
 REFRESH_LOADER = [ -n "$(DESTDIR)" ] || [ "$$(id -u)" != 0 ] || /sbin/ldconfig
 
 # libdat.so is kept off the loader's path, where binaries for DAT 1.2 would find it.
-# The link in share/datrail is how the command finds the library.
+# `datrail run` puts share/datrail/lib on that path, so that it brings no other library along.
 install: all
+	@for pair in "$(DESTDIR)$(LIBDIR)/libdat2.so.2:DATRAIL_0" "$(DESTDIR)$(INCLUDEDIR)/dat2/udat.h:make headers" \
+	    "$(DESTDIR)$(INCLUDEDIR)/dat/udat.h:DATRAIL_"; do \
+	    [ ! -e "$${pair%:*}" ] || grep -q "$${pair##*:}" "$${pair%:*}" || \
+	        { echo "$${pair%:*} is not datrail's; choose another PREFIX, or use make deb or make rpm" >&2; exit 1; }; \
+	done
 	install -D -m 755 -t "$(DESTDIR)$(PREFIX)/bin" $(COMMAND)
 	install -D -m 755 -t "$(DESTDIR)$(LIBDIR)" $(LIBRARY)
 	install -D -m 644 -t "$(DESTDIR)$(INCLUDEDIR)/dat2" $(HEADERS)
 	install -D -m 644 -t "$(DESTDIR)$(INCLUDEDIR)/dat" include/dat/udat.h
 	install -D -m 644 -t "$(SHARE)/doc/datrail" README.md LICENSE-*
 	install -D -m 644 -t "$(SHARE)/doc/datrail/docs" docs/*.md
-	install -d "$(DESTDIR)$(PKGCONFIGDIR)" "$(DESTDIR)$(LIBDIR)/dat1" "$(SHARE)/datrail"
+	install -d "$(DESTDIR)$(PKGCONFIGDIR)" "$(DESTDIR)$(LIBDIR)/dat1" "$(SHARE)/datrail/lib"
 	ln -sf libdat2.so.2 "$(DESTDIR)$(LIBDIR)/libdat2.so"
 	ln -sf ../libdat2.so.2 "$(DESTDIR)$(LIBDIR)/dat1/libdat.so"
-	ln -sfnr "$(DESTDIR)$(LIBDIR)" "$(SHARE)/datrail/lib"
+	ln -sfr "$(DESTDIR)$(LIBDIR)/libdat2.so.2" "$(SHARE)/datrail/lib/libdat2.so.2"
+	ln -sf libdat2.so.2 "$(SHARE)/datrail/lib/libdat2.so"
 	@for file in $$(find $(DIST)/share -type f -printf '%P '); do \
 	    install -D -m 644 $(DIST)/share/$$file "$(SHARE)/$$file" || exit; \
 	done
@@ -95,15 +101,15 @@ install: all
 
 # Where stock's files stand under the same names, they are not ours to remove.
 uninstall:
-	@grep -qs '^Description:.*datrail' "$(DESTDIR)$(PKGCONFIGDIR)/dat2.pc" || \
+	@grep -qs DATRAIL_0 "$(DESTDIR)$(LIBDIR)/libdat2.so.2" && [ -e "$(DESTDIR)$(INCLUDEDIR)/dat2/datrail.h" ] || \
 	    { echo "datrail is not installed in $(DESTDIR)$(PREFIX); give the variables that make install had" >&2; exit 1; }
-	rm -f "$(DESTDIR)$(PREFIX)/bin/datrail" "$(SHARE)/datrail/lib" "$(SHARE)"/man/man[17]/datrail*.[17] \
+	rm -f "$(DESTDIR)$(PREFIX)/bin/datrail" "$(SHARE)"/man/man[17]/datrail*.[17] \
 	    $(foreach pair,$(COMPLETIONS),"$(SHARE)/$(lastword $(subst :, ,$(pair)))") \
 	    $(foreach file,libdat2.so.2 libdat2.so dat1/libdat.so,"$(DESTDIR)$(LIBDIR)/$(file)") \
 	    $(foreach file,dat.pc dat2.pc,"$(DESTDIR)$(PKGCONFIGDIR)/$(file)") \
 	    $(foreach file,$(HEADERS:include/%=%) dat/udat.h,"$(DESTDIR)$(INCLUDEDIR)/$(file)")
-	rm -rf "$(SHARE)/doc/datrail"
-	for folder in "$(SHARE)/datrail" "$(DESTDIR)$(LIBDIR)/dat1" "$(DESTDIR)$(INCLUDEDIR)"/dat "$(DESTDIR)$(INCLUDEDIR)"/dat2; do \
+	rm -rf "$(SHARE)/doc/datrail" "$(SHARE)/datrail"
+	for folder in "$(DESTDIR)$(LIBDIR)/dat1" "$(DESTDIR)$(INCLUDEDIR)"/dat "$(DESTDIR)$(INCLUDEDIR)"/dat2; do \
 	    [ ! -d "$$folder" ] || rmdir --ignore-fail-on-non-empty "$$folder" || exit; \
 	done
 	$(REFRESH_LOADER)

@@ -43,6 +43,8 @@ doctor_tests() {
     check "doctor: limited locked memory" finds warning locked-memory '1.07 GB' \
         prlimit --memlock=$((1 << 30)) "${doctor[@]}"
     check "doctor: a GID that is not there" finds problem gid 'no GID 99' env DATRAIL_GID_INDEX=99 "${doctor[@]}"
+    check "doctor: an adapter that will not open" finds problem transfer 'scm will not open' \
+        env DAPL_IB_PKEY=0x1234 "$datrail" doctor
     check "doctor: a GID that crosses no router" finds warning gid 'no router' env DATRAIL_GID_INDEX=0 "${doctor[@]}"
     check "doctor: a device that cannot fail over" finds warning failover 'cannot tell' \
         env LD_PRELOAD="$dist/bin/forgetful-device.so" "${doctor[@]}"
@@ -97,7 +99,7 @@ bench_compares() {
     else
         await rm "$OUT/listening"
         "$datrail" bench "$server" --sizes 8,262144 --seconds 0.2 --json |
-            holds '.paths == 2 and (.sizes | length == 2 and all(.one_rail[], .multipath[]; . > 0))'
+            holds '.paths == 2 and (.sizes | length) == 2 and all(.sizes[] | .one_rail[], .multipath[]; . > 0)'
     fi
 }
 

@@ -6,8 +6,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-/// From the command's folder: the link that `make install` leaves, and the build's own layout.
-const PLACES: [&str; 2] = ["../share/datrail/lib/libdat2.so.2", "../lib/libdat2.so.2"];
+/// From the command's folder: the links that `make install` leaves, and the build's own layout.
+const PLACES: [&str; 2] = ["../share/datrail/lib", "../lib"];
 const OUR_SYMBOL_VERSION: &[u8] = b"DATRAIL_0.1\0";
 
 pub fn is_ours(library: &Path) -> bool {
@@ -18,8 +18,10 @@ pub fn is_ours(library: &Path) -> bool {
 
 pub fn library() -> Result<PathBuf> {
     let command = env::current_exe().context("cannot find this command's own file")?;
-    let mut candidates =
-        PLACES.iter().filter_map(|place| command.with_file_name(place).canonicalize().ok());
+    let mut candidates = PLACES
+        .iter()
+        .filter_map(|place| command.with_file_name(place).canonicalize().ok())
+        .map(|folder| folder.join("libdat2.so.2"));
     candidates.find(|path| is_ours(path)).with_context(|| {
         format!(
             "datrail's libdat2.so.2 is not installed with {}; install both again",

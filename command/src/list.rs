@@ -1,6 +1,6 @@
 //! `datrail list`
 
-use crate::{host, output, session::Session};
+use crate::{host, messages, output, session::Session};
 use anyhow::{Result, anyhow};
 use datrail::inspect::{self, Entry, Multipath, PortName, Provider, Settings};
 use serde::Serialize;
@@ -102,6 +102,13 @@ pub fn entries() -> Result<Vec<Entry>> {
     Ok(entries)
 }
 
+/// Why names in the setting `rails` are left out.
+pub fn wrong_rails(entry: &Entry) -> Vec<String> {
+    let settings = Settings::of(entry);
+    let Ok(home) = inspect::find_home(entry, &settings) else { return Vec::new() };
+    messages::listen(|| inspect::find_rails(&entry.provider, &home, &settings)).1
+}
+
 /// Has each name mean its own adapter from now on, and returns the one that was forced.
 pub fn take_forced_adapter() -> Option<String> {
     let forced = inspect::forced_adapter();
@@ -125,7 +132,8 @@ pub fn list(options: &Options) -> Result<()> {
     let row = |adapter: &Adapter| {
         let Adapter { name, transport, device, state, gigabits, address, rails, problem } = adapter;
         let rest = match problem {
-            Some(why) => format!("will not open: {why}"),
+            // Without what the host does have, since the rows above show that.
+            Some(why) => format!("will not open: {}", why.split(" (it has ").next().unwrap_or(why)),
             None => format!(
                 "{}\t{}\t{}\t{}",
                 output::or_dash(state.as_ref()),

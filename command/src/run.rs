@@ -1,6 +1,6 @@
 //! `datrail run`
 
-use crate::installation;
+use crate::{installation, list};
 use anyhow::{Result, ensure};
 use datrail::inspect;
 use nix::{errno::Errno, unistd::execvp};
@@ -69,6 +69,7 @@ pub fn run(Options { ia, multipath, rails, qos, program }: Options) -> Result<In
     // The search path is for dlopen. The preload beats a program's own path, but splits at spaces;
     // it goes last because sanitizers insist on being first.
     let preload = if path.as_bytes().contains(&b' ') { OsStr::new("libdat2.so.2") } else { path };
+    let has_rails = rails.is_some();
     let variables = [
         ("LD_LIBRARY_PATH", Some(extended("LD_LIBRARY_PATH", folder, true))),
         ("LD_PRELOAD", Some(extended("LD_PRELOAD", preload, false))),
@@ -82,8 +83,14 @@ pub fn run(Options { ia, multipath, rails, qos, program }: Options) -> Result<In
         value.into_iter().for_each(|value| unsafe { env::set_var(name, value) });
     }
     // Only a warning: the program may be a launcher, whose ranks run on other hosts.
-    if let Some(name) = ia.filter(|name| inspect::look_up(name).is_err()) {
+    let entry = ia.as_deref().map(inspect::look_up);
+    if let (Some(name), Some(Err(_))) = (&ia, &entry) {
         eprintln!("datrail: this host has no adapter {name}; see `datrail list`");
+    } else if has_rails
+        && let Some(entry) =
+            entry.and_then(Result::ok).or_else(|| inspect::list().into_iter().next())
+    {
+        list::wrong_rails(&entry).iter().for_each(|complaint| eprintln!("datrail: {complaint}"));
     }
     let arguments = program.into_iter().map(|argument| CString::new(argument.into_vec()));
     let arguments = arguments.collect::<Result<Vec<_>, _>>()?;

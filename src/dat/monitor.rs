@@ -19,7 +19,7 @@ use nix::{
     unistd::geteuid,
 };
 use std::{
-    fs::File,
+    fs::{self, File},
     io::{self, BufWriter, IoSlice, Seek, Write},
     os::{
         fd::AsRawFd,
@@ -27,13 +27,14 @@ use std::{
         unix::net::{SocketAddr, UnixListener, UnixStream},
     },
     process,
-    sync::Arc,
+    sync::{Arc, Weak},
 };
 
 /// The process id and a random number follow.
 pub const MONITOR_PREFIX: &str = "datrail/";
 pub const MONITOR_HEADING: &str = "datrail-stat 1\n";
 const ANSWERS_PER_WAKE: usize = 16;
+const NOBODY: u32 = 65534;
 
 /// The adapter works without it.
 pub fn start(ia: &Arc<IaCore>) -> Option<Watch> {
@@ -42,13 +43,7 @@ pub fn start(ia: &Arc<IaCore>) -> Option<Watch> {
         let listener = Arc::new(UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?);
         listener.set_nonblocking(true)?;
         let (source, weak) = (listener.clone(), Arc::downgrade(ia));
-        let on_question = move || {
-            for stream in listener.incoming().map_while(Result::ok).take(ANSWERS_PER_WAKE) {
-                if let Some(Err(error)) = weak.upgrade().map(|ia| answer(&ia, &stream)) {
-                    log::debug!("datrail stat gets no answer: {error}");
-                }
-            }
-        };
+        let on_question = move || serve(&listener, &weak);
         let watch = ia.reactor.watch(source, on_question);
         let watch = watch.map_err(|error| io::Error::other(error.to_string()))?;
         // On the edge, since a process that is out of descriptors cannot accept, and would spin.
@@ -59,10 +54,29 @@ pub fn start(ia: &Arc<IaCore>) -> Option<Watch> {
     opened.inspect_err(|error| log::warn!("datrail stat will not see {}: {error}", ia.name)).ok()
 }
 
+fn serve(listener: &Arc<UnixListener>, weak: &Weak<IaCore>) {
+    let Some(ia) = weak.upgrade() else { return };
+    for _ in 0..ANSWERS_PER_WAKE {
+        let Ok((stream, _)) = listener.accept() else { return };
+        if let Err(error) = answer(&ia, &stream) {
+            log::debug!("datrail stat gets no answer: {error}");
+        }
+    }
+    let (listener, weak) = (listener.clone(), weak.clone());
+    ia.reactor.defer(move || serve(&listener, &weak));
+}
+
+/// In a user namespace, every user of the host that has no id there looks like nobody.
+fn may_know(asker: u32) -> bool {
+    let all_have_ids =
+        || fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.contains("4294967295"));
+    asker == 0 || (asker == geteuid().as_raw() && (asker != NOBODY || all_have_ids()))
+}
+
 /// One byte, which brings the file unless the asker may not know.
 fn answer(ia: &Arc<IaCore>, stream: &UnixStream) -> io::Result<()> {
     let asker = getsockopt(stream, PeerCredentials)?.uid();
-    let file = (asker == 0 || asker == geteuid().as_raw()).then(|| write_file(ia)).transpose()?;
+    let file = may_know(asker).then(|| write_file(ia)).transpose()?;
     let descriptor = file.as_ref().map(|file| [file.as_raw_fd()]);
     let rights = descriptor.as_ref().map(|descriptor| ControlMessage::ScmRights(descriptor));
     let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;

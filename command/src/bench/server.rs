@@ -7,7 +7,10 @@ use std::time::Duration;
 
 pub fn serve(session: &Session, name: &str, qualifier: u64) -> Result<()> {
     session.listen(Some(qualifier)).context("cannot listen; try another --qualifier")?;
-    println!("Listening on {name}. On the other host, run: datrail bench {}", session.address()?);
+    println!(
+        "Listening. On the other host, run: datrail bench --ia {name} --qualifier {qualifier} {}",
+        session.address()?
+    );
     let mut connections = 0;
     loop {
         match session.next(Duration::MAX)? {

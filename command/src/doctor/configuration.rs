@@ -12,6 +12,9 @@ pub fn check(report: &mut Report) {
     let (entries, complaints) = messages::listen(inspect::read_dat_conf);
     match &entries {
         Err(why) => report.problem("dat.conf", why.clone(), "correct DAT_OVERRIDE, or unset it"),
+        Ok(entries) if entries.is_empty() && complaints.is_empty() => {
+            report.ok("dat.conf", "there is no line for DAT 2.0, and none is needed".to_owned());
+        }
         Ok(entries) if complaints.is_empty() => {
             report
                 .ok("dat.conf", format!("{} lines for DAT 2.0, and none is wrong", entries.len()));

@@ -2,6 +2,7 @@
 
 use super::Report;
 use crate::{
+    host,
     list::{self, Adapter},
     session::{Event, Session, Target},
 };
@@ -16,13 +17,20 @@ pub fn check(report: &mut Report, only: Option<String>) {
     let names = match only {
         Some(name) => vec![name],
         None if inspect::ports().is_empty() => vec!["tcp-lo".to_owned()],
-        None => working_rdma_adapters(),
+        None => working_rdma_adapters(report),
     };
     if names.is_empty() {
         report.problem("transfer", "no RDMA adapter works".to_owned(), "`datrail list` says why");
     }
     let mut devices = Vec::new();
     for name in names {
+        for complaint in inspect::look_up(&name).iter().flat_map(list::wrong_rails) {
+            report.problem(
+                "settings",
+                format!("for {name}, {complaint}"),
+                "correct the setting rails",
+            );
+        }
         let (session, has_paths) = match transfer(&name) {
             Ok(outcome) => outcome,
             Err(error) => {
@@ -42,9 +50,23 @@ pub fn check(report: &mut Report, only: Option<String>) {
 }
 
 /// One for each port and connection manager.
-fn working_rdma_adapters() -> Vec<String> {
+fn working_rdma_adapters(report: &mut Report) -> Vec<String> {
     let mut adapters: Vec<_> =
         list::entries().unwrap_or_default().iter().map(Adapter::examine).collect();
+    let active =
+        inspect::ports().into_iter().filter(|port| host::state(port).as_deref() == Some("ACTIVE"));
+    let active: Vec<_> = active.map(|port| port.to_string()).collect();
+    for Adapter { name, problem, .. } in
+        adapters.iter().filter(|adapter| active.contains(&adapter.device))
+    {
+        if let Some(why) = problem {
+            report.problem(
+                "transfer",
+                format!("{name} will not open: {why}"),
+                "mend that, or remove its line",
+            );
+        }
+    }
     adapters.retain(|adapter| adapter.works() && adapter.transport != "tcp");
     adapters.sort_by_key(|adapter| (adapter.device.clone(), adapter.transport));
     adapters.dedup_by_key(|adapter| (adapter.device.clone(), adapter.transport));

@@ -34,14 +34,7 @@ struct Sample {
 
 impl Sample {
     fn take(pid: Option<u32>) -> Result<Self> {
-        let mut processes = Vec::new();
-        for (found, sockets) in snapshot::find_sockets(pid) {
-            match snapshot::take(found, &sockets) {
-                Ok(process) => processes.push(process),
-                Err(error) if pid.is_none() => eprintln!("datrail: {error}"),
-                Err(error) => return Err(error),
-            }
-        }
+        let processes = snapshot::take(pid)?;
         Ok(Self { time: Instant::now(), processes })
     }
 
@@ -131,10 +124,7 @@ pub fn show(options: &Options) -> Result<()> {
     if let Some(pid) = options.pid {
         ensure!(snapshot::exists(pid), "there is no process {pid}");
         if last.processes.is_empty() && !options.watch {
-            bail!(
-                "process {pid} has no adapter of datrail open, has the setting monitor off, or is in \
-                 another network namespace; see `datrail doctor /proc/{pid}/exe`"
-            );
+            bail!("process {pid} {}", snapshot::explain_absence(pid));
         }
     }
     loop {

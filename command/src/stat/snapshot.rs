@@ -1,6 +1,6 @@
 //! Asking processes for their connections. `src/dat/monitor.rs` is the other end.
 
-use crate::host;
+use crate::{host, installation};
 use anyhow::{Context, Result, bail};
 use datrail::inspect::{MONITOR_HEADING, MONITOR_PREFIX};
 use nix::{
@@ -9,13 +9,15 @@ use nix::{
 };
 use serde::Serialize;
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs::{self, File},
-    io::{self, IoSliceMut},
-    os::fd::{AsRawFd, FromRawFd, RawFd},
+    io::{self, IoSliceMut, Read},
+    os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd},
 };
 
 const PATIENCE: TimeVal = TimeVal::new(5, 0);
+/// Enough for a hundred thousand connections of eight paths.
+const MAX_ANSWER_BYTES: u64 = 128 << 20;
 
 #[derive(Serialize)]
 pub struct Process {
@@ -51,52 +53,50 @@ pub struct Path {
     pub share: f64,
 }
 
-/// The names of the sockets, one for each open adapter, by process.
-pub fn find_sockets(pid: Option<u32>) -> BTreeMap<u32, Vec<String>> {
-    let mut sockets = BTreeMap::<_, Vec<_>>::new();
-    let table = fs::read("/proc/net/unix").unwrap_or_default();
-    for name in String::from_utf8_lossy(&table).lines().filter_map(|line| line.split_once(" @")) {
-        let owner = name
-            .1
-            .strip_prefix(MONITOR_PREFIX)
-            .and_then(|rest| rest.split('/').next()?.parse().ok());
-        if let Some(owner) = owner.filter(|owner| pid.is_none_or(|pid| pid == *owner)) {
-            let names = sockets.entry(owner).or_default();
-            if !names.iter().any(|known| known == name.1) {
-                names.push(name.1.to_owned());
-            }
-        }
-    }
-    sockets.retain(|pid, _| exists(*pid));
-    sockets
+/// One for each open adapter. A name holds the process's id in its own namespace.
+fn socket_names(pid: Option<u32>) -> BTreeSet<String> {
+    let inner = pid.map(|pid| {
+        let status = host::read(&format!("/proc/{pid}/status")).unwrap_or_default();
+        let ids = status.lines().find_map(|line| line.strip_prefix("NSpid:"));
+        format!(
+            "{}/",
+            ids.and_then(|ids| ids.split_whitespace().next_back()).unwrap_or(&pid.to_string())
+        )
+    });
+    let (prefix, table) = (
+        format!("{MONITOR_PREFIX}{}", inner.unwrap_or_default()),
+        fs::read("/proc/net/unix").unwrap_or_default(),
+    );
+    let table = String::from_utf8_lossy(&table);
+    let names = table.lines().filter_map(|line| Some(line.split_once(" @")?.1));
+    names.filter(|name| name.starts_with(&prefix)).map(String::from).collect()
 }
 
 pub fn exists(pid: u32) -> bool {
     fs::exists(format!("/proc/{pid}")).unwrap_or(false)
 }
 
-/// `None` if the adapter has been closed meanwhile.
-fn fetch(pid: u32, name: &str) -> Result<Option<String>> {
+/// With the process behind it, which the name cannot prove. `None` if it has been closed.
+fn dial(name: &str) -> Result<Option<(OwnedFd, u32)>> {
     let stream = socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
     setsockopt(&stream, sockopt::SendTimeout, &PATIENCE)?;
     setsockopt(&stream, sockopt::ReceiveTimeout, &PATIENCE)?;
+    match connect(stream.as_raw_fd(), &UnixAddr::new_abstract(name.as_bytes())?) {
+        Err(Errno::ECONNREFUSED) => return Ok(None),
+        outcome => outcome.with_context(|| format!("{} does not answer", name.escape_debug()))?,
+    }
+    let pid = getsockopt(&stream, sockopt::PeerCredentials)?.pid() as u32;
+    Ok(Some((stream, pid)))
+}
+
+/// `None` if the adapter has been closed meanwhile.
+fn fetch(stream: &OwnedFd, pid: u32) -> Result<Option<String>> {
     let (mut byte, mut space) = ([0], nix::cmsg_space!(RawFd));
     let mut data = [IoSliceMut::new(&mut byte)];
     let answer =
-        connect(stream.as_raw_fd(), &UnixAddr::new_abstract(name.as_bytes())?).and_then(|()| {
-            // Anybody can take such a name.
-            if getsockopt(&stream, sockopt::PeerCredentials)?.pid() as u32 != pid {
-                return Err(Errno::ECONNREFUSED);
-            }
-            recvmsg::<()>(
-                stream.as_raw_fd(),
-                &mut data,
-                Some(&mut space),
-                MsgFlags::MSG_CMSG_CLOEXEC,
-            )
-        });
+        recvmsg::<()>(stream.as_raw_fd(), &mut data, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC);
     let answer = match answer {
-        Err(Errno::ECONNREFUSED | Errno::ECONNRESET) | Ok(RecvMsg { bytes: 0, .. }) => {
+        Err(Errno::ECONNRESET) | Ok(RecvMsg { bytes: 0, .. }) => {
             return Ok(None);
         }
         Err(Errno::EAGAIN) => bail!("process {pid} does not answer; it may be stopped"),
@@ -108,7 +108,7 @@ fn fetch(pid: u32, name: &str) -> Result<Option<String>> {
     // SAFETY: the kernel has just given this process the descriptor.
     let file = descriptors.first().map(|&descriptor| unsafe { File::from_raw_fd(descriptor) });
     let file = file.filter(|file| file.metadata().is_ok_and(|kind| kind.is_file()));
-    Ok(Some(io::read_to_string(file.context("the answer is no file")?)?))
+    Ok(Some(io::read_to_string(file.context("the answer is no file")?.take(MAX_ANSWER_BYTES))?))
 }
 
 /// Later versions may add kinds of line, and fields at the ends.
@@ -148,17 +148,48 @@ fn parse(text: &str) -> Option<Vec<Connection>> {
     Some(connections)
 }
 
-pub fn take(pid: u32, sockets: &[String]) -> Result<Process> {
-    let mut connections = Vec::new();
-    for name in sockets {
-        if let Some(text) = fetch(pid, name)? {
-            connections.extend(
-                parse(&text).with_context(|| {
-                    format!("process {pid} has a newer library than this command")
-                })?,
-            );
+/// Of one process, or else of all that answer.
+pub fn take(only: Option<u32>) -> Result<Vec<Process>> {
+    let mut found = BTreeMap::<u32, Vec<Connection>>::new();
+    let mut ask = |name: &str| -> Result<()> {
+        let is_wanted =
+            |&(_, pid): &(OwnedFd, u32)| only.is_none_or(|only| only == pid) && exists(pid);
+        if let Some((stream, pid)) = dial(name)?.filter(is_wanted)
+            && let Some(text) = fetch(&stream, pid)?
+        {
+            let connections = parse(&text)
+                .with_context(|| format!("process {pid} has a newer library than this command"))?;
+            found.entry(pid).or_default().extend(connections);
+        }
+        Ok(())
+    };
+    for name in socket_names(only) {
+        match ask(&name) {
+            Err(error) if only.is_none() => eprintln!("datrail: {error}"),
+            outcome => outcome?,
         }
     }
-    let command = host::read(&format!("/proc/{pid}/comm")).unwrap_or_default();
-    Ok(Process { pid, command: command.replace(char::is_control, "?"), connections })
+    let describe = |(pid, connections)| {
+        let command = host::read(&format!("/proc/{pid}/comm")).unwrap_or_default();
+        Process { pid, command: command.replace(char::is_control, "?"), connections }
+    };
+    Ok(found.into_iter().map(describe).collect())
+}
+
+/// Why a process that exists has no socket.
+pub fn explain_absence(pid: u32) -> &'static str {
+    let maps = host::read(&format!("/proc/{pid}/maps")).unwrap_or_default();
+    let library = maps
+        .lines()
+        .filter_map(|line| line.get(line.find('/')?..))
+        .find(|path| path.contains("/libdat2.so"));
+    match library {
+        Some(path) if !installation::is_ours(path.as_ref()) => {
+            "has loaded a libdat2 that is not datrail; see `datrail run`"
+        }
+        None if !maps.is_empty() => {
+            "has not loaded libdat2; if it is a launcher, leave the process id out"
+        }
+        _ => "has no adapter open, has the setting monitor off, or is in another network namespace",
+    }
 }
