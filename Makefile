@@ -2,7 +2,7 @@
 # make test       runs every test
 # make demo       connects two programs and moves data
 # make bench      runs bench-tcp, and in the lab bench-verbs and bench-multipath
-# make soak       keeps traffic going through 200 faults, in the lab
+# make soak       keeps traffic and reconnects going through faults for 20 minutes, in the lab
 # make install    honours PREFIX, LIBDIR, INCLUDEDIR, PKGCONFIGDIR and DESTDIR; so does uninstall
 # make deb, rpm   build packages in target/dist/packages
 # make headers    regenerates include/dat2 from the Rust types
@@ -134,7 +134,7 @@ TEST_CFLAGS := -std=gnu11 -D_GNU_SOURCE -O1 -g -Wall -Wextra -Werror -pthread -I
 TEST_LIBS := -L$(DIST)/lib -ldat2
 HARNESS := $(wildcard c-tests/harness/*)
 FIXTURE := $(filter-out %/runner.c,$(HARNESS))
-PROGRAMS := api-tests pair-tests multipath-tests tcp-tests transfer \
+PROGRAMS := api-tests pair-tests multipath-tests tcp-tests transfer unload scale \
     bench instructions priority bare-verbs slow-firmware.so forgetful-device.so
 
 $(DIST)/bin/api-tests: $(wildcard c-tests/api/*.c) $(HARNESS)
@@ -146,6 +146,9 @@ $(DIST)/bin/tcp-tests: $(wildcard c-tests/tcp/*) $(HARNESS)
 $(DIST)/bin/bench: c-tests/bench/bench.c $(FIXTURE)
 $(DIST)/bin/instructions: c-tests/bench/instructions.c c-tests/bench/counting.h $(FIXTURE)
 $(DIST)/bin/priority: c-tests/bench/priority.c c-tests/pair/peer.c $(FIXTURE)
+$(DIST)/bin/scale: c-tests/bench/scale.c c-tests/pair/peer.c $(FIXTURE)
+$(DIST)/bin/unload: c-tests/host/unload.c
+$(DIST)/bin/unload: TEST_LIBS :=
 $(DIST)/bin/bare-verbs: c-tests/bench/bare_verbs.c c-tests/bench/counting.h
 $(DIST)/bin/bare-verbs: TEST_LIBS := -libverbs
 $(DIST)/bin/slow-firmware.so: c-tests/bench/slow_firmware.c c-tests/harness/real_verbs.h

@@ -12,6 +12,9 @@ pub mod abi;
 mod config;
 #[forbid(unsafe_code)]
 mod diagnostics;
+mod fork;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 pub mod inspect;
 #[forbid(unsafe_code)]
 mod multipath;

@@ -85,6 +85,36 @@ TEST(a_rejected_ep_can_be_reset_and_used)
     }
 }
 
+OURS(a_rejection_flushes_the_receives, "events")
+{
+    set_up();
+    OK(RECEIVE(a, 0, 8, 1));
+    OK(dial(&a, listener.qualifier, 0, NULL));
+    OK(dat_cr_reject(next_request(adapter), 0, NULL));
+    EXPECT_CONNECTION(a, PEER_REJECTED);
+    OK(dat_ep_reset(a.ep));
+    OK(dat_ep_free(a.ep));
+    EXPECT_DTO(a.received, 1, ERR_FLUSHED);
+    EXPECT_EMPTY(a.received);
+}
+
+OURS(a_silent_address_gives_one_event, "events")
+{
+    need("IN_LAB");
+    if (strcmp(need("TEST_NETDEV"), "lo") == 0)
+        skip("every address on loopback answers");
+    set_up();
+    struct sockaddr_in silent = *(struct sockaddr_in *)adapter->attr.ia_address_ptr;
+
+    /* No guest has it. */
+    ((unsigned char *)&silent.sin_addr)[3] = 200;
+    OK(dial_with((DAT_IA_ADDRESS_PTR)&silent, 300000));
+    int number = next_event(a.connection).event_number;
+    CHECK(number == DAT_CONNECTION_EVENT_UNREACHABLE || number == DAT_CONNECTION_EVENT_TIMED_OUT);
+    OK(dat_ep_reset(a.ep));
+    join(&a, &b);
+}
+
 TEST(nothing_listens)
 {
     set_up();
@@ -254,12 +284,13 @@ OURS(ipv6_carries_a_connection, "ipv6")
     EXPECT_DTO(b.received, 1, SUCCESS);
 }
 
-OURS(a_thousand_connects_at_once_all_succeed, "set-up")
+OURS(a_thousand_connects_at_once_all_succeed_and_end_once, "set-up")
 {
     enum { CONNECTIONS = 1000 };
     struct rlimit descriptors;
     DAT_EP_ATTR attr = attributes(2);
     DAT_CONN_QUAL qualifier;
+    DAT_EP_HANDLE ends[2 * CONNECTIONS];
 
     if (getenv("UNDER_VALGRIND") || getenv("DATRAIL_MULTIPATH"))
         skip("it would take minutes");
@@ -276,8 +307,14 @@ OURS(a_thousand_connects_at_once_all_succeed, "set-up")
         OK(i < CONNECTIONS ? dial(&side, qualifier, 0, NULL)
                            : dat_cr_accept(next_request(adapter), side.ep, 0, NULL));
     }
-    for (int i = 0; i < 2 * CONNECTIONS; i++)
-        EXPECT_CONNECTION(side, ESTABLISHED);
+    for (int i = 0; i < COUNT(ends); i++)
+        ends[i] = EXPECT_CONNECTION(side, ESTABLISHED).ep_handle;
+    for (int i = 0; i < COUNT(ends); i++)
+        OK(dat_ep_disconnect(ends[i], i % 2));
+    /* A second event for one of them would free it twice. */
+    for (int i = 0; i < COUNT(ends); i++)
+        OK(dat_ep_free(EXPECT_CONNECTION(side, DISCONNECTED).ep_handle));
+    EXPECT_EMPTY(side.connection);
 }
 
 OURS(every_class_of_service_is_offered_and_no_other, "qos")

@@ -37,7 +37,31 @@ static void bounce_spare_rail(void)
     close_adapter(adapter);
 }
 
-OURS(a_port_that_bounces_is_reported_without_garbage, "devices")
+static void cut_spare_rail(void)
+{
+    struct side a, b, c, d;
+
+    setenv("DATRAIL_PORT_TIMEOUT", "100", 1);
+    setenv("DATRAIL_MULTIPATH", "off", 1);
+    connected_pair(&c, &d);
+    a = new_side(open_spare_rail()), b = new_side(a.adapter);
+    join(&a, &b);
+    OK(RECEIVE(a, 0, 8, 1));
+    OK(system("ip link set spare down"));
+    EXPECT_CONNECTION(a, BROKEN);
+    EXPECT_CONNECTION(b, BROKEN);
+    EXPECT_DTO(a.received, 1, ERR_FLUSHED);
+    OK(WRITE(c, 8, REMOTE(d.memory, 0, 8), 2, 0));
+    EXPECT_DTO(c.sent, 2, SUCCESS);
+    EXPECT_EMPTY(c.adapter->async);
+
+    OK(dat_ep_reset(a.ep));
+    OK(dat_ep_connect(a.ep, a.adapter->attr.ia_address_ptr, 5000, 100000, 0, NULL, 0, 0));
+    CHECK(next_event(a.connection).event_number != DAT_CONNECTION_EVENT_ESTABLISHED);
+    EXPECT_EMPTY(a.connection);
+}
+
+static void with_a_spare_rail(void (*body)(void))
 {
     int status;
 
@@ -46,12 +70,22 @@ OURS(a_port_that_bounces_is_reported_without_garbage, "devices")
     pid_t child = fork();
     if (child == 0) {
         alarm(30);
-        bounce_spare_rail();
+        body();
         exit(0);
     }
     EQUAL(waitpid(child, &status, 0), child);
     OK(system("ip link delete spare"));
     EQUAL(status, 0);
+}
+
+OURS(a_port_that_bounces_is_reported_without_garbage, "devices")
+{
+    with_a_spare_rail(bounce_spare_rail);
+}
+
+OURS(idle_connections_break_when_their_port_stays_down, "devices")
+{
+    with_a_spare_rail(cut_spare_rail);
 }
 
 TEST(too_little_locked_memory_spoils_nothing)

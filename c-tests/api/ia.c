@@ -93,6 +93,18 @@ OURS(graceful_close_counts_a_cno, "closing")
     OK(dat_ia_close(ia, DAT_CLOSE_ABRUPT_FLAG));
 }
 
+OURS(an_srq_with_an_unset_watermark_resizes_and_goes_with_its_ia, "closing")
+{
+    struct adapter *adapter = open_adapter();
+    DAT_SRQ_HANDLE srq;
+
+    OK(dat_srq_create(adapter->ia, adapter->pz, &(DAT_SRQ_ATTR){4, 1, 0x7eadbeef}, &srq));
+    OK(dat_srq_resize(srq, 2));
+    FAILS_WITH(dat_ia_close(adapter->ia, DAT_CLOSE_GRACEFUL_FLAG), DAT_INVALID_STATE);
+    close_adapter(adapter);
+    FAILS_WITH(dat_srq_free(srq), DAT_INVALID_HANDLE);
+}
+
 OURS(abrupt_close_leaves_nothing, "closing")
 {
     struct side a, b;

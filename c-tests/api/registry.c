@@ -97,13 +97,14 @@ OURS(a_netdev_opens_and_is_listed_without_a_line, "names")
 
 OURS(working_lines_are_listed_first, "names")
 {
-    use_dat_conf(CMA("absent", "absent0 0") LINE("alien", "libdaplomcm.so.2", "mlx4_0 1")
+    use_dat_conf(CMA("absent", "absent0 0") LINE("lost", "/absent/libnone.so", "") LINE("alien", "libdaplomcm.so.2", "mlx4_0 1")
                      "broken line\r\n" LINE("good", "%s", "%s 2"),
                  library_under_test(), need("TEST_NETDEV"));
     int count = list(COUNT(listed));
     EQUAL(strcmp(listed[0].ia_name, "good"), 0);
     EQUAL(strcmp(listed[count - 1].ia_name, "alien"), 0);
     EQUAL(try_open("absent"), DAT_INVALID_ADDRESS);
+    FAILS(try_open("lost"), DAT_PROVIDER_NOT_FOUND, DAT_NAME_NOT_REGISTERED);
     FAILS(try_open("alien"), DAT_PROVIDER_NOT_FOUND, DAT_NAME_NOT_REGISTERED);
     OK(try_open("good"));
 }
@@ -112,8 +113,20 @@ OURS(a_line_may_give_an_address, "names")
 {
     struct sockaddr_in *own = (struct sockaddr_in *)open_adapter()->attr.ia_address_ptr;
 
-    use_dat_conf(LINE("numeric", "%s", "%s"), library_under_test(), inet_ntoa(own->sin_addr));
-    EQUAL(memcmp(open_named("numeric")->attr.ia_address_ptr, own, sizeof *own), 0);
+    for (const char *const *port = (const char *[]){"", " 0", NULL}; *port; port++) {
+        use_dat_conf(LINE("numeric", "%s", "%s%s"), library_under_test(), inet_ntoa(own->sin_addr), *port);
+        EQUAL(memcmp(open_named("numeric")->attr.ia_address_ptr, own, sizeof *own), 0);
+    }
+}
+
+OURS(a_relative_override_is_found, "names")
+{
+    use_dat_conf(LINE("good", "%s", "%s"), library_under_test(), need("TEST_NETDEV"));
+    OK(chdir("/"));
+    setenv("DAT_OVERRIDE", getenv("DAT_OVERRIDE") + 1, 1);
+    OK(try_open("good"));
+    setenv("DAT_OVERRIDE", "absent.conf", 1);
+    CHECK(try_open("good") != DAT_SUCCESS);
 }
 
 OURS(the_environment_can_choose_the_adapter, "names")
@@ -128,15 +141,15 @@ OURS(provider_libraries_are_refused, "providers")
     FAILS_WITH(dat_registry_remove_provider(&(DAT_PROVIDER){0}, listed), DAT_NOT_IMPLEMENTED);
 }
 
-/* What a failing open prints, to either stream. */
-static const char *output_of_failing_open(void)
+/* What a failing open for this version of DAT prints, to either stream. */
+static const char *output_of_failing_open(int major, int minor)
 {
     static char text[2048];
     int capture = memfd_create("output", 0), saved = dup(STDOUT_FILENO);
 
     dup2(capture, STDOUT_FILENO);
     dup2(capture, STDERR_FILENO);
-    DAT_RETURN code = try_open("wanted");
+    DAT_RETURN code = dat_ia_openv("wanted", 8, &(DAT_EVD_HANDLE){NULL}, &(DAT_IA_HANDLE){0}, major, minor, DAT_FALSE);
     fflush(stdout);
     dup2(saved, STDOUT_FILENO);
     CHECK(code != DAT_SUCCESS);
@@ -148,24 +161,38 @@ OURS(a_failure_prints_nothing, "log")
 {
     unsetenv("DATRAIL_LOG");
     use_dat_conf("broken line\n" CMA("wanted", "absent0 0"));
-    EQUAL(strlen(output_of_failing_open()), 0);
+    EQUAL(strlen(output_of_failing_open(2, 0)), 0);
 }
 
 OURS(the_log_says_what_failed_and_why, "log")
 {
     setenv("DATRAIL_LOG", "warn", 1);
     use_dat_conf("broken line\n" CMA("wanted", "absent0 0"));
-    const char *log = output_of_failing_open();
+    const char *log = output_of_failing_open(2, 0);
     CHECK(strstr(log, ":1: skipped: it has 2 fields"));
     CHECK(strstr(log, "dat_ia_openv: DAT_INVALID_ADDRESS: absent0 is not a netdev"));
     CHECK(strstr(log, "lo 127.0.0.1"));
+    CHECK(strstr(output_of_failing_open(1, 2), "1.2"));
+}
+
+OURS(the_log_says_that_a_netdev_has_no_address, "log")
+{
+    need("IN_LAB");
+    setenv("DATRAIL_LOG", "warn", 1);
+    use_dat_conf(CMA("wanted", "blank 0"));
+    OK(system("ip link add blank type veth peer name blank-peer"));
+    DAT_RETURN code = try_open("wanted");
+    const char *log = output_of_failing_open(2, 0);
+    OK(system("ip link delete blank"));
+    EQUAL(code, DAT_INVALID_ADDRESS);
+    CHECK(strstr(log, "blank has no") && strstr(log, "lo 127.0.0.1"));
 }
 
 OURS(stocks_variable_switches_the_log_on, "log")
 {
     setenv("DAPL_DBG_TYPE", "0x1", 1);
     setenv("DAT_OVERRIDE", "/absent/dat.conf", 1);
-    CHECK(strstr(output_of_failing_open(), "cannot read /absent/dat.conf"));
+    CHECK(strstr(output_of_failing_open(2, 0), "cannot read /absent/dat.conf"));
 }
 
 TEST(strerror_names_types_and_subtypes)

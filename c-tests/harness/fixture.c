@@ -6,12 +6,12 @@
 
 enum { MAX_ADAPTERS = 8 };
 static struct adapter adapters[MAX_ADAPTERS];
-static int adapter_count;
+static int opens;
 
 static void close_adapters(void)
 {
     /* Stock can hang or crash here, on what tests leave behind. */
-    for (int i = 0; i < adapter_count && !on_stock; i++)
+    for (int i = 0; i < MAX_ADAPTERS && !on_stock; i++)
         if (adapters[i].ia)
             close_adapter(&adapters[i]);
     if (on_stock)
@@ -20,15 +20,17 @@ static void close_adapters(void)
 
 struct adapter *open_named(const char *name)
 {
-    CHECK(adapter_count < MAX_ADAPTERS);
-    struct adapter *adapter = &adapters[adapter_count++];
+    struct adapter *adapter = adapters;
 
+    while (adapter->ia)
+        CHECK(++adapter < adapters + MAX_ADAPTERS);
+    *adapter = (struct adapter){0};
     OK(dat_ia_open((char *)name, 8, &adapter->async, &adapter->ia));
     OK(dat_ia_query(adapter->ia, NULL, DAT_IA_FIELD_ALL, &adapter->attr, DAT_PROVIDER_FIELD_ALL,
                     &adapter->provider));
     OK(dat_pz_create(adapter->ia, &adapter->pz));
     adapter->requests = new_evd(adapter, 256, DAT_EVD_CR_FLAG);
-    if (adapter_count == 1)
+    if (opens++ == 0)
         atexit(close_adapters);
     return adapter;
 }

@@ -201,16 +201,49 @@ static struct usage usage(struct side *side)
     return now;
 }
 
+/* A second connection, from its connect to its reset. */
+static void reconnect(struct side *other, struct card *peer, int round)
+{
+    fill(other->memory.bytes + MESSAGE, MESSAGE, round);
+    OK(RECEIVE(*other, 0, MESSAGE, 1));
+    OK(is_server() ? dat_cr_accept(next_request(other->adapter), other->ep, 0, NULL)
+                   : dial_with_flags(other, peer, round % 2 ? DAT_CONNECT_MULTIPATH_FLAG : 0));
+    EXPECT_CONNECTION(*other, ESTABLISHED);
+    OK(SEND(*other, MESSAGE, MESSAGE, 2, 0));
+    EXPECT_DTO(other->sent, 2, SUCCESS);
+    EXPECT_DTO(other->received, 1, SUCCESS);
+    CHECK(holds(other->memory.bytes, MESSAGE, round));
+    meet();
+    if (!is_server())
+        OK(dat_ep_disconnect(other->ep, DAT_CLOSE_GRACEFUL_FLAG));
+    EXPECT_CONNECTION(*other, DISCONNECTED);
+    OK(dat_ep_reset(other->ep));
+    meet();
+}
+
+/* The client's answer holds for both. */
+static bool agree(bool goes_on)
+{
+    bool theirs;
+
+    exchange(&goes_on, &theirs, sizeof theirs);
+    return is_server() ? theirs : goes_on;
+}
+
 static void soak(struct side *side)
 {
     static const enum fault kinds[] = {FADES_OUT, DROPS_ALL, DROPS_ACKNOWLEDGEMENTS};
     enum { WARM_UP = 18, HEAP_JITTER = 32 << 10 };
-    int faults = atoi(need("SOAK_FAULTS"));
+    int faults = atoi(need("SOAK_FAULTS")), i = -WARM_UP;
+    double end = seconds() + atoi(need("SOAK_SECONDS"));
+    struct side other = new_side(side->adapter);
+    struct card peer = swap_cards(&other, 0);
     struct usage before = {0};
 
-    for (int i = -WARM_UP; i < faults; i++) {
+    for (; agree(i < faults || seconds() < end); i++) {
         if (i == 0)
-            meet(), before = usage(side), meet();
+            before = usage(side), meet();
+        reconnect(&other, &peer, i + WARM_UP);
         if (!is_server()) {
             cut(side, (i + WARM_UP) % rail_count(), kinds[(i + WARM_UP) / rail_count() % COUNT(kinds)]);
             heal(side, (i + WARM_UP) % rail_count());
@@ -220,7 +253,7 @@ static void soak(struct side *side)
                       event.event_number == DAT_HA_UP_TO_MULTI_PATH);
         }
     }
-    meet();
+    printf("figure: %d faults and reconnects\n", i);
     struct usage after = usage(side);
     CHECK(after.heap <= before.heap + HEAP_JITTER);
     CHECK(after.descriptors <= before.descriptors && after.queue_pairs <= before.queue_pairs);

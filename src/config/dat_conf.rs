@@ -64,7 +64,7 @@ fn read(path: &Path) -> io::Result<Vec<Entry>> {
     Ok(parse(&bytes, |line, cause| log::warn!("{}:{line}: skipped: {cause}", path.display())))
 }
 
-fn parse(bytes: &[u8], mut complain: impl FnMut(usize, String)) -> Vec<Entry> {
+pub(super) fn parse(bytes: &[u8], mut complain: impl FnMut(usize, String)) -> Vec<Entry> {
     let text = String::from_utf8_lossy(bytes);
     let mut entries = Vec::new();
     for (index, line) in text.trim_start_matches('\u{feff}').lines().enumerate() {

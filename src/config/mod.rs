@@ -1,6 +1,8 @@
 //! dat.conf and the settings.
 
 mod dat_conf;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzz;
 mod qos;
 mod settings;
 

@@ -178,6 +178,8 @@ settings! {
     path_timeout: Duration = "600" in Millis(50..=HOUR_MS), None;
     /// How long a connection that has lost every path waits for one to return.
     reconnect_timeout: Duration = "10000" in Millis(1..=HOUR_MS), None;
+    /// How long an RDMA port may be down before the connections that have no other path break.
+    port_timeout: Duration = "10000" in Millis(1..=HOUR_MS), None;
     /// Sends and writes of up to this many bytes are copied when they are posted. On the socket manager the default is 200.
     max_inline: u32 = "64" in 0..=1024, Some("DAPL_MAX_INLINE");
     /// The longest that `dat_evd_wait` polls before it sleeps. 0 sleeps at once.
@@ -252,7 +254,7 @@ impl Settings {
         Self::from_sources(dat_conf_field, &variables, |problem| log::warn!("{problem}"))
     }
 
-    fn from_sources(
+    pub(super) fn from_sources(
         dat_conf_field: &str,
         variables: &[(String, String)],
         mut complain: impl FnMut(String),

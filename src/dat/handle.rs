@@ -4,8 +4,7 @@
 //! handle live and keeps it so: no race between a free and a use can reach freed memory.
 
 use super::{Error, Result, ia::IaCore};
-use crate::spec::*;
-use once_cell::race::OnceBox;
+use crate::{fork::Forgettable, spec::*};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use std::{
     marker::PhantomData,
@@ -22,6 +21,8 @@ const INDEX_BITS: u32 = 22;
 const KIND_SHIFT: u32 = INDEX_SHIFT + INDEX_BITS;
 const KIND_MASK: usize = 0xF;
 const GENERATION: usize = 1 << 32;
+/// A child's generations start far beyond its parent's.
+const FORK_SHIFT: u32 = 56;
 
 const CAPACITY: usize = 1 << INDEX_BITS;
 const CHUNK: usize = 256;
@@ -70,15 +71,18 @@ struct Entry<T> {
 #[repr(align(64))]
 struct Slot<T> {
     entry: Mutex<Option<Entry<T>>>,
-    /// The address of the last entry's IA. A forked child must not wait for its parent's locks.
+    /// The address of the last entry's IA, so that a search takes no other IA's locks.
     owner: AtomicUsize,
 }
 
 pub struct Table<T> {
-    chunks: [OnceBox<[Slot<T>; CHUNK]>; CAPACITY / CHUNK],
-    spare: Mutex<Spare>,
+    chunks: [Forgettable<[Slot<T>; CHUNK]>; CAPACITY / CHUNK],
+    spare: Forgettable<Mutex<Spare>>,
+    /// How many times the process's ancestors have forked with this table in use.
+    forks: AtomicUsize,
 }
 
+#[derive(Default)]
 struct Spare {
     /// The last handles of the slots that are empty again.
     freed: Vec<usize>,
@@ -88,8 +92,9 @@ struct Spare {
 impl<T: Object> Table<T> {
     pub const fn new() -> Self {
         Self {
-            chunks: [const { OnceBox::new() }; CAPACITY / CHUNK],
-            spare: Mutex::new(Spare { freed: Vec::new(), slots_used: 0 }),
+            chunks: [const { Forgettable::new() }; CAPACITY / CHUNK],
+            spare: Forgettable::new(),
+            forks: AtomicUsize::new(0),
         }
     }
 
@@ -99,8 +104,18 @@ impl<T: Object> Table<T> {
         Some(&self.chunks[index / CHUNK].get()?[index % CHUNK])
     }
 
+    fn spare(&self) -> MutexGuard<'static, Spare> {
+        self.spare.get_or_init(Box::default).lock()
+    }
+
+    /// In a forked child: none of the parent's handles names anything from now on.
+    pub fn forget(&self) {
+        self.forks.fetch_add(self.spare.forget().into(), Relaxed);
+        _ = self.chunks.iter().all(Forgettable::forget);
+    }
+
     fn reserve(&self) -> Option<usize> {
-        let mut spare = self.spare.lock();
+        let mut spare = self.spare();
         if let Some(last) = spare.freed.pop() {
             return Some(last.checked_add(GENERATION).unwrap_or(last % GENERATION + GENERATION));
         }
@@ -111,10 +126,12 @@ impl<T: Object> Table<T> {
             let slots: Box<[_]> = (0..CHUNK)
                 .map(|_| Slot { entry: Mutex::new(None), owner: AtomicUsize::new(0) })
                 .collect();
-            chunk.set(slots.try_into().ok()?).ok()?;
+            let slots = slots.try_into().ok()?;
+            chunk.get_or_init(|| slots);
         }
         spare.slots_used += 1;
-        Some(GENERATION | (T::KIND as usize) << KIND_SHIFT | index << INDEX_SHIFT)
+        let generation = GENERATION | self.forks.load(Relaxed) << FORK_SHIFT;
+        Some(generation | (T::KIND as usize) << KIND_SHIFT | index << INDEX_SHIFT)
     }
 }
 
@@ -166,8 +183,8 @@ impl<T: Object> Handle<T> {
                 || error!(DAT_INSUFFICIENT_RESOURCES, DAT_RESOURCE_MEMORY, "too many {}s", T::NAME),
             )?;
         let mut entry = slot.entry.lock();
-        let object = build(Self(handle, PhantomData))
-            .inspect_err(|_| table.spare.lock().freed.push(handle))?;
+        let object =
+            build(Self(handle, PhantomData)).inspect_err(|_| table.spare().freed.push(handle))?;
         object.ia().counters.note(T::KIND, false);
         slot.owner.store(Arc::as_ptr(object.ia()) as usize, Relaxed);
         *entry = Some(Entry { handle, context: 0, object });
@@ -209,7 +226,7 @@ impl<T: Object> Handle<T> {
         let entry = slot.as_mut().filter(|entry| entry.handle == self.0).ok_or_else(invalid)?;
         prepare(&mut entry.object)?;
         entry.object.ia().counters.note(T::KIND, true);
-        T::table().spare.lock().freed.push(self.0);
+        T::table().spare().freed.push(self.0);
         slot.take().map(|entry| entry.object).ok_or_else(invalid)
     }
 
@@ -219,7 +236,7 @@ impl<T: Object> Handle<T> {
 
     /// The objects of this kind that belong to `ia`.
     pub fn all_of(ia: &Arc<IaCore>) -> Vec<Self> {
-        let slots = T::table().chunks.iter().map_while(OnceBox::get).flatten();
+        let slots = T::table().chunks.iter().map_while(Forgettable::get).flatten();
         let belonging = |slot: &Slot<T>| {
             let slot = slot.entry.lock();
             let entry = slot.as_ref().filter(|entry| Arc::ptr_eq(entry.object.ia(), ia))?;

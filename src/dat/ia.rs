@@ -10,7 +10,7 @@ use super::{
     handle::{Handle, Object, object},
     lent::Lent,
     lmr::Lmr,
-    monitor,
+    monitor, objects,
     pz::Pz,
     registry,
     rmr::Rmr,
@@ -19,6 +19,7 @@ use super::{
 };
 use crate::{
     config::Settings,
+    fork,
     multipath::Rails,
     spec::*,
     transport::{
@@ -27,7 +28,10 @@ use crate::{
     },
 };
 use parking_lot::{Mutex, RwLock};
-use std::sync::{Arc, OnceLock};
+use std::sync::{
+    Arc, OnceLock,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 type NamedAttributes = Vec<(&'static str, String)>;
 
@@ -47,12 +51,15 @@ pub struct IaCore {
     pub async_evd: OnceLock<Handle<Evd>>,
     /// Each version that a query has returned, since the program may still point into it.
     pub named_attributes: Mutex<Vec<(NamedAttributes, Lent)>>,
+    /// How often its port has changed its state.
+    port_changes: AtomicU64,
     /// Read-locked while an object is being made, so that closing misses none.
     is_open: RwLock<bool>,
 }
 
 impl IaCore {
     fn open(name: &str, handle: Handle<Ia>, lease: &Lease) -> Result<Arc<Self>> {
+        fork::in_each_child(objects::forget_all);
         let entry = registry::look_up(name)?;
         let settings = Arc::new(Settings::of(&entry));
         let observer = Arc::new(move |event| on_adapter_event(handle, event));
@@ -71,6 +78,7 @@ impl IaCore {
             past_traffic: Mutex::default(),
             async_evd: OnceLock::new(),
             named_attributes: Mutex::default(),
+            port_changes: AtomicU64::new(0),
             is_open: RwLock::new(true),
         }))
     }
@@ -102,20 +110,34 @@ fn on_adapter_event(handle: Handle<Ia>, event: AdapterEvent) {
     log::warn!("{}: {event:?}", ia.name);
     let report = |reason| ia.report(DAT_ASYNC_ERROR_IA_CATASTROPHIC, handle.raw(), reason);
     ia.rails.on_event(0, event);
-    match event {
-        AdapterEvent::PortUp => {}
-        // Programs give up at this event, and theirs have other paths.
-        AdapterEvent::PortDown if ia.rails.has_connections() => {}
-        AdapterEvent::PortDown => report(DAT_IA_OTHER_ERROR),
-        AdapterEvent::Failed => {
-            if !ia.rails.has_connections() {
-                report(DAT_IA_CATASTROPHIC_ERROR);
-            }
-            for mut ep in Handle::<Ep>::all_of(&ia).into_iter().filter_map(Handle::find) {
-                if ep.paths().is_empty() {
-                    ep.end(DAT_CONNECTION_EVENT_BROKEN);
-                }
-            }
+    let change = ia.port_changes.fetch_add(1, Relaxed) + 1;
+    if event == AdapterEvent::PortUp {
+        return;
+    }
+    // Programs give up at this event, and theirs have other paths.
+    if !ia.rails.has_connections() {
+        report(if event == AdapterEvent::Failed {
+            DAT_IA_CATASTROPHIC_ERROR
+        } else {
+            DAT_IA_OTHER_ERROR
+        });
+    }
+    if event == AdapterEvent::Failed {
+        return break_plain_connections(&ia, |_| true);
+    }
+    // An idle connection would never find out.
+    ia.reactor.defer_by(ia.settings.port_timeout, move || {
+        let ia = handle.find().map(|ia| ia.ia.clone());
+        if let Some(ia) = ia.filter(|ia| ia.port_changes.load(Relaxed) == change) {
+            break_plain_connections(&ia, |ep| ep.live_peer().is_some());
+        }
+    });
+}
+
+fn break_plain_connections(ia: &Arc<IaCore>, is_meant: impl Fn(&Ep) -> bool) {
+    for mut ep in Handle::<Ep>::all_of(ia).into_iter().filter_map(Handle::find) {
+        if ep.paths().is_empty() && is_meant(&ep) {
+            ep.end(DAT_CONNECTION_EVENT_BROKEN);
         }
     }
 }

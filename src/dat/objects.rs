@@ -6,8 +6,8 @@ use super::{
     cr::Cr,
     ep::Ep,
     evd::Evd,
-    handle::{Handle, Locked, claimed_kind},
-    ia::Ia,
+    handle::{Handle, Locked, Object, claimed_kind},
+    ia::{Ia, Query},
     lmr::Lmr,
     pz::Pz,
     rmr::Rmr,
@@ -36,4 +36,21 @@ pub fn context(handle: DAT_HANDLE) -> Result<Locked<u64>> {
 
 pub fn kind(handle: DAT_HANDLE) -> Result<DAT_HANDLE_TYPE> {
     context(handle).map(|_| claimed_kind(handle))
+}
+
+/// For a forked child.
+pub extern "C" fn forget_all() {
+    Cno::table().forget();
+    Cr::table().forget();
+    Csp::table().forget();
+    Ep::table().forget();
+    Evd::table().forget();
+    Ia::table().forget();
+    Lmr::table().forget();
+    Psp::table().forget();
+    Pz::table().forget();
+    Query::table().forget();
+    Rmr::table().forget();
+    Rsp::table().forget();
+    Srq::table().forget();
 }

@@ -88,7 +88,10 @@ impl Srq {
                 depth,
                 capacity: depth,
                 segments,
-                low_watermark: wanted.low_watermark,
+                // Stock ignores it, so programs leave it unset.
+                low_watermark: Some(wanted.low_watermark)
+                    .filter(|mark| (0..depth as DAT_COUNT).contains(mark))
+                    .unwrap_or(0),
                 is_armed: false,
                 settings: 0,
                 users: Users::default(),

@@ -6,6 +6,8 @@
 
 mod connection;
 mod engine;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzz;
 mod hub;
 mod network;
 mod rails;

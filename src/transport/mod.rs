@@ -6,6 +6,8 @@
 mod discovery;
 mod doorbell;
 mod error;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzz;
 pub mod netdev;
 mod path;
 pub mod reactor;

@@ -11,7 +11,7 @@ pub struct Segment {
 }
 
 impl Segment {
-    #[cfg(test)]
+    #[cfg(any(test, feature = "fuzzing"))]
     pub fn made_up(address: u64, length: u32, key: u32) -> Self {
         Self { address, length, key }
     }

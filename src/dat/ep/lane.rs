@@ -4,7 +4,7 @@ use super::Ep;
 use crate::{
     dat::{
         Error, Result,
-        evd::{Evd, HIDDEN, Kind, Ledger, QUIET, Stream, Tap},
+        evd::{Evd, HIDDEN, Kind, Ledger, QUIET, Record, Stream, Tap},
         handle::{Handle, Use},
         srq::Cookies,
         window::Windows,
@@ -91,12 +91,12 @@ impl Lane {
 
     #[inline]
     pub fn is_full(&self) -> bool {
-        self.ledger.outstanding() >= self.depth
+        self.ledger.ring.outstanding() >= self.depth
     }
 
     #[inline]
     pub fn is_below_watermarks(&self) -> bool {
-        self.ledger.outstanding() < self.watched_from
+        self.ledger.ring.outstanding() < self.watched_from
     }
 
     pub fn watch_from(&mut self, watermark: Option<u32>) {
@@ -140,11 +140,11 @@ impl Lane {
     }
 
     pub fn note_stall(&mut self) {
-        self.stalled_at = Some(self.ledger.posted());
+        self.stalled_at = Some(self.ledger.ring.posted());
     }
 
     pub fn is_stalled(&self) -> bool {
-        self.stalled_at == Some(self.ledger.posted())
+        self.stalled_at == Some(self.ledger.ring.posted())
     }
 
     /// Takes in the completions that have come, unless the program has stopped reading them.
@@ -163,9 +163,9 @@ impl Lane {
         (cookie, operation, length): (u64, DAT_DTOS, u32),
         post: impl FnOnce(u64) -> transport::Result<()>,
     ) -> Result<()> {
-        let sequence = self.ledger.add(cookie, operation, length);
+        let sequence = self.ledger.ring.add(Record { cookie, length, operation });
         post(self.id_base | u64::from(sequence)).map_err(|error| {
-            self.ledger.retract();
+            self.ledger.ring.retract();
             Error::from(error)
         })
     }
@@ -177,7 +177,7 @@ impl Lane {
 
     /// Collects completions, and says whether it is worth waiting for more.
     pub fn collect(&mut self) -> bool {
-        self.with_evd(|evd, _| evd.collect()).is_some() && self.ledger.outstanding() > 0
+        self.with_evd(|evd, _| evd.collect()).is_some() && self.ledger.ring.outstanding() > 0
     }
 }
 

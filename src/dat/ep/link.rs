@@ -110,7 +110,10 @@ impl Link {
 
     /// Receives, and requests.
     pub fn outstanding(&self) -> (usize, usize) {
-        (self.receives.ledger.outstanding() as usize, self.requests.ledger.outstanding() as usize)
+        (
+            self.receives.ledger.ring.outstanding() as usize,
+            self.requests.ledger.ring.outstanding() as usize,
+        )
     }
 
     pub fn has_failed(&self) -> bool {

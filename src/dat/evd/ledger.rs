@@ -3,17 +3,16 @@
 //! The endpoint writes records under its lock and the dispatcher retires them under its own,
 //! so posting and polling share no lock.
 
-use super::event::{Event, Transfer, dto_status};
+use super::{
+    event::{Event, Transfer, dto_status},
+    ring::{Record, Ring},
+};
 use crate::{
     dat::{counters::EpCounters, ep::Ep, handle::Handle, window::Windows},
     spec::*,
     transport::{Arrival, Completion, Status},
 };
-use std::sync::Arc;
-use std::sync::atomic::{
-    AtomicBool, AtomicU32, AtomicU64,
-    Ordering::{Acquire, Relaxed, Release},
-};
+use std::sync::{Arc, atomic::AtomicBool};
 
 /// A record's operation may carry these. The library has signalled it though the program did not.
 pub const HIDDEN: DAT_DTOS = 1 << 31;
@@ -22,21 +21,10 @@ pub const QUIET: DAT_DTOS = 1 << 30;
 /// The operation of a request that the library posted for itself.
 pub const MARKER: DAT_DTOS = 1 << 29;
 
-#[derive(Default)]
-struct Record {
-    cookie: AtomicU64,
-    length: AtomicU32,
-    operation: AtomicU32,
-}
-
 pub struct Ledger {
     pub ep: Handle<Ep>,
     pub counters: Arc<EpCounters>,
-    /// A power of two of them, indexed by sequence number.
-    records: Box<[Record]>,
-    mask: u32,
-    posted: AtomicU32,
-    retired: AtomicU32,
+    pub ring: Ring,
     /// Whether anything has ended otherwise than well or flushed.
     pub has_failed: AtomicBool,
     pub has_flushed: AtomicBool,
@@ -56,47 +44,13 @@ impl Ledger {
         Self {
             ep,
             counters: counters.clone(),
-            records: (0..depth.next_power_of_two()).map(|_| Record::default()).collect(),
-            mask: depth.next_power_of_two() - 1,
-            posted: AtomicU32::new(0),
-            retired: AtomicU32::new(0),
+            ring: Ring::new(depth),
             has_failed: AtomicBool::new(false),
             has_flushed: AtomicBool::new(false),
             is_watched: AtomicBool::new(false),
             windows: windows.clone(),
             is_datagram: false,
         }
-    }
-
-    #[inline]
-    fn record(&self, sequence: u32) -> &Record {
-        &self.records[(sequence & self.mask) as usize]
-    }
-
-    pub fn posted(&self) -> u32 {
-        self.posted.load(Relaxed)
-    }
-
-    #[inline]
-    pub fn outstanding(&self) -> u32 {
-        self.posted.load(Relaxed).wrapping_sub(self.retired.load(Acquire))
-    }
-
-    /// Records an operation that is about to be posted, and returns its sequence number.
-    #[inline]
-    pub fn add(&self, cookie: u64, operation: DAT_DTOS, length: u32) -> u32 {
-        let sequence = self.posted.load(Relaxed);
-        let record = self.record(sequence);
-        record.cookie.store(cookie, Relaxed);
-        record.length.store(length, Relaxed);
-        record.operation.store(operation, Relaxed);
-        self.posted.store(sequence.wrapping_add(1), Release);
-        sequence
-    }
-
-    /// Takes back the last `add`, whose post was refused.
-    pub fn retract(&self) {
-        self.posted.fetch_sub(1, Relaxed);
     }
 
     /// `retire`, for a send, write, read or receive that has succeeded and has no marks. It
@@ -106,20 +60,16 @@ impl Ledger {
         if completion.status != Status::Success {
             return None;
         }
-        self.posted.load(Acquire);
-        let sequence = completion.id as u32;
-        let record = self.record(sequence);
-        let operation = record.operation.load(Relaxed);
+        let Record { cookie, length, operation } = self.ring.read(completion.id as u32);
         let length = match operation {
-            ..DAT_DTO_RECEIVE => record.length.load(Relaxed),
+            ..DAT_DTO_RECEIVE => length,
             DAT_DTO_RECEIVE if completion.arrival == Arrival::Send && !completion.is_quiet => {
                 self.counters.add_transfer(DCNT_EP_RECV, completion.length);
                 completion.length
             }
             _ => return None,
         };
-        let cookie = record.cookie.load(Relaxed);
-        self.retired.store(sequence.wrapping_add(1), Release);
+        self.ring.retire(completion.id as u32);
         Some(Transfer {
             ep: self.ep,
             cookie,
@@ -134,11 +84,7 @@ impl Ledger {
     /// The operation still has its marks.
     #[inline]
     pub fn retire(&self, completion: &Completion) -> Transfer {
-        // The completion came by way of the device; this load makes the record visible too.
-        self.posted.load(Acquire);
-        let sequence = completion.id as u32;
-        let record = self.record(sequence);
-        let (cookie, operation) = (record.cookie.load(Relaxed), record.operation.load(Relaxed));
+        let Record { cookie, length, operation } = self.ring.read(completion.id as u32);
         let transfer = if matches!(operation & !QUIET, DAT_DTO_RECEIVE | DAT_IB_DTO_RECV_UD) {
             let mut transfer = Transfer::received(self.ep, cookie, completion);
             if operation & !QUIET == DAT_IB_DTO_RECV_UD && completion.status == Status::Success {
@@ -147,18 +93,11 @@ impl Ledger {
             transfer.operation |= operation & QUIET;
             transfer
         } else {
-            let (status, length) = (dto_status(completion.status), record.length.load(Relaxed));
+            let status = dto_status(completion.status);
             Transfer { ep: self.ep, cookie, status, length, operation, immediate: 0 }
         };
-        self.retired.store(sequence.wrapping_add(1), Release);
+        self.ring.retire(completion.id as u32);
         transfer
-    }
-
-    /// False for a post that the driver refused, and has flushed all the same.
-    pub fn awaits(&self, completion: &Completion) -> bool {
-        let retired = self.retired.load(Relaxed);
-        (completion.id as u32).wrapping_sub(retired)
-            < self.posted.load(Acquire).wrapping_sub(retired)
     }
 
     /// The event for a transfer that has been retired, once windows have been seen to.
@@ -176,8 +115,8 @@ impl Ledger {
 
     /// Retires the oldest record as flushed, for when the transport will not.
     pub fn flush_one(&self) -> Option<Transfer> {
-        let id = self.retired.load(Relaxed).into();
+        let id = self.ring.retired().into();
         let completion = Completion { id, status: Status::Flushed, ..Completion::default() };
-        (self.outstanding() > 0).then(|| self.retire(&completion).unmarked())
+        (self.ring.outstanding() > 0).then(|| self.retire(&completion).unmarked())
     }
 }

@@ -3,12 +3,14 @@
 mod event;
 mod ledger;
 mod queue;
+mod ring;
 mod sources;
 mod spin;
 mod wait;
 
 pub use event::{Event, Peer, Transfer};
 pub use ledger::{HIDDEN, Ledger, MARKER, QUIET};
+pub use ring::Record;
 pub use sources::{Kind, Stream, Tap};
 
 use super::{
@@ -26,7 +28,7 @@ use crate::{
 use queue::Queue;
 use sources::Sources;
 use spin::Spin;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Weak, atomic};
 
 const COMPLETION_FLAGS: DAT_EVD_FLAGS = DAT_EVD_DTO_FLAG | DAT_EVD_RMR_BIND_FLAG;
 const PROGRAM_FLAGS: DAT_EVD_FLAGS =

@@ -269,7 +269,7 @@ impl Evd {
     /// Has the reactor collect completions if anything but a waiter depends on them.
     pub(super) fn watch_sources(&mut self, has_cno: bool) -> Result<()> {
         let (handle, is_wanted) = (self.handle, has_cno || self.sources.draining > 0);
-        let mut is_solicited = false;
+        let (mut has_armed, mut is_solicited) = (false, false);
         for source in &mut self.sources.sources {
             if !is_wanted {
                 source.watch = None;
@@ -277,10 +277,14 @@ impl Evd {
                 let on_completion = move || handle.find().iter_mut().for_each(|evd| evd.refresh());
                 source.watch = Some(source.ia.reactor.watch(source.queue.clone(), on_completion)?);
                 is_solicited |= source.queue.arm();
+                has_armed = true;
             }
         }
-        if is_solicited {
+        // Arming has taken the notification that a sleeper may have been about to get.
+        if is_solicited || (has_armed && self.has_waiter) {
             self.collect();
+        }
+        if is_solicited {
             self.announce();
         }
         Ok(())
@@ -421,7 +425,7 @@ fn take_unusual(
 ) -> bool {
     let completion = entry.into();
     let own = ledger
-        .filter(|ledger| ledger.awaits(&completion))
+        .filter(|ledger| ledger.ring.holds(completion.id as u32))
         .map(|ledger| (ledger, ledger.retire(&completion)));
     let Some((ledger, marked)) = own.or_else(|| shared_receive(source, &completion)) else {
         return false;

@@ -176,9 +176,11 @@ impl Evd {
         let descriptors = queues.iter().map(|queue| queue.as_fd()).chain([doorbell.as_fd()]);
         let mut descriptors: Vec<_> =
             descriptors.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        let start = Instant::now();
         let slept = loop {
+            let left = timeout.map(|timeout| timeout.saturating_sub(start.elapsed()));
             let (slept, watched) =
-                (ppoll(&mut descriptors, timeout.map(Into::into), None), descriptors.len());
+                (ppoll(&mut descriptors, left.map(Into::into), None), descriptors.len());
             // The queue of a device that has been removed says this for ever.
             descriptors.retain(|fd| fd.revents() != Some(PollFlags::POLLERR));
             if descriptors.len() == watched {

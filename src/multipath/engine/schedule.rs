@@ -18,6 +18,8 @@ const STRIPE_FROM: u32 = 2 * MIN_CHUNK;
 const FIRST_JOIN_WAIT: Duration = Duration::from_secs(1);
 /// Keeps what is unconfirmed on a path well within the range of packet sequence numbers.
 const MAX_OUTSTANDING: u64 = 1 << 30;
+/// More than the deepest queue can be asking for.
+const MAX_PEER_KEYS: usize = 1 << 17;
 /// One ordered piece in this many is signalled, so that suppressed ones are retired.
 const SIGNAL_EVERY: u32 = 16;
 
@@ -125,6 +127,10 @@ impl Engine {
         }
         if let Some(keys) = window {
             return on_rail(keys);
+        }
+        if self.peer_keys.len() > MAX_PEER_KEYS {
+            // They are asked for again when they are needed.
+            self.peer_keys.retain(|&key, known| known.is_none() || key == op.remote.key);
         }
         let known = self.peer_keys.entry(op.remote.key).or_insert_with(|| {
             self.channel.send(Message::WhichKeys(op.remote.key));

@@ -68,8 +68,9 @@ extern "C" fn pay_at_exit() {
     drop(live);
     // A forked child must not write to its parent's sockets.
     for queue in queues.iter().filter(|queue| queue.process == process::id()) {
-        let owing = queue.state.try_lock_for(EXIT_PATIENCE).map(|state| state.owing.clone());
-        owing.iter().flatten().filter_map(Weak::upgrade).for_each(|link| link.pay_at_exit());
+        // All of them: one that is just being paid has left `owing`.
+        let links = queue.state.try_lock_for(EXIT_PATIENCE).map(|state| state.links.clone());
+        links.iter().flatten().for_each(|(_, link)| link.pay_at_exit());
     }
 }
 

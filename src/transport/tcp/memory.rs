@@ -248,16 +248,30 @@ fn check_mapped(memory: Memory, is_written: bool) -> nix::Result<()> {
     let start = memory.address() / page * page;
     let end = memory.address().checked_add(memory.length()).ok_or(Errno::EFAULT)?;
     let advice = if is_written { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
-    // SAFETY: none of these calls changes what the memory holds.
-    Errno::result(unsafe {
-        // Kernels before 5.14 lack the advice, and can only say whether the range is mapped.
-        if libc::madvise(ptr::null_mut(), 0, advice) == 0 {
-            libc::madvise(start as _, (end - start) as _, advice)
-        } else {
-            libc::msync(start as _, (end - start) as _, libc::MS_ASYNC)
-        }
-    })
-    .map(drop)
+    // SAFETY: the advice changes nothing that the memory holds.
+    let advise =
+        |start: u64, length: u64| unsafe { libc::madvise(start as _, length as _, advice) };
+    // Kernels before 5.14 lack it.
+    if advise(0, 0) == 0 {
+        return Errno::result(advise(start, end - start)).map(drop);
+    }
+    let maps = std::fs::read("/proc/self/maps").map_err(|_| Errno::last())?;
+    let maps = String::from_utf8_lossy(&maps);
+    maps_allow(&maps, start..end, if is_written { "rw" } else { "r" })
+        .then_some(())
+        .ok_or(Errno::EFAULT)
+}
+
+/// Whether the text of `/proc/self/maps` gives `rights` for all of `wanted`.
+fn maps_allow(maps: &str, wanted: Range<u64>, rights: &str) -> bool {
+    let areas = maps.lines().filter_map(|line| {
+        let (range, rest) = line.split_once(' ')?;
+        let (start, end) = range.split_once('-')?;
+        let area = u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?;
+        rest.starts_with(rights).then_some(area)
+    });
+    areas.fold(wanted.start, |next, area| if area.contains(&next) { area.end } else { next })
+        >= wanted.end
 }
 
 struct Region {
@@ -278,5 +292,20 @@ impl transport::Region for Region {
 impl Drop for Region {
     fn drop(&mut self) {
         self.keys.0.write().remove(&self.key);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_range_needs_its_rights_in_every_area_and_no_hole() {
+        let maps = "1000-2000 rw-p 0\n2000-3000 rw-s 0\n3000-4000 r--p 0\n5000-6000 rw-p 0\n";
+        assert!(maps_allow(maps, 0x1000..0x3000, "rw"));
+        assert!(maps_allow(maps, 0x1000..0x4000, "r"));
+        assert!(!maps_allow(maps, 0x1000..0x3001, "rw"));
+        assert!(!maps_allow(maps, 0x3000..0x5001, "r"));
+        assert!(!maps_allow(maps, 0..0x1001, "r"));
     }
 }

@@ -8,6 +8,8 @@ mod adapter;
 mod completion_queue;
 mod connection;
 mod frame;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzz;
 mod handshake;
 mod inbound;
 mod link;

@@ -1,6 +1,6 @@
 //! An RDMA device, shared by all adapters on its ports, and its asynchronous events.
 
-use super::{Raw, check, cma::Id, log_failure, set_nonblocking};
+use super::{Raw, check, log_failure, set_nonblocking};
 use crate::transport::{
     Error, Fault, Result,
     reactor::{Reactor, Watch},
@@ -56,11 +56,8 @@ pub struct Device {
     context: Context,
 }
 
-struct Context {
-    raw: Raw<ibv_context>,
-    /// Set if it is librdmacm's own, which is open while any id is bound to the device.
-    anchor: Option<Id>,
-}
+/// Never librdmacm's, whose queue of events a forked child would share with its parent.
+struct Context(Raw<ibv_context>);
 
 impl Context {
     fn open(name: &str) -> Result<Self> {
@@ -82,54 +79,34 @@ impl Context {
                 )),
             };
             ibv_free_device_list(list.get());
-            opened.map(|raw| Self { raw, anchor: None })
+            opened.map(Self)
         }
     }
 }
 
 impl Drop for Context {
     fn drop(&mut self) {
-        if self.anchor.is_none() {
-            // SAFETY: everything on the device held it, so nothing is left.
-            log_failure(unsafe { ibv_close_device(self.raw.get()) }, "close a device");
-        }
+        // SAFETY: everything on the device held it, so nothing is left.
+        log_failure(unsafe { ibv_close_device(self.0.get()) }, "close a device");
     }
 }
 
 impl Device {
-    /// The device that `anchor` is bound to.
-    pub fn of(anchor: Id, reactor: &Arc<Reactor>) -> Result<Arc<Self>> {
-        let raw = Raw::created(anchor.context(), "find the RDMA device")?;
-        let wanted = raw.get();
-        let context = || Ok(Context { raw, anchor: Some(anchor) });
-        Self::shared(reactor, |device| device.context() == wanted, context)
-    }
-
-    /// Opens it without librdmacm.
+    /// All who open it in this process share it.
     pub fn named(name: &str, reactor: &Arc<Reactor>) -> Result<Arc<Self>> {
-        let is_same = |device: &Self| {
-            device.context.anchor.is_none() && !device.has_failed() && device.name() == name
-        };
-        Self::shared(reactor, is_same, || Context::open(name))
-    }
-
-    /// A context has one queue of events, so it may have one reader only.
-    fn shared(
-        reactor: &Arc<Reactor>,
-        is_same: impl Fn(&Self) -> bool,
-        context: impl FnOnce() -> Result<Context>,
-    ) -> Result<Arc<Self>> {
         static OPEN: Mutex<Vec<Weak<Device>>> = Mutex::new(Vec::new());
         let mut open = OPEN.lock();
         open.retain(|device| device.strong_count() > 0);
-        let same = |device: &Arc<Self>| is_same(device) && Arc::ptr_eq(&device.reactor, reactor);
+        let same = |device: &Arc<Self>| {
+            Arc::ptr_eq(&device.reactor, reactor) && !device.has_failed() && device.name() == name
+        };
         if let Some(device) = open.iter().filter_map(Weak::upgrade).find(same) {
             return Ok(device);
         }
 
-        let context = context()?;
+        let context = Context::open(name)?;
         // SAFETY: the context is open, and so is its descriptor.
-        let events = unsafe { BorrowedFd::borrow_raw((*context.raw.get()).async_fd) };
+        let events = unsafe { BorrowedFd::borrow_raw((*context.0.get()).async_fd) };
         set_nonblocking(events)?;
         // A copy, since a device that is being closed may still be watching the original.
         let events =
@@ -161,7 +138,7 @@ impl Device {
     }
 
     pub fn context(&self) -> *mut ibv_context {
-        self.context.raw.get()
+        self.context.0.get()
     }
 
     pub fn has_failed(&self) -> bool {

@@ -22,6 +22,8 @@ pub use cma::port_behind;
 pub use express::{ExpressConnection, ExpressQueue};
 pub use inventory::{has_devices, is_active, ports};
 pub use port::Port;
+#[cfg(any(test, feature = "fuzzing"))]
+pub use scm::fuzz::SOCKET_HANDSHAKE;
 
 use super::{Error, Result};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};

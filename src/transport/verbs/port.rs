@@ -23,7 +23,10 @@ use crate::{
     },
 };
 use rdma_sys::*;
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 enum Manager {
     RdmaCm(Arc<Channel>),
@@ -35,6 +38,8 @@ pub struct PortCore {
     pub info: AdapterInfo,
     pub number: u8,
     pub is_iwarp: bool,
+    /// As the last event has said.
+    pub is_down: Arc<AtomicBool>,
     pub settings: Arc<Settings>,
     manager: Manager,
     pub device: Arc<Device>,
@@ -73,6 +78,8 @@ impl PortCore {
 pub struct Port {
     _watch: Option<Watch>,
     _events: [Subscription; 2],
+    /// Without it, librdmacm would set the device up again for each connection.
+    _anchor: Option<cma::Id>,
     core: Arc<PortCore>,
 }
 
@@ -92,6 +99,7 @@ impl Port {
             let advice = format_args!("this host has no RDMA device; try tcp-{}", interface.name);
             return Err(Error::new(Fault::BadAddress, advice));
         }
+        let mut anchor = None;
         let (device, number, manager) = match &interface.serves {
             Some(port) => {
                 let device = Device::named(&port.device, reactor)?;
@@ -100,9 +108,9 @@ impl Port {
             }
             None => {
                 let channel = Channel::new()?;
-                let anchor = cma::anchor(&channel, interface)?;
-                let number = anchor.port_number();
-                (Device::of(anchor, reactor)?, number, Manager::RdmaCm(channel))
+                let (id, port) = cma::anchor(&channel, interface)?;
+                anchor = Some(id);
+                (Device::named(&port.device, reactor)?, port.number, Manager::RdmaCm(channel))
             }
         };
         let (is_iwarp, has_sockets) = (device.is_iwarp(), interface.serves.is_some());
@@ -131,14 +139,16 @@ impl Port {
             limits: limits(&attributes, &of_port, is_iwarp),
             private_data: if has_sockets { scm::LIMITS } else { cma::LIMITS },
         };
+        let is_down = Arc::new(AtomicBool::new(false));
         let events = [Subject::Device, Subject::Port(number)].map(|subject| {
-            let (reactor, observer) = (reactor.clone(), observer.clone());
+            let (reactor, observer, is_down) = (reactor.clone(), observer.clone(), is_down.clone());
             device.subscribe(subject, move |event| {
                 let event = match (subject, event) {
                     (Subject::Device, _) => AdapterEvent::Failed,
                     (_, DeviceEvent::PortUp) => AdapterEvent::PortUp,
                     _ => AdapterEvent::PortDown,
                 };
+                is_down.store(event == AdapterEvent::PortDown, Relaxed);
                 let observer = observer.clone();
                 reactor.defer(move || observer(event));
             })
@@ -150,8 +160,16 @@ impl Port {
             }
             Manager::Sockets(_) => None,
         };
-        let core = PortCore { info, number, is_iwarp, settings: settings.clone(), manager, device };
-        Ok(Self { _watch: watch, _events: events, core: Arc::new(core) })
+        let core = PortCore {
+            info,
+            number,
+            is_iwarp,
+            is_down,
+            settings: settings.clone(),
+            manager,
+            device,
+        };
+        Ok(Self { _watch: watch, _events: events, _anchor: anchor, core: Arc::new(core) })
     }
 }
 

@@ -18,7 +18,13 @@ use crate::transport::{
 };
 use parking_lot::Mutex;
 use rdma_sys::{ibv_qp_state::*, rdma_cm_event_type::*};
-use std::{collections::VecDeque, mem, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    collections::VecDeque,
+    mem,
+    net::SocketAddr,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 /// Reasons for a rejection, from the InfiniBand specification.
 const NO_SUCH_SERVICE: i32 = 8;
@@ -171,15 +177,18 @@ impl Handshake {
         Arc::new(Self { port, channel, purpose, state, backlog: Mutex::default() })
     }
 
-    /// A path waits for its link to be up. Nothing could be sent before, and trying to would
+    /// It waits for its link to be up. Nothing could be sent before, and trying to would
     /// stop the connection manager of a Soft-RoCE port for good.
     fn hang_up(self: &Arc<Self>, state: &mut State, phase: Phase, is_path: bool) {
         let Some(id) = &state.id else { return };
-        if is_path && !netdev::is_running(&self.port.info.interface.name) {
+        // A path can end before the event has come.
+        if self.port.is_down.load(Relaxed)
+            || (is_path && !netdev::is_running(&self.port.info.interface.name))
+        {
             let handshake = Arc::downgrade(self);
             return self.port.device.reactor.defer_by(LINK_CHECK, move || {
                 if let Some(handshake) = handshake.upgrade() {
-                    handshake.hang_up(&mut handshake.state.lock(), phase, true);
+                    handshake.hang_up(&mut handshake.state.lock(), phase, is_path);
                 }
             });
         }

@@ -158,16 +158,11 @@ impl Id {
         self.channel.handlers.lock().insert(self.raw.get() as usize, Arc::new(handler));
     }
 
-    /// Null until the id is bound to a device.
-    pub fn context(&self) -> *mut ibv_context {
-        // SAFETY: the id is alive.
-        unsafe { (*self.raw.get()).verbs }
-    }
-
+    /// `None` until the id is bound to a device.
     pub fn device_name(&self) -> Option<String> {
         // SAFETY: a bound id's context is open, and its device's name is a C string.
         let name = unsafe {
-            std::ffi::CStr::from_ptr(ibv_get_device_name(self.context().as_ref()?.device))
+            std::ffi::CStr::from_ptr(ibv_get_device_name((*self.raw.get()).verbs.as_ref()?.device))
         };
         Some(name.to_string_lossy().into_owned())
     }

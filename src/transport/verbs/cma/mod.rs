@@ -16,21 +16,24 @@ use handshake::Incoming;
 use std::{net::SocketAddr, sync::Arc};
 
 /// An id whose only job is to be bound to the port behind `interface`.
-pub fn anchor(channel: &Arc<Channel>, interface: &Interface) -> Result<Id> {
+pub fn anchor(channel: &Arc<Channel>, interface: &Interface) -> Result<(Id, transport::PortName)> {
     let id = channel.create_id()?;
     let no_device = || format!("no RDMA device serves {}; see `rdma link`", interface.name);
     match id.bind(interface.address) {
         Err(error) if error.fault() == Fault::NoResources => Err(error),
         Err(error) => Err(error.with_advice(Fault::BadAddress, no_device())),
-        Ok(()) if id.context().is_null() => Err(Error::new(Fault::BadAddress, no_device())),
-        Ok(()) => Ok(id),
+        Ok(()) => {
+            let device =
+                id.device_name().ok_or_else(|| Error::new(Fault::BadAddress, no_device()))?;
+            let number = id.port_number();
+            Ok((id, transport::PortName { device, number }))
+        }
     }
 }
 
 /// The RDMA port that has this address.
 pub fn port_behind(interface: &Interface) -> Option<transport::PortName> {
-    let id = anchor(&has_devices().then(Channel::new)?.ok()?, interface).ok()?;
-    Some(transport::PortName { device: id.device_name()?, number: id.port_number() })
+    anchor(&has_devices().then(Channel::new)?.ok()?, interface).ok().map(|(_, port)| port)
 }
 
 pub fn listen(

@@ -2,6 +2,8 @@
 //! needs no IP address: any netdev will do for the socket.
 
 mod addressing;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzz;
 mod handshake;
 mod message;
 mod request;

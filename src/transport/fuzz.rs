@@ -1,0 +1,12 @@
+pub use super::{tcp::fuzz::TCP_FRAMES, verbs::SOCKET_HANDSHAKE};
+use socket2::{Domain, Socket, Type};
+
+/// Has `act` look at a socket after each piece of `bytes` has arrived, until it returns false. The
+/// first byte is the size of the pieces.
+pub fn trickle(bytes: &[u8], mut act: impl FnMut(&Socket) -> bool) {
+    let Some((&size, bytes)) = bytes.split_first() else { return };
+    let Ok((near, far)) = Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None) else {
+        return;
+    };
+    _ = bytes.chunks(usize::from(size) * 4 + 1).all(|piece| far.send(piece).is_ok() && act(&near));
+}
