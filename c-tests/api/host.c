@@ -3,8 +3,10 @@
 
 #include <dat2/datrail.h>
 #include <fcntl.h>
+#include <linux/capability.h>
 #include <signal.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #pragma weak datrail_query_paths
@@ -247,6 +249,10 @@ OURS(running_out_of_locked_memory_at_any_step_spoils_nothing, "closing")
     if (getenv("TEST_SECOND_NETDEV"))
         setenv("DATRAIL_RAILS", getenv("TEST_SECOND_NETDEV"), 1);
     /* Root ignores the limit. */
-    CHECK(getuid() != 0 || setuid(65534) == 0);
+    struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
+    struct __user_cap_data_struct held[2];
+    OK(syscall(SYS_capget, &header, held));
+    held[0].effective &= ~(1u << CAP_IPC_LOCK);
+    OK(syscall(SYS_capset, &header, held));
     starve(RLIMIT_MEMLOCK, 0, 4096);
 }

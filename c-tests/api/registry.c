@@ -181,11 +181,9 @@ OURS(the_log_says_that_a_netdev_has_no_address, "log")
     setenv("DATRAIL_LOG", "warn", 1);
     use_dat_conf(CMA("wanted", "blank 0"));
     OK(system("ip link add blank type veth peer name blank-peer"));
-    DAT_RETURN code = try_open("wanted");
     const char *log = output_of_failing_open(2, 0);
     OK(system("ip link delete blank"));
-    EQUAL(code, DAT_INVALID_ADDRESS);
-    CHECK(strstr(log, "blank has no") && strstr(log, "lo 127.0.0.1"));
+    CHECK(strstr(log, "DAT_INVALID_ADDRESS: blank has no IP address") && strstr(log, "lo 127.0.0.1"));
 }
 
 OURS(stocks_variable_switches_the_log_on, "log")

@@ -4,13 +4,12 @@ use super::Result;
 use crate::{
     config::{self, Entry, Multipath, Provider, Settings},
     spec::*,
-    transport::{self, Doorbell, netdev::Interface},
+    transport::{self, netdev::Interface},
 };
 
 /// The entry for `name`, or for the adapter that `DATRAIL_IA` puts in its place.
 pub fn look_up(name: &str) -> Result<Entry> {
-    // Without descriptors, dat.conf and the devices would only seem to be absent.
-    drop([Doorbell::new()?, Doorbell::new()?, Doorbell::new()?]);
+    transport::check_spare_descriptors(3)?;
     let name = config::forced_adapter().unwrap_or_else(|| name.to_owned());
     let not_found = |why: &str| error!(DAT_PROVIDER_NOT_FOUND, DAT_NAME_NOT_REGISTERED, "{why}");
     let configured = config::read_dat_conf().map_err(|why| not_found(&why))?;

@@ -28,3 +28,8 @@ impl AsFd for Doorbell {
         self.0.as_fd()
     }
 }
+
+/// For before a search. Without descriptors, files and devices would only seem to be absent.
+pub fn check_spare_descriptors(count: usize) -> Result<()> {
+    (0..count).map(|_| Doorbell::new()).collect::<Result<Vec<_>>>().map(drop)
+}

@@ -21,7 +21,7 @@ mod work;
 mod workers;
 
 pub use discovery::{discover, find_home, find_rails, locate, open, open_interface};
-pub use doorbell::Doorbell;
+pub use doorbell::{Doorbell, check_spare_descriptors};
 pub use error::{Error, Fault, Result};
 pub use netdev::PortName;
 pub use path::*;

@@ -95,6 +95,8 @@ impl Port {
         reactor: &Arc<Reactor>,
         observer: Observer<AdapterEvent>,
     ) -> Result<Self> {
+        // librdmacm and this library each open the device, and libibverbs reads sysfs meanwhile.
+        transport::check_spare_descriptors(8)?;
         if !has_devices() {
             let advice = format_args!("this host has no RDMA device; try tcp-{}", interface.name);
             return Err(Error::new(Fault::BadAddress, advice));
