@@ -127,3 +127,29 @@ TEST(a_join_needs_its_connections_token)
         EQUAL(get_frame(joiner).kind, is_wrong ? REJECT : ACCEPT);
     }
 }
+
+/* An agent runs on the library's thread, which so finds both at once, and the goodbye first. */
+static void leave_and_finish(void *peers, DAT_EVD_HANDLE unused)
+{
+    (void)unused;
+    close(((int *)peers)[0]);
+    put_frame(((int *)peers)[1], FRAME(.kind = READY));
+}
+
+TEST(a_goodbye_does_not_overtake_the_end_of_another_handshake)
+{
+    struct adapter *adapter = open_adapter();
+    struct side side = new_side(adapter);
+    int port = listen_anywhere(adapter).qualifier, peers[] = {raw_connect(&side), raw_socket("127.0.0.1", port)};
+    DAT_HANDLE second, cno, evd;
+
+    OK(dat_ep_create(adapter->ia, adapter->pz, NULL, NULL, side.connection, NULL, &second));
+    put_frame(peers[1], FRAME(.kind = CONNECT, .address = port));
+    OK(dat_cr_accept(next_request(adapter), second, 0, NULL));
+    EQUAL(get_frame(peers[1]).kind, ACCEPT);
+    OK(dat_cno_create(adapter->ia, (DAT_OS_WAIT_PROXY_AGENT){peers, leave_and_finish}, &cno));
+    OK(dat_evd_create(adapter->ia, 1, cno, DAT_EVD_SOFTWARE_FLAG, &evd));
+    OK(dat_evd_post_se(evd, &(DAT_EVENT){.event_number = DAT_SOFTWARE_EVENT}));
+    EQUAL(EXPECT_CONNECTION(side, ESTABLISHED).ep_handle, second);
+    EQUAL(EXPECT_CONNECTION(side, DISCONNECTED).ep_handle, side.ep);
+}

@@ -51,6 +51,8 @@ pub struct IaCore {
     pub async_evd: OnceLock<Handle<Evd>>,
     /// Each version that a query has returned, since the program may still point into it.
     pub named_attributes: Mutex<Vec<(NamedAttributes, Lent)>>,
+    /// Each accept that is under way holds a copy.
+    pub accepting: Arc<()>,
     /// How often its port has changed its state.
     port_changes: AtomicU64,
     /// Read-locked while an object is being made, so that closing misses none.
@@ -78,6 +80,7 @@ impl IaCore {
             past_traffic: Mutex::default(),
             async_evd: OnceLock::new(),
             named_attributes: Mutex::default(),
+            accepting: Arc::default(),
             port_changes: AtomicU64::new(0),
             is_open: RwLock::new(true),
         }))

@@ -11,7 +11,11 @@ use crate::{
     spec::*,
     transport::{ConnectionEvent, Dial, Paths},
 };
-use std::{net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+/// A goodbye waits for other accepts in steps, since each has the reactor read its sockets again.
+const ACCEPT_WAIT: Duration = Duration::from_millis(1);
+const ACCEPT_WAITS: u32 = 8;
 
 pub struct ConnectOptions {
     pub timeout: Option<Duration>,
@@ -175,7 +179,8 @@ impl Ep {
         }
         let asked = cr.incoming.as_ref().map(|request| request.paths());
         let paths = asked.filter(|_| self.can_have_paths()).unwrap_or_default();
-        let (link, launch) = self.open_link(paths, DAT_QOS_BEST_EFFORT)?;
+        let (mut link, launch) = self.open_link(paths, DAT_QOS_BEST_EFFORT)?;
+        link.accepting = Some(self.ia.accepting.clone());
         if let Some(request) = cr.incoming.take() {
             launch.accept(request, private_data.to_vec());
         }
@@ -355,11 +360,23 @@ impl Ep {
             _ if is_passive => self.end(DAT_CONNECTION_EVENT_ACCEPT_COMPLETION_ERROR),
             ConnectionEvent::Refused => self.end(DAT_CONNECTION_EVENT_NON_PEER_REJECTED),
             ConnectionEvent::Unreachable if is_active => self.end(DAT_CONNECTION_EVENT_UNREACHABLE),
-            ConnectionEvent::Disconnected => self.end(DAT_CONNECTION_EVENT_DISCONNECTED),
+            ConnectionEvent::Disconnected => self.end_after_accepts(ACCEPT_WAITS),
             ConnectionEvent::Broken | ConnectionEvent::Violated | ConnectionEvent::Unreachable => {
                 self.end(DAT_CONNECTION_EVENT_BROKEN)
             }
         }
+    }
+
+    /// A peer's goodbye can overtake the end of another handshake, which it sent first. Programs
+    /// such as dtestcm count on the order.
+    fn end_after_accepts(&mut self, waits_left: u32) {
+        if waits_left == 0 || Arc::strong_count(&self.ia.accepting) == 1 {
+            return self.end(DAT_CONNECTION_EVENT_DISCONNECTED);
+        }
+        let (handle, serial) = (self.handle, self.link_serial);
+        self.ia.reactor.defer_by(ACCEPT_WAIT, move || {
+            Self::on_link(handle, serial, |ep| ep.end_after_accepts(waits_left - 1));
+        });
     }
 
     /// Called after a completion that may mean the end: a failure, a flush or a marker.

@@ -31,6 +31,8 @@ pub(super) struct Link {
     pub receives: Lane,
     /// Ends the link unless something happens first.
     pub timer: Option<Timer>,
+    /// Counts it among its IA's accepts that are under way.
+    pub accepting: Option<Arc<()>>,
     has_marker: bool,
 }
 
@@ -73,6 +75,7 @@ impl Link {
             requests,
             receives,
             timer: None,
+            accepting: None,
             has_marker: false,
         })
     }
@@ -100,7 +103,7 @@ impl Link {
     }
 
     pub fn note_established(&mut self) {
-        self.timer = None;
+        (self.timer, self.accepting) = (None, None);
         self.express = self.connection.as_ref().and_then(|connection| connection.express());
     }
 
