@@ -17,6 +17,7 @@ struct Sink {
     lanes: Lane,
     fenced: Vec<Lane>,
     completed: u64,
+    events: Vec<ConnectionEvent>,
 }
 
 impl Io for Sink {
@@ -69,13 +70,13 @@ impl Io for Sink {
         self.completed += 1;
     }
     fn complete_receive(&mut self, _: Completion) {}
-    fn notify(&mut self, _: ConnectionEvent) {}
+    fn notify(&mut self, event: ConnectionEvent) {
+        self.events.push(event);
+    }
 }
 
-/// A byte that says which side this is, and then steps: a byte that says what happens, and a message.
-fn run(bytes: &[u8]) {
-    let Some((side, steps)) = bytes.split_first() else { return };
-    let (io, ip) = (&mut Sink::default(), Ipv4Addr::LOCALHOST.into());
+fn new_engine() -> Engine {
+    let ip = Ipv4Addr::LOCALHOST.into();
     let rail =
         Interface { name: String::new(), address: (ip, 0).into(), netmask: ip, serves: None };
     let config = Config {
@@ -84,7 +85,14 @@ fn run(bytes: &[u8]) {
         reconnect_timeout: Duration::from_secs(1),
         is_required: false,
     };
-    let (mut engine, mut posted) = (Engine::new(config, 0), 0);
+    Engine::new(config, 0)
+}
+
+/// A byte that says which side this is, and then steps: a byte that says what happens, and a message.
+fn run(bytes: &[u8]) {
+    let Some((side, steps)) = bytes.split_first() else { return };
+    let (io, ip) = (&mut Sink::default(), Ipv4Addr::LOCALHOST.into());
+    let (mut engine, mut posted) = (new_engine(), 0);
     match side % 2 {
         0 => engine.become_acceptor(io, ip),
         _ => engine.become_connector(io, [0; 16], Door { address: ip, qualifier: 1 }),
@@ -188,3 +196,19 @@ fn seed() -> Vec<u8> {
 }
 
 pub const CONTROL_MESSAGES: Target = Target { name: "control-messages", run, seed };
+
+#[test]
+fn an_accept_that_was_joined_is_established_though_its_end_is_heard_first() {
+    let (io, mut engine, ip) = (&mut Sink::default(), new_engine(), Ipv4Addr::LOCALHOST.into());
+    let (path, duty, word) = (PathId::FIRST, Duty::Control, Remote::default());
+    let join = Join { token: [0; 16], path, duty, rail: 0, word };
+    let established = || ConnectionEvent::Established(Vec::new());
+    engine.become_acceptor(io, ip);
+    assert!(engine.admits(io, &join, 0, ip));
+    engine.add_lane(io, &join, 1);
+    engine.handle_event(io, 1, established());
+    engine.handle_event(io, 1, ConnectionEvent::Disconnected);
+    engine.handle_event(io, 0, established());
+    engine.handle_event(io, 0, ConnectionEvent::Disconnected);
+    assert_eq!(io.events, [established(), ConnectionEvent::Disconnected]);
+}

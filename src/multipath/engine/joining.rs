@@ -142,7 +142,7 @@ impl Engine {
         }
     }
 
-    fn open_data(&mut self, io: &mut impl Io, index: usize) {
+    pub(super) fn open_data(&mut self, io: &mut impl Io, index: usize) {
         let path = &mut self.paths[index];
         path.has_data = true;
         if let Role::Connector(_) = self.role {

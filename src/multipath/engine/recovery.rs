@@ -17,6 +17,10 @@ impl Engine {
             self.slots[0].back_off(io.now(), path);
             path.close_control(io);
         } else {
+            // Its join has shown that the peer is connected, though that news may not have come.
+            if path.id == PathId::FIRST && path.state == PathState::Live && !path.has_data {
+                self.open_data(io, index);
+            }
             self.lose(io, index, why);
         }
     }
