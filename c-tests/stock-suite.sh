@@ -28,7 +28,11 @@ stock_suite() {
     pair dtest-large "$side" PASSED dtest -b 1048576 -B 2 -w
     pair dtest-suppress "$side" PASSED dtest -b 64 -B 100 -S 25 -w -u
     pair dtest-pingpong "$side" PASSED dtest -b 4096 -B 20 -W -D
-    pair dtestcm "$side" 'Test Complete' dtestcm -c 50 -w
+    # Stock's socket manager can report one connection's end before another's start, which dtestcm
+    # does not survive.
+    local connections=50
+    [[ $ia != [su]cm || $3 != stock ]] || connections=1
+    pair dtestcm "$side" 'Test Complete' dtestcm -c "$connections" -w
     pair dtestx "$side" PASSED dtestx
     pair dtestsrq "$listens 45248" 'Test Complete' dtestsrq -c 1 -B 8
     if [[ $wanted == *-ud* ]]; then

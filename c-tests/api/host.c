@@ -55,7 +55,10 @@ OURS(a_forked_child_cannot_harm_its_parent_and_can_start_afresh, "forks")
 
     if (getenv("UNDER_VALGRIND"))
         skip("the child abandons what it has inherited, which valgrind calls a leak");
+    /* docs/robustness.md: the child may open an adapter only if no connection was being set up. */
+    setenv("DATRAIL_MULTIPATH", "off", 1);
     connected_pair(&a, &b);
+    expect_traffic();
     start_waiter(&waiter, a.received);
     in_a_child(tidy_up_and_start_afresh);
     expect_traffic();
