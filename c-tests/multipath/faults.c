@@ -76,7 +76,7 @@ static void rails_flap(struct side *side)
 {
     for (int rail = 0; rail < rail_count() && !is_server(); rail++) {
         for (int flap = 0; flap < 5; flap++) {
-            set_fault(rail, flap % 2 ? DROPS_ALL : FADES_OUT);
+            set_fault(rail, flap % 2 ? DROPS_ALL : NO_CARRIER);
             usleep(flap * 150000);
             set_fault(rail, HEALTHY);
             usleep((5 - flap) * 60000);
@@ -232,7 +232,7 @@ static bool agree(bool goes_on)
 
 static void soak(struct side *side)
 {
-    static const enum fault kinds[] = {FADES_OUT, DROPS_ALL, DROPS_ACKNOWLEDGEMENTS};
+    static const enum fault kinds[] = {NO_CARRIER, DROPS_ALL, DROPS_ACKNOWLEDGEMENTS};
     enum { WARM_UP = 18, HEAP_JITTER = 32 << 10 };
     int faults = atoi(need("SOAK_FAULTS")), i = -WARM_UP;
     double end = seconds() + atoi(need("SOAK_SECONDS"));

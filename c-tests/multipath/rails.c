@@ -25,9 +25,14 @@ __attribute__((format(printf, 1, 2))) static void shell(const char *format, ...)
     OK(system(command));
 }
 
-/* A macvlan with no carrier still receives. If the peer's ARP told it the peer's address, Soft-RoCE
- * would send, be refused, and never manage a connection again. 8 ignores all requests. */
-#define ARP_IGNORE(level) "echo " #level " >/proc/sys/net/ipv4/conf/rail%1$d/arp_ignore"
+/* Soft-RoCE's connection manager stops for good when the kernel refuses one of its packets, as it
+ * may on a link with no carrier. A trapped packet counts as sent. They are those for queue pair 1. */
+#define TRAP_CONNECTION_MANAGER                                                                    \
+    "tc filter add dev rail%1$d egress pref 1 protocol ip u32 match ip protocol 17 0xff"           \
+    " match u32 1 0xffffff at 32 action trap"
+#define REGAIN_CARRIER                                                                             \
+    "ip link set rail%1$d protodown off; until ip link show rail%1$d | grep -q 'state UP'; do :; done;" \
+    "tc filter delete dev rail%1$d egress"
 
 void set_fault(int rail, enum fault fault)
 {
@@ -36,25 +41,20 @@ void set_fault(int rail, enum fault fault)
     const char *acknowledgements = is_on_tcp() ? "match u16 0 0xff00 at 2"
                                                : "match ip protocol 17 0xff match u8 17 0xff at 28";
 
-    if (current[rail] & NO_CARRIER)
-        shell("ip link set rail%1$d protodown off; until ip link show rail%1$d | grep -q 'state UP';"
-              "do :; done; " ARP_IGNORE(0), rail);
-    if (current[rail] & SWITCHED_OFF)
+    if (current[rail] == NO_CARRIER)
+        shell(REGAIN_CARRIER, rail);
+    if (current[rail] == SWITCHED_OFF)
         shell("ip link set rail%d up", rail);
-    if (current[rail] & (DROPS_ALL | DROPS_ACKNOWLEDGEMENTS))
+    if (current[rail] == DROPS_ALL || current[rail] == DROPS_ACKNOWLEDGEMENTS)
         shell("tc filter delete dev eth%d parent 2: pref 1", rail);
     current[rail] = fault;
-    if (fault & NO_CARRIER)
-        shell(ARP_IGNORE(8), rail);
-    if (fault & (DROPS_ALL | DROPS_ACKNOWLEDGEMENTS))
+    if (fault == DROPS_ALL || fault == DROPS_ACKNOWLEDGEMENTS)
         shell("tc filter add dev eth%d parent 2: pref 1 protocol %s u32 %s flowid 2:3", rail,
-              fault & DROPS_ALL ? "all" : "ip",
-              fault & DROPS_ALL ? "match u8 0 0" : acknowledgements);
-    if (fault == FADES_OUT)
-        shell("ip neighbour flush dev rail%d", rail);
-    if (fault & NO_CARRIER)
-        shell("ip link set rail%d protodown on", rail);
-    if (fault & SWITCHED_OFF)
+              fault == DROPS_ALL ? "all" : "ip",
+              fault == DROPS_ALL ? "match u8 0 0" : acknowledgements);
+    if (fault == NO_CARRIER)
+        shell(TRAP_CONNECTION_MANAGER " && ip link set rail%1$d protodown on", rail);
+    if (fault == SWITCHED_OFF)
         shell("ip link set rail%d down", rail);
 }
 
@@ -70,8 +70,7 @@ struct card connect_on_all_rails(struct side *side)
 
     /* A test that failed may have left a fault behind. */
     for (int rail = 0; rail < rails && !is_server(); rail++)
-        shell("ip link set rail%1$d up protodown off; tc filter delete dev eth%1$d parent 2: pref 1 2>&-;"
-              ARP_IGNORE(0),
+        shell("ip link set rail%1$d up; tc filter delete dev eth%1$d parent 2: pref 1 2>&-;" REGAIN_CARRIER,
               rail);
     struct card peer = swap_cards(side, 0);
 

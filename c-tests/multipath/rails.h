@@ -6,16 +6,7 @@
 
 #include <dat2/datrail.h>
 
-enum fault {
-    HEALTHY = 0,
-    NO_CARRIER = 1,
-    DROPS_ALL = 2,
-    DROPS_ACKNOWLEDGEMENTS = 4,
-    SWITCHED_OFF = 8,
-    /* For a rail on which the connection manager may be sending. Soft-RoCE's stops for good if it
-     * does so just as the carrier goes, so its packets are first made to wait for ARP. */
-    FADES_OUT = DROPS_ALL | NO_CARRIER,
-};
+enum fault { HEALTHY, NO_CARRIER, DROPS_ALL, DROPS_ACKNOWLEDGEMENTS, SWITCHED_OFF };
 
 /* Skips the test outside the lab: it would cut real links. */
 int rail_count(void);
