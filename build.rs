@@ -1,4 +1,4 @@
-//! Compiles the one variadic export, and generates the C headers into `OUT_DIR/dat2`.
+//! Compiles what only C can express, and generates the C headers into `OUT_DIR/dat2`.
 
 #[path = "build/headers.rs"]
 mod headers;
@@ -13,8 +13,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     headers::generate(&out_dir)?;
     cc::Build::new()
         .file("src/abi/extension_op.c")
+        .file("src/abi/sleep.c")
         .include(&out_dir)
         .warnings_into_errors(env::var_os("CI").is_some())
-        .try_compile("extension_op")?;
+        .try_compile("shims")?;
     Ok(())
 }

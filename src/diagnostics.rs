@@ -1,8 +1,24 @@
 //! The log, which is silent unless `DATRAIL_LOG` or `DAPL_DBG_TYPE` asks for it.
 
-use crate::config::parse_number;
-use log::LevelFilter;
+use crate::{cancellation, config::parse_number, fork};
+use log::{LevelFilter, Log, Metadata, Record};
 use std::{env, panic, sync::Once};
+
+/// Writes with neither a cancellation nor a fork in the middle of a line.
+struct Logger(env_logger::Logger);
+
+impl Log for Logger {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        self.0.enabled(metadata)
+    }
+
+    fn log(&self, record: &Record<'_>) {
+        let (_postponed, _no_fork) = (cancellation::postpone(), fork::hold_off());
+        self.0.log(record);
+    }
+
+    fn flush(&self) {}
+}
 
 /// Sets the log up, once. The library carries its own copies of `log` and of the standard
 /// library, so neither this logger nor this panic hook reaches a host written in Rust.
@@ -15,8 +31,12 @@ pub fn start() {
         let ours = env::var("DATRAIL_LOG").ok();
         let stock = env::var("DAPL_DBG_TYPE").ok();
         if let Some(filter) = filter(ours.as_deref(), stock.as_deref()) {
-            let mut logger = env_logger::Builder::new();
-            logger.parse_filters(&filter).format_timestamp_millis().try_init().ok();
+            let logger =
+                env_logger::Builder::new().parse_filters(&filter).format_timestamp_millis().build();
+            let level = logger.filter();
+            if log::set_boxed_logger(Box::new(Logger(logger))).is_ok() {
+                log::set_max_level(level);
+            }
         }
     });
 }

@@ -8,6 +8,7 @@
 mod dat;
 
 pub mod abi;
+mod cancellation;
 #[forbid(unsafe_code)]
 mod config;
 #[forbid(unsafe_code)]
@@ -19,6 +20,7 @@ pub mod inspect;
 #[forbid(unsafe_code)]
 mod multipath;
 pub mod spec;
+mod sync;
 mod transport;
 
 const _: () = assert!(usize::BITS == 64, "a handle packs a kind, an index and a generation");

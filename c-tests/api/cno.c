@@ -61,6 +61,24 @@ TEST(a_completion_triggers_the_cno)
     }
 }
 
+OURS(a_cno_that_is_attached_during_a_wait_takes_nothing_from_the_waiter, "cno")
+{
+    struct side a, b;
+    struct waiter waiter;
+
+    connected_pair(&a, &b);
+    attached_evd(a.adapter);
+    for (int round = 0; round < 50; round++) {
+        OK(RECEIVE(b, 0, 8, round));
+        start_waiter(&waiter, b.received);
+        OK(SEND(a, 0, 8, round, 0));
+        OK(dat_evd_modify_cno(b.received, cno));
+        OK(finish_waiter(&waiter));
+        EQUAL(waiter.event.event_data.dto_completion_event_data.user_cookie.as_64, round);
+        OK(dat_evd_modify_cno(b.received, NULL));
+    }
+}
+
 OURS(a_cno_loses_no_trigger, "cno")
 {
     struct adapter *adapter = open_adapter();

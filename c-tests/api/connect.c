@@ -103,6 +103,7 @@ OURS(a_silent_address_gives_one_event, "events")
     need("IN_LAB");
     if (strcmp(need("TEST_NETDEV"), "lo") == 0)
         skip("every address on loopback answers");
+    capture_log("warn");
     set_up();
     struct sockaddr_in silent = *(struct sockaddr_in *)adapter->attr.ia_address_ptr;
 
@@ -111,8 +112,24 @@ OURS(a_silent_address_gives_one_event, "events")
     OK(dial_with((DAT_IA_ADDRESS_PTR)&silent, 300000));
     int number = next_event(a.connection).event_number;
     CHECK(number == DAT_CONNECTION_EVENT_UNREACHABLE || number == DAT_CONNECTION_EVENT_TIMED_OUT);
+    CHECK(log_has(".200 has not answered") && log_has(adapter->attr.adapter_name) && log_has(" is ACTIVE"));
     OK(dat_ep_reset(a.ep));
     join(&a, &b);
+}
+
+OURS(an_abandoned_request_keeps_no_thread_busy, "events")
+{
+    set_up();
+    OK(dial(&a, listener.qualifier, 0, NULL));
+    next_request(adapter);
+    OK(dat_ep_free(a.ep));
+    /* One that spun would keep this from ever ending. */
+    for (double used = 1; used > 0.01;) {
+        double before = seconds_on(CLOCK_PROCESS_CPUTIME_ID);
+
+        usleep(200000);
+        used = seconds_on(CLOCK_PROCESS_CPUTIME_ID) - before;
+    }
 }
 
 TEST(nothing_listens)
@@ -172,10 +189,12 @@ OURS(private_data_is_bounded_and_measured, "private-data")
 {
     unsigned char data[300];
 
+    cap_memory();
     set_up();
     fill(data, sizeof data, 1);
     int limit = adapter->provider.max_private_data_size;
     FAILS(dial(&a, listener.qualifier, limit + 1, data), DAT_INVALID_PARAMETER, DAT_INVALID_ARG5);
+    FAILS(dial(&a, listener.qualifier, INT32_MAX, data), DAT_INVALID_PARAMETER, DAT_INVALID_ARG5);
     FAILS(dial(&a, listener.qualifier, -1, data), DAT_INVALID_PARAMETER, DAT_INVALID_ARG5);
     FAILS(dial(&a, listener.qualifier, 1, NULL), DAT_INVALID_PARAMETER, DAT_INVALID_ARG6);
     OK(dial(&a, listener.qualifier, limit, data));

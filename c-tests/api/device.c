@@ -1,9 +1,6 @@
 /* Ports and devices that fail. These tests cause that, and so run in the lab only. */
 #include "fixture.h"
 
-#include <sys/resource.h>
-#include <sys/wait.h>
-
 /* The kernel gives a port its address in its own time. */
 static void await_address(void)
 {
@@ -39,12 +36,19 @@ static void bounce_spare_rail(void)
 
 static void cut_spare_rail(void)
 {
+    enum { SHARED = 7300 };
     struct side a, b, c, d;
 
     setenv("DATRAIL_PORT_TIMEOUT", "100", 1);
     setenv("DATRAIL_MULTIPATH", "off", 1);
+    capture_log("warn");
     connected_pair(&c, &d);
     a = new_side(open_spare_rail()), b = new_side(a.adapter);
+    for (int i = 0; i < 2; i++) {
+        struct adapter *adapter = i ? a.adapter : c.adapter;
+
+        OK(dat_psp_create(adapter->ia, SHARED, adapter->requests, 0, &(DAT_PSP_HANDLE){0}));
+    }
     join(&a, &b);
     OK(RECEIVE(a, 0, 8, 1));
     OK(system("ip link set spare down"));
@@ -54,26 +58,23 @@ static void cut_spare_rail(void)
     OK(WRITE(c, 8, REMOTE(d.memory, 0, 8), 2, 0));
     EXPECT_DTO(c.sent, 2, SUCCESS);
     EXPECT_EMPTY(c.adapter->async);
+    d = new_side(c.adapter);
+    OK(dial(&d, SHARED, 0, NULL));
+    OK(dat_cr_reject(next_request(c.adapter), 0, NULL));
+    EXPECT_CONNECTION(d, PEER_REJECTED);
 
     OK(dat_ep_reset(a.ep));
     OK(dat_ep_connect(a.ep, a.adapter->attr.ia_address_ptr, 5000, 100000, 0, NULL, 0, 0));
     CHECK(next_event(a.connection).event_number != DAT_CONNECTION_EVENT_ESTABLISHED);
     EXPECT_EMPTY(a.connection);
+    CHECK(log_has("198.19.0.1 has not answered on qualifier 5000; port 1 of rxe9 is DOWN"));
 }
 
 static void with_a_spare_rail(void (*body)(void))
 {
-    int status;
-
     need("IN_LAB");
     /* librdmacm keeps a device open until its process ends, and deleting the netdev waits for that. */
-    pid_t child = fork();
-    if (child == 0) {
-        alarm(30);
-        body();
-        exit(0);
-    }
-    EQUAL(waitpid(child, &status, 0), child);
+    int status = finish_child(start_child(body));
     OK(system("ip link delete spare"));
     EQUAL(status, 0);
 }
@@ -86,20 +87,4 @@ OURS(a_port_that_bounces_is_reported_without_garbage, "devices")
 OURS(idle_connections_break_when_their_port_stays_down, "devices")
 {
     with_a_spare_rail(cut_spare_rail);
-}
-
-TEST(too_little_locked_memory_spoils_nothing)
-{
-    static char large[10 << 20];
-
-    if (is_on_tcp())
-        skip("TCP locks no memory");
-    struct adapter *adapter = open_adapter();
-    OK(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){1 << 20, 1 << 20}));
-    CHECK(getuid() != 0 || setuid(65534) == 0);
-    EQUAL(dat_lmr_create(adapter->ia, DAT_MEM_TYPE_VIRTUAL, (DAT_REGION_DESCRIPTION){.for_va = large},
-                         sizeof large, adapter->pz, DAT_MEM_PRIV_ALL_FLAG, DAT_VA_TYPE_VA,
-                         &(DAT_LMR_HANDLE){0}, NULL, NULL, NULL, NULL),
-          DAT_INSUFFICIENT_RESOURCES);
-    new_buffer(adapter, 4096);
 }

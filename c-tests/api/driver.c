@@ -2,13 +2,19 @@
 #include "fixture.h"
 #include "real_verbs.h"
 
+#include <dat2/datrail.h>
 #include <errno.h>
+#include <netinet/in.h>
 #include <stdatomic.h>
 
-enum { VECTORS = 4 };
+#pragma weak datrail_query_paths
+
+enum { VECTORS = 4, PARTITION = 0x8002 };
 
 static atomic_int creations, creations_held, service_levels[2], routes;
-static atomic_bool holds_creations, fails_creations, has_vectors;
+static atomic_bool holds_creations, fails_creations, has_vectors, has_partitions, has_tiny_queues;
+static atomic_int failing_route = -1, routes_in_partition;
+static atomic_bool owes_migration;
 static struct ibv_qp_attr to_receive, to_send;
 static int queues_on[VECTORS];
 static struct ibv_context *_Atomic last_context;
@@ -29,11 +35,54 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *att
 
 int ibv_modify_qp(struct ibv_qp *queue_pair, struct ibv_qp_attr *attr, int mask)
 {
-    if (mask & IBV_QP_AV)
-        service_levels[routes++ % 2] = attr->ah_attr.sl;
+    if (mask & IBV_QP_AV) {
+        int route = routes++;
+
+        service_levels[route % 2] = attr->ah_attr.sl;
+        routes_in_partition += queue_pair->qp_context != NULL;
+        if (route == failing_route)
+            return errno = ETIMEDOUT;
+    }
+    struct ibv_qp_attr passed_on = *attr;
+    if (has_partitions && (mask & IBV_QP_PKEY_INDEX)) {
+        queue_pair->qp_context = attr->pkey_index ? queue_pair : NULL;
+        passed_on.pkey_index = 0;
+    }
     if (attr->qp_state == IBV_QPS_RTR || attr->qp_state == IBV_QPS_RTS)
         *(attr->qp_state == IBV_QPS_RTR ? &to_receive : &to_send) = *attr;
-    return REAL(ibv_modify_qp)(queue_pair, attr, mask);
+    return REAL(ibv_modify_qp)(queue_pair, &passed_on, mask);
+}
+
+#undef ibv_query_port
+int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv_port_attr *attr)
+{
+    int code = REAL(ibv_query_port)(context, port, attr);
+
+    ((struct ibv_port_attr *)attr)->pkey_tbl_len += has_partitions;
+    return code;
+}
+
+int ibv_query_pkey(struct ibv_context *context, uint8_t port, int index, __be16 *key)
+{
+    *key = htons(PARTITION);
+    return has_partitions && index == 1 ? 0 : REAL(ibv_query_pkey)(context, port, index, key);
+}
+
+int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event)
+{
+    *event = (struct ibv_async_event){.event_type = IBV_EVENT_PATH_MIG};
+    return atomic_exchange(&owes_migration, false) ? 0 : REAL(ibv_get_async_event)(context, event);
+}
+
+void ibv_ack_async_event(struct ibv_async_event *event)
+{
+    if (event->event_type != IBV_EVENT_PATH_MIG)
+        REAL(ibv_ack_async_event)(event);
+}
+
+int ibv_resize_cq(struct ibv_cq *queue, int depth)
+{
+    return has_tiny_queues ? 0 : REAL(ibv_resize_cq)(queue, depth);
 }
 
 struct ibv_cq *ibv_create_cq(struct ibv_context *context, int depth, void *data,
@@ -45,7 +94,7 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int depth, void *data,
         queues_on[vector]++;
         vector = 0;
     }
-    return REAL(ibv_create_cq)(context, depth, data, channel, vector);
+    return REAL(ibv_create_cq)(context, has_tiny_queues ? 1 : depth, data, channel, vector);
 }
 
 static int (*real_post_send)(struct ibv_qp *, struct ibv_send_wr *, struct ibv_send_wr **);
@@ -222,4 +271,73 @@ TEST(stocks_variables_reach_the_queue_pair)
     CHECK(to_receive.ah_attr.grh.hop_limit == 33 && to_receive.ah_attr.grh.traffic_class == 96);
     CHECK(to_send.timeout == 21 && to_send.retry_cnt == 5);
     CHECK(to_receive.min_rnr_timer == 9 && to_send.rnr_retry == 6);
+}
+
+OURS(a_queue_pair_that_finds_no_route_is_not_established, "set-up")
+{
+    struct side a = new_side(open_one_path_on_verbs()), b = new_side(a.adapter);
+
+    /* The side that accepts comes first. */
+    failing_route = 1;
+    OK(dial(&a, listen_anywhere(a.adapter).qualifier, 0, NULL));
+    OK(dat_cr_accept(next_request(a.adapter), b.ep, 0, NULL));
+    EXPECT_CONNECTION(a, UNREACHABLE);
+    EXPECT_CONNECTION(b, ACCEPT_COMPLETION_ERROR);
+}
+
+OURS(a_failed_queue_is_reported_to_a_full_async_evd_and_a_migration_is_not, "devices")
+{
+    struct side a = new_side(open_one_path_on_verbs());
+    DAT_EVD_HANDLE full = new_evd(a.adapter, 1, DAT_EVD_SOFTWARE_FLAG);
+    int overflows = -1;
+
+    has_tiny_queues = true;
+    struct side b = new_side(a.adapter);
+    join(&a, &b);
+    while (++overflows <= 8)
+        dat_evd_post_se(full, &(DAT_EVENT){.event_number = DAT_SOFTWARE_EVENT});
+    owes_migration = true;
+    /* Once the queue has failed, so may the posts. */
+    for (int i = 0; i < 16; i++)
+        WRITE(b, 8, REMOTE(a.memory, 0, 8), i, 0);
+    UNTIL(!owes_migration);
+    for (int i = 0; i <= 8; i++)
+        EQUAL(EXPECT(a.adapter->async, DAT_ASYNC_ERROR_EVD_OVERFLOW).asynch_error_event_data.dat_handle,
+              i < 8 ? full : b.sent);
+}
+
+OURS(the_gid_is_routable_unless_a_setting_names_another, "sockets")
+{
+    need("IN_LAB");
+    if (!is_on_sockets())
+        skip("rdma_cm chooses its own");
+    for (int is_named = 0; is_named < 2; is_named++) {
+        if (is_named)
+            setenv("DATRAIL_GID_INDEX", "0", 1);
+        struct side a = new_side(open_one_path_on_verbs()), b = new_side(a.adapter);
+        struct in6_addr *gid = (struct in6_addr *)&to_receive.ah_attr.grh.dgid;
+
+        join(&a, &b);
+        EQUAL(to_receive.ah_attr.grh.sgid_index == 0, is_named);
+        CHECK(is_named ? IN6_IS_ADDR_LINKLOCAL(gid) : IN6_IS_ADDR_V4MAPPED(gid));
+    }
+}
+
+OURS(every_path_is_in_the_partition, "sockets")
+{
+    DATRAIL_PATH paths[2];
+    DAT_COUNT count;
+    struct side a, b;
+
+    need("IN_LAB");
+    if (!is_on_sockets())
+        skip("for rdma_cm, the netdev gives the partition");
+    has_partitions = true;
+    setenv("DAPL_IB_PKEY", "0x8002", 1);
+    setenv("DATRAIL_MULTIPATH", "always", 1);
+    connected_pair(&a, &b);
+    UNTIL(!datrail_query_paths(a.ep, 2, paths, &count) && count == 2 && paths[0].is_up && paths[1].is_up);
+    close_adapter(a.adapter);
+    CHECK(routes >= 8);
+    EQUAL(routes_in_partition, routes);
 }

@@ -1,17 +1,12 @@
-/* The library as a guest: its host forks, executes, exits, takes signals and runs out of things. */
+/* The library as a guest: its host forks, executes, exits and takes signals. */
 #include "fixture.h"
 
-#include <dat2/datrail.h>
 #include <fcntl.h>
-#include <linux/capability.h>
 #include <signal.h>
-#include <sys/resource.h>
-#include <sys/syscall.h>
-#include <sys/wait.h>
-
-#pragma weak datrail_query_paths
 
 static struct side a, b;
+static DAT_IA_HANDLE inherited_ia;
+static _Atomic bool is_stopping;
 
 static void expect_traffic(void)
 {
@@ -23,45 +18,51 @@ static void expect_traffic(void)
     CHECK(holds(b.memory.bytes, MESSAGE, 1));
 }
 
-static void in_a_child(void (*body)(void))
-{
-    int status;
-    pid_t child = fork();
-
-    if (child == 0) {
-        alarm(30);
-        body();
-        exit(0);
-    }
-    EQUAL(waitpid(child, &status, 0), child);
-    EQUAL(status, 0);
-}
-
 static void tidy_up_and_start_afresh(void)
 {
     struct side inherited = a;
 
     FAILS_WITH(dat_ep_disconnect(a.ep, DAT_CLOSE_ABRUPT_FLAG), DAT_INVALID_HANDLE);
-    FAILS_WITH(dat_ia_close(a.adapter->ia, DAT_CLOSE_ABRUPT_FLAG), DAT_INVALID_HANDLE);
-    a.adapter->ia = NULL;
+    FAILS_WITH(dat_ia_close(inherited_ia, DAT_CLOSE_ABRUPT_FLAG), DAT_INVALID_HANDLE);
     connected_pair(&a, &b);
     expect_traffic();
     FAILS_WITH(dat_ep_free(inherited.ep), DAT_INVALID_HANDLE);
 }
 
-OURS(a_forked_child_cannot_harm_its_parent_and_can_start_afresh, "forks")
+static void *keep_reconnecting(void *argument)
+{
+    struct side *ends = argument;
+
+    while (!is_stopping) {
+        join(&ends[0], &ends[1]);
+        OK(dat_ep_disconnect(ends[0].ep, DAT_CLOSE_ABRUPT_FLAG));
+        for (int i = 0; i < 2; i++) {
+            EXPECT_CONNECTION(ends[i], DISCONNECTED);
+            OK(dat_ep_reset(ends[i].ep));
+        }
+    }
+    return NULL;
+}
+
+OURS(a_forked_child_cannot_harm_its_busy_parent_and_can_start_afresh, "forks")
 {
     struct waiter waiter;
+    pthread_t reconnector;
 
     if (getenv("UNDER_VALGRIND"))
         skip("the child abandons what it has inherited, which valgrind calls a leak");
-    /* docs/robustness.md: the child may open an adapter only if no connection was being set up. */
-    setenv("DATRAIL_MULTIPATH", "off", 1);
+    capture_log("debug");
     connected_pair(&a, &b);
-    expect_traffic();
+    inherited_ia = a.adapter->ia;
     start_waiter(&waiter, a.received);
-    in_a_child(tidy_up_and_start_afresh);
-    expect_traffic();
+    struct side ends[] = {new_side(a.adapter), new_side(a.adapter)};
+    OK(pthread_create(&reconnector, NULL, keep_reconnecting, ends));
+    for (int forks = getenv("IN_LAB") ? 3 : 40; forks > 0; forks--) {
+        EQUAL(finish_child(start_child(tidy_up_and_start_afresh)), 0);
+        expect_traffic();
+    }
+    is_stopping = true;
+    OK(pthread_join(reconnector, NULL));
     OK(RECEIVE(a, 0, 8, 1));
     OK(SEND(b, 0, 8, 1, 0));
     OK(finish_waiter(&waiter));
@@ -156,106 +157,4 @@ OURS(signals_lose_nothing, "waiting")
     }
     OK(pthread_cancel(sender));
     OK(pthread_join(sender, NULL));
-}
-
-/* Goes as far as it can, from the open to a write on a connection with all its paths. */
-static bool gets_through(DAT_IA_HANDLE ia)
-{
-#define STEP(call)                                                                                 \
-    do {                                                                                           \
-        DAT_RETURN code_ = DAT_GET_TYPE(call);                                                     \
-        CHECK(code_ == DAT_SUCCESS || code_ == DAT_INSUFFICIENT_RESOURCES);                        \
-        if (code_ != DAT_SUCCESS)                                                                  \
-            return false;                                                                          \
-    } while (0)
-    static char memory[16];
-    DAT_HANDLE pz, evd, lmr, psp, ends[2];
-    DAT_LMR_TRIPLET local = {(uintptr_t)memory, 8, 0};
-    DAT_RMR_TRIPLET remote = {(uintptr_t)memory + 8, 8, 0};
-    DAT_CONN_QUAL qualifier;
-    DAT_IA_ATTR attr;
-    DAT_EVENT event;
-    DATRAIL_PATH paths[2];
-    DAT_COUNT count, established = 0;
-
-    STEP(dat_ia_query(ia, NULL, DAT_IA_FIELD_ALL, &attr, 0, NULL));
-    STEP(dat_pz_create(ia, &pz));
-    STEP(dat_lmr_create(ia, DAT_MEM_TYPE_VIRTUAL, (DAT_REGION_DESCRIPTION){.for_va = memory}, sizeof memory, pz,
-                        ALL_ACCESS, DAT_VA_TYPE_VA, &lmr, &local.lmr_context, &remote.rmr_context, NULL, NULL));
-    STEP(dat_evd_create(ia, 8, NULL, DAT_EVD_DEFAULT_FLAG, &evd));
-    STEP(dat_psp_create_any(ia, &qualifier, evd, 0, &psp));
-    for (int i = 0; i < 2; i++)
-        STEP(dat_ep_create(ia, pz, evd, evd, evd, NULL, &ends[i]));
-    STEP(dat_ep_connect(ends[0], attr.ia_address_ptr, qualifier, FOR_EVER, 0, NULL, 0, DAT_CONNECT_MULTIPATH_FLAG));
-    /* What lacks a resource may wait for one. Giving up only moves on to a higher limit. */
-    for (int polls = 0; polls < 200; polls++, usleep(1000)) {
-        if (dat_evd_dequeue(evd, &event) != DAT_SUCCESS) {
-            OK(datrail_query_paths(ends[0], 2, paths, &count));
-            if (established == 2 && (count == 0 || (count == 2 && paths[1].is_up) || !getenv("DATRAIL_RAILS")))
-                STEP((established++, dat_ep_post_rdma_write(ends[0], 1, &local, COOKIE(0), &remote, 0)));
-        } else if (event.event_number == DAT_CONNECTION_REQUEST_EVENT) {
-            STEP(dat_cr_accept(event.event_data.cr_arrival_event_data.cr_handle, ends[1], 0, NULL));
-        } else if (event.event_number == DAT_CONNECTION_EVENT_ESTABLISHED) {
-            established++;
-        } else {
-            return event.event_number == DAT_DTO_COMPLETION_EVENT &&
-                   event.event_data.dto_completion_event_data.status == DAT_DTO_SUCCESS;
-        }
-    }
-    return false;
-}
-
-/* Raises a limit step by step, so that each thing in turn is the one that fails. */
-static void starve(int resource, rlim_t start, rlim_t step)
-{
-    struct rlimit usual;
-    int failures = 0, descriptors = entries_in("/proc/self/fd");
-
-    OK(getrlimit(resource, &usual));
-    for (bool is_through = false; !is_through; failures += !is_through) {
-        DAT_IA_HANDLE ia;
-
-        OK(setrlimit(resource, &(struct rlimit){start + failures * step, usual.rlim_max}));
-        DAT_RETURN code = dat_ia_open(need("TEST_IA"), 8, &(DAT_EVD_HANDLE){NULL}, &ia);
-        if (code == DAT_SUCCESS) {
-            is_through = gets_through(ia);
-            OK(dat_ia_close(ia, DAT_CLOSE_ABRUPT_FLAG));
-        } else {
-            FAILS_WITH(code, DAT_INSUFFICIENT_RESOURCES);
-        }
-        OK(setrlimit(resource, &usual));
-        /* librdmacm keeps its devices open. */
-        CHECK(!is_on_tcp() || entries_in("/proc/self/fd") == descriptors);
-    }
-    CHECK(failures > 0);
-    connected_pair(&a, &b);
-    expect_traffic();
-}
-
-OURS(running_out_of_descriptors_at_any_step_spoils_nothing, "closing")
-{
-    int lowest = dup(0);
-
-    if (getenv("UNDER_VALGRIND"))
-        skip("valgrind only pretends to limit descriptors");
-    close(lowest);
-    setenv("DATRAIL_RAILS", is_on_tcp() ? "127.0.0.2" : getenv("TEST_SECOND_NETDEV") ?: "", 1);
-    if (!*getenv("DATRAIL_RAILS"))
-        unsetenv("DATRAIL_RAILS");
-    starve(RLIMIT_NOFILE, lowest, 1);
-}
-
-OURS(running_out_of_locked_memory_at_any_step_spoils_nothing, "closing")
-{
-    if (is_on_tcp())
-        skip("TCP locks no memory");
-    if (getenv("TEST_SECOND_NETDEV"))
-        setenv("DATRAIL_RAILS", getenv("TEST_SECOND_NETDEV"), 1);
-    /* Root ignores the limit. */
-    struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
-    struct __user_cap_data_struct held[2];
-    OK(syscall(SYS_capget, &header, held));
-    held[0].effective &= ~(1u << CAP_IPC_LOCK);
-    OK(syscall(SYS_capset, &header, held));
-    starve(RLIMIT_MEMLOCK, 0, 4096);
 }

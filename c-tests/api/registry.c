@@ -3,7 +3,9 @@
 
 #include <arpa/inet.h>
 #include <dat2/dat_registry.h>
-#include <sys/mman.h>
+#include <sched.h>
+#include <sys/mount.h>
+#include <sys/stat.h>
 
 #define LINE(name, library, parameters)                                                            \
     name " u2.0 nonthreadsafe default " library " dapl.2.0 \"" parameters "\" \"\"\n"
@@ -129,6 +131,27 @@ OURS(a_relative_override_is_found, "names")
     CHECK(try_open("good") != DAT_SUCCESS);
 }
 
+OURS(dat_conf_is_found_in_each_usual_place, "names")
+{
+    const char *last_first[] = {"/usr/local/etc/dat.conf", "/etc/rdma/dat.conf", "/etc/dat.conf"};
+
+    if (!is_on_tcp())
+        skip("it hides /etc, which libibverbs needs");
+    if (unshare(CLONE_NEWNS) != 0 || mount("none", "/", "none", MS_REC | MS_PRIVATE, NULL) != 0)
+        skip("it needs a mount namespace");
+    OK(mount("none", "/etc", "tmpfs", 0, NULL) || mkdir("/etc/rdma", 0755));
+    OK(mount("none", "/usr/local", "tmpfs", 0, NULL) || mkdir("/usr/local/etc", 0755));
+    unsetenv("DAT_OVERRIDE");
+    for (int i = 0; i < COUNT(last_first); i++) {
+        FILE *file = fopen(last_first[i], "w");
+
+        fprintf(file, LINE("%s", "libdatrail-tcp.so", "lo"), last_first[i]);
+        fclose(file);
+        for (int named = 0; named < COUNT(last_first); named++)
+            EQUAL(try_open(last_first[named]) == DAT_SUCCESS, named == i);
+    }
+}
+
 OURS(the_environment_can_choose_the_adapter, "names")
 {
     setenv("DATRAIL_IA", need("TEST_IA"), 1);
@@ -141,56 +164,64 @@ OURS(provider_libraries_are_refused, "providers")
     FAILS_WITH(dat_registry_remove_provider(&(DAT_PROVIDER){0}, listed), DAT_NOT_IMPLEMENTED);
 }
 
-/* What a failing open for this version of DAT prints, to either stream. */
-static const char *output_of_failing_open(int major, int minor)
+static void open_fails(int major, int minor)
 {
-    static char text[2048];
-    int capture = memfd_create("output", 0), saved = dup(STDOUT_FILENO);
-
-    dup2(capture, STDOUT_FILENO);
-    dup2(capture, STDERR_FILENO);
-    DAT_RETURN code = dat_ia_openv("wanted", 8, &(DAT_EVD_HANDLE){NULL}, &(DAT_IA_HANDLE){0}, major, minor, DAT_FALSE);
-    fflush(stdout);
-    dup2(saved, STDOUT_FILENO);
-    CHECK(code != DAT_SUCCESS);
-    CHECK(pread(capture, text, sizeof text - 1, 0) >= 0);
-    return text;
+    CHECK(dat_ia_openv("wanted", 8, &(DAT_EVD_HANDLE){NULL}, &(DAT_IA_HANDLE){0}, major, minor, DAT_FALSE));
 }
 
 OURS(a_failure_prints_nothing, "log")
 {
+    int output = dup(STDOUT_FILENO);
+
     unsetenv("DATRAIL_LOG");
+    capture_log(NULL);
     use_dat_conf("broken line\n" CMA("wanted", "absent0 0"));
-    EQUAL(strlen(output_of_failing_open(2, 0)), 0);
+    dup2(STDERR_FILENO, STDOUT_FILENO);
+    open_fails(2, 0);
+    fflush(stdout);
+    dup2(output, STDOUT_FILENO);
+    EQUAL(lseek(STDERR_FILENO, 0, SEEK_END), 0);
 }
 
 OURS(the_log_says_what_failed_and_why, "log")
 {
-    setenv("DATRAIL_LOG", "warn", 1);
+    capture_log("warn");
     use_dat_conf("broken line\n" CMA("wanted", "absent0 0"));
-    const char *log = output_of_failing_open(2, 0);
-    CHECK(strstr(log, ":1: skipped: it has 2 fields"));
-    CHECK(strstr(log, "dat_ia_openv: DAT_INVALID_ADDRESS: absent0 is not a netdev"));
-    CHECK(strstr(log, "lo 127.0.0.1"));
-    CHECK(strstr(output_of_failing_open(1, 2), "1.2"));
+    open_fails(2, 0);
+    CHECK(log_has(":1: skipped: it has 2 fields"));
+    CHECK(log_has("dat_ia_openv: DAT_INVALID_ADDRESS: absent0 is not a netdev"));
+    CHECK(log_has("lo 127.0.0.1"));
+    open_fails(1, 2);
+    CHECK(log_has("DAT 1.2"));
 }
 
 OURS(the_log_says_that_a_netdev_has_no_address, "log")
 {
     need("IN_LAB");
-    setenv("DATRAIL_LOG", "warn", 1);
+    capture_log("warn");
     use_dat_conf(CMA("wanted", "blank 0"));
     OK(system("ip link add blank type veth peer name blank-peer"));
-    const char *log = output_of_failing_open(2, 0);
+    open_fails(2, 0);
     OK(system("ip link delete blank"));
-    CHECK(strstr(log, "DAT_INVALID_ADDRESS: blank has no IP address") && strstr(log, "lo 127.0.0.1"));
+    CHECK(log_has("DAT_INVALID_ADDRESS: blank has no IP address") && log_has("lo 127.0.0.1"));
 }
 
 OURS(stocks_variable_switches_the_log_on, "log")
 {
+    capture_log(NULL);
     setenv("DAPL_DBG_TYPE", "0x1", 1);
     setenv("DAT_OVERRIDE", "/absent/dat.conf", 1);
-    CHECK(strstr(output_of_failing_open(2, 0), "cannot read /absent/dat.conf"));
+    open_fails(2, 0);
+    CHECK(log_has("cannot read /absent/dat.conf"));
+}
+
+OURS(an_endless_dat_conf_is_refused, "names")
+{
+    cap_memory();
+    capture_log("error");
+    setenv("DAT_OVERRIDE", "/dev/zero", 1);
+    open_fails(2, 0);
+    CHECK(log_has("/dev/zero, which DAT_OVERRIDE names: it is larger than 1 MiB"));
 }
 
 TEST(strerror_names_types_and_subtypes)

@@ -42,6 +42,24 @@ TEST(a_large_qualifier_can_be_used_again_while_its_connection_lives)
     }
 }
 
+OURS(qualifiers_that_share_a_port_are_told_apart, "qualifiers")
+{
+    enum { FIRST = 94001 };
+    struct side side = new_side(open_adapter());
+    struct adapter *adapter = side.adapter;
+    DAT_CONN_QUAL second = FIRST + (is_on_sockets() ? 65536 : 32001);
+
+    OK(dat_psp_create(adapter->ia, FIRST, adapter->requests, 0, &(DAT_PSP_HANDLE){0}));
+    FAILS_WITH(dat_psp_create(adapter->ia, second, adapter->requests, 0, &(DAT_PSP_HANDLE){0}),
+               DAT_CONN_QUAL_IN_USE);
+    OK(dial(&side, second, 0, NULL));
+    /* The request of rdma_cm has no room for the qualifier. */
+    if (is_on_tcp() || is_on_sockets())
+        EXPECT_CONNECTION(side, NON_PEER_REJECTED);
+    else
+        EQUAL(EXPECT(adapter->requests, DAT_CONNECTION_REQUEST_EVENT).cr_arrival_event_data.conn_qual, FIRST);
+}
+
 OURS(a_full_evd_rejects_requests, "overflow")
 {
     struct adapter *adapter = open_adapter();

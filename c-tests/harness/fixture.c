@@ -1,8 +1,11 @@
 #include "fixture.h"
 
 #include <dirent.h>
+#include <fcntl.h>
 #include <stdarg.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
 
 enum { MAX_ADAPTERS = 8 };
 static struct adapter adapters[MAX_ADAPTERS];
@@ -260,4 +263,52 @@ int entries_in(const char *folder)
         count += entry->d_name[0] != '.';
     closedir(listing);
     return count;
+}
+
+pid_t start_child(void (*body)(void))
+{
+    pid_t child = fork();
+
+    CHECK(child >= 0);
+    if (child == 0) {
+        memset(adapters, 0, sizeof adapters);
+        alarm(30);
+        body();
+        exit(0);
+    }
+    return child;
+}
+
+int finish_child(pid_t child)
+{
+    int status;
+
+    EQUAL(waitpid(child, &status, 0), child);
+    return status;
+}
+
+void capture_log(const char *level)
+{
+    int file = memfd_create("log", 0);
+
+    OK(fcntl(file, F_SETFL, O_APPEND));
+    EQUAL(dup2(file, STDERR_FILENO), STDERR_FILENO);
+    close(file);
+    if (level)
+        setenv("DATRAIL_LOG", level, 1);
+}
+
+bool log_has(const char *text)
+{
+    static char log[1 << 16];
+
+    CHECK(pread(STDERR_FILENO, log, sizeof log - 1, 0) >= 0);
+    return strstr(log, text);
+}
+
+void cap_memory(void)
+{
+    /* Valgrind's own would count. */
+    if (!getenv("UNDER_VALGRIND"))
+        OK(setrlimit(RLIMIT_DATA, &(struct rlimit){128 << 20, 128 << 20}));
 }

@@ -136,4 +136,15 @@ double seconds_on(clockid_t clock);
 /* How many entries a folder such as /proc/self/fd has. */
 int entries_in(const char *folder);
 
+/* A forked process that runs `body` and exits, and its status. */
+pid_t start_child(void (*body)(void));
+int finish_child(pid_t child);
+
+/* Before the first call of the library: keeps its standard error, and sets DATRAIL_LOG unless null. */
+void capture_log(const char *level);
+bool log_has(const char *text);
+
+/* For the rest of the test. The runner caps its time. */
+void cap_memory(void);
+
 #endif

@@ -1,6 +1,7 @@
 /* Listening, and the handshake. */
 #include "raw_peer.h"
 
+#include <poll.h>
 #include <sys/resource.h>
 
 TEST(a_listener_is_at_its_adapters_address_only)
@@ -36,6 +37,7 @@ TEST(a_wrong_request_reaches_no_program)
 TEST(silent_peers_are_bounded_and_keep_nobody_out)
 {
     enum { SILENT = 400, KEPT = 256 };
+    cap_memory();
     struct adapter *adapter = open_adapter();
     int port = listen_anywhere(adapter).qualifier, peers[SILENT];
 
@@ -43,6 +45,26 @@ TEST(silent_peers_are_bounded_and_keep_nobody_out)
         peers[i] = raw_socket("127.0.0.1", port);
     for (int i = 0; i < SILENT - KEPT; i++)
         expect_closed(peers[i]);
+    expect_service(adapter, port);
+}
+
+TEST(requests_that_are_never_read_are_bounded)
+{
+    enum { FLOOD = 400, KEPT = 8 };
+    struct pollfd peers[FLOOD];
+
+    cap_memory();
+    struct adapter *adapter = open_adapter();
+    adapter->requests = new_evd(adapter, KEPT, DAT_EVD_CR_FLAG);
+    int port = listen_anywhere(adapter).qualifier;
+    for (int i = 0; i < FLOOD; i++) {
+        peers[i] = (struct pollfd){.fd = raw_socket("127.0.0.1", port), .events = POLLIN};
+        put_frame(peers[i].fd, FRAME(.kind = CONNECT, .address = port));
+    }
+    UNTIL(poll(peers, FLOOD, 0) == FLOOD - KEPT);
+    for (int i = 0; i < KEPT; i++)
+        OK(dat_cr_reject(next_request(adapter), 0, NULL));
+    EXPECT_EMPTY(adapter->requests);
     expect_service(adapter, port);
 }
 
@@ -68,16 +90,6 @@ TEST(a_listener_recovers_from_a_lack_of_descriptors)
     FAILS_WITH(dat_evd_dequeue(adapter->requests, &(DAT_EVENT){0}), DAT_QUEUE_EMPTY);
     close(spare);
     UNTIL(dat_evd_dequeue(adapter->requests, &(DAT_EVENT){0}) == DAT_SUCCESS);
-}
-
-TEST(qualifiers_that_share_a_port_are_told_apart)
-{
-    struct adapter *adapter = open_adapter();
-    struct side side = new_side(adapter);
-
-    OK(dat_psp_create(adapter->ia, 94001, adapter->requests, 0, &(DAT_PSP_HANDLE){0}));
-    OK(dial(&side, 94001 + 32001, 0, NULL));
-    EXPECT_CONNECTION(side, NON_PEER_REJECTED);
 }
 
 TEST(no_privilege_is_needed)

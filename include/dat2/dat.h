@@ -1139,7 +1139,8 @@ DAT_RETURN dat_evd_dequeue(DAT_EVD_HANDLE evd, DAT_EVENT *event);
 
 /*
  Waits until `threshold` events are queued, and takes the first. `nmore` is how many are
- left, also after a timeout or a signal. One thread at a time may wait.
+ left, also after a timeout or a signal. One thread at a time may wait. This is a
+ cancellation point.
  */
 DAT_RETURN dat_evd_wait(DAT_EVD_HANDLE evd,
                         DAT_TIMEOUT timeout,
@@ -1191,7 +1192,7 @@ DAT_RETURN dat_cno_modify_agent(DAT_CNO_HANDLE cno, DAT_OS_WAIT_PROXY_AGENT agen
 
 /*
  Waits for a dispatcher that has an event. `*evd` is null after a timeout, which returns
- DAT_QUEUE_EMPTY, and when the last dispatcher or the adapter goes.
+ DAT_QUEUE_EMPTY, and when the last dispatcher or the adapter goes. This is a cancellation point.
  */
 DAT_RETURN dat_cno_wait(DAT_CNO_HANDLE cno, DAT_TIMEOUT timeout, DAT_EVD_HANDLE *evd);
 

@@ -204,14 +204,21 @@ pub unsafe fn address(
     if pointer.is_null() {
         return Err(null(argument));
     }
-    // SAFETY: the caller's promise. Addresses come out of messages, so none is taken as aligned.
-    let generic = unsafe { pointer.cast::<libc::sockaddr_in>().read_unaligned() };
-    let address = match generic.sin_family.into() {
+    let short = pointer.cast::<libc::sockaddr_in>();
+    // SAFETY: the caller's promise. Addresses come out of messages, so none is taken as aligned,
+    // and their padding may be unset.
+    let (family, ip, port) = unsafe {
+        (
+            (&raw const (*short).sin_family).read_unaligned(),
+            (&raw const (*short).sin_addr.s_addr).read_unaligned(),
+            (&raw const (*short).sin_port).read_unaligned(),
+        )
+    };
+    let address = match family.into() {
         // Stock ignores the family, so some programs never set it.
-        libc::AF_INET | libc::AF_UNSPEC => Some(
-            (Ipv4Addr::from(u32::from_be(generic.sin_addr.s_addr)), u16::from_be(generic.sin_port))
-                .into(),
-        ),
+        libc::AF_INET | libc::AF_UNSPEC => {
+            Some((Ipv4Addr::from(u32::from_be(ip)), u16::from_be(port)).into())
+        }
         libc::AF_INET6 => {
             let length = size_of::<libc::sockaddr_in6>() as libc::socklen_t;
             // SAFETY: as above; this copies the bytes.
@@ -221,7 +228,6 @@ pub unsafe fn address(
         _ => None,
     };
     address.ok_or_else(|| {
-        let family = generic.sin_family;
         error!(DAT_INVALID_ADDRESS, DAT_INVALID_ADDRESS_UNSUPPORTED, "family {family} is not IP")
     })
 }

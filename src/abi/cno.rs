@@ -2,18 +2,16 @@
 
 use super::{
     arguments::{create, output, query},
-    call, call_for_code,
+    call, wait,
 };
 use crate::{
     dat::{
-        Result,
         cno::{Agent, Cno, Notification},
         duration,
         handle::Handle,
     },
     spec::*,
 };
-use std::mem::MaybeUninit;
 
 /// # Safety
 /// The function, if there is one, can be called with that data from any thread.
@@ -68,39 +66,49 @@ pub unsafe extern "C" fn dat_cno_modify_agent(
 }
 
 /// Waits for a dispatcher that has an event. `*evd` is null after a timeout, which returns
-/// DAT_QUEUE_EMPTY, and when the last dispatcher or the adapter goes.
+/// DAT_QUEUE_EMPTY, and when the last dispatcher or the adapter goes. This is a cancellation point.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn dat_cno_wait(
+pub unsafe extern "C-unwind" fn dat_cno_wait(
     cno: DAT_CNO_HANDLE,
     timeout: DAT_TIMEOUT,
     evd: *mut DAT_EVD_HANDLE,
 ) -> DAT_RETURN {
     // SAFETY: the contract of every export.
-    call_for_code("dat_cno_wait", || unsafe { wait(cno, timeout, output(evd, DAT_INVALID_ARG3)?) })
+    unsafe { next_notification("dat_cno_wait", cno, timeout, (evd, DAT_INVALID_ARG3)) }
 }
 
 /// As dat_cno_wait, without waiting.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn dat_cno_trigger(
+pub unsafe extern "C-unwind" fn dat_cno_trigger(
     cno: DAT_CNO_HANDLE,
     evd: *mut DAT_EVD_HANDLE,
 ) -> DAT_RETURN {
     // SAFETY: the contract of every export.
-    call_for_code("dat_cno_trigger", || unsafe { wait(cno, 0, output(evd, DAT_INVALID_ARG2)?) })
+    unsafe { next_notification("dat_cno_trigger", cno, 0, (evd, DAT_INVALID_ARG2)) }
 }
 
-fn wait(
+/// # Safety
+/// As for `wait::run`, and `evd` is null or writable.
+unsafe fn next_notification(
+    name: &'static str,
     cno: DAT_CNO_HANDLE,
     timeout: DAT_TIMEOUT,
-    evd: &mut MaybeUninit<DAT_EVD_HANDLE>,
-) -> Result<DAT_RETURN> {
-    let (found, code) = match Cno::wait(Handle::from_raw(cno), duration(timeout))? {
-        Notification::From(found) => (found, DAT_SUCCESS),
-        Notification::Released => (Handle::NULL, DAT_SUCCESS),
-        Notification::TimedOut => (Handle::NULL, DAT_QUEUE_EMPTY),
+    (evd, argument): (*mut DAT_EVD_HANDLE, DAT_RETURN_SUBTYPE),
+) -> DAT_RETURN {
+    // SAFETY: the caller's promise.
+    let out = || unsafe { output(evd, argument) };
+    let begin = || out().and_then(|_| Cno::wait(Handle::from_raw(cno), duration(timeout)));
+    let finish = |notification| {
+        let (found, code) = match notification {
+            Notification::From(found) => (found, DAT_SUCCESS),
+            Notification::Released => (Handle::NULL, DAT_SUCCESS),
+            Notification::TimedOut => (Handle::NULL, DAT_QUEUE_EMPTY),
+        };
+        out()?.write(found.raw());
+        Ok(code)
     };
-    evd.write(found.raw());
-    Ok(code)
+    // SAFETY: the caller's promise, and there is nothing here to drop.
+    unsafe { wait::run(name, begin, finish) }
 }
 
 /// Describes a notification object. Every field is filled, whatever the mask.

@@ -2,9 +2,10 @@
 
 use super::{
     arguments::{self, context_bits},
-    call,
+    call, call_cheaply,
 };
 use crate::{
+    cancellation,
     dat::{
         Result,
         ep::{Ep, Post},
@@ -22,10 +23,14 @@ fn post(
     remote: Remote,
     cookie: DAT_DTO_COOKIE,
     flags: DAT_COMPLETION_FLAGS,
-) -> Result<()> {
+) -> Result<DAT_RETURN> {
     let post = Post { operation, segments, remote, cookie: context_bits(cookie), flags };
     let mut ep = Handle::<Ep>::from_raw(ep).lock()?;
-    if ep.post_express(post) { Ok(()) } else { Ep::post_request(ep, post) }
+    if !ep.post_express(post) {
+        let _postponed = cancellation::postpone();
+        Ep::post_request(ep, post)?;
+    }
+    Ok(DAT_SUCCESS)
 }
 
 /// Posts a buffer for the peer's next send, in any state. The list of segments, here and in
@@ -39,9 +44,10 @@ pub unsafe extern "C" fn dat_ep_post_recv(
     flags: DAT_COMPLETION_FLAGS,
 ) -> DAT_RETURN {
     // SAFETY: the contract of every export.
-    call("dat_ep_post_recv", || unsafe {
+    call_cheaply("dat_ep_post_recv", || unsafe {
         let segments = arguments::segments(count, local)?;
-        Handle::<Ep>::from_raw(ep).lock()?.post_receive(segments, context_bits(cookie), flags)
+        Handle::<Ep>::from_raw(ep).lock()?.post_receive(segments, context_bits(cookie), flags)?;
+        Ok(DAT_SUCCESS)
     })
 }
 
@@ -55,7 +61,7 @@ pub unsafe extern "C" fn dat_ep_post_send(
     flags: DAT_COMPLETION_FLAGS,
 ) -> DAT_RETURN {
     // SAFETY: the contract of every export.
-    call("dat_ep_post_send", || unsafe {
+    call_cheaply("dat_ep_post_send", || unsafe {
         post(
             ep,
             Operation::Send,
@@ -102,7 +108,7 @@ pub unsafe extern "C" fn dat_ep_post_rdma_write(
     flags: DAT_COMPLETION_FLAGS,
 ) -> DAT_RETURN {
     // SAFETY: the contract of every export.
-    call("dat_ep_post_rdma_write", || unsafe {
+    call_cheaply("dat_ep_post_rdma_write", || unsafe {
         let segments = arguments::segments(count, local)?;
         post(ep, Operation::Write, segments, arguments::remote(segments, remote)?, cookie, flags)
     })
@@ -119,7 +125,7 @@ pub unsafe extern "C" fn dat_ep_post_rdma_read(
     flags: DAT_COMPLETION_FLAGS,
 ) -> DAT_RETURN {
     // SAFETY: the contract of every export.
-    call("dat_ep_post_rdma_read", || unsafe {
+    call_cheaply("dat_ep_post_rdma_read", || unsafe {
         let segments = arguments::segments(count, local)?;
         post(ep, Operation::Read, segments, arguments::remote(segments, remote)?, cookie, flags)
     })

@@ -4,10 +4,14 @@ use super::{
     arguments::{create, input, output, query},
     call, call_for_code,
     event::{deliver, deliver_transfer},
-    shielded,
+    shielded, wait,
 };
 use crate::{
-    dat::{duration, evd::Evd, handle::Handle},
+    dat::{
+        duration,
+        evd::{Evd, Waited},
+        handle::Handle,
+    },
     spec::*,
 };
 use std::mem::MaybeUninit;
@@ -54,9 +58,10 @@ pub unsafe extern "C" fn dat_evd_dequeue(evd: DAT_EVD_HANDLE, event: *mut DAT_EV
 }
 
 /// Waits until `threshold` events are queued, and takes the first. `nmore` is how many are
-/// left, also after a timeout or a signal. One thread at a time may wait.
+/// left, also after a timeout or a signal. One thread at a time may wait. This is a
+/// cancellation point.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn dat_evd_wait(
+pub unsafe extern "C-unwind" fn dat_evd_wait(
     evd: DAT_EVD_HANDLE,
     timeout: DAT_TIMEOUT,
     threshold: DAT_COUNT,
@@ -64,12 +69,17 @@ pub unsafe extern "C" fn dat_evd_wait(
     nmore: *mut DAT_COUNT,
 ) -> DAT_RETURN {
     // SAFETY: the contract of every export.
-    call_for_code("dat_evd_wait", || unsafe {
-        let (event, nmore) = (output(event, DAT_INVALID_ARG4)?, output(nmore, DAT_INVALID_ARG5)?);
-        let waited = Evd::wait(Handle::from_raw(evd), duration(timeout), threshold)?;
+    let outputs =
+        || unsafe { Ok((output(event, DAT_INVALID_ARG4)?, output(nmore, DAT_INVALID_ARG5)?)) };
+    let begin =
+        || outputs().and_then(|_| Evd::wait(Handle::from_raw(evd), duration(timeout), threshold));
+    let finish = |waited: Waited| {
+        let (event, nmore) = outputs()?;
         nmore.write(waited.still_queued);
         Ok(deliver(waited.outcome, evd, event))
-    })
+    };
+    // SAFETY: there is nothing here to drop.
+    unsafe { wait::run("dat_evd_wait", begin, finish) }
 }
 
 /// Queues a DAT_SOFTWARE_EVENT.

@@ -26,17 +26,19 @@ mod service_point;
 mod srq;
 mod strerror;
 mod traffic;
+mod wait;
 
 // For the command.
 pub use {cr::*, dto::*, ep::*, evd::*, ia::*, lmr::*, pz::*, service_point::*, traffic::*};
 
 use crate::{
+    cancellation,
     dat::{Error, Result},
     spec::*,
 };
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-/// Runs the body of the export `name`, so that no panic crosses the ABI.
+/// Runs the body of the export `name`, so that no panic crosses the ABI, and no cancellation enters.
 #[inline(always)]
 fn call(name: &'static str, body: impl FnOnce() -> Result<()>) -> DAT_RETURN {
     call_for_code(name, || body().map(|()| DAT_SUCCESS))
@@ -45,6 +47,13 @@ fn call(name: &'static str, body: impl FnOnce() -> Result<()>) -> DAT_RETURN {
 /// As `call`, where a code such as `DAT_QUEUE_EMPTY` is an answer, and nothing to log.
 #[inline(always)]
 fn call_for_code(name: &'static str, body: impl FnOnce() -> Result<DAT_RETURN>) -> DAT_RETURN {
+    let _postponed = cancellation::postpone();
+    call_cheaply(name, body)
+}
+
+/// As `call_for_code`, for a hot path, which itself postpones cancellation before a system call.
+#[inline(always)]
+fn call_cheaply(name: &'static str, body: impl FnOnce() -> Result<DAT_RETURN>) -> DAT_RETURN {
     #[cold]
     #[inline(never)]
     fn failed(name: &str, error: Error) -> DAT_RETURN {
@@ -55,7 +64,7 @@ fn call_for_code(name: &'static str, body: impl FnOnce() -> Result<DAT_RETURN>) 
         .unwrap_or(DAT_CLASS_ERROR | DAT_INTERNAL_ERROR)
 }
 
-/// Runs a short cut, which gives `None` if the call is to go the long way.
+/// Runs a short cut, which gives `None` if the call is to go the long way. It is a hot path too.
 #[inline(always)]
 fn shielded(body: impl FnOnce() -> Option<DAT_RETURN>) -> Option<DAT_RETURN> {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or(Some(DAT_CLASS_ERROR | DAT_INTERNAL_ERROR))

@@ -5,9 +5,13 @@ use super::{
     evd::Evd,
     handle::{Handle, object},
     ia::{Ia, IaCore},
+    sleep::{self, Step, Waking},
 };
-use crate::{spec::*, transport::Doorbell};
-use parking_lot::{Condvar, Mutex, ReentrantMutex};
+use crate::{
+    spec::*,
+    sync::{Mutex, MutexGuard, ReentrantMutex},
+    transport::Doorbell,
+};
 use std::{
     collections::VecDeque,
     os::fd::{AsFd, AsRawFd},
@@ -30,6 +34,9 @@ struct State {
     agent: Option<Agent>,
     attached: usize,
     waiters: usize,
+    /// The doorbells of the waiters that are still to be woken, and those kept for later ones.
+    sleepers: VecDeque<Arc<Doorbell>>,
+    spare_doorbells: Vec<Arc<Doorbell>>,
     /// Goes up when waiters must leave with no dispatcher.
     releases: u64,
 }
@@ -38,6 +45,16 @@ impl State {
     fn add(&mut self, evd: Handle<Evd>) {
         self.descriptor.iter().filter(|_| self.triggered.is_empty()).for_each(Doorbell::ring);
         self.triggered.push_back(evd);
+        self.wake_one();
+    }
+
+    fn wake_one(&mut self) {
+        self.sleepers.pop_front().iter().for_each(|doorbell| doorbell.ring());
+    }
+
+    fn release_waiters(&mut self) {
+        self.releases += 1;
+        self.sleepers.drain(..).for_each(|doorbell| doorbell.ring());
     }
 
     fn remove(&mut self, evd: Handle<Evd>) {
@@ -54,7 +71,6 @@ impl State {
 #[derive(Default)]
 struct Signal {
     state: Mutex<State>,
-    changed: Condvar,
     /// Held while the agent runs. The agent may itself free the CNO.
     calling: ReentrantMutex<()>,
 }
@@ -64,11 +80,6 @@ impl Signal {
     fn dismiss_agent(&self) {
         let _calling = self.calling.lock();
         self.state.lock().agent = None;
-    }
-
-    fn release_waiters(&self) {
-        self.state.lock().releases += 1;
-        self.changed.notify_all();
     }
 }
 
@@ -119,36 +130,15 @@ impl Cno {
         Ok(Attachment { cno: handle, evd, signal, is_triggered: false, is_polled })
     }
 
-    pub fn wait(handle: Handle<Self>, timeout: Option<Duration>) -> Result<Notification> {
+    pub fn wait(handle: Handle<Self>, timeout: Option<Duration>) -> Result<Step<Notification>> {
         let deadline = timeout.map(|timeout| Instant::now() + timeout);
-        let (signal, releases) = {
+        let waiter = {
             let cno = handle.lock()?;
             let mut state = cno.signal.state.lock();
             state.waiters += 1;
-            (cno.signal.clone(), state.releases)
+            Waiter { signal: cno.signal.clone(), releases: state.releases, deadline }
         };
-        let mut state = signal.state.lock();
-        let notification = loop {
-            if let Some(&evd) = state.triggered.front() {
-                state.remove(evd);
-                // A trigger is stale if the program has emptied the dispatcher since.
-                let has_event = || evd.find().is_some_and(|mut evd| evd.take_trigger());
-                if parking_lot::MutexGuard::unlocked(&mut state, has_event) {
-                    break Notification::From(evd);
-                }
-            } else if state.releases != releases {
-                break Notification::Released;
-            } else if let Some(deadline) = deadline {
-                if Instant::now() >= deadline {
-                    break Notification::TimedOut;
-                }
-                signal.changed.wait_until(&mut state, deadline);
-            } else {
-                signal.changed.wait(&mut state);
-            }
-        };
-        state.waiters -= 1;
-        Ok(notification)
+        waiter.go_on()
     }
 
     pub fn parameters(&self) -> DAT_CNO_PARAM {
@@ -187,7 +177,67 @@ impl Cno {
 impl Drop for Cno {
     fn drop(&mut self) {
         self.signal.dismiss_agent();
-        self.signal.release_waiters();
+        self.signal.state.lock().release_waiters();
+    }
+}
+
+struct Waiter {
+    signal: Arc<Signal>,
+    /// Their number when it came.
+    releases: u64,
+    deadline: Option<Instant>,
+}
+
+impl Waiter {
+    fn go_on(self) -> Result<Step<Notification>> {
+        let mut state = self.signal.state.lock();
+        while let Some(&evd) = state.triggered.front() {
+            state.remove(evd);
+            // A trigger is stale if the program has emptied the dispatcher since.
+            let has_event = || evd.find().is_some_and(|mut evd| evd.take_trigger());
+            if MutexGuard::unlocked(&mut state, has_event) {
+                return Ok(Step::Done(Notification::From(evd)));
+            }
+        }
+        if state.releases != self.releases {
+            return Ok(Step::Done(Notification::Released));
+        } else if sleep::is_past(self.deadline) {
+            return Ok(Step::Done(Notification::TimedOut));
+        }
+        let doorbell = match state.spare_doorbells.pop() {
+            Some(spare) => spare,
+            None => Arc::new(Doorbell::new()?),
+        };
+        state.sleepers.push_back(doorbell.clone());
+        drop(state);
+        let descriptors = vec![sleep::readable(doorbell.as_fd())];
+        Ok(Step::sleep(descriptors, self.deadline, move |waking| self.wake(doorbell, waking)))
+    }
+
+    fn wake(self, doorbell: Arc<Doorbell>, waking: Waking) -> Result<Step<Notification>> {
+        let mut state = self.signal.state.lock();
+        match state.sleepers.iter().position(|other| Arc::ptr_eq(other, &doorbell)) {
+            Some(index) => drop(state.sleepers.remove(index)),
+            None => doorbell.silence(),
+        }
+        state.spare_doorbells.push(doorbell);
+        let ending = match waking {
+            Waking::Due | Waking::Signalled => {
+                drop(state);
+                return self.go_on();
+            }
+            Waking::Cancelled => Ok(Step::Done(Notification::Released)),
+            Waking::Failed(errno) => Err(sleep::failure(errno)),
+        };
+        // It may have been woken for a dispatcher, which it leaves to the next.
+        state.wake_one();
+        ending
+    }
+}
+
+impl Drop for Waiter {
+    fn drop(&mut self) {
+        self.signal.state.lock().waiters -= 1;
     }
 }
 
@@ -206,7 +256,6 @@ impl Attachment {
     pub fn trigger(&mut self) {
         if !std::mem::replace(&mut self.is_triggered, true) {
             self.signal.state.lock().add(self.evd);
-            self.signal.changed.notify_one();
         }
     }
 
@@ -236,8 +285,7 @@ impl Drop for Attachment {
         state.remove(self.evd);
         state.attached -= 1;
         if state.attached == 0 {
-            drop(state);
-            self.signal.release_waiters();
+            state.release_waiters();
         }
     }
 }

@@ -4,8 +4,11 @@
 //! handle live and keeps it so: no race between a free and a use can reach freed memory.
 
 use super::{Error, Result, ia::IaCore};
-use crate::{fork::Forgettable, spec::*};
-use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use crate::{
+    fork::Forgettable,
+    spec::*,
+    sync::{MappedMutexGuard, Mutex, MutexGuard},
+};
 use std::{
     marker::PhantomData,
     sync::{

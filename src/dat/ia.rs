@@ -22,12 +22,12 @@ use crate::{
     fork,
     multipath::Rails,
     spec::*,
+    sync::{Mutex, RwLock},
     transport::{
         self, Adapter, AdapterEvent, Limits, Traffic,
         reactor::{Lease, Reactor, Watch},
     },
 };
-use parking_lot::{Mutex, RwLock};
 use std::sync::{
     Arc, OnceLock,
     atomic::{AtomicU64, Ordering::Relaxed},

@@ -23,6 +23,7 @@ pub mod pz;
 pub mod registry;
 pub mod rmr;
 pub mod service_point;
+pub mod sleep;
 pub mod srq;
 mod window;
 

@@ -6,8 +6,7 @@ use super::{
     ia::{Ia, IaCore},
     lmr::Lmr,
 };
-use crate::{multipath::Zone, spec::*};
-use parking_lot::Mutex;
+use crate::{multipath::Zone, spec::*, sync::Mutex};
 use std::{collections::HashMap, sync::Arc};
 
 /// By local key.

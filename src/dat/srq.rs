@@ -9,9 +9,9 @@ use super::{
 };
 use crate::{
     spec::*,
+    sync::Mutex,
     transport::{Segment, SharedQueue},
 };
-use parking_lot::Mutex;
 use slab::Slab;
 use std::sync::Arc;
 

@@ -5,8 +5,10 @@ use super::{
     lmr::Lmr,
     rmr::Rmr,
 };
-use crate::transport::{Access, Memory, Region};
-use parking_lot::Mutex;
+use crate::{
+    sync::Mutex,
+    transport::{Access, Memory, Region},
+};
 use std::{
     collections::{HashMap, VecDeque},
     mem,

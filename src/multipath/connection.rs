@@ -8,12 +8,14 @@ use super::{
     wire::{self, Door, Duty, Join, Token, Welcome},
     zone::{Borrower, Quarantine},
 };
-use crate::transport::{
-    self, Access, Completion, ConnectionEvent, ConnectionSpec, Dial, Error, Fault, Incoming,
-    MIN_INLINE, Memory, PathStatistics, QueueSpec, Region, Request, Result, Segment, Status,
-    downcast_shared, reactor::Timer,
+use crate::{
+    sync::Mutex,
+    transport::{
+        self, Access, Completion, ConnectionEvent, ConnectionSpec, Dial, Error, Fault, Incoming,
+        MIN_INLINE, Memory, PathStatistics, QueueSpec, Region, Request, Result, Segment, Status,
+        downcast_shared, reactor::Timer,
+    },
 };
-use parking_lot::Mutex;
 use std::{
     net::IpAddr,
     sync::{Arc, Weak},

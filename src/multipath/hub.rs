@@ -7,11 +7,14 @@ use super::{
     connection::Shared,
     engine::{Lane, Tag},
 };
-use crate::transport::{
-    self, Adapter, BATCH, Batch, Completion, Doorbell, Result, Wake,
-    reactor::{Interest, Reactor, Watch},
+use crate::{
+    cancellation,
+    sync::Mutex,
+    transport::{
+        self, Adapter, BATCH, Batch, Completion, Doorbell, Result, Wake,
+        reactor::{Interest, Reactor, Watch},
+    },
 };
-use parking_lot::Mutex;
 use std::{
     collections::{HashMap, VecDeque},
     mem,
@@ -179,6 +182,7 @@ impl Hub {
     /// Hands each of the batch's first `count` completions to its connection.
     #[inline(never)]
     fn route(&self, Drive { batch, route, .. }: &mut Drive, count: usize) {
+        let _postponed = cancellation::postpone();
         let lane = |completion: &Completion| Tag::lane_of(completion.id);
         for run in batch[..count].chunk_by(|a, b| lane(a) == lane(b)) {
             let wanted = lane(&run[0]);

@@ -7,12 +7,12 @@ use super::{
 };
 use crate::{
     config::{Multipath, Provider, Settings},
+    sync::Mutex,
     transport::{
         self, Adapter, AdapterEvent, Error, Fault, Incoming, Listener, Result, netdev::Interface,
         reactor::Reactor,
     },
 };
-use parking_lot::Mutex;
 use std::{
     collections::HashMap,
     ops::Range,

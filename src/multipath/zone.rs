@@ -4,8 +4,10 @@
 //! are lent to peers on request, and taken back when the region is freed.
 
 use super::wire::RailKeys;
-use crate::transport::{Access, Adapter, Domain, Error, Fault, Memory, Region, Result, Segment};
-use parking_lot::RwLock;
+use crate::{
+    sync::RwLock,
+    transport::{Access, Adapter, Domain, Error, Fault, Memory, Region, Result, Segment},
+};
 use std::{
     collections::{HashMap, VecDeque},
     sync::{
@@ -323,8 +325,8 @@ impl Drop for Registration {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::sync::Mutex;
     use crate::transport::SharedQueue;
-    use parking_lot::Mutex;
 
     /// Gives out the key that was freed last, as a driver's cache does.
     #[derive(Clone)]

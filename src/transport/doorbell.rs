@@ -1,6 +1,7 @@
 //! A descriptor that one thread makes readable to wake another.
 
 use super::{Error, Result};
+use crate::cancellation;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -14,11 +15,13 @@ impl Doorbell {
     }
 
     pub fn ring(&self) {
+        let _postponed = cancellation::postpone();
         // This fails only when the counter is full, and then it is ringing already.
         self.0.write(1).ok();
     }
 
     pub fn silence(&self) {
+        let _postponed = cancellation::postpone();
         self.0.read().ok();
     }
 }

@@ -44,6 +44,8 @@ pub trait Adapter: Send + Sync {
     fn info(&self) -> &AdapterInfo;
     /// Facts for the provider-specific attributes, as they are now.
     fn describe(&self) -> Vec<(&'static str, String)>;
+    /// The port and its state, for the log when a peer cannot be reached.
+    fn condition(&self) -> String;
     fn create_domain(&self) -> Result<Arc<dyn Domain>>;
     fn create_completion_queue(
         &self,

@@ -5,14 +5,13 @@ use super::{
     threads::{Task, join_unless_current, spawn_without_signals, survive},
     workers::Workers,
 };
+use crate::{fork::PerProcess, sync::Mutex};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::pthread::{Pthread, pthread_self};
-use parking_lot::Mutex;
 use std::{
     collections::{BTreeMap, HashMap},
     mem,
     os::fd::AsFd,
-    process,
     sync::{Arc, OnceLock, Weak},
     thread::JoinHandle,
     time::{Duration, Instant},
@@ -34,15 +33,13 @@ struct Handler {
 pub struct Lease {
     reactor: Arc<Reactor>,
     thread: Option<JoinHandle<()>>,
-    process: u32,
 }
 
 impl Lease {
     pub fn take() -> Result<Arc<Self>> {
-        static CURRENT: Mutex<Weak<Lease>> = Mutex::new(Weak::new());
-        let mut current = CURRENT.lock();
-        // A forked child inherits the lease, but not the thread.
-        if let Some(lease) = current.upgrade().filter(|lease| lease.process == process::id()) {
+        static CURRENT: PerProcess<Mutex<Weak<Lease>>> = PerProcess::new();
+        let mut current = CURRENT.get().lock();
+        if let Some(lease) = current.upgrade() {
             return Ok(lease);
         }
         let reactor = Arc::new(Reactor::new()?);
@@ -50,7 +47,7 @@ impl Lease {
             let reactor = reactor.clone();
             move || reactor.run()
         })?;
-        let lease = Arc::new(Self { reactor, thread: Some(thread), process: process::id() });
+        let lease = Arc::new(Self { reactor, thread: Some(thread) });
         *current = Arc::downgrade(&lease);
         Ok(lease)
     }
@@ -63,9 +60,6 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         let Some(thread) = self.thread.take() else { return };
-        if self.process != process::id() {
-            return mem::forget(thread);
-        }
         self.reactor.setup.stop();
         self.reactor.disposal.stop();
         self.reactor.state.lock().stopped = true;

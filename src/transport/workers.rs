@@ -2,7 +2,7 @@
 //! reactor. A thread is started when a job finds none idle.
 
 use super::threads::{Task, join_unless_current, spawn_without_signals, survive};
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use crate::sync::{Condvar, Mutex, MutexGuard};
 use std::{collections::VecDeque, mem, sync::Arc, thread::JoinHandle};
 
 pub struct Workers {
@@ -57,7 +57,7 @@ impl Workers {
                 None if state.is_stopped => return,
                 None => {
                     state.idle += 1;
-                    self.has_news.wait(&mut state);
+                    state = self.has_news.wait(state);
                     state.idle -= 1;
                 }
             }

@@ -314,10 +314,7 @@ impl Ep {
     }
 
     fn on_connect_timeout(&mut self) {
-        if let (DAT_EP_STATE_ACTIVE_CONNECTION_PENDING, Some((peer, qualifier))) =
-            (self.state, self.peer)
-        {
-            log::warn!("{} did not accept on qualifier {qualifier} in time", peer.ip());
+        if self.state == DAT_EP_STATE_ACTIVE_CONNECTION_PENDING {
             self.end(DAT_CONNECTION_EVENT_TIMED_OUT);
         }
     }
@@ -412,6 +409,14 @@ impl Ep {
         let Some(link) = self.link.take() else { return };
         self.local_port = link.local_port();
         let number = if link.close() { DAT_CONNECTION_EVENT_BROKEN } else { number };
+        if let (
+            DAT_CONNECTION_EVENT_TIMED_OUT | DAT_CONNECTION_EVENT_UNREACHABLE,
+            Some((peer, qualifier)),
+        ) = (number, self.peer)
+        {
+            let (ip, adapter) = (peer.ip(), &self.ia.adapter);
+            log::warn!("{ip} has not answered on qualifier {qualifier}; {}", adapter.condition());
+        }
         self.flush_early_receives();
         self.state = DAT_EP_STATE_DISCONNECTED;
         self.report(number, private_data);

@@ -7,12 +7,12 @@ use crate::{
     dat::{Result, handle::Handle, ia::IaCore},
     multipath::{self, Zone},
     spec::*,
+    sync::Mutex,
     transport::{
         self, CompletionQueue, Connection, ConnectionSpec, Dial, Incoming, Paths, QueueSpec,
         SharedQueue,
     },
 };
-use parking_lot::Mutex;
 use std::{
     collections::BTreeMap,
     sync::{

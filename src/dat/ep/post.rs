@@ -2,6 +2,7 @@
 
 use super::{Attributes, Ep, lane::Lane, link::Link};
 use crate::{
+    cancellation,
     dat::{
         Error, Result,
         counters::EpCounters,
@@ -269,28 +270,27 @@ impl Ep {
         flags: DAT_COMPLETION_FLAGS,
     ) -> Result<()> {
         match &mut self.link {
-            Some(Link { express, connection: Some(connection), receives, .. })
+            Some(Link { express: Some(express), receives, .. })
                 if receives.is_below_watermarks() =>
             {
                 let record = receives.receive_record(cookie, flags);
-                receives.post(record, |id| match express {
-                    Some(express) => express.post_receive(id, segments),
-                    None => connection.post_receive(id, segments),
-                })
+                receives.post(record, |id| express.post_receive(id, segments))
             }
-            _ => self.post_receive_slowly(segments, cookie, flags),
+            _ => self.post_receive_in_general(segments, cookie, flags),
         }?;
         self.counters.add_transfer(DCNT_EP_POST_RECV, total_length(segments).unwrap_or(u32::MAX));
         Ok(())
     }
 
-    #[cold]
-    fn post_receive_slowly(
+    #[inline(never)]
+    fn post_receive_in_general(
         &mut self,
         segments: &[Segment],
         cookie: u64,
         flags: DAT_COMPLETION_FLAGS,
     ) -> Result<()> {
+        let _postponed = cancellation::postpone();
+        let is_watched = self.link.as_ref().is_none_or(|link| !link.receives.is_below_watermarks());
         match &mut self.link {
             Some(Link { connection: Some(connection), receives, .. }) if !receives.is_full() => {
                 receives.post(receives.receive_record(cookie, flags), |id| {
@@ -299,7 +299,9 @@ impl Ep {
             }
             _ => self.post_receive_off_link(segments, cookie, flags),
         }?;
-        self.check_watermarks();
+        if is_watched {
+            self.check_watermarks();
+        }
         Ok(())
     }
 

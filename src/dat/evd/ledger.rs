@@ -8,6 +8,7 @@ use super::{
     ring::{Record, Ring},
 };
 use crate::{
+    cancellation,
     dat::{counters::EpCounters, ep::Ep, handle::Handle, window::Windows},
     spec::*,
     transport::{Arrival, Completion, Status},
@@ -103,13 +104,15 @@ impl Ledger {
     /// The event for a transfer that has been retired, once windows have been seen to.
     pub fn conclude(&self, transfer: Transfer) -> Event {
         let Transfer { cookie, status, .. } = transfer;
-        match transfer.operation {
-            DAT_DTO_BIND_MW => {
-                return Event::Bind { rmr: self.windows.finish_bind(), cookie, status };
-            }
-            DAT_DTO_RECEIVE_WITH_INVALIDATE => self.windows.invalidate(transfer.immediate),
-            _ => {}
+        if !matches!(transfer.operation, DAT_DTO_BIND_MW | DAT_DTO_RECEIVE_WITH_INVALIDATE) {
+            return Event::Transfer(transfer);
         }
+        // Closing a window calls the driver.
+        let _postponed = cancellation::postpone();
+        if transfer.operation == DAT_DTO_BIND_MW {
+            return Event::Bind { rmr: self.windows.finish_bind(), cookie, status };
+        }
+        self.windows.invalidate(transfer.immediate);
         Event::Transfer(transfer)
     }
 

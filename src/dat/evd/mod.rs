@@ -12,6 +12,7 @@ pub use event::{Event, Peer, Transfer};
 pub use ledger::{HIDDEN, Ledger, MARKER, QUIET};
 pub use ring::Record;
 pub use sources::{Kind, Stream, Tap};
+pub use wait::Waited;
 
 use super::{
     Result,

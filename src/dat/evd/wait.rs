@@ -5,13 +5,10 @@ use crate::{
     dat::{
         Error, Result, count,
         handle::{Handle, Locked},
+        sleep::{self, Step, Waking},
     },
     spec::*,
     transport::Doorbell,
-};
-use nix::{
-    errno::Errno,
-    poll::{PollFd, PollFlags, ppoll},
 };
 use std::{
     os::fd::AsFd,
@@ -26,13 +23,27 @@ pub struct Waited {
     pub still_queued: DAT_COUNT,
 }
 
+/// `Ok` has the code to give if the wait was in vain.
+type Ending = Result<Option<DAT_RETURN_TYPE>>;
+
+/// A wait that did not end at once.
+struct Waiter {
+    doorbell: Arc<Doorbell>,
+    deadline: Option<Instant>,
+    threshold: usize,
+}
+
 fn unwaitable(subtype: DAT_RETURN_SUBTYPE) -> Error {
     error!(DAT_INVALID_STATE, subtype, "the EVD has been made unwaitable")
 }
 
 impl Evd {
     #[inline]
-    pub fn wait(handle: Handle<Self>, timeout: Option<Duration>, threshold: i32) -> Result<Waited> {
+    pub fn wait(
+        handle: Handle<Self>,
+        timeout: Option<Duration>,
+        threshold: i32,
+    ) -> Result<Step<Waited>> {
         let mut evd = handle.lock()?;
         let (length, threshold) = (evd.length, threshold as usize);
         ensure!(
@@ -53,14 +64,19 @@ impl Evd {
         );
         evd.counters.add_locked(DCNT_EVD_WAIT, 1);
         evd.fill(threshold);
-        let mut shortfall = (evd.queue.len() < threshold).then_some(DAT_TIMEOUT_EXPIRED);
+        let shortfall = (evd.queue.len() < threshold).then_some(DAT_TIMEOUT_EXPIRED);
         if shortfall.is_some() && timeout != Some(Duration::ZERO) {
-            (evd, shortfall) = Self::block(evd, timeout, threshold)?;
+            return Waiter::begin(evd, timeout, threshold);
         }
-        let event = if shortfall.is_none() { evd.pop() } else { None };
-        let class = if evd.is_interruptible() { 0 } else { DAT_CLASS_ERROR };
+        Ok(Step::Done(evd.conclude(shortfall)))
+    }
+
+    #[inline]
+    fn conclude(&mut self, shortfall: Option<DAT_RETURN_TYPE>) -> Waited {
+        let event = if shortfall.is_none() { self.pop() } else { None };
+        let class = if self.is_interruptible() { 0 } else { DAT_CLASS_ERROR };
         let outcome = event.ok_or(class | shortfall.unwrap_or(DAT_TIMEOUT_EXPIRED));
-        Ok(Waited { outcome, still_queued: count(evd.queue.len()) })
+        Waited { outcome, still_queued: count(self.queue.len()) }
     }
 
     /// In stock only these waits end at a signal, and only their codes lack the class bit.
@@ -98,101 +114,82 @@ impl Evd {
             }
         }
     }
+}
 
-    /// Also returns the code to give if the wait is in vain.
+impl Waiter {
     #[inline(never)]
-    fn block(
-        mut evd: Locked<Self>,
+    fn begin(
+        mut evd: Locked<Evd>,
         timeout: Option<Duration>,
         threshold: usize,
-    ) -> Result<(Locked<Self>, Option<DAT_RETURN_TYPE>)> {
+    ) -> Result<Step<Waited>> {
         let start = Instant::now();
         let doorbell = match evd.doorbell.clone() {
             Some(doorbell) => doorbell,
             None => evd.doorbell.insert(Arc::new(Doorbell::new()?)).clone(),
         };
         (evd.has_waiter, evd.has_news) = (true, false);
-        let mut ending = evd.spin(start, timeout, threshold).then_some(Ok(None));
+        let ending = evd.spin(start, timeout, threshold).then_some(Ok(None));
         if ending.is_none() {
             evd.arm();
             // What came before the queues were armed may have been solicited.
             evd.fill(threshold);
             evd.has_news |= evd.queue.len() >= threshold;
         }
-        let ending = loop {
-            let left = timeout.map(|timeout| timeout.saturating_sub(start.elapsed()));
-            match ending {
-                Some(ending) => break ending,
-                None if evd.is_met(threshold) => break Ok(None),
-                None if left == Some(Duration::ZERO) => break Ok(Some(DAT_TIMEOUT_EXPIRED)),
-                None => {}
-            }
-            let slept;
-            (evd, slept) = Self::sleep(evd, &doorbell, left)?;
-            ending = evd.wake(&doorbell, slept, threshold);
+        let deadline = timeout.map(|timeout| start + timeout);
+        Self { doorbell, deadline, threshold }.go_on(evd, ending)
+    }
+
+    fn go_on(self, mut evd: Locked<Evd>, ending: Option<Ending>) -> Result<Step<Waited>> {
+        let ending = match ending {
+            Some(ending) => ending,
+            None if evd.is_met(self.threshold) => Ok(None),
+            None if sleep::is_past(self.deadline) => Ok(Some(DAT_TIMEOUT_EXPIRED)),
+            None => return Ok(self.sleep(evd)),
         };
         evd.has_waiter = false;
         if evd.cno.is_some() && (evd.has_news || evd.sources.selective == 0) {
             evd.trigger_for_leftovers();
         }
-        Ok((evd, ending?))
-    }
-
-    /// How the wait ends, if it does. Otherwise the queues are armed again.
-    fn wake(
-        &mut self,
-        doorbell: &Doorbell,
-        slept: nix::Result<i32>,
-        threshold: usize,
-    ) -> Option<Result<Option<DAT_RETURN_TYPE>>> {
-        let sleep = std::mem::replace(&mut self.sleep, Sleep::Awake);
-        if sleep != Sleep::Asleep {
-            doorbell.silence();
-        }
-        match slept {
-            _ if sleep == Sleep::Evicted => Some(Err(unwaitable(DAT_NO_SUBTYPE))),
-            _ if self.is_satisfied(threshold) => Some(Ok(None)),
-            Err(Errno::EINTR) if self.is_interruptible() => Some(Ok(Some(DAT_INTERRUPTED_CALL))),
-            Ok(_) | Err(Errno::EINTR) => {
-                self.has_news |= self.arm();
-                self.is_satisfied(threshold).then_some(Ok(None))
-            }
-            Err(errno) => {
-                Some(Err(error!(DAT_INTERNAL_ERROR, DAT_NO_SUBTYPE, "cannot sleep: {errno}")))
-            }
-        }
+        Ok(Step::Done(evd.conclude(ending?)))
     }
 
     /// Gives up the lock until the doorbell or a completion queue is readable.
-    fn sleep(
-        mut evd: Locked<Self>,
-        doorbell: &Doorbell,
-        timeout: Option<Duration>,
-    ) -> Result<(Locked<Self>, nix::Result<i32>)> {
+    fn sleep(self, mut evd: Locked<Evd>) -> Step<Waited> {
         let (handle, queues) = (evd.handle, evd.sources.queues().cloned().collect::<Vec<_>>());
         evd.sleep = Sleep::Asleep;
         evd.counters.add_locked(DCNT_EVD_WAIT_BLOCKED, 1);
         drop(evd);
-        let descriptors = queues.iter().map(|queue| queue.as_fd()).chain([doorbell.as_fd()]);
-        let mut descriptors: Vec<_> =
-            descriptors.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-        let start = Instant::now();
-        let slept = loop {
-            let left = timeout.map(|timeout| timeout.saturating_sub(start.elapsed()));
-            let (slept, watched) =
-                (ppoll(&mut descriptors, left.map(Into::into), None), descriptors.len());
-            // The queue of a device that has been removed says this for ever.
-            descriptors.retain(|fd| fd.revents() != Some(PollFlags::POLLERR));
-            if descriptors.len() == watched {
-                break slept;
+        let descriptors = queues.iter().map(|queue| queue.as_fd()).chain([self.doorbell.as_fd()]);
+        Step::sleep(descriptors.map(sleep::readable).collect(), self.deadline, move |waking| {
+            drop(queues);
+            let mut evd = handle.find().ok_or_else(|| {
+                error!(
+                    DAT_ABORT,
+                    DAT_NO_SUBTYPE, "the EVD was freed, or its IA closed, during the wait"
+                )
+            })?;
+            let ending = self.wake(&mut evd, waking);
+            self.go_on(evd, ending)
+        })
+    }
+
+    /// How the wait ends, if it does. Otherwise the queues are armed again.
+    fn wake(&self, evd: &mut Evd, waking: Waking) -> Option<Ending> {
+        let sleep = std::mem::replace(&mut evd.sleep, Sleep::Awake);
+        if sleep != Sleep::Asleep {
+            self.doorbell.silence();
+        }
+        match waking {
+            _ if sleep == Sleep::Evicted => Some(Err(unwaitable(DAT_NO_SUBTYPE))),
+            Waking::Cancelled => Some(Ok(Some(DAT_INTERRUPTED_CALL))),
+            _ if evd.is_satisfied(self.threshold) => Some(Ok(None)),
+            Waking::Signalled if evd.is_interruptible() => Some(Ok(Some(DAT_INTERRUPTED_CALL))),
+            Waking::Due | Waking::Signalled => {
+                evd.has_news |= evd.arm();
+                evd.is_satisfied(self.threshold).then_some(Ok(None))
             }
-        };
-        let evd = handle.find().ok_or_else(|| {
-            error!(
-                DAT_ABORT,
-                DAT_NO_SUBTYPE, "the EVD was freed, or its IA closed, during the wait"
-            )
-        })?;
-        Ok((evd, slept))
+            Waking::Failed(errno) => Some(Err(sleep::failure(errno))),
+        }
     }
 }

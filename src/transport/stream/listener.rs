@@ -3,12 +3,12 @@
 use super::socket;
 use crate::{
     config::Settings,
+    sync::Mutex,
     transport::{
         Error, Incoming, Observer, Result,
         reactor::{Interest, Reactor, Timer, Watch},
     },
 };
-use parking_lot::Mutex;
 use socket2::Socket;
 use std::{
     collections::BTreeMap,

@@ -5,6 +5,7 @@
 
 use crate::{
     config::Settings,
+    sync::Mutex,
     transport::{
         ConnectionEvent, Error, Result,
         reactor::{Reactor, Timer, Watch},
@@ -14,7 +15,6 @@ use nix::{
     errno::Errno,
     sys::socket::{MsgFlags, recv},
 };
-use parking_lot::Mutex;
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 use std::{
     io::{self, ErrorKind},

@@ -30,6 +30,10 @@ pub struct TcpAdapter {
 }
 
 impl TcpAdapter {
+    fn state(&self) -> &'static str {
+        if netdev::is_running(&self.core.info.interface.name) { "ACTIVE" } else { "DOWN" }
+    }
+
     pub fn open(interface: &Interface, settings: &Arc<Settings>, reactor: &Arc<Reactor>) -> Self {
         let info = AdapterInfo {
             device: format!("tcp-{}", interface.name),
@@ -77,16 +81,18 @@ impl Adapter for TcpAdapter {
         &self.core.info
     }
 
+    fn condition(&self) -> String {
+        format!("{} is {}", self.core.info.interface.name, self.state())
+    }
+
     fn describe(&self) -> Vec<(&'static str, String)> {
-        let status =
-            if netdev::is_running(&self.core.info.interface.name) { "ACTIVE" } else { "DOWN" };
         vec![
             ("DAT_IB_PROVIDER_NAME", "TCP".to_owned()),
             ("DAT_IB_DEVICE_NAME", self.core.info.device.clone()),
             ("DAT_IB_CONNECTIVITY_MODE", "DIRECT".to_owned()),
             ("DAT_IB_RDMA_READ", "TRUE".to_owned()),
             ("DAT_IB_TRANSPORT_MTU", self.core.settings.reported_mtu.to_string()),
-            ("DAT_IB_PORT_STATUS", status.to_owned()),
+            ("DAT_IB_PORT_STATUS", self.state().to_owned()),
             ("DAT_IB_PORT_NUMBER", "1".to_owned()),
             ("DATRAIL_EXACT_FAILOVER", "TRUE".to_owned()),
         ]

@@ -5,20 +5,23 @@
 //! otherwise wake for every message only to find it gone.
 
 use super::link::{Driver, EXIT_PATIENCE, Link, make_room_among};
-use crate::transport::{
-    self, Batch, Completion, Doorbell, Error, Result, Wake,
-    reactor::{Interest, Reactor},
+use crate::{
+    cancellation,
+    fork::PerProcess,
+    sync::{self, Mutex, MutexGuard},
+    transport::{
+        self, Batch, Completion, Doorbell, Error, Result, Wake,
+        reactor::{Interest, Reactor},
+    },
 };
 use arrayvec::ArrayVec;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollTimeout};
-use parking_lot::Mutex;
 use slab::Slab;
 use socket2::Socket;
 use std::{
     collections::{BTreeMap, VecDeque},
     mem,
     os::fd::{AsFd, BorrowedFd},
-    process,
     sync::{
         Arc, Once, Weak,
         atomic::{AtomicU32, Ordering::Relaxed},
@@ -55,28 +58,28 @@ pub struct CompletionQueue {
     doorbell: Doorbell,
     reactor: Arc<Reactor>,
     this: Weak<Self>,
-    process: u32,
 }
 
 /// Every queue, by address.
-static LIVE: Mutex<BTreeMap<usize, Weak<CompletionQueue>>> = Mutex::new(BTreeMap::new());
+static LIVE: PerProcess<Mutex<BTreeMap<usize, Weak<CompletionQueue>>>> = PerProcess::new();
 
 /// A program may take its last message and exit at once. An adapter would have acknowledged it.
 extern "C" fn pay_at_exit() {
-    let Some(live) = LIVE.try_lock_for(EXIT_PATIENCE) else { return };
+    let _postponed = cancellation::postpone();
+    let Some(live) = sync::try_for(EXIT_PATIENCE, || LIVE.get().try_lock()) else { return };
     let queues: Vec<_> = live.values().filter_map(Weak::upgrade).collect();
     drop(live);
-    // A forked child must not write to its parent's sockets.
-    for queue in queues.iter().filter(|queue| queue.process == process::id()) {
+    for queue in &queues {
         // All of them: one that is just being paid has left `owing`.
-        let links = queue.state.try_lock_for(EXIT_PATIENCE).map(|state| state.links.clone());
+        let links = sync::try_for(EXIT_PATIENCE, || queue.state.try_lock())
+            .map(|state| state.links.clone());
         links.iter().flatten().for_each(|(_, link)| link.pay_at_exit());
     }
 }
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
-        LIVE.lock().remove(&(self.this.as_ptr() as usize));
+        LIVE.get().lock().remove(&(self.this.as_ptr() as usize));
     }
 }
 
@@ -94,12 +97,11 @@ impl CompletionQueue {
             doorbell,
             reactor: reactor.clone(),
             this: this.clone(),
-            process: process::id(),
         });
         static AT_EXIT: Once = Once::new();
         // SAFETY: the library is never unloaded, so the function outlives the process's exit.
         AT_EXIT.call_once(|| _ = unsafe { libc::atexit(pay_at_exit) });
-        LIVE.lock().insert(Arc::as_ptr(&queue) as usize, queue.this.clone());
+        LIVE.get().lock().insert(Arc::as_ptr(&queue) as usize, queue.this.clone());
         Ok(queue)
     }
 
@@ -183,14 +185,15 @@ impl transport::CompletionQueue for CompletionQueue {
     fn poll(&self, batch: &mut Batch) -> usize {
         let mut state = self.state.lock();
         if state.completions.is_empty() && !state.links.is_empty() {
+            let _postponed = cancellation::postpone();
             while let Some(link) = state.owing.pop() {
-                parking_lot::MutexGuard::unlocked(&mut state, || {
+                MutexGuard::unlocked(&mut state, || {
                     link.upgrade().iter().for_each(|link| link.pay());
                 });
             }
             state.is_driven = true;
             let only_link = state.links.get(0).filter(|_| state.links.len() == 1).cloned();
-            parking_lot::MutexGuard::unlocked(&mut state, || self.drive(only_link));
+            MutexGuard::unlocked(&mut state, || self.drive(only_link));
             state.is_driven = false;
         }
         let count = batch.len().min(state.completions.len());

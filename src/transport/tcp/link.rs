@@ -10,12 +10,14 @@ use super::{
     session::{End, Session, Wiring, violation},
     watchdog::Watchdog,
 };
-use crate::transport::{
-    ConnectionEvent, Dial, Error, Observer, Offer, Request, Result,
-    reactor::{Interest, Timer, Watch},
-    stream::socket,
+use crate::{
+    sync::{self, Mutex},
+    transport::{
+        ConnectionEvent, Dial, Error, Observer, Offer, Request, Result,
+        reactor::{Interest, Timer, Watch},
+        stream::socket,
+    },
 };
-use parking_lot::Mutex;
 use socket2::Socket;
 use std::{
     collections::VecDeque,
@@ -288,7 +290,7 @@ impl Link {
 
     /// As `pay`, while the process exits, when this very thread may hold the lock.
     pub fn pay_at_exit(&self) {
-        if let Some(mut state) = self.state.try_lock_for(EXIT_PATIENCE)
+        if let Some(mut state) = sync::try_for(EXIT_PATIENCE, || self.state.try_lock())
             && let Some(socket) = state.socket.as_ref().map(|(socket, _)| socket.clone())
         {
             state.session.acknowledge_last(&socket);

@@ -4,10 +4,12 @@
 //! takes them for writing, so it waits for a copy under way and stops all later ones.
 
 use super::{MAX_SEGMENTS, receives::SharedQueue};
-use crate::transport::{self, Access, Error, Fault, Memory, Result, Segment};
+use crate::{
+    sync::{RwLock, RwLockReadGuard},
+    transport::{self, Access, Error, Fault, Memory, Result, Segment},
+};
 use arrayvec::ArrayVec;
 use nix::errno::Errno;
-use parking_lot::{RwLock, RwLockReadGuard};
 use std::{
     collections::{HashMap, hash_map::Entry},
     mem,

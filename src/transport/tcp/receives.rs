@@ -5,8 +5,10 @@ use super::{
     link::{Link, make_room_among},
     memory::Keys,
 };
-use crate::transport::{self, Observer, Result, Segment, total_length};
-use parking_lot::Mutex;
+use crate::{
+    sync::Mutex,
+    transport::{self, Observer, Result, Segment, total_length},
+};
 use std::{
     collections::VecDeque,
     sync::{Arc, Weak},

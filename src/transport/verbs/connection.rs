@@ -135,7 +135,7 @@ impl transport::Connection for Connection {
     }
 
     fn express(&self) -> Option<ExpressConnection> {
-        Some(ExpressConnection(self.queue_pair.clone()))
+        Some(ExpressConnection::new(&self.queue_pair))
     }
 
     fn stop(&mut self) -> Result<()> {

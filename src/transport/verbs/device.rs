@@ -1,11 +1,14 @@
 //! An RDMA device, shared by all adapters on its ports, and its asynchronous events.
 
 use super::{Raw, check, log_failure, set_nonblocking};
-use crate::transport::{
-    Error, Fault, Result,
-    reactor::{Reactor, Watch},
+use crate::{
+    fork::{self, PerProcess},
+    sync::Mutex,
+    transport::{
+        Error, Fault, Result,
+        reactor::{Reactor, Watch},
+    },
 };
-use parking_lot::Mutex;
 use rdma_sys::{ibv_event_type::*, *};
 use std::{
     collections::BTreeMap,
@@ -17,6 +20,8 @@ use std::{
         atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
     },
 };
+
+const MELLANOX: u32 = 0x02c9;
 
 /// What an event is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -49,6 +54,8 @@ pub struct Device {
     subscriptions: AtomicU64,
     vectors_given: AtomicU32,
     has_failed: AtomicBool,
+    /// Known of one maker's drivers. Software drivers make a system call for each request.
+    pub posts_in_user_space: bool,
     /// Whether it has proved that it reports the packet sequence number that it expects.
     pub knows_its_sequence: OnceLock<bool>,
     /// Held during a trial.
@@ -61,7 +68,7 @@ struct Context(Raw<ibv_context>);
 
 impl Context {
     fn open(name: &str) -> Result<Self> {
-        let mut count = 0;
+        let (_no_fork, mut count) = (fork::hold_off(), 0);
         // SAFETY: the list holds `count` devices until it is freed, and each name is a C string.
         unsafe {
             let list = Raw::created(ibv_get_device_list(&mut count), "list the RDMA devices")?;
@@ -82,6 +89,15 @@ impl Context {
             opened.map(Self)
         }
     }
+
+    fn attributes(&self) -> Result<ibv_device_attr> {
+        // SAFETY: the structure is plain data, and the context is open.
+        unsafe {
+            let mut attributes = mem::zeroed();
+            check(ibv_query_device(self.0.get(), &mut attributes), "query the device")?;
+            Ok(attributes)
+        }
+    }
 }
 
 impl Drop for Context {
@@ -94,8 +110,8 @@ impl Drop for Context {
 impl Device {
     /// All who open it in this process share it.
     pub fn named(name: &str, reactor: &Arc<Reactor>) -> Result<Arc<Self>> {
-        static OPEN: Mutex<Vec<Weak<Device>>> = Mutex::new(Vec::new());
-        let mut open = OPEN.lock();
+        static OPEN: PerProcess<Mutex<Vec<Weak<Device>>>> = PerProcess::new();
+        let mut open = OPEN.get().lock();
         open.retain(|device| device.strong_count() > 0);
         let same = |device: &Arc<Self>| {
             Arc::ptr_eq(&device.reactor, reactor) && !device.has_failed() && device.name() == name
@@ -105,6 +121,7 @@ impl Device {
         }
 
         let context = Context::open(name)?;
+        let posts_in_user_space = context.attributes()?.vendor_id == MELLANOX;
         // SAFETY: the context is open, and so is its descriptor.
         let events = unsafe { BorrowedFd::borrow_raw((*context.0.get()).async_fd) };
         set_nonblocking(events)?;
@@ -128,6 +145,7 @@ impl Device {
                 // The ranks on a host must not all start at the same one.
                 vectors_given: AtomicU32::new(std::process::id()),
                 has_failed: AtomicBool::new(false),
+                posts_in_user_space,
                 knows_its_sequence: OnceLock::new(),
                 failed_trials: Mutex::new(0),
             }
@@ -165,12 +183,7 @@ impl Device {
     }
 
     pub fn attributes(&self) -> Result<ibv_device_attr> {
-        // SAFETY: the structure is plain data, and the context is open.
-        unsafe {
-            let mut attributes = mem::zeroed();
-            check(ibv_query_device(self.context(), &mut attributes), "query the device")?;
-            Ok(attributes)
-        }
+        self.context.attributes()
     }
 
     pub fn port_attributes(&self, port: u8) -> Result<ibv_port_attr> {

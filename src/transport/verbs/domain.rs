@@ -6,9 +6,11 @@ use super::{
     log_failure,
     queue_pair::receive_request,
 };
-use crate::transport::{self, Access, Fault, Memory, Observer, Result, Segment};
+use crate::{
+    sync::{Mutex, RwLock},
+    transport::{self, Access, Fault, Memory, Observer, Result, Segment},
+};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
-use parking_lot::{Mutex, RwLock};
 use rdma_sys::*;
 use std::{
     collections::{HashMap, HashSet},

@@ -5,22 +5,34 @@ use super::{
     completion_queue::{CompletionQueue, translate},
     queue_pair::QueuePair,
 };
-use crate::transport::{BATCH, Completion, Request, Result, Segment};
+use crate::{
+    cancellation,
+    transport::{BATCH, Completion, Request, Result, Segment},
+};
 use rdma_sys::{ibv_poll_cq, ibv_wc};
 use std::{mem::MaybeUninit, sync::Arc};
 
 /// Does what its connection's methods of the same names do. It must not outlive the connection.
-pub struct ExpressConnection(pub(super) Arc<QueuePair>);
+pub struct ExpressConnection {
+    queue_pair: Arc<QueuePair>,
+    may_enter_the_kernel: bool,
+}
 
 impl ExpressConnection {
+    pub(super) fn new(queue_pair: &Arc<QueuePair>) -> Self {
+        let may_enter_the_kernel = !queue_pair.domain.device.posts_in_user_space;
+        Self { queue_pair: queue_pair.clone(), may_enter_the_kernel }
+    }
+
     #[inline(always)]
     pub fn post_request(&self, request: &Request<'_>) -> Result<()> {
-        self.0.post_request(request)
+        let _postponed = self.may_enter_the_kernel.then(cancellation::postpone);
+        self.queue_pair.post_request(request)
     }
 
     #[inline(always)]
     pub fn post_receive(&self, id: u64, segments: &[Segment]) -> Result<()> {
-        self.0.post_receive(id, segments)
+        self.queue_pair.post_receive(id, segments)
     }
 }
 

@@ -69,7 +69,6 @@ impl PortCore {
         state.ok().and_then(|state| names.get(state).copied()).unwrap_or("UNKNOWN")
     }
 
-    /// For the log, when a peer cannot be reached.
     pub fn condition(&self) -> String {
         format!("port {} of {} is {}", self.number, self.info.device, self.state())
     }
@@ -215,6 +214,10 @@ fn grouped_hex(bytes: &[u8]) -> String {
 impl Adapter for Port {
     fn info(&self) -> &AdapterInfo {
         &self.core.info
+    }
+
+    fn condition(&self) -> String {
+        self.core.condition()
     }
 
     fn describe(&self) -> Vec<(&'static str, String)> {

@@ -4,7 +4,6 @@ use super::{
     id::{Channel, Event, Id, Parameters},
     private_data,
 };
-use crate::config::Marks;
 use crate::transport::{
     self, ConnectionEvent, Dial, Fault, Offer, Paths, Result, destination, downcast_box, netdev,
     port_of,
@@ -16,7 +15,7 @@ use crate::transport::{
         queue_pair::{QueuePair, Steps},
     },
 };
-use parking_lot::Mutex;
+use crate::{config::Marks, sync::Mutex};
 use rdma_sys::{ibv_qp_state::*, rdma_cm_event_type::*};
 use std::{
     collections::VecDeque,
@@ -358,12 +357,8 @@ impl Handshake {
             RDMA_CM_EVENT_ESTABLISHED => return Ok(Some(ConnectionEvent::Established(answer))),
             RDMA_CM_EVENT_REJECTED => return Ok(self.rejected(dialling, event.status, &answer)),
             RDMA_CM_EVENT_ADDR_ERROR | RDMA_CM_EVENT_ROUTE_ERROR | RDMA_CM_EVENT_UNREACHABLE => {
-                log::warn!(
-                    "{} does not answer ({}); {}",
-                    dialling.dial.address.ip(),
-                    std::io::Error::from_raw_os_error(event.status.wrapping_abs()),
-                    self.port.condition()
-                );
+                let cause = std::io::Error::from_raw_os_error(event.status.wrapping_abs());
+                log::warn!("rdma_cm cannot reach {}: {cause}", dialling.dial.address.ip());
                 return Ok(Some(ConnectionEvent::Unreachable));
             }
             _ => return Ok(Some(ConnectionEvent::Broken)),

@@ -2,13 +2,18 @@
 //!
 //! No id is given a queue pair. librdmacm would change that queue pair's state on the reactor
 //! thread, unlocked, while a program's thread might be destroying it.
+//!
+//! Forks are held off during the calls in which librdmacm takes a lock for the whole process.
 
-use crate::transport::{
-    Error, Fault, Result, netdev,
-    verbs::{Raw, check, log_failure, set_nonblocking},
+use crate::{
+    fork,
+    sync::Mutex,
+    transport::{
+        Error, Fault, Result, netdev,
+        verbs::{Raw, check, log_failure, set_nonblocking},
+    },
 };
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
-use parking_lot::Mutex;
 use rdma_sys::{rdma_cm_event_type::*, *};
 use std::{
     collections::HashMap,
@@ -54,6 +59,7 @@ pub struct Channel {
 
 impl Channel {
     pub fn new() -> Result<Arc<Self>> {
+        let _no_fork = fork::hold_off();
         // SAFETY: the call has no preconditions.
         let raw = Raw::created(unsafe { rdma_create_event_channel() }, "open rdma_cm");
         let raw = raw.map_err(|error| match error.fault() {
@@ -69,6 +75,7 @@ impl Channel {
     }
 
     pub fn create_id(self: &Arc<Self>) -> Result<Id> {
+        let _no_fork = fork::hold_off();
         let mut id = ptr::null_mut();
         // SAFETY: the channel is open, and the id will hold it.
         let code = unsafe {
@@ -89,6 +96,7 @@ impl Channel {
     /// The event is copied and acknowledged before its handler runs, because destroying an
     /// id waits for that, perhaps under a lock that the handler needs.
     fn next_event(self: &Arc<Self>) -> Option<(Option<Handler>, Event)> {
+        let _no_fork = fork::hold_off();
         let mut raw = ptr::null_mut();
         // SAFETY: the channel is open. The event and its private data are valid until they
         // are acknowledged, once, at the end. Every id here is of the connected kind.
@@ -187,6 +195,7 @@ impl Id {
     }
 
     pub fn bind(&self, address: SocketAddr) -> Result<()> {
+        let _no_fork = fork::hold_off();
         let storage = SockaddrStorage::from(address);
         // SAFETY: the id is alive, and the address is only read.
         let code = unsafe { rdma_bind_addr(self.raw.get(), storage.as_ptr().cast_mut()) };
@@ -194,6 +203,7 @@ impl Id {
     }
 
     pub fn listen(&self) -> Result<()> {
+        let _no_fork = fork::hold_off();
         // SAFETY: the id is alive.
         check(unsafe { rdma_listen(self.raw.get(), LISTEN_BACKLOG) }, "listen")
     }
@@ -207,6 +217,7 @@ impl Id {
     }
 
     pub fn resolve_address(&self, from: SocketAddr, to: SocketAddr, limit: Duration) -> Result<()> {
+        let _no_fork = fork::hold_off();
         let (source, target) = (SockaddrStorage::from(from), SockaddrStorage::from(to));
         let (source, target) = (source.as_ptr().cast_mut(), target.as_ptr().cast_mut());
         // SAFETY: the id is alive, and the addresses are only read.
@@ -215,6 +226,7 @@ impl Id {
     }
 
     pub fn resolve_route(&self, limit: Duration) -> Result<()> {
+        let _no_fork = fork::hold_off();
         // SAFETY: the id is alive.
         check(unsafe { rdma_resolve_route(self.raw.get(), millis(limit)) }, "resolve the route")
     }
@@ -270,9 +282,10 @@ impl Id {
 impl Drop for Id {
     fn drop(&mut self) {
         let handler = self.channel.handlers.lock().remove(&(self.raw.get() as usize));
+        let no_fork = fork::hold_off();
         // SAFETY: this is the id's only owner, and its events are acknowledged without delay.
         log_failure(unsafe { rdma_destroy_id(self.raw.get()) }, "destroy an rdma_cm id");
-        drop(handler);
+        drop((no_fork, handler));
     }
 }
 

@@ -2,6 +2,7 @@
 
 use crate::{
     config::{Marks, Settings},
+    sync::Mutex,
     transport::{
         Error, Fault, Result,
         verbs::{
@@ -10,7 +11,6 @@ use crate::{
         },
     },
 };
-use parking_lot::Mutex;
 use rdma_sys::{ibv_qp_state::*, *};
 use std::{
     fs, mem,

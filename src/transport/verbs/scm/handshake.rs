@@ -9,19 +9,21 @@ use super::{
     request::Incoming,
     tcp_port,
 };
-use crate::transport::{
-    self, ConnectionEvent, Dial, Error, Fault, Offer, Paths, Resolution, Result, downcast_box,
-    reactor::{Interest, Timer, Watch},
-    redial::Redial,
-    stream::socket,
-    verbs::{
-        handshake::{self, Purpose, stopped},
-        port::{PortCore, mtu},
-        queue_pair::QueuePair,
-        sequence::PSN_MASK,
+use crate::{
+    sync::Mutex,
+    transport::{
+        self, ConnectionEvent, Dial, Error, Fault, Offer, Paths, Resolution, Result, downcast_box,
+        reactor::{Interest, Timer, Watch},
+        redial::Redial,
+        stream::socket,
+        verbs::{
+            handshake::{self, Purpose, stopped},
+            port::{PortCore, mtu},
+            queue_pair::QueuePair,
+            sequence::PSN_MASK,
+        },
     },
 };
-use parking_lot::Mutex;
 use socket2::Socket;
 use std::{
     io::{self, ErrorKind},

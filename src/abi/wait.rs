@@ -1,0 +1,93 @@
+//! The body of the exports that wait, which are cancellation points.
+//!
+//! Cancelling a thread discards its frames. So at both places where that can happen here, this
+//! frame and the export's own nothing, and are outside `catch_unwind`.
+
+use super::call_for_code;
+use crate::{
+    dat::{
+        Result,
+        sleep::{Sleep, Step, Waking},
+    },
+    spec::*,
+};
+use nix::{errno::Errno, sys::time::TimeSpec};
+use std::{
+    ffi::{c_int, c_void},
+    ops::ControlFlow::{self, Break, Continue},
+    ptr,
+};
+
+unsafe extern "C-unwind" {
+    fn pthread_testcancel();
+    fn datrail_sleep(
+        descriptors: *mut libc::pollfd,
+        count: libc::nfds_t,
+        timeout: *const libc::timespec,
+        on_cancel: unsafe extern "C" fn(*mut c_void),
+        argument: *mut c_void,
+    ) -> c_int;
+}
+
+/// Takes a wait from `begin` through its sleeps to `finish`.
+///
+/// # Safety
+/// The caller is an export of the kind "C-unwind", and has nothing to drop.
+#[inline(always)]
+pub unsafe fn run<T>(
+    name: &'static str,
+    begin: impl FnOnce() -> Result<Step<T>> + Copy,
+    finish: impl FnOnce(T) -> Result<DAT_RETURN> + Copy,
+) -> DAT_RETURN {
+    // SAFETY: the caller's promise. A sleep is a leaked box, which either the handler or the next
+    // step takes back.
+    unsafe {
+        pthread_testcancel();
+        let mut next = step(name, begin, finish);
+        loop {
+            let sleep = match next {
+                Break(code) => return code,
+                Continue(sleep) => sleep,
+            };
+            let timeout = (*sleep).time_left().map(TimeSpec::from);
+            let error = datrail_sleep(
+                (*sleep).descriptors.as_mut_ptr(),
+                (*sleep).descriptors.len() as _,
+                timeout.as_ref().map_or(ptr::null(), |timeout| timeout.as_ref()),
+                on_cancel::<T>,
+                sleep.cast(),
+            );
+            let waking = match error {
+                0 => Waking::Due,
+                libc::EINTR => Waking::Signalled,
+                _ => Waking::Failed(Errno::from_raw(error)),
+            };
+            next = step(name, || Box::from_raw(sleep).resume(waking), finish);
+        }
+    }
+}
+
+#[inline(never)]
+fn step<T>(
+    name: &'static str,
+    take: impl FnOnce() -> Result<Step<T>>,
+    finish: impl FnOnce(T) -> Result<DAT_RETURN>,
+) -> ControlFlow<DAT_RETURN, *mut Sleep<T>> {
+    let mut next = None;
+    let code = call_for_code(name, || match take()? {
+        Step::Done(outcome) => finish(outcome),
+        Step::Sleep(sleep) => {
+            next = Some(Box::into_raw(sleep));
+            Ok(DAT_SUCCESS)
+        }
+    });
+    next.map_or(Break(code), Continue)
+}
+
+/// # Safety
+/// `sleep` is a leaked `Box<Sleep<T>>`.
+unsafe extern "C" fn on_cancel<T>(sleep: *mut c_void) {
+    // SAFETY: the caller's promise.
+    let sleep = unsafe { Box::from_raw(sleep.cast::<Sleep<T>>()) };
+    super::call("a cancelled wait", || sleep.resume(Waking::Cancelled).map(drop));
+}

@@ -1,0 +1,35 @@
+//! Keeping `pthread_cancel` out of the library.
+//!
+//! A cancelled thread is unwound from inside a system call such as `write`, which Rust's frames
+//! do not survive. So whatever may make such a call on a program's thread postpones that first.
+//! `abi::wait` has the only place where it is allowed.
+
+use std::{ffi::c_int, marker::PhantomData};
+
+const PTHREAD_CANCEL_DISABLE: c_int = 1;
+
+unsafe extern "C" {
+    fn pthread_setcancelstate(state: c_int, before: *mut c_int) -> c_int;
+}
+
+/// Stays on its thread.
+#[must_use]
+pub struct Postponed(c_int, PhantomData<*const ()>);
+
+/// Until the result is dropped, a request to cancel this thread stays pending.
+#[inline(always)]
+pub fn postpone() -> Postponed {
+    let mut before = 0;
+    // SAFETY: the output is writable.
+    unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut before) };
+    Postponed(before, PhantomData)
+}
+
+impl Drop for Postponed {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: the output may be null. Only asynchronous cancellation would act here, and a
+        // thread that has chosen that may call no library.
+        unsafe { pthread_setcancelstate(self.0, std::ptr::null_mut()) };
+    }
+}

@@ -1,0 +1,72 @@
+//! A wait in steps. Its sleeps are left to the export, where the thread holds nothing.
+
+use super::Result;
+use crate::spec::*;
+use nix::errno::Errno;
+use std::{
+    os::fd::{AsRawFd, BorrowedFd},
+    time::{Duration, Instant},
+};
+
+pub enum Step<T> {
+    Done(T),
+    Sleep(Box<Sleep<T>>),
+}
+
+/// How a sleep has ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Waking {
+    /// A descriptor is readable, or the time is up.
+    Due,
+    Signalled,
+    /// The thread is ending. The wait must end too, and take nothing.
+    Cancelled,
+    Failed(Errno),
+}
+
+type Sequel<T> = Box<dyn FnOnce(Waking) -> Result<Step<T>>>;
+
+pub struct Sleep<T> {
+    pub descriptors: Vec<libc::pollfd>,
+    deadline: Option<Instant>,
+    sequel: Sequel<T>,
+}
+
+impl<T> Step<T> {
+    /// `sequel` must own what keeps the descriptors open.
+    pub fn sleep(
+        descriptors: Vec<libc::pollfd>,
+        deadline: Option<Instant>,
+        sequel: impl FnOnce(Waking) -> Result<Self> + 'static,
+    ) -> Self {
+        Self::Sleep(Box::new(Sleep { descriptors, deadline, sequel: Box::new(sequel) }))
+    }
+}
+
+impl<T> Sleep<T> {
+    pub fn time_left(&self) -> Option<Duration> {
+        self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
+    }
+
+    pub fn resume(mut self: Box<Self>, waking: Waking) -> Result<Step<T>> {
+        let watched = self.descriptors.len();
+        // The queue of a device that has been removed says this for ever.
+        self.descriptors.retain(|descriptor| descriptor.revents != libc::POLLERR);
+        if waking == Waking::Due && self.descriptors.len() < watched {
+            return Ok(Step::Sleep(self));
+        }
+        (self.sequel)(waking)
+    }
+}
+
+pub fn readable(descriptor: BorrowedFd<'_>) -> libc::pollfd {
+    libc::pollfd { fd: descriptor.as_raw_fd(), events: libc::POLLIN, revents: 0 }
+}
+
+pub fn is_past(deadline: Option<Instant>) -> bool {
+    deadline.is_some_and(|deadline| Instant::now() >= deadline)
+}
+
+pub fn failure(errno: Errno) -> super::Error {
+    error!(DAT_INTERNAL_ERROR, DAT_NO_SUBTYPE, "cannot sleep: {errno}")
+}
