@@ -2,10 +2,11 @@
 
 use crate::{cancellation, config::parse_number, fork};
 use log::{LevelFilter, Log, Metadata, Record};
-use std::{env, panic, sync::Once};
+use nix::errno::Errno;
+use std::{env, io, panic, sync::Once};
 
-/// Writes with neither a cancellation nor a fork in the middle of a line.
-struct Logger(env_logger::Logger);
+/// Takes no lock, which a forked child could inherit. A line is one write.
+struct Logger(env_filter::Filter);
 
 impl Log for Logger {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
@@ -13,8 +14,12 @@ impl Log for Logger {
     }
 
     fn log(&self, record: &Record<'_>) {
-        let (_postponed, _no_fork) = (cancellation::postpone(), fork::hold_off());
-        self.0.log(record);
+        if self.0.matches(record) {
+            let (_postponed, now) = (cancellation::postpone(), jiff::Timestamp::now());
+            let (level, target, text) = (record.level(), record.target(), record.args());
+            let line = format!("[{now:.3} {level:<5} {target}] {text}\n");
+            while nix::unistd::write(io::stderr(), line.as_bytes()) == Err(Errno::EINTR) {}
+        }
     }
 
     fn flush(&self) {}
@@ -24,17 +29,16 @@ impl Log for Logger {
 /// library, so neither this logger nor this panic hook reaches a host written in Rust.
 pub fn start() {
     static STARTED: Once = Once::new();
-    STARTED.call_once(|| {
+    fork::call_once(&STARTED, || {
         if !cfg!(test) {
             panic::set_hook(Box::new(|panic| log::error!("a bug in datrail: {panic}")));
         }
         let ours = env::var("DATRAIL_LOG").ok();
         let stock = env::var("DAPL_DBG_TYPE").ok();
         if let Some(filter) = filter(ours.as_deref(), stock.as_deref()) {
-            let logger =
-                env_logger::Builder::new().parse_filters(&filter).format_timestamp_millis().build();
-            let level = logger.filter();
-            if log::set_boxed_logger(Box::new(Logger(logger))).is_ok() {
+            let filter = env_filter::Builder::new().parse(&filter).build();
+            let level = filter.filter();
+            if log::set_logger(Box::leak(Box::new(Logger(filter)))).is_ok() {
                 log::set_max_level(level);
             }
         }

@@ -1,4 +1,4 @@
-//! State that a forked child does not inherit.
+//! What a forked child must not inherit: the parent's state, and locks that are held.
 //!
 //! The child has the parent's memory and descriptors, but not its threads. If it used the parent's
 //! objects, it would wait for locks that nobody holds, and shut the parent's sockets down.
@@ -15,7 +15,7 @@ use std::{
     sync::{
         Once,
         atomic::{
-            AtomicPtr, AtomicUsize,
+            AtomicBool, AtomicPtr, AtomicUsize,
             Ordering::{AcqRel, Acquire, Relaxed, Release},
         },
     },
@@ -58,14 +58,7 @@ impl<T: Send + Sync + 'static> Forgettable<T> {
     }
 }
 
-/// Has `forget` called in every child, however often this is called.
-pub fn in_each_child(forget: extern "C" fn()) {
-    static REGISTERED: Once = Once::new();
-    // SAFETY: the library is never unloaded.
-    REGISTERED.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(forget)) });
-}
-
-/// How many forks lie between this process and the first that used the library.
+/// How many forks lie between this process and the one that loaded the library.
 static GENERATION: AtomicUsize = AtomicUsize::new(0);
 
 /// A global that starts afresh in each child: a list with one value for each generation.
@@ -77,17 +70,19 @@ impl<T: Default + Send + Sync + 'static> PerProcess<T> {
     }
 
     pub fn get(&self) -> &'static T {
-        static REGISTERED: Once = Once::new();
-        // SAFETY: the library is never unloaded.
-        REGISTERED.call_once(|| unsafe {
-            libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
-        });
         let node = |link: &Self| link.0.get_or_init(|| Box::new((T::default(), Self::new())));
         &(0..GENERATION.load(Relaxed)).fold(node(self), |(_, next), _| node(next)).0
     }
 }
 
-static GATE: PerProcess<RwLock<()>> = PerProcess::new();
+#[derive(Default)]
+struct Gate {
+    lock: RwLock<()>,
+    /// The fork that has closed it is taking too long to wait for.
+    is_overdue: AtomicBool,
+}
+
+static GATE: PerProcess<Gate> = PerProcess::new();
 /// Then either side goes ahead: the program's own handlers and locks may make each wait for the other.
 const GATE_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -99,18 +94,31 @@ thread_local! {
 /// Makes forks wait until the result is dropped. It is for calls in which other code takes a
 /// lock that a child would need. It may be nested, since a fork never queues for the gate.
 pub fn hold_off() -> Option<RwLockReadGuard<'static, ()>> {
-    sync::try_for(GATE_PATIENCE, || GATE.get().try_read())
+    let gate = GATE.get();
+    let patience = if gate.is_overdue.load(Relaxed) { Duration::ZERO } else { GATE_PATIENCE };
+    let held = sync::try_for(patience, || gate.lock.try_read());
+    gate.is_overdue.store(held.is_none(), Relaxed);
+    held
 }
 
-extern "C" fn before_fork() {
+/// A child would wait for ever for one that was under way.
+pub fn call_once(once: &Once, act: impl FnOnce()) {
+    if !once.is_completed() {
+        let (_postponed, _no_fork) = (cancellation::postpone(), hold_off());
+        once.call_once(act);
+    }
+}
+
+pub extern "C" fn before() {
     let _postponed = cancellation::postpone();
-    CLOSED_GATE.set(sync::try_for(GATE_PATIENCE, || GATE.get().try_write()).map(ManuallyDrop::new));
+    let closed = sync::try_for(GATE_PATIENCE, || GATE.get().lock.try_write());
+    CLOSED_GATE.set(closed.map(ManuallyDrop::new));
 }
 
-extern "C" fn in_parent() {
+pub extern "C" fn in_parent() {
     drop(CLOSED_GATE.take().map(ManuallyDrop::into_inner));
 }
 
-extern "C" fn in_child() {
+pub fn in_child() {
     GENERATION.fetch_add(1, Relaxed);
 }

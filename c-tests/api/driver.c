@@ -35,6 +35,13 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *att
 
 int ibv_modify_qp(struct ibv_qp *queue_pair, struct ibv_qp_attr *attr, int mask)
 {
+    struct ibv_qp_attr passed_on = *attr;
+
+    /* The device has no second partition, so the context marks those that have asked for it. */
+    if (has_partitions && (mask & IBV_QP_PKEY_INDEX)) {
+        queue_pair->qp_context = attr->pkey_index ? queue_pair : NULL;
+        passed_on.pkey_index = 0;
+    }
     if (mask & IBV_QP_AV) {
         int route = routes++;
 
@@ -42,11 +49,6 @@ int ibv_modify_qp(struct ibv_qp *queue_pair, struct ibv_qp_attr *attr, int mask)
         routes_in_partition += queue_pair->qp_context != NULL;
         if (route == failing_route)
             return errno = ETIMEDOUT;
-    }
-    struct ibv_qp_attr passed_on = *attr;
-    if (has_partitions && (mask & IBV_QP_PKEY_INDEX)) {
-        queue_pair->qp_context = attr->pkey_index ? queue_pair : NULL;
-        passed_on.pkey_index = 0;
     }
     if (attr->qp_state == IBV_QPS_RTR || attr->qp_state == IBV_QPS_RTS)
         *(attr->qp_state == IBV_QPS_RTR ? &to_receive : &to_send) = *attr;

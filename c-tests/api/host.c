@@ -68,6 +68,42 @@ OURS(a_forked_child_cannot_harm_its_busy_parent_and_can_start_afresh, "forks")
     OK(finish_waiter(&waiter));
 }
 
+static void connect_and_send(void)
+{
+    connected_pair(&a, &b);
+    expect_traffic();
+}
+
+static void *open_and_close(void *unused)
+{
+    DAT_IA_HANDLE ia;
+
+    OK(dat_ia_open(need("TEST_IA"), 8, &(DAT_EVD_HANDLE){NULL}, &ia));
+    OK(dat_ia_close(ia, DAT_CLOSE_GRACEFUL_FLAG));
+    return unused;
+}
+
+static void fork_during_the_first_open(void)
+{
+    pthread_t opener;
+    pid_t children[3];
+
+    OK(pthread_create(&opener, NULL, open_and_close, NULL));
+    for (int i = 0; i < COUNT(children); i++)
+        children[i] = start_child(connect_and_send);
+    for (int i = 0; i < COUNT(children); i++)
+        EQUAL(finish_child(children[i]), 0);
+    OK(pthread_join(opener, NULL));
+}
+
+OURS(a_child_can_be_forked_during_the_first_open, "forks")
+{
+    if (getenv("UNDER_VALGRIND"))
+        skip("the child abandons what it has inherited, which valgrind calls a leak");
+    for (int rounds = getenv("IN_LAB") ? 1 : 30; rounds > 0; rounds--)
+        EQUAL(finish_child(start_child(fork_during_the_first_open)), 0);
+}
+
 static int inheritable_descriptors(void)
 {
     int count = 0;

@@ -19,6 +19,7 @@ mod extension;
 mod handle;
 mod ia;
 mod lmr;
+mod load;
 mod provider;
 mod pz;
 mod rmr;

@@ -10,7 +10,7 @@ use super::{
     handle::{Handle, Object, object},
     lent::Lent,
     lmr::Lmr,
-    monitor, objects,
+    monitor,
     pz::Pz,
     registry,
     rmr::Rmr,
@@ -19,7 +19,6 @@ use super::{
 };
 use crate::{
     config::Settings,
-    fork,
     multipath::Rails,
     spec::*,
     sync::{Mutex, RwLock},
@@ -61,7 +60,6 @@ pub struct IaCore {
 
 impl IaCore {
     fn open(name: &str, handle: Handle<Ia>, lease: &Lease) -> Result<Arc<Self>> {
-        fork::in_each_child(objects::forget_all);
         let entry = registry::look_up(name)?;
         let settings = Arc::new(Settings::of(&entry));
         let observer = Arc::new(move |event| on_adapter_event(handle, event));

@@ -39,7 +39,7 @@ pub fn kind(handle: DAT_HANDLE) -> Result<DAT_HANDLE_TYPE> {
 }
 
 /// For a forked child.
-pub extern "C" fn forget_all() {
+pub fn forget_all() {
     Cno::table().forget();
     Cr::table().forget();
     Csp::table().forget();

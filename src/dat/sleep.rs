@@ -70,3 +70,29 @@ pub fn is_past(deadline: Option<Instant>) -> bool {
 pub fn failure(errno: Errno) -> super::Error {
     error!(DAT_INTERNAL_ERROR, DAT_NO_SUBTYPE, "cannot sleep: {errno}")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_dead_descriptor_is_dropped_and_the_deadline_stays() {
+        let descriptors = [libc::POLLERR, 0].map(|revents| libc::pollfd {
+            fd: revents.into(),
+            events: libc::POLLIN,
+            revents,
+        });
+        let deadline = Some(Instant::now());
+        let resume = |step| match step {
+            Step::Sleep(sleep) => sleep.resume(Waking::Due).ok().unwrap(),
+            Step::Done(()) => panic!("it has ended too soon"),
+        };
+        let step = resume(Step::sleep(descriptors.into(), deadline, |_| Ok(Step::Done(()))));
+        let Step::Sleep(sleep) = &step else { panic!("the error has woken it") };
+        assert_eq!(
+            (sleep.descriptors.len(), sleep.descriptors[0].fd, sleep.deadline),
+            (1, 0, deadline)
+        );
+        assert!(matches!(resume(step), Step::Done(())));
+    }
+}

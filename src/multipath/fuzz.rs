@@ -1,92 +1,10 @@
 use super::{
-    engine::{Config, Engine, Io, Lane, Tag},
-    wire::{
-        self, Door, Duty, Envelope, Join, MESSAGE_BYTES, Message, PathId, RailKeys, Report, Welcome,
-    },
+    engine::{Engine, Lane, Tag},
+    sink::{Sink, new_engine},
+    wire::{self, Door, Duty, Envelope, Join, MESSAGE_BYTES, Message, PathId, Report, Welcome},
 };
-use crate::{
-    fuzzing::Target,
-    transport::{netdev::Interface, *},
-};
+use crate::{fuzzing::Target, transport::*};
 use std::{net::Ipv4Addr, time::Duration};
-
-/// A transport that takes everything, and flushes what is fenced.
-#[derive(Default)]
-struct Sink {
-    now: Duration,
-    lanes: Lane,
-    fenced: Vec<Lane>,
-    completed: u64,
-    events: Vec<ConnectionEvent>,
-}
-
-impl Io for Sink {
-    fn now(&self) -> Duration {
-        self.now
-    }
-    fn dial(&mut self, _: Door, _: Join) -> Option<Lane> {
-        self.lanes += 1;
-        Some(self.lanes)
-    }
-    fn close(&mut self, _: Lane) {}
-    fn disconnect(&mut self, _: Lane) {}
-    fn post(&mut self, _: Lane, _: &Request<'_>, _: Option<&[u8]>) -> bool {
-        true
-    }
-    fn post_flush(&mut self, _: Lane, _: u64, _: Remote) -> bool {
-        true
-    }
-    fn post_receive(&mut self, _: Lane, _: &[Segment]) -> bool {
-        true
-    }
-    fn post_message(&mut self, _: Lane, message: &[u8; MESSAGE_BYTES]) -> bool {
-        assert!(Envelope::decode(message).is_some());
-        true
-    }
-    fn fence(&mut self, lane: Lane) -> bool {
-        self.fenced.extend([lane; 2]);
-        true
-    }
-    fn report(&self, _: Lane) -> Option<u64> {
-        None
-    }
-    fn resolve(&self, _: Lane, report: u64, requests: &[(Operation, u32)]) -> Option<Progress> {
-        Some(Progress {
-            whole: requests.len().checked_sub((report >> 32) as usize)?,
-            bytes: report as u32,
-        })
-    }
-    fn is_registered(&self, _: Segment) -> bool {
-        true
-    }
-    fn local_key(&self, key: u32, _: u8) -> Option<u32> {
-        Some(key)
-    }
-    fn lend_keys(&mut self, _: u32) -> RailKeys {
-        RailKeys::default()
-    }
-    fn complete_request(&mut self, id: u64, _: Status) {
-        assert_eq!(id, self.completed, "requests complete once, and in order");
-        self.completed += 1;
-    }
-    fn complete_receive(&mut self, _: Completion) {}
-    fn notify(&mut self, event: ConnectionEvent) {
-        self.events.push(event);
-    }
-}
-
-fn new_engine() -> Engine {
-    let ip = Ipv4Addr::LOCALHOST.into();
-    let rail =
-        Interface { name: String::new(), address: (ip, 0).into(), netmask: ip, serves: None };
-    let config = Config {
-        rails: vec![rail; 2],
-        request_depth: 8,
-        reconnect_timeout: Duration::from_secs(1),
-        is_required: false,
-    };
-    Engine::new(config, 0)
-}
 
 /// A byte that says which side this is, and then steps: a byte that says what happens, and a message.
 fn run(bytes: &[u8]) {
@@ -196,19 +114,3 @@ fn seed() -> Vec<u8> {
 }
 
 pub const CONTROL_MESSAGES: Target = Target { name: "control-messages", run, seed };
-
-#[test]
-fn an_accept_that_was_joined_is_established_though_its_end_is_heard_first() {
-    let (io, mut engine, ip) = (&mut Sink::default(), new_engine(), Ipv4Addr::LOCALHOST.into());
-    let (path, duty, word) = (PathId::FIRST, Duty::Control, Remote::default());
-    let join = Join { token: [0; 16], path, duty, rail: 0, word };
-    let established = || ConnectionEvent::Established(Vec::new());
-    engine.become_acceptor(io, ip);
-    assert!(engine.admits(io, &join, 0, ip));
-    engine.add_lane(io, &join, 1);
-    engine.handle_event(io, 1, established());
-    engine.handle_event(io, 1, ConnectionEvent::Disconnected);
-    engine.handle_event(io, 0, established());
-    engine.handle_event(io, 0, ConnectionEvent::Disconnected);
-    assert_eq!(io.events, [established(), ConnectionEvent::Disconnected]);
-}

@@ -13,6 +13,8 @@ mod network;
 mod rails;
 #[cfg(test)]
 mod simulation;
+#[cfg(any(test, feature = "fuzzing"))]
+mod sink;
 mod wire;
 mod zone;
 

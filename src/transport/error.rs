@@ -39,7 +39,10 @@ impl Error {
             libc::EINVAL => (Fault::BadArgument, ""),
             libc::EADDRINUSE => (Fault::InUse, "; choose another qualifier"),
             libc::EACCES | libc::EPERM => (Fault::Denied, ""),
-            libc::ENETUNREACH | libc::EHOSTUNREACH => (Fault::BadAddress, "; check the routes"),
+            // The last is for a neighbour that does not answer.
+            libc::ENETUNREACH | libc::EHOSTUNREACH | libc::ETIMEDOUT => {
+                (Fault::BadAddress, "; check the routes")
+            }
             libc::EAFNOSUPPORT | libc::EADDRNOTAVAIL | libc::ENODEV => (Fault::BadAddress, ""),
             _ => (Fault::Internal, ""),
         };

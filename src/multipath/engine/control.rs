@@ -108,16 +108,11 @@ impl Engine {
             Message::WhichKeys(key) => {
                 self.channel.send(Message::Keys(key, io.lend_keys(key)));
             }
-            Message::Keys(key, keys) => {
-                self.peer_keys.entry(key).and_modify(|known| *known = Some(keys));
-            }
+            Message::Keys(key, keys) => self.peer_keys.learn(key, keys),
             Message::Window(key, keys) => self.take_window(io, key, keys),
             Message::Revoke(key) => {
                 self.windows.forget(key);
-                // A question that is under way will be answered for whatever has the key now.
-                if self.peer_keys.get(&key) != Some(&None) {
-                    self.peer_keys.remove(&key);
-                }
+                self.peer_keys.forget(key);
             }
         }
     }

@@ -10,6 +10,7 @@ mod io;
 mod joining;
 mod op;
 mod path;
+mod peer_keys;
 mod recovery;
 mod schedule;
 mod windows;
@@ -26,11 +27,8 @@ use express::Express;
 use joining::Slot;
 use op::Op;
 use path::{Path, PathState};
-use std::{
-    collections::{HashMap, VecDeque},
-    net::IpAddr,
-    time::Duration,
-};
+use peer_keys::PeerKeys;
+use std::{collections::VecDeque, net::IpAddr, time::Duration};
 use windows::Windows;
 
 /// Requests that a path takes beyond the program's own, for chunks and their flushes.
@@ -97,8 +95,7 @@ pub struct Engine {
     /// Whether the op at the cursor waits for a path that is down.
     awaits_path: bool,
     receives: VecDeque<(u64, Segments)>,
-    /// The peer's regions, by the key that the program knows. `None` has been asked for.
-    peer_keys: HashMap<u32, Option<RailKeys>>,
+    peer_keys: PeerKeys,
     windows: Windows,
 }
 
@@ -125,7 +122,7 @@ impl Engine {
             express: Express::default(),
             awaits_path: false,
             receives: VecDeque::new(),
-            peer_keys: HashMap::new(),
+            peer_keys: PeerKeys::default(),
             windows: Windows::default(),
         }
     }
@@ -155,10 +152,8 @@ impl Engine {
     pub fn add_request(&mut self, request: &Request<'_>) -> &mut Op {
         self.leave_express();
         // An earlier question may have come after its region was freed, and keys are reused.
-        if !self.peer_keys.is_empty()
-            && self.peer_keys.get(&request.remote.key) == Some(&Some(RailKeys::default()))
-        {
-            self.peer_keys.remove(&request.remote.key);
+        if self.peer_keys.get(request.remote.key) == Some(&RailKeys::default()) {
+            self.peer_keys.forget(request.remote.key);
         }
         let index = self.ops.len();
         self.ops.push_back(Op::new(request));

@@ -18,8 +18,6 @@ const STRIPE_FROM: u32 = 2 * MIN_CHUNK;
 const FIRST_JOIN_WAIT: Duration = Duration::from_secs(1);
 /// Keeps what is unconfirmed on a path well within the range of packet sequence numbers.
 const MAX_OUTSTANDING: u64 = 1 << 30;
-/// More than the deepest queue can be asking for.
-const MAX_PEER_KEYS: usize = 1 << 17;
 /// One ordered piece in this many is signalled, so that suppressed ones are retired.
 const SIGNAL_EVERY: u32 = 16;
 
@@ -128,15 +126,8 @@ impl Engine {
         if let Some(keys) = window {
             return on_rail(keys);
         }
-        if self.peer_keys.len() > MAX_PEER_KEYS {
-            // They are asked for again when they are needed.
-            self.peer_keys.retain(|&key, known| known.is_none() || key == op.remote.key);
-        }
-        let known = self.peer_keys.entry(op.remote.key).or_insert_with(|| {
-            self.channel.send(Message::WhichKeys(op.remote.key));
-            None
-        });
-        known.as_ref().map_or(Fit::Unknown, on_rail)
+        let ask = || _ = self.channel.send(Message::WhichKeys(op.remote.key));
+        self.peer_keys.get_or_ask(op.remote.key, ask).map_or(Fit::Unknown, on_rail)
     }
 
     fn post_spread(&mut self, io: &mut impl Io, index: usize) {
@@ -243,10 +234,10 @@ impl Engine {
         if let Some(status) = refusal.filter(|_| !has_hope) {
             // A region that exists, and an atomic, can wait for the home rails to return.
             let op = &self.ops[index];
-            let is_known = |keys: &Option<RailKeys>| keys.is_some_and(|keys| keys[0].is_some());
+            let is_known = |keys: &RailKeys| keys[0].is_some();
             let can_wait = match status {
                 Status::RemoteAccess => {
-                    self.peer_keys.get(&op.remote.key).is_some_and(is_known)
+                    self.peer_keys.get(op.remote.key).is_some_and(is_known)
                         || self.windows.keys(op.remote.key, self.first_op + index as u64).is_some()
                 }
                 Status::LocalProtection => op.has_local_keys(io, 0),

@@ -7,7 +7,7 @@
 use super::link::{Driver, EXIT_PATIENCE, Link, make_room_among};
 use crate::{
     cancellation,
-    fork::PerProcess,
+    fork::{self, PerProcess},
     sync::{self, Mutex, MutexGuard},
     transport::{
         self, Batch, Completion, Doorbell, Error, Result, Wake,
@@ -100,7 +100,7 @@ impl CompletionQueue {
         });
         static AT_EXIT: Once = Once::new();
         // SAFETY: the library is never unloaded, so the function outlives the process's exit.
-        AT_EXIT.call_once(|| _ = unsafe { libc::atexit(pay_at_exit) });
+        fork::call_once(&AT_EXIT, || _ = unsafe { libc::atexit(pay_at_exit) });
         LIVE.get().lock().insert(Arc::as_ptr(&queue) as usize, queue.this.clone());
         Ok(queue)
     }

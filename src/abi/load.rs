@@ -1,0 +1,17 @@
+//! What runs when the library is loaded. Done at first use, it could itself race with a fork.
+
+use crate::{dat::objects, fork};
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static AT_LOAD: extern "C" fn() = at_load;
+
+extern "C" fn at_load() {
+    // SAFETY: the library is never unloaded.
+    unsafe { libc::pthread_atfork(Some(fork::before), Some(fork::in_parent), Some(in_child)) };
+}
+
+extern "C" fn in_child() {
+    fork::in_child();
+    objects::forget_all();
+}
