@@ -10,11 +10,12 @@ pub struct Target {
     pub seed: fn() -> Vec<u8>,
 }
 
-pub const TARGETS: [Target; 5] = [
+pub const TARGETS: [Target; 6] = [
     config::fuzz::DAT_CONF,
     config::fuzz::SETTINGS,
     transport::fuzz::TCP_FRAMES,
     transport::fuzz::SOCKET_HANDSHAKE,
+    transport::fuzz::CMA_ANSWERS,
     multipath::fuzz::CONTROL_MESSAGES,
 ];
 

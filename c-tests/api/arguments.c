@@ -139,6 +139,8 @@ OURS(every_wrong_argument_is_refused_and_changes_nothing, "arguments")
     TRY_WITH(true, dat_set_consumer_context, H(pz), V(1));
     TRY_WITH(true, datrail_query_traffic, H(a.ep), P(&out));
     TRY(datrail_query_paths, H(a.ep), V(1), P(&out), P(&out));
+    FAILS_WITH(datrail_query_paths(a.ep, -7, (void *)&out, (void *)&out), DAT_INVALID_PARAMETER);
+    FAILS_WITH(dat_registry_list_providers(-7, &(DAT_COUNT){0}, NULL), DAT_INVALID_PARAMETER);
 
     TRY(dat_pz_create, H(ia), P(&out));
     QUERY_AND_FREE(pz, pz);
@@ -189,6 +191,12 @@ OURS(every_wrong_argument_is_refused_and_changes_nothing, "arguments")
     TRY(dat_ep_post_rdma_read_to_rmr, H(a.ep), P(sink), V(0), P(remote), F(0));
     TRY(dat_extension_op, H(a.ep), V(DAT_IB_RDMA_WRITE_IMMED_OP), N(1), P(local), V(0), P(remote), V(0), F(0));
     TRY(dat_extension_op, H(a.ep), V(DAT_IB_FETCH_AND_ADD_OP), V(1), P(local), V(0), P(remote), F(0));
+    TRY(dat_extension_op, H(a.ep), V(DAT_IB_CMP_AND_SWAP_OP), V(1), V(2), P(local), V(0), P(remote), F(0));
+    TRY(dat_extension_op, H(a.ep), V(DAT_IB_UD_SEND_OP), N(1), P(local), P(&out), V(0), V(0));
+    TRY(dat_extension_op, H(a.ep), V(DAT_IB_UD_CM_FREE_OP), V(0));
+    TRY(dat_extension_op, H(a.ep), V(DAT_IB_UD_AH_FREE_OP), V(0));
+    TRY_WITH(true, dat_extension_op, H(ia), V(DAT_IB_QUERY_COUNTERS_OP), N(0), P(&out), V(0));
+    TRY(dat_extension_op, V(NULL), V(DAT_IB_OPEN_QUERY_OP), P(name), P(&out), V(1), P(&out), V(0), V(NULL));
 
     TRY(dat_srq_create, H(ia), H(pz), P(&sizes), P(&out));
     TRY(dat_srq_post_recv, H(srq), N(1), P(local), V(0));

@@ -4,22 +4,13 @@
 static struct side a, b;
 static DAT_CNO_HANDLE cno;
 
-static void cancel(pthread_t thread)
-{
-    void *result;
-
-    OK(pthread_cancel(thread));
-    OK(pthread_join(thread, &result));
-    EQUAL(result, PTHREAD_CANCELED);
-}
-
 OURS(a_cancelled_waiter_leaves_its_evd_in_order, "cancellation")
 {
     struct waiter waiter;
 
     connected_pair(&a, &b);
     start_waiter(&waiter, b.connection);
-    cancel(waiter.thread);
+    cancel_thread(waiter.thread);
     /* The waiter either returns the message or leaves it. */
     for (int round = 0; round < 20; round++) {
         void *result;
@@ -36,47 +27,6 @@ OURS(a_cancelled_waiter_leaves_its_evd_in_order, "cancellation")
     }
     OK(dat_ep_disconnect(a.ep, DAT_CLOSE_GRACEFUL_FLAG));
     EXPECT_CONNECTION(b, DISCONNECTED);
-}
-
-static void *wait_on_cno(void *unused)
-{
-    DAT_EVD_HANDLE found = unused;
-
-    OK(dat_cno_wait(cno, FOR_EVER, &found));
-    return found;
-}
-
-/* Each sleeper has a descriptor. */
-static pthread_t start_sleeper(void)
-{
-    int before = entries_in("/proc/self/fd");
-    pthread_t thread;
-
-    OK(pthread_create(&thread, NULL, wait_on_cno, NULL));
-    UNTIL(entries_in("/proc/self/fd") > before);
-    return thread;
-}
-
-OURS(a_cancelled_waiter_leaves_its_cno_to_the_others, "cancellation")
-{
-    struct adapter *adapter = open_adapter();
-    DAT_EVD_HANDLE evds[2], found[2];
-    pthread_t threads[3];
-
-    OK(dat_cno_create(adapter->ia, DAT_OS_WAIT_PROXY_AGENT_NULL, &cno));
-    for (int i = 0; i < COUNT(evds); i++)
-        OK(dat_evd_create(adapter->ia, 1, cno, DAT_EVD_SOFTWARE_FLAG, &evds[i]));
-    for (int i = 0; i < COUNT(threads); i++)
-        threads[i] = start_sleeper();
-    cancel(threads[0]);
-    for (int i = 0; i < COUNT(evds); i++)
-        OK(dat_evd_post_se(evds[i], &(DAT_EVENT){.event_number = DAT_SOFTWARE_EVENT}));
-    for (int i = 0; i < COUNT(evds); i++)
-        OK(pthread_join(threads[i + 1], &found[i]));
-    CHECK(found[0] != found[1]);
-    for (int i = 0; i < COUNT(evds); i++)
-        OK(dat_evd_free(found[i]));
-    OK(dat_cno_free(cno));
 }
 
 static DAT_EVENT_DATA poll_for(DAT_EVD_HANDLE evd, DAT_EVENT_NUMBER number)

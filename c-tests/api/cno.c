@@ -176,3 +176,60 @@ OURS(a_descriptor_is_readable_while_an_evd_has_an_event, "cno")
     OK(dat_cno_free(polled));
     FAILS(dat_cno_trigger(polled, &named), DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_CNO);
 }
+
+static void *wait_on_cno(void *unused)
+{
+    DAT_EVD_HANDLE evd = unused;
+
+    OK(dat_cno_wait(cno, FOR_EVER, &evd));
+    return evd;
+}
+
+/* Each sleeper has a descriptor. */
+static pthread_t start_sleeper(void)
+{
+    int before = entries_in("/proc/self/fd");
+    pthread_t thread;
+
+    OK(pthread_create(&thread, NULL, wait_on_cno, NULL));
+    UNTIL(entries_in("/proc/self/fd") > before);
+    return thread;
+}
+
+OURS(a_cancelled_waiter_leaves_its_cno_to_the_others, "cancellation")
+{
+    struct adapter *adapter = open_adapter();
+    DAT_EVD_HANDLE evds[2], woken_by[2];
+    pthread_t threads[3];
+
+    for (int i = 0; i < COUNT(evds); i++)
+        evds[i] = attached_evd(adapter);
+    for (int i = 0; i < COUNT(threads); i++)
+        threads[i] = start_sleeper();
+    cancel_thread(threads[0]);
+    for (int i = 0; i < COUNT(evds); i++)
+        OK(dat_evd_post_se(evds[i], &software));
+    for (int i = 0; i < COUNT(evds); i++)
+        OK(pthread_join(threads[i + 1], &woken_by[i]));
+    CHECK(woken_by[0] != woken_by[1]);
+    for (int i = 0; i < COUNT(evds); i++)
+        OK(dat_evd_free(woken_by[i]));
+    OK(dat_cno_free(cno));
+}
+
+OURS(a_waiter_leaves_with_the_last_evd_or_the_ia, "closing")
+{
+    for (int closes = 0; closes < 2; closes++) {
+        struct adapter *adapter = open_adapter();
+
+        cno = NULL;
+        found = attached_evd(adapter);
+        pthread_t thread = start_sleeper();
+        if (closes)
+            close_adapter(adapter);
+        else
+            OK(dat_evd_free(found));
+        OK(pthread_join(thread, &found));
+        EQUAL(found, NULL);
+    }
+}

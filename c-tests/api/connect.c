@@ -203,7 +203,9 @@ OURS(private_data_is_bounded_and_measured, "private-data")
     OK(dat_ep_reset(a.ep));
     OK(dial(&a, listener.qualifier, 0, NULL));
     DAT_CR_HANDLE cr = next_request(adapter);
-    FAILS(dat_cr_accept(cr, b.ep, sizeof data, data), DAT_INVALID_PARAMETER, DAT_INVALID_ARG3);
+    bool is_on_cma = !is_on_tcp() && !is_on_sockets();
+    FAILS(dat_cr_accept(cr, b.ep, (is_on_cma ? 160 : limit) + 1, data), DAT_INVALID_PARAMETER, DAT_INVALID_ARG3);
+    FAILS(dat_cr_reject(cr, (is_on_cma ? 144 : limit) + 1, data), DAT_INVALID_PARAMETER, DAT_INVALID_ARG2);
     OK(dat_cr_accept(cr, b.ep, 5, data));
     EQUAL(EXPECT_CONNECTION(a, ESTABLISHED).private_data_size, 5);
     FAILS(dat_cr_reject(cr, 0, NULL), DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_CR);

@@ -21,6 +21,8 @@ static void bounce_spare_rail(void)
     struct adapter *adapter = open_spare_rail();
     DAT_PROVIDER_ATTR now;
 
+    /* It takes none of the device's events with it. */
+    close_adapter(open_named("ofa-v2-spare"));
     OK(system("ip link set spare down"));
     EQUAL(EXPECT(adapter->async, DAT_ASYNC_ERROR_IA_CATASTROPHIC).asynch_error_event_data.dat_handle,
           adapter->ia);

@@ -100,7 +100,7 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int depth, void *data,
 }
 
 static int (*real_post_send)(struct ibv_qp *, struct ibv_send_wr *, struct ibv_send_wr **);
-static _Thread_local bool holds_posts;
+static _Thread_local bool holds_posts, refuses_posts;
 static atomic_bool is_post_held;
 
 static int post_send(struct ibv_qp *queue_pair, struct ibv_send_wr *work, struct ibv_send_wr **refused)
@@ -109,7 +109,9 @@ static int post_send(struct ibv_qp *queue_pair, struct ibv_send_wr *work, struct
         is_post_held = true;
         UNTIL(!is_post_held);
     }
-    return real_post_send(queue_pair, work, refused);
+    errno = 0;
+    *refused = work;
+    return refuses_posts ? ENOMEM : real_post_send(queue_pair, work, refused);
 }
 
 static struct adapter *open_one_path_on_verbs(void)
@@ -255,6 +257,24 @@ OURS(a_thread_inside_a_post_holds_up_no_other_endpoint, "threads")
     is_post_held = false;
     OK(pthread_join(thread, NULL));
     EXPECT_DTO(a.sent, 1, SUCCESS);
+}
+
+OURS(a_post_that_the_driver_refuses_fails_and_takes_no_slot, "arguments")
+{
+    DAT_EP_ATTR attr = attributes(2);
+    struct side a = new_side_with(open_one_path_on_verbs(), &attr), b = new_side(a.adapter);
+
+    join(&a, &b);
+    real_post_send = last_context->ops.post_send;
+    last_context->ops.post_send = post_send;
+    OK(WRITE(a, 8, REMOTE(b.memory, 0, 8), 1, 0));
+    refuses_posts = true;
+    FAILS_WITH(WRITE(a, 8, REMOTE(b.memory, 0, 8), 2, 0), DAT_INSUFFICIENT_RESOURCES);
+    refuses_posts = false;
+    OK(WRITE(a, 8, REMOTE(b.memory, 0, 8), 3, 0));
+    FAILS_WITH(WRITE(a, 8, REMOTE(b.memory, 0, 8), 4, 0), DAT_INSUFFICIENT_RESOURCES);
+    EXPECT_DTO(a.sent, 1, SUCCESS);
+    EXPECT_DTO(a.sent, 3, SUCCESS);
 }
 
 TEST(stocks_variables_reach_the_queue_pair)

@@ -117,6 +117,26 @@ OURS(modified_queues_work, "resizing")
     }
 }
 
+OURS(a_modified_request_queue_works, "resizing")
+{
+    enum { DEPTH = 40, SEGMENTS = 8 };
+    struct adapter *adapter = open_adapter();
+    struct side a = new_side(adapter), b = new_side_with(adapter, NULL);
+    DAT_EP_PARAM param = {.request_evd_handle = new_evd(adapter, DEPTH, DAT_EVD_DTO_FLAG),
+                          .ep_attr = {.max_request_dtos = DEPTH, .max_request_iov = SEGMENTS}};
+    DAT_LMR_TRIPLET segments[SEGMENTS];
+
+    OK(dat_ep_modify(b.ep, DAT_EP_FIELD_REQUEST_EVD_HANDLE | DAT_EP_FIELD_EP_ATTR_MAX_REQUEST_DTOS |
+                               DAT_EP_FIELD_EP_ATTR_MAX_REQUEST_IOV, &param));
+    join(&a, &b);
+    for (int i = 0; i < SEGMENTS; i++)
+        segments[i] = *LOCAL(b.memory, 0, 100);
+    for (int i = 0; i < DEPTH; i++)
+        OK(dat_ep_post_rdma_write(b.ep, SEGMENTS, segments, COOKIE(i), REMOTE(a.memory, 0, 800), 0));
+    for (int i = 0; i < DEPTH; i++)
+        EXPECT_DTO(param.request_evd_handle, i, SUCCESS);
+}
+
 OURS(idle_means_nothing_outstanding, "queries")
 {
     struct side side = new_side(open_adapter());

@@ -191,6 +191,8 @@ OURS(signals_lose_nothing, "waiting")
         }
         close_adapter(a.adapter);
     }
-    OK(pthread_cancel(sender));
-    OK(pthread_join(sender, NULL));
+    DAT_CNO_HANDLE cno;
+    OK(dat_cno_create(open_adapter()->ia, DAT_OS_WAIT_PROXY_AGENT_NULL, &cno));
+    EQUAL(dat_cno_wait(cno, 20000, &(DAT_EVD_HANDLE){NULL}), DAT_QUEUE_EMPTY);
+    cancel_thread(sender);
 }

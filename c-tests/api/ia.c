@@ -33,11 +33,23 @@ OURS(ia_query_fills_every_field, "queries")
 
     memset(&provider, 0xAA, sizeof provider);
     OK(dat_ia_query(adapter->ia, NULL, 0, NULL, DAT_PROVIDER_FIELD_ALL, &provider));
+    /* From here to there, the members are four bytes each, and have no padding between them. */
+    for (void *member = &provider.provider_version_major; member <= (void *)&provider.ha_loadbalancing; member += 4)
+        CHECK(*(uint32_t *)member != 0xAAAAAAAA);
     EQUAL(provider.srq_supported, DAT_TRUE);
     EQUAL(provider.is_thread_safe, DAT_TRUE);
     EQUAL(provider.lmr_sync_req, DAT_FALSE);
     EQUAL(strcmp(provider_value(&provider, "DAT_IB_DEVICE_NAME"), adapter->attr.adapter_name), 0);
     CHECK(adapter->attr.max_srqs > 0);
+}
+
+OURS(each_ia_has_its_own_named_attributes, "queries")
+{
+    struct adapter *first = open_adapter();
+    struct adapter *second = open_named(need("TEST_SECOND_IA"));
+
+    CHECK(strcmp(first->attr.adapter_name, second->attr.adapter_name) != 0);
+    EQUAL(strcmp(provider_value(&first->provider, "DAT_IB_DEVICE_NAME"), first->attr.adapter_name), 0);
 }
 
 TEST(open_query_needs_no_ia)

@@ -158,6 +158,17 @@ OURS(the_environment_can_choose_the_adapter, "names")
     OK(try_open("built-in-name"));
 }
 
+OURS(variables_may_end_in_a_carriage_return, "names")
+{
+    char path[64];
+
+    use_dat_conf(LINE("good", "%s", "%s"), library_under_test(), need("TEST_NETDEV"));
+    snprintf(path, sizeof path, "%s\r", getenv("DAT_OVERRIDE"));
+    setenv("DAT_OVERRIDE", path, 1);
+    setenv("DATRAIL_IA", "good\r", 1);
+    OK(try_open("built-in-name"));
+}
+
 OURS(provider_libraries_are_refused, "providers")
 {
     FAILS_WITH(dat_registry_add_provider(&(DAT_PROVIDER){0}, listed), DAT_NOT_IMPLEMENTED);
@@ -175,9 +186,10 @@ OURS(a_failure_prints_nothing, "log")
 
     unsetenv("DATRAIL_LOG");
     capture_log(NULL);
-    use_dat_conf("broken line\n" CMA("wanted", "absent0 0"));
+    use_dat_conf("broken line\n" CMA("wanted", "absent0 0") LINE("lost", "/absent/libnone.so", ""));
     dup2(STDERR_FILENO, STDOUT_FILENO);
     open_fails(2, 0);
+    try_open("lost");
     fflush(stdout);
     dup2(output, STDOUT_FILENO);
     EQUAL(lseek(STDERR_FILENO, 0, SEEK_END), 0);

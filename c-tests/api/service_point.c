@@ -60,6 +60,30 @@ OURS(qualifiers_that_share_a_port_are_told_apart, "qualifiers")
         EQUAL(EXPECT(adapter->requests, DAT_CONNECTION_REQUEST_EVENT).cr_arrival_event_data.conn_qual, FIRST);
 }
 
+OURS(a_flood_of_garbage_keeps_nobody_out, "overflow")
+{
+    if (!is_on_tcp() && !is_on_sockets())
+        skip("rdma_cm listens on no socket");
+    cap_memory();
+    struct side side = new_side(open_adapter());
+    DAT_CONN_QUAL qualifier = listen_anywhere(side.adapter).qualifier;
+    struct sockaddr_in door = *(struct sockaddr_in *)side.adapter->attr.ia_address_ptr;
+    unsigned char garbage[400];
+
+    door.sin_port = htons(qualifier + (is_on_sockets() ? 1000 : 0));
+    for (int size = 0; size < COUNT(garbage); size++) {
+        int peer = socket(AF_INET, SOCK_STREAM, 0);
+
+        fill(garbage, size, size);
+        OK(connect(peer, (struct sockaddr *)&door, sizeof door));
+        send(peer, garbage, size, MSG_NOSIGNAL);
+    }
+    OK(dial(&side, qualifier, 4, "real"));
+    DAT_CR_PARAM request;
+    OK(dat_cr_query(next_request(side.adapter), DAT_CR_FIELD_ALL, &request));
+    CHECK(request.private_data_size == 4 && !memcmp(request.private_data, "real", 4));
+}
+
 OURS(a_full_evd_rejects_requests, "overflow")
 {
     struct adapter *adapter = open_adapter();

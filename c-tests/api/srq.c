@@ -77,6 +77,9 @@ OURS(shared_completions_name_their_ep_in_any_order, "srq")
     DAT_EVENT event = next_event(first.received);
     EQUAL(event.event_number, DAT_IB_DTO_EVENT);
     EQUAL(event.event_data.dto_completion_event_data.user_cookie.as_64, 2);
+    DAT_IB_EXTENSION_EVENT_DATA extension;
+    memcpy(&extension, event.event_extension_data, sizeof extension);
+    EQUAL(extension.val.immed.data, 77);
 }
 
 OURS(an_srq_grows_with_its_receives_in_place, "srq")

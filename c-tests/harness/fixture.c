@@ -245,6 +245,15 @@ DAT_RETURN finish_waiter(struct waiter *waiter)
     return waiter->code;
 }
 
+void cancel_thread(pthread_t thread)
+{
+    void *result;
+
+    OK(pthread_cancel(thread));
+    OK(pthread_join(thread, &result));
+    EQUAL(result, PTHREAD_CANCELED);
+}
+
 double seconds_on(clockid_t clock)
 {
     struct timespec now;

@@ -129,6 +129,7 @@ struct waiter {
 };
 void start_waiter(struct waiter *waiter, DAT_EVD_HANDLE evd);
 DAT_RETURN finish_waiter(struct waiter *waiter);
+void cancel_thread(pthread_t thread);
 
 double seconds_on(clockid_t clock);
 #define seconds() seconds_on(CLOCK_MONOTONIC)

@@ -86,37 +86,6 @@ TEST(the_library_comes_to_rest_when_a_connection_is_idle)
     FAILS_WITH(finish_waiter(&waiter), DAT_ABORT);
 }
 
-enum { MESSAGES = 200 };
-static DAT_CONN_QUAL parents_qualifier;
-
-static void take_messages_and_leave(void)
-{
-    b = new_side(open_adapter());
-    OK(dial(&b, parents_qualifier, 0, NULL));
-    for (int i = 0; i < MESSAGES; i++) {
-        OK(RECEIVE(b, 0, 8, i));
-        poll_for(b.received);
-    }
-    b.adapter->ia = NULL;
-}
-
-TEST(the_last_message_is_acknowledged_though_its_receiver_exits_at_once)
-{
-    if (getenv("UNDER_VALGRIND"))
-        skip("the child frees nothing");
-    a = new_side(open_adapter());
-    parents_qualifier = listen_anywhere(a.adapter).qualifier;
-    pid_t child = start_child(take_messages_and_leave);
-
-    OK(dat_cr_accept(next_request(a.adapter), a.ep, 0, NULL));
-    EXPECT_CONNECTION(a, ESTABLISHED);
-    for (int i = 0; i < MESSAGES; i++) {
-        OK(SEND(a, 0, 8, i, 0));
-        EXPECT_DTO(a.sent, i, SUCCESS);
-    }
-    EQUAL(finish_child(child), 0);
-}
-
 TEST(a_write_lands_after_its_target_stops_polling)
 {
     connected_pair(&a, &b);

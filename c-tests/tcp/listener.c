@@ -46,6 +46,9 @@ TEST(silent_peers_are_bounded_and_keep_nobody_out)
     for (int i = 0; i < SILENT - KEPT; i++)
         expect_closed(peers[i]);
     expect_service(adapter, port);
+    /* Nothing pushes this one out. Once is enough for the wait. */
+    if (!getenv("UNDER_VALGRIND"))
+        expect_closed(peers[SILENT - 1]);
 }
 
 TEST(requests_that_are_never_read_are_bounded)

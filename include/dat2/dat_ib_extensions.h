@@ -455,7 +455,7 @@ static __inline__ DAT_RETURN dat_strerror_ext_status(DAT_IB_STATUS status, const
 #define dat_ib_stop_counter(handle, group) \
     dat_extension_op((handle), DAT_IB_STOP_COUNTERS_OP, (DAT_IA_COUNTER_TYPE)(group))
 
-/* Datagrams: refused with DAT_NOT_IMPLEMENTED. */
+/* Datagrams, on adapters whose DAT_IB_UD is TRUE. */
 #define dat_ib_post_send_ud(ep, segments, local, destination, cookie, flags) \
     dat_extension_op((ep), DAT_IB_UD_SEND_OP, (DAT_COUNT)(segments), \
                      (DAT_LMR_TRIPLET *)(local), (DAT_IB_ADDR_HANDLE *)(destination), \

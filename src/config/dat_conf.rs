@@ -2,10 +2,11 @@
 
 use std::{
     env,
+    ffi::OsStr,
     fs::File,
     io::{self, Read},
-    os::unix::fs::OpenOptionsExt,
-    path::{Path, PathBuf},
+    os::unix::{ffi::OsStrExt, fs::OpenOptionsExt},
+    path::Path,
 };
 
 const USUAL_PLACES: [&str; 3] = ["/etc/dat.conf", "/etc/rdma/dat.conf", "/usr/local/etc/dat.conf"];
@@ -38,9 +39,11 @@ pub struct Entry {
 
 /// The DAT 2.0 entries in file order. Only an unreadable `DAT_OVERRIDE` is an error.
 pub fn read_dat_conf() -> Result<Vec<Entry>, String> {
-    if let Some(path) = env::var_os("DAT_OVERRIDE").filter(|path| !path.is_empty()) {
-        let path = PathBuf::from(path);
-        return read(&path).map_err(|error| {
+    let named = env::var_os("DAT_OVERRIDE").unwrap_or_default();
+    // A job script that was saved with CRLF leaves the CR.
+    if let path @ [_, ..] = named.as_bytes().strip_suffix(b"\r").unwrap_or(named.as_bytes()) {
+        let path = Path::new(OsStr::from_bytes(path));
+        return read(path).map_err(|error| {
             format!("cannot read {}, which DAT_OVERRIDE names: {error}", path.display())
         });
     }

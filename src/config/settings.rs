@@ -249,7 +249,7 @@ impl Settings {
 
     pub fn load(dat_conf_field: &str) -> Self {
         let variables = env::vars_os()
-            .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
+            .map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()))
             .collect::<Vec<_>>();
         Self::from_sources(dat_conf_field, &variables, |problem| log::warn!("{problem}"))
     }
@@ -264,14 +264,15 @@ impl Settings {
             let (name, value) = word.split_once('=').unwrap_or((word, ""));
             ("dat.conf", name, value)
         });
-        let set = variables.iter().filter(|(_, value)| !value.is_empty());
+        let set = variables.iter().filter(|(_, value)| !value.trim().is_empty());
         let from_stock = set.clone().filter_map(|(variable, value)| {
             let row = SETTINGS.iter().find(|row| row.stock_variable == Some(variable))?;
             Some((variable.as_str(), row.name, value.as_str()))
         });
         let from_ours = set.filter_map(|(variable, value)| {
-            let name = variable.strip_prefix(PREFIX)?;
-            (!PROCESS_VARIABLES.contains(&name)).then_some((
+            let (prefix, name) = variable.split_at_checked(PREFIX.len())?;
+            let is_for_the_process = prefix == PREFIX && PROCESS_VARIABLES.contains(&name);
+            (prefix.eq_ignore_ascii_case(PREFIX) && !is_for_the_process).then_some((
                 variable.as_str(),
                 name,
                 value.as_str(),
@@ -311,6 +312,26 @@ mod tests {
         assert_eq!(load("Max_Inline=48", &[]).0.max_inline, 48);
         assert_eq!(load("max_inline=48", &both[1..]).0.max_inline, 32);
         assert_eq!(load("max_inline=48", &both).0.max_inline, 16);
+    }
+
+    #[test]
+    fn settings_are_taken_as_people_save_them() {
+        let clean = [
+            ("DATRAIL_MULTIPATH", "always"),
+            ("DATRAIL_RAILS", "ib0,ib1"),
+            ("DATRAIL_QOS_MAP", "premium:96:5"),
+            ("DAPL_IB_SL", "0xa"),
+        ];
+        let saved = [
+            ("datrail_multipath", "ALWAYS\r"),
+            ("DATRAIL_Rails", " ib0,\tib1,\r"),
+            ("DATRAIL_QOS_MAP", "Premium:96:5\r"),
+            ("DAPL_IB_SL", "\t0XA\r"),
+            ("DATRAIL_TOS", "\r"),
+        ];
+        let (settings, complaints) = load("max_inline=8 qos=premium", &clean);
+        assert!(settings.multipath == Multipath::Always && complaints.is_empty());
+        assert_eq!(load("\tMAX_INLINE=8  Qos=Premium\r", &saved), (settings, complaints));
     }
 
     #[test]

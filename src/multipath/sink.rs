@@ -88,7 +88,7 @@ pub fn new_engine() -> Engine {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::multipath::wire::{Duty, PathId};
+    use crate::multipath::wire::{Duty, Message, PathId};
 
     #[test]
     fn an_accept_that_was_joined_is_established_though_its_end_is_heard_first() {
@@ -104,5 +104,21 @@ mod tests {
         engine.handle_event(io, 0, established());
         engine.handle_event(io, 0, ConnectionEvent::Disconnected);
         assert_eq!(io.events, [established(), ConnectionEvent::Disconnected]);
+    }
+
+    fn messages_until_broken(message: impl Fn(u32) -> Message) -> Option<u32> {
+        let (io, mut engine) = (&mut Sink::default(), new_engine());
+        engine.become_acceptor(io, Ipv4Addr::LOCALHOST.into());
+        (0..2 << 20).find(|&number| {
+            let envelope = Envelope { acknowledged: 0, content: Some((number, message(number))) };
+            engine.handle_message(io, 0, &envelope.encode());
+            io.events.last() == Some(&ConnectionEvent::Broken)
+        })
+    }
+
+    #[test]
+    fn a_peer_cannot_pile_up_windows_or_answers() {
+        assert_eq!(messages_until_broken(|key| Message::Window(key, [None; 8])), Some(1 << 20));
+        assert_eq!(messages_until_broken(Message::WhichKeys), Some((1 << 18) + 1));
     }
 }

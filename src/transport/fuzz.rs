@@ -1,4 +1,7 @@
-pub use super::{tcp::fuzz::TCP_FRAMES, verbs::SOCKET_HANDSHAKE};
+pub use super::{
+    tcp::fuzz::TCP_FRAMES,
+    verbs::{CMA_ANSWERS, SOCKET_HANDSHAKE},
+};
 use socket2::{Domain, Socket, Type};
 
 /// Has `act` look at a socket after each piece of `bytes` has arrived, until it returns false. The

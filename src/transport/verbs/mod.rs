@@ -23,7 +23,7 @@ pub use express::{ExpressConnection, ExpressQueue};
 pub use inventory::{has_devices, is_active, ports};
 pub use port::Port;
 #[cfg(any(test, feature = "fuzzing"))]
-pub use scm::fuzz::SOCKET_HANDSHAKE;
+pub use {cma::fuzz::CMA_ANSWERS, scm::fuzz::SOCKET_HANDSHAKE};
 
 use super::{Error, Result};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};

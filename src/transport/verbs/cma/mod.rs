@@ -1,5 +1,7 @@
 //! Connections made through rdma_cm, as stock's `cma` provider makes them.
 
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzz;
 mod handshake;
 mod id;
 mod private_data;

@@ -1,5 +1,6 @@
 //! What rdma_cm would otherwise work out: GIDs, the partition and a queue pair's attributes.
 
+use super::gid::{self, Gid};
 use crate::{
     config::{Marks, Settings},
     sync::Mutex,
@@ -14,7 +15,6 @@ use crate::{
 use rdma_sys::{ibv_qp_state::*, *};
 use std::{
     fs, mem,
-    net::Ipv6Addr,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -27,29 +27,6 @@ const GID_MEMORY: Duration = Duration::from_secs(5);
 const PARTITION_MASK: u16 = 0x7FFF;
 /// Tables are long and slow to read, and their entries are at the start.
 const GIDS_SEARCHED: u8 = 32;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Gid {
-    pub index: u8,
-    pub value: [u8; 16],
-    /// RoCE v2, and not link-local.
-    is_routable: bool,
-}
-
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Family {
-    V4,
-    V6,
-    LinkLocal,
-}
-
-fn family(gid: [u8; 16]) -> Family {
-    match Ipv6Addr::from(gid) {
-        address if address.to_ipv4_mapped().is_some() => Family::V4,
-        address if address.is_unicast_link_local() => Family::LinkLocal,
-        _ => Family::V6,
-    }
-}
 
 /// What a handshake has settled.
 pub struct Terms {
@@ -131,7 +108,7 @@ impl Addressing {
             let kind =
                 format!("/sys/class/infiniband/{device}/ports/{port}/gid_attrs/types/{index}");
             let is_v2 = fs::read_to_string(kind).is_ok_and(|kind| kind.contains("v2"));
-            Some(Gid { index, value, is_routable: is_v2 && family(value) != Family::LinkLocal })
+            Some(Gid::new(index, value, is_v2))
         };
         indexes.filter_map(read).collect()
     }
@@ -147,20 +124,14 @@ impl Addressing {
         choose(gids)
     }
 
-    /// The one that stock would use, unless `peer`'s is known and needs another.
     pub fn plain_gid(&self, peer: Option<[u8; 16]>) -> Result<Gid> {
-        let is_like = |gid: &&Gid| peer.map(family) == Some(family(gid.value));
-        self.choose(|gids| gids.iter().find(is_like).or(gids.first()).copied()).ok_or_else(|| {
+        self.choose(|gids| gid::plain(gids, peer)).ok_or_else(|| {
             Error::new(Fault::BadAddress, format_args!("{} has no GID", self.device.name()))
         })
     }
 
-    /// One that crosses routers, of the family of `peer`'s if that is known.
     pub fn routable_gid(&self, peer: Option<[u8; 16]>) -> Option<Gid> {
-        let fits = |gid: &&Gid| {
-            gid.is_routable && peer.is_none_or(|peer| family(peer) == family(gid.value))
-        };
-        self.choose(|gids| gids.iter().filter(fits).min_by_key(|gid| family(gid.value)).copied())
+        self.choose(|gids| gid::routable(gids, peer))
     }
 
     pub fn destination(&self, terms: &Terms) -> ibv_ah_attr {

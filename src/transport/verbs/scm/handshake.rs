@@ -4,7 +4,8 @@
 
 use super::{
     Addressing,
-    addressing::{Gid, Terms},
+    addressing::Terms,
+    gid::Gid,
     message::{self, Extension, GOODBYE, Header, READY_BYTES, REJECT, REPLY, REQUEST, Reader},
     request::Incoming,
     tcp_port,

@@ -4,6 +4,7 @@
 mod addressing;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
+mod gid;
 mod handshake;
 mod message;
 mod request;

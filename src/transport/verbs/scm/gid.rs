@@ -1,0 +1,66 @@
+//! Choosing among a port's GIDs.
+
+use std::net::Ipv6Addr;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Gid {
+    pub index: u8,
+    pub value: [u8; 16],
+    /// RoCE v2, and not link-local.
+    is_routable: bool,
+}
+
+impl Gid {
+    pub fn new(index: u8, value: [u8; 16], is_v2: bool) -> Self {
+        Self { index, value, is_routable: is_v2 && family(value) != Family::LinkLocal }
+    }
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Family {
+    V4,
+    V6,
+    LinkLocal,
+}
+
+fn family(gid: [u8; 16]) -> Family {
+    match Ipv6Addr::from(gid) {
+        address if address.to_ipv4_mapped().is_some() => Family::V4,
+        address if address.is_unicast_link_local() => Family::LinkLocal,
+        _ => Family::V6,
+    }
+}
+
+/// The one that stock would use, unless `peer`'s is known and needs another.
+pub fn plain(gids: &[Gid], peer: Option<[u8; 16]>) -> Option<Gid> {
+    let is_like = |gid: &&Gid| peer.map(family) == Some(family(gid.value));
+    gids.iter().find(is_like).or(gids.first()).copied()
+}
+
+/// One that crosses routers, of the family of `peer`'s if that is known.
+pub fn routable(gids: &[Gid], peer: Option<[u8; 16]>) -> Option<Gid> {
+    let fits =
+        |gid: &&Gid| gid.is_routable && peer.is_none_or(|peer| family(peer) == family(gid.value));
+    gids.iter().filter(fits).min_by_key(|gid| family(gid.value)).copied()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ours_get_a_routable_one_and_stock_its_own_kind() {
+        let values = ["fe80::1", "2001:db8::1", "::ffff:198.18.0.1"]
+            .map(|text| text.parse::<Ipv6Addr>().unwrap().octets());
+        let [local, v6, v4] = values.map(Some);
+        // Each address has RoCE v1 and then v2.
+        let gids: Vec<_> = (0..6)
+            .map(|index| Gid::new(index, values[usize::from(index / 2)], index % 2 == 1))
+            .collect();
+        let chosen = |choose: fn(&[Gid], _) -> Option<Gid>| {
+            [None, local, v6, v4].map(|peer| choose(&gids, peer).map(|gid| gid.index))
+        };
+        assert_eq!(chosen(plain), [Some(0), Some(0), Some(2), Some(4)]);
+        assert_eq!(chosen(routable), [Some(5), None, Some(3), Some(5)]);
+    }
+}
