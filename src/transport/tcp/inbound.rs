@@ -13,6 +13,7 @@ use nix::{
 };
 use socket2::Socket;
 use std::{
+    hint,
     ops::Range,
     os::fd::{AsFd, AsRawFd},
     slice,
@@ -39,9 +40,9 @@ impl Default for Inbound {
 impl Inbound {
     /// How much has been stored of a write that is on its way in.
     pub fn landed(&self) -> u32 {
-        self.body
-            .filter(|body| body.header.kind == Kind::Write && !body.is_dropped)
-            .map_or(0, |body| body.done)
+        // Without a real branch, the result depends on the unset bytes of `None` as valgrind sees it.
+        let Some(body) = self.body.as_ref().map(hint::black_box) else { return 0 };
+        if body.header.kind == Kind::Write && !body.is_dropped { body.done } else { 0 }
     }
 }
 
