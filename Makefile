@@ -194,7 +194,7 @@ bench-tcp: $(LIBRARY) $(DIST)/bin/bench
 	c-tests/bench/compare $(DIST)
 
 bench-multipath: test-programs
-	LAB_RAILS=4 c-tests/lab/run c-tests/bench/multipath $(DIST)
+	LAB_RAILS=4 LAB_TIMEOUT=3600 c-tests/lab/run c-tests/bench/multipath $(DIST)
 
 soak: test-programs
 	LAB_TIMEOUT=3600 c-tests/lab/run c-tests/verbs-suite $(DIST) soak
