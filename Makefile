@@ -22,8 +22,8 @@ COMMAND := $(DIST)/bin/datrail
 MANUAL := $(DIST)/share/man/man1/datrail.1
 PACKAGES := $(DIST)/packages
 ARCHIVE := $(CARGO_TARGET_DIR)/release/libdatrail.a
-SOURCES := Cargo.toml Cargo.lock build.rs $(shell find src build -type f)
 HEADERS := $(wildcard include/dat2/*.h)
+SOURCES := Cargo.toml Cargo.lock build.rs $(HEADERS) $(shell find src build -type f)
 
 BUILD_PACKAGES := gcc libc6-dev pkg-config libclang-dev libibverbs-dev librdmacm-dev
 TEST_PACKAGES := g++ jq groff-base python3 iproute2 valgrind dapl2-utils libdapl-dev

@@ -1,21 +1,16 @@
-//! Compiles what only C can express, and generates the C headers into `OUT_DIR/dat2`.
+//! Compiles what only C can express.
 
-#[path = "build/headers.rs"]
-mod headers;
+use std::env;
 
-use std::{env, error::Error, path::PathBuf};
+const SHIMS: [&str; 2] = ["src/abi/extension_op.c", "src/abi/sleep.c"];
 
-fn main() -> Result<(), Box<dyn Error>> {
-    for input in ["build/headers", "src/abi", "src/spec"] {
+fn main() -> Result<(), cc::Error> {
+    for input in SHIMS.iter().chain(&["include/dat2"]) {
         println!("cargo::rerun-if-changed={input}");
     }
-    let out_dir = PathBuf::from(env::var("OUT_DIR")?);
-    headers::generate(&out_dir)?;
     cc::Build::new()
-        .file("src/abi/extension_op.c")
-        .file("src/abi/sleep.c")
-        .include(&out_dir)
+        .files(SHIMS)
+        .include("include")
         .warnings_into_errors(env::var_os("CI").is_some())
-        .try_compile("shims")?;
-    Ok(())
+        .try_compile("shims")
 }

@@ -1,4 +1,6 @@
-//! The committed headers are the ones that the build generates.
+//! The committed headers are the ones that the Rust types give. `make headers` rewrites them.
+
+mod generate;
 
 use std::{collections::BTreeMap, env, ffi::OsString, fs, path::Path};
 
@@ -9,7 +11,7 @@ fn files(folder: &Path) -> BTreeMap<OsString, String> {
 
 #[test]
 fn committed_headers_are_current() {
-    let generated = files(&Path::new(env!("OUT_DIR")).join("dat2"));
+    let generated = generate::headers(Path::new(env!("CARGO_TARGET_TMPDIR"))).unwrap();
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("include/dat2");
     if env::var_os("UPDATE_HEADERS").is_some() {
         generated.iter().for_each(|(name, text)| fs::write(folder.join(name), text).unwrap());
