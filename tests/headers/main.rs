@@ -2,7 +2,13 @@
 
 mod generate;
 
-use std::{collections::BTreeMap, env, ffi::OsString, fs, path::Path};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    env,
+    ffi::OsString,
+    fs,
+    path::Path,
+};
 
 fn files(folder: &Path) -> BTreeMap<OsString, String> {
     let entries = fs::read_dir(folder).unwrap().map(Result::unwrap);
@@ -18,6 +24,7 @@ fn committed_headers_are_current() {
     }
     let committed = files(&folder);
     let names = generated.keys().chain(committed.keys());
-    let stale: Vec<_> = names.filter(|name| generated.get(*name) != committed.get(*name)).collect();
+    let stale: BTreeSet<_> =
+        names.filter(|name| generated.get(*name) != committed.get(*name)).collect();
     assert!(stale.is_empty(), "run `make headers`: {stale:?} differ");
 }
