@@ -5,7 +5,8 @@
 holds() { # expression
     local json
     json=$(cat)
-    jq -e "$1" <<<"$json" >/dev/null || { echo "$json" && return 1; }
+    # Plain `jq -e` takes no input at all for success.
+    jq -en "[inputs] | length == 1 and (.[0] | $1)" <<<"$json" >/dev/null || { echo "$json" && return 1; }
 }
 
 # The command is a doctor. Its status must be 1 for a problem; other findings leave it open.
