@@ -28,6 +28,11 @@ check() { # name, command
     fi
 }
 
+# Like check, for a command whose output is wanted either way.
+check_aloud() { # name, command
+    if "${@:2}"; then pass "$1"; else fail "$1"; fi
+}
+
 # Runs a C test program, and adds its counts to ours.
 tally() { # title, command
     local output status counts='^([0-9]+) passed, ([0-9]+) failed, ([0-9]+) skipped$'
