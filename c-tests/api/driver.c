@@ -18,6 +18,9 @@ static atomic_bool owes_migration;
 static struct ibv_qp_attr to_receive, to_send;
 static int queues_on[VECTORS];
 static struct ibv_context *_Atomic last_context;
+static struct ibv_qp *_Atomic last_sender;
+static atomic_int polls_until_acknowledged;
+static atomic_bool is_flushed_early;
 
 struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *attr)
 {
@@ -52,6 +55,8 @@ int ibv_modify_qp(struct ibv_qp *queue_pair, struct ibv_qp_attr *attr, int mask)
     }
     if (attr->qp_state == IBV_QPS_RTR || attr->qp_state == IBV_QPS_RTS)
         *(attr->qp_state == IBV_QPS_RTR ? &to_receive : &to_send) = *attr;
+    if (attr->qp_state == IBV_QPS_ERR && queue_pair == last_sender && polls_until_acknowledged > 0)
+        is_flushed_early = true;
     return REAL(ibv_modify_qp)(queue_pair, &passed_on, mask);
 }
 
@@ -111,7 +116,18 @@ static int post_send(struct ibv_qp *queue_pair, struct ibv_send_wr *work, struct
     }
     errno = 0;
     *refused = work;
+    last_sender = queue_pair;
     return refuses_posts ? ENOMEM : real_post_send(queue_pair, work, refused);
+}
+
+static int (*real_poll_cq)(struct ibv_cq *, int, struct ibv_wc *);
+
+static int poll_cq(struct ibv_cq *queue, int room, struct ibv_wc *entries)
+{
+    if (polls_until_acknowledged == 0 || !last_sender || queue != last_sender->send_cq)
+        return real_poll_cq(queue, room, entries);
+    polls_until_acknowledged--;
+    return 0;
 }
 
 static struct adapter *open_one_path_on_verbs(void)
@@ -275,6 +291,25 @@ OURS(a_post_that_the_driver_refuses_fails_and_takes_no_slot, "arguments")
     FAILS_WITH(WRITE(a, 8, REMOTE(b.memory, 0, 8), 4, 0), DAT_INSUFFICIENT_RESOURCES);
     EXPECT_DTO(a.sent, 1, SUCCESS);
     EXPECT_DTO(a.sent, 3, SUCCESS);
+}
+
+OURS(a_goodbye_that_overtakes_an_acknowledgement_flushes_nothing, "events")
+{
+    struct side a = new_side(open_one_path_on_verbs()), b = new_side(a.adapter);
+
+    join(&a, &b);
+    real_post_send = last_context->ops.post_send;
+    real_poll_cq = last_context->ops.poll_cq;
+    last_context->ops.post_send = post_send;
+    last_context->ops.poll_cq = poll_cq;
+    polls_until_acknowledged = 3;
+    OK(RECEIVE(a, 0, 8, 1));
+    OK(SEND(b, 0, 8, 2, 0));
+    EXPECT_DTO(a.received, 1, SUCCESS);
+    OK(dat_ep_disconnect(a.ep, DAT_CLOSE_ABRUPT_FLAG));
+    EXPECT_CONNECTION(b, DISCONNECTED);
+    CHECK(!is_flushed_early);
+    EXPECT_DTO(b.sent, 2, SUCCESS);
 }
 
 TEST(stocks_variables_reach_the_queue_pair)

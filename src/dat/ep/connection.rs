@@ -13,9 +13,9 @@ use crate::{
 };
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-/// A goodbye waits for other accepts in steps, since each has the reactor read its sockets again.
-const ACCEPT_WAIT: Duration = Duration::from_millis(1);
-const ACCEPT_WAITS: u32 = 8;
+/// A goodbye waits in steps, since each has the reactor read its sockets again.
+const GOODBYE_WAIT: Duration = Duration::from_millis(1);
+const GOODBYE_WAITS: u32 = 8;
 
 pub struct ConnectOptions {
     pub timeout: Option<Duration>,
@@ -357,22 +357,24 @@ impl Ep {
             _ if is_passive => self.end(DAT_CONNECTION_EVENT_ACCEPT_COMPLETION_ERROR),
             ConnectionEvent::Refused => self.end(DAT_CONNECTION_EVENT_NON_PEER_REJECTED),
             ConnectionEvent::Unreachable if is_active => self.end(DAT_CONNECTION_EVENT_UNREACHABLE),
-            ConnectionEvent::Disconnected => self.end_after_accepts(ACCEPT_WAITS),
+            ConnectionEvent::Disconnected => self.end_in_turn(GOODBYE_WAITS),
             ConnectionEvent::Broken | ConnectionEvent::Violated | ConnectionEvent::Unreachable => {
                 self.end(DAT_CONNECTION_EVENT_BROKEN)
             }
         }
     }
 
-    /// A peer's goodbye can overtake the end of another handshake, which it sent first. Programs
-    /// such as dtestcm count on the order.
-    fn end_after_accepts(&mut self, waits_left: u32) {
-        if waits_left == 0 || Arc::strong_count(&self.ia.accepting) == 1 {
+    /// A peer's goodbye can overtake what it sent first: the end of another handshake, or the
+    /// acknowledgement of a request. Programs such as dtestcm and dapltest count on the order.
+    fn end_in_turn(&mut self, waits_left: u32) {
+        let is_early = Arc::strong_count(&self.ia.accepting) > 1
+            || self.link.as_mut().is_some_and(|link| link.requests.collect());
+        if waits_left == 0 || !is_early {
             return self.end(DAT_CONNECTION_EVENT_DISCONNECTED);
         }
         let (handle, serial) = (self.handle, self.link_serial);
-        self.ia.reactor.defer_by(ACCEPT_WAIT, move || {
-            Self::on_link(handle, serial, |ep| ep.end_after_accepts(waits_left - 1));
+        self.ia.reactor.defer_by(GOODBYE_WAIT, move || {
+            Self::on_link(handle, serial, |ep| ep.end_in_turn(waits_left - 1));
         });
     }
 
