@@ -135,7 +135,7 @@ TEST_LIBS := -L$(DIST)/lib -ldat2
 HARNESS := $(wildcard c-tests/harness/*)
 FIXTURE := $(filter-out %/runner.c,$(HARNESS))
 PROGRAMS := api-tests pair-tests multipath-tests tcp-tests transfer unload scale \
-    bench instructions priority bare-verbs slow-firmware.so forgetful-device.so
+    bench instructions priority bare-verbs slow-firmware.so forgetful-device.so late-flush.so
 
 $(DIST)/bin/api-tests: $(wildcard c-tests/api/*.c) $(HARNESS)
 # Linked against stock, so that it asks for no symbol version of ours. It stands in for parts of libibverbs.
@@ -153,7 +153,8 @@ $(DIST)/bin/bare-verbs: c-tests/bench/bare_verbs.c c-tests/bench/counting.h
 $(DIST)/bin/bare-verbs: TEST_LIBS := -libverbs
 $(DIST)/bin/slow-firmware.so: c-tests/bench/slow_firmware.c c-tests/harness/real_verbs.h
 $(DIST)/bin/forgetful-device.so: c-tests/command/forgetful_device.c c-tests/harness/real_verbs.h
-$(DIST)/bin/slow-firmware.so $(DIST)/bin/forgetful-device.so: TEST_LIBS := -shared -fPIC
+$(DIST)/bin/late-flush.so: c-tests/lab/late_flush.c c-tests/harness/real_verbs.h
+$(DIST)/bin/%.so: TEST_LIBS := -shared -fPIC
 $(DIST)/bin/transfer: examples/transfer.c
 $(DIST)/bin/%: $(HEADERS) | $(LIBRARY)
 	@mkdir -p $(@D)

@@ -62,7 +62,10 @@ begin_case() {
     : >"$log"
 }
 
-logged() { on "$library" timeout -k 2 "${CASE_TIMEOUT:-60}" "$@" >>"$log" 2>&1; }
+logged() {
+    [[ $library != stock || -z ${IN_LAB-} ]] || set -- env LD_PRELOAD="${dist:?}/bin/late-flush.so" "$@"
+    on "$library" timeout -k 2 "${CASE_TIMEOUT:-60}" "$@" >>"$log" 2>&1
+}
 
 judge() { # case, exit status, closing line
     if [ "$2" = 0 ] && grep -qE "$3" "$log" && ! grep -qE 'FAILED|Error|no version information' "$log"; then

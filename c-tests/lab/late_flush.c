@@ -1,0 +1,12 @@
+/* Preloaded into stock in the lab. Soft-RoCE handles an acknowledgement in a kernel thread, which a
+ * peer's goodbye can overtake. Stock then flushes a send that has arrived, and its programs fail. */
+#include "real_verbs.h"
+
+#include <unistd.h>
+
+int ibv_modify_qp(struct ibv_qp *queue_pair, struct ibv_qp_attr *attr, int mask)
+{
+    if ((mask & IBV_QP_STATE) && attr->qp_state == IBV_QPS_ERR)
+        usleep(5000);
+    return REAL(ibv_modify_qp)(queue_pair, attr, mask);
+}
