@@ -2,6 +2,7 @@
 #include "raw_peer.h"
 
 #include <poll.h>
+#include <sched.h>
 #include <sys/resource.h>
 
 TEST(a_listener_is_at_its_adapters_address_only)
@@ -167,4 +168,24 @@ TEST(a_goodbye_does_not_overtake_the_end_of_another_handshake)
     OK(dat_evd_post_se(evd, &(DAT_EVENT){.event_number = DAT_SOFTWARE_EVENT}));
     EQUAL(EXPECT_CONNECTION(side, ESTABLISHED).ep_handle, second);
     EQUAL(EXPECT_CONNECTION(side, DISCONNECTED).ep_handle, side.ep);
+}
+
+TEST(freeing_a_listener_logs_nothing)
+{
+    capture_log("warn");
+    /* The library's thread inherits this one CPU, and so runs as soon as a socket wakes it. */
+    cpu_set_t one_cpu;
+    CPU_ZERO(&one_cpu);
+    CPU_SET(sched_getcpu(), &one_cpu);
+    OK(sched_setaffinity(0, sizeof one_cpu, &one_cpu));
+    struct adapter *adapter = open_adapter();
+
+    for (int i = 0; i < 20; i++) {
+        struct listener listener = listen_anywhere(adapter);
+
+        usleep(5000);
+        OK(dat_psp_free(listener.psp));
+    }
+    close_adapter(adapter);
+    CHECK(!log_has("accept"));
 }

@@ -90,9 +90,10 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
+        // The watch goes first: a socket that is shut down stays readable, and the reactor would spin.
+        *self.0.state.lock() = State::default();
         // This frees the port at once, though the reactor may hold the socket a moment longer.
         self.0.socket.shutdown(Shutdown::Both).ok();
-        *self.0.state.lock() = State::default();
     }
 }
 
@@ -112,6 +113,8 @@ impl Door {
                     }
                 }
                 Err(cause) if cause.kind() == ErrorKind::WouldBlock => return,
+                // The listener has been dropped, and its socket shut down.
+                Err(cause) if cause.kind() == ErrorKind::InvalidInput => return,
                 Err(cause) if cause.kind() == ErrorKind::ConnectionAborted => {}
                 Err(cause) => return self.make_room(Error::os("accept a connection", cause)),
             }
