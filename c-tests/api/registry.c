@@ -92,7 +92,10 @@ OURS(a_netdev_opens_and_is_listed_without_a_line, "names")
     for (int i = list(COUNT(listed)); i-- > 0;)
         is_listed |= strcmp(listed[i].ia_name, name) == 0;
     /* A host with RDMA lists no TCP adapter that nobody asked for. */
-    EQUAL(is_listed, is_on_tcp() != (access("/sys/class/infiniband_verbs/uverbs0", F_OK) == 0));
+    if (strcmp(name, "tcp-lo") == 0 && list(COUNT(listed)) > 1)
+        CHECK(!is_listed);
+    else
+        EQUAL(is_listed, is_on_tcp() != (access("/sys/class/infiniband_verbs/uverbs0", F_OK) == 0));
     FAILS(try_open("tcp-absent0"), DAT_PROVIDER_NOT_FOUND, DAT_NAME_NOT_REGISTERED);
     FAILS(try_open("ofa-v2-absent0"), DAT_PROVIDER_NOT_FOUND, DAT_NAME_NOT_REGISTERED);
 }

@@ -30,10 +30,10 @@ pub fn look_up(name: &str) -> Result<Entry> {
     }
 }
 
-/// Every adapter, those that work first.
+/// The adapters that programs are told of, those that work first.
 pub fn list() -> Vec<Entry> {
     match config::read_dat_conf() {
-        Ok(configured) => transport::discover(configured),
+        Ok(configured) => transport::discover_for_programs(configured),
         Err(why) => {
             log::error!("{why}");
             Vec::new()

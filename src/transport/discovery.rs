@@ -70,6 +70,19 @@ pub fn discover(configured: Vec<Entry>) -> Vec<Entry> {
     entries
 }
 
+/// What `discover` finds, without a `tcp-lo` that nobody has asked for while another adapter works.
+/// Open MPI opens every adapter that is listed, and over loopback each rank would reach itself.
+pub fn discover_for_programs(configured: Vec<Entry>) -> Vec<Entry> {
+    const LOOPBACK: &str = "tcp-lo";
+    let is_asked_for = config::forced_adapter().as_deref() == Some(LOOPBACK)
+        || configured.iter().any(|entry| entry.name == LOOPBACK);
+    let mut entries = discover(configured);
+    if !is_asked_for && entries.iter().any(|entry| entry.name != LOOPBACK && works(entry)) {
+        entries.retain(|entry| entry.name != LOOPBACK);
+    }
+    entries
+}
+
 fn works(entry: &Entry) -> bool {
     find_home(entry, &Settings::of(entry)).is_ok_and(|home| match entry.provider {
         Provider::RdmaCm => verbs::port_behind(&home).is_some(),

@@ -20,7 +20,9 @@ mod verbs;
 mod work;
 mod workers;
 
-pub use discovery::{discover, find_home, find_rails, locate, open, open_interface};
+pub use discovery::{
+    discover, discover_for_programs, find_home, find_rails, locate, open, open_interface,
+};
 pub use doorbell::{Doorbell, check_spare_descriptors};
 pub use error::{Error, Fault, Result};
 pub use netdev::PortName;
