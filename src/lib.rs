@@ -8,6 +8,7 @@
 mod dat;
 
 pub mod abi;
+mod arena;
 mod cancellation;
 #[forbid(unsafe_code)]
 mod config;
@@ -23,4 +24,4 @@ pub mod spec;
 mod sync;
 mod transport;
 
-const _: () = assert!(usize::BITS == 64, "a handle packs a kind, an index and a generation");
+const _: () = assert!(usize::BITS == 64, "the layouts are those of 64-bit Linux");

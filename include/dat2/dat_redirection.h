@@ -293,7 +293,7 @@ typedef DAT_RETURN (*DAT_IA_HA_RELATED_FUNC)(DAT_IA_HANDLE, DAT_NAME_PTR, DAT_BO
 
 typedef DAT_RETURN (*DAT_HANDLE_EXTENDEDOP_FUNC)(DAT_HANDLE, DAT_EXTENDED_OP, va_list);
 
-/* What a provider library would register. Handles do not point to one. */
+/* The functions of one adapter. DAT_HANDLE_TO_PROVIDER finds them from any of its handles. */
 typedef struct dat_provider {
     const char *device_name;
     DAT_PVOID extension;
@@ -382,7 +382,17 @@ typedef struct dat_provider {
 }
 #endif
 
-/* Handles hold no table to dispatch through, so these are the ordinary calls. */
+/* The table of the adapter that a handle belongs to. */
+#ifndef DAT_HANDLE_TO_PROVIDER
+#define DAT_HANDLE_TO_PROVIDER(handle) (*(DAT_PROVIDER **)(handle))
+#endif
+
+#define DAT_IA_HA_RELATED(ia, name, is_related) \
+    DAT_HANDLE_TO_PROVIDER(ia)->ia_ha_related_func(ia, name, is_related)
+#define DAT_HANDLE_EXTENDEDOP(handle, op, args) \
+    DAT_HANDLE_TO_PROVIDER(handle)->handle_extendedop_func(handle, op, args)
+
+/* These are the functions that the table holds. Called directly, they also refuse a null handle. */
 #define DAT_CNO_CREATE dat_cno_create
 #define DAT_CNO_FD_CREATE dat_cno_fd_create
 #define DAT_CNO_FREE dat_cno_free

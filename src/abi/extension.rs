@@ -112,7 +112,7 @@ unsafe extern "C" fn datrail_open_query(
             DAT_INVALID_ARG5,
             "there is nowhere to put the attributes"
         );
-        let handle = Query::open(&name)?;
+        let handle = Query::open(&name, super::provider_table::address_for)?;
         let ia = (if ia_attr.is_null() { 0 } else { ia_mask }, ia_attr);
         let provider = (if provider_attr.is_null() { 0 } else { provider_mask }, provider_attr);
         // SAFETY: the contract of every export.

@@ -46,9 +46,8 @@ static DAT_RETURN post_datagram(DAT_EP_HANDLE ep, va_list args)
     return datrail_post_datagram(ep, count, local, to, cookie, va_arg(args, DAT_COMPLETION_FLAGS));
 }
 
-static DAT_RETURN open_query(va_list args)
+static DAT_RETURN open_query(const char *name, va_list args)
 {
-    const char *name = va_arg(args, const char *);
     DAT_HANDLE *query = va_arg(args, DAT_HANDLE *);
     DAT_IA_ATTR_MASK ia_mask = va_arg(args, DAT_IA_ATTR_MASK);
     DAT_IA_ATTR *ia_attr = va_arg(args, DAT_IA_ATTR *);
@@ -67,12 +66,11 @@ static DAT_RETURN counters(DAT_HANDLE handle, DAT_EXTENDED_OP op, va_list args)
     return datrail_counters(handle, op, counter, values, is_read && va_arg(args, int));
 }
 
-DAT_RETURN dat_extension_op(DAT_HANDLE handle, DAT_EXTENDED_OP op, ...)
+/* The provider table's entry. As in stock's, the handle of DAT_IB_OPEN_QUERY_OP is the adapter's name. */
+DAT_RETURN datrail_extension_entry(DAT_HANDLE handle, DAT_EXTENDED_OP op, va_list args)
 {
     DAT_RETURN code;
-    va_list args;
 
-    va_start(args, op);
     switch (op) {
     case DAT_IB_FETCH_AND_ADD_OP:
     case DAT_IB_CMP_AND_SWAP_OP:
@@ -93,7 +91,7 @@ DAT_RETURN dat_extension_op(DAT_HANDLE handle, DAT_EXTENDED_OP op, ...)
         code = counters(handle, op, args);
         break;
     case DAT_IB_OPEN_QUERY_OP:
-        code = open_query(args);
+        code = open_query(handle, args);
         break;
     case DAT_IB_CLOSE_QUERY_OP:
         code = datrail_close_query(handle);
@@ -101,6 +99,18 @@ DAT_RETURN dat_extension_op(DAT_HANDLE handle, DAT_EXTENDED_OP op, ...)
     default:
         code = datrail_unknown_extension(op);
     }
+    return code;
+}
+
+DAT_RETURN dat_extension_op(DAT_HANDLE handle, DAT_EXTENDED_OP op, ...)
+{
+    DAT_RETURN code;
+    va_list args;
+
+    va_start(args, op);
+    if (op == DAT_IB_OPEN_QUERY_OP)
+        handle = va_arg(args, char *);
+    code = datrail_extension_entry(handle, op, args);
     va_end(args);
     return code;
 }

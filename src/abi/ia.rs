@@ -84,7 +84,7 @@ pub unsafe extern "C" fn dat_ia_openv(
         registry::check_version(major, minor)?;
         let target = Handle::optional(given)
             .map_or(AsyncTarget::New { length: async_evd_qlen }, AsyncTarget::Shared);
-        let (opened, evd) = Ia::open(&name, target)?;
+        let (opened, evd) = Ia::open(&name, super::provider_table::address_for, target)?;
         // SAFETY: the contract of every export.
         unsafe {
             store(async_evd, evd.raw());

@@ -21,6 +21,7 @@ mod ia;
 mod lmr;
 mod load;
 mod provider;
+mod provider_table;
 mod pz;
 mod rmr;
 mod service_point;

@@ -1,10 +1,12 @@
 //! Handles, and the tables that they index.
 //!
+//! A handle is a cell of the `arena`, which holds its object's kind and the index of its slot.
 //! A slot is never freed, and its lock is the object's lock. So one lock both proves a
 //! handle live and keeps it so: no race between a free and a use can reach freed memory.
 
 use super::{Error, Result, ia::IaCore};
 use crate::{
+    arena,
     fork::Forgettable,
     spec::*,
     sync::{MappedMutexGuard, Mutex, MutexGuard},
@@ -17,16 +19,8 @@ use std::{
     },
 };
 
-// From the lowest bit up: four zeros, so that it looks aligned, then the index, the kind
-// and a generation that starts at one.
-const INDEX_SHIFT: u32 = 4;
+/// An object's number is its kind, above this many bits of its slot's index.
 const INDEX_BITS: u32 = 22;
-const KIND_SHIFT: u32 = INDEX_SHIFT + INDEX_BITS;
-const KIND_MASK: usize = 0xF;
-const GENERATION: usize = 1 << 32;
-/// A child's generations start far beyond its parent's.
-const FORK_SHIFT: u32 = 56;
-
 const CAPACITY: usize = 1 << INDEX_BITS;
 const CHUNK: usize = 256;
 
@@ -81,30 +75,33 @@ struct Slot<T> {
 pub struct Table<T> {
     chunks: [Forgettable<[Slot<T>; CHUNK]>; CAPACITY / CHUNK],
     spare: Forgettable<Mutex<Spare>>,
-    /// How many times the process's ancestors have forked with this table in use.
-    forks: AtomicUsize,
 }
 
 #[derive(Default)]
 struct Spare {
-    /// The last handles of the slots that are empty again.
+    /// The indices of the slots that are empty again.
     freed: Vec<usize>,
     slots_used: usize,
 }
 
 impl<T: Object> Table<T> {
     pub const fn new() -> Self {
-        Self {
-            chunks: [const { Forgettable::new() }; CAPACITY / CHUNK],
-            spare: Forgettable::new(),
-            forks: AtomicUsize::new(0),
-        }
+        Self { chunks: [const { Forgettable::new() }; CAPACITY / CHUNK], spare: Forgettable::new() }
+    }
+
+    /// The number of the object in the first slot.
+    const FIRST_NUMBER: u32 = T::KIND << INDEX_BITS;
+
+    /// The index of a handle's slot. It is beyond the table if the handle is not of this kind.
+    #[inline]
+    fn index_of(handle: usize) -> usize {
+        arena::object_of(handle).wrapping_sub(Self::FIRST_NUMBER) as usize
     }
 
     #[inline]
     fn slot(&self, handle: usize) -> Option<&Slot<T>> {
-        let index = (handle >> INDEX_SHIFT) % CAPACITY;
-        Some(&self.chunks[index / CHUNK].get()?[index % CHUNK])
+        let index = Self::index_of(handle);
+        Some(&self.chunks.get(index / CHUNK)?.get()?[index % CHUNK])
     }
 
     fn spare(&self) -> MutexGuard<'static, Spare> {
@@ -113,14 +110,31 @@ impl<T: Object> Table<T> {
 
     /// In a forked child: none of the parent's handles names anything from now on.
     pub fn forget(&self) {
-        self.forks.fetch_add(self.spare.forget().into(), Relaxed);
+        self.spare.forget();
         _ = self.chunks.iter().all(Forgettable::forget);
     }
 
-    fn reserve(&self) -> Option<usize> {
+    /// Returns a new handle that names an empty slot.
+    fn reserve(&self, provider_table: usize) -> Option<usize> {
+        let index = self.reserve_slot()?;
+        let handle = arena::allocate(provider_table, Self::FIRST_NUMBER + index as u32);
+        if handle.is_none() {
+            self.spare().freed.push(index);
+        }
+        handle
+    }
+
+    /// Undoes `reserve`.
+    fn release(&self, handle: usize) {
+        let index = Self::index_of(handle);
+        arena::free(handle);
+        self.spare().freed.push(index);
+    }
+
+    fn reserve_slot(&self) -> Option<usize> {
         let mut spare = self.spare();
-        if let Some(last) = spare.freed.pop() {
-            return Some(last.checked_add(GENERATION).unwrap_or(last % GENERATION + GENERATION));
+        if let Some(index) = spare.freed.pop() {
+            return Some(index);
         }
         let index = spare.slots_used;
         let chunk = self.chunks.get(index / CHUNK)?;
@@ -133,14 +147,13 @@ impl<T: Object> Table<T> {
             chunk.get_or_init(|| slots);
         }
         spare.slots_used += 1;
-        let generation = GENERATION | self.forks.load(Relaxed) << FORK_SHIFT;
-        Some(generation | (T::KIND as usize) << KIND_SHIFT | index << INDEX_SHIFT)
+        Some(index)
     }
 }
 
 /// The kind that a handle claims to be.
 pub fn claimed_kind(handle: DAT_HANDLE) -> DAT_HANDLE_TYPE {
-    (handle as usize >> KIND_SHIFT & KIND_MASK) as DAT_HANDLE_TYPE
+    arena::object_of(handle as usize) >> INDEX_BITS
 }
 
 /// Any value at all, until it is looked up.
@@ -179,15 +192,16 @@ impl<T: Object> Handle<T> {
     }
 
     /// Makes an object. Whoever learns the handle from `build` waits until it is in place.
-    pub fn create(build: impl FnOnce(Self) -> Result<T>) -> Result<Self> {
+    pub fn create(provider_table: usize, build: impl FnOnce(Self) -> Result<T>) -> Result<Self> {
         let table = T::table();
-        let (handle, slot) =
-            table.reserve().and_then(|handle| Some((handle, table.slot(handle)?))).ok_or_else(
-                || error!(DAT_INSUFFICIENT_RESOURCES, DAT_RESOURCE_MEMORY, "too many {}s", T::NAME),
-            )?;
+        let (handle, slot) = table
+            .reserve(provider_table)
+            .and_then(|handle| Some((handle, table.slot(handle)?)))
+            .ok_or_else(|| {
+                error!(DAT_INSUFFICIENT_RESOURCES, DAT_RESOURCE_MEMORY, "too many {}s", T::NAME)
+            })?;
         let mut entry = slot.entry.lock();
-        let object =
-            build(Self(handle, PhantomData)).inspect_err(|_| table.spare().freed.push(handle))?;
+        let object = build(Self(handle, PhantomData)).inspect_err(|_| table.release(handle))?;
         object.ia().counters.note(T::KIND, false);
         slot.owner.store(Arc::as_ptr(object.ia()) as usize, Relaxed);
         *entry = Some(Entry { handle, context: 0, object });
@@ -229,7 +243,7 @@ impl<T: Object> Handle<T> {
         let entry = slot.as_mut().filter(|entry| entry.handle == self.0).ok_or_else(invalid)?;
         prepare(&mut entry.object)?;
         entry.object.ia().counters.note(T::KIND, true);
-        T::table().spare().freed.push(self.0);
+        T::table().release(self.0);
         slot.take().map(|entry| entry.object).ok_or_else(invalid)
     }
 

@@ -18,7 +18,7 @@ use super::{
     srq::Srq,
 };
 use crate::{
-    config::Settings,
+    config::{Entry, Settings},
     multipath::Rails,
     spec::*,
     sync::{Mutex, RwLock},
@@ -32,12 +32,16 @@ use std::sync::{
     atomic::{AtomicU64, Ordering::Relaxed},
 };
 
+/// Returns the address of the `DAT_PROVIDER` table for an adapter's name.
+pub type TableOf = fn(&str) -> usize;
 type NamedAttributes = Vec<(&'static str, String)>;
 
 /// What an adapter's objects share with it.
 pub struct IaCore {
     pub handle: Handle<Ia>,
     pub name: String,
+    /// The address of the `DAT_PROVIDER` table that all its handles point to.
+    pub provider_table: usize,
     pub settings: Arc<Settings>,
     pub adapter: Arc<dyn Adapter>,
     pub rails: Arc<Rails>,
@@ -59,16 +63,26 @@ pub struct IaCore {
 }
 
 impl IaCore {
-    fn open(name: &str, handle: Handle<Ia>, lease: &Lease) -> Result<Arc<Self>> {
-        let entry = registry::look_up(name)?;
+    fn open(
+        entry: Entry,
+        provider_table: usize,
+        handle: Handle<Ia>,
+        lease: &Lease,
+    ) -> Result<Arc<Self>> {
         let settings = Arc::new(Settings::of(&entry));
         let observer = Arc::new(move |event| on_adapter_event(handle, event));
         let adapter = transport::open(&entry, &settings, lease.reactor(), observer)?;
-        log::info!("{name} is {} at {}", adapter.info().device, adapter.info().address.ip());
+        log::info!(
+            "{} is {} at {}",
+            entry.name,
+            adapter.info().device,
+            adapter.info().address.ip()
+        );
         Ok(Arc::new(Self {
             handle,
             rails: Rails::new(&adapter, entry.provider, &settings, lease.reactor()),
             name: entry.name,
+            provider_table,
             settings,
             address: Lent::socket_address(Some(adapter.info().address)),
             adapter,
@@ -168,12 +182,18 @@ pub enum AsyncTarget {
 }
 
 impl Ia {
-    pub fn open(name: &str, target: AsyncTarget) -> Result<(Handle<Self>, Handle<Evd>)> {
+    pub fn open(
+        name: &str,
+        table_of: TableOf,
+        target: AsyncTarget,
+    ) -> Result<(Handle<Self>, Handle<Evd>)> {
         // Taken outside the new IA's lock, and so dropped outside it if the open fails.
         let lease = Lease::take()?;
         let mut async_handle = Handle::NULL;
-        let handle = Handle::create(|handle| {
-            let ia = IaCore::open(name, handle, &lease)?;
+        let entry = registry::look_up(name)?;
+        let provider_table = table_of(&entry.name);
+        let handle = Handle::create(provider_table, |handle| {
+            let ia = IaCore::open(entry, provider_table, handle, &lease)?;
             let async_evd = match target {
                 AsyncTarget::New { length } => Evd::create_async(&ia, length)?,
                 AsyncTarget::Shared(evd) => evd.lock_as(DAT_INVALID_HANDLE_EVD_ASYNC)?.share()?,
@@ -197,7 +217,7 @@ impl Ia {
         let ia = handle.lock()?.ia.clone();
         let is_open = ia.is_open.read();
         ensure!(*is_open, DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_IA, "the IA is being closed");
-        Handle::create(|object| build(&ia, object))
+        Handle::create(ia.provider_table, |object| build(&ia, object))
     }
 
     pub fn close(handle: Handle<Self>, is_graceful: bool) -> Result<()> {
@@ -268,9 +288,11 @@ pub struct Query {
 object!(Query, "query", DAT_HANDLE_TYPE_EXTENSION_BASE, DAT_INVALID_HANDLE_IA);
 
 impl Query {
-    pub fn open(name: &str) -> Result<Handle<Self>> {
+    pub fn open(name: &str, table_of: TableOf) -> Result<Handle<Self>> {
         let lease = Lease::take()?;
-        let ia = IaCore::open(name, Handle::NULL, &lease)?;
-        Handle::create(|_| Ok(Self { ia, _lease: lease.clone() }))
+        let entry = registry::look_up(name)?;
+        let provider_table = table_of(&entry.name);
+        let ia = IaCore::open(entry, provider_table, Handle::NULL, &lease)?;
+        Handle::create(provider_table, |_| Ok(Self { ia, _lease: lease.clone() }))
     }
 }

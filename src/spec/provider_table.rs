@@ -1,4 +1,4 @@
-//! The dispatch table of a provider library, so that sources which name it compile.
+//! The table of functions that a handle's first word points to.
 
 use super::*;
 
@@ -41,18 +41,19 @@ pub type DAT_CNO_CREATE_FUNC = Option<
 pub type DAT_CNO_FD_CREATE_FUNC =
     Option<unsafe extern "C" fn(DAT_IA_HANDLE, *mut DAT_FD, *mut DAT_CNO_HANDLE) -> DAT_RETURN>;
 pub type DAT_CNO_TRIGGER_FUNC =
-    Option<unsafe extern "C" fn(DAT_CNO_HANDLE, *mut DAT_EVD_HANDLE) -> DAT_RETURN>;
+    Option<unsafe extern "C-unwind" fn(DAT_CNO_HANDLE, *mut DAT_EVD_HANDLE) -> DAT_RETURN>;
 pub type DAT_CNO_MODIFY_AGENT_FUNC =
     Option<unsafe extern "C" fn(DAT_CNO_HANDLE, DAT_OS_WAIT_PROXY_AGENT) -> DAT_RETURN>;
 pub type DAT_CNO_QUERY_FUNC = Option<
     unsafe extern "C" fn(DAT_CNO_HANDLE, DAT_CNO_PARAM_MASK, *mut DAT_CNO_PARAM) -> DAT_RETURN,
 >;
 pub type DAT_CNO_FREE_FUNC = Option<unsafe extern "C" fn(DAT_CNO_HANDLE) -> DAT_RETURN>;
-pub type DAT_CNO_WAIT_FUNC =
-    Option<unsafe extern "C" fn(DAT_CNO_HANDLE, DAT_TIMEOUT, *mut DAT_EVD_HANDLE) -> DAT_RETURN>;
+pub type DAT_CNO_WAIT_FUNC = Option<
+    unsafe extern "C-unwind" fn(DAT_CNO_HANDLE, DAT_TIMEOUT, *mut DAT_EVD_HANDLE) -> DAT_RETURN,
+>;
 pub type DAT_EVD_ENABLE_FUNC = Option<unsafe extern "C" fn(DAT_EVD_HANDLE) -> DAT_RETURN>;
 pub type DAT_EVD_WAIT_FUNC = Option<
-    unsafe extern "C" fn(
+    unsafe extern "C-unwind" fn(
         DAT_EVD_HANDLE,
         DAT_TIMEOUT,
         DAT_COUNT,
@@ -359,7 +360,7 @@ pub type DAT_IA_HA_RELATED_FUNC =
 pub type DAT_HANDLE_EXTENDEDOP_FUNC =
     Option<unsafe extern "C" fn(DAT_HANDLE, DAT_EXTENDED_OP, va_list) -> DAT_RETURN>;
 
-/// What a provider library would register. Handles do not point to one.
+/// The functions of one adapter. DAT_HANDLE_TO_PROVIDER finds them from any of its handles.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct DAT_PROVIDER {

@@ -34,12 +34,22 @@ use crate::{
 };
 use link::Link;
 use post::EarlyReceives;
-use std::{collections::HashMap, net::SocketAddr, ptr, sync::Arc};
+use std::{
+    collections::HashMap,
+    net::SocketAddr,
+    ptr,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
 use watermarks::Watermarks;
 
 const MODIFIABLE_EVDS: DAT_EP_PARAM_MASK = DAT_EP_FIELD_RECV_EVD_HANDLE
     | DAT_EP_FIELD_REQUEST_EVD_HANDLE
     | DAT_EP_FIELD_CONNECT_EVD_HANDLE;
+
+static EPS_MADE: AtomicU64 = AtomicU64::new(0);
 
 pub struct Ep {
     handle: Handle<Ep>,
@@ -47,7 +57,8 @@ pub struct Ep {
     /// From connect or accept until the connection ends.
     link: Option<Link>,
     spare: Option<launch::Spare>,
-    /// Counts links, so that the last one's late events are not taken for this one's.
+    /// Counts links, so that the last one's late events are not taken for this one's. Each EP has
+    /// a range of its own, since a later EP can get the same handle.
     link_serial: u64,
     early_receives: EarlyReceives,
     watermarks: Watermarks,
@@ -147,7 +158,7 @@ impl Ep {
             Some(bytes) => Attributes::defaults(ia).for_datagrams(bytes),
             None => Attributes::defaults(ia),
         };
-        Handle::create(|handle| {
+        Handle::create(ia.provider_table, |handle| {
             let mut ep = Self::new(ia, handle, parts, None, attributes);
             ep.state = DAT_EP_STATE_TENTATIVE_CONNECTION_PENDING;
             Ok(ep)
@@ -166,7 +177,7 @@ impl Ep {
             handle,
             state: DAT_EP_STATE_UNCONNECTED,
             link: None,
-            link_serial: 0,
+            link_serial: EPS_MADE.fetch_add(1, Relaxed) << 32,
             early_receives: EarlyReceives::default(),
             attributes,
             watermarks: Watermarks::default(),

@@ -129,7 +129,9 @@ impl Evd {
     }
 
     pub fn create_async(ia: &Arc<IaCore>, length: DAT_COUNT) -> Result<Arc<AsyncEvd>> {
-        let handle = Handle::create(|handle| Self::new(ia, handle, length, DAT_EVD_ASYNC_FLAG))?;
+        let handle = Handle::create(ia.provider_table, |handle| {
+            Self::new(ia, handle, length, DAT_EVD_ASYNC_FLAG)
+        })?;
         let owner = Arc::new(AsyncEvd(handle));
         handle.lock()?.async_owners = Arc::downgrade(&owner);
         Ok(owner)

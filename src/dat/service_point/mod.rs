@@ -87,7 +87,7 @@ impl Service {
             return incoming.reject(&[]);
         }
         let is_datagram = incoming.is_datagram();
-        let created = Handle::create(|_| {
+        let created = Handle::create(ia.provider_table, |_| {
             let mut cr = Cr::new(ia, incoming);
             cr.reservation = reserve()?;
             Ok(cr)
