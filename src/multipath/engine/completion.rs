@@ -40,7 +40,13 @@ impl Engine {
         // The flush of a fence is nobody's fault.
         let is_news = status != Status::Flushed || path.state == PathState::Live;
         let op = path.pieces[before].op.map(|number| (number - self.first_op) as usize);
-        self.retire(index, before);
+        // A write off the lead is done only once its placement read has succeeded: an adapter
+        // can acknowledge a write and die before placing it. If the lead's adapter dies, the
+        // peer breaks the connection, so there the acknowledgement is enough.
+        let is_unplaced = before > 0
+            && path.pieces[before].part == Part::Flush
+            && op.is_some_and(|op| !self.ops[op].is_on_lead);
+        self.retire(index, before - usize::from(is_unplaced));
         // Soft-RoCE says the last when a packet has no route.
         let is_the_path =
             matches!(status, Status::Flushed | Status::Transport | Status::LocalOperation);

@@ -87,6 +87,8 @@ pub struct Path {
     pub is_dirty: bool,
     /// Once one has failed, no later completion says anything about a piece.
     pub has_failed_piece: bool,
+    /// Its fence has completed, so all that its QP had acknowledged has been placed.
+    pub is_drained: bool,
 
     pub holds_receives: bool,
     pub receives_filled: u32,
@@ -124,6 +126,7 @@ impl Path {
             window: MIN_WINDOW,
             is_dirty: false,
             has_failed_piece: false,
+            is_drained: false,
             holds_receives: false,
             receives_filled: 0,
             peer_receives_filled: 0,

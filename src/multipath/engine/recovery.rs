@@ -109,8 +109,9 @@ impl Engine {
             PathState::Fencing { markers } => PathState::Fencing { markers: markers - 1 },
             state => state,
         };
+        path.is_drained = matches!(path.state, PathState::Fenced { .. });
         // Every piece that had not succeeded would have been flushed before the markers.
-        if matches!(path.state, PathState::Fenced { .. }) && !path.has_failed_piece {
+        if path.is_drained && !path.has_failed_piece {
             let count = path.pieces.len();
             self.retire(index, count);
         }
@@ -127,7 +128,9 @@ impl Engine {
             let is_finished = match (path.data.filter(|_| may_be_used), report) {
                 (None, _) => true,
                 (Some(lane), None) => {
-                    let own = Report { position: io.report(lane), receives: path.receives_filled };
+                    // The PSN of a device that has died also counts writes that it never placed.
+                    let position = io.report(lane).filter(|_| path.is_drained);
+                    let own = Report { position, receives: path.receives_filled };
                     let report = Some(self.channel.send(Message::Lost(path.id, own)));
                     path.state = PathState::Fenced { report };
                     false
@@ -181,6 +184,9 @@ impl Engine {
                 }
                 // Its data may not have come back.
                 Operation::Read => 0,
+                // Only its placement read proves a chunk, and repeating one does no harm. A peer
+                // of release 0.2.0 reports a PSN even for a device that has died.
+                _ if piece.part == Part::Chunk => 0,
                 _ if has_run => continue,
                 Operation::Write if position == progress.whole => progress.bytes,
                 _ => 0,

@@ -59,6 +59,7 @@ struct End {
     is_open: bool,
     is_closed: bool,
     is_in_error: bool,
+    is_dead: bool,
     queue: VecDeque<Work>,
     posted: u64,
     acknowledged: u64,
@@ -77,6 +78,7 @@ pub struct Fabric {
     pub generations: [[u32; REGIONS]; 2],
     pub is_trusted: bool,
     pub has_atomics: bool,
+    pub has_lost_a_device: bool,
     lie: Option<Lie>,
     now: Duration,
     /// Even ones are the connector's.
@@ -98,6 +100,7 @@ impl Fabric {
                 .collect(),
             is_trusted: random.u8(0..8) > 0,
             has_atomics: random.u8(0..8) == 0,
+            has_lost_a_device: false,
             random,
             judges: Default::default(),
             generations: Default::default(),
@@ -149,11 +152,24 @@ impl Fabric {
     pub fn inject(&mut self) {
         let until = self.now + Duration::from_millis(self.random.u64(0..2500));
         let (rail, side) = (self.random.usize(0..self.rails.len()), self.random.usize(0..2));
-        match self.random.u8(0..6) {
+        match self.random.u8(0..7) {
+            6 if rail != 0 => self.kill_device(side, rail),
             0 => self.rails.iter_mut().for_each(|rail| *rail = Rail { fault: Fault::Down, until }),
             1 => self.rails[rail] = Rail { fault: Fault::Mute(side), until },
             2 | 3 => self.rails[rail] = Rail { fault: Fault::LosesAcknowledgements, until },
             _ => self.rails[rail] = Rail { fault: Fault::Down, until },
+        }
+    }
+
+    /// Writes that the device has acknowledged and not yet placed are lost with it.
+    fn kill_device(&mut self, side: usize, rail: usize) {
+        self.has_lost_a_device = true;
+        for end in (side..self.ends.len()).step_by(2) {
+            if self.ends[end].rail == rail {
+                self.ends[end].unplaced.clear();
+                self.ends[end].is_dead = true;
+                self.fail(end, Status::Flushed);
+            }
         }
     }
 
@@ -353,6 +369,9 @@ impl Io for Host<'_> {
     }
 
     fn fence(&mut self, lane: Lane) -> bool {
+        if self.0.ends[lane as usize].is_dead {
+            return false;
+        }
         self.0.fail(lane as usize, Status::Flushed);
         (0..2).for_each(|_| self.0.complete(lane as usize, Tag::Marker.id(lane), Status::Flushed));
         true

@@ -185,7 +185,9 @@ impl World {
             }
             if a.has_ended || b.has_ended {
                 // An answer to an atomic cannot be had again, nor a report that was never made.
-                let may_break = self.fabric.has_atomics || !self.fabric.is_trusted;
+                let may_break = self.fabric.has_atomics
+                    || !self.fabric.is_trusted
+                    || self.fabric.has_lost_a_device;
                 return if may_break {
                     self.wind_down()
                 } else {
@@ -246,7 +248,7 @@ fn the_promises_hold_under_every_schedule() {
         shares.into_iter().map(|share| share.join().unwrap()).sum()
     });
     println!("{survivors} of {count} connections survived; the rest broke rather than guess");
-    assert!(survivors > count * 3 / 4 && survivors < count);
+    assert!(survivors > count / 2 && survivors < count);
 }
 
 fn is_caught(lie: Lie, promise: &str) -> bool {
