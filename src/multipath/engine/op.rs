@@ -118,13 +118,17 @@ impl Op {
         self.rest = (tail < end).then_some(tail..end);
     }
 
+    /// Whether both move the same buffers to or from the same place, as benchmarks do.
+    pub(super) fn repeats(&self, earlier: &Self) -> bool {
+        self.segments == earlier.segments && self.remote == earlier.remote
+    }
+
     /// Whether its chunks may travel while `earlier` is unfinished: neither can change what
-    /// the other leaves behind. Benchmarks repeat one transfer, so that case counts.
+    /// the other leaves behind, or it is a repeat, whose chunks `next_chunk` keeps in order.
     pub(super) fn may_overtake(&self, earlier: &Self) -> bool {
         let overlap = |a: Range<u64>, b: Range<u64>| a.start < b.end && b.start < a.end;
         let target =
             |op: &Self| op.remote.address..op.remote.address.saturating_add(op.length.into());
-        let is_repeat = self.segments == earlier.segments && self.remote == earlier.remote;
         let collides = match self.operation {
             Operation::Write => overlap(target(self), target(earlier)),
             Operation::Read => self
@@ -138,7 +142,7 @@ impl Op {
             && earlier.operation == self.operation
             && !self.fenced
             && !is_copied
-            && (is_repeat || !collides)
+            && (self.repeats(earlier) || !collides)
     }
 
     /// The segments for `range`, with their keys on `rail`.

@@ -36,6 +36,13 @@ enum Fit {
     No(Status),
 }
 
+/// A part of an op's body, with the path that is to carry it and the rkey there.
+struct Chunk {
+    path: usize,
+    key: u32,
+    range: Range<u32>,
+}
+
 impl Engine {
     pub(super) fn schedule(&mut self, io: &mut impl Io) {
         self.awaits_path = false;
@@ -134,14 +141,11 @@ impl Engine {
         if !self.is_clear_to_spread(io, index) {
             return;
         }
-        let share = self.ops[index].length.div_ceil(self.slots.len().max(1) as u32);
         while let Some(range) = self.ops[index].body.last().cloned() {
-            let Some((path, key)) = self.choose_path(io, index, None) else { return };
-            let chunk = range.start
-                ..range.end.min(range.start.saturating_add(self.paths[path].chunk_size(share)));
-            if self.would_race(index, &chunk)
-                || !self.post_piece(io, index, path, key, Part::Chunk, chunk.clone())
-            {
+            let Some(Chunk { path, key, range: chunk }) = self.next_chunk(io, index, &range) else {
+                return;
+            };
+            if !self.post_piece(io, index, path, key, Part::Chunk, chunk.clone()) {
                 return;
             }
             let body = &mut self.ops[index].body;
@@ -187,20 +191,43 @@ impl Engine {
             && self.ops.range(..index).all(|earlier| earlier.is_done() || op.may_overtake(earlier))
     }
 
-    /// An earlier read of the same bytes could land after this one's, with older data.
-    fn would_race(&self, index: usize, chunk: &Range<u32>) -> bool {
-        let op = &self.ops[index];
-        let races = |piece: &Piece| {
-            let earlier = piece
-                .op
-                .map(|number| (number - self.first_op) as usize)
-                .filter(|&other| other < index);
-            piece.range.start < chunk.end
-                && chunk.start < piece.range.end
-                && earlier.is_some_and(|other| self.ops[other].segments == op.segments)
+    /// The front of `range` and a path for it, unless it has to wait.
+    ///
+    /// Only a QP orders two transfers of the same bytes. So while a chunk of an op that this one
+    /// repeats is on a path, those bytes either follow it there or wait for it.
+    fn next_chunk(&mut self, io: &mut impl Io, index: usize, range: &Range<u32>) -> Option<Chunk> {
+        let (mut path, mut key) = self.choose_path(io, index, None)?;
+        let ahead = self.repeated_chunks(index).find(|(_, bytes)| bytes.contains(&range.start));
+        if let Some(ahead) = ahead.map(|(path, _)| path).filter(|&ahead| ahead != path) {
+            // Waiting is what lets the bytes move to an idle path.
+            if self.paths[path].bytes_outstanding == 0 {
+                return None;
+            }
+            (path, key) = self.choose_path(io, index, Some(ahead))?;
+            if path != ahead || self.paths[path].bytes_outstanding >= self.paths[path].window {
+                return None;
+            }
+        }
+        let share = self.ops[index].length.div_ceil(self.slots.len().max(1) as u32);
+        let wanted = range.end.min(range.start.saturating_add(self.paths[path].chunk_size(share)));
+        let end = self
+            .repeated_chunks(index)
+            .filter(|(other, bytes)| *other != path && bytes.end > range.start)
+            .fold(wanted, |end, (_, bytes)| end.min(bytes.start));
+        // Each repeat inherits the cuts of the last, which would add up to ever smaller chunks.
+        let is_worthwhile = end == wanted || end.saturating_sub(range.start) >= MIN_CHUNK / 2;
+        is_worthwhile.then_some(Chunk { path, key, range: range.start..end })
+    }
+
+    /// The path and the bytes of each unfinished chunk of the ops that this one repeats.
+    fn repeated_chunks(&self, index: usize) -> impl Iterator<Item = (usize, &Range<u32>)> {
+        let is_repeated = move |piece: &&Piece| {
+            let owner = piece.op.map_or(index, |number| (number - self.first_op) as usize);
+            piece.part == Part::Chunk && owner < index && self.ops[index].repeats(&self.ops[owner])
         };
-        op.operation == Operation::Read
-            && self.paths.iter().flat_map(|path| &path.pieces).any(races)
+        self.paths.iter().enumerate().flat_map(move |(number, path)| {
+            path.pieces.iter().filter(is_repeated).map(move |piece| (number, &piece.range))
+        })
     }
 
     /// `preferred` if it fits, or else the path with the most room. If no path ever can
