@@ -91,11 +91,9 @@ impl Engine {
         let piece = express.first_piece.wrapping_add(express.records.len() as u32);
         let has_payload = is_inline && load(&mut express.payload(piece)[..length as usize]);
         let is_seen = signalled || is_signalled_anyway(length, piece);
-        if !io.post(
-            lane,
-            &Request { id: Tag::Piece(piece).id(lane), signalled: is_seen, ..*request },
-            None,
-        ) {
+        let posted = Request { id: Tag::Piece(piece).id(lane), signalled: is_seen, ..*request };
+        let payload = has_payload.then(|| &express.payload(piece)[..length as usize]);
+        if !io.post(lane, &posted, payload) {
             return false;
         }
         express.records.push_back(Record {

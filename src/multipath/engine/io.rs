@@ -66,7 +66,7 @@ pub trait Io {
     /// Tells the peer. The lane's work is still flushed.
     fn disconnect(&mut self, lane: Lane);
 
-    /// With `bytes`, those are the payload in place of the segments.
+    /// With `bytes`, those are the payload in place of the segments. Nothing else goes inline.
     fn post(&mut self, lane: Lane, request: &Request<'_>, bytes: Option<&[u8]>) -> bool;
     /// Reads a byte at `word`, which proves that the lane's earlier writes have been placed.
     fn post_flush(&mut self, lane: Lane, id: u64, word: Remote) -> bool;

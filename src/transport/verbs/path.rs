@@ -21,12 +21,7 @@ pub struct Path {
 
 impl Path {
     pub fn new(port: &Arc<PortCore>, spec: ConnectionSpec<'_>, path: PathSpec) -> Result<Self> {
-        let connection = Connection::new(
-            port,
-            spec,
-            port.settings.max_inline.max(MIN_INLINE),
-            Some(path.timeout),
-        )?;
+        let connection = Connection::new(port, spec, MIN_INLINE, Some(path.timeout))?;
         if connection.queue_pair.max_inline < MIN_INLINE {
             return Err(Error::new(Fault::BadArgument, "the device cannot send inline"));
         }
@@ -39,6 +34,19 @@ impl Path {
 
     fn packets_in(&self, operation: Operation, length: u32) -> u32 {
         sequence::packets(operation, length, self.queue_pair().route().map_or(1, |route| route.mtu))
+    }
+
+    #[inline]
+    fn post(&mut self, request: &Request<'_>, max_inline: u32) -> Result<()> {
+        match request.operation {
+            Operation::Bind(Some(_)) => self.connection.post_request(request)?,
+            _ => self.queue_pair().post_with_inline_limit(request, max_inline)?,
+        }
+        if !self.is_fenced {
+            self.packets =
+                self.packets.wrapping_add(self.packets_in(request.operation, request.length));
+        }
+        Ok(())
     }
 }
 
@@ -63,13 +71,10 @@ impl transport::Connection for Path {
         self.connection.accept(incoming, private_data)
     }
 
+    /// Never inline: a short request may be a piece of a long one, whose lkey and bounds the
+    /// device has to check. What is to be inline comes through `post_bytes`.
     fn post_request(&mut self, request: &Request<'_>) -> Result<()> {
-        self.connection.post_request(request)?;
-        if !self.is_fenced {
-            self.packets =
-                self.packets.wrapping_add(self.packets_in(request.operation, request.length));
-        }
-        Ok(())
+        self.post(request, 0)
     }
 
     fn post_receive(&mut self, id: u64, segments: &[Segment]) -> Result<()> {
@@ -105,7 +110,8 @@ impl transport::Path for Path {
             return Err(Error::new(Fault::BadArgument, "the device cannot send that much inline"));
         }
         let segment = [Segment { address: bytes.as_ptr() as u64, length, key: 0 }];
-        self.post_request(&Request { segments: &segment[..bytes.len().min(1)], length, ..*request })
+        let segments = &segment[..bytes.len().min(1)];
+        self.post(&Request { segments, length, ..*request }, MIN_INLINE)
     }
 
     fn fence(&mut self, receive_id: u64, request_id: u64) -> Result<()> {

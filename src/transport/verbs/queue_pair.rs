@@ -230,8 +230,14 @@ impl QueuePair {
 
     #[inline(always)]
     pub fn post_request(&self, request: &Request<'_>) -> Result<()> {
+        self.post_with_inline_limit(request, self.max_inline)
+    }
+
+    /// A payload of up to `max_inline` bytes is copied by the driver, which checks no lkey.
+    #[inline(always)]
+    pub fn post_with_inline_limit(&self, request: &Request<'_>, max_inline: u32) -> Result<()> {
         // SAFETY: such a request names no object.
-        unsafe { self.post_send(&mut send_request(request, self.max_inline)) }
+        unsafe { self.post_send(&mut send_request(request, max_inline)) }
     }
 
     /// # Safety
