@@ -328,8 +328,8 @@ impl Io for Network {
         self.find(lane)?.path.resolve(report, requests)
     }
 
-    fn is_registered(&self, segment: Segment) -> bool {
-        self.zone.holds(segment)
+    fn is_registered(&self, segment: Segment, is_written: bool) -> bool {
+        self.zone.holds(segment, is_written)
     }
 
     fn local_key(&self, key: u32, rail: u8) -> Option<u32> {

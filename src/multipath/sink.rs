@@ -53,7 +53,7 @@ impl Io for Sink {
             bytes: report as u32,
         })
     }
-    fn is_registered(&self, _: Segment) -> bool {
+    fn is_registered(&self, _: Segment, _: bool) -> bool {
         true
     }
     fn local_key(&self, key: u32, _: u8) -> Option<u32> {

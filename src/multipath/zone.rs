@@ -225,12 +225,10 @@ impl Zone {
         state.records.get(&local_key).map(|record| (local_key, record.memory, record.access))
     }
 
-    pub fn holds(&self, segment: Segment) -> bool {
-        self.state
-            .read()
-            .records
-            .get(&segment.key())
-            .is_some_and(|record| record.memory.holds(segment))
+    pub fn holds(&self, segment: Segment, is_written: bool) -> bool {
+        self.state.read().records.get(&segment.key()).is_some_and(|record| {
+            record.memory.holds(segment) && (!is_written || record.access.is_written())
+        })
     }
 
     pub fn local_key(&self, key: u32, rail: u8) -> Option<u32> {

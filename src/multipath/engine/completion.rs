@@ -72,14 +72,12 @@ impl Engine {
         *failures += 1;
         let is_hopeless = *failures > REPLAYS && io.now() - *since > self.config.reconnect_timeout;
         // Soft-RoCE reports a wrong local key or range as a flush.
-        let is_denied = op.inline.is_none()
-            && op
-                .segments
-                .iter()
-                .any(|segment| segment.length() > 0 && !io.is_registered(*segment));
-        if is_hopeless || is_denied {
+        op.is_denied = !op.is_registered(io);
+        let status = if op.is_denied { Status::LocalProtection } else { status };
+        // Earlier ops may have been lost with the same path, and are replayed first.
+        if is_hopeless || (op.is_denied && self.ops.range(..index).all(Op::is_done)) {
             log::warn!("an operation has failed, and no other path would carry it");
-            op.failure = Some(if is_denied { Status::LocalProtection } else { status });
+            self.ops[index].failure = Some(status);
             self.end(io, ConnectionEvent::Broken);
         }
     }
@@ -103,6 +101,12 @@ impl Engine {
         while let Some(op) = self.ops.front().filter(|op| op.is_done()) {
             if op.signalled {
                 io.complete_request(op.id, Status::Success);
+            }
+            if op.is_spread {
+                let (operation, target) = (op.operation, op.target());
+                if let Some(region) = self.peer_region(0) {
+                    region.note_success(operation, target);
+                }
             }
             self.ops.pop_front();
             (self.first_op, self.cursor) = (self.first_op + 1, self.cursor.saturating_sub(1));

@@ -78,8 +78,8 @@ pub trait Io {
     fn report(&self, lane: Lane) -> Option<u64>;
     fn resolve(&self, lane: Lane, report: u64, requests: &[(Operation, u32)]) -> Option<Progress>;
 
-    /// Whether its key names a region that holds all of it.
-    fn is_registered(&self, segment: Segment) -> bool;
+    /// Whether its key names a region that holds all of it, and may be written if it is to be.
+    fn is_registered(&self, segment: Segment, is_written: bool) -> bool;
     /// A region's local key on another rail.
     fn local_key(&self, key: u32, rail: u8) -> Option<u32>;
     /// A region's remote keys. When it is freed, `Engine::revoke` will be called.

@@ -11,6 +11,7 @@ mod joining;
 mod op;
 mod path;
 mod peer_keys;
+mod peer_region;
 mod recovery;
 mod schedule;
 mod windows;

@@ -27,6 +27,10 @@ pub struct Op {
     /// A control message that the peer must have acted on first.
     pub(super) awaited_message: Option<u32>,
     pub(super) is_spread: bool,
+    /// Its segments and its target are known to be within their regions and rights.
+    pub(super) is_valid: bool,
+    /// Its segments are known not to be. It fails once the ops before it have ended.
+    pub(super) is_denied: bool,
     /// The later ops, whose completions would have told of its own, may be done already.
     pub(super) is_replay: bool,
     /// What has not been posted: parts of the body, last first, and the ordered rest.
@@ -56,6 +60,8 @@ impl Op {
             solicited: request.solicited,
             awaited_message: None,
             is_spread: false,
+            is_valid: false,
+            is_denied: false,
             is_replay: false,
             body: Vec::new(),
             rest: Some(0..request.length),
@@ -90,6 +96,18 @@ impl Op {
 
     pub(super) fn has_remote(&self) -> bool {
         !self.operation.is_send() && self.length > 0
+    }
+
+    /// The addresses that it reads or writes at the peer.
+    pub(super) fn target(&self) -> Range<u64> {
+        self.remote.address..self.remote.address.saturating_add(self.length.into())
+    }
+
+    /// Whether the local device will admit its segments.
+    pub(super) fn is_registered(&self, io: &impl Io) -> bool {
+        let is_written = self.operation.has_answer();
+        let mut used = self.segments.iter().filter(|segment| segment.length() > 0);
+        self.inline.is_some() || used.all(|segment| io.is_registered(*segment, is_written))
     }
 
     pub(super) fn has_local_keys(&self, io: &impl Io, rail: u8) -> bool {
@@ -127,10 +145,8 @@ impl Op {
     /// the other leaves behind, or it is a repeat, whose chunks `next_chunk` keeps in order.
     pub(super) fn may_overtake(&self, earlier: &Self) -> bool {
         let overlap = |a: Range<u64>, b: Range<u64>| a.start < b.end && b.start < a.end;
-        let target =
-            |op: &Self| op.remote.address..op.remote.address.saturating_add(op.length.into());
         let collides = match self.operation {
-            Operation::Write => overlap(target(self), target(earlier)),
+            Operation::Write => overlap(self.target(), earlier.target()),
             Operation::Read => self
                 .segments
                 .iter()

@@ -1,5 +1,6 @@
 //! What the peer's regions are called on each of its rails.
 
+use super::peer_region::PeerRegion;
 use crate::multipath::wire::RailKeys;
 use std::collections::HashMap;
 
@@ -8,12 +9,16 @@ const MOST: usize = 1 << 17;
 
 /// By the key that the program knows. `None` has been asked for.
 #[derive(Default)]
-pub struct PeerKeys(HashMap<u32, Option<RailKeys>>);
+pub struct PeerKeys(HashMap<u32, Option<PeerRegion>>);
 
 impl PeerKeys {
     #[inline]
     pub fn get(&self, key: u32) -> Option<&RailKeys> {
-        if self.0.is_empty() { None } else { self.0.get(&key)?.as_ref() }
+        if self.0.is_empty() { None } else { Some(&self.0.get(&key)?.as_ref()?.keys) }
+    }
+
+    pub fn region(&mut self, key: u32) -> Option<&mut PeerRegion> {
+        self.0.get_mut(&key)?.as_mut()
     }
 
     /// `ask` is called if the peer has yet to be asked.
@@ -26,12 +31,12 @@ impl PeerKeys {
             ask();
             None
         });
-        known.as_ref()
+        Some(&known.as_ref()?.keys)
     }
 
     /// An answer that nobody has asked for is dropped.
     pub fn learn(&mut self, key: u32, keys: RailKeys) {
-        self.0.entry(key).and_modify(|known| *known = Some(keys));
+        self.0.entry(key).and_modify(|known| *known = Some(PeerRegion::new(keys)));
     }
 
     /// A question that is under way will be answered for whatever has the key now.

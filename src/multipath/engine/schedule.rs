@@ -6,6 +6,7 @@
 use super::{
     EXTRA_REQUESTS, Engine, Io, Op, Phase, Role, Tag,
     path::{MIN_CHUNK, Part, Path, PathState, Piece},
+    peer_region::PeerRegion,
 };
 use crate::{
     multipath::wire::{Message, RailKeys},
@@ -49,6 +50,9 @@ impl Engine {
         let mut index = self.cursor;
         while index < self.ops.len() && self.phase == Phase::Running {
             let op = &self.ops[index];
+            if op.is_denied {
+                return self.fail_in_turn(io, index, Status::LocalProtection);
+            }
             if !op.is_posted() && !op.is_spread {
                 self.place(io, index);
             }
@@ -174,7 +178,6 @@ impl Engine {
 
     /// Whether everything earlier has been placed, or cannot be affected.
     fn is_clear_to_spread(&mut self, io: &mut impl Io, index: usize) -> bool {
-        let op = &self.ops[index];
         if let Some(lead) =
             self.paths.iter().position(|path| path.is_dirty && path.state == PathState::Live)
         {
@@ -188,7 +191,39 @@ impl Engine {
                 || path.pieces.iter().any(|piece| piece.op.is_none())
         };
         !self.paths.iter().any(is_unplaced)
-            && self.ops.range(..index).all(|earlier| earlier.is_done() || op.may_overtake(earlier))
+            && (0..index)
+                .all(|earlier| self.ops[earlier].is_done() || self.may_overlap(io, earlier, index))
+    }
+
+    /// Whether two ops may be on their way together. A protection error ends the connection at
+    /// once, so it must neither cut an earlier op short nor come after a later one has landed.
+    fn may_overlap(&mut self, io: &impl Io, earlier: usize, later: usize) -> bool {
+        self.ops[later].may_overtake(&self.ops[earlier])
+            && self.is_valid(io, earlier)
+            && self.is_valid(io, later)
+    }
+
+    fn is_valid(&mut self, io: &impl Io, index: usize) -> bool {
+        let op = &self.ops[index];
+        if op.is_valid {
+            return true;
+        }
+        let (key, operation, target) = (op.remote.key, op.operation, op.target());
+        let Some(region) = self.peer_region(index) else {
+            // The home rails need no rkeys, but only a peer that was asked will revoke them.
+            self.peer_keys.get_or_ask(key, || _ = self.channel.send(Message::WhichKeys(key)));
+            return false;
+        };
+        let is_valid = region.admits(operation, target) && self.ops[index].is_registered(io);
+        self.ops[index].is_valid = is_valid;
+        is_valid
+    }
+
+    /// The window or region that an op's rkey names, if the peer has told of it.
+    pub(super) fn peer_region(&mut self, index: usize) -> Option<&mut PeerRegion> {
+        let key = self.ops[index].remote.key;
+        let window = self.windows.region(key, self.first_op + index as u64);
+        window.or_else(|| self.peer_keys.region(key))
     }
 
     /// The front of `range` and a path for it, unless it has to wait.

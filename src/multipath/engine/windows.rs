@@ -3,7 +3,7 @@
 //! The program's key for one opens nothing on any device. The peer is told the keys that do,
 //! before the bind completes, and no other peer ever is.
 
-use super::{Engine, Io, Role};
+use super::{Engine, Io, Role, peer_region::PeerRegion};
 use crate::{
     multipath::wire::{Message, RailKeys},
     transport::{ConnectionEvent, Operation},
@@ -14,9 +14,15 @@ use std::collections::HashMap;
 const MAX_PEER_WINDOWS: usize = 1 << 20;
 
 struct PeerWindow {
-    keys: RailKeys,
+    region: PeerRegion,
     /// The number of the op that invalidates it. Earlier ops may yet be replayed.
     closed_by: Option<u64>,
+}
+
+impl PeerWindow {
+    fn is_open_to(&self, op: u64) -> bool {
+        self.closed_by.is_none_or(|closer| op < closer)
+    }
 }
 
 #[derive(Default)]
@@ -35,7 +41,13 @@ impl Windows {
     /// `None` unless `key` names a window that is open to the op with this number.
     pub fn keys(&self, key: u32, op: u64) -> Option<&RailKeys> {
         let window = self.of_peer.get(&key)?;
-        window.closed_by.is_none_or(|closer| op < closer).then_some(&window.keys)
+        window.is_open_to(op).then_some(&window.region.keys)
+    }
+
+    /// As `keys`.
+    pub fn region(&mut self, key: u32, op: u64) -> Option<&mut PeerRegion> {
+        let window = self.of_peer.get_mut(&key)?;
+        window.is_open_to(op).then_some(&mut window.region)
     }
 
     pub fn forget(&mut self, key: u32) {
@@ -54,7 +66,8 @@ impl Engine {
     }
 
     pub(super) fn take_window(&mut self, io: &mut impl Io, key: u32, keys: RailKeys) {
-        self.windows.of_peer.insert(key, PeerWindow { keys, closed_by: None });
+        let window = PeerWindow { region: PeerRegion::new(keys), closed_by: None };
+        self.windows.of_peer.insert(key, window);
         if self.windows.of_peer.len() > MAX_PEER_WINDOWS {
             log::warn!("a peer opens window after window, and closes none");
             self.end(io, ConnectionEvent::Broken);

@@ -393,7 +393,7 @@ impl Io for Host<'_> {
         })
     }
 
-    fn is_registered(&self, _segment: Segment) -> bool {
+    fn is_registered(&self, _segment: Segment, _is_written: bool) -> bool {
         true
     }
 

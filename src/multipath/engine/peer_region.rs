@@ -1,0 +1,40 @@
+//! A region or window of the peer's: its rkeys, and what it is known to allow.
+//!
+//! The peer tells neither bounds nor access rights. But a region is contiguous, so all that lies
+//! between two transfers that have succeeded lies inside it.
+
+use crate::{multipath::wire::RailKeys, transport::Operation};
+use std::ops::Range;
+
+pub struct PeerRegion {
+    pub keys: RailKeys,
+    writable: Range<u64>,
+    readable: Range<u64>,
+}
+
+impl PeerRegion {
+    pub fn new(keys: RailKeys) -> Self {
+        Self { keys, writable: 0..0, readable: 0..0 }
+    }
+
+    /// Whether a read or write of these addresses is certain to be admitted.
+    pub fn admits(&self, operation: Operation, addresses: Range<u64>) -> bool {
+        let known = if operation == Operation::Read { &self.readable } else { &self.writable };
+        known.start <= addresses.start && addresses.end <= known.end
+    }
+
+    pub fn note_success(&mut self, operation: Operation, addresses: Range<u64>) {
+        let known = match operation {
+            // With no rkey it will never be revoked, so nothing may be remembered of it.
+            _ if self.keys[0].is_none() => return,
+            Operation::Read => &mut self.readable,
+            Operation::Write => &mut self.writable,
+            _ => return,
+        };
+        *known = if known.is_empty() {
+            addresses
+        } else {
+            known.start.min(addresses.start)..known.end.max(addresses.end)
+        };
+    }
+}
