@@ -3,6 +3,10 @@
 
 #include <arpa/inet.h>
 #include <dat2/datrail.h>
+#include <linux/filter.h>
+
+/* Long enough for several chunks on each path. */
+enum { STRIPED = 1 << 18 };
 
 static const char *const rails[] = {"127.0.0.1", "127.0.0.2"};
 static struct side a, b;
@@ -26,16 +30,53 @@ static void connect_on_both_rails(void)
         UNTIL(path_of(&a, rail).is_up && path_of(&b, rail).is_up);
 }
 
+static bool leads_to(int descriptor, int rail)
+{
+    struct sockaddr_in peer = {0};
+
+    return getpeername(descriptor, (struct sockaddr *)&peer, &(socklen_t){sizeof peer}) == 0 &&
+           peer.sin_family == AF_INET && peer.sin_addr.s_addr == inet_addr(rails[rail]);
+}
+
 static void cut(int rail)
 {
-    for (int descriptor = 0; descriptor < 1024; descriptor++) {
-        struct sockaddr_in peer = {0};
-
-        if (getpeername(descriptor, (struct sockaddr *)&peer, &(socklen_t){sizeof peer}) == 0 &&
-            peer.sin_family == AF_INET && peer.sin_addr.s_addr == inet_addr(rails[rail]))
+    for (int descriptor = 0; descriptor < 1024; descriptor++)
+        if (leads_to(descriptor, rail))
             shutdown(descriptor, SHUT_RDWR);
-    }
     UNTIL(path_of(&a, rail).traffic.failovers > 0);
+}
+
+/* Has the rail's sockets drop all that arrives, or no longer. TCP repeats it after 200 ms or more. */
+static void set_stalled(int rail, bool is_stalled)
+{
+    struct sock_filter verdict = BPF_STMT(BPF_RET | BPF_K, is_stalled ? 0 : UINT32_MAX);
+    struct sock_fprog filter = {.len = 1, .filter = &verdict};
+
+    for (int descriptor = 0; descriptor < 1024; descriptor++)
+        if (leads_to(descriptor, rail))
+            OK(setsockopt(descriptor, SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof filter));
+}
+
+static void post(bool is_read, DAT_LMR_TRIPLET *local, DAT_RMR_TRIPLET *remote, int cookie)
+{
+    OK(is_read ? dat_ep_post_rdma_read(a.ep, 1, local, COOKIE(cookie), remote, 0)
+               : dat_ep_post_rdma_write(a.ep, 1, local, COOKIE(cookie), remote, 0));
+}
+
+static uint64_t bytes_on(int rail)
+{
+    DATRAIL_PATH path = path_of(&a, rail);
+
+    return path.traffic.bytes_in + path.traffic.bytes_out;
+}
+
+/* Repeats a transfer until it uses rail 1, for which the peer has to tell its rkey first. */
+static void warm_up(bool is_read, DAT_LMR_TRIPLET *local, DAT_RMR_TRIPLET *remote)
+{
+    for (uint64_t before = bytes_on(1); bytes_on(1) == before;) {
+        post(is_read, local, remote, 0);
+        EXPECT_DTO(a.sent, 0, SUCCESS);
+    }
 }
 
 TEST(a_path_that_has_carried_nothing_is_lost_and_returns)
@@ -67,4 +108,104 @@ TEST(requests_that_wait_on_a_lost_lead_arrive_once_and_in_order)
     EQUAL(EXPECT_DTO(b.received, 3, SUCCESS).transfered_length, MESSAGE);
     EQUAL(EXPECT_DTO(b.received, 4, SUCCESS).transfered_length, 8);
     CHECK(holds(b.memory.bytes, MESSAGE, 1) && holds(target.bytes, BUFFER, 1));
+}
+
+static void write_to_one_place(bool is_cut)
+{
+    connect_on_both_rails();
+    struct buffer source = new_buffer(a.adapter, STRIPED), target = new_buffer(b.adapter, STRIPED);
+
+    warm_up(false, LOCAL(source, 0, STRIPED), REMOTE(target, 0, STRIPED));
+    uint64_t before = bytes_on(1);
+    set_stalled(1, true);
+    for (int round = 1; round <= 3; round++) {
+        fill(source.bytes, STRIPED, round);
+        post(false, LOCAL(source, 0, STRIPED), REMOTE(target, 0, STRIPED), round);
+    }
+    CHECK(bytes_on(1) > before);
+    if (is_cut)
+        cut(1);
+    else
+        set_stalled(1, false);
+    for (int round = 1; round <= 3; round++)
+        EXPECT_DTO(a.sent, round, SUCCESS);
+    CHECK(holds(target.bytes, STRIPED, 3));
+}
+
+TEST(the_last_of_several_striped_writes_to_one_place_wins)
+{
+    write_to_one_place(false);
+}
+
+TEST(the_last_of_several_striped_writes_to_one_place_wins_through_a_replay)
+{
+    write_to_one_place(true);
+}
+
+enum flaw { WRONG_RKEY, PAST_THE_TARGET, NO_REMOTE_RIGHT, PAST_THE_LMR, NO_LOCAL_RIGHT };
+
+/* The good transfer is held up on rail 1, so the flawed one would have rail 0 to itself. */
+static void follow_a_good_transfer(bool is_read, enum flaw flaw)
+{
+    connect_on_both_rails();
+    struct buffer local = new_buffer(a.adapter, 2 * STRIPED);
+    struct buffer remote = new_buffer(b.adapter, 2 * STRIPED);
+    struct buffer read_only = new_buffer_in(a.adapter, a.adapter->pz, STRIPED, DAT_MEM_PRIV_LOCAL_READ_FLAG);
+    DAT_LMR_TRIPLET bad_local = *LOCAL(local, STRIPED, STRIPED);
+    DAT_RMR_TRIPLET bad_remote = *REMOTE(remote, STRIPED, STRIPED);
+
+    if (flaw == WRONG_RKEY)
+        bad_remote.rmr_context = ~remote.remote_key;
+    if (flaw == PAST_THE_TARGET)
+        bad_remote.virtual_address += STRIPED - 8;
+    if (flaw == NO_REMOTE_RIGHT)
+        bad_remote = *REMOTE(read_only, 0, STRIPED);
+    if (flaw == PAST_THE_LMR)
+        bad_local.virtual_address += STRIPED - 8;
+    if (flaw == NO_LOCAL_RIGHT)
+        bad_local = *LOCAL(read_only, 0, STRIPED);
+    warm_up(is_read, LOCAL(local, 0, 2 * STRIPED), REMOTE(remote, 0, 2 * STRIPED));
+    fill(is_read ? remote.bytes : local.bytes, STRIPED, 1);
+    set_stalled(1, true);
+    post(is_read, LOCAL(local, 0, STRIPED), REMOTE(remote, 0, STRIPED), 1);
+    post(is_read, &bad_local, &bad_remote, 2);
+    set_stalled(1, false);
+
+    EXPECT_DTO(a.sent, 1, SUCCESS);
+    CHECK(holds(is_read ? local.bytes : remote.bytes, STRIPED, 1));
+    if (flaw == PAST_THE_LMR || flaw == NO_LOCAL_RIGHT)
+        EXPECT_DTO(a.sent, 2, ERR_LOCAL_PROTECTION);
+    else
+        EXPECT_DTO(a.sent, 2, ERR_REMOTE_ACCESS);
+    EXPECT_CONNECTION(a, BROKEN);
+}
+
+TEST(a_write_with_a_wrong_rkey_does_not_fail_the_good_one_before_it)
+{
+    follow_a_good_transfer(false, WRONG_RKEY);
+}
+
+TEST(a_write_past_its_target_does_not_fail_the_good_one_before_it)
+{
+    follow_a_good_transfer(false, PAST_THE_TARGET);
+}
+
+TEST(a_write_without_the_right_does_not_fail_the_good_one_before_it)
+{
+    follow_a_good_transfer(false, NO_REMOTE_RIGHT);
+}
+
+TEST(a_write_past_its_lmr_does_not_fail_the_good_one_before_it)
+{
+    follow_a_good_transfer(false, PAST_THE_LMR);
+}
+
+TEST(a_read_with_a_wrong_rkey_does_not_fail_the_good_one_before_it)
+{
+    follow_a_good_transfer(true, WRONG_RKEY);
+}
+
+TEST(a_read_into_read_only_memory_does_not_fail_the_good_one_before_it)
+{
+    follow_a_good_transfer(true, NO_LOCAL_RIGHT);
 }
