@@ -28,6 +28,8 @@ pub use error::{Error, Fault, Result};
 pub use netdev::PortName;
 pub use path::*;
 pub use scratch::Scratch;
+#[cfg(test)]
+pub use verbs::sequence;
 pub use verbs::{ExpressConnection, ExpressQueue, port_behind, ports};
 pub use work::*;
 

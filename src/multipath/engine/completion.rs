@@ -1,7 +1,7 @@
 //! How pieces end, and ops with them.
 
 use super::{
-    Engine, Io, Op, Role, Tag,
+    Cause, Engine, Io, Op, Role, Tag,
     path::{Part, PathState},
 };
 use crate::transport::{ConnectionEvent, Status};
@@ -59,7 +59,7 @@ impl Engine {
             Some(op) if is_the_path && self.role != Role::Plain => self.blame(io, op, status),
             Some(op) => {
                 self.ops[op].failure = Some(status);
-                self.end(io, ConnectionEvent::Broken);
+                self.end(io, ConnectionEvent::Broken, Cause::WorkFailed);
             }
             None => {}
         }
@@ -76,9 +76,8 @@ impl Engine {
         let status = if op.is_denied { Status::LocalProtection } else { status };
         // Earlier ops may have been lost with the same path, and are replayed first.
         if is_hopeless || (op.is_denied && self.ops.range(..index).all(Op::is_done)) {
-            log::warn!("an operation has failed, and no other path would carry it");
             self.ops[index].failure = Some(status);
-            self.end(io, ConnectionEvent::Broken);
+            self.end(io, ConnectionEvent::Broken, Cause::NoOtherPath);
         }
     }
 
@@ -116,7 +115,7 @@ impl Engine {
     /// Fails an op that no path can carry, once those before it have ended.
     pub(super) fn fail_in_turn(&mut self, io: &mut impl Io, index: usize, status: Status) {
         if self.ops.range(..index).all(Op::is_done) {
-            self.fail_oldest(io, status);
+            self.fail_oldest(io, status, Cause::WorkFailed);
         } else if let Some(lead) = self
             .lead_index()
             .filter(|&lead| self.paths[lead].is_dirty && self.paths[lead].is_whole())
@@ -126,11 +125,11 @@ impl Engine {
         }
     }
 
-    pub(super) fn fail_oldest(&mut self, io: &mut impl Io, status: Status) {
+    pub(super) fn fail_oldest(&mut self, io: &mut impl Io, status: Status, cause: Cause) {
         self.leave_express();
         if let Some(op) = self.ops.iter_mut().find(|op| !op.is_done()) {
             op.failure.get_or_insert(status);
         }
-        self.end(io, ConnectionEvent::Broken);
+        self.end(io, ConnectionEvent::Broken, cause);
     }
 }

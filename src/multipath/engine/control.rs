@@ -1,7 +1,7 @@
 //! Control messages. Each goes on every path until it is acknowledged, and is acted on once
 //! and in order, so the rest of the protocol never sees one lost, repeated or overtaken.
 
-use super::{Engine, Io, Lane, Lead, Phase, Role, SIGNALS, Tag, path::PathState};
+use super::{Cause, Engine, Io, Lane, Lead, Phase, Role, SIGNALS, Tag, path::PathState};
 use crate::{
     multipath::wire::{Envelope, Message},
     transport::{ConnectionEvent, Request},
@@ -58,8 +58,11 @@ impl Engine {
             self.handle_event(io, lane, ConnectionEvent::Established(Vec::new()));
         }
         let Some(Envelope { acknowledged, content }) = Envelope::decode(bytes) else {
-            log::warn!("a peer sent a control message that makes no sense");
-            return self.end(io, ConnectionEvent::Broken);
+            return self.end(
+                io,
+                ConnectionEvent::Broken,
+                Cause::Protocol("a peer sent a control message that makes no sense"),
+            );
         };
         let channel = &mut self.channel;
         let count = acknowledged.wrapping_sub(channel.first) as usize;
@@ -102,8 +105,11 @@ impl Engine {
                     .for_each(|lead| lead.is_agreed = true);
             }
             Message::WhichKeys(_) if self.channel.unacknowledged.len() > MAX_UNACKNOWLEDGED => {
-                log::warn!("a peer asks for keys, and does not acknowledge the answers");
-                self.end(io, ConnectionEvent::Broken);
+                self.end(
+                    io,
+                    ConnectionEvent::Broken,
+                    Cause::Protocol("a peer asks for keys, and does not acknowledge the answers"),
+                );
             }
             Message::WhichKeys(key) => {
                 self.channel.send(Message::Keys(key, io.lend_keys(key)));

@@ -1,7 +1,7 @@
 //! Making paths: which rails to pair, dialling and redialling, and taking joins.
 
 use super::{
-    Engine, Io, Lane, Phase, Role,
+    Cause, Engine, Io, Lane, Phase, Role,
     path::{Path, PathState},
 };
 use crate::{
@@ -104,17 +104,16 @@ impl Engine {
             _ if self.role == Role::Plain
                 || (path.id == PathId::FIRST && is_data && !path.has_data) =>
             {
-                self.end(io, event);
+                self.end(io, event, Cause::Event);
             }
-            ConnectionEvent::Violated if is_data => self.end(io, event),
+            ConnectionEvent::Violated if is_data => self.end(io, event, Cause::Event),
             ConnectionEvent::Disconnected | ConnectionEvent::Broken if is_final => {
                 self.take_farewell(io, index, event)
             }
             ConnectionEvent::Rejected(_) | ConnectionEvent::Refused
                 if !is_data && self.is_deserted(index) =>
             {
-                log::warn!("a peer no longer knows its connection");
-                self.end(io, ConnectionEvent::Disconnected);
+                self.end(io, ConnectionEvent::Disconnected, Cause::PeerForgot);
             }
             ConnectionEvent::Rejected(_) => self.lose(io, index, "the peer has given it up"),
             _ if is_data => self.lose(io, index, "its connection has ended"),
@@ -171,8 +170,7 @@ impl Engine {
                 self.slots.extend(pair(&self.config.rails, &doors).into_iter().map(slot));
             }
             if self.config.is_required && self.slots.len() == 1 {
-                log::warn!("two paths are required, but the rails of the two hosts make only one");
-                return self.end(io, ConnectionEvent::Refused);
+                return self.end(io, ConnectionEvent::Refused, Cause::OnlyOnePair);
             }
             self.dial(io);
         }
@@ -246,8 +244,11 @@ impl Engine {
             return false;
         }
         if self.paths.len() >= MAX_INCARNATIONS {
-            log::warn!("a peer joins path after path, and finishes with none");
-            self.end(io, ConnectionEvent::Broken);
+            self.end(
+                io,
+                ConnectionEvent::Broken,
+                Cause::Protocol("a peer joins path after path, and finishes with none"),
+            );
             return false;
         }
         let number = usize::from(join.path.slot);

@@ -3,6 +3,7 @@
 //! Tell it what has happened through `post_*` and `handle_*`, then call `advance`, which does
 //! all that has become possible. Call `tick` at a steady rate.
 
+mod cause;
 mod completion;
 mod control;
 mod express;
@@ -16,6 +17,7 @@ mod recovery;
 mod schedule;
 mod windows;
 
+pub use cause::Cause;
 pub use io::{Io, Lane, Tag};
 
 use super::wire::{Door, PathId, RailKeys, Token};
@@ -98,6 +100,9 @@ pub struct Engine {
     receives: VecDeque<(u64, Segments)>,
     peer_keys: PeerKeys,
     windows: Windows,
+    /// Why it has ended the connection, if it has.
+    #[cfg(test)]
+    pub cause: Option<Cause>,
 }
 
 impl Engine {
@@ -125,6 +130,8 @@ impl Engine {
             receives: VecDeque::new(),
             peer_keys: PeerKeys::default(),
             windows: Windows::default(),
+            #[cfg(test)]
+            cause: None,
         }
     }
 
@@ -195,7 +202,7 @@ impl Engine {
             Tag::Receive => {
                 self.finish_receive(io, index, completion);
                 if status != Status::Success {
-                    self.end(io, ConnectionEvent::Broken);
+                    self.end(io, ConnectionEvent::Broken, Cause::WorkFailed);
                 }
             }
             Tag::Marker => self.finish_marker(index),
@@ -251,7 +258,7 @@ impl Engine {
         let (now, limit) = (io.now(), self.config.reconnect_timeout);
         if self.role == Role::Plain {
             if self.stuck_since.is_some_and(|since| now - since > FLUSH_EXPLANATION_WAIT) {
-                self.end(io, ConnectionEvent::Broken);
+                self.end(io, ConnectionEvent::Broken, Cause::OnlyPathLost);
             }
             return;
         }
@@ -262,17 +269,20 @@ impl Engine {
         let has_lead = self.lead_index().is_some() && !self.awaits_path;
         self.stuck_since = if has_lead { None } else { self.stuck_since.or(Some(now)) };
         if self.phase == Phase::Starting && now - self.started > limit {
-            log::warn!("a connection did not get its paths in time");
-            self.end(io, ConnectionEvent::Refused);
+            self.end(io, ConnectionEvent::Refused, Cause::SlowStart);
         } else if self.stuck_since.is_some_and(|since| now - since > limit) {
-            log::warn!("no path has returned in time; see reconnect_timeout");
-            self.fail_oldest(io, Status::Transport);
+            self.fail_oldest(io, Status::Transport, Cause::NoPath);
         }
     }
 
     /// Ends the connection for the program, which will then call `stop`.
-    fn end(&mut self, io: &mut impl Io, event: ConnectionEvent) {
+    fn end(&mut self, io: &mut impl Io, event: ConnectionEvent, cause: Cause) {
         if self.phase != Phase::Ending {
+            if let Some(warning) = cause.warning() {
+                log::warn!("{warning}");
+            }
+            #[cfg(test)]
+            self.cause.replace(cause);
             self.stop(io);
             io.notify(event);
         }

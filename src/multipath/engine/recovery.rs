@@ -1,7 +1,7 @@
 //! Losing a path: fence it, exchange reports, work out what landed, and choose a new lead.
 
 use super::{
-    Engine, Io, Lead, Phase, Role,
+    Cause, Engine, Io, Lead, Phase, Role,
     path::{Part, Path, PathState, Piece},
 };
 use crate::{
@@ -33,7 +33,7 @@ impl Engine {
             return;
         }
         if self.role == Role::Plain {
-            return self.end(io, ConnectionEvent::Broken);
+            return self.end(io, ConnectionEvent::Broken, Cause::OnlyPathLost);
         }
         let slot = &mut self.slots[usize::from(path.id.slot)];
         if path.is_usable() && path.farewell.is_none() {
@@ -64,7 +64,7 @@ impl Engine {
         if !self.paths.iter().any(Path::is_usable)
             && let Some((event, _)) = self.paths.iter_mut().find_map(|path| path.farewell.take())
         {
-            self.end(io, event);
+            self.end(io, event, Cause::Event);
         }
     }
 
@@ -97,8 +97,7 @@ impl Engine {
     fn check_unfenced(&mut self, io: &mut impl Io, index: usize) {
         let path = &self.paths[index];
         if matches!(path.state, PathState::Fenced { .. }) && path.holds_receives {
-            log::warn!("a device has failed, and what it had received cannot be known");
-            self.fail_oldest(io, Status::Transport);
+            self.fail_oldest(io, Status::Transport, Cause::DeviceFailed);
         }
     }
 
@@ -155,8 +154,7 @@ impl Engine {
 
     fn resolve(&mut self, io: &mut impl Io, index: usize, report: Report) {
         let Some(progress) = progress(io, &self.paths[index], report) else {
-            log::warn!("a path was lost, and what had landed cannot be known");
-            return self.fail_oldest(io, Status::Transport);
+            return self.fail_oldest(io, Status::Transport, Cause::InDoubt);
         };
         let path = &mut self.paths[index];
         let slot = usize::from(path.id.slot);
@@ -178,9 +176,8 @@ impl Engine {
             let landed = match piece.operation {
                 _ if piece.part == Part::Flush => continue,
                 Operation::FetchAdd(_) | Operation::CompareSwap { .. } if has_run => {
-                    log::warn!("an atomic ran, and its answer was lost with its path");
                     op.failure = Some(Status::Transport);
-                    return self.end(io, ConnectionEvent::Broken);
+                    return self.end(io, ConnectionEvent::Broken, Cause::AtomicAnswerLost);
                 }
                 // Its data may not have come back.
                 Operation::Read => 0,

@@ -3,7 +3,7 @@
 //! The program's key for one opens nothing on any device. The peer is told the keys that do,
 //! before the bind completes, and no other peer ever is.
 
-use super::{Engine, Io, Role, peer_region::PeerRegion};
+use super::{Cause, Engine, Io, Role, peer_region::PeerRegion};
 use crate::{
     multipath::wire::{Message, RailKeys},
     transport::{ConnectionEvent, Operation},
@@ -69,8 +69,11 @@ impl Engine {
         let window = PeerWindow { region: PeerRegion::new(keys), closed_by: None };
         self.windows.of_peer.insert(key, window);
         if self.windows.of_peer.len() > MAX_PEER_WINDOWS {
-            log::warn!("a peer opens window after window, and closes none");
-            self.end(io, ConnectionEvent::Broken);
+            self.end(
+                io,
+                ConnectionEvent::Broken,
+                Cause::Protocol("a peer opens window after window, and closes none"),
+            );
         }
     }
 

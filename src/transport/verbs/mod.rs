@@ -15,7 +15,7 @@ mod path;
 mod port;
 mod queue_pair;
 mod scm;
-mod sequence;
+pub mod sequence;
 mod window;
 
 pub use cma::port_behind;

@@ -1,12 +1,7 @@
 //! A connection that counts its packets, so that a packet sequence number says which of its
 //! requests the peer has carried out.
 
-use super::{
-    connection::Connection,
-    port::PortCore,
-    queue_pair::QueuePair,
-    sequence::{self, PSN_MASK},
-};
+use super::{connection::Connection, port::PortCore, queue_pair::QueuePair, sequence};
 use crate::transport::{
     self, Access, Connection as _, ConnectionSpec, Dial, Error, Fault, MIN_INLINE, Memory, Offer,
     Operation, PathSpec, Progress, Region, Request, Result, Segment,
@@ -130,13 +125,7 @@ impl transport::Path for Path {
 
     fn resolve(&self, report: u64, requests: &[(Operation, u32)]) -> Option<Progress> {
         let route = self.queue_pair().route()?;
-        let sizes = requests.iter().map(|&(operation, length)| self.packets_in(operation, length));
-        let missing =
-            route.first_psn.wrapping_add(self.packets).wrapping_sub(report as u32) & PSN_MASK;
-        let mut arrived = sizes.clone().sum::<u32>().checked_sub(missing)?;
-        let whole = sizes
-            .take_while(|&size| arrived.checked_sub(size).map(|rest| arrived = rest).is_some())
-            .count();
-        Some(Progress { whole, bytes: arrived * route.mtu })
+        let next_psn = route.first_psn.wrapping_add(self.packets);
+        sequence::progress(requests, route.mtu, next_psn, report as u32)
     }
 }

@@ -10,8 +10,8 @@ use super::{
     queue_pair::{QueuePair, Route},
 };
 use crate::transport::{
-    self, Access, BATCH, Completion, ConnectionSpec, Error, Fault, Operation, QueueSpec, Request,
-    Result, Scratch, Status,
+    self, Access, BATCH, Completion, ConnectionSpec, Error, Fault, Operation, Progress, QueueSpec,
+    Request, Result, Scratch, Status,
 };
 use std::{
     sync::Arc,
@@ -33,6 +33,26 @@ pub fn packets(operation: Operation, length: u32, mtu: u32) -> u32 {
         // An MTU is a power of two.
         _ => (length.saturating_sub(1) >> mtu.trailing_zeros()) + 1,
     }
+}
+
+/// How far a responder that expects `expected_psn` has got with `requests`, which are the last
+/// before `next_psn`. `None` if that PSN is not among theirs.
+pub fn progress(
+    requests: &[(Operation, u32)],
+    mtu: u32,
+    next_psn: u32,
+    expected_psn: u32,
+) -> Option<Progress> {
+    let sizes = requests.iter().map(|&(operation, length)| packets(operation, length, mtu));
+    let missing = next_psn.wrapping_sub(expected_psn) & PSN_MASK;
+    let mut arrived = sizes.clone().sum::<u32>().checked_sub(missing)?;
+    let mut whole = 0;
+    for size in sizes {
+        let Some(rest) = arrived.checked_sub(size) else { break };
+        arrived = rest;
+        whole += 1;
+    }
+    Some(Progress { whole, bytes: arrived * mtu })
 }
 
 /// Finds out, once for each device, on two queue pairs that are joined like `route`'s own end.

@@ -1,0 +1,46 @@
+//! Why the engine ends a connection. The simulation checks that the cause it names has occurred.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// The transport has reported a disconnect, a failure or a QP error.
+    Event,
+    /// A connection with one path has lost it.
+    OnlyPathLost,
+    /// A request or receive has failed as it would on any path.
+    WorkFailed,
+    /// Too few paths were made within `reconnect_timeout`.
+    SlowStart,
+    OnlyOnePair,
+    /// No path that can do the work has been up for `reconnect_timeout`.
+    NoPath,
+    /// A request has failed on path after path, or has a segment that no LMR allows.
+    NoOtherPath,
+    /// The lead could not be fenced, so completions of receives may be lost.
+    DeviceFailed,
+    /// The peer's report does not tell whether a write or an atomic has run.
+    InDoubt,
+    AtomicAnswerLost,
+    PeerForgot,
+    /// The peer has broken the protocol, in the way described.
+    Protocol(&'static str),
+}
+
+impl Cause {
+    /// What to log, unless the program's completion or event says it all.
+    pub(super) fn warning(self) -> Option<&'static str> {
+        Some(match self {
+            Self::Event | Self::OnlyPathLost | Self::WorkFailed => return None,
+            Self::SlowStart => "a connection did not get its paths in time",
+            Self::OnlyOnePair => {
+                "two paths are required, but the rails of the two hosts make only one"
+            }
+            Self::NoPath => "no path has returned in time; see reconnect_timeout",
+            Self::NoOtherPath => "an operation has failed, and no other path would carry it",
+            Self::DeviceFailed => "a device has failed, and what it had received cannot be known",
+            Self::InDoubt => "a path was lost, and what had landed cannot be known",
+            Self::AtomicAnswerLost => "an atomic ran, and its answer was lost with its path",
+            Self::PeerForgot => "a peer no longer knows its connection",
+            Self::Protocol(description) => description,
+        })
+    }
+}
