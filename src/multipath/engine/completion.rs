@@ -1,7 +1,7 @@
 //! How pieces end, and ops with them.
 
 use super::{
-    Cause, Engine, Io, Op, Role, Tag,
+    Cause, Engine, Guard, Io, Op, Role, Tag,
     path::{Part, PathState},
 };
 use crate::transport::{ConnectionEvent, Status};
@@ -36,7 +36,7 @@ impl Engine {
             }
             return self.retire(index, before + 1);
         }
-        path.has_failed_piece = true;
+        path.has_failed_piece = Guard::FailureIsFinal.is_on();
         // The flush of a fence is nobody's fault.
         let is_news = status != Status::Flushed || path.state == PathState::Live;
         let op = path.pieces[before].op.map(|number| (number - self.first_op) as usize);
@@ -45,7 +45,8 @@ impl Engine {
         // peer breaks the connection, so there the acknowledgement is enough.
         let is_unplaced = before > 0
             && path.pieces[before].part == Part::Flush
-            && op.is_some_and(|op| !self.ops[op].is_on_lead);
+            && op.is_some_and(|op| !self.ops[op].is_on_lead)
+            && Guard::UnplacedWriteStays.is_on();
         self.retire(index, before - usize::from(is_unplaced));
         // Soft-RoCE says the last when a packet has no route.
         let is_the_path =
@@ -75,7 +76,8 @@ impl Engine {
         op.is_denied = !op.is_registered(io);
         let status = if op.is_denied { Status::LocalProtection } else { status };
         // Earlier ops may have been lost with the same path, and are replayed first.
-        if is_hopeless || (op.is_denied && self.ops.range(..index).all(Op::is_done)) {
+        let is_first = self.ops.range(..index).all(Op::is_done) || Guard::DeniedInTurn.is_off();
+        if is_hopeless || (self.ops[index].is_denied && is_first) {
             self.ops[index].failure = Some(status);
             self.end(io, ConnectionEvent::Broken, Cause::NoOtherPath);
         }
@@ -114,7 +116,7 @@ impl Engine {
 
     /// Fails an op that no path can carry, once those before it have ended.
     pub(super) fn fail_in_turn(&mut self, io: &mut impl Io, index: usize, status: Status) {
-        if self.ops.range(..index).all(Op::is_done) {
+        if self.ops.range(..index).all(Op::is_done) || Guard::FailsInTurn.is_off() {
             self.fail_oldest(io, status, Cause::WorkFailed);
         } else if let Some(lead) = self
             .lead_index()

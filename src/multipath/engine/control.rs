@@ -1,7 +1,7 @@
 //! Control messages. Each goes on every path until it is acknowledged, and is acted on once
 //! and in order, so the rest of the protocol never sees one lost, repeated or overtaken.
 
-use super::{Cause, Engine, Io, Lane, Lead, Phase, Role, SIGNALS, Tag, path::PathState};
+use super::{Cause, Engine, Guard, Io, Lane, Lead, Phase, Role, SIGNALS, Tag, path::PathState};
 use crate::{
     multipath::wire::{Envelope, Message},
     transport::{ConnectionEvent, Request},
@@ -71,7 +71,7 @@ impl Engine {
             channel.first = acknowledged;
         }
         let Some((number, message)) = content else { return };
-        if number == channel.received {
+        if number == channel.received || Guard::MessagesOnce.is_off() {
             channel.received = number.wrapping_add(1);
             self.act_on(io, message);
         }
@@ -116,6 +116,7 @@ impl Engine {
             }
             Message::Keys(key, keys) => self.peer_keys.learn(key, keys),
             Message::Window(key, keys) => self.take_window(io, key, keys),
+            Message::Revoke(_) if Guard::RevokedKeysAreForgotten.is_off() => {}
             Message::Revoke(key) => {
                 self.windows.forget(key);
                 self.peer_keys.forget(key);

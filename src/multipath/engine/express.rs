@@ -4,7 +4,7 @@
 //! or pieces first turns the records into those, with `leave_express`.
 
 use super::{
-    Engine, Io, Lane, Op, Phase, Tag,
+    Engine, Guard, Io, Lane, Op, Phase, Tag,
     op::Inline,
     path::{MIN_CHUNK, Part, Piece},
     schedule::is_signalled_anyway,
@@ -51,8 +51,8 @@ impl Express {
 impl Engine {
     pub(super) fn find_express_way(&mut self) {
         let is_clear = self.phase == Phase::Running
-            && self.cursor == self.ops.len()
-            && !self.windows.peer_has_any();
+            && (self.cursor == self.ops.len() || Guard::ExpressKeepsTurn.is_off())
+            && (!self.windows.peer_has_any() || Guard::ExpressAvoidsRmrs.is_off());
         let is_home = |&lead: &usize| (self.paths[lead].rail, self.paths[lead].peer_rail) == (0, 0);
         let lead = self.open_lead().filter(|_| is_clear).filter(is_home);
         self.express.way = lead.and_then(|lead| Some((lead, self.paths[lead].data?)));
@@ -126,10 +126,10 @@ impl Engine {
         let (express, path) = (&mut self.express, &mut self.paths[lead]);
         let (from, Tag::Piece(number)) = Tag::of(completion.id) else { return false };
         let before = number.wrapping_sub(express.first_piece) & Tag::NUMBER_MASK;
+        let has_earlier = !self.ops.is_empty() || !path.pieces.is_empty();
         if from != lane
             || before as usize >= express.records.len()
-            || !self.ops.is_empty()
-            || !path.pieces.is_empty()
+            || (has_earlier && Guard::ExpressCompletesInTurn.is_on())
         {
             return false;
         }
@@ -171,8 +171,8 @@ impl Engine {
                 fenced,
                 solicited,
             });
-            let payload =
-                has_payload.then(|| &self.express.payload(path.next_piece())[..length as usize]);
+            let payload = (has_payload && Guard::ExpressPayload.is_on())
+                .then(|| &self.express.payload(path.next_piece())[..length as usize]);
             op.inline = payload.and_then(|bytes| Inline::try_from(bytes).ok());
             (op.rest, op.is_on_lead, op.pieces) = (None, true, 1);
             let number = Some(self.first_op + self.ops.len() as u64);

@@ -7,6 +7,7 @@ mod cause;
 mod completion;
 mod control;
 mod express;
+mod guard;
 mod io;
 mod joining;
 mod op;
@@ -18,6 +19,7 @@ mod schedule;
 mod windows;
 
 pub use cause::Cause;
+pub(super) use guard::Guard;
 pub use io::{Io, Lane, Tag};
 
 use super::wire::{Door, PathId, RailKeys, Token};
@@ -160,7 +162,9 @@ impl Engine {
     pub fn add_request(&mut self, request: &Request<'_>) -> &mut Op {
         self.leave_express();
         // An earlier question may have come after its region was freed, and keys are reused.
-        if self.peer_keys.get(request.remote.key) == Some(&RailKeys::default()) {
+        if self.peer_keys.get(request.remote.key) == Some(&RailKeys::default())
+            && Guard::RefusalIsForgotten.is_on()
+        {
             self.peer_keys.forget(request.remote.key);
         }
         let index = self.ops.len();
@@ -270,7 +274,9 @@ impl Engine {
         self.stuck_since = if has_lead { None } else { self.stuck_since.or(Some(now)) };
         if self.phase == Phase::Starting && now - self.started > limit {
             self.end(io, ConnectionEvent::Refused, Cause::SlowStart);
-        } else if self.stuck_since.is_some_and(|since| now - since > limit) {
+        } else if self.stuck_since.is_some_and(|since| now - since > limit)
+            && Guard::ReconnectTimeout.is_on()
+        {
             self.fail_oldest(io, Status::Transport, Cause::NoPath);
         }
     }
@@ -326,7 +332,8 @@ impl Engine {
 
     /// The lead, if ordered work can be posted to it.
     fn lead_index(&self) -> Option<usize> {
-        let index = self.path_named(self.lead.filter(|lead| lead.is_agreed)?.path)?;
+        let lead = self.lead.filter(|lead| lead.is_agreed || Guard::NewLeadIsAgreed.is_off())?;
+        let index = self.path_named(lead.path)?;
         Some(index)
             .filter(|&index| self.paths[index].is_usable() && self.paths[index].holds_receives)
     }

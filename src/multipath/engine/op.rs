@@ -1,7 +1,7 @@
 //! One request of the program's, and how it divides.
 
 use super::{
-    Io,
+    Guard, Io,
     path::{Part, on_rail},
 };
 use crate::transport::{MIN_INLINE, Operation, Remote, Request, Segments, Status, copy_of};
@@ -77,7 +77,7 @@ impl Op {
     pub fn copy_payload(&mut self, load: impl FnOnce(&mut [u8]) -> bool) {
         let bytes = self.inline.insert([0; MIN_INLINE as usize].into());
         bytes.truncate(self.length as usize);
-        if !load(bytes) {
+        if !load(bytes) || Guard::InlinePayload.is_off() {
             self.inline = None;
         }
     }
@@ -120,7 +120,9 @@ impl Op {
         if part == Part::Chunk {
             self.body.push(range);
         } else {
-            (self.rest, self.is_on_lead, self.is_replay) = (Some(range), false, true);
+            self.rest = Some(range);
+            self.is_on_lead = false;
+            self.is_replay = Guard::ReplayIsSignalled.is_on();
         }
     }
 
@@ -155,10 +157,10 @@ impl Op {
         };
         let is_copied = self.inline.is_some() || earlier.inline.is_some();
         earlier.is_spread
-            && earlier.operation == self.operation
+            && (earlier.operation == self.operation || Guard::SameOperation.is_off())
             && !self.fenced
             && !is_copied
-            && (self.repeats(earlier) || !collides)
+            && (self.repeats(earlier) || !collides || Guard::NoOverlap.is_off())
     }
 
     /// The segments for `range`, with their keys on `rail`.

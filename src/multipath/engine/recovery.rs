@@ -1,7 +1,7 @@
 //! Losing a path: fence it, exchange reports, work out what landed, and choose a new lead.
 
 use super::{
-    Cause, Engine, Io, Lead, Phase, Role,
+    Cause, Engine, Guard, Io, Lead, Phase, Role,
     path::{Part, Path, PathState, Piece},
 };
 use crate::{
@@ -86,6 +86,7 @@ impl Engine {
             let path = &mut self.paths[index];
             if matches!(path.state, PathState::Fencing { .. })
                 && io.now() - path.born > self.config.reconnect_timeout
+                && Guard::FencesExpire.is_on()
             {
                 path.state = PathState::Fenced { report: None };
                 self.check_unfenced(io, index);
@@ -96,7 +97,10 @@ impl Engine {
     /// Without its markers, a path may have filled receives whose completions are lost.
     fn check_unfenced(&mut self, io: &mut impl Io, index: usize) {
         let path = &self.paths[index];
-        if matches!(path.state, PathState::Fenced { .. }) && path.holds_receives {
+        if matches!(path.state, PathState::Fenced { .. })
+            && path.holds_receives
+            && Guard::UnfencedLeadBreaks.is_on()
+        {
             self.fail_oldest(io, Status::Transport, Cause::DeviceFailed);
         }
     }
@@ -128,7 +132,9 @@ impl Engine {
                 (None, _) => true,
                 (Some(lane), None) => {
                     // The PSN of a device that has died also counts writes that it never placed.
-                    let position = io.report(lane).filter(|_| path.is_drained);
+                    let position = io
+                        .report(lane)
+                        .filter(|_| path.is_drained || Guard::NoPsnWithoutDrain.is_off());
                     let own = Report { position, receives: path.receives_filled };
                     let report = Some(self.channel.send(Message::Lost(path.id, own)));
                     path.state = PathState::Fenced { report };
@@ -138,7 +144,8 @@ impl Engine {
                 (Some(_), Some(report)) => {
                     let is_settled =
                         path.peer_report.is_some() || (is_superseded && !path.is_announced);
-                    self.channel.is_acknowledged(report) && is_settled
+                    (self.channel.is_acknowledged(report) || Guard::CloseAwaitsReports.is_off())
+                        && is_settled
                 }
             };
             if let Some(report) = path.peer_report.filter(|_| !path.pieces.is_empty()) {
@@ -175,15 +182,17 @@ impl Engine {
             let has_run = position < progress.whole;
             let landed = match piece.operation {
                 _ if piece.part == Part::Flush => continue,
-                Operation::FetchAdd(_) | Operation::CompareSwap { .. } if has_run => {
+                Operation::FetchAdd(_) | Operation::CompareSwap { .. }
+                    if has_run && Guard::LostAtomicBreaks.is_on() =>
+                {
                     op.failure = Some(Status::Transport);
                     return self.end(io, ConnectionEvent::Broken, Cause::AtomicAnswerLost);
                 }
                 // Its data may not have come back.
-                Operation::Read => 0,
+                Operation::Read if Guard::ReadIsReplayed.is_on() => 0,
                 // Only its placement read proves a chunk, and repeating one does no harm. A peer
                 // of release 0.2.0 reports a PSN even for a device that has died.
-                _ if piece.part == Part::Chunk => 0,
+                _ if piece.part == Part::Chunk && Guard::ChunkIsReplayed.is_on() => 0,
                 _ if has_run => continue,
                 Operation::Write if position == progress.whole => progress.bytes,
                 _ => 0,
@@ -202,11 +211,12 @@ impl Engine {
     /// Has the connector choose a lead if there is none, and moves the receives to the lead.
     pub(super) fn settle_lead(&mut self, io: &mut impl Io) {
         // Until the old holder is fenced, it may still fill a receive.
-        if self
-            .paths
-            .iter()
-            .any(|path| path.holds_receives && !matches!(path.state, PathState::Fenced { .. }))
-        {
+        let may_fill = |path: &Path| match path.state {
+            PathState::Live => true,
+            PathState::Fencing { .. } => Guard::ReceivesAwaitDrain.is_on(),
+            PathState::Fenced { .. } => false,
+        };
+        if self.paths.iter().any(|path| path.holds_receives && may_fill(path)) {
             return;
         }
         if self.lead.is_none() && matches!(self.role, Role::Connector(_)) {
@@ -257,5 +267,6 @@ fn progress(io: &impl Io, path: &Path, report: Report) -> Option<Progress> {
         Operation::Write => piece.part == Part::Chunk || piece.range.is_empty(),
         operation => operation == Operation::Read,
     };
-    doubtful.all(can_repeat).then_some(Progress { whole, bytes: 0 })
+    (doubtful.all(can_repeat) || Guard::DoubtBreaks.is_off())
+        .then_some(Progress { whole, bytes: 0 })
 }

@@ -4,7 +4,7 @@
 //! there is room, and for a write a tail, which follows the body and every earlier op.
 
 use super::{
-    EXTRA_REQUESTS, Engine, Io, Op, Phase, Role, Tag,
+    EXTRA_REQUESTS, Engine, Guard, Io, Op, Phase, Role, Tag,
     path::{MIN_CHUNK, Part, Path, PathState, Piece},
     peer_region::PeerRegion,
 };
@@ -74,12 +74,14 @@ impl Engine {
         let is_in_doubt = |path: &Path| {
             path.state != PathState::Live && path.holds_receives && !path.pieces.is_empty()
         };
-        self.lead_index().filter(|_| !self.paths.iter().any(is_in_doubt))
+        self.lead_index()
+            .filter(|_| !self.paths.iter().any(is_in_doubt) || Guard::NewLeadAwaitsReport.is_off())
     }
 
     fn has_room(&self, path: &Path) -> bool {
         let depth = (self.config.request_depth + EXTRA_REQUESTS) as usize;
-        path.pieces.len() + 3 <= depth && path.bytes_outstanding < MAX_OUTSTANDING
+        (path.pieces.len() + 3 <= depth || Guard::SendQueueRoom.is_off())
+            && path.bytes_outstanding < MAX_OUTSTANDING
     }
 
     /// Posts an op on the lead, or else marks it as one to spread.
@@ -131,7 +133,7 @@ impl Engine {
             return Fit::Yes(op.remote.key);
         }
         // Adapters are not atomic towards each other.
-        if op.is_atomic() && path.peer_rail != 0 {
+        if op.is_atomic() && path.peer_rail != 0 && Guard::AtomicsOnRail0.is_on() {
             return Fit::No(Status::Transport);
         }
         if let Some(keys) = window {
@@ -159,10 +161,13 @@ impl Engine {
                 self.post_flush(io, path, Some(index));
             }
         }
-        if self.ops[index].rest.is_some() && self.ops[index].pieces == 0 && index == self.cursor {
+        let is_body_placed = self.ops[index].pieces == 0 || Guard::TailFollowsBody.is_off();
+        let is_next = index == self.cursor || Guard::TailFollowsEarlierOps.is_off();
+        if self.ops[index].rest.is_some() && is_body_placed && is_next {
             let lead = self.open_lead();
             // Off the lead, nothing but waiting keeps it behind earlier ops.
-            let is_first = self.ops.range(..index).all(Op::is_done);
+            let is_first =
+                self.ops.range(..index).all(Op::is_done) || Guard::OffLeadTailWaits.is_off();
             if let Some((path, key)) = self
                 .choose_path(io, index, lead)
                 .filter(|(path, _)| is_first || Some(*path) == lead)
@@ -187,8 +192,9 @@ impl Engine {
             return false;
         }
         let is_unplaced = |path: &Path| {
-            (path.is_dirty && path.peer_report.is_none())
-                || path.pieces.iter().any(|piece| piece.op.is_none())
+            (path.is_dirty && path.peer_report.is_none() && Guard::LostWritesAreAwaited.is_on())
+                || (path.pieces.iter().any(|piece| piece.op.is_none())
+                    && Guard::BarrierIsAwaited.is_on())
         };
         !self.paths.iter().any(is_unplaced)
             && (0..index)
@@ -199,8 +205,8 @@ impl Engine {
     /// once, so it must neither cut an earlier op short nor come after a later one has landed.
     fn may_overlap(&mut self, io: &impl Io, earlier: usize, later: usize) -> bool {
         self.ops[later].may_overtake(&self.ops[earlier])
-            && self.is_valid(io, earlier)
-            && self.is_valid(io, later)
+            && (self.is_valid(io, earlier) || Guard::EarlierIsValid.is_off())
+            && (self.is_valid(io, later) || Guard::LaterIsValid.is_off())
     }
 
     fn is_valid(&mut self, io: &impl Io, index: usize) -> bool {
@@ -214,7 +220,8 @@ impl Engine {
             self.peer_keys.get_or_ask(key, || _ = self.channel.send(Message::WhichKeys(key)));
             return false;
         };
-        let is_valid = region.admits(operation, target) && self.ops[index].is_registered(io);
+        let is_valid = (region.admits(operation, target) || Guard::KnownRange.is_off())
+            && (self.ops[index].is_registered(io) || Guard::KnownSegments.is_off());
         self.ops[index].is_valid = is_valid;
         is_valid
     }
@@ -247,7 +254,9 @@ impl Engine {
         let wanted = range.end.min(range.start.saturating_add(self.paths[path].chunk_size(share)));
         let end = self
             .repeated_chunks(index)
-            .filter(|(other, bytes)| *other != path && bytes.end > range.start)
+            .filter(|(other, bytes)| {
+                *other != path && bytes.end > range.start && Guard::RepeatIsCut.is_on()
+            })
             .fold(wanted, |end, (_, bytes)| end.min(bytes.start));
         // Each repeat inherits the cuts of the last, which would add up to ever smaller chunks.
         let is_worthwhile = end == wanted || end.saturating_sub(range.start) >= MIN_CHUNK / 2;
@@ -258,7 +267,10 @@ impl Engine {
     fn repeated_chunks(&self, index: usize) -> impl Iterator<Item = (usize, &Range<u32>)> {
         let is_repeated = move |piece: &&Piece| {
             let owner = piece.op.map_or(index, |number| (number - self.first_op) as usize);
-            piece.part == Part::Chunk && owner < index && self.ops[index].repeats(&self.ops[owner])
+            Guard::RepeatFollows.is_on()
+                && piece.part == Part::Chunk
+                && owner < index
+                && self.ops[index].repeats(&self.ops[owner])
         };
         self.paths.iter().enumerate().flat_map(move |(number, path)| {
             path.pieces.iter().filter(is_repeated).map(move |piece| (number, &piece.range))
@@ -316,7 +328,7 @@ impl Engine {
         {
             let op = &mut self.ops[index];
             (op.rest, op.is_on_lead) = (None, true);
-            self.paths[path].is_dirty |= !op.is_spread;
+            self.paths[path].is_dirty |= !op.is_spread && Guard::BarrierIsPosted.is_on();
         }
     }
 
@@ -349,7 +361,7 @@ impl Engine {
                 true => op.operation != Operation::Write,
                 false => op.signalled || op.is_replay || is_signalled_anyway(length, sequence),
             },
-            fenced: op.fenced,
+            fenced: op.fenced && Guard::FenceFlag.is_on(),
             solicited: op.solicited,
         };
         if !io.post(lane, &request, op.inline.as_ref().map(|bytes| &bytes[range.start as usize..]))
@@ -380,7 +392,7 @@ impl Engine {
         let sequence = path.next_piece();
         if !io.post_flush(lane, Tag::Piece(sequence).id(lane), path.peer_word) {
             // The write before it is unproven, and only the peer's report can stand in.
-            path.has_failed_piece = true;
+            path.has_failed_piece |= Guard::RefusedReadProvesNothing.is_on();
             return self.lose(io, number, "a flush was refused");
         }
         let op = op

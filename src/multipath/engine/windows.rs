@@ -3,7 +3,7 @@
 //! The program's key for one opens nothing on any device. The peer is told the keys that do,
 //! before the bind completes, and no other peer ever is.
 
-use super::{Cause, Engine, Io, Role, peer_region::PeerRegion};
+use super::{Cause, Engine, Guard, Io, Role, peer_region::PeerRegion};
 use crate::{
     multipath::wire::{Message, RailKeys},
     transport::{ConnectionEvent, Operation},
@@ -21,7 +21,7 @@ struct PeerWindow {
 
 impl PeerWindow {
     fn is_open_to(&self, op: u64) -> bool {
-        self.closed_by.is_none_or(|closer| op < closer)
+        self.closed_by.is_none_or(|closer| op < closer) || Guard::InvalidationCloses.is_off()
     }
 }
 
@@ -85,7 +85,9 @@ impl Engine {
         match op.operation {
             Operation::Bind(window) => {
                 op.operation = Operation::Write;
-                op.awaited_message = window.and(self.windows.last_announcement);
+                op.awaited_message = window
+                    .and(self.windows.last_announcement)
+                    .filter(|_| Guard::BindAwaitsKeys.is_on());
             }
             Operation::SendInvalidate(key) => {
                 let window = self.windows.of_peer.get_mut(&key);

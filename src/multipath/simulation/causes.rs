@@ -1,0 +1,98 @@
+//! Whether the cause that an engine names for ending its connection has occurred, judged by what
+//! the fabric did and not by what the engine believes.
+
+use super::{
+    checker::PostedOp,
+    fabric::Fabric,
+    faults::Rail,
+    qp::{Fence, Qp},
+    scenario::RECONNECT_TIMEOUT,
+};
+use crate::{multipath::engine::Cause, transport::Operation};
+use std::time::Duration;
+
+/// A rail that has been healthy for so long has had time for a pause, a dial that times out and
+/// another that works.
+const REDIAL_TIME: Duration = Duration::from_secs(4);
+
+/// What has happened and has left no trace on a QP.
+#[derive(Default)]
+pub struct History {
+    pub first_fault: Option<Duration>,
+    /// For each side, whether its engine has told it that the connection has ended.
+    pub has_ended: [bool; 2],
+    /// For each side, whether one of its QPs has refused a request of the peer's.
+    pub has_denied: [bool; 2],
+    pub has_lost_nak: bool,
+    pub has_lost_lead_device: bool,
+}
+
+fn needs_rail_0(op: &PostedOp) -> bool {
+    // Only the peer's own device can refuse a flawed op.
+    matches!(op.operation, Operation::FetchAdd(_)) || op.is_home_only() || op.flaw.is_some()
+}
+
+impl Fabric {
+    /// `ops` are those that were open just before `side` ended the connection.
+    pub fn has_occurred(
+        &self,
+        side: usize,
+        cause: Cause,
+        ops: &[PostedOp],
+        has_peer_ended: bool,
+    ) -> bool {
+        let mut lost_qps = self.qps.iter().filter(|qp| qp.side() == side && qp.is_in_error);
+        match cause {
+            Cause::Event => {
+                has_peer_ended
+                    || (self.history.has_denied[side]
+                        && self.checkers[1 - side].flawed_op().is_some())
+            }
+            Cause::PeerForgot => has_peer_ended,
+            Cause::WorkFailed => self.has_unfit_op(side, ops),
+            Cause::NoOtherPath => {
+                // The wait for a fence that hangs counts towards the time that an op has failed for.
+                let has_waited = self.qps.iter().any(|qp| qp.fence == Fence::Hangs)
+                    && lost_qps.filter(|qp| !qp.unconfirmed.is_empty()).count() > 1;
+                ops.iter().any(|op| op.flaw.is_some()) || self.has_had_outage(ops) || has_waited
+            }
+            Cause::NoPath => {
+                let is_lead_stuck = |qp: &Qp| qp.has_been_lead && qp.fence == Fence::Hangs;
+                has_peer_ended || self.has_had_outage(ops) || self.qps.iter().any(is_lead_stuck)
+            }
+            Cause::DeviceFailed => lost_qps.any(|qp| qp.fence != Fence::Works && qp.has_been_lead),
+            Cause::InDoubt => lost_qps.any(|qp| {
+                let can_report = self.scenario.reports_psn[1 - side]
+                    && self.qps[qp.lane as usize ^ 1].fence == Fence::Works;
+                !can_report && qp.unconfirmed.iter().any(|work| work.is_watched)
+            }),
+            Cause::AtomicAnswerLost => lost_qps.flat_map(|qp| &qp.unconfirmed).any(|work| {
+                let landed = self.checkers[side].landed as u64;
+                matches!(work.operation, Operation::FetchAdd(number) if number < landed)
+            }),
+            // No fault comes before both sides are established, and both keep to the protocol.
+            Cause::OnlyPathLost | Cause::SlowStart | Cause::OnlyOnePair | Cause::Protocol(_) => {
+                false
+            }
+        }
+    }
+
+    /// An op is flawed, or has to go on a lead whose devices lack one of its regions.
+    fn has_unfit_op(&self, side: usize, ops: &[PostedOp]) -> bool {
+        let has_lead_moved =
+            self.qps.iter().any(|qp| qp.side() == side && qp.has_been_lead && qp.rail != 0);
+        let is_stranded = |op: &PostedOp| op.operation.fills_a_receive() && op.is_home_only();
+        ops.iter().any(|op| op.flaw.is_some() || (has_lead_moved && is_stranded(op)))
+    }
+
+    /// Faults began `RECONNECT_TIMEOUT` ago or earlier, and no rail that would do has had time
+    /// to return.
+    fn has_had_outage(&self, ops: &[PostedOp]) -> bool {
+        let useful = if ops.iter().any(needs_rail_0) { &self.rails[..1] } else { &self.rails };
+        let has_had_time = |rail: &Rail| {
+            rail.first_dial.is_some_and(|dial| self.now > dial.max(rail.healthy_from) + REDIAL_TIME)
+        };
+        self.history.first_fault.is_some_and(|first| self.now - first > RECONNECT_TIMEOUT)
+            && !useful.iter().any(has_had_time)
+    }
+}

@@ -1,0 +1,281 @@
+//! What one side's ops do to memory, and how they complete, checked against the promises.
+//!
+//! The checker sees bytes and completions only, and nothing of how the engine divides an op.
+
+use super::{
+    memory::{self, Extents, Memory, Placement},
+    regions::{HOME_BUFFERS, HOME_TARGET},
+};
+use crate::transport::{Arrival, Completion, Operation, Remote, Segment, Status};
+use std::ops::Range;
+
+/// So many bytes at the end of a write or send appear after all else.
+const TAIL_BYTES: u32 = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Promise {
+    /// Tails, reads and completions keep the order of posting, and the later write wins.
+    Order,
+    /// An op that succeeds has taken effect exactly once.
+    Once,
+    /// Each byte is the one that was posted, where it belongs.
+    Data,
+    /// A flawed op fails as on one path: after those before it, and before any that follow.
+    Protection,
+    /// A connection ends only for a cause that has occurred.
+    Cause,
+    /// All work completes, and all paths return.
+    Progress,
+    /// The engine keeps within what a device allows.
+    Limits,
+}
+
+#[derive(Clone, Debug)]
+pub struct Violation {
+    pub promise: Promise,
+    pub detail: String,
+}
+
+/// An op as its program has posted it.
+#[derive(Clone)]
+pub struct PostedOp {
+    pub operation: Operation,
+    pub segments: Vec<Segment>,
+    pub remote: Remote,
+    pub length: u32,
+    pub signalled: bool,
+    pub fenced: bool,
+    /// Where its bytes come from. Empty if it reads what writes have left.
+    pub source: Extents,
+    pub target: Extents,
+    /// The number of the first op of those that it repeats, or else its own. They share their
+    /// source, so each may carry the data of a later one.
+    pub original: usize,
+    /// The status that it must fail with.
+    pub flaw: Option<Status>,
+}
+
+impl PostedOp {
+    pub fn is_write(&self) -> bool {
+        matches!(self.operation, Operation::Write | Operation::WriteImmediate(_))
+    }
+
+    pub fn remote_addresses(&self) -> Range<u64> {
+        self.remote.address..self.remote.address + u64::from(self.length)
+    }
+
+    /// Whether one of its regions is registered on rail 0 alone.
+    pub fn is_home_only(&self) -> bool {
+        self.remote.key == HOME_TARGET || self.segments.iter().any(|it| it.key() == HOME_BUFFERS)
+    }
+
+    fn changes_the_peer(&self) -> bool {
+        self.operation != Operation::Read && self.length > 0
+    }
+}
+
+#[derive(Default)]
+pub struct Checker {
+    pub ops: Vec<PostedOp>,
+    /// The buffers of this side's ops and what they reach at the peer, in one address space.
+    pub memory: Memory,
+    /// Every op before this one that changes the peer has done so.
+    pub landed: usize,
+    /// The status of each op that the program knows to have ended.
+    pub statuses: Vec<Status>,
+    /// How many of the peer's receives have ended, and how many of those were filled.
+    pub receives_ended: usize,
+    pub receives_filled: usize,
+    pub violation: Option<Violation>,
+}
+
+impl Checker {
+    pub fn require(&mut self, holds: bool, promise: Promise, detail: impl FnOnce() -> String) {
+        if !holds && self.violation.is_none() {
+            self.violation = Some(Violation { promise, detail: detail() });
+        }
+    }
+
+    pub fn open_ops(&self) -> &[PostedOp] {
+        &self.ops[self.statuses.len()..]
+    }
+
+    pub fn flawed_op(&self) -> Option<usize> {
+        self.ops.iter().position(|op| op.flaw.is_some())
+    }
+
+    /// The next op to change the peer, of those that `is_meant` selects.
+    fn next_to_land(&self, is_meant: impl Fn(&PostedOp) -> bool) -> Option<usize> {
+        let is_next = |op: &PostedOp| op.changes_the_peer() && is_meant(op);
+        (self.landed..self.ops.len()).find(|&number| is_next(&self.ops[number]))
+    }
+
+    /// A device is about to read or fill these buffers.
+    pub fn check_access(&mut self, extents: &[Range<u64>]) {
+        let holds = |segment: &Segment, extent: &Range<u64>| {
+            segment.addresses().start <= extent.start && extent.end <= segment.addresses().end
+        };
+        let is_posted = extents.iter().all(|extent| {
+            self.open_ops().iter().flat_map(|op| &op.segments).any(|it| holds(it, extent))
+        });
+        self.require(is_posted, Promise::Data, || format!("no open op has {extents:x?}"));
+    }
+
+    /// Bytes of a write or send become visible at the peer.
+    pub fn place(&mut self, placement: Placement) {
+        let run = placement.run;
+        let is_in_place = |op: &PostedOp| {
+            memory::slice(&op.target, run.offset..run.end()) == [placement.addresses()]
+        };
+        let Some(carried) = run.op.filter(|&op| self.ops.get(op).is_some_and(is_in_place)) else {
+            return self.require(false, Promise::Data, || format!("{run:?} is out of place"));
+        };
+        let original = self.ops[carried].original;
+        let Some(number) = self.next_to_land(|op| op.original == original) else {
+            return self.require(false, Promise::Once, || format!("op {carried} landed again"));
+        };
+        self.check_no_flaw_before(original);
+        let newest = self.memory.load(&[placement.addresses()]).iter().map(|run| run.op).max();
+        self.require(newest <= Some(run.op), Promise::Order, || {
+            format!("op {carried} overwrote the data of a later one")
+        });
+        self.memory.store(placement);
+
+        let op = &self.ops[number];
+        if run.end() + TAIL_BYTES > op.length {
+            let is_last = run.end() == op.length;
+            let before = self.memory.load(&memory::slice(&op.target, 0..run.end()));
+            let is_own = |op: usize| op >= number && self.ops[op].original == original;
+            let has_body = before.iter().all(|run| run.op.is_some_and(is_own));
+            self.require(has_body, Promise::Order, || {
+                format!("op {number}'s tail passed its body")
+            });
+            self.check_turn(number);
+            if is_last {
+                self.landed = number + 1;
+            }
+        }
+    }
+
+    pub fn run_atomic(&mut self, number: usize, rail: usize) {
+        self.require(number >= self.landed, Promise::Once, || format!("atomic {number} ran again"));
+        self.require(rail == 0, Promise::Once, || format!("atomic {number} ran on rail {rail}"));
+        self.check_turn(number);
+        self.landed = number + 1;
+    }
+
+    fn check_turn(&mut self, number: usize) {
+        self.check_no_flaw_before(number);
+        let next = self.next_to_land(|_| true);
+        self.require(next == Some(number), Promise::Order, || {
+            format!("op {number} passed op {next:?}")
+        });
+    }
+
+    fn check_no_flaw_before(&mut self, number: usize) {
+        let is_clear = self.flawed_op().is_none_or(|flawed| number <= flawed);
+        self.require(is_clear, Promise::Protection, || {
+            format!("op {number} took effect after one that has to fail")
+        });
+    }
+
+    pub fn complete_request(&mut self, number: usize, status: Status) {
+        let is_next = self
+            .ops
+            .get(self.statuses.len()..number)
+            .is_some_and(|suppressed| !suppressed.iter().any(|op| op.signalled));
+        self.require(is_next, Promise::Order, || format!("completion {number} is out of turn"));
+        let op = &self.ops[number];
+        let is_fair = !matches!(status, Status::LocalProtection | Status::RemoteAccess)
+            || op.flaw.is_some()
+            || op.is_home_only();
+        self.require(is_fair, Promise::Protection, || format!("good op {number} got {status:?}"));
+        for ended in self.statuses.len()..=number {
+            let status = if ended == number { status } else { Status::Success };
+            if status == Status::Success {
+                self.check_success(ended);
+            }
+            self.statuses.push(status);
+        }
+    }
+
+    fn check_success(&mut self, number: usize) {
+        let op = self.ops[number].clone();
+        self.require(op.flaw.is_none(), Promise::Protection, || format!("op {number} succeeded"));
+        if !op.operation.has_answer() {
+            return;
+        }
+        let answer = self.memory.load(&op.target);
+        for Placement { address, run } in memory::scatter(&answer, &[op.remote_addresses()]) {
+            if op.source.is_empty() {
+                self.check_read_back(number, Placement { address, run });
+                continue;
+            }
+            // A later read may have filled the same buffer already.
+            self.require(run.op >= Some(number), Promise::Order, || {
+                format!("read {number} completed with {run:?}")
+            });
+            let is_in_place = address == op.remote.address + u64::from(run.offset);
+            self.require(is_in_place || run.op != Some(number), Promise::Data, || {
+                format!("{run:?} is out of place")
+            });
+        }
+    }
+
+    /// A read sees every earlier write. It may see a later one too, unless a fence lies between.
+    fn check_read_back(&mut self, number: usize, seen: Placement) {
+        let covers =
+            |op: &PostedOp| op.is_write() && memory::overlap(&op.target, &[seen.addresses()]);
+        let latest = self.ops[..number].iter().rposition(covers);
+        self.require(seen.run.op >= latest, Promise::Order, || {
+            format!("read {number} passed write {latest:?}")
+        });
+        let Some(write) = seen.run.op.map(|write| &self.ops[write]) else { return };
+        let is_in_place = seen.address == write.remote.address + u64::from(seen.run.offset);
+        let is_fenced = (number + 1..=write.original).any(|between| self.ops[between].fenced);
+        self.require(is_in_place, Promise::Data, || format!("{:?} is out of place", seen.run));
+        self.require(!is_fenced, Promise::Order, || format!("a fenced op passed read {number}"));
+    }
+
+    /// One of the peer's receives has ended.
+    pub fn complete_receive(&mut self, completion: &Completion) {
+        let index = self.receives_ended;
+        self.require(completion.id == index as u64, Promise::Order, || {
+            format!("receive {} is out of turn", completion.id)
+        });
+        self.receives_ended += 1;
+        if completion.status != Status::Success {
+            return;
+        }
+        self.receives_filled += 1;
+        let landed = self.ops[..self.landed].iter();
+        let message = landed.filter(|op| op.operation.fills_a_receive()).nth(index);
+        let arrived = match completion.arrival {
+            Arrival::Send => Operation::Send,
+            Arrival::SendImmediate => Operation::SendImmediate(completion.immediate),
+            Arrival::SendInvalidate => Operation::SendInvalidate(completion.immediate),
+            Arrival::WriteImmediate => Operation::WriteImmediate(completion.immediate),
+        };
+        let is_right =
+            message.is_some_and(|op| op.operation == arrived && op.length == completion.length);
+        self.require(is_right, Promise::Data, || format!("{completion:?} is not what was sent"));
+    }
+
+    /// For when nothing is left to be placed.
+    pub fn check_successes_have_landed(&mut self) {
+        let lost = self.next_to_land(|_| true);
+        let lost = lost.filter(|&number| self.statuses.get(number) == Some(&Status::Success));
+        self.require(lost.is_none(), Promise::Once, || format!("op {lost:?} was lost"));
+    }
+
+    /// For when nothing but the flawed op has ended the connection.
+    pub fn check_only_the_flawed_op_failed(&mut self) {
+        let Some(flawed) = self.flawed_op() else { return };
+        let failed = self.statuses.iter().position(|&status| status != Status::Success);
+        let status = failed.map(|number| self.statuses[number]);
+        let is_right = failed == Some(flawed) && status == self.ops[flawed].flaw;
+        self.require(is_right, Promise::Protection, || {
+            format!("op {flawed} is flawed, but the first to fail was {failed:?}, with {status:?}")
+        });
+    }
+}

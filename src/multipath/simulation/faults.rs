@@ -1,0 +1,126 @@
+//! What goes wrong with rails and devices, and for how long.
+
+use super::{
+    fabric::Fabric,
+    qp::Input,
+    scenario::{FaultKind, RECONNECT_TIMEOUT},
+};
+use crate::transport::Status;
+use std::time::Duration;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum RailState {
+    #[default]
+    Healthy,
+    Down,
+    /// What this side sends is lost, its acknowledgements included.
+    Mute(usize),
+    LosesAcknowledgements,
+    /// Half of all packets are lost.
+    Lossy,
+}
+
+#[derive(Clone, Default)]
+pub struct Rail {
+    state: RailState,
+    /// When its latest fault ends, or has ended.
+    pub healthy_from: Duration,
+    /// The connector learns of the other rails over rail 0, which may take long.
+    pub first_dial: Option<Duration>,
+}
+
+impl Fabric {
+    pub fn rail_state(&self, rail: usize) -> RailState {
+        let rail = &self.rails[rail];
+        if self.now < rail.healthy_from { rail.state } else { RailState::Healthy }
+    }
+
+    /// Whether a packet that `side` sends now arrives.
+    pub fn passes(&mut self, side: usize, rail: usize) -> bool {
+        match self.rail_state(rail) {
+            RailState::Healthy | RailState::LosesAcknowledgements => true,
+            RailState::Down => false,
+            RailState::Mute(mute) => mute != side,
+            RailState::Lossy => self.random.bool(),
+        }
+    }
+
+    /// Returns whether it has. It seldom picks a rail with none of the programs' work on it.
+    pub fn inject_fault(&mut self) -> bool {
+        let Some(&lane) = self.random.choice(&self.active) else { return false };
+        let qp = &self.qps[lane];
+        let is_busy = !qp.is_control && !(qp.send_queue.is_empty() && qp.unplaced.is_empty());
+        if !is_busy && self.random.u8(0..32) > 0 {
+            return false;
+        }
+        let rail = qp.rail;
+        let is_lead = qp.has_been_lead;
+        let side = self.random.usize(0..2);
+        let kind = *self.random.choice(&self.scenario.fault_kinds).unwrap();
+        // The death of a lead's device ends the schedule, so it is the rarer.
+        if kind == FaultKind::DeadDevice && is_lead && self.random.u8(0..8) > 0 {
+            return false;
+        }
+        let mut length = Duration::from_millis(self.random.u64(1..2500));
+        let mut rails = rail..rail + 1;
+        self.history.first_fault.get_or_insert(self.now);
+        log::debug!("{:?}: {kind:?}, on side {side} and rail {rail}", self.now);
+        let state = match kind {
+            FaultKind::RailDown => RailState::Down,
+            FaultKind::AllRailsDown => {
+                rails = 0..self.rails.len();
+                RailState::Down
+            }
+            FaultKind::LongOutage => {
+                rails = 0..if self.random.bool() { self.rails.len() } else { 1 };
+                length = RECONNECT_TIMEOUT / 2 + length * 3;
+                RailState::Down
+            }
+            FaultKind::OneWay => RailState::Mute(side),
+            FaultKind::LostAcknowledgements => RailState::LosesAcknowledgements,
+            FaultKind::Lossy => RailState::Lossy,
+            FaultKind::RefusedPost => {
+                let is_control = self.random.u8(0..4) == 0;
+                let refusals = if is_control || self.random.bool() { u32::MAX } else { 1 };
+                for lane in self.lanes_on(side, rail) {
+                    if self.qps[lane].is_control == is_control {
+                        self.qps[lane].posts_before_refusal = self.random.u32(0..3);
+                        self.qps[lane].refusals = refusals;
+                    }
+                }
+                return true;
+            }
+            FaultKind::FailedFence => {
+                self.sides[side].fences_to_fail += 1;
+                RailState::Down
+            }
+            FaultKind::DeadDevice => {
+                self.kill_device(side, rail);
+                RailState::Down
+            }
+        };
+        for rail in &mut self.rails[rails] {
+            rail.state = state;
+            rail.healthy_from = rail.healthy_from.max(self.now + length);
+        }
+        true
+    }
+
+    /// Writes that the device has acknowledged and not yet placed are lost with it. QPs that are
+    /// made after its reset work again.
+    fn kill_device(&mut self, side: usize, rail: usize) {
+        for lane in self.lanes_on(side, rail) {
+            let qp = &mut self.qps[lane];
+            self.history.has_lost_lead_device |= qp.has_been_lead;
+            qp.unplaced.clear();
+            qp.lose_completions();
+            qp.flush(Status::Flushed);
+            qp.inputs.push_back(Input::PortDown);
+        }
+    }
+
+    fn lanes_on(&self, side: usize, rail: usize) -> Vec<usize> {
+        let lanes = self.active.iter().copied();
+        lanes.filter(|&lane| lane % 2 == side && self.qps[lane].rail == rail).collect()
+    }
+}

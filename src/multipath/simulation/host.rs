@@ -1,0 +1,204 @@
+//! The fabric as one side's engine sees it: what `Network` and a verbs `Path` do on real devices.
+
+use super::{
+    checker::Promise,
+    fabric::Fabric,
+    memory::Run,
+    mutations::Defect,
+    qp::{Content, Fence, Input, Unconfirmed, WorkRequest},
+    workload::extents_of,
+};
+use crate::{
+    multipath::{
+        engine::{EXTRA_REQUESTS, Io, Lane, SIGNALS, Tag},
+        wire::{Door, Envelope, Join, MESSAGE_BYTES, Message, RailKeys},
+    },
+    transport::{
+        Arrival, Completion, ConnectionEvent, MIN_INLINE, Operation, Progress, Remote, Request,
+        Segment, Status, sequence,
+    },
+};
+use std::time::Duration;
+
+pub struct Host<'a> {
+    pub fabric: &'a mut Fabric,
+    pub side: usize,
+}
+
+impl Host<'_> {
+    fn post_work(&mut self, lane: Lane, request: &Request<'_>, content: Content) -> bool {
+        let Request { id, operation, length, remote, signalled, fenced, .. } = *request;
+        let Fabric { qps, checkers, scenario, .. } = &mut *self.fabric;
+        let qp = &mut qps[lane as usize];
+        if qp.refuses_post() {
+            return false;
+        }
+        let checker = &mut checkers[self.side];
+        let ends_a_write = checker.open_ops().iter().any(|op| {
+            op.is_write() && op.remote_addresses().end == remote.address + u64::from(length)
+        });
+        let is_watched = matches!(operation, Operation::FetchAdd(_))
+            || (operation == Operation::Write && ends_a_write);
+        qp.unconfirmed.push_back(Unconfirmed { id, operation, is_watched });
+        // A data QP keeps one slot for the marker of its fence.
+        let depth =
+            if qp.is_control { SIGNALS } else { scenario.depth as u32 + EXTRA_REQUESTS - 1 };
+        let has_room = qp.unconfirmed.len() <= depth as usize || qp.has_refused;
+        checker.require(has_room, Promise::Limits, || "a send queue has overflowed".into());
+
+        qp.next_psn += sequence::packets(operation, length, scenario.mtu);
+        let answer = Vec::new();
+        let work =
+            WorkRequest { id, operation, content, length, remote, signalled, fenced, answer };
+        qp.send_queue.push_back(work);
+        if qp.is_in_error {
+            qp.flush(Status::Flushed);
+        }
+        true
+    }
+}
+
+impl Io for Host<'_> {
+    fn now(&self) -> Duration {
+        self.fabric.now
+    }
+
+    fn dial(&mut self, _door: Door, join: Join) -> Option<Lane> {
+        let lane = self.fabric.add_qp_pair(join.path, join.rail.into(), join.duty);
+        if !self.fabric.send(lane, Input::Join(Join::decode(&join.encode())?)) {
+            self.fabric.release(lane ^ 1);
+        }
+        Some(lane as Lane)
+    }
+
+    fn close(&mut self, lane: Lane) {
+        self.disconnect(lane);
+        self.fabric.release(lane as usize);
+    }
+
+    fn disconnect(&mut self, lane: Lane) {
+        self.fabric.fail(lane as usize, Status::Flushed);
+        self.fabric.send(lane as usize, Input::Event(ConnectionEvent::Disconnected));
+    }
+
+    fn post(&mut self, lane: Lane, request: &Request<'_>, bytes: Option<&[u8]>) -> bool {
+        let inlines_anyway = self.fabric.defect == Some(Defect::InlinesShortPieces)
+            && request.length <= MIN_INLINE
+            && !request.operation.has_answer();
+        let content = match bytes {
+            Some(bytes) => Content::Inline(Run::from_bytes(bytes)),
+            None if request.length == 0 => Content::Nothing,
+            None if inlines_anyway => {
+                let memory = &mut self.fabric.checkers[self.side].memory;
+                Content::Inline(memory.load(&extents_of(request.segments)))
+            }
+            None => Content::Segments(request.segments.to_vec()),
+        };
+        self.post_work(lane, request, content)
+    }
+
+    fn post_flush(&mut self, lane: Lane, id: u64, _word: Remote) -> bool {
+        let read = Request { operation: Operation::Read, length: 1, ..Request::marker(id) };
+        self.post_work(lane, &read, Content::Nothing)
+    }
+
+    fn post_receive(&mut self, lane: Lane, segments: &[Segment]) -> bool {
+        let qp = &mut self.fabric.qps[lane as usize];
+        qp.has_been_lead = true;
+        if qp.refuses_post() {
+            return false;
+        }
+        qp.receive_queue.push_back(segments.to_vec());
+        if qp.is_in_error {
+            qp.flush(Status::Flushed);
+        }
+        true
+    }
+
+    fn post_message(&mut self, lane: Lane, message: &[u8; MESSAGE_BYTES]) -> bool {
+        let envelope = Envelope::decode(message).unwrap();
+        if let Some((_, Message::Lead(path) | Message::LeadReady(path))) = envelope.content {
+            for qp in self.fabric.qps.iter_mut().skip(self.side).step_by(2) {
+                qp.has_been_lead |= qp.path == Some(path) && !qp.is_control;
+            }
+        }
+        let send = Request { operation: Operation::Send, ..Request::marker(Tag::Signal.id(lane)) };
+        self.post_work(lane, &send, Content::Message(envelope))
+    }
+
+    fn fence(&mut self, lane: Lane) -> bool {
+        let fabric = &mut *self.fabric;
+        // The device goes on working while the engine makes up its mind.
+        for _ in 0..fabric.random.u32(0..2) * 32 {
+            fabric.step_qp(lane as usize);
+        }
+        let side = &mut fabric.sides[self.side];
+        if side.fences_to_fail > 0 {
+            side.fences_to_fail -= 1;
+            fabric.qps[lane as usize].lose_completions();
+        }
+        if fabric.defect != Some(Defect::FenceStopsNothing) {
+            fabric.fail(lane as usize, Status::Flushed);
+        }
+        let qp = &mut fabric.qps[lane as usize];
+        for _ in 0..2 {
+            qp.complete(Tag::Marker.id(lane), Status::Flushed);
+        }
+        if qp.is_silent {
+            // Some drivers claim success for a dead device.
+            qp.fence = if fabric.random.u8(0..4) == 0 { Fence::Hangs } else { Fence::Refused };
+        }
+        qp.fence != Fence::Refused
+    }
+
+    /// A dead device answers too, with a PSN that counts writes it never placed.
+    fn report(&self, lane: Lane) -> Option<u64> {
+        let psn = self.fabric.qps[lane as usize].expected_psn;
+        self.fabric.scenario.reports_psn[self.side].then_some(psn.into())
+    }
+
+    fn resolve(&self, lane: Lane, report: u64, requests: &[(Operation, u32)]) -> Option<Progress> {
+        if self.fabric.defect == Some(Defect::ReportsNothingLanded) {
+            return Some(Progress { whole: 0, bytes: 0 });
+        }
+        let next_psn = self.fabric.qps[lane as usize].next_psn;
+        sequence::progress(requests, self.fabric.scenario.mtu, next_psn, report as u32)
+    }
+
+    fn is_registered(&self, segment: Segment, is_written: bool) -> bool {
+        let regions = &self.fabric.sides[self.side].regions;
+        regions.admits(segment.key(), 0, segment.addresses(), is_written)
+    }
+
+    fn local_key(&self, key: u32, rail: u8) -> Option<u32> {
+        self.fabric.sides[self.side].regions.key_on(key, rail.into())
+    }
+
+    fn lend_keys(&mut self, key: u32) -> RailKeys {
+        self.fabric.sides[self.side].regions.lend(key)
+    }
+
+    fn complete_request(&mut self, id: u64, status: Status) {
+        self.fabric.checkers[self.side].complete_request(id as usize, status);
+    }
+
+    fn complete_receive(&mut self, completion: Completion) {
+        self.fabric.checkers[1 - self.side].complete_receive(&completion);
+        if completion.arrival == Arrival::SendInvalidate {
+            self.fabric.sides[self.side].invalidated.push(completion.immediate);
+        }
+    }
+
+    fn notify(&mut self, event: ConnectionEvent) {
+        match event {
+            ConnectionEvent::Established(_) => self.fabric.sides[self.side].is_established = true,
+            ConnectionEvent::DownToOnePath | ConnectionEvent::UpToSeveralPaths => {}
+            _ => {
+                let is_first = !self.fabric.history.has_ended[self.side];
+                self.fabric.history.has_ended[self.side] = true;
+                let checker = &mut self.fabric.checkers[self.side];
+                checker.require(is_first, Promise::Cause, || "a connection ended twice".into());
+            }
+        }
+    }
+}

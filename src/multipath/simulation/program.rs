@@ -1,0 +1,231 @@
+//! One side's program, and what the DAT layer does for it: posting, RMRs, freeing regions and
+//! disconnecting.
+
+use super::{
+    checker::PostedOp,
+    fabric::{Fabric, address},
+    host::Host,
+    memory::Run,
+    regions::{self, BOUND, TARGETS},
+    scenario::{OpKind, RECONNECT_TIMEOUT},
+    workload::{self, Workload},
+};
+use crate::{
+    multipath::{
+        engine::{Config, Engine, Lane},
+        wire::Door,
+    },
+    transport::{Operation, Request, netdev::Interface},
+};
+use std::sync::{Arc, Weak};
+
+/// Receives that are kept posted.
+const RECEIVES: usize = 3;
+
+struct Rmr {
+    /// The key that programs know. It opens nothing.
+    key: u32,
+    real_key: u32,
+    /// The number of the op that binds it.
+    bind: usize,
+}
+
+struct FreedRegion {
+    key: u32,
+    /// Alive until the peer has confirmed the revocation.
+    revocation: Weak<()>,
+}
+
+pub struct Program {
+    pub engine: Engine,
+    pub receives_posted: usize,
+    pub has_disconnected: bool,
+    side: usize,
+    rmrs: Vec<Rmr>,
+    freed: Vec<FreedRegion>,
+}
+
+impl Program {
+    /// Side 0 connects, and side 1 accepts.
+    pub fn new(fabric: &mut Fabric, side: usize, first: Lane) -> Self {
+        let rail = |rail| Interface {
+            serves: None,
+            name: String::new(),
+            address: (address(side, rail), 0).into(),
+            netmask: [255, 255, 255, 0].into(),
+        };
+        let config = Config {
+            rails: (0..fabric.scenario.rails()).map(rail).collect(),
+            request_depth: fabric.scenario.depth as u32,
+            reconnect_timeout: RECONNECT_TIMEOUT,
+            is_required: fabric.scenario.is_required,
+        };
+        let mut engine = Engine::new(config, first);
+        let host = Host { fabric, side };
+        match side {
+            0 => engine.become_connector(
+                &host,
+                [0; 16],
+                Door { address: address(1, 0), qualifier: 1 },
+            ),
+            _ => engine.become_acceptor(&host, address(0, 0)),
+        }
+        Self {
+            engine,
+            receives_posted: 0,
+            has_disconnected: false,
+            side,
+            rmrs: Vec::new(),
+            freed: Vec::new(),
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.has_disconnected || self.engine.cause.is_some()
+    }
+
+    /// Does one thing, if there is any to do. Returns whether the engine needs to advance.
+    pub fn act(&mut self, fabric: &mut Fabric, peer: &Self) -> bool {
+        let side = self.side;
+        let checker = &fabric.checkers[side];
+        let posted = checker.ops.len();
+        let room =
+            if posted.is_multiple_of(fabric.scenario.batch) { 1 } else { fabric.scenario.depth };
+        if self.has_ended() {
+            false
+        } else if self.receives_posted < fabric.checkers[1 - side].receives_filled + RECEIVES {
+            let id = self.receives_posted;
+            self.receives_posted += 1;
+            let segments = workload::receive_segments(id);
+            !self.engine.post_receive(&mut Host { fabric, side }, id as u64, &segments)
+        } else if let Some(key) = fabric.sides[side].invalidated.pop() {
+            let real_key = self.rmrs.iter().find(|rmr| rmr.key == key).unwrap().real_key;
+            self.free(fabric, key);
+            self.free(fabric, real_key);
+            true
+        } else if !fabric.sides[side].is_established {
+            false
+        } else if fabric.scenario.disconnects_after[side] == Some(posted) {
+            self.has_disconnected = true;
+            self.engine.stop(&mut Host { fabric, side });
+            true
+        } else if fabric.scenario.frees_regions && fabric.random.u8(0..16) == 0 {
+            self.free_or_register(fabric)
+        } else if posted < fabric.scenario.ops && checker.open_ops().len() < room {
+            let op = self.choose_op(fabric, peer);
+            self.post(fabric, op)
+        } else {
+            false
+        }
+    }
+
+    fn free(&mut self, fabric: &mut Fabric, key: u32) -> Weak<()> {
+        let pledge = Arc::new(());
+        let revocation = Arc::downgrade(&pledge);
+        if fabric.sides[self.side].regions.free(key) {
+            self.engine.revoke(key, pledge);
+        }
+        revocation
+    }
+
+    /// Frees a region that the peer is not using, or registers it again. A zone gives its key
+    /// to no new region before the revocation is confirmed.
+    fn free_or_register(&mut self, fabric: &mut Fabric) -> bool {
+        let key = TARGETS[fabric.random.usize(0..TARGETS.len())];
+        let peer = &fabric.checkers[1 - self.side];
+        let is_used = peer.open_ops().iter().any(|op| op.remote.key == key);
+        if is_used || peer.ops.len() == fabric.scenario.ops {
+            return false;
+        }
+        match self.freed.iter().position(|freed| freed.key == key) {
+            None => {
+                let revocation = self.free(fabric, key);
+                self.freed.push(FreedRegion { key, revocation });
+            }
+            Some(index) if self.freed[index].revocation.strong_count() == 0 => {
+                self.freed.remove(index);
+                fabric.sides[self.side].regions.register_again(key);
+            }
+            Some(_) => {}
+        }
+        true
+    }
+
+    fn choose_op(&mut self, fabric: &mut Fabric, peer: &Self) -> PostedOp {
+        let Fabric { random, scenario, checkers, sides, .. } = fabric;
+        let earlier = &checkers[self.side].ops;
+        let peer_regions = &sides[1 - self.side].regions;
+        let mut open_keys: Vec<_> =
+            TARGETS.into_iter().filter(|&key| peer_regions.is_registered(key)).collect();
+        let confirmed = peer.freed.iter().filter(|freed| freed.revocation.strong_count() == 0);
+        let mut closed_keys: Vec<_> = confirmed.map(|freed| freed.key).collect();
+
+        // An RMR's key may be passed on once its bind has completed, or by any later op.
+        let peer_checker = &checkers[1 - self.side];
+        let known = peer_checker.landed.max(peer_checker.statuses.len());
+        let mut open_rmr = None;
+        for rmr in peer.rmrs.iter().filter(|rmr| rmr.bind < known && !peer.has_ended()) {
+            if earlier.iter().any(|op| op.operation == Operation::SendInvalidate(rmr.key)) {
+                closed_keys.push(rmr.key);
+            } else {
+                open_keys.extend([rmr.key; 2]);
+                open_rmr.get_or_insert(rmr.key);
+            }
+        }
+
+        let kind = *random.choice(&scenario.op_kinds).unwrap();
+        let invalidated = open_rmr.filter(|_| random.bool());
+        let mut workload = Workload { random, scenario, earlier, open_keys, closed_keys };
+        match (kind, invalidated) {
+            _ if scenario.flawed_op[self.side] == Some(earlier.len()) => workload.flawed(),
+            (OpKind::Rmr, Some(key)) => workload.transfer(Operation::SendInvalidate(key)),
+            (OpKind::Rmr, None) => {
+                let regions = &mut sides[self.side].regions;
+                let key = regions.add(0..0);
+                let real_key = regions.add(regions::addresses(BOUND));
+                regions.lend(key);
+                self.engine.announce_window(key, regions.lend(real_key));
+                self.rmrs.push(Rmr { key, real_key, bind: earlier.len() });
+                workload.transfer(Operation::Bind(Some(key)))
+            }
+            _ => workload.next(kind),
+        }
+    }
+
+    /// As `Connection::post_request`. Returns whether the engine needs to advance.
+    fn post(&mut self, fabric: &mut Fabric, op: PostedOp) -> bool {
+        let side = self.side;
+        let checker = &mut fabric.checkers[side];
+        let number = checker.ops.len();
+        checker.ops.push(op.clone());
+        let payload = [Run::whole(Some(number), op.length)];
+        let is_inline = workload::is_inline(&op);
+        checker.memory.fill(&op.source, &payload);
+        let load = |bytes: &mut [u8]| {
+            bytes.copy_from_slice(&Run::to_bytes(&payload).collect::<Vec<_>>());
+            true
+        };
+        let request = Request {
+            id: number as u64,
+            operation: op.operation,
+            segments: &op.segments,
+            length: op.length,
+            remote: op.remote,
+            signalled: op.signalled,
+            fenced: op.fenced,
+            solicited: false,
+        };
+        let is_express =
+            self.engine.post_express(&mut Host { fabric, side }, &request, load, is_inline);
+        if !is_express {
+            let added = self.engine.add_request(&request);
+            if is_inline {
+                added.copy_payload(load);
+            }
+        }
+        if is_inline {
+            fabric.checkers[side].memory.fill(&op.source, &[Run::whole(None, op.length)]);
+        }
+        !is_express
+    }
+}

@@ -1,0 +1,149 @@
+//! One end of a reliable connection: its queues, its PSNs and its error state.
+
+use super::memory::{Placement, Run};
+use crate::{
+    multipath::{
+        engine::{Lane, Tag},
+        wire::{Envelope, Join, PathId},
+    },
+    transport::{Completion, ConnectionEvent, Operation, Remote, Segment, Status},
+};
+use std::{collections::VecDeque, mem};
+
+/// What the transport has for an engine.
+#[derive(Debug)]
+pub enum Input {
+    Completion(Completion),
+    Message(Envelope),
+    Event(ConnectionEvent),
+    Join(Join),
+    PortDown,
+}
+
+pub enum Content {
+    /// The program's buffers.
+    Segments(Vec<Segment>),
+    Inline(Vec<Run>),
+    Message(Envelope),
+    /// A heartbeat, a bind or a placement read.
+    Nothing,
+}
+
+pub struct WorkRequest {
+    pub id: u64,
+    pub operation: Operation,
+    pub content: Content,
+    pub length: u32,
+    pub remote: Remote,
+    pub signalled: bool,
+    pub fenced: bool,
+    /// What a read or an atomic has fetched, until its answer arrives.
+    pub answer: Vec<Run>,
+}
+
+/// A work request whose success the engine has not been told of.
+pub struct Unconfirmed {
+    pub id: u64,
+    pub operation: Operation,
+    /// It is an atomic, or writes the last byte of an op, which the peer may be watching.
+    pub is_watched: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Fence {
+    /// Or it has not been asked for.
+    #[default]
+    Works,
+    Refused,
+    /// It was accepted, and its markers will never complete.
+    Hangs,
+}
+
+#[derive(Default)]
+pub struct Qp {
+    /// The peer's is this with the lowest bit flipped. Even ones are the connector's.
+    pub lane: Lane,
+    pub path: Option<PathId>,
+    pub rail: usize,
+    pub is_control: bool,
+    pub is_connected: bool,
+    pub is_in_error: bool,
+    /// Its device or its CQ has failed, so it yields no completion any more.
+    pub is_silent: bool,
+    pub inputs: VecDeque<Input>,
+
+    pub send_queue: VecDeque<WorkRequest>,
+    /// How many of those the responder has carried out, and how many packets of the next.
+    pub executed: usize,
+    pub packets_sent: u32,
+    pub next_psn: u32,
+    pub unconfirmed: VecDeque<Unconfirmed>,
+    /// It takes so many posts, and then refuses so many.
+    pub posts_before_refusal: u32,
+    pub refusals: u32,
+    pub has_refused: bool,
+
+    pub expected_psn: u32,
+    /// Writes that it has acknowledged, or will, and that no CPU or other device sees yet.
+    pub unplaced: VecDeque<Placement>,
+    pub receive_queue: VecDeque<Vec<Segment>>,
+    /// The engine has chosen it as the lead, at some time.
+    pub has_been_lead: bool,
+    pub fence: Fence,
+}
+
+impl Qp {
+    pub fn side(&self) -> usize {
+        self.lane as usize % 2
+    }
+
+    pub fn complete(&mut self, id: u64, status: Status) {
+        self.push_completion(Completion { id, status, ..Completion::default() });
+    }
+
+    pub fn push_completion(&mut self, completion: Completion) {
+        if !self.is_silent {
+            self.inputs.push_back(Input::Completion(completion));
+        }
+    }
+
+    /// The oldest work request ends with `status`, and all other work is flushed.
+    pub fn flush(&mut self, mut status: Status) {
+        self.is_in_error = true;
+        self.executed = 0;
+        for work in mem::take(&mut self.send_queue) {
+            self.complete(work.id, mem::replace(&mut status, Status::Flushed));
+        }
+        for _ in mem::take(&mut self.receive_queue) {
+            self.complete(Tag::Receive.id(self.lane), Status::Flushed);
+        }
+    }
+
+    /// Completions that have not been polled are lost too.
+    pub fn lose_completions(&mut self) {
+        let is_marker = |input: &Input| matches!(input, Input::Completion(completion) if Tag::of(completion.id).1 == Tag::Marker);
+        if self.inputs.iter().any(is_marker) {
+            self.fence = Fence::Hangs;
+        }
+        self.is_silent = true;
+        self.inputs.retain(|input| !matches!(input, Input::Completion(_) | Input::Message(_)));
+    }
+
+    pub fn refuses_post(&mut self) -> bool {
+        let refuses = self.posts_before_refusal == 0 && self.refusals > 0;
+        self.posts_before_refusal = self.posts_before_refusal.saturating_sub(1);
+        self.refusals -= u32::from(refuses);
+        self.has_refused |= refuses;
+        refuses
+    }
+
+    /// The engine is about to see this completion. It heeds none after a refused post.
+    pub fn confirm(&mut self, completion: &Completion) {
+        if completion.status == Status::Success
+            && (!self.has_refused || self.is_control)
+            && let Some(index) = self.unconfirmed.iter().position(|work| work.id == completion.id)
+        {
+            self.unconfirmed.drain(..=index);
+        }
+    }
+}

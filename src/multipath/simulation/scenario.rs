@@ -1,0 +1,248 @@
+//! What a seed chooses once: the hardware, the kind of program and the kinds of fault.
+//!
+//! Each schedule leaves most features out, since some hide others: a striped write cannot
+//! overtake another while sends come between them, and nothing is replayed after a break.
+
+use fastrand::Rng;
+use std::time::Duration;
+
+pub const RECONNECT_TIMEOUT: Duration = Duration::from_secs(8);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OpKind {
+    Write,
+    WriteImmediate,
+    Send,
+    Read,
+    /// A read of what an earlier write has written.
+    ReadBack,
+    /// An earlier write or read again, with new data in its source.
+    Repeat,
+    Atomic,
+    /// A bind of an RMR, or the invalidation of one of the peer's.
+    Rmr,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FaultKind {
+    RailDown,
+    AllRailsDown,
+    /// As the last two, for about `RECONNECT_TIMEOUT` or longer.
+    LongOutage,
+    OneWay,
+    LostAcknowledgements,
+    Lossy,
+    RefusedPost,
+    FailedFence,
+    DeadDevice,
+}
+
+/// A corner of the protocol that random choice alone would seldom reach.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Focus {
+    Anything,
+    /// Large ops of one kind, which overtake each other.
+    Striping,
+    /// The same, with one that has to fail.
+    FlawedStriping,
+    /// The same, on a deep queue and a fabric so fast that windows open fully.
+    DeepQueue,
+    /// Writes to shared addresses while posts are refused.
+    Refusals,
+    /// Writes that have to leave the lead, while devices die.
+    DyingDevices,
+    /// Small ops while leads are lost.
+    Failover,
+    /// The same, with one that has to fail.
+    FlawedFailover,
+    /// RMRs, and regions that are freed and registered again.
+    Keys,
+}
+
+impl Focus {
+    pub fn of(seed: u64) -> Self {
+        use Focus::*;
+        let corners =
+            [Striping, FlawedStriping, Refusals, DyingDevices, Failover, FlawedFailover, Keys];
+        match seed % 64 {
+            0 => DeepQueue,
+            1..29 => corners[seed as usize % corners.len()],
+            _ => Anything,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Scenario {
+    /// For each rail, how many times slower it is than the fastest.
+    pub slowness: Vec<u32>,
+    pub mtu: u32,
+    /// For each side, whether its devices can tell the PSN that they expect.
+    pub reports_psn: [bool; 2],
+    /// Soft-RoCE reports a wrong lkey as a flush.
+    pub flushes_local_errors: bool,
+    /// Writes are placed only when a later read, message or fence forces it.
+    pub places_late: bool,
+    /// For each side, how many times less often than the fastest it polls.
+    pub polling_slowness: [u32; 2],
+    /// For so many steps at the start, almost no time passes.
+    pub fast_steps: u32,
+    pub is_required: bool,
+
+    pub depth: usize,
+    /// How many ops each side posts.
+    pub ops: usize,
+    /// One of these is drawn for each op, so a kind may be listed more than once.
+    pub op_kinds: Vec<OpKind>,
+    /// Of eight ops, how many are long enough to be striped.
+    pub large_eighths: u8,
+    /// After each so many ops, a program waits for all to complete.
+    pub batch: usize,
+    pub has_fences: bool,
+    pub has_home_only_regions: bool,
+    pub frees_regions: bool,
+    /// For each side, the number of an op that must fail.
+    pub flawed_op: [Option<usize>; 2],
+    /// For each side, after how many ops it disconnects.
+    pub disconnects_after: [Option<usize>; 2],
+
+    pub faults: u32,
+    pub fault_kinds: Vec<FaultKind>,
+}
+
+/// Each of `choices` with a chance of one in its number, and `fallback` if that leaves none.
+fn subset<T: Copy>(random: &mut Rng, choices: &[(T, u8)], fallback: T) -> Vec<T> {
+    let chosen = choices.iter().filter(|(_, odds)| random.u8(0..*odds) == 0);
+    let chosen: Vec<T> = chosen.map(|(choice, _)| *choice).collect();
+    if chosen.is_empty() { vec![fallback] } else { chosen }
+}
+
+/// With a chance of one in `odds`, the number of an op for one of the sides.
+fn on_one_side(random: &mut Rng, odds: u8, ops: usize) -> [Option<usize>; 2] {
+    let mut numbers = [None; 2];
+    if random.u8(0..odds) == 0 {
+        numbers[random.usize(0..2)] = Some(random.usize(0..ops));
+    }
+    numbers
+}
+
+impl Scenario {
+    pub fn new(random: &mut Rng, focus: Focus) -> Self {
+        let mut scenario = Self::anything(random);
+        scenario.narrow(random, focus);
+        scenario
+    }
+
+    fn anything(random: &mut Rng) -> Self {
+        use {FaultKind::*, OpKind::*};
+        let ops = 32;
+        let op_kinds = [
+            (Write, 2),
+            (Write, 2),
+            (WriteImmediate, 4),
+            (Send, 2),
+            (Read, 2),
+            (ReadBack, 3),
+            (Repeat, 2),
+            (Repeat, 4),
+            (Atomic, 8),
+            (Rmr, 5),
+        ];
+        let fault_kinds = [
+            (RailDown, 2),
+            (AllRailsDown, 4),
+            (LongOutage, 16),
+            (OneWay, 3),
+            (LostAcknowledgements, 2),
+            (Lossy, 3),
+            (RefusedPost, 4),
+            (FailedFence, 12),
+            (DeadDevice, 6),
+        ];
+        Self {
+            slowness: (0..random.u8(2..=4)).map(|_| [1, 1, 2, 8][random.usize(0..4)]).collect(),
+            mtu: 256 << random.u8(0..=4),
+            reports_psn: [(); 2].map(|()| random.u8(0..12) > 0),
+            flushes_local_errors: random.bool(),
+            is_required: random.bool(),
+            depth: 8,
+            places_late: random.bool(),
+            polling_slowness: [(); 2].map(|()| [1, 1, 1, 4][random.usize(0..4)]),
+            fast_steps: 0,
+            batch: [4, ops, ops][random.usize(0..3)],
+            ops,
+            op_kinds: subset(random, &op_kinds, Write),
+            large_eighths: [0, 2, 4, 4, 7, 8][random.usize(0..6)],
+            has_fences: random.bool(),
+            has_home_only_regions: random.u8(0..6) == 0,
+            frees_regions: random.bool(),
+            flawed_op: on_one_side(random, 6, ops),
+            disconnects_after: on_one_side(random, 16, ops),
+            faults: random.u32(0..6),
+            fault_kinds: subset(random, &fault_kinds, RailDown),
+        }
+    }
+
+    fn narrow(&mut self, random: &mut Rng, focus: Focus) {
+        use {FaultKind::*, OpKind::*};
+        if focus == Focus::Anything {
+            return;
+        }
+        self.disconnects_after = [None; 2];
+        self.flawed_op = match focus {
+            Focus::FlawedStriping | Focus::FlawedFailover => on_one_side(random, 1, self.ops),
+            Focus::Keys => on_one_side(random, 2, self.ops),
+            _ => [None; 2],
+        };
+        self.has_home_only_regions = focus == Focus::DyingDevices;
+        self.frees_regions = matches!(focus, Focus::Keys | Focus::FlawedStriping);
+        // What one side does before the other has heard of a loss shows only if that one is slow.
+        if matches!(focus, Focus::Refusals | Focus::Failover | Focus::Keys) && random.bool() {
+            self.polling_slowness[random.usize(0..2)] = 12;
+            self.batch = 4;
+        }
+        match focus {
+            Focus::Anything => {}
+            Focus::Striping | Focus::FlawedStriping => {
+                self.op_kinds = vec![if random.bool() { Write } else { Read }, Repeat];
+                self.large_eighths = 8;
+            }
+            Focus::DeepQueue => {
+                self.slowness = vec![1, 1, 8, 8];
+                self.fast_steps = 60_000;
+                self.depth = 64;
+                self.ops = 240;
+                self.batch = self.ops;
+                self.op_kinds = vec![Repeat];
+                self.large_eighths = 8;
+                self.has_fences = false;
+                self.faults = self.faults.min(1);
+            }
+            Focus::Refusals => {
+                self.op_kinds = vec![Write, Write, ReadBack];
+                self.large_eighths = 4;
+                self.faults = 12;
+                self.fault_kinds = vec![RefusedPost];
+            }
+            Focus::DyingDevices => {
+                self.op_kinds = vec![Write, if random.u8(0..4) > 0 { Write } else { Send }];
+                self.faults = 6;
+                self.fault_kinds = vec![DeadDevice, RefusedPost];
+            }
+            Focus::Failover | Focus::FlawedFailover => {
+                self.op_kinds = vec![Write, Send, Read, ReadBack];
+                self.large_eighths = random.u8(0..2);
+                self.faults = 8;
+                self.fault_kinds = vec![RailDown, OneWay, LostAcknowledgements, RefusedPost];
+            }
+            Focus::Keys => {
+                self.op_kinds = vec![Write, if random.bool() { Rmr } else { Read }];
+                self.fault_kinds = vec![RailDown, RefusedPost];
+            }
+        }
+    }
+
+    pub fn rails(&self) -> usize {
+        self.slowness.len()
+    }
+}

@@ -1,0 +1,224 @@
+//! One schedule: two programs and the fabric take random turns until all is done.
+
+use super::{
+    checker::{Promise, Violation},
+    fabric::{Fabric, address},
+    faults::RailState,
+    host::Host,
+    mutations::Defect,
+    program::Program,
+    qp::{Fence, Input},
+    scenario::Focus,
+};
+use crate::{
+    multipath::{
+        engine::{Cause, Lane},
+        wire::{Duty, PathId},
+    },
+    transport::ConnectionEvent,
+};
+use std::time::Duration;
+
+const STEP: Duration = Duration::from_micros(250);
+const FAST_STEP: Duration = Duration::from_micros(2);
+const TICK: Duration = Duration::from_millis(100);
+/// How long it may take until the next op completes: twice what the longest series of faults and timeouts takes.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Survived,
+    Disconnected,
+    /// With the cause that the first engine to end has named.
+    Broken(Cause),
+}
+
+pub struct World {
+    fabric: Fabric,
+    programs: [Program; 2],
+    faults_left: u32,
+    /// In the order in which the engines have named them.
+    causes: Vec<Cause>,
+    is_cause_checked: [bool; 2],
+}
+
+impl World {
+    pub fn new(seed: u64, focus: Focus, defect: Option<Defect>) -> Self {
+        let mut fabric = Fabric::new(seed, focus, defect);
+        let first = fabric.add_qp_pair(PathId::FIRST, 0, Duty::Data);
+        fabric.accept(first + 1);
+        let programs = [0, 1].map(|side| Program::new(&mut fabric, side, (first + side) as Lane));
+        let faults_left = fabric.scenario.faults;
+        Self { fabric, programs, faults_left, causes: Vec::new(), is_cause_checked: [false; 2] }
+    }
+
+    pub fn run(mut self) -> Result<Outcome, Violation> {
+        let mut steps = 0;
+        let mut ended = [0; 2];
+        let mut deadline = PATIENCE;
+        while self.fabric.now < deadline {
+            let next_tick = self.fabric.now + TICK;
+            while self.fabric.now < next_tick {
+                steps += 1;
+                self.fabric.now +=
+                    if steps < self.fabric.scenario.fast_steps { FAST_STEP } else { STEP };
+                self.step();
+            }
+            for side in 0..2 {
+                self.turn(side, |program, _, host| {
+                    program.engine.tick(host);
+                    true
+                });
+            }
+            self.verdict()?;
+            if let Some(outcome) = self.outcome() {
+                self.check_the_end(outcome);
+                return self.verdict().map(|()| outcome);
+            }
+            let ended_now = self.fabric.checkers.each_ref().map(|checker| checker.statuses.len());
+            if ended_now != ended {
+                ended = ended_now;
+                deadline = self.fabric.now + PATIENCE;
+            }
+        }
+        let detail = format!("it never finished: {ended:?} ops ended, causes {:?}", self.causes);
+        Err(Violation { promise: Promise::Progress, detail })
+    }
+
+    fn step(&mut self) {
+        let side = self.fabric.random.usize(0..2);
+        let polls = 240 / self.fabric.scenario.polling_slowness[side];
+        let is_running = self.fabric.sides.iter().all(|side| side.is_established);
+        match self.fabric.random.u32(0..1000) {
+            0..16 if self.faults_left > 0 && is_running => {
+                self.faults_left -= u32::from(self.fabric.inject_fault());
+            }
+            16..100 => self.turn(side, |program, peer, host| program.act(host.fabric, peer)),
+            dice @ 100.. if dice < 100 + polls => {
+                self.turn(side, |program, _, host| deliver(program, host));
+            }
+            _ => self.fabric.step(),
+        }
+    }
+
+    /// Lets one side act. If `act` returns true, its engine then advances.
+    fn turn(
+        &mut self,
+        side: usize,
+        act: impl FnOnce(&mut Program, &Program, &mut Host<'_>) -> bool,
+    ) {
+        let first_open = self.fabric.checkers[side].statuses.len();
+        let [program, peer] = self.programs.get_disjoint_mut([side, 1 - side]).unwrap();
+        let host = &mut Host { fabric: &mut self.fabric, side };
+        if act(program, peer, host) {
+            program.engine.advance(host);
+        }
+        if let Some(cause) = program.engine.cause.filter(|_| !self.is_cause_checked[side]) {
+            self.is_cause_checked[side] = true;
+            self.causes.push(cause);
+            log::debug!("{:?}: side {side} ends for {cause:?}", self.fabric.now);
+            let ops = &self.fabric.checkers[side].ops[first_open..];
+            let has_occurred = self.fabric.has_occurred(side, cause, ops, peer.has_ended());
+            self.fabric.checkers[side].require(has_occurred, Promise::Cause, || {
+                format!("side {side} broke for {cause:?}, which has not occurred")
+            });
+        }
+    }
+
+    fn verdict(&self) -> Result<(), Violation> {
+        let violation = self.fabric.checkers.iter().find_map(|checker| checker.violation.clone());
+        violation.map_or(Ok(()), Err)
+    }
+
+    /// `None` while there is more to wait for.
+    fn outcome(&self) -> Option<Outcome> {
+        if self.programs.iter().any(Program::has_ended) {
+            let is_over =
+                (0..2).all(|side| self.programs[side].has_ended() && self.is_flushed(side));
+            let has_disconnected = self.programs.iter().any(|program| program.has_disconnected);
+            let outcome = match self.causes.first() {
+                Some(&cause) if !has_disconnected => Outcome::Broken(cause),
+                _ => Outcome::Disconnected,
+            };
+            return is_over.then_some(outcome);
+        }
+        let fabric = &self.fabric;
+        let is_done = fabric.checkers.iter().all(|checker| {
+            let messages = checker.ops.iter().filter(|op| op.operation.fills_a_receive());
+            checker.statuses.len() == fabric.scenario.ops
+                && checker.receives_filled == messages.count()
+        });
+        let has_every_path = |program: &Program| {
+            let paths = program.engine.statistics();
+            paths.iter().filter(|path| path.is_up).count() == fabric.rails.len()
+        };
+        let is_healthy =
+            (0..fabric.rails.len()).all(|rail| fabric.rail_state(rail) == RailState::Healthy);
+        let survives = is_done && is_healthy && self.programs.iter().all(has_every_path);
+        survives.then_some(Outcome::Survived)
+    }
+
+    /// Whether all its work has completed. The DAT layer gives up on a fence that hangs.
+    fn is_flushed(&self, side: usize) -> bool {
+        let has_requests = self.fabric.checkers[side].open_ops().iter().any(|op| op.signalled);
+        let has_receives =
+            self.fabric.checkers[1 - side].receives_ended < self.programs[side].receives_posted;
+        let hangs = self.fabric.qps.iter().any(|qp| qp.side() == side && qp.fence == Fence::Hangs);
+        (!has_requests && !has_receives) || hangs
+    }
+
+    fn check_the_end(&mut self, outcome: Outcome) {
+        let fabric = &mut self.fabric;
+        for lane in 0..fabric.qps.len() {
+            fabric.place(lane, usize::MAX);
+        }
+        // A lost NAK or completion would cost good ops their success on one path too, and so
+        // would a lead whose device dies with writes that it has acknowledged.
+        let is_flaw_alone = outcome != Outcome::Disconnected
+            && self.causes.iter().all(|cause| {
+                matches!(cause, Cause::Event | Cause::WorkFailed | Cause::NoOtherPath)
+            })
+            && !fabric.scenario.has_home_only_regions
+            && !fabric.history.has_lost_nak
+            && !fabric.qps.iter().any(|qp| qp.is_silent);
+        for checker in &mut fabric.checkers {
+            if !fabric.history.has_lost_lead_device {
+                checker.check_successes_have_landed();
+            }
+            if is_flaw_alone {
+                checker.check_only_the_flawed_op_failed();
+            }
+        }
+    }
+}
+
+/// Hands the engine one input, as `Shared` does. Returns whether the engine needs to advance.
+fn deliver(program: &mut Program, host: &mut Host<'_>) -> bool {
+    let Some((index, input)) = host.fabric.next_input(host.side) else { return false };
+    log::trace!("{:?}: side {} lane {index}: {input:?}", host.fabric.now, host.side);
+    let engine = &mut program.engine;
+    let lane = index as Lane;
+    match input {
+        Input::Completion(completion) => {
+            host.fabric.qps[index].confirm(&completion);
+            if engine.complete_express(host, &completion) {
+                return false;
+            }
+            engine.handle_completion(host, &completion);
+        }
+        Input::Message(message) => engine.handle_message(host, lane, &message.encode()),
+        Input::Event(event) => engine.handle_event(host, lane, event),
+        Input::PortDown => engine.handle_rail_down(host, host.fabric.qps[index].rail as u8),
+        Input::Join(join)
+            if engine.admits(host, &join, join.rail, address(0, join.rail.into())) =>
+        {
+            host.fabric.accept(index);
+            engine.add_lane(host, &join, lane);
+        }
+        Input::Join(_) => {
+            host.fabric.send(index, Input::Event(ConnectionEvent::Rejected(Vec::new())));
+            host.fabric.release(index);
+        }
+    }
+    true
+}
