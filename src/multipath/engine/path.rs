@@ -87,6 +87,9 @@ pub struct Path {
     pub is_dirty: bool,
     /// Once one has failed, no later completion says anything about a piece.
     pub has_failed_piece: bool,
+    /// Its last piece is a write whose placement read was refused. Only the peer's report can
+    /// tell what became of that.
+    pub lacks_placement_read: bool,
     /// Its fence has completed, so all that its QP had acknowledged has been placed.
     pub is_drained: bool,
 
@@ -126,6 +129,7 @@ impl Path {
             window: MIN_WINDOW,
             is_dirty: false,
             has_failed_piece: false,
+            lacks_placement_read: false,
             is_drained: false,
             holds_receives: false,
             receives_filled: 0,

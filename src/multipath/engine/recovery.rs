@@ -115,7 +115,7 @@ impl Engine {
         path.is_drained = matches!(path.state, PathState::Fenced { .. });
         // Every piece that had not succeeded would have been flushed before the markers.
         if path.is_drained && !path.has_failed_piece {
-            let count = path.pieces.len();
+            let count = path.pieces.len().saturating_sub(path.lacks_placement_read.into());
             self.retire(index, count);
         }
     }

@@ -391,8 +391,7 @@ impl Engine {
         let Some(lane) = path.data.filter(|_| path.state == PathState::Live) else { return };
         let sequence = path.next_piece();
         if !io.post_flush(lane, Tag::Piece(sequence).id(lane), path.peer_word) {
-            // The write before it is unproven, and only the peer's report can stand in.
-            path.has_failed_piece |= Guard::RefusedReadProvesNothing.is_on();
+            path.lacks_placement_read = op.is_some() && Guard::RefusedReadProvesNothing.is_on();
             return self.lose(io, number, "a flush was refused");
         }
         let op = op

@@ -43,7 +43,7 @@ impl Host<'_> {
         // A data QP keeps one slot for the marker of its fence.
         let depth =
             if qp.is_control { SIGNALS } else { scenario.depth as u32 + EXTRA_REQUESTS - 1 };
-        let has_room = qp.unconfirmed.len() <= depth as usize || qp.has_refused;
+        let has_room = qp.unconfirmed.len() <= depth as usize;
         checker.require(has_room, Promise::Limits, || "a send queue has overflowed".into());
 
         qp.next_psn += sequence::packets(operation, length, scenario.mtu);

@@ -81,7 +81,6 @@ pub struct Qp {
     /// It takes so many posts, and then refuses so many.
     pub posts_before_refusal: u32,
     pub refusals: u32,
-    pub has_refused: bool,
 
     pub expected_psn: u32,
     /// Writes that it has acknowledged, or will, and that no CPU or other device sees yet.
@@ -133,14 +132,12 @@ impl Qp {
         let refuses = self.posts_before_refusal == 0 && self.refusals > 0;
         self.posts_before_refusal = self.posts_before_refusal.saturating_sub(1);
         self.refusals -= u32::from(refuses);
-        self.has_refused |= refuses;
         refuses
     }
 
-    /// The engine is about to see this completion. It heeds none after a refused post.
+    /// The engine is about to see this completion.
     pub fn confirm(&mut self, completion: &Completion) {
         if completion.status == Status::Success
-            && (!self.has_refused || self.is_control)
             && let Some(index) = self.unconfirmed.iter().position(|work| work.id == completion.id)
         {
             self.unconfirmed.drain(..=index);
