@@ -53,7 +53,7 @@ guards! {
     /// An RMR's rkeys serve no op after the one that invalidates it.
     InvalidationCloses,
     RevokedKeysAreForgotten,
-    /// So is the answer that a key names no region, when an op uses that key again.
+    /// So is the answer that a key names no region, for ops that came after the question.
     RefusalIsForgotten,
     /// A replay takes an inline payload from the engine's copy.
     InlinePayload,

@@ -22,7 +22,7 @@ pub use cause::Cause;
 pub(super) use guard::Guard;
 pub use io::{Io, Lane, Tag};
 
-use super::wire::{Door, PathId, RailKeys, Token};
+use super::wire::{Door, PathId, Token};
 use crate::transport::{
     Arrival, Completion, ConnectionEvent, PathStatistics, Request, Segment, Segments, Status,
     copy_of, netdev::Interface,
@@ -161,12 +161,6 @@ impl Engine {
 
     pub fn add_request(&mut self, request: &Request<'_>) -> &mut Op {
         self.leave_express();
-        // An earlier question may have come after its region was freed, and keys are reused.
-        if self.peer_keys.get(request.remote.key) == Some(&RailKeys::default())
-            && Guard::RefusalIsForgotten.is_on()
-        {
-            self.peer_keys.forget(request.remote.key);
-        }
         let index = self.ops.len();
         self.ops.push_back(Op::new(request));
         if self.is_agreed() {

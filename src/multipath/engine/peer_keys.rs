@@ -1,42 +1,63 @@
 //! What the peer's regions are called on each of its rails.
 
-use super::peer_region::PeerRegion;
+use super::{Guard, peer_region::PeerRegion};
 use crate::multipath::wire::RailKeys;
-use std::collections::HashMap;
+use std::{collections::HashMap, ops::Range};
 
 /// More than the deepest queue can be asking for.
 const MOST: usize = 1 << 17;
 
-/// By the key that the program knows. `None` has been asked for.
+struct Question {
+    /// The number of the first op that was posted after it was asked.
+    next_op: u64,
+    answer: Option<PeerRegion>,
+}
+
+/// By the key that the program knows.
 #[derive(Default)]
-pub struct PeerKeys(HashMap<u32, Option<PeerRegion>>);
+pub struct PeerKeys(HashMap<u32, Question>);
 
 impl PeerKeys {
-    #[inline]
     pub fn get(&self, key: u32) -> Option<&RailKeys> {
-        if self.0.is_empty() { None } else { Some(&self.0.get(&key)?.as_ref()?.keys) }
+        Some(&self.0.get(&key)?.answer.as_ref()?.keys)
     }
 
     pub fn region(&mut self, key: u32) -> Option<&mut PeerRegion> {
-        self.0.get_mut(&key)?.as_mut()
+        self.0.get_mut(&key)?.answer.as_mut()
     }
 
-    /// `ask` is called if the peer has yet to be asked.
-    pub fn get_or_ask(&mut self, key: u32, ask: impl FnOnce()) -> Option<&RailKeys> {
+    /// The keys for the first of `ops`, which are the numbers of all from it to the newest. `ask`
+    /// is called if the peer has yet to be asked.
+    pub fn get_or_ask(
+        &mut self,
+        key: u32,
+        ops: Range<u64>,
+        ask: impl FnOnce(),
+    ) -> Option<&RailKeys> {
+        // Keys are reused, and nothing revokes the answer that a key names no region. So that
+        // answer holds only for ops that were posted before the question.
+        if self.get(key) == Some(&RailKeys::default())
+            && self.0[&key].next_op <= ops.start
+            && Guard::RefusalIsForgotten.is_on()
+        {
+            self.0.remove(&key);
+        }
         if self.0.len() >= MOST && !self.0.contains_key(&key) {
             // They are asked for again when they are needed.
-            self.0.retain(|_, known| known.is_none());
+            self.0.retain(|_, question| question.answer.is_none());
         }
-        let known = self.0.entry(key).or_insert_with(|| {
+        let question = self.0.entry(key).or_insert_with(|| {
             ask();
-            None
+            Question { next_op: ops.end, answer: None }
         });
-        Some(&known.as_ref()?.keys)
+        Some(&question.answer.as_ref()?.keys)
     }
 
     /// An answer that nobody has asked for is dropped.
     pub fn learn(&mut self, key: u32, keys: RailKeys) {
-        self.0.entry(key).and_modify(|known| *known = Some(PeerRegion::new(keys)));
+        if let Some(question) = self.0.get_mut(&key) {
+            question.answer = Some(PeerRegion::new(keys));
+        }
     }
 
     /// A question that is under way will be answered for whatever has the key now.
@@ -52,14 +73,27 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_refusal_holds_only_for_ops_that_were_posted_before_the_question() {
+        let mut keys = PeerKeys::default();
+        let mut questions = 0;
+        keys.get_or_ask(7, 0..2, || questions += 1);
+        assert_eq!(keys.get_or_ask(7, 2..3, || questions += 1), None);
+        keys.learn(7, RailKeys::default());
+        assert_eq!(keys.get_or_ask(7, 1..3, || questions += 1), Some(&RailKeys::default()));
+        assert_eq!(questions, 1);
+        assert_eq!(keys.get_or_ask(7, 2..3, || questions += 1), None);
+        assert_eq!(questions, 2);
+    }
+
+    #[test]
     fn answers_are_forgotten_at_the_limit_and_questions_are_kept() {
         let (mut keys, mut questions) = (PeerKeys::default(), 0);
-        keys.get_or_ask(0, || questions += 1);
+        keys.get_or_ask(0, 0..1, || questions += 1);
         for key in 1..3 * MOST as u32 {
             keys.learn(!key, [Some(1); 8]);
-            assert_eq!(keys.get_or_ask(key, || questions += 1), None);
+            assert_eq!(keys.get_or_ask(key, 0..1, || questions += 1), None);
             keys.learn(key, [Some(key); 8]);
-            assert_eq!(keys.get_or_ask(key, || questions += 1), Some(&[Some(key); 8]));
+            assert_eq!(keys.get_or_ask(key, 0..1, || questions += 1), Some(&[Some(key); 8]));
             assert!(keys.0.len() <= MOST);
         }
         assert_eq!((questions, keys.get(1)), (3 * MOST, None));

@@ -125,9 +125,9 @@ impl Engine {
         if matches!(op.operation, Operation::SendInvalidate(_)) && self.is_agreed() {
             return Fit::No(Status::RemoteAccess);
         }
-        let on_rail = |keys: &RailKeys| {
-            keys[usize::from(path.peer_rail)].map_or(Fit::No(Status::RemoteAccess), Fit::Yes)
-        };
+        let peer_rail = usize::from(path.peer_rail);
+        let on_rail =
+            |keys: &RailKeys| keys[peer_rail].map_or(Fit::No(Status::RemoteAccess), Fit::Yes);
         let window = self.windows.keys(op.remote.key, self.first_op + index as u64);
         if !op.has_remote() || (path.peer_rail == 0 && window.is_none()) {
             return Fit::Yes(op.remote.key);
@@ -139,8 +139,14 @@ impl Engine {
         if let Some(keys) = window {
             return on_rail(keys);
         }
-        let ask = || _ = self.channel.send(Message::WhichKeys(op.remote.key));
-        self.peer_keys.get_or_ask(op.remote.key, ask).map_or(Fit::Unknown, on_rail)
+        self.keys_or_ask(index).map_or(Fit::Unknown, on_rail)
+    }
+
+    /// The rkeys of the region that an op names, once the peer has answered.
+    fn keys_or_ask(&mut self, index: usize) -> Option<&RailKeys> {
+        let key = self.ops[index].remote.key;
+        let ops = self.first_op + index as u64..self.first_op + self.ops.len() as u64;
+        self.peer_keys.get_or_ask(key, ops, || _ = self.channel.send(Message::WhichKeys(key)))
     }
 
     fn post_spread(&mut self, io: &mut impl Io, index: usize) {
@@ -214,10 +220,11 @@ impl Engine {
         if op.is_valid {
             return true;
         }
-        let (key, operation, target) = (op.remote.key, op.operation, op.target());
-        let Some(region) = self.peer_region(index) else {
+        let operation = op.operation;
+        let target = op.target();
+        let Some(region) = self.peer_region(index).filter(|region| region.keys[0].is_some()) else {
             // The home rails need no rkeys, but only a peer that was asked will revoke them.
-            self.peer_keys.get_or_ask(key, || _ = self.channel.send(Message::WhichKeys(key)));
+            self.keys_or_ask(index);
             return false;
         };
         let is_valid = (region.admits(operation, target) || Guard::KnownRange.is_off())
