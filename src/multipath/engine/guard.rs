@@ -96,6 +96,12 @@ guards! {
     ReceivesAwaitDrain,
     /// A lost path is closed only once both reports have arrived.
     CloseAwaitsReports,
+    /// The acceptor reports a lost path even if it has not heard that the connector uses it.
+    UnannouncedPathIsReported,
+    /// A data QP that the peer closes ends the connection only if no path is left.
+    OneCloseIsNoDisconnect,
+    /// After a report, scheduling starts again at the oldest op.
+    ReplayStartsAtOldest,
     /// A control message is acted on once, though it comes on every path.
     MessagesOnce,
     /// A fence that never completes is given up after `reconnect_timeout`.

@@ -61,7 +61,7 @@ impl Engine {
     }
 
     fn check_farewell(&mut self, io: &mut impl Io) {
-        if !self.paths.iter().any(Path::is_usable)
+        if (!self.paths.iter().any(Path::is_usable) || Guard::OneCloseIsNoDisconnect.is_off())
             && let Some((event, _)) = self.paths.iter_mut().find_map(|path| path.farewell.take())
         {
             self.end(io, event, Cause::Event);
@@ -127,7 +127,8 @@ impl Engine {
             let is_superseded = self.is_superseded(self.paths[index].id);
             let path = &mut self.paths[index];
             // The connector may have used a path whose announcement has yet to arrive.
-            let may_be_used = path.is_announced || self.role == Role::Acceptor;
+            let may_be_used = path.is_announced
+                || (self.role == Role::Acceptor && Guard::UnannouncedPathIsReported.is_on());
             let is_finished = match (path.data.filter(|_| may_be_used), report) {
                 (None, _) => true,
                 (Some(lane), None) => {
@@ -202,7 +203,9 @@ impl Engine {
             self.slots[slot].traffic.replayed_bytes += rest.len() as u64;
             op.redo(piece.part, rest);
         }
-        self.cursor = 0;
+        if Guard::ReplayStartsAtOldest.is_on() {
+            self.cursor = 0;
+        }
         if let Some(number) = suspect {
             self.blame(io, (number - self.first_op) as usize, Status::Transport);
         }

@@ -24,6 +24,9 @@ pub struct History {
     /// For each side, whether one of its QPs has refused a request of the peer's.
     pub has_denied: [bool; 2],
     pub has_lost_nak: bool,
+    pub has_reset: bool,
+    /// For each side, whether its engine has closed a data QP that it was using and that worked.
+    pub has_closed_working_qp: [bool; 2],
     pub has_lost_lead_device: bool,
 }
 
@@ -44,7 +47,11 @@ impl Fabric {
         let mut lost_qps = self.qps.iter().filter(|qp| qp.side() == side && qp.is_in_error);
         match cause {
             Cause::Event => {
+                // A reset of the last path cannot be told from a disconnect.
+                let has_lost_last_path =
+                    self.history.has_reset && !self.history.has_closed_working_qp[side];
                 has_peer_ended
+                    || has_lost_last_path
                     || (self.history.has_denied[side]
                         && self.checkers[1 - side].flawed_op().is_some())
             }

@@ -5,7 +5,7 @@ use super::{
     qp::Input,
     scenario::{FaultKind, RECONNECT_TIMEOUT},
 };
-use crate::transport::Status;
+use crate::transport::{ConnectionEvent, Status};
 use std::time::Duration;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -49,8 +49,8 @@ impl Fabric {
     pub fn inject_fault(&mut self) -> bool {
         let Some(&lane) = self.random.choice(&self.active) else { return false };
         let qp = &self.qps[lane];
-        let is_busy = !qp.is_control && !(qp.send_queue.is_empty() && qp.unplaced.is_empty());
-        if !is_busy && self.random.u8(0..32) > 0 {
+        let is_idle = qp.is_control || (qp.send_queue.is_empty() && qp.unplaced.is_empty());
+        if is_idle && self.random.u8(0..32) > 0 {
             return false;
         }
         let rail = qp.rail;
@@ -79,6 +79,16 @@ impl Fabric {
             FaultKind::OneWay => RailState::Mute(side),
             FaultKind::LostAcknowledgements => RailState::LosesAcknowledgements,
             FaultKind::Lossy => RailState::Lossy,
+            FaultKind::Reset => {
+                if self.qps[lane].has_carried_work {
+                    self.history.has_reset = true;
+                    for end in [lane, lane ^ 1] {
+                        self.fail(end, Status::Flushed);
+                        self.qps[end].inputs.push_back(Input::Event(ConnectionEvent::Broken));
+                    }
+                }
+                return true;
+            }
             FaultKind::RefusedPost => {
                 let is_control = self.random.u8(0..4) == 0;
                 let refusals = if is_control || self.random.bool() { u32::MAX } else { 1 };

@@ -46,6 +46,7 @@ impl Host<'_> {
         let has_room = qp.unconfirmed.len() <= depth as usize;
         checker.require(has_room, Promise::Limits, || "a send queue has overflowed".into());
 
+        qp.has_carried_work = !qp.is_control;
         qp.next_psn += sequence::packets(operation, length, scenario.mtu);
         let answer = Vec::new();
         let work =
@@ -77,6 +78,9 @@ impl Io for Host<'_> {
     }
 
     fn disconnect(&mut self, lane: Lane) {
+        let qp = &self.fabric.qps[lane as usize];
+        self.fabric.history.has_closed_working_qp[self.side] |=
+            qp.has_carried_work && !qp.is_in_error;
         self.fabric.fail(lane as usize, Status::Flushed);
         self.fabric.send(lane as usize, Input::Event(ConnectionEvent::Disconnected));
     }

@@ -41,7 +41,7 @@ fn variable(name: &str) -> Option<u64> {
 fn outcome_of(seed: u64) -> Outcome {
     World::new(seed, Focus::of(seed), None).run().unwrap_or_else(|violation| {
         let scenario = fabric::Fabric::new(seed, Focus::of(seed), None).scenario;
-        panic!("SEED={seed}: {violation:?}\n{scenario:?}")
+        panic!("SEED={seed}: {:?}: {}\n{scenario:?}", violation.promise, violation.detail)
     })
 }
 

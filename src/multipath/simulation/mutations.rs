@@ -79,6 +79,8 @@ fn purpose(guard: Guard) -> (Promise, Focus) {
         DoubtBreaks => (Once, Failover),
         ReplayIsSignalled => (Progress, Failover),
         CloseAwaitsReports | MessagesOnce => (Cause, Failover),
+        OneCloseIsNoDisconnect => (Cause, Anything),
+        UnannouncedPathIsReported | ReplayStartsAtOldest => (Progress, Failover),
         DeniedInTurn => (Protection, FlawedFailover),
         AtomicsOnRail0 => (Once, Anything),
         LostAtomicBreaks => (Order, Anything),

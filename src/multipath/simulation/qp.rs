@@ -77,6 +77,8 @@ pub struct Qp {
     pub executed: usize,
     pub packets_sent: u32,
     pub next_psn: u32,
+    /// It is a data QP that the engine has posted a request to, and so counts on.
+    pub has_carried_work: bool,
     pub unconfirmed: VecDeque<Unconfirmed>,
     /// It takes so many posts, and then refuses so many.
     pub posts_before_refusal: u32,

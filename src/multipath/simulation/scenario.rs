@@ -32,6 +32,8 @@ pub enum FaultKind {
     OneWay,
     LostAcknowledgements,
     Lossy,
+    /// A data connection is closed under both ends, as a firewall does.
+    Reset,
     RefusedPost,
     FailedFence,
     DeadDevice,
@@ -155,6 +157,7 @@ impl Scenario {
             (OneWay, 3),
             (LostAcknowledgements, 2),
             (Lossy, 3),
+            (Reset, 8),
             (RefusedPost, 4),
             (FailedFence, 12),
             (DeadDevice, 6),

@@ -180,6 +180,7 @@ impl World {
             })
             && !fabric.scenario.has_home_only_regions
             && !fabric.history.has_lost_nak
+            && !fabric.history.has_reset
             && !fabric.qps.iter().any(|qp| qp.is_silent);
         for checker in &mut fabric.checkers {
             if !fabric.history.has_lost_lead_device {
