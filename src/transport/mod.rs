@@ -134,6 +134,9 @@ pub enum AdapterEvent {
 /// Memory and connections that may be used together.
 pub trait Domain: Any + Send + Sync {
     fn register(&self, memory: Memory, access: Access) -> Result<Box<dyn Region>>;
+    /// Stores the data that has reached this host for the domain's regions, as an adapter would
+    /// have done on its arrival. The caller holds no lock.
+    fn place_arrived_data(&self) {}
     /// Copies what an inline request would send, if that is allowed. `out` is as long.
     fn load_inline(&self, segments: &[Segment], out: &mut [u8]) -> bool;
     fn create_shared_queue(&self, depth: u32, segments: u32) -> Result<Arc<dyn SharedQueue>>;

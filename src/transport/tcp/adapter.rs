@@ -1,11 +1,13 @@
 //! A netdev's address, as an adapter.
 
 use super::{
-    MAX_MESSAGE_BYTES, MAX_READS, MAX_SEGMENTS, completion_queue::CompletionQueue,
-    connection::Connection, frame::MAX_PRIVATE_DATA, memory::Domain, request,
+    MAX_MESSAGE_BYTES, MAX_READS, MAX_SEGMENTS, arrivals::Arrivals,
+    completion_queue::CompletionQueue, connection::Connection, frame::MAX_PRIVATE_DATA,
+    memory::Domain, request,
 };
 use crate::{
     config::Settings,
+    sync::Mutex,
     transport::{
         self, Adapter, AdapterInfo, ConnectionSpec, Incoming, Limits, Observer, PathSpec,
         PrivateDataLimits, Result, Wake,
@@ -13,7 +15,7 @@ use crate::{
         reactor::Reactor,
     },
 };
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 /// Only memory and descriptors limit these. Programs size their tables by what they are told.
 const PLENTY: u32 = 1 << 20;
@@ -27,6 +29,8 @@ pub struct AdapterCore {
 
 pub struct TcpAdapter {
     core: Arc<AdapterCore>,
+    /// Shared by its domains, so that many of them take one descriptor.
+    arrivals: Mutex<Weak<Arrivals>>,
 }
 
 impl TcpAdapter {
@@ -72,7 +76,7 @@ impl TcpAdapter {
             },
         };
         let core = AdapterCore { info, settings: settings.clone(), reactor: reactor.clone() };
-        Self { core: Arc::new(core) }
+        Self { core: Arc::new(core), arrivals: Mutex::default() }
     }
 }
 
@@ -99,7 +103,10 @@ impl Adapter for TcpAdapter {
     }
 
     fn create_domain(&self) -> Result<Arc<dyn transport::Domain>> {
-        Ok(Arc::new(Domain::default()))
+        let mut shared = self.arrivals.lock();
+        let arrivals = shared.upgrade().map_or_else(Arrivals::new, Ok)?;
+        *shared = Arc::downgrade(&arrivals);
+        Ok(Arc::new(Domain { keys: Arc::default(), arrivals }))
     }
 
     fn create_completion_queue(

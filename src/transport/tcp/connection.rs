@@ -50,9 +50,10 @@ impl Connection {
             (queue(&spec.requests)?, queue(&spec.receives)?);
         let shared =
             spec.shared_receives.map(|queue| downcast_shared::<SharedQueue>(queue.clone()));
-        let (shared, keys) = (shared.transpose()?, downcast::<Domain>(&**spec.domain)?.0.clone());
+        let shared = shared.transpose()?;
+        let Domain { keys, arrivals } = downcast(&**spec.domain)?;
         let max_inline = adapter.settings.max_inline;
-        let link = Link::new(adapter, spec.observer, |link| Wiring {
+        let link = Link::new(adapter, arrivals, spec.observer, |link| Wiring {
             link,
             number,
             keys: keys.clone(),
@@ -65,7 +66,7 @@ impl Connection {
         Ok(Self {
             link,
             number,
-            keys,
+            keys: keys.clone(),
             qos: spec.qos,
             settings: adapter.settings.clone(),
             cut: None,

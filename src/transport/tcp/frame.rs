@@ -16,6 +16,8 @@ pub const OPERAND_BYTES: usize = 16;
 
 /// By the `detail` of a connect.
 const PATHS: [Paths; 3] = [Paths::One, Paths::Requested, Paths::Required];
+/// In the `detail` of a pause or a resume.
+const ANSWERS_PROBES: u8 = 1;
 const MAGIC: u8 = 0xDA;
 const VERSION: u8 = 1;
 
@@ -45,12 +47,16 @@ pub enum Kind {
     Acknowledge = 32,
     /// The data for the read or atomic `sequence`.
     Reply = 33,
-    /// Request `sequence` found no receive. It and all after it are being dropped.
+    /// Request `sequence` found no receive. It and all after it are being dropped. In this frame
+    /// and the next, a `detail` of 1 says that probes are answered.
     Pause = 34,
-    /// There is a receive now: send again from `sequence`.
+    /// There is a receive now: send again from `sequence`. With a `detail` of 1, `immediate`
+    /// says how many receives there are.
     Resume = 35,
     /// Request `acknowledged` failed, for the reason in `detail`, and the connection ends.
     Fault = 36,
+    /// Asks for a `Resume` as soon as request `sequence` would find a receive.
+    Probe = 37,
 }
 
 impl Kind {
@@ -110,9 +116,12 @@ impl Header {
             | Kind::WriteImmediate
             | Kind::Read
             | Kind::Reply => length <= MAX_MESSAGE_BYTES,
-            Kind::Ready | Kind::Acknowledge | Kind::Pause | Kind::Resume | Kind::Fault => {
-                length == 0
-            }
+            Kind::Ready
+            | Kind::Acknowledge
+            | Kind::Pause
+            | Kind::Resume
+            | Kind::Fault
+            | Kind::Probe => length == 0,
         };
         is_sound.then_some(header).ok_or("a frame of an impossible length")
     }
@@ -129,6 +138,26 @@ impl Header {
             key: u32::from(tos).into(),
             address: qualifier.into(),
             ..Self::new(Kind::Connect, 0, 0)
+        }
+    }
+
+    /// A pause, or a resume if there are `receives`.
+    pub fn notice(sequence: u32, receives: u32) -> Self {
+        let kind = if receives == 0 { Kind::Pause } else { Kind::Resume };
+        Self { detail: ANSWERS_PROBES, immediate: receives.into(), ..Self::new(kind, sequence, 0) }
+    }
+
+    /// Of a pause or a resume: whether its sender answers probes.
+    pub fn answers_probes(&self) -> bool {
+        self.detail & ANSWERS_PROBES != 0
+    }
+
+    /// Of a pause or a resume: how many receives its sender is known to have.
+    pub fn receives(&self) -> u32 {
+        match self.kind {
+            Kind::Resume if self.answers_probes() => self.immediate.get().max(1),
+            Kind::Resume => 1,
+            _ => 0,
         }
     }
 

@@ -29,11 +29,13 @@ pub struct Inbound {
     buffer: [u8; MAX_SHORT_FRAME],
     buffered: Range<usize>,
     body: Option<Body>,
+    /// The bytes that have been read from the socket.
+    pub received: u64,
 }
 
 impl Default for Inbound {
     fn default() -> Self {
-        Self { buffer: [0; MAX_SHORT_FRAME], buffered: 0..0, body: None }
+        Self { buffer: [0; MAX_SHORT_FRAME], buffered: 0..0, body: None, received: 0 }
     }
 }
 
@@ -74,7 +76,10 @@ impl Session {
             let (received, room) = self.receive(socket)?;
             match received {
                 Ok(0) => return Err(self.lose_socket(self.outbound.failure)),
-                Ok(_) => activity.has_read = true,
+                Ok(count) => {
+                    self.inbound.received += count as u64;
+                    activity.has_read = true;
+                }
                 Err(Errno::EAGAIN | Errno::EINTR) => break,
                 Err(errno) => return Err(self.lose_socket(Some(errno))),
             }
@@ -88,7 +93,7 @@ impl Session {
 
     /// One system call. Also returns how much it could have brought.
     fn receive(&mut self, socket: &Socket) -> Result<(nix::Result<usize>, usize), End> {
-        let Inbound { buffer, buffered, body } = &mut self.inbound;
+        let Inbound { buffer, buffered, body, .. } = &mut self.inbound;
         buffer.copy_within(buffered.clone(), 0);
         *buffered = 0..buffered.len();
         // While a payload has more than its tail to come, `step` leaves the buffer empty.
@@ -211,6 +216,7 @@ impl Session {
             Kind::Acknowledge => false,
             Kind::Fault => return Err(self.fail_oldest(Refusal::status(header.detail))),
             Kind::Pause | Kind::Resume => self.rewind(&header).map(|()| false)?,
+            Kind::Probe => self.answer_probe(&header).map(|()| false)?,
             Kind::Reply => self.check_reply(&header).map(|()| true)?,
             _ => {
                 self.is_due(&header)?
@@ -240,9 +246,24 @@ impl Session {
         if index > self.unsent {
             return Err(violation("a pause at a request that has not been sent"));
         }
+        for request in self.requests.range(index..self.unsent) {
+            self.flow_control.on_dropped(request.frame_bytes(), request.risk);
+        }
+        self.flow_control.on_notice(notice.receives(), notice.answers_probes());
         self.unsent = index;
         self.replies_awaited = self.requests.range(..index).filter(|r| r.needs_reply()).count();
         self.is_paused = notice.kind == Kind::Pause;
+        Ok(())
+    }
+
+    /// The peer has paused itself, so it needs a resume and no pause.
+    fn answer_probe(&mut self, probe: &Header) -> Result<(), End> {
+        if self.is_due(probe)? {
+            self.owes_stall_notice = self.find_receive().is_some();
+            if self.owes_stall_notice {
+                self.stall = Stall::Fed;
+            }
+        }
         Ok(())
     }
 

@@ -2,6 +2,7 @@
 
 use super::{
     adapter::AdapterCore,
+    arrivals::{ArrivalWatch, Arrivals},
     completion_queue::{CompletionQueue, Enrolment},
     frame::{Header, Kind},
     handshake::{Dialler, Greeting, Progress},
@@ -18,6 +19,7 @@ use crate::{
         stream::socket,
     },
 };
+use rustix::io::ioctl_fionread;
 use socket2::Socket;
 use std::{
     collections::VecDeque,
@@ -60,6 +62,8 @@ struct State {
     reads: u64,
     offer: Option<Offer>,
     enrolments: Vec<Enrolment>,
+    /// Set while it is open.
+    arrival_watch: Option<ArrivalWatch>,
     interest: Interest,
     /// The completion queue that has borrowed the socket from the reactor.
     borrower: Option<Arc<CompletionQueue>>,
@@ -72,11 +76,13 @@ pub struct Link {
     this: Weak<Self>,
     observer: Observer<ConnectionEvent>,
     adapter: Arc<AdapterCore>,
+    arrivals: Arc<Arrivals>,
 }
 
 impl Link {
     pub fn new(
         adapter: &Arc<AdapterCore>,
+        arrivals: &Arc<Arrivals>,
         observer: Observer<ConnectionEvent>,
         wiring: impl FnOnce(Weak<Self>) -> Wiring,
     ) -> Arc<Self> {
@@ -90,6 +96,7 @@ impl Link {
                 reads: 0,
                 offer: None,
                 enrolments: Vec::new(),
+                arrival_watch: None,
                 interest: Interest::EPOLLIN,
                 borrower: None,
                 no_loan_until: None,
@@ -98,6 +105,7 @@ impl Link {
             this: this.clone(),
             observer,
             adapter: adapter.clone(),
+            arrivals: arrivals.clone(),
         })
     }
 
@@ -159,13 +167,14 @@ impl Link {
         let state = &mut *self.state.lock();
         // The peer's reason for failing, if it has given one, is waiting here.
         if let (Phase::Open, Some((socket, _))) = (&state.phase, &state.socket)
-            && let Err(end) = state.session.read(socket, &mut Activity::default())
+            && let Err(end) = self.read(&mut state.session, socket, &mut Activity::default())
         {
             self.end(state, end);
         }
         if !matches!(state.phase, Phase::Ended) {
             (state.phase, state.timer, state.borrower) = (Phase::Fenced, None, None);
             state.enrolments.clear();
+            state.arrival_watch = None;
             state.interest = Interest::EPOLLIN;
             state.update_watch();
         }
@@ -177,7 +186,7 @@ impl Link {
     pub fn stop(&self) {
         let state = &mut *self.state.lock();
         if let (Phase::Open, Some((socket, _))) = (&state.phase, &state.socket) {
-            state.session.read(socket, &mut Activity::default()).ok();
+            self.read(&mut state.session, socket, &mut Activity::default()).ok();
             state.session.is_paused = true;
             state.session.write(socket, true).ok();
         }
@@ -239,12 +248,32 @@ impl Link {
         }
     }
 
+    /// Carries out what is in the socket now. What arrives meanwhile does not prolong this.
+    pub fn read_arrived(&self) {
+        let state = &mut *self.state.lock();
+        let Some((socket, _)) = &state.socket else { return };
+        let end = state.session.inbound.received + ioctl_fionread(socket).unwrap_or(0);
+        while state.session.inbound.received < end && self.exchange(state, Driver::Reactor).has_read
+        {
+        }
+    }
+
+    fn read(
+        &self,
+        session: &mut Session,
+        socket: &Socket,
+        activity: &mut Activity,
+    ) -> std::result::Result<(), End> {
+        let _reading = self.arrivals.reading();
+        session.read(socket, activity)
+    }
+
     fn exchange(&self, state: &mut State, driver: Driver<'_>) -> Activity {
         let mut activity = Activity::default();
         let (Phase::Open, Some((socket, _))) = (&state.phase, &state.socket) else {
             return activity;
         };
-        if let Err(end) = state.session.read(socket, &mut activity) {
+        if let Err(end) = self.read(&mut state.session, socket, &mut activity) {
             self.end(state, end);
             return activity;
         }
@@ -415,6 +444,7 @@ impl Link {
                 state.enrolments.push(queue.enrol(this.clone(), socket)?);
             }
         }
+        state.arrival_watch = Some(self.arrivals.watch(self.this.clone(), socket)?);
         (state.phase, state.timer) = (Phase::Open, None);
         Ok(())
     }
@@ -437,6 +467,7 @@ impl Link {
     fn close(&self, state: &mut State, is_orderly: bool) {
         (state.phase, state.timer, state.borrower) = (Phase::Ended, None, None);
         state.enrolments.clear();
+        state.arrival_watch = None;
         let socket = state.socket.take().map(|(socket, _watch)| socket);
         if let Some(socket) = socket.filter(|_| is_orderly) {
             state.session.acknowledge_last(&socket);

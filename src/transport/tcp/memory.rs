@@ -3,7 +3,7 @@
 //! Every access holds its domain's keys for reading and checks them afresh. Freeing a region
 //! takes them for writing, so it waits for a copy under way and stops all later ones.
 
-use super::{MAX_SEGMENTS, receives::SharedQueue};
+use super::{MAX_SEGMENTS, arrivals::Arrivals, receives::SharedQueue};
 use crate::{
     sync::{RwLock, RwLockReadGuard},
     transport::{self, Access, Error, Fault, Memory, Result, Segment},
@@ -212,8 +212,10 @@ impl Grant<'_> {
     }
 }
 
-#[derive(Default)]
-pub struct Domain(pub Arc<Keys>);
+pub struct Domain {
+    pub keys: Arc<Keys>,
+    pub arrivals: Arc<Arrivals>,
+}
 
 impl transport::Domain for Domain {
     fn register(&self, memory: Memory, access: Access) -> Result<Box<dyn transport::Region>> {
@@ -224,11 +226,15 @@ impl transport::Domain for Domain {
                 "check that the range is mapped, with those privileges",
             )
         })?;
-        self.0.add(memory, access, None)
+        self.keys.add(memory, access, None)
+    }
+
+    fn place_arrived_data(&self) {
+        self.arrivals.place();
     }
 
     fn load_inline(&self, segments: &[Segment], out: &mut [u8]) -> bool {
-        self.0
+        self.keys
             .grant(segments, 0..out.len() as u32, Need::LocalRead)
             .map(|memory| memory.load(out))
             .is_ok()
@@ -239,7 +245,7 @@ impl transport::Domain for Domain {
         _depth: u32,
         _segments: u32,
     ) -> Result<Arc<dyn transport::SharedQueue>> {
-        Ok(Arc::new(SharedQueue::new(self.0.clone())))
+        Ok(Arc::new(SharedQueue::new(self.keys.clone())))
     }
 }
 

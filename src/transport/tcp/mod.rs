@@ -1,12 +1,14 @@
 //! The transport on TCP: what an RDMA adapter does, done in software. `docs/tcp.md` has the
 //! protocol.
 //!
-//! Locks are taken in this order: a link's, a domain's keys or a shared queue's, a completion
-//! queue's.
+//! Locks are taken in this order: a link's, those of `Arrivals`, a domain's keys or a shared
+//! queue's, a completion queue's.
 
 mod adapter;
+mod arrivals;
 mod completion_queue;
 mod connection;
+mod flow_control;
 mod frame;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;

@@ -2,6 +2,7 @@
 
 use super::{
     MAX_READS,
+    flow_control::Admission,
     frame::{HEADER_BYTES, Header, Kind, Refusal},
     memory::Need,
     session::{End, Pending, ReplySource, Session, Stall},
@@ -136,10 +137,10 @@ impl Session {
 
     fn next_frame(&mut self, must_acknowledge: bool) -> Result<Option<Frame>, End> {
         let (mut header, payload) = if mem::take(&mut self.owes_stall_notice) {
-            let kind = if self.stall == Stall::Hungry { Kind::Pause } else { Kind::Resume };
-            (Header::new(kind, self.expected, 0), Payload::Zeros)
-        } else if let Some(header) = self.next_request()? {
-            (header, Payload::Request)
+            let receives = if self.stall == Stall::Hungry { 0 } else { self.receives.len().max(1) };
+            (Header::notice(self.expected, receives as u32), Payload::Zeros)
+        } else if let Some(request_or_probe) = self.next_request()? {
+            request_or_probe
         } else if let Some(reply) = self.replies.front() {
             let length = match reply.source {
                 ReplySource::Memory(source) => source.length,
@@ -161,11 +162,11 @@ impl Session {
         Ok(Some(Frame { header, payload, sent: 0 }))
     }
 
-    fn next_request(&mut self) -> Result<Option<Header>, End> {
+    fn next_request(&mut self) -> Result<Option<(Header, Payload)>, End> {
         let is_turn = !self.is_paused
             && self.refusal.is_none()
             && (self.replies.is_empty() || self.outbound.was_reply);
-        let Some(request) = self.requests.get(self.unsent).filter(|_| is_turn) else {
+        let Some(request) = self.requests.get_mut(self.unsent).filter(|_| is_turn) else {
             return Ok(None);
         };
         let awaited = self.replies_awaited;
@@ -184,10 +185,20 @@ impl Session {
                 Ok(None)
             };
         }
-        let header = request_header(request, self.oldest.wrapping_add(self.unsent as u32));
+        let sequence = self.oldest.wrapping_add(self.unsent as u32);
+        let header = request_header(request, sequence);
+        let needs_receive = header.kind.is_send() || header.kind == Kind::WriteImmediate;
+        request.risk = match self.flow_control.admit(request.frame_bytes(), needs_receive) {
+            Admission::Send(risk) => risk,
+            Admission::AwaitAcknowledgement => return Ok(None),
+            Admission::Probe => {
+                self.is_paused = true;
+                return Ok(Some((Header::new(Kind::Probe, sequence, 0), Payload::Zeros)));
+            }
+        };
         self.replies_awaited += usize::from(request.needs_reply());
         self.unsent += 1;
-        Ok(Some(header))
+        Ok(Some((header, Payload::Request)))
     }
 
     /// One system call for the rest of `frame`. `EFAULT` means that its memory is denied.

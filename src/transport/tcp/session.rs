@@ -6,7 +6,8 @@ use super::{
     Segments,
     completion_queue::CompletionQueue,
     copy_segments,
-    frame::Refusal,
+    flow_control::{FlowControl, Risk},
+    frame::{HEADER_BYTES, Refusal},
     inbound::Inbound,
     link::Link,
     memory::{Keys, Need},
@@ -35,11 +36,18 @@ pub struct Pending {
     pub fenced: bool,
     pub solicited: bool,
     pub is_answered: bool,
+    /// Set when it goes on the wire.
+    pub risk: Risk,
 }
 
 impl Pending {
     pub fn needs_reply(&self) -> bool {
         self.operation.has_answer()
+    }
+
+    /// Its size on the wire, but for an atomic's operands.
+    pub fn frame_bytes(&self) -> u64 {
+        HEADER_BYTES as u64 + if self.needs_reply() { 0 } else { u64::from(self.length) }
     }
 }
 
@@ -87,6 +95,7 @@ pub struct Session {
     /// How many of those on the wire need a reply.
     pub replies_awaited: usize,
     pub is_paused: bool,
+    pub flow_control: FlowControl,
 
     pub receives: VecDeque<Receive>,
     pub replies: VecDeque<Reply>,
@@ -118,6 +127,7 @@ impl Session {
             unsent: 0,
             replies_awaited: 0,
             is_paused: false,
+            flow_control: FlowControl::new(),
             receives: VecDeque::new(),
             replies: VecDeque::new(),
             expected: 0,
@@ -161,6 +171,7 @@ impl Session {
             fenced,
             solicited,
             is_answered: false,
+            risk: Risk::None,
         });
         Ok(())
     }
@@ -183,6 +194,7 @@ impl Session {
         if self.unsent > 0 {
             self.unsent -= 1;
             self.replies_awaited -= usize::from(request.needs_reply());
+            self.flow_control.on_delivered(request.frame_bytes(), request.risk);
         }
         if let Some(queue) = &self.wiring.request_completions
             && (request.signalled || status != Status::Success)

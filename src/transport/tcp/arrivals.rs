@@ -1,0 +1,86 @@
+//! Storing the data that has arrived for an adapter, before a region is freed.
+//!
+//! An RDMA adapter stores data when it arrives. Here it can wait in a socket, and would be refused
+//! if the program freed its region first. An epoll set finds those sockets in one system call,
+//! however many connections there are.
+
+use super::link::Link;
+use crate::{
+    sync::{Mutex, RwLock, RwLockReadGuard},
+    transport::{Error, Result},
+};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use slab::Slab;
+use socket2::Socket;
+use std::sync::{Arc, Weak};
+
+pub struct Arrivals {
+    epoll: Epoll,
+    watched: Mutex<Watched>,
+    /// Read-locked by each thread that may hold data which it has read and not yet stored.
+    readers: RwLock<()>,
+}
+
+#[derive(Default)]
+struct Watched {
+    links: Slab<Weak<Link>>,
+    /// Has room for an event from every link.
+    events: Vec<EpollEvent>,
+}
+
+/// Keeps a socket in the set.
+pub struct ArrivalWatch {
+    arrivals: Arc<Arrivals>,
+    socket: Arc<Socket>,
+    token: usize,
+}
+
+impl Arrivals {
+    pub fn new() -> Result<Arc<Self>> {
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)
+            .map_err(|errno| Error::os("create an epoll set", errno))?;
+        Ok(Arc::new(Self { epoll, watched: Mutex::default(), readers: RwLock::default() }))
+    }
+
+    pub fn watch(self: &Arc<Self>, link: Weak<Link>, socket: &Arc<Socket>) -> Result<ArrivalWatch> {
+        let Watched { links, events } = &mut *self.watched.lock();
+        let token = links.vacant_key();
+        self.epoll
+            .add(socket, EpollEvent::new(EpollFlags::EPOLLIN, token as u64))
+            .map_err(|errno| Error::os("watch a socket", errno))?;
+        links.insert(link);
+        events.resize(links.len(), EpollEvent::empty());
+        Ok(ArrivalWatch { arrivals: self.clone(), socket: socket.clone(), token })
+    }
+
+    /// To be held from reading a socket until its data has been stored.
+    pub fn reading(&self) -> RwLockReadGuard<'_, ()> {
+        self.readers.read()
+    }
+
+    /// Carries out the requests that have reached the sockets.
+    pub fn place(&self) {
+        for link in self.readable_links() {
+            link.read_arrived();
+        }
+        // A socket that looked empty may just have been read by another thread.
+        drop(self.readers.write());
+    }
+
+    fn readable_links(&self) -> Vec<Arc<Link>> {
+        let Watched { links, events } = &mut *self.watched.lock();
+        if links.is_empty() {
+            return Vec::new();
+        }
+        let count = self.epoll.wait(events, EpollTimeout::ZERO).unwrap_or(0);
+        let link = |event: &EpollEvent| links.get(event.data() as usize)?.upgrade();
+        events[..count].iter().filter_map(link).collect()
+    }
+}
+
+impl Drop for ArrivalWatch {
+    fn drop(&mut self) {
+        self.arrivals.epoll.delete(&self.socket).ok();
+        self.arrivals.watched.lock().links.remove(self.token);
+    }
+}
