@@ -6,7 +6,13 @@
 use super::{Ep, RESERVED_REQUESTS, launch::Launch, link::Link};
 use crate::{
     config::{Multipath, Qos},
-    dat::{Error, Result, count, cr::Cr, evd::Event, handle::Handle, lent::Lent},
+    dat::{
+        Error, Result, count,
+        cr::Cr,
+        evd::{Evd, Event},
+        handle::{Handle, Use},
+        lent::Lent,
+    },
     multipath::{self, FLUSH_EXPLANATION_WAIT},
     spec::*,
     transport::{ConnectionEvent, Dial, Paths},
@@ -239,6 +245,9 @@ impl Ep {
     }
 
     pub fn disconnect(&mut self, is_graceful: bool) -> Result<()> {
+        if !self.is_datagram() && !self.has_dequeued_failure() {
+            self.end_as_disconnected();
+        }
         match self.state {
             _ if self.is_datagram() => {}
             DAT_EP_STATE_DISCONNECTED => {}
@@ -252,6 +261,39 @@ impl Ep {
         }
         self.counters.increment(DCNT_EP_DISCONNECT);
         Ok(())
+    }
+
+    /// Whether the program has dequeued the completion of an operation that failed on the
+    /// current connection, or else on the last.
+    fn has_dequeued_failure(&self) -> bool {
+        let is_queued = |evd: &Use<Evd>| {
+            evd.handle.find().is_some_and(|mut evd| {
+                evd.queued_events().iter().any(|event| event.is_failure_on(self.handle))
+            })
+        };
+        let evds = [&self.parts.request_evd, &self.parts.receive_evd];
+        self.link.as_ref().map_or(self.last_link_failed, Link::has_failed)
+            && !evds.into_iter().flatten().any(is_queued)
+    }
+
+    /// Has the connection end in `DISCONNECTED` whatever fails, even if `BROKEN` is queued already.
+    ///
+    /// Stock notices a failure only when the program dequeues it. So MPI libraries free their
+    /// buffers under a peer's last message, disconnect, and wait for `DISCONNECTED` alone.
+    fn end_as_disconnected(&mut self) {
+        if let Some(link) = &mut self.link {
+            link.ends_as_disconnected = true;
+        } else if self.state == DAT_EP_STATE_DISCONNECTED
+            && let Some(mut evd) = self.parts.connect_evd.as_ref().and_then(|evd| evd.handle.find())
+        {
+            let last = evd.queued_events().iter_mut().rev().find_map(|event| match event {
+                Event::Connection { number, ep, .. } if *ep == self.handle => Some(number),
+                _ => None,
+            });
+            if let Some(number @ &mut DAT_CONNECTION_EVENT_BROKEN) = last {
+                *number = DAT_CONNECTION_EVENT_DISCONNECTED;
+            }
+        }
     }
 
     fn start_draining(&mut self) {
@@ -410,7 +452,15 @@ impl Ep {
         self.past_recoveries = self.recoveries();
         let Some(link) = self.link.take() else { return };
         self.local_port = link.local_port();
-        let number = if link.close() { DAT_CONNECTION_EVENT_BROKEN } else { number };
+        let ends_as_disconnected = link.ends_as_disconnected;
+        self.last_link_failed = link.close();
+        let number = if ends_as_disconnected {
+            DAT_CONNECTION_EVENT_DISCONNECTED
+        } else if self.last_link_failed {
+            DAT_CONNECTION_EVENT_BROKEN
+        } else {
+            number
+        };
         if let (
             DAT_CONNECTION_EVENT_TIMED_OUT | DAT_CONNECTION_EVENT_UNREACHABLE,
             Some((peer, qualifier)),

@@ -33,6 +33,8 @@ pub(super) struct Link {
     pub timer: Option<Timer>,
     /// Counts it among its IA's accepts that are under way.
     pub accepting: Option<Arc<()>>,
+    /// The program has disconnected without knowing of any failure.
+    pub ends_as_disconnected: bool,
     has_marker: bool,
 }
 
@@ -76,6 +78,7 @@ impl Link {
             receives,
             timer: None,
             accepting: None,
+            ends_as_disconnected: false,
             has_marker: false,
         })
     }

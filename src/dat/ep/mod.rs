@@ -68,6 +68,8 @@ pub struct Ep {
     pub counters: Arc<EpCounters>,
     /// The failovers and replays of the connections that have ended.
     past_recoveries: Traffic,
+    /// Whether an operation failed on its last connection that has ended.
+    last_link_failed: bool,
     /// The peer's address and qualifier.
     peer: Option<(SocketAddr, u64)>,
     connect_flags: DAT_CONNECT_FLAGS,
@@ -185,6 +187,7 @@ impl Ep {
             feed,
             counters: Arc::default(),
             past_recoveries: Traffic::default(),
+            last_link_failed: false,
             peer: None,
             connect_flags: DAT_CONNECT_DEFAULT_FLAG,
             local_port: 0,

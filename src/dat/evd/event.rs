@@ -47,6 +47,19 @@ pub enum Event {
 // Completions are copied in and out of the queue, so no other event is to make it larger.
 const _: () = assert!(size_of::<Event>() == 8 + size_of::<Transfer>());
 
+impl Event {
+    /// Whether it reports an operation that has failed, and was not merely flushed, and that
+    /// may be `ep`'s. A bind's event names no endpoint.
+    pub fn is_failure_on(&self, ep: Handle<Ep>) -> bool {
+        let status = match *self {
+            Self::Transfer(transfer) if transfer.ep == ep => transfer.status,
+            Self::Bind { status, .. } => status,
+            _ => return false,
+        };
+        !matches!(status, DAT_DTO_SUCCESS | DAT_DTO_ERR_FLUSHED)
+    }
+}
+
 /// A peer for datagrams.
 #[derive(Clone, Copy)]
 pub struct Peer {

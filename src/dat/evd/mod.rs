@@ -194,6 +194,11 @@ impl Evd {
         self.announce();
     }
 
+    /// The events that the program has not dequeued yet, oldest first.
+    pub fn queued_events(&mut self) -> &mut [Event] {
+        self.queue.waiting()
+    }
+
     pub fn push_async(&mut self, event: Event) {
         if self.is_neglected() {
             log::debug!("an event was dropped: nobody reads the async EVD");

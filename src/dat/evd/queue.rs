@@ -35,6 +35,11 @@ impl Queue {
         Some(event)
     }
 
+    /// The events that have not been taken, oldest first.
+    pub fn waiting(&mut self) -> &mut [Event] {
+        &mut self.events[self.taken..]
+    }
+
     /// The end of the queue, to be pushed to. What has been taken goes once it is half of all.
     #[inline]
     pub fn back(&mut self) -> &mut Vec<Event> {
