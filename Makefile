@@ -134,12 +134,20 @@ TEST_CFLAGS := -std=gnu11 -D_GNU_SOURCE -O1 -g -Wall -Wextra -Werror -pthread -I
 TEST_LIBS := -L$(DIST)/lib -ldat2
 HARNESS := $(wildcard c-tests/harness/*)
 FIXTURE := $(filter-out %/runner.c,$(HARNESS))
-PROGRAMS := api-tests pair-tests multipath-tests tcp-tests transfer unload scale \
+PROGRAMS := api-tests redirected-api-tests pair-tests multipath-tests tcp-tests transfer unload scale \
     bench instructions priority bare-verbs slow-firmware.so forgetful-device.so late-flush.so
 
-$(DIST)/bin/api-tests: $(wildcard c-tests/api/*.c) $(HARNESS)
+API_TESTS := $(DIST)/bin/api-tests $(DIST)/bin/redirected-api-tests
+$(API_TESTS): $(wildcard c-tests/api/*.[ch]) $(HARNESS)
 # Linked against stock, so that it asks for no symbol version of ours. It stands in for parts of libibverbs.
-$(DIST)/bin/api-tests: TEST_LIBS := -ldat2 -rdynamic
+$(API_TESTS): TEST_LIBS := -Wl,--no-as-needed -ldat2 -rdynamic \
+    -Wl,--wrap=dat_pz_create,--wrap=dat_pz_free,--wrap=dat_ia_close
+$(DIST)/bin/redirected-api-tests: $(DIST)/redirection.o
+# Compiled against stock's headers, and not ours.
+$(DIST)/redirection.o: c-tests/api/redirect $(HEADERS)
+	@mkdir -p $(@D)
+	$< include/dat2 /usr/include/dat2 >$(@:.o=.c)
+	$(CC) $(filter-out -Iinclude,$(TEST_CFLAGS)) -DDAT_EXTENSIONS -c -o $@ $(@:.o=.c)
 $(DIST)/bin/pair-tests: $(wildcard c-tests/pair/*) $(HARNESS)
 $(DIST)/bin/multipath-tests: $(wildcard c-tests/multipath/*) c-tests/pair/peer.c c-tests/pair/capture.c $(HARNESS)
 $(DIST)/bin/tcp-tests: $(wildcard c-tests/tcp/*) $(HARNESS)
@@ -158,7 +166,7 @@ $(DIST)/bin/%.so: TEST_LIBS := -shared -fPIC
 $(DIST)/bin/transfer: examples/transfer.c
 $(DIST)/bin/%: $(HEADERS) | $(LIBRARY)
 	@mkdir -p $(@D)
-	$(CC) $(TEST_CFLAGS) -Ic-tests/harness -Ic-tests/pair -o $@ $(filter %.c,$^) $(TEST_LIBS)
+	$(CC) $(TEST_CFLAGS) -Ic-tests/harness -Ic-tests/pair -o $@ $(filter %.c %.o,$^) $(TEST_LIBS)
 
 test-packages:
 	@build/need-packages $(TEST_PACKAGES)

@@ -5,6 +5,7 @@
 //! can still be read, and a made-up one is refused by its address alone.
 
 use crate::{fork::PerProcess, sync::Mutex};
+use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 use std::{
     ptr,
     sync::atomic::{
@@ -20,7 +21,7 @@ const QUARANTINE: usize = 1 << 16;
 /// The arena becomes writable in steps of this many cells, a multiple of every page size.
 const STEP: usize = 1 << 12;
 /// What a freed cell holds in place of an object's number.
-const NO_OBJECT: u32 = u32::MAX;
+pub const NO_OBJECT: u32 = u32::MAX;
 
 #[repr(C, align(16))]
 struct Cell {
@@ -56,7 +57,8 @@ fn index_of(handle: usize) -> usize {
     handle.wrapping_sub(BASE.load(Relaxed) as usize).rotate_right(size_of::<Cell>().ilog2())
 }
 
-/// Adds a cell and returns its index. The caller holds the lock of `FREED`.
+/// Adds a cell and returns its index. The caller holds the lock of `FREED`, which `dat_lmr_free`
+/// needs, so the system calls bypass libc's wrappers and the host's hooks on them.
 fn grow(_locked: &mut Freed) -> Option<usize> {
     let index = USED.load(Relaxed);
     if index == CAPACITY {
@@ -64,21 +66,17 @@ fn grow(_locked: &mut Freed) -> Option<usize> {
     }
     if BASE.load(Relaxed).is_null() {
         let bytes = CAPACITY * size_of::<Cell>();
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         // SAFETY: a new mapping, at an address that the kernel chooses, disturbs no other.
-        let base = unsafe { libc::mmap(ptr::null_mut(), bytes, libc::PROT_NONE, flags, -1, 0) };
-        if base == libc::MAP_FAILED {
-            return None;
-        }
-        BASE.store(base.cast(), Relaxed);
+        let base = unsafe {
+            mm::mmap_anonymous(ptr::null_mut(), bytes, ProtFlags::empty(), MapFlags::PRIVATE)
+        };
+        BASE.store(base.ok()?.cast(), Relaxed);
     }
     if index.is_multiple_of(STEP) {
         let start = BASE.load(Relaxed).wrapping_add(index).cast();
-        let access = libc::PROT_READ | libc::PROT_WRITE;
+        let access = MprotectFlags::READ | MprotectFlags::WRITE;
         // SAFETY: the range is inside the arena, whose capacity is a multiple of the step.
-        if unsafe { libc::mprotect(start, STEP * size_of::<Cell>(), access) } != 0 {
-            return None;
-        }
+        unsafe { mm::mprotect(start, STEP * size_of::<Cell>(), access) }.ok()?;
     }
     USED.store(index + 1, Release);
     Some(index)
@@ -118,7 +116,7 @@ pub fn free(handle: usize) {
     freed.count += 1;
 }
 
-/// The object's number that was given to `allocate`, or `u32::MAX` if the handle is not in use.
+/// The object's number that was given to `allocate`, or `NO_OBJECT` if the handle is not in use.
 #[inline]
 pub fn object_of(handle: usize) -> u32 {
     cell(index_of(handle)).map_or(NO_OBJECT, |cell| cell.object.load(Relaxed))

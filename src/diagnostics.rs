@@ -1,6 +1,7 @@
-//! The log, which is silent unless `DATRAIL_LOG` or `DAPL_DBG_TYPE` asks for it.
+//! The log, which is silent unless `DATRAIL_LOG` or `DAPL_DBG_TYPE` asks for it, and the choice
+//! of libc's allocator for leak checks.
 
-use crate::{cancellation, config::parse_number, fork};
+use crate::{allocator, cancellation, config::parse_number, fork};
 use log::{LevelFilter, Log, Metadata, Record};
 use nix::errno::Errno;
 use std::{env, io, panic, sync::Once};
@@ -41,6 +42,11 @@ pub fn start() {
             if log::set_logger(Box::leak(Box::new(Logger(filter)))).is_ok() {
                 log::set_max_level(level);
             }
+        }
+        match env::var("DATRAIL_ALLOCATOR").unwrap_or_default().trim() {
+            "" | "private" => {}
+            "libc" => allocator::use_libc(),
+            other => log::warn!("DATRAIL_ALLOCATOR takes private or libc, not {other:?}; ignored"),
         }
     });
 }

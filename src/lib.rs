@@ -8,6 +8,7 @@
 mod dat;
 
 pub mod abi;
+mod allocator;
 mod arena;
 mod cancellation;
 #[forbid(unsafe_code)]

@@ -1,23 +1,18 @@
-/* Posting and polling allocate nothing. */
-#include "fixture.h"
+/* What the library allocates, and programs that call it from their own allocator. */
+#include "hooks.h"
 
-static __thread long allocations;
-
-void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t), *__libc_realloc(void *, size_t);
-
-void *malloc(size_t size)
+/* Valgrind replaces the program's allocator, hooks and all. */
+static void need_hooks(void)
 {
-    return allocations++, __libc_malloc(size);
+    if (getenv("UNDER_VALGRIND"))
+        skip("valgrind replaces the hooks on malloc");
 }
 
-void *calloc(size_t count, size_t size)
+static void call_hooks(void)
 {
-    return allocations++, __libc_calloc(count, size);
-}
+    void *volatile block = malloc(1);
 
-void *realloc(void *old, size_t size)
-{
-    return allocations++, __libc_realloc(old, size);
+    free(block);
 }
 
 TEST(posting_and_polling_allocate_nothing)
@@ -29,9 +24,10 @@ TEST(posting_and_polling_allocate_nothing)
         skip("on TCP, queues grow on demand and a poller sets timers");
     if (getenv("DATRAIL_MULTIPATH"))
         skip("a multipath connection's queues grow on demand");
+    setenv("DATRAIL_ALLOCATOR", "libc", 1);
     connected_pair(&a, &b);
-    CHECK(allocations > 0);
-    allocations = 0;
+    CHECK(hook_calls > 0);
+    hook_calls = 0;
     for (int round = 0; round < 4; round++) {
         for (int i = 0; i < 40; i++) {
             OK(RECEIVE(b, 0, MESSAGE, i));
@@ -42,5 +38,63 @@ TEST(posting_and_polling_allocate_nothing)
         for (int i = 0; i < 4 * 40; i++)
             UNTIL(dat_evd_dequeue(i < 40 ? b.received : a.sent, &event) == DAT_SUCCESS);
     }
-    EQUAL(allocations, 0);
+    EQUAL(hook_calls, 0);
+}
+
+/* Such EVDs need no driver call. They are enough to make a heap grow and shrink. */
+static long hook_calls_for_many_evds(void)
+{
+    static DAT_EVD_HANDLE evds[4000];
+    struct adapter *adapter = open_adapter();
+    long before = hook_calls;
+
+    for (int i = 0; i < COUNT(evds); i++)
+        evds[i] = new_evd(adapter, 8, DAT_EVD_SOFTWARE_FLAG);
+    for (int i = 0; i < COUNT(evds); i++)
+        OK(dat_evd_free(evds[i]));
+    return hook_calls - before;
+}
+
+OURS(the_library_allocates_without_entering_the_programs_hooks, "allocator")
+{
+    need_hooks();
+    EQUAL(hook_calls_for_many_evds(), 0);
+}
+
+OURS(a_leak_checker_can_have_the_library_use_libc, "allocator")
+{
+    need_hooks();
+    cache_is_on = false;
+    setenv("DATRAIL_ALLOCATOR", "libc", 1);
+    CHECK(hook_calls_for_many_evds() > 0);
+}
+
+/* On a multipath connection, each of these regions has had its rkeys sent to the peer. */
+OURS(a_hook_frees_lmrs_that_connections_have_used, "allocator")
+{
+    enum { SIZE = 1 << 18, ROUNDS = 12 };
+    struct side a, b, c, d;
+
+    need_hooks();
+    cache_is_on = true;
+    connected_pair(&a, &b);
+    for (int round = 0; round < ROUNDS; round++) {
+        struct buffer source = new_buffer(a.adapter, SIZE), target = new_buffer(a.adapter, SIZE);
+
+        fill(source.bytes, SIZE, round);
+        OK(dat_ep_post_rdma_write(a.ep, 1, LOCAL(source, 0, SIZE), COOKIE(round),
+                                  REMOTE(target, 0, SIZE), 0));
+        call_hooks();
+        EXPECT_DTO(a.sent, round, SUCCESS);
+        CHECK(holds(target.bytes, SIZE, round));
+        free_in_next_hook(source.lmr);
+        free_in_next_hook(target.lmr);
+    }
+    /* The driver frees memory while it destroys the QPs of the connection that used the last two. */
+    OK(dat_ep_disconnect(a.ep, DAT_CLOSE_ABRUPT_FLAG));
+    EXPECT_CONNECTION(b, DISCONNECTED);
+    c = new_side(a.adapter);
+    d = new_side(a.adapter);
+    join(&c, &d);
+    CHECK(cache_frees >= 2 * ROUNDS);
 }

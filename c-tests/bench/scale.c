@@ -32,6 +32,8 @@ static int paths_up(DAT_EP_HANDLE ep)
 int main(int argc, char **argv)
 {
     CHECK(argc > 1);
+    /* mallinfo2 does not see the library's private heap. */
+    setenv("DATRAIL_ALLOCATOR", "libc", 1);
     int each = atoi(argv[1]) / PARTS, paths = argc > 2 ? atoi(argv[2]) : 0;
     struct side side = new_bare_side(open_adapter());
     struct card peer = swap_cards(&side, 0);
@@ -58,6 +60,8 @@ int main(int argc, char **argv)
         OK(SEND(side, 8, 8, 0, DAT_COMPLETION_SUPPRESS_FLAG));
         EXPECT_DTO(side.received, 0, SUCCESS);
     }
+    /* A connection takes more than this, if the heap that is measured is the library's. */
+    CHECK(bytes[0] > 1000);
     /* Tables double, so halves are compared. */
     CHECK(bytes[2] + bytes[3] < 1.25 * (bytes[0] + bytes[1]));
     meet();

@@ -106,11 +106,11 @@ pub unsafe extern "C" fn dat_ia_query(
     provider_attr: *mut DAT_PROVIDER_ATTR,
 ) -> DAT_RETURN {
     call("dat_ia_query", || {
-        let ia = Handle::<Ia>::from_raw(ia).lock()?;
+        let ia = Ia::core(Handle::from_raw(ia))?;
         // SAFETY: the contract of every export.
         unsafe {
-            describe(&ia.ia, (ia_mask, ia_attr), (provider_mask, provider_attr))?;
-            store(async_evd, ia.ia.async_evd.get().unwrap_or(&Handle::NULL).raw());
+            describe(&ia, (ia_mask, ia_attr), (provider_mask, provider_attr))?;
+            store(async_evd, ia.async_evd.get().unwrap_or(&Handle::NULL).raw());
         }
         Ok(())
     })

@@ -1,6 +1,6 @@
 //! What runs when the library is loaded. Done at first use, it could itself race with a fork.
 
-use crate::{dat::objects, fork};
+use crate::{allocator, dat::objects, fork};
 
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -12,6 +12,7 @@ extern "C" fn at_load() {
 }
 
 extern "C" fn in_child() {
+    allocator::in_child();
     fork::in_child();
     objects::forget_all();
 }

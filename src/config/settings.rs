@@ -8,7 +8,7 @@ use std::{env, ops::RangeInclusive, time::Duration};
 
 const PREFIX: &str = "DATRAIL_";
 /// Variables of ours that hold for the whole process, and so are not in the table.
-const PROCESS_VARIABLES: [&str; 2] = ["LOG", "IA"];
+const PROCESS_VARIABLES: [&str; 3] = ["LOG", "IA", "ALLOCATOR"];
 
 /// The values that a setting admits.
 pub(super) trait Domain<T> {

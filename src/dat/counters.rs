@@ -193,7 +193,7 @@ pub fn traffic(handle: DAT_HANDLE) -> Result<Traffic> {
     if claimed_kind(handle) == DAT_HANDLE_TYPE_EP {
         return Ok(Handle::<Ep>::from_raw(handle).lock()?.traffic());
     }
-    let ia = Handle::<Ia>::from_raw(handle).lock()?.ia.clone();
+    let ia = Ia::core(Handle::from_raw(handle))?;
     let past = *ia.past_traffic.lock();
     Ok(Handle::<Ep>::all_of(&ia)
         .into_iter()

@@ -90,7 +90,10 @@ impl<T: Object> Table<T> {
     }
 
     /// The number of the object in the first slot.
-    const FIRST_NUMBER: u32 = T::KIND << INDEX_BITS;
+    const FIRST_NUMBER: u32 = {
+        assert!(T::KIND < arena::NO_OBJECT >> INDEX_BITS, "a freed handle must match no kind");
+        T::KIND << INDEX_BITS
+    };
 
     /// The index of a handle's slot. It is beyond the table if the handle is not of this kind.
     #[inline]

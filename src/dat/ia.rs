@@ -5,6 +5,7 @@ use super::{
     cno::Cno,
     counters::IaCounters,
     cr::Cr,
+    creations::Creations,
     ep::{Ep, Turns},
     evd::{Evd, Event},
     handle::{Handle, Object, object},
@@ -21,7 +22,7 @@ use crate::{
     config::{Entry, Settings},
     multipath::Rails,
     spec::*,
-    sync::{Mutex, RwLock},
+    sync::Mutex,
     transport::{
         self, Adapter, AdapterEvent, Limits, Traffic,
         reactor::{Lease, Reactor, Watch},
@@ -58,8 +59,7 @@ pub struct IaCore {
     pub accepting: Arc<()>,
     /// How often its port has changed its state.
     port_changes: AtomicU64,
-    /// Read-locked while an object is being made, so that closing misses none.
-    is_open: RwLock<bool>,
+    creations: Creations,
 }
 
 impl IaCore {
@@ -94,7 +94,7 @@ impl IaCore {
             named_attributes: Mutex::default(),
             accepting: Arc::default(),
             port_changes: AtomicU64::new(0),
-            is_open: RwLock::new(true),
+            creations: Creations::default(),
         }))
     }
 
@@ -209,26 +209,34 @@ impl Ia {
         Ok((handle, async_handle))
     }
 
+    /// What the IA's objects share. The IA's lock is released again, since `dat_lmr_create` needs
+    /// it and the caller may go on to call the driver.
+    pub fn core(handle: Handle<Self>) -> Result<Arc<IaCore>> {
+        Ok(handle.lock()?.ia.clone())
+    }
+
     /// Makes an object that belongs to the adapter.
     pub fn create<T: Object>(
         handle: Handle<Self>,
         build: impl FnOnce(&Arc<IaCore>, Handle<T>) -> Result<T>,
     ) -> Result<Handle<T>> {
-        let ia = handle.lock()?.ia.clone();
-        let is_open = ia.is_open.read();
-        ensure!(*is_open, DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_IA, "the IA is being closed");
+        let ia = Self::core(handle)?;
+        let _creation = ia.creations.start().ok_or_else(|| {
+            error!(DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_IA, "the IA is being closed")
+        })?;
         Handle::create(ia.provider_table, |object| build(&ia, object))
     }
 
     pub fn close(handle: Handle<Self>, is_graceful: bool) -> Result<()> {
-        let closed = handle.remove_if(|closing| {
-            let mut is_open = closing.ia.is_open.write();
-            if is_graceful {
-                check_unused(&closing.ia)?;
-            }
-            *is_open = false;
-            Ok(())
-        })?;
+        let core = Self::core(handle)?;
+        if is_graceful {
+            core.creations.close_if(|| check_unused(&core))?;
+        } else {
+            core.creations.close();
+        }
+        // The core must be gone before the reactor's lease, which the IA drops last.
+        drop(core);
+        let closed = handle.remove_if(|_| Ok(()))?;
         let ia = &closed.ia;
         remove_all::<Psp>(ia);
         remove_all::<Rsp>(ia);

@@ -13,7 +13,14 @@ use crate::{
     spec::*,
     transport::{Access, Memory},
 };
-use std::{ptr, sync::Arc};
+use std::{
+    ptr,
+    sync::{Arc, mpsc},
+    time::Duration,
+};
+
+/// How long `dat_lmr_free` waits for the completions of binds to be collected.
+const COLLECT_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Lmr {
     registration: Registration,
@@ -126,10 +133,13 @@ impl Lmr {
     }
 
     pub fn free(handle: Handle<Self>) -> Result<()> {
-        // A suppressed bind holds its window until its completion is taken in.
-        let busy = handle.find().filter(|lmr| lmr.users.count() > 0).map(|lmr| lmr.ia.clone());
-        for evd in busy.iter().flat_map(Handle::<Evd>::all_of) {
-            evd.find().iter_mut().for_each(|evd| evd.collect());
+        let lmr = handle.lock()?;
+        let (zone, ia) = (lmr.membership.zone.clone(), lmr.ia.clone());
+        let has_rmrs = lmr.users.count() > 0;
+        drop(lmr);
+        zone.home().place_arrived_data();
+        if has_rmrs {
+            collect_bind_completions(ia);
         }
         let unused = |lmr: &mut Self| {
             let users = lmr.users.count();
@@ -167,6 +177,21 @@ impl Lmr {
             registered_address: self.memory.address(),
         }
     }
+}
+
+/// A suppressed bind keeps its RMR's range, and so the LMR, in use until its completion has been
+/// polled. A worker polls, because the caller may be inside a hook on `free`, for which a thread
+/// that holds an EVD's lock is waiting.
+fn collect_bind_completions(ia: Arc<IaCore>) {
+    let (done, is_done) = mpsc::channel();
+    ia.reactor.clone().offload(move || {
+        for mut evd in Handle::<Evd>::all_of(&ia).into_iter().filter_map(Handle::find) {
+            evd.collect();
+        }
+        drop(ia);
+        done.send(()).ok();
+    });
+    is_done.recv_timeout(COLLECT_TIMEOUT).ok();
 }
 
 impl Drop for Lmr {

@@ -10,6 +10,7 @@ mod error;
 pub mod cno;
 pub mod counters;
 pub mod cr;
+mod creations;
 pub mod ep;
 pub mod evd;
 pub mod handle;

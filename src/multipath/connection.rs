@@ -13,7 +13,8 @@ use crate::{
     transport::{
         self, Access, Completion, ConnectionEvent, ConnectionSpec, Dial, Error, Fault, Incoming,
         MIN_INLINE, Memory, PathStatistics, QueueSpec, Region, Request, Result, Segment, Status,
-        downcast_shared, reactor::Timer,
+        downcast_shared,
+        reactor::{Reactor, Timer},
     },
 };
 use std::{
@@ -46,6 +47,7 @@ pub(super) struct Shared {
     /// `None` once the connection has been dropped.
     state: Mutex<Option<State>>,
     token: Token,
+    reactor: Arc<Reactor>,
     this: Weak<Self>,
 }
 
@@ -167,8 +169,15 @@ fn accept_join(
 }
 
 impl Borrower for Shared {
+    /// The reactor does it: the connection's lock is held across driver calls, so `dat_lmr_free`
+    /// must not wait for it. The quarantine keeps the rkeys from being reused meanwhile.
     fn revoke(&self, key: u32, quarantine: Arc<Quarantine>) {
-        self.with(|state| state.engine.revoke(key, quarantine));
+        let this = self.this.clone();
+        self.reactor.defer(move || {
+            if let Some(this) = this.upgrade() {
+                this.with(|state| state.engine.revoke(key, quarantine));
+            }
+        });
     }
 }
 
@@ -196,8 +205,12 @@ impl Connection {
         };
         let directions = [direction(&connection.requests)?, direction(&connection.receives)?];
         let token = random()?;
-        let shared =
-            Arc::new_cyclic(|this| Shared { state: Mutex::new(None), token, this: this.clone() });
+        let shared = Arc::new_cyclic(|this| Shared {
+            state: Mutex::new(None),
+            token,
+            reactor: rails.reactor.clone(),
+            this: this.clone(),
+        });
         let mut network = Network::new(
             rails,
             zone,
@@ -306,7 +319,6 @@ impl transport::Connection for Connection {
     }
 
     fn open_window(&mut self, memory: Memory, access: Access) -> Result<Box<dyn Region>> {
-        // A window that is dropped calls back, so none is made or dropped under the lock.
         let plain = self.shared.with(|State { engine, network, first, .. }| {
             let path = network.path(*first).filter(|_| !engine.is_agreed())?;
             Some(path.open_window(memory, access))

@@ -2,10 +2,13 @@
 //!
 //! A program knows a region by its keys on the adapter's own device. The other devices' keys
 //! are lent to peers on request, and taken back when the region is freed.
+//!
+//! `dat_lmr_create` and `dat_lmr_free` need the zone's state, so no MR is registered or
+//! deregistered under its lock: the driver would call the host's allocator, whose hooks call those.
 
 use super::wire::RailKeys;
 use crate::{
-    sync::RwLock,
+    sync::{Mutex, RwLock},
     transport::{Access, Adapter, Domain, Error, Fault, Memory, Region, Result, Segment},
 };
 use std::{
@@ -32,15 +35,23 @@ pub trait Borrower: Send + Sync {
 pub struct Quarantine(Vec<Option<u32>>);
 
 struct Record {
+    /// Tells the record from a later one with the same lkey and range.
+    serial: u64,
     memory: Memory,
     access: Access,
     /// By domain. The first is always there.
     regions: Vec<Option<Box<dyn Region>>>,
     /// A key of another device has been handed out, so those registrations must stay.
     is_spread: AtomicBool,
-    /// Those registrations were dropped for another's sake, and are made again when needed.
-    has_given_way: bool,
+    /// The MRs that are missing on other devices are to be registered when they are next needed.
+    needs_registering: bool,
     borrowers: Vec<Weak<dyn Borrower>>,
+}
+
+impl Record {
+    fn missing_domains(&self) -> Vec<usize> {
+        (0..self.regions.len()).filter(|&domain| self.regions[domain].is_none()).collect()
+    }
 }
 
 #[derive(Default)]
@@ -51,12 +62,15 @@ struct State {
     /// By local key, and the local key of each remote one.
     records: HashMap<u32, Record>,
     local_keys: HashMap<u32, u32>,
+    last_serial: u64,
     quarantines: Vec<Weak<Quarantine>>,
     recent_windows: VecDeque<Arc<Quarantine>>,
 }
 
 pub struct Zone {
     home: Arc<dyn Domain>,
+    /// Held while domains are added.
+    spreading: Mutex<()>,
     state: RwLock<State>,
 }
 
@@ -68,6 +82,7 @@ impl Zone {
                 rails: vec![Some(0)],
                 ..State::default()
             }),
+            spreading: Mutex::default(),
             home,
         }
     }
@@ -84,27 +99,34 @@ impl Zone {
 
     /// Extends the zone, and all its regions, to every rail. Only the first call does anything.
     pub fn spread(&self, rails: &[Arc<dyn Adapter>]) {
-        let state = &mut *self.state.write();
-        for rail in &rails[state.rails.len()..] {
-            let twin = rails
-                .iter()
-                .position(|other| other.info().memory_owner == rail.info().memory_owner);
-            let domain = match twin.map(|twin| state.rails.get(twin)) {
-                Some(Some(shared)) => *shared,
-                _ => rail.create_domain().inspect_err(|error| log::warn!("{error}")).ok().map(
-                    |domain| {
-                        for record in state.records.values_mut() {
-                            record
-                                .regions
-                                .push(spare(domain.register(record.memory, record.access)));
-                        }
-                        state.domains.push(domain);
-                        state.domains.len() - 1
-                    },
-                ),
-            };
-            state.rails.push(domain);
+        let _spreading = self.spreading.lock();
+        let known = self.state.read().rails.len();
+        if known == rails.len() {
+            return;
         }
+        for rail in &rails[known..] {
+            let owner = &rail.info().memory_owner;
+            let twin = rails.iter().position(|other| other.info().memory_owner == *owner);
+            let shared = twin.and_then(|twin| self.state.read().rails.get(twin).copied());
+            let domain = shared.unwrap_or_else(|| self.add_domain(&**rail));
+            self.state.write().rails.push(domain);
+        }
+        let local_keys: Vec<_> = self.state.read().records.keys().copied().collect();
+        for key in local_keys {
+            self.register_missing(key);
+        }
+    }
+
+    /// Creates a domain on `rail`'s device, with no MRs yet, and returns its index.
+    fn add_domain(&self, rail: &dyn Adapter) -> Option<usize> {
+        let domain = rail.create_domain().inspect_err(|error| log::warn!("{error}")).ok()?;
+        let mut state = self.state.write();
+        for record in state.records.values_mut() {
+            record.regions.push(None);
+            record.needs_registering = true;
+        }
+        state.domains.push(domain);
+        Some(state.domains.len() - 1)
     }
 
     pub fn register(self: &Arc<Self>, memory: Memory, access: Access) -> Result<Registration> {
@@ -121,12 +143,14 @@ impl Zone {
         loop {
             let mut state = self.state.write();
             if regions.len() == state.domains.len() {
+                state.last_serial += 1;
                 let record = Record {
+                    serial: state.last_serial,
                     memory,
                     access,
                     regions,
                     is_spread: false.into(),
-                    has_given_way: false,
+                    needs_registering: false,
                     borrowers: Vec::new(),
                 };
                 state.records.insert(local_key, record);
@@ -179,34 +203,41 @@ impl Zone {
     fn give_way(&self) -> bool {
         let mut state = self.state.write();
         let unused = state.records.values_mut().filter(|record| !record.is_spread.load(Relaxed));
-        let mut has_freed = false;
+        let mut evicted = Vec::new();
         for record in unused {
-            record.has_given_way = true;
-            has_freed |= record.regions[1..].iter_mut().filter_map(Option::take).count() > 0;
+            record.needs_registering = true;
+            evicted.extend(record.regions[1..].iter_mut().filter_map(Option::take));
         }
-        has_freed
+        drop(state);
+        !evicted.is_empty()
     }
 
-    fn restore(&self, local_key: u32) {
-        let wanted = |record: &Record| {
-            record.has_given_way.then_some((record.memory, record.access, record.regions.len()))
-        };
-        let Some((memory, access, count)) =
-            self.state.read().records.get(&local_key).and_then(wanted)
-        else {
-            return;
-        };
-        let regions: Vec<_> =
-            (1..count).map(|domain| spare(self.register_in(domain, memory, access))).collect();
-        let mut state = self.state.write();
-        // The key may have passed to another region meanwhile.
-        if let Some(record) = state
-            .records
-            .get_mut(&local_key)
-            .filter(|record| wanted(record) == Some((memory, access, count)))
-        {
-            record.regions.splice(1.., regions);
-            record.has_given_way = false;
+    /// Registers a region on the devices where it has no MR, if that has not been tried yet.
+    ///
+    /// The program may free the region meanwhile. The new MRs are then dropped, with their keys
+    /// known to nobody.
+    fn register_missing(&self, local_key: u32) {
+        loop {
+            let state = self.state.read();
+            let record = state.records.get(&local_key);
+            let Some(record) = record.filter(|record| record.needs_registering) else { return };
+            let Record { serial, memory, access, .. } = *record;
+            let missing = record.missing_domains();
+            drop(state);
+
+            let register = |&domain| spare(self.register_in(domain, memory, access));
+            let mut regions: Vec<_> = missing.iter().map(register).collect();
+
+            // Locked after `regions` was made, and so released before unused MRs are dropped.
+            let mut state = self.state.write();
+            let record = state.records.get_mut(&local_key);
+            let Some(record) = record.filter(|record| record.serial == serial) else { return };
+            if record.missing_domains() == missing {
+                for (domain, region) in missing.into_iter().zip(&mut regions) {
+                    record.regions[domain] = region.take();
+                }
+                record.needs_registering = false;
+            }
         }
     }
 
@@ -232,7 +263,7 @@ impl Zone {
     }
 
     pub fn local_key(&self, key: u32, rail: u8) -> Option<u32> {
-        self.restore(key);
+        self.register_missing(key);
         let state = self.state.read();
         let record = state.records.get(&key)?;
         record.is_spread.store(true, Relaxed);
@@ -241,7 +272,9 @@ impl Zone {
 
     pub fn lend(&self, key: u32, borrower: &Weak<dyn Borrower>) -> RailKeys {
         let local_key = self.state.read().local_keys.get(&key).copied();
-        local_key.into_iter().for_each(|key| self.restore(key));
+        if let Some(local_key) = local_key {
+            self.register_missing(local_key);
+        }
         let State { records, local_keys, rails, .. } = &mut *self.state.write();
         let Some(record) = local_keys.get(&key).and_then(|key| records.get_mut(key)) else {
             return RailKeys::default();
@@ -323,7 +356,6 @@ impl Drop for Registration {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::sync::Mutex;
     use crate::transport::SharedQueue;
 
     /// Gives out the key that was freed last, as a driver's cache does.

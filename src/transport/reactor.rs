@@ -146,14 +146,14 @@ impl Reactor {
 
     /// Runs `task` beside others, on a worker if the process can have one.
     pub fn offload(&self, task: impl FnOnce() + Send + 'static) {
-        if let Err(task) = self.setup.submit(Box::new(task)) {
+        for task in self.setup.submit(Box::new(task)) {
             self.schedule(Duration::ZERO, task);
         }
     }
 
     /// Drops `object` on a thread of its own, where that may take seconds.
     pub fn dispose(&self, object: impl Send + 'static) {
-        self.disposal.submit(Box::new(move || drop(object))).ok();
+        drop(self.disposal.submit(Box::new(move || drop(object))));
     }
 
     fn schedule(&self, delay: Duration, task: Task) -> (Instant, u64) {

@@ -16,6 +16,8 @@ pub struct Workers {
 struct State {
     jobs: VecDeque<Task>,
     threads: Vec<JoinHandle<()>>,
+    /// The threads that are starting, working or idle.
+    running: usize,
     idle: usize,
     is_stopped: bool,
 }
@@ -25,23 +27,30 @@ impl Workers {
         Arc::new(Self { name, limit, state: Mutex::default(), has_news: Condvar::new() })
     }
 
-    /// Hands the job back if there is no thread for it.
-    pub fn submit(self: &Arc<Self>, job: Task) -> Result<(), Task> {
+    /// Returns the jobs for which there is no thread, and never will be.
+    #[must_use]
+    pub fn submit(self: &Arc<Self>, job: Task) -> VecDeque<Task> {
         let mut state = self.state.lock();
-        if !state.is_stopped && state.jobs.len() >= state.idle && state.threads.len() < self.limit {
+        state.jobs.push_back(job);
+        if !state.is_stopped && state.jobs.len() > state.idle && state.running < self.limit {
+            state.running += 1;
             let this = self.clone();
-            match spawn_without_signals(self.name, move || this.work()) {
+            // Starting a thread calls the host's `malloc`, whose hook may submit a job.
+            let spawn = || spawn_without_signals(self.name, move || this.work());
+            match MutexGuard::unlocked(&mut state, spawn) {
                 Ok(thread) => state.threads.push(thread),
-                Err(error) => log::warn!("{error}"),
+                Err(error) => {
+                    log::warn!("{error}");
+                    state.running -= 1;
+                }
             }
         }
-        if state.threads.is_empty() {
-            return Err(job);
+        if state.running == 0 {
+            return mem::take(&mut state.jobs);
         }
-        state.jobs.push_back(job);
         drop(state);
         self.has_news.notify_one();
-        Ok(())
+        VecDeque::new()
     }
 
     fn work(&self) {
@@ -54,7 +63,10 @@ impl Workers {
         loop {
             match state.jobs.pop_front() {
                 Some(job) => MutexGuard::unlocked(&mut state, || survive(job)),
-                None if state.is_stopped => return,
+                None if state.is_stopped => {
+                    state.running -= 1;
+                    return;
+                }
                 None => {
                     state.idle += 1;
                     state = self.has_news.wait(state);
@@ -64,7 +76,7 @@ impl Workers {
         }
     }
 
-    /// Waits for the jobs that have been submitted, and takes no more.
+    /// Waits for the jobs that have been submitted. No thread is started afterwards.
     pub fn stop(&self) {
         let mut state = self.state.lock();
         state.is_stopped = true;
@@ -93,11 +105,11 @@ mod tests {
                 barrier.wait();
                 done.fetch_add(1, Relaxed);
             };
-            assert!(workers.submit(Box::new(job)).is_ok());
+            assert!(workers.submit(Box::new(job)).is_empty());
         }
         assert_eq!(workers.state.lock().threads.len(), 3);
         workers.stop();
         assert_eq!(done.load(Relaxed), 9);
-        assert!(workers.submit(Box::new(|| ())).is_err());
+        assert_eq!(workers.submit(Box::new(|| ())).len(), 1);
     }
 }
