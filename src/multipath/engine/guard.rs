@@ -47,6 +47,8 @@ guards! {
     /// A work request keeps its op's fence flag.
     FenceFlag,
     SendQueueRoom,
+    /// Some suppressed work requests are signalled, so that the send queue empties.
+    SomeAreSignalled,
     AtomicsOnRail0,
     /// A bind waits until the peer has the RMR's rkeys.
     BindAwaitsKeys,

@@ -24,7 +24,8 @@ const SIGNAL_EVERY: u32 = 16;
 
 #[inline]
 pub(super) fn is_signalled_anyway(length: u32, sequence: u32) -> bool {
-    length >= MIN_CHUNK || sequence.is_multiple_of(SIGNAL_EVERY)
+    length >= MIN_CHUNK
+        || (sequence.is_multiple_of(SIGNAL_EVERY) && Guard::SomeAreSignalled.is_on())
 }
 
 /// Whether a path can carry an op.

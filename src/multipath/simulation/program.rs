@@ -89,8 +89,13 @@ impl Program {
         let side = self.side;
         let checker = &fabric.checkers[side];
         let posted = checker.ops.len();
-        let room =
-            if posted.is_multiple_of(fabric.scenario.batch) { 1 } else { fabric.scenario.depth };
+        let room = if fabric.scenario.signals_last_only {
+            fabric.scenario.ops
+        } else if posted.is_multiple_of(fabric.scenario.batch) {
+            1
+        } else {
+            fabric.scenario.depth
+        };
         if self.has_ended() {
             false
         } else if self.receives_posted < fabric.checkers[1 - side].receives_filled + RECEIVES {
@@ -133,7 +138,11 @@ impl Program {
     fn free_or_register(&mut self, fabric: &mut Fabric) -> bool {
         let key = TARGETS[fabric.random.usize(0..TARGETS.len())];
         let peer = &fabric.checkers[1 - self.side];
-        let is_used = peer.open_ops().iter().any(|op| op.remote.key == key);
+        // A program that has seen a write's tail does not wait for the writer's completion.
+        let is_used = (peer.statuses.len()..peer.ops.len()).any(|number| {
+            let op = &peer.ops[number];
+            op.remote.key == key && !(op.is_write() && number < peer.landed)
+        });
         if is_used || peer.ops.len() == fabric.scenario.ops {
             return false;
         }

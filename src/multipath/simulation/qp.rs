@@ -83,6 +83,7 @@ pub struct Qp {
     /// It takes so many posts, and then refuses so many.
     pub posts_before_refusal: u32,
     pub refusals: u32,
+    pub has_refused: bool,
 
     pub expected_psn: u32,
     /// Writes that it has acknowledged, or will, and that no CPU or other device sees yet.
@@ -134,7 +135,19 @@ impl Qp {
         let refuses = self.posts_before_refusal == 0 && self.refusals > 0;
         self.posts_before_refusal = self.posts_before_refusal.saturating_sub(1);
         self.refusals -= u32::from(refuses);
+        self.has_refused |= refuses;
         refuses
+    }
+
+    /// It works, and has nothing under way but heartbeats. A refused control message is not
+    /// posted again before the next tick.
+    pub fn is_idle(&self) -> bool {
+        let is_heartbeat =
+            |work: &WorkRequest| self.is_control && matches!(work.content, Content::Nothing);
+        !self.is_in_error
+            && !self.has_refused
+            && self.inputs.is_empty()
+            && self.send_queue.iter().all(is_heartbeat)
     }
 
     /// The engine is about to see this completion.

@@ -57,6 +57,10 @@ pub enum Focus {
     Failover,
     /// The same, with one that has to fail.
     FlawedFailover,
+    /// A long stream of every kind of transfer, while rails fail again and again.
+    Flapping,
+    /// More ops with suppressed completions in a row than a send queue holds.
+    Suppressed,
     /// RMRs, and regions that are freed and registered again.
     Keys,
 }
@@ -69,6 +73,8 @@ impl Focus {
         match seed % 64 {
             0 => DeepQueue,
             1..29 => corners[seed as usize % corners.len()],
+            29 => Flapping,
+            30 => Suppressed,
             _ => Anything,
         }
     }
@@ -100,6 +106,8 @@ pub struct Scenario {
     pub large_eighths: u8,
     /// After each so many ops, a program waits for all to complete.
     pub batch: usize,
+    /// Every op but the last is suppressed, so the program posts without waiting.
+    pub signals_last_only: bool,
     pub has_fences: bool,
     pub has_home_only_regions: bool,
     pub frees_regions: bool,
@@ -176,6 +184,7 @@ impl Scenario {
             ops,
             op_kinds: subset(random, &op_kinds, Write),
             large_eighths: [0, 2, 4, 4, 7, 8][random.usize(0..6)],
+            signals_last_only: false,
             has_fences: random.bool(),
             has_home_only_regions: random.u8(0..6) == 0,
             frees_regions: random.bool(),
@@ -237,6 +246,22 @@ impl Scenario {
                 self.large_eighths = random.u8(0..2);
                 self.faults = 8;
                 self.fault_kinds = vec![RailDown, OneWay, LostAcknowledgements, RefusedPost];
+            }
+            Focus::Flapping => {
+                self.reports_psn = [true; 2];
+                self.depth = 32;
+                self.ops = 160;
+                self.batch = self.ops;
+                self.op_kinds = vec![Write, Write, WriteImmediate, Send, Read, Repeat];
+                self.faults = 24;
+                self.fault_kinds = vec![RailDown, OneWay, LostAcknowledgements];
+            }
+            Focus::Suppressed => {
+                self.ops = 100;
+                self.batch = self.ops;
+                self.signals_last_only = true;
+                self.op_kinds = vec![Write, Send];
+                self.large_eighths = 0;
             }
             Focus::Keys => {
                 self.op_kinds = vec![Write, if random.bool() { Rmr } else { Read }];

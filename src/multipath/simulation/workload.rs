@@ -147,12 +147,17 @@ impl Workload<'_> {
         let (source, target) = if operation.has_answer() { (far, local) } else { (local, far) };
         // A read that is replayed after its RMR was closed would fail, as on one path.
         let is_invalidation = matches!(operation, Operation::SendInvalidate(_));
+        let signalled = if self.scenario.signals_last_only {
+            number + 1 == self.scenario.ops
+        } else {
+            number % 4 == 3 || self.random.bool()
+        };
         PostedOp {
             operation,
             segments,
             remote,
             length,
-            signalled: number % 4 == 3 || self.random.bool(),
+            signalled,
             fenced: is_invalidation || (self.scenario.has_fences && self.random.u8(0..4) == 0),
             source,
             target,

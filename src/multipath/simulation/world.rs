@@ -64,6 +64,7 @@ impl World {
                     if steps < self.fabric.scenario.fast_steps { FAST_STEP } else { STEP };
                 self.step();
             }
+            self.check_for_stall();
             for side in 0..2 {
                 self.turn(side, |program, _, host| {
                     program.engine.tick(host);
@@ -125,6 +126,29 @@ impl World {
         }
     }
 
+    /// With every path up and nothing under way, no op may be waiting. `PATIENCE` alone would miss
+    /// a stall that a tick, a later op or a later fault ends.
+    fn check_for_stall(&mut self) {
+        let fabric = &self.fabric;
+        let is_idle = fabric.active.iter().all(|&lane| fabric.qps[lane].is_idle())
+            && !self.programs.iter().any(Program::has_ended)
+            && self.has_every_path();
+        for checker in self.fabric.checkers.iter_mut().filter(|_| is_idle) {
+            let waiting = checker.open_ops().iter().position(|op| op.signalled);
+            let waiting = waiting.map(|index| checker.statuses.len() + index);
+            checker.require(waiting.is_none(), Promise::Progress, || {
+                format!("op {waiting:?} waits while every QP is idle")
+            });
+        }
+    }
+
+    fn has_every_path(&self) -> bool {
+        self.programs.iter().all(|program| {
+            let paths = program.engine.statistics();
+            paths.iter().filter(|path| path.is_up).count() == self.fabric.rails.len()
+        })
+    }
+
     fn verdict(&self) -> Result<(), Violation> {
         let violation = self.fabric.checkers.iter().find_map(|checker| checker.violation.clone());
         violation.map_or(Ok(()), Err)
@@ -148,13 +172,9 @@ impl World {
             checker.statuses.len() == fabric.scenario.ops
                 && checker.receives_filled == messages.count()
         });
-        let has_every_path = |program: &Program| {
-            let paths = program.engine.statistics();
-            paths.iter().filter(|path| path.is_up).count() == fabric.rails.len()
-        };
         let is_healthy =
             (0..fabric.rails.len()).all(|rail| fabric.rail_state(rail) == RailState::Healthy);
-        let survives = is_done && is_healthy && self.programs.iter().all(has_every_path);
+        let survives = is_done && is_healthy && self.has_every_path();
         survives.then_some(Outcome::Survived)
     }
 
