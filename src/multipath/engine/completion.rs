@@ -98,6 +98,19 @@ impl Engine {
         }
     }
 
+    /// A peer may disconnect as soon as it sees a tail, before it has answered the placement read.
+    /// That read serves only later chunks, and on one path the acknowledgement would be enough.
+    pub(super) fn retire_reads_after_tails(&mut self) {
+        for index in 0..self.paths.len() {
+            let oldest = self.paths[index].pieces.front().filter(|piece| piece.part == Part::Flush);
+            let owner = oldest.and_then(|piece| piece.op);
+            let owner = owner.and_then(|number| self.ops.get((number - self.first_op) as usize));
+            if owner.is_some_and(|op| op.is_on_lead) && Guard::AcknowledgedTailSucceeds.is_on() {
+                self.retire(index, 1);
+            }
+        }
+    }
+
     pub(super) fn complete_ops(&mut self, io: &mut impl Io) {
         while let Some(op) = self.ops.front().filter(|op| op.is_done()) {
             if op.signalled {

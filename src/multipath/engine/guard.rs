@@ -70,6 +70,8 @@ guards! {
     UnplacedWriteStays,
     /// Nor if that read is refused.
     RefusedReadProvesNothing,
+    /// When the connection ends, a write whose tail was acknowledged on the lead has succeeded.
+    AcknowledgedTailSucceeds,
     /// A chunk is replayed whole, whatever the peer reports.
     ChunkIsReplayed,
     /// A QP that has not been drained reports no PSN.

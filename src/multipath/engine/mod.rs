@@ -303,6 +303,7 @@ impl Engine {
         if self.paths.iter().any(|path| matches!(path.state, PathState::Fencing { .. })) {
             return;
         }
+        self.retire_reads_after_tails();
         self.complete_ops(io);
         for op in self.ops.drain(..) {
             io.complete_request(op.id, op.failure.unwrap_or(Status::Flushed));

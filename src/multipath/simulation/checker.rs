@@ -10,7 +10,7 @@ use crate::transport::{Arrival, Completion, Operation, Remote, Segment, Status};
 use std::ops::Range;
 
 /// So many bytes at the end of a write or send appear after all else.
-const TAIL_BYTES: u32 = 64;
+pub const TAIL_BYTES: u32 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Promise {
@@ -24,6 +24,8 @@ pub enum Promise {
     Protection,
     /// A connection ends only for a cause that has occurred.
     Cause,
+    /// A disconnect flushes no write that would have succeeded on one path.
+    Ending,
     /// All work completes, and all paths return.
     Progress,
     /// The engine keeps within what a device allows.
@@ -81,6 +83,8 @@ pub struct Checker {
     pub memory: Memory,
     /// Every op before this one that changes the peer has done so.
     pub landed: usize,
+    /// The writes whose tails the peer has acknowledged on the lead, while no fault has occurred.
+    pub acknowledged_tails: Vec<usize>,
     /// The status of each op that the program knows to have ended.
     pub statuses: Vec<Status>,
     /// How many of the peer's receives have ended, and how many of those were filled.
@@ -157,6 +161,17 @@ impl Checker {
         }
     }
 
+    /// The last bytes of a write, which end at this address, have been acknowledged.
+    pub fn acknowledge_tail(&mut self, end: u64) {
+        let first = self.acknowledged_tails.last().map_or(0, |last| last + 1);
+        let ends_there = |&number: &usize| {
+            let op = &self.ops[number];
+            op.operation == Operation::Write && op.remote_addresses().end == end
+        };
+        let number = (first.max(self.statuses.len())..self.ops.len()).find(ends_there);
+        self.acknowledged_tails.extend(number);
+    }
+
     pub fn run_atomic(&mut self, number: usize, rail: usize) {
         self.require(number >= self.landed, Promise::Once, || format!("atomic {number} ran again"));
         self.require(rail == 0, Promise::Once, || format!("atomic {number} ran on rail {rail}"));
@@ -190,6 +205,11 @@ impl Checker {
             || op.flaw.is_some()
             || op.is_home_only();
         self.require(is_fair, Promise::Protection, || format!("good op {number} got {status:?}"));
+        let is_wrongly_flushed =
+            status == Status::Flushed && self.acknowledged_tails.contains(&number);
+        self.require(!is_wrongly_flushed, Promise::Ending, || {
+            format!("write {number} was flushed after its tail had been acknowledged")
+        });
         for ended in self.statuses.len()..=number {
             let status = if ended == number { status } else { Status::Success };
             if status == Status::Success {

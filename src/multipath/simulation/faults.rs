@@ -64,6 +64,10 @@ impl Fabric {
         let mut length = Duration::from_millis(self.random.u64(1..2500));
         let mut rails = rail..rail + 1;
         self.history.first_fault.get_or_insert(self.now);
+        // The completions that tell of those acknowledgements may now be lost.
+        for checker in &mut self.checkers {
+            checker.acknowledged_tails.clear();
+        }
         log::debug!("{:?}: {kind:?}, on side {side} and rail {rail}", self.now);
         let state = match kind {
             FaultKind::RailDown => RailState::Down,

@@ -67,6 +67,7 @@ fn purpose(guard: Guard) -> (Promise, Focus) {
         UnfencedLeadBreaks => (Once, DyingDevices),
         FencesExpire => (Progress, DyingDevices),
         BarrierIsPosted => (Progress, Refusals),
+        AcknowledgedTailSucceeds => (Ending, Anything),
         SomeAreSignalled => (Progress, Suppressed),
         SendQueueRoom => (Limits, DeepQueue),
         BindAwaitsKeys | RefusalIsForgotten | RevokedKeysAreForgotten | ExpressAvoidsRmrs => {

@@ -2,7 +2,7 @@
 //! Each is a step of its own, and a fault can come between any two.
 
 use super::{
-    checker::Promise,
+    checker::{Promise, TAIL_BYTES},
     fabric::Fabric,
     faults::RailState,
     memory::{self, Extents, Run},
@@ -231,6 +231,10 @@ impl Fabric {
             let checker = &mut self.checkers[lane % 2];
             checker.check_access(&target);
             checker.memory.fill(&target, &work.answer);
+        }
+        let is_tail = work.operation == Operation::Write && (1..=TAIL_BYTES).contains(&work.length);
+        if is_tail && qp.has_been_lead && self.history.first_fault.is_none() {
+            self.checkers[lane % 2].acknowledge_tail(work.remote_addresses(0..work.length).end);
         }
         if work.signalled {
             qp.complete(work.id, Status::Success);
