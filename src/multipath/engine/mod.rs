@@ -16,6 +16,8 @@ mod peer_keys;
 mod peer_region;
 mod recovery;
 mod schedule;
+#[cfg(test)]
+mod tests;
 mod windows;
 
 pub use cause::Cause;

@@ -1,0 +1,171 @@
+//! Rules that the simulation does not reach: they need gigabytes, a peer that reports wrongly, or
+//! one exact order of joins.
+
+use super::{Cause, Engine, Lane, Op, Tag, path::PathState};
+use crate::{
+    multipath::{
+        sink::{Sink, new_engine},
+        wire::{Door, Duty, Envelope, Join, Message, PathId, Report, Welcome},
+    },
+    transport::{Completion, ConnectionEvent, Operation, Remote, Request, Segment, Status},
+};
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    time::Duration,
+};
+
+const PEER: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+const FIRST_DATA: Lane = 0;
+const FIRST_CONTROL: Lane = 1;
+const RKEY: u32 = 7;
+
+fn control_join(path: PathId) -> Join {
+    Join { token: [0; 16], path, duty: Duty::Control, rail: path.slot, word: Remote::default() }
+}
+
+fn request(operation: Operation, segments: &[Segment], address: u64) -> Request<'_> {
+    Request {
+        operation,
+        segments,
+        length: segments.iter().map(|segment| segment.length()).sum(),
+        remote: Remote { address, key: RKEY },
+        ..Request::marker(0)
+    }
+}
+
+/// An engine that has accepted a connection, and the control QP of its first path.
+struct Acceptor {
+    engine: Engine,
+    io: Sink,
+    posted: u64,
+    messages: u32,
+}
+
+impl Acceptor {
+    fn new() -> Self {
+        let (mut engine, mut io) = (new_engine(), Sink::default());
+        let join = control_join(PathId::FIRST);
+        engine.become_acceptor(&io, PEER);
+        assert!(engine.admits(&mut io, &join, 0, PEER));
+        engine.add_lane(&mut io, &join, FIRST_CONTROL);
+        for lane in [FIRST_DATA, FIRST_CONTROL] {
+            engine.handle_event(&mut io, lane, ConnectionEvent::Established(Vec::new()));
+        }
+        Self { engine, io, posted: 0, messages: 0 }
+    }
+
+    fn post(&mut self, operation: Operation, address: u64, length: u32) {
+        let segments = [Segment::made_up(address, length, 1)];
+        let request = Request { id: self.posted, ..request(operation, &segments, address) };
+        self.posted += 1;
+        self.engine.add_request(&request);
+        self.engine.advance(&mut self.io);
+    }
+
+    fn hear(&mut self, message: Message) {
+        let envelope = Envelope { acknowledged: 0, content: Some((self.messages, message)) };
+        self.messages += 1;
+        self.engine.handle_message(&mut self.io, FIRST_CONTROL, &envelope.encode());
+        self.engine.advance(&mut self.io);
+    }
+
+    fn complete(&mut self, tag: Tag, status: Status) {
+        let completion = Completion { id: tag.id(FIRST_DATA), status, ..Completion::default() };
+        self.engine.handle_completion(&mut self.io, &completion);
+        self.engine.advance(&mut self.io);
+    }
+
+    fn admits(&mut self, join: Join, rail: u8) -> bool {
+        self.engine.admits(&mut self.io, &join, rail, PEER)
+    }
+}
+
+#[test]
+fn a_qp_holds_fewer_packets_than_there_are_psns() {
+    let mut acceptor = Acceptor::new();
+    for _ in 0..8 {
+        acceptor.post(Operation::Send, 0, 1 << 30);
+    }
+    let smallest_mtu = 256;
+    assert!((1..1 << 23).contains(&(acceptor.engine.paths[0].bytes_outstanding / smallest_mtu)));
+}
+
+#[test]
+fn a_psn_that_disagrees_with_the_filled_receives_is_not_believed() {
+    for (receives, cause) in [(1, None), (0, Some(Cause::InDoubt))] {
+        let mut acceptor = Acceptor::new();
+        acceptor.post(Operation::Send, 0, 100);
+        // To `Sink`, this position says that every request has run.
+        acceptor.hear(Message::Lost(PathId::FIRST, Report { position: Some(0), receives }));
+        for tag in [Tag::Piece(0), Tag::Marker, Tag::Marker] {
+            acceptor.complete(tag, Status::Flushed);
+        }
+        assert_eq!(acceptor.engine.cause, cause);
+    }
+}
+
+#[test]
+fn a_join_replaces_only_earlier_incarnations() {
+    let mut acceptor = Acceptor::new();
+    let join = |incarnation| control_join(PathId { slot: 1, incarnation });
+    let is_live = |acceptor: &Acceptor, incarnation| {
+        let index = acceptor.engine.path_named(PathId { slot: 1, incarnation });
+        index.is_some_and(|index| acceptor.engine.paths[index].state == PathState::Live)
+    };
+    assert!(acceptor.admits(join(2), 1));
+    assert!(!acceptor.admits(join(1), 1));
+    assert!(is_live(&acceptor, 2));
+    assert!(acceptor.admits(join(3), 1));
+    assert!(!is_live(&acceptor, 2));
+    assert!(!acceptor.admits(join(2), 1));
+}
+
+#[test]
+fn a_path_takes_one_data_qp_and_only_on_its_own_rail() {
+    let mut acceptor = Acceptor::new();
+    let control = control_join(PathId { slot: 1, incarnation: 1 });
+    let data = Join { duty: Duty::Data, ..control };
+    assert!(!acceptor.admits(data, 1));
+    assert!(acceptor.admits(control, 1));
+    assert!(!acceptor.admits(data, 0));
+    assert!(acceptor.admits(data, 1));
+    acceptor.engine.add_lane(&mut acceptor.io, &data, 2);
+    assert!(!acceptor.admits(data, 1));
+}
+
+#[test]
+fn a_peer_has_forgotten_the_connection_once_it_refuses_two_joins_with_no_path_left() {
+    let (mut engine, io) = (new_engine(), &mut Sink::default());
+    let door = Door { address: PEER, qualifier: 1 };
+    let welcome = Welcome { word: Remote::default(), doors: vec![door] }.encode();
+    engine.config.rails.truncate(1);
+    engine.config.reconnect_timeout = Duration::from_secs(60);
+    engine.become_connector(io, [0; 16], door);
+    engine.handle_event(io, FIRST_DATA, ConnectionEvent::Established(Vec::new()));
+    engine.handle_event(io, FIRST_CONTROL, ConnectionEvent::Established(welcome));
+    engine.handle_rail_down(io, 0);
+    for cause in [None, Some(Cause::PeerForgot)] {
+        io.now += Duration::from_secs(1);
+        engine.tick(io);
+        engine.handle_event(io, io.lanes, ConnectionEvent::Rejected(Vec::new()));
+        assert_eq!(engine.cause, cause);
+    }
+}
+
+#[test]
+fn only_plain_striped_ops_overtake_each_other() {
+    let write = |address| {
+        let segments = [Segment::made_up(address, 8, 1)];
+        Op { is_spread: true, ..Op::new(&request(Operation::Write, &segments, address)) }
+    };
+    let copied = |mut op: Op| {
+        op.copy_payload(|_| true);
+        op
+    };
+    assert!(write(8).may_overtake(&write(0)));
+    assert!(!Op { fenced: true, ..write(8) }.may_overtake(&write(0)));
+    assert!(!write(8).may_overtake(&Op { is_spread: false, ..write(0) }));
+    // The same buffer may have held other bytes for each copy.
+    assert!(!copied(write(0)).may_overtake(&write(0)));
+    assert!(!write(0).may_overtake(&copied(write(0))));
+}
