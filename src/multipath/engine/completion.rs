@@ -117,9 +117,9 @@ impl Engine {
                 io.complete_request(op.id, Status::Success);
             }
             if op.is_spread {
-                let (operation, target) = (op.operation, op.target());
+                let (number, operation, target) = (self.first_op, op.operation, op.target());
                 if let Some(region) = self.peer_region(0) {
-                    region.note_success(operation, target);
+                    region.note_success(number, operation, target);
                 }
             }
             self.ops.pop_front();

@@ -114,7 +114,7 @@ impl Engine {
             Message::WhichKeys(key) => {
                 self.channel.send(Message::Keys(key, io.lend_keys(key)));
             }
-            Message::Keys(key, keys) => self.peer_keys.learn(key, keys),
+            Message::Keys(key, keys) => self.peer_keys.learn(key, self.new_peer_region(keys)),
             Message::Window(key, keys) => self.take_window(io, key, keys),
             Message::Revoke(_) if Guard::RevokedKeysAreForgotten.is_off() => {}
             Message::Revoke(key) => {

@@ -54,9 +54,9 @@ impl PeerKeys {
     }
 
     /// An answer that nobody has asked for is dropped.
-    pub fn learn(&mut self, key: u32, keys: RailKeys) {
+    pub fn learn(&mut self, key: u32, region: PeerRegion) {
         if let Some(question) = self.0.get_mut(&key) {
-            question.answer = Some(PeerRegion::new(keys));
+            question.answer = Some(region);
         }
     }
 
@@ -78,7 +78,7 @@ mod tests {
         let mut questions = 0;
         keys.get_or_ask(7, 0..2, || questions += 1);
         assert_eq!(keys.get_or_ask(7, 2..3, || questions += 1), None);
-        keys.learn(7, RailKeys::default());
+        keys.learn(7, PeerRegion::new(RailKeys::default(), 0));
         assert_eq!(keys.get_or_ask(7, 1..3, || questions += 1), Some(&RailKeys::default()));
         assert_eq!(questions, 1);
         assert_eq!(keys.get_or_ask(7, 2..3, || questions += 1), None);
@@ -90,14 +90,14 @@ mod tests {
         let (mut keys, mut questions) = (PeerKeys::default(), 0);
         keys.get_or_ask(0, 0..1, || questions += 1);
         for key in 1..3 * MOST as u32 {
-            keys.learn(!key, [Some(1); 8]);
+            keys.learn(!key, PeerRegion::new([Some(1); 8], 0));
             assert_eq!(keys.get_or_ask(key, 0..1, || questions += 1), None);
-            keys.learn(key, [Some(key); 8]);
+            keys.learn(key, PeerRegion::new([Some(key); 8], 0));
             assert_eq!(keys.get_or_ask(key, 0..1, || questions += 1), Some(&[Some(key); 8]));
             assert!(keys.0.len() <= MOST);
         }
         assert_eq!((questions, keys.get(1)), (3 * MOST, None));
-        keys.learn(0, [Some(7); 8]);
+        keys.learn(0, PeerRegion::new([Some(7); 8], 0));
         assert_eq!(keys.get(0), Some(&[Some(7); 8]));
     }
 }

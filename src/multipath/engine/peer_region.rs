@@ -8,13 +8,16 @@ use std::ops::Range;
 
 pub struct PeerRegion {
     pub keys: RailKeys,
+    /// Ops before this one were posted before the peer told of the region, and may have reached
+    /// an earlier one with the same rkey.
+    first_op: u64,
     writable: Range<u64>,
     readable: Range<u64>,
 }
 
 impl PeerRegion {
-    pub fn new(keys: RailKeys) -> Self {
-        Self { keys, writable: 0..0, readable: 0..0 }
+    pub fn new(keys: RailKeys, first_op: u64) -> Self {
+        Self { keys, first_op, writable: 0..0, readable: 0..0 }
     }
 
     /// Whether a read or write of these addresses is certain to be admitted.
@@ -23,10 +26,12 @@ impl PeerRegion {
         known.start <= addresses.start && addresses.end <= known.end
     }
 
-    pub fn note_success(&mut self, operation: Operation, addresses: Range<u64>) {
+    /// The op with this number has succeeded.
+    pub fn note_success(&mut self, number: u64, operation: Operation, addresses: Range<u64>) {
         let known = match operation {
             // With no rkey it will never be revoked, so nothing may be remembered of it.
             _ if self.keys[0].is_none() => return,
+            _ if number < self.first_op => return,
             Operation::Read => &mut self.readable,
             Operation::Write => &mut self.writable,
             _ => return,

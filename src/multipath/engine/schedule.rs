@@ -234,6 +234,13 @@ impl Engine {
         is_valid
     }
 
+    /// For rkeys that the peer has just told. They name that region until it revokes them, so
+    /// an op that has yet to post a piece will reach it.
+    pub(super) fn new_peer_region(&self, keys: RailKeys) -> PeerRegion {
+        let posted = self.ops.iter().rposition(Op::is_posted).map_or(0, |last| last + 1);
+        PeerRegion::new(keys, self.first_op + posted as u64)
+    }
+
     /// The window or region that an op's rkey names, if the peer has told of it.
     pub(super) fn peer_region(&mut self, index: usize) -> Option<&mut PeerRegion> {
         let key = self.ops[index].remote.key;

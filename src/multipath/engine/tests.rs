@@ -169,3 +169,33 @@ fn only_plain_striped_ops_overtake_each_other() {
     assert!(!copied(write(0)).may_overtake(&write(0)));
     assert!(!write(0).may_overtake(&copied(write(0))));
 }
+
+/// The peer sees the tail, frees the region, and gives its rkey to another before the write
+/// has completed here.
+#[test]
+fn a_write_proves_nothing_about_a_later_region_with_its_rkey() {
+    const LENGTH: u32 = 128 << 10;
+    for is_freed in [false, true] {
+        let mut acceptor = Acceptor::new();
+        let tell_keys = |acceptor: &mut Acceptor| {
+            acceptor.engine.peer_keys.get_or_ask(RKEY, 0..1, || ());
+            acceptor.hear(Message::Keys(RKEY, [Some(RKEY); 8]));
+        };
+        let complete_all = |acceptor: &mut Acceptor| {
+            let last = acceptor.engine.paths[0].next_piece() - 1;
+            acceptor.complete(Tag::Piece(last), Status::Success);
+        };
+        acceptor.post(Operation::Write, 0, LENGTH);
+        tell_keys(&mut acceptor);
+        complete_all(&mut acceptor);
+        assert!(acceptor.engine.ops[0].is_posted());
+        if is_freed {
+            acceptor.hear(Message::Revoke(RKEY));
+            tell_keys(&mut acceptor);
+        }
+        complete_all(&mut acceptor);
+        assert_eq!(acceptor.io.completed, 1);
+        let region = acceptor.engine.peer_keys.region(RKEY).unwrap();
+        assert_eq!(region.admits(Operation::Write, 0..LENGTH.into()), !is_freed);
+    }
+}

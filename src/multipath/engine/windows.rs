@@ -66,7 +66,7 @@ impl Engine {
     }
 
     pub(super) fn take_window(&mut self, io: &mut impl Io, key: u32, keys: RailKeys) {
-        let window = PeerWindow { region: PeerRegion::new(keys), closed_by: None };
+        let window = PeerWindow { region: self.new_peer_region(keys), closed_by: None };
         self.windows.of_peer.insert(key, window);
         if self.windows.of_peer.len() > MAX_PEER_WINDOWS {
             self.end(
