@@ -26,11 +26,11 @@ HEADERS := $(wildcard include/dat2/*.h)
 SOURCES := Cargo.toml Cargo.lock build.rs $(HEADERS) $(shell find src build -type f)
 
 BUILD_PACKAGES := gcc libc6-dev pkg-config libclang-dev libibverbs-dev librdmacm-dev
-TEST_PACKAGES := g++ jq groff-base python3 iproute2 valgrind dapl2-utils libdapl-dev
+TEST_PACKAGES := g++ jq groff-base python3 python3-pip iproute2 valgrind dapl2-utils libdapl-dev
 BENCH_PACKAGES := iproute2 libfabric-bin ucx-utils
 
 .PHONY: all install uninstall deb rpm headers test test-native test-lab test-hosts test-packages \
-    test-programs demo bench bench-tcp bench-verbs bench-multipath soak clean
+    test-programs intel-mpi demo bench bench-tcp bench-verbs bench-multipath soak clean
 .DELETE_ON_ERROR:
 # Two runs of apt, or of the lab, would get in each other's way.
 .NOTPARALLEL:
@@ -183,8 +183,11 @@ test-native: test-programs deb rpm
 	c-tests/command-suite $(DIST)
 	c-tests/package-test $(DIST)
 
-test-lab: test-programs
-	c-tests/lab/run c-tests/verbs-suite $(DIST)
+intel-mpi: test-packages
+	c-tests/mpi/prepare $(DIST) $(CC) $(TEST_CFLAGS)
+
+test-lab: test-programs intel-mpi
+	LAB_TIMEOUT=$${LAB_TIMEOUT:-1200} c-tests/lab/run c-tests/verbs-suite $(DIST)
 
 # Start this on two hosts at once; docs/testing.md says how.
 test-hosts: test-programs
