@@ -32,12 +32,19 @@ TEST(an_abrupt_disconnect_during_a_failure_ends_in_disconnected)
     expect_both_to_disconnect(DAT_CLOSE_ABRUPT_FLAG);
 }
 
+/* A wait for two events has the library poll the failed completion, and leaves it queued. */
+static bool has_ended(struct side *side, DAT_EVD_HANDLE evd)
+{
+    FAILS_WITH(dat_evd_wait(evd, 0, 2, &(DAT_EVENT){0}, &(DAT_COUNT){0}), DAT_TIMEOUT_EXPIRED);
+    return state_of(side->ep) == DAT_EP_STATE_DISCONNECTED;
+}
+
 /* Stock does not end a connection before the failure is dequeued. */
 OURS(a_disconnect_after_a_failure_that_was_not_dequeued_ends_in_disconnected, "events")
 {
     send_into_a_freed_lmr();
-    UNTIL(state_of(a.ep) == DAT_EP_STATE_DISCONNECTED);
-    UNTIL(state_of(b.ep) == DAT_EP_STATE_DISCONNECTED);
+    UNTIL(has_ended(&a, a.sent));
+    UNTIL(has_ended(&b, b.received));
     expect_both_to_disconnect(DAT_CLOSE_GRACEFUL_FLAG);
     EXPECT_EMPTY(a.connection);
     EXPECT_DTO(a.sent, 2, ERR_REMOTE_RESPONDER);
