@@ -12,7 +12,7 @@ use crate::{
     sync::Mutex,
     transport::{
         self, Access, Completion, ConnectionEvent, ConnectionSpec, Dial, Error, Fault, Incoming,
-        MIN_INLINE, Memory, PathStatistics, QueueSpec, Region, Request, Result, Segment, Status,
+        Memory, PathStatistics, QueueSpec, Region, Request, Result, Segment, Status,
         downcast_shared,
         reactor::{Reactor, Timer},
     },
@@ -40,7 +40,6 @@ struct State {
     /// Set on the side that connects.
     peer: Option<IpAddr>,
     ticker: Option<Timer>,
-    max_inline: u32,
 }
 
 pub(super) struct Shared {
@@ -220,7 +219,6 @@ impl Connection {
             Arc::downgrade(&shared),
         );
         let first = network.open_lane(0, Duty::Data)?;
-        let max_inline = rails.settings.max_inline.min(MIN_INLINE);
         let config = Config {
             rails: rails
                 .adapters()
@@ -232,8 +230,7 @@ impl Connection {
             is_required,
         };
         let engine = Engine::new(config, first);
-        *shared.state.lock() =
-            Some(State { engine, network, first, peer: None, ticker: None, max_inline });
+        *shared.state.lock() = Some(State { engine, network, first, peer: None, ticker: None });
         rails.enrol(token, &shared);
         let max_length = rails.adapters()[0].info().limits.message_bytes;
         Ok(Self { shared, rails: rails.clone(), zone: zone.clone(), max_length })
@@ -293,10 +290,10 @@ impl transport::Connection for Connection {
         }
         let mut guard = self.shared.state.lock();
         let Some(state) = &mut *guard else { return Ok(()) };
-        let State { engine, network, max_inline, .. } = state;
+        let State { engine, network, .. } = state;
         check_segments(request.segments, &network.requests)?;
         let is_inline =
-            !request.operation.has_answer() && request.length.wrapping_sub(1) < *max_inline;
+            !request.operation.has_answer() && request.length.wrapping_sub(1) < network.max_inline;
         let load = |bytes: &mut [u8]| self.zone.home().load_inline(request.segments, bytes);
         if !engine.post_express(network, request, load, is_inline) {
             let op = engine.add_request(request);

@@ -58,6 +58,8 @@ pub struct Network {
     pub receives: Direction,
     /// That of the accept, for the event that the connection is established.
     pub private_data: Vec<u8>,
+    /// Sends and writes of up to this size are copied when posted. Every data QP can send them inline.
+    pub max_inline: u32,
     demands: Vec<Demand>,
     qos: Qos,
     observer: Observer<ConnectionEvent>,
@@ -82,6 +84,7 @@ impl Network {
             requests,
             receives,
             private_data: Vec::new(),
+            max_inline: rails.settings.max_inline,
             demands: Vec::new(),
             qos,
             observer,
@@ -200,6 +203,9 @@ impl Network {
         let _demand = is_control.then(|| own_hub.demand());
         let mut end = LaneEnd { path, mail, berths, _demand, is_used: false, lane, rail };
         (0..MAIL_SLOTS).try_for_each(|slot| end.await_mail(slot))?;
+        if !is_control {
+            self.max_inline = self.max_inline.min(end.path.max_inline());
+        }
         self.lanes.push(end);
         Ok(lane)
     }

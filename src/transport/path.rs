@@ -3,7 +3,7 @@
 use super::{Connection, Incoming, Operation, Request, Result};
 use std::{net::IpAddr, time::Duration};
 
-/// The most that `Path::post_bytes` takes on any adapter.
+/// `Path::post_bytes` takes this much on every adapter.
 pub const MIN_INLINE: u32 = 64;
 
 /// What a listener that agrees to several paths adds to its accept.
@@ -46,6 +46,8 @@ pub trait Path: Connection {
     ) -> Result<()>;
     /// What came with the accept, once the connection is established.
     fn offer(&self) -> Option<Offer>;
+    /// The most that `post_bytes` takes.
+    fn max_inline(&self) -> u32;
     /// Posts a send or write of `bytes`, in place of the request's segments.
     fn post_bytes(&mut self, request: &Request<'_>, bytes: &[u8]) -> Result<()>;
     /// Cuts the path without telling the peer. Once a receive and a request have been

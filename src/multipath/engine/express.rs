@@ -85,6 +85,7 @@ impl Engine {
         let express = &mut self.express;
         if express.records.len() >= express.room
             || matches!(operation, Operation::SendInvalidate(_))
+            || (is_inline && length > MIN_INLINE)
         {
             return false;
         }
@@ -173,7 +174,7 @@ impl Engine {
             });
             let payload = (has_payload && Guard::ExpressPayload.is_on())
                 .then(|| &self.express.payload(path.next_piece())[..length as usize]);
-            op.inline = payload.and_then(|bytes| Inline::try_from(bytes).ok());
+            op.inline = payload.map(Inline::from_slice);
             (op.rest, op.is_on_lead, op.pieces) = (None, true, 1);
             let number = Some(self.first_op + self.ops.len() as u64);
             path.add_piece(Piece {

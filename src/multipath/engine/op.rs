@@ -5,13 +5,13 @@ use super::{
     path::{Part, on_rail},
 };
 use crate::transport::{MIN_INLINE, Operation, Remote, Request, Segments, Status, copy_of};
-use arrayvec::ArrayVec;
+use smallvec::SmallVec;
 use std::{ops::Range, time::Duration};
 
 const TAIL_BYTES: u32 = 64;
 
 /// A payload whose buffer was free again when the post returned.
-pub type Inline = ArrayVec<u8, { MIN_INLINE as usize }>;
+pub type Inline = SmallVec<[u8; MIN_INLINE as usize]>;
 
 pub struct Op {
     pub(super) id: u64,
@@ -75,8 +75,7 @@ impl Op {
     /// Keeps the payload, if `load` can fetch it.
     #[inline]
     pub fn copy_payload(&mut self, load: impl FnOnce(&mut [u8]) -> bool) {
-        let bytes = self.inline.insert([0; MIN_INLINE as usize].into());
-        bytes.truncate(self.length as usize);
+        let bytes = self.inline.insert(Inline::from_elem(0, self.length as usize));
         if !load(bytes) || Guard::InlinePayload.is_off() {
             self.inline = None;
         }

@@ -100,6 +100,10 @@ impl transport::Path for Connection {
         self.link.offer()
     }
 
+    fn max_inline(&self) -> u32 {
+        u32::MAX
+    }
+
     fn post_bytes(&mut self, request: &Request<'_>, bytes: &[u8]) -> Result<()> {
         self.link.post_request(
             &Request { segments: &[], length: bytes.len() as u32, ..*request },

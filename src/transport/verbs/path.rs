@@ -16,7 +16,8 @@ pub struct Path {
 
 impl Path {
     pub fn new(port: &Arc<PortCore>, spec: ConnectionSpec<'_>, path: PathSpec) -> Result<Self> {
-        let connection = Connection::new(port, spec, MIN_INLINE, Some(path.timeout))?;
+        let wanted = if path.is_control { 0 } else { port.settings.max_inline };
+        let connection = Connection::new(port, spec, wanted.max(MIN_INLINE), Some(path.timeout))?;
         if connection.queue_pair.max_inline < MIN_INLINE {
             return Err(Error::new(Fault::BadArgument, "the device cannot send inline"));
         }
@@ -99,14 +100,18 @@ impl transport::Path for Path {
         self.connection.handshake.offer()
     }
 
+    fn max_inline(&self) -> u32 {
+        self.connection.queue_pair.max_inline
+    }
+
     fn post_bytes(&mut self, request: &Request<'_>, bytes: &[u8]) -> Result<()> {
         let length = bytes.len() as u32;
-        if length > MIN_INLINE {
+        if length > self.max_inline() {
             return Err(Error::new(Fault::BadArgument, "the device cannot send that much inline"));
         }
         let segment = [Segment { address: bytes.as_ptr() as u64, length, key: 0 }];
         let segments = &segment[..bytes.len().min(1)];
-        self.post(&Request { segments, length, ..*request }, MIN_INLINE)
+        self.post(&Request { segments, length, ..*request }, length)
     }
 
     fn fence(&mut self, receive_id: u64, request_id: u64) -> Result<()> {

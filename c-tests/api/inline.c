@@ -1,0 +1,23 @@
+/* Requests whose payload is copied when they are posted. */
+#include "fixture.h"
+
+/* The sends wait for their receives, so a payload that was not copied would be read too late. */
+TEST(the_buffer_of_a_send_of_max_inline_bytes_can_be_reused_at_once)
+{
+    enum { SIZE = 200, SENDS = 4 };
+    struct side a, b;
+
+    setenv("DAPL_MAX_INLINE", "200", 1);
+    connected_pair(&a, &b);
+    for (int i = 0; i < SENDS; i++) {
+        fill(a.memory.bytes, SIZE, i);
+        OK(SEND(a, 0, SIZE, i, 0));
+    }
+    memset(a.memory.bytes, 0, SIZE);
+    for (int i = 0; i < SENDS; i++)
+        OK(RECEIVE(b, i * SIZE, SIZE, i));
+    for (int i = 0; i < SENDS; i++) {
+        EXPECT_DTO(b.received, i, SUCCESS);
+        CHECK(holds(b.memory.bytes + i * SIZE, SIZE, i));
+    }
+}
