@@ -73,12 +73,43 @@ OURS(a_suppressed_request_fails_with_its_own_cookie, "suppression")
     }
 }
 
+TEST(every_completion_wakes_a_waiter_whatever_the_endpoints_flags)
+{
+    for (int receive_flags = SOLICITED; receive_flags <= UNSIGNALLED; receive_flags *= 2) {
+        struct waiter sender, receiver;
+
+        set_up(4, UNSIGNALLED, receive_flags);
+        OK(dat_ep_post_recv(b.ep, 1, LOCAL(b.memory, 0, 8), COOKIE(1), UNSIGNALLED));
+        start_waiter(&sender, a.sent);
+        start_waiter(&receiver, b.received);
+        OK(SEND(a, 0, 8, 1, UNSIGNALLED));
+        OK(finish_waiter(&sender));
+        OK(finish_waiter(&receiver));
+    }
+}
+
+TEST(a_threshold_works_whatever_the_endpoints_flags)
+{
+    set_up(4, UNSIGNALLED, SOLICITED);
+    for (int i = 0; i < 2; i++) {
+        OK(RECEIVE(b, 0, 8, i));
+        OK(SEND(a, 0, 8, i, UNSIGNALLED));
+    }
+    OK(dat_evd_wait(a.sent, FOR_EVER, 2, &(DAT_EVENT){0}, &(DAT_COUNT){0}));
+    OK(dat_evd_wait(b.received, FOR_EVER, 2, &(DAT_EVENT){0}, &(DAT_COUNT){0}));
+}
+
+static void set_up_selective(int depth, int request_flags, int receive_flags)
+{
+    setenv("DATRAIL_SELECTIVE_WAKE", "on", 1);
+    set_up(depth, request_flags, receive_flags);
+}
+
 /* Two transfers complete while a thread waits, and only the second may wake it. */
 static void expect_one_wake_up(DAT_EVD_HANDLE evd, int first_flags, int second_flags)
 {
     struct waiter waiter;
 
-    FAILS(dat_evd_wait(evd, 0, 2, &(DAT_EVENT){0}, &(DAT_COUNT){0}), DAT_INVALID_STATE, 0);
     start_waiter(&waiter, evd);
     OK(SEND(a, 0, 8, 1, first_flags));
     EXPECT_DTO(evd == a.sent ? b.received : a.sent, 1, SUCCESS);
@@ -98,14 +129,14 @@ static void post_receives(int first_flags)
 
 OURS(an_unsignalled_request_wakes_nobody, "notification")
 {
-    set_up(4, UNSIGNALLED, 0);
+    set_up_selective(4, UNSIGNALLED, 0);
     post_receives(0);
     expect_one_wake_up(a.sent, UNSIGNALLED, 0);
 }
 
 OURS(an_unsignalled_receive_wakes_nobody, "notification")
 {
-    set_up(4, 0, UNSIGNALLED);
+    set_up_selective(4, 0, UNSIGNALLED);
     post_receives(UNSIGNALLED);
     expect_one_wake_up(b.received, 0, 0);
 }
@@ -114,7 +145,7 @@ OURS(only_a_solicited_message_wakes_a_waiter_that_asks_for_one, "notification")
 {
     if (getenv("DATRAIL_MULTIPATH"))
         skip("on a multipath connection every message wakes");
-    set_up(4, 0, SOLICITED);
+    set_up_selective(4, 0, SOLICITED);
     post_receives(0);
     expect_one_wake_up(b.received, 0, SOLICITED);
 }
@@ -123,7 +154,7 @@ OURS(a_failure_wakes_a_waiter_whatever_its_flags, "notification")
 {
     struct waiter waiters[2];
 
-    set_up(4, UNSIGNALLED, SOLICITED);
+    set_up_selective(4, UNSIGNALLED, SOLICITED);
     OK(RECEIVE(a, 0, 8, 1));
     start_waiter(&waiters[0], a.sent);
     start_waiter(&waiters[1], a.received);
@@ -137,7 +168,7 @@ OURS(a_cno_is_triggered_as_a_waiter_is_woken, "notification")
     DAT_CNO_HANDLE cno;
     DAT_EVD_HANDLE evd;
 
-    set_up(4, UNSIGNALLED, SOLICITED);
+    set_up_selective(4, UNSIGNALLED, SOLICITED);
     post_receives(0);
     OK(dat_cno_create(a.adapter->ia, DAT_OS_WAIT_PROXY_AGENT_NULL, &cno));
     OK(dat_evd_modify_cno(a.sent, cno));
@@ -157,7 +188,7 @@ OURS(quiet_events_that_fill_the_evd_hide_no_other, "notification")
     enum { QUIET = 100 };
     DAT_CNO_HANDLE cno;
 
-    set_up(128, UNSIGNALLED, 0);
+    set_up_selective(128, UNSIGNALLED, 0);
     OK(dat_evd_resize(a.sent, 2));
     OK(dat_cno_create(a.adapter->ia, DAT_OS_WAIT_PROXY_AGENT_NULL, &cno));
     OK(dat_evd_modify_cno(a.sent, cno));

@@ -49,6 +49,8 @@ pub(super) struct Shape<'a> {
 impl Lane {
     pub fn open(ep: &Ep, shape: Shape<'_>, paths: Paths, windows: &Arc<Windows>) -> Result<Self> {
         let Shape { evd, depth, reserved, feed, flags, .. } = shape;
+        // Stock wakes for every completion, so programs set these flags and still expect to wake.
+        let flags = if ep.ia.settings.selective_wake { flags } else { DAT_COMPLETION_DEFAULT_FLAG };
         let quiet = if flags & DAT_COMPLETION_UNSIGNALLED_FLAG == 0 { 0 } else { QUIET };
         let wake = if flags & DAT_COMPLETION_SOLICITED_WAIT_FLAG == 0 {
             Wake::Any

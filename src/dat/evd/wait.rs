@@ -56,12 +56,6 @@ impl Evd {
             return Err(unwaitable(DAT_INVALID_STATE_EVD_UNWAITABLE));
         }
         evd.check_no_waiter()?;
-        ensure!(
-            threshold == 1 || evd.sources.selective == 0,
-            DAT_INVALID_STATE,
-            DAT_NO_SUBTYPE,
-            "the threshold must be 1, since an EP of the EVD has unsignalled or solicited completions"
-        );
         evd.counters.add_locked(DCNT_EVD_WAIT, 1);
         evd.fill(threshold);
         let shortfall = (evd.queue.len() < threshold).then_some(DAT_TIMEOUT_EXPIRED);
