@@ -144,13 +144,13 @@ OURS(every_wrong_argument_is_refused_and_changes_nothing, "arguments")
 
     TRY(dat_pz_create, H(ia), P(&out));
     QUERY_AND_FREE(pz, pz);
-    TRY(dat_lmr_create, H(ia), F(0), V(a.memory.bytes), V(0), V(8), H(pz), F(0), F(0), P(&out), V(&out));
+    TRY(dat_lmr_create, H(ia), F(0), V(a.memory.bytes), V(0), V(8), H(pz), V(0), V(0), P(&out), V(&out));
     TRY(dat_lmr_sync_rdma_read, H(ia), V(local), V(1));
     TRY(dat_lmr_sync_rdma_write, H(ia), V(local), V(1));
     QUERY_AND_FREE(lmr, lmr);
     TRY(dat_rmr_create, H(pz), P(&out));
     TRY(dat_rmr_create_for_ep, H(pz), P(&out));
-    TRY(dat_rmr_bind, H(rmr), O(lmr), P(local), F(2), F(0), H(a.ep), V(0), F(0), V(&out));
+    TRY(dat_rmr_bind, H(rmr), O(lmr), P(local), V(2), V(0), H(a.ep), V(0), V(0), V(&out));
     QUERY_AND_FREE(rmr, rmr);
 
     TRY(dat_cno_create, H(ia), V(0), V(0), P(&out));
@@ -159,7 +159,7 @@ OURS(every_wrong_argument_is_refused_and_changes_nothing, "arguments")
     TRY(dat_cno_wait, H(cno), V(0), P(&out));
     TRY(dat_cno_trigger, H(cno), P(&out));
     QUERY_AND_FREE(cno, cno);
-    TRY(dat_evd_create, H(ia), N(8), O(cno), F(DAT_EVD_DTO_FLAG), P(&out));
+    TRY(dat_evd_create, H(ia), N(8), O(cno), V(DAT_EVD_DTO_FLAG), P(&out));
     TRY(dat_evd_dequeue, H(evd), P(&out));
     TRY(dat_evd_wait, H(evd), V(0), N(1), P(&out), P(&out));
     TRY(dat_evd_post_se, H(evd), P(&software));
@@ -180,18 +180,18 @@ OURS(every_wrong_argument_is_refused_and_changes_nothing, "arguments")
     TRY(dat_ep_connect, H(idle.ep), P(address), V(listener.qualifier), V(-1), N(1), P(name), F(0), F(0));
     TRY(dat_ep_dup_connect, H(idle.ep), H(a.ep), V(-1), N(1), P(name), F(0));
     TRY(dat_ep_common_connect, H(idle.ep), P(common.address_ptr), V(-1), N(1), P(name));
-    TRY(dat_ep_disconnect, H(a.ep), F(0));
+    TRY(dat_ep_disconnect, H(a.ep), V(0));
     TRY(dat_ep_reset, H(idle.ep));
     QUERY_AND_FREE(ep, a.ep);
     TRY(dat_ep_post_recv, H(a.ep), N(1), P(local), V(0), V(0));
-    TRY(dat_ep_post_send, H(a.ep), N(1), P(local), V(0), F(0));
-    TRY(dat_ep_post_send_with_invalidate, H(a.ep), N(1), P(local), V(0), F(0), V(0), V(0));
-    TRY(dat_ep_post_rdma_read, H(a.ep), N(1), P(local), V(0), P(remote), F(0));
-    TRY(dat_ep_post_rdma_write, H(a.ep), N(1), P(local), V(0), P(remote), F(0));
-    TRY(dat_ep_post_rdma_read_to_rmr, H(a.ep), P(sink), V(0), P(remote), F(0));
-    TRY(dat_extension_op, H(a.ep), V(DAT_IB_RDMA_WRITE_IMMED_OP), N(1), P(local), V(0), P(remote), V(0), F(0));
-    TRY(dat_extension_op, H(a.ep), V(DAT_IB_FETCH_AND_ADD_OP), V(1), P(local), V(0), P(remote), F(0));
-    TRY(dat_extension_op, H(a.ep), V(DAT_IB_CMP_AND_SWAP_OP), V(1), V(2), P(local), V(0), P(remote), F(0));
+    TRY(dat_ep_post_send, H(a.ep), N(1), P(local), V(0), V(0));
+    TRY(dat_ep_post_send_with_invalidate, H(a.ep), N(1), P(local), V(0), V(0), V(0), V(0));
+    TRY(dat_ep_post_rdma_read, H(a.ep), N(1), P(local), V(0), P(remote), V(0));
+    TRY(dat_ep_post_rdma_write, H(a.ep), N(1), P(local), V(0), P(remote), V(0));
+    TRY(dat_ep_post_rdma_read_to_rmr, H(a.ep), P(sink), V(0), P(remote), V(0));
+    TRY(dat_extension_op, H(a.ep), V(DAT_IB_RDMA_WRITE_IMMED_OP), N(1), P(local), V(0), P(remote), V(0), V(0));
+    TRY(dat_extension_op, H(a.ep), V(DAT_IB_FETCH_AND_ADD_OP), V(1), P(local), V(0), P(remote), V(0));
+    TRY(dat_extension_op, H(a.ep), V(DAT_IB_CMP_AND_SWAP_OP), V(1), V(2), P(local), V(0), P(remote), V(0));
     TRY(dat_extension_op, H(a.ep), V(DAT_IB_UD_SEND_OP), N(1), P(local), P(&out), V(0), V(0));
     TRY(dat_extension_op, H(a.ep), V(DAT_IB_UD_CM_FREE_OP), V(0));
     TRY(dat_extension_op, H(a.ep), V(DAT_IB_UD_AH_FREE_OP), V(0));
@@ -228,4 +228,57 @@ OURS(every_wrong_argument_is_refused_and_changes_nothing, "arguments")
     OK(RECEIVE(a, 0, 8, 1));
     OK(SEND(b, 0, 8, 1, 0));
     EXPECT_DTO(a.received, 1, SUCCESS);
+}
+
+TEST(unknown_flags_are_ignored_where_stock_ignores_them)
+{
+    const int UNKNOWN = 1 << 20;
+    struct adapter *adapter = open_adapter();
+    struct side a = new_side(adapter), b = new_bare_side(adapter);
+    DAT_REGION_DESCRIPTION region = {.for_va = b.memory.bytes};
+
+    OK(dat_lmr_create(adapter->ia, DAT_MEM_TYPE_VIRTUAL, region, BUFFER, adapter->pz, -1, UNKNOWN,
+                      &b.memory.lmr, &b.memory.local_key, NULL, NULL, NULL));
+    b.received = new_evd(adapter, 4, DAT_EVD_DTO_FLAG | UNKNOWN);
+    OK(dat_ep_create(adapter->ia, adapter->pz, b.received, b.sent, b.connection, NULL, &b.ep));
+    join(&a, &b);
+    OK(RECEIVE(b, 0, MESSAGE, 1));
+    OK(SEND(a, 0, MESSAGE, 1, UNKNOWN));
+    EXPECT_DTO(a.sent, 1, SUCCESS);
+    EXPECT_DTO(b.received, 1, SUCCESS);
+    OK(dat_ep_disconnect(a.ep, UNKNOWN));
+    EXPECT_CONNECTION(a, DISCONNECTED);
+}
+
+TEST(an_endpoint_takes_the_unset_attributes_that_stock_takes)
+{
+    DAT_EP_ATTR attr = attributes(4);
+
+    attr.service_type = 7;
+    attr.max_rdma_read_in = attr.max_rdma_read_out = -1;
+    new_side_with(open_adapter(), &attr);
+}
+
+TEST(ep_modify_ignores_unknown_fields)
+{
+    struct side side = new_side(open_adapter());
+
+    OK(dat_ep_modify(side.ep, 1ull << 40, &(DAT_EP_PARAM){0}));
+    /* Stock cannot free an EP that it has modified. */
+    if (on_stock)
+        _exit(0);
+}
+
+TEST(the_family_of_an_ipv4_address_may_be_unset)
+{
+    if (on_stock && is_on_sockets())
+        skip("stock's socket provider reads the family");
+    struct side side = new_side(open_adapter());
+    struct sockaddr_in address = *(struct sockaddr_in *)side.adapter->attr.ia_address_ptr;
+
+    address.sin_family = htons(AF_INET);
+    OK(dat_ep_connect(side.ep, (DAT_IA_ADDRESS_PTR)&address, listen_anywhere(side.adapter).qualifier,
+                      FOR_EVER, 0, NULL, 0, 0));
+    OK(dat_cr_reject(next_request(side.adapter), 0, NULL));
+    EXPECT_CONNECTION(side, PEER_REJECTED);
 }

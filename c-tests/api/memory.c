@@ -66,13 +66,18 @@ TEST(lmr_create_refuses_what_it_cannot_register)
     OK(try_lmr(adapter, DAT_MEM_TYPE_VIRTUAL, bytes, 64, adapter->pz));
 }
 
-OURS(an_empty_or_foreign_region_is_refused, "arguments")
+TEST(an_empty_region_is_registered_if_it_starts_inside_a_page)
 {
     struct adapter *adapter = open_adapter();
 
-    FAILS_WITH(try_lmr(adapter, DAT_MEM_TYPE_VIRTUAL, bytes, 0, adapter->pz), DAT_LENGTH_ERROR);
-    FAILS(try_lmr(adapter, DAT_MEM_TYPE_VIRTUAL, bytes, 64, open_adapter()->pz), DAT_INVALID_HANDLE,
-          DAT_INVALID_HANDLE_PZ);
+    OK(try_lmr(adapter, DAT_MEM_TYPE_VIRTUAL, (void *)((uintptr_t)bytes | 1), 0, adapter->pz));
+}
+
+OURS(an_empty_region_that_covers_no_page_is_a_length_error, "arguments")
+{
+    struct adapter *adapter = open_adapter();
+
+    FAILS_WITH(try_lmr(adapter, DAT_MEM_TYPE_VIRTUAL, NULL, 0, adapter->pz), DAT_LENGTH_ERROR);
 }
 
 /* Each of these has the peer attempt an access that must be refused. */

@@ -232,8 +232,6 @@ OURS(a_bind_that_is_refused_changes_nothing, "rmrs")
     DAT_PZ_HANDLE pz;
 
     FAILS(try_bind(&owner, BUFFER - 1, 2, all, 0, &unused), DAT_INVALID_PARAMETER, DAT_INVALID_ARG3);
-    FAILS(try_bind(&owner, 0, 8, 0x8000, 0, &unused), DAT_INVALID_PARAMETER, DAT_INVALID_ARG4);
-    FAILS_WITH(try_bind(&owner, 0, 8, all, 0x8000, &unused), DAT_INVALID_PARAMETER);
     FAILS_WITH(try_bind(&idle, 0, 8, all, 0, &unused), DAT_INVALID_STATE);
     FAILS_WITH(try_bind(&foreign, 0, 8, all, 0, &unused), DAT_PROTECTION_VIOLATION);
     FAILS_WITH(dat_rmr_bind(rmr, hidden.lmr, LOCAL(hidden, 0, 8), all, DAT_VA_TYPE_ZB, owner.ep,

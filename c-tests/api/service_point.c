@@ -101,15 +101,17 @@ OURS(a_full_evd_rejects_requests, "overflow")
     EXPECT_CONNECTION(a, PEER_REJECTED);
 }
 
-OURS(a_psp_refuses_what_it_cannot_do, "arguments")
+TEST(a_psp_refuses_unknown_flags_and_takes_qualifier_0)
 {
     struct adapter *adapter = open_adapter();
     DAT_PSP_HANDLE psp;
 
     FAILS(dat_psp_create(adapter->ia, 5000, adapter->requests, 2, &psp), DAT_INVALID_PARAMETER,
           DAT_INVALID_ARG4);
-    FAILS(dat_psp_create(adapter->ia, 0, adapter->requests, 0, &psp), DAT_INVALID_PARAMETER,
-          DAT_INVALID_ARG2);
+    if (is_on_sockets() && geteuid() != 0)
+        skip("TCP port 1000 needs privilege");
+    OK(dat_psp_create(adapter->ia, 0, adapter->requests, 0, &psp));
+    OK(dat_psp_free(psp));
 }
 
 static DAT_RSP_HANDLE reserve(struct side *side, DAT_CONN_QUAL *qualifier)

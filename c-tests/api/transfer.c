@@ -152,7 +152,6 @@ OURS(a_refused_post_changes_nothing, "arguments")
     FAILS(dat_ep_post_send(a.ep, -1, many, COOKIE(0), 0), DAT_INVALID_PARAMETER, DAT_INVALID_ARG2);
     FAILS(dat_ep_post_send(a.ep, 1, NULL, COOKIE(0), 0), DAT_INVALID_PARAMETER, DAT_INVALID_ARG3);
     FAILS(WRITE(a, 8, NULL, 0, 0), DAT_INVALID_PARAMETER, DAT_INVALID_ARG5);
-    FAILS_WITH(SEND(a, 0, 8, 0, 0x100), DAT_INVALID_PARAMETER);
     FAILS_WITH(dat_ib_post_fetch_and_add(a.ep, 1, LOCAL(a.memory, 0, 8), COOKIE(0),
                                          REMOTE(b.memory, 1, 8), 0),
                DAT_INVALID_PARAMETER);

@@ -97,24 +97,15 @@ pub fn context_bits(context: DAT_CONTEXT) -> u64 {
     unsafe { context.as_64 }
 }
 
-pub fn check_va_type(va_type: DAT_VA_TYPE, argument: DAT_RETURN_SUBTYPE) -> Result<()> {
-    match va_type {
-        DAT_VA_TYPE_VA => Ok(()),
-        DAT_VA_TYPE_ZB => {
-            Err(error!(DAT_MODEL_NOT_SUPPORTED, DAT_NO_SUBTYPE, "zb_supported is false"))
-        }
-        _ => Err(error!(DAT_INVALID_PARAMETER, argument, "unknown address type")),
-    }
-}
-
-pub fn is_graceful(flags: DAT_CLOSE_FLAGS) -> Result<bool> {
+/// Any type but the zero-based one means virtual addresses, as in stock.
+pub fn check_va_type(va_type: DAT_VA_TYPE) -> Result<()> {
     ensure!(
-        flags <= DAT_CLOSE_GRACEFUL_FLAG,
-        DAT_INVALID_PARAMETER,
-        DAT_INVALID_ARG2,
-        "unknown flags"
+        va_type != DAT_VA_TYPE_ZB,
+        DAT_MODEL_NOT_SUPPORTED,
+        DAT_NO_SUBTYPE,
+        "zb_supported is false"
     );
-    Ok(flags == DAT_CLOSE_GRACEFUL_FLAG)
+    Ok(())
 }
 
 /// # Safety
@@ -214,20 +205,14 @@ pub unsafe fn address(
             (&raw const (*short).sin_port).read_unaligned(),
         )
     };
-    let address = match family.into() {
-        // Stock ignores the family, so some programs never set it.
-        libc::AF_INET | libc::AF_UNSPEC => {
-            Some((Ipv4Addr::from(u32::from_be(ip)), u16::from_be(port)).into())
-        }
-        libc::AF_INET6 => {
-            let length = size_of::<libc::sockaddr_in6>() as libc::socklen_t;
-            // SAFETY: as above; this copies the bytes.
-            let storage = unsafe { SockaddrStorage::from_raw(pointer, Some(length)) };
-            storage.as_ref().and_then(netdev::socket_address)
-        }
-        _ => None,
-    };
-    address.ok_or_else(|| {
-        error!(DAT_INVALID_ADDRESS, DAT_INVALID_ADDRESS_UNSUPPORTED, "family {family} is not IP")
+    // Stock's rdma_cm provider ignores the family, so some programs leave it unset.
+    if i32::from(family) != libc::AF_INET6 {
+        return Ok((Ipv4Addr::from(u32::from_be(ip)), u16::from_be(port)).into());
+    }
+    let length = size_of::<libc::sockaddr_in6>() as libc::socklen_t;
+    // SAFETY: as above; this copies the bytes.
+    let storage = unsafe { SockaddrStorage::from_raw(pointer, Some(length)) };
+    storage.as_ref().and_then(netdev::socket_address).ok_or_else(|| {
+        error!(DAT_INVALID_ADDRESS, DAT_INVALID_ADDRESS_MALFORMED, "the IPv6 address is unreadable")
     })
 }

@@ -1,7 +1,7 @@
 //! Endpoints and their connections.
 
 use super::{
-    arguments::{self, create, input, is_graceful, query, store},
+    arguments::{self, create, input, query, store},
     call,
 };
 use crate::{
@@ -205,7 +205,9 @@ pub unsafe extern "C" fn dat_ep_dup_connect(
 /// What is left is flushed before the event. It succeeds on a disconnected endpoint.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_ep_disconnect(ep: DAT_EP_HANDLE, flags: DAT_CLOSE_FLAGS) -> DAT_RETURN {
-    call("dat_ep_disconnect", || Handle::<Ep>::from_raw(ep).lock()?.disconnect(is_graceful(flags)?))
+    call("dat_ep_disconnect", || {
+        Handle::<Ep>::from_raw(ep).lock()?.disconnect(flags == DAT_CLOSE_GRACEFUL_FLAG)
+    })
 }
 
 /// Makes a disconnected endpoint ready for another connection.

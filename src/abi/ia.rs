@@ -1,7 +1,7 @@
 //! The registry and interface adapters.
 
 use super::{
-    arguments::{self, is_graceful, output, store},
+    arguments::{self, output, store},
     call, call_for_code,
 };
 use crate::{
@@ -144,5 +144,13 @@ pub(super) unsafe fn describe(
 /// graceful one fails while there are any.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_ia_close(ia: DAT_IA_HANDLE, flags: DAT_CLOSE_FLAGS) -> DAT_RETURN {
-    call("dat_ia_close", || Ia::close(Handle::from_raw(ia), is_graceful(flags)?))
+    call("dat_ia_close", || {
+        ensure!(
+            flags <= DAT_CLOSE_GRACEFUL_FLAG,
+            DAT_INVALID_PARAMETER,
+            DAT_INVALID_ARG2,
+            "unknown flags"
+        );
+        Ia::close(Handle::from_raw(ia), flags == DAT_CLOSE_GRACEFUL_FLAG)
+    })
 }

@@ -35,7 +35,7 @@ pub unsafe extern "C" fn dat_lmr_create(
         // SAFETY: the contract of every export. To register memory is to lend it until it is freed.
         unsafe {
             let source = source(mem_type, region, length)?;
-            check_va_type(va_type, DAT_INVALID_ARG7)?;
+            check_va_type(va_type)?;
             let lmr = output(lmr, DAT_INVALID_ARG8)?;
             let handle =
                 Lmr::create(Handle::from_raw(ia), Handle::from_raw(pz), source, privileges)?;

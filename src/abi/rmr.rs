@@ -64,7 +64,7 @@ pub unsafe extern "C" fn dat_rmr_bind(
     call("dat_rmr_bind", || unsafe {
         let rmr = Handle::<Rmr>::from_raw(rmr);
         drop(rmr.lock()?);
-        check_va_type(va_type, DAT_INVALID_ARG5)?;
+        check_va_type(va_type)?;
         let (lmr, range) = (Handle::optional(lmr), *input(range, DAT_INVALID_ARG3)?);
         let options = BindOptions { lmr, range, privileges, cookie: context_bits(cookie), flags };
         store(rmr_context, Rmr::bind(rmr, Handle::from_raw(ep), &options)?);

@@ -48,19 +48,20 @@ enum Origin {
     Shared(Lent),
 }
 
-pub fn access(privileges: DAT_MEM_PRIV_FLAGS, argument: DAT_RETURN_SUBTYPE) -> Result<Access> {
-    ensure!(
-        privileges & !(DAT_MEM_PRIV_ALL_FLAG | DAT_IB_MEM_PRIV_REMOTE_ATOMIC) == 0,
-        DAT_INVALID_PARAMETER,
-        argument,
-        "{privileges:#x} holds an unknown privilege"
-    );
-    Ok(Access {
+/// Unknown bits are ignored, as in stock: programs pass -1 for every privilege.
+pub fn access(privileges: DAT_MEM_PRIV_FLAGS) -> Access {
+    Access {
         local_write: privileges & DAT_MEM_PRIV_LOCAL_WRITE_FLAG != 0,
         remote_read: privileges & DAT_MEM_PRIV_REMOTE_READ_FLAG != 0,
         remote_write: privileges & DAT_MEM_PRIV_REMOTE_WRITE_FLAG != 0,
         remote_atomic: privileges & DAT_IB_MEM_PRIV_REMOTE_ATOMIC != 0,
-    })
+    }
+}
+
+/// The kernel registers whole pages, so it takes an empty region that starts inside one.
+fn covers_a_page(memory: Memory) -> bool {
+    const SMALLEST_PAGE: u64 = 4096;
+    memory.length() > 0 || !memory.address().is_multiple_of(SMALLEST_PAGE)
 }
 
 impl Lmr {
@@ -86,9 +87,8 @@ impl Lmr {
                 "the LMR belongs to another IA"
             );
             let membership = Pz::join(pz, ia)?;
-            ensure!(memory.length() > 0, DAT_LENGTH_ERROR, DAT_NO_SUBTYPE, "the region is empty");
-            let registration =
-                membership.zone.register(memory, access(privileges, DAT_INVALID_ARG6)?)?;
+            ensure!(covers_a_page(memory), DAT_LENGTH_ERROR, DAT_NO_SUBTYPE, "the region is empty");
+            let registration = membership.zone.register(memory, access(privileges))?;
             membership.lmrs.lock().insert(registration.local_key, handle);
             Ok(Self {
                 registration,

@@ -127,7 +127,7 @@ impl Rmr {
 
     fn check_target(&self, options: &BindOptions) -> Result<(Use<Lmr>, Memory, Access)> {
         let (range, privileges) = (&options.range, options.privileges);
-        let access = lmr::access(privileges, DAT_INVALID_ARG4)?;
+        let access = lmr::access(privileges);
         let by_key = || self.membership.lmrs.lock().get(&range.lmr_context).copied();
         let lmr = options.lmr.or_else(by_key).unwrap_or(Handle::NULL);
         let (user, memory) =

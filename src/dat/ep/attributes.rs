@@ -21,7 +21,7 @@ macro_rules! attributes {
                 $(if mask & $bit != 0 {
                     self.$field = given.$field;
                 })*
-                self
+                self.normalized()
             }
 
             pub(super) fn to_c(self) -> DAT_EP_ATTR {
@@ -58,6 +58,17 @@ attributes! {
 impl Attributes {
     pub fn from_c(given: &DAT_EP_ATTR) -> Self {
         Self::default().modified(DAT_EP_FIELD_EP_ATTR_ALL, given)
+    }
+
+    /// Gives a meaning to the values that stock accepts in fields that a program has left unset.
+    fn normalized(self) -> Self {
+        let is_datagram = self.service_type == DAT_IB_SERVICE_TYPE_UD;
+        Self {
+            service_type: if is_datagram { DAT_IB_SERVICE_TYPE_UD } else { DAT_SERVICE_TYPE_RC },
+            max_rdma_read_in: self.max_rdma_read_in.max(0),
+            max_rdma_read_out: self.max_rdma_read_out.max(0),
+            ..self
+        }
     }
 
     pub(super) fn defaults(ia: &IaCore) -> Self {

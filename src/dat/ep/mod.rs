@@ -45,9 +45,13 @@ use std::{
 };
 use watermarks::Watermarks;
 
-const MODIFIABLE_EVDS: DAT_EP_PARAM_MASK = DAT_EP_FIELD_RECV_EVD_HANDLE
-    | DAT_EP_FIELD_REQUEST_EVD_HANDLE
-    | DAT_EP_FIELD_CONNECT_EVD_HANDLE;
+/// `dat_ep_modify` refuses these fields. It ignores the others that it cannot change, as stock does.
+const READ_ONLY: DAT_EP_PARAM_MASK = DAT_EP_FIELD_IA_HANDLE
+    | DAT_EP_FIELD_EP_STATE
+    | DAT_EP_FIELD_LOCAL_IA_ADDRESS_PTR
+    | DAT_EP_FIELD_LOCAL_PORT_QUAL
+    | DAT_EP_FIELD_REMOTE_IA_ADDRESS_PTR
+    | DAT_EP_FIELD_REMOTE_PORT_QUAL;
 
 static EPS_MADE: AtomicU64 = AtomicU64::new(0);
 
@@ -266,7 +270,7 @@ impl Ep {
 
     pub fn modify(&mut self, mask: DAT_EP_PARAM_MASK, given: &DAT_EP_PARAM) -> Result<()> {
         ensure!(
-            mask & !(DAT_EP_FIELD_PZ_HANDLE | MODIFIABLE_EVDS | DAT_EP_FIELD_EP_ATTR_ALL) == 0,
+            mask & READ_ONLY == 0,
             DAT_INVALID_PARAMETER,
             DAT_INVALID_ARG2,
             "the mask {mask:#x} names a field that cannot be changed"

@@ -17,8 +17,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-const KNOWN_FLAGS: DAT_COMPLETION_FLAGS = 2 * DAT_COMPLETION_LMR_INVALIDATE_FENCE_FLAG - 1;
-
 /// A sleep takes longer than this.
 const YIELDING: Duration = Duration::from_micros(100);
 
@@ -113,11 +111,6 @@ fn dat_operation(operation: Operation) -> DAT_DTOS {
     }
 }
 
-fn check_flags(flags: DAT_COMPLETION_FLAGS) -> Result<()> {
-    ensure!(flags <= KNOWN_FLAGS, DAT_INVALID_PARAMETER, DAT_NO_SUBTYPE, "unknown flags");
-    Ok(())
-}
-
 #[cold]
 fn queue_full(attribute: &str, depth: DAT_COUNT) -> Error {
     error!(
@@ -172,7 +165,6 @@ impl Ep {
 
     #[inline(always)]
     pub fn post_request(mut ep: Locked<Self>, post: Post<'_>) -> Result<()> {
-        check_flags(post.flags)?;
         let length = total_length(post.segments)
             .ok_or_else(|| error!(DAT_LENGTH_ERROR, DAT_NO_SUBTYPE, "a message is below 4 GiB"))?;
         loop {
@@ -197,7 +189,6 @@ impl Ep {
 
     /// If the endpoint is connected when this returns, it has a free slot.
     pub fn await_slot(ep: Locked<Self>, flags: DAT_COMPLETION_FLAGS) -> Result<Locked<Self>> {
-        check_flags(flags)?;
         let is_full = ep.link.as_ref().is_some_and(|link| link.requests.is_full());
         if is_full { Self::make_room(ep, flags) } else { Ok(ep) }
     }

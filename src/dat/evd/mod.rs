@@ -32,8 +32,11 @@ use spin::Spin;
 use std::sync::{Arc, Weak, atomic};
 
 const COMPLETION_FLAGS: DAT_EVD_FLAGS = DAT_EVD_DTO_FLAG | DAT_EVD_RMR_BIND_FLAG;
-const PROGRAM_FLAGS: DAT_EVD_FLAGS =
-    COMPLETION_FLAGS | DAT_EVD_SOFTWARE_FLAG | DAT_EVD_CR_FLAG | DAT_EVD_CONNECTION_FLAG;
+const KNOWN_FLAGS: DAT_EVD_FLAGS = COMPLETION_FLAGS
+    | DAT_EVD_SOFTWARE_FLAG
+    | DAT_EVD_CR_FLAG
+    | DAT_EVD_CONNECTION_FLAG
+    | DAT_EVD_ASYNC_FLAG;
 /// Events beyond its length that a dispatcher takes when nothing else bounds their number.
 const SLACK: usize = 1 << 16;
 
@@ -115,10 +118,10 @@ impl Evd {
             let mut evd = Self::new(ia, handle, length, flags)?;
             // DAT_EVD_DEFAULT_FLAG includes the async stream, though none comes to such an EVD.
             ensure!(
-                flags & !(PROGRAM_FLAGS | DAT_EVD_ASYNC_FLAG) == 0 && flags != DAT_EVD_ASYNC_FLAG,
+                flags & KNOWN_FLAGS != DAT_EVD_ASYNC_FLAG,
                 DAT_INVALID_PARAMETER,
                 DAT_INVALID_ARG4,
-                "flags {flags:#x}: one is unknown, or only dat_ia_open makes such an EVD"
+                "only dat_ia_open makes an EVD for async events"
             );
             if evd.takes_completions() {
                 evd.add_source(ia, length as u32, Kind::Direct(Wake::Any))?;

@@ -53,12 +53,6 @@ impl Service {
         evd: Handle<Evd>,
     ) -> Result<Self> {
         let evd = Evd::subscribe(evd, DAT_EVD_CR_FLAG, DAT_INVALID_HANDLE_EVD_CR)?;
-        ensure!(
-            qualifier != Some(0),
-            DAT_INVALID_PARAMETER,
-            DAT_INVALID_ARG2,
-            "no peer can reach qualifier 0"
-        );
         let observer = Arc::new(move |incoming| {
             if let Some(mut service_point) = handle.find() {
                 service_point.on_request(handle, incoming);
