@@ -38,8 +38,22 @@ TEST(ep_create_checks_its_arguments)
     FAILS(try_ep(&side, &attr), DAT_INVALID_PARAMETER, DAT_INVALID_ARG6);
     attr.recv_completion_flags = DAT_COMPLETION_SUPPRESS_FLAG;
     FAILS(try_ep(&good, &attr), DAT_INVALID_PARAMETER, DAT_INVALID_ARG6);
-    attr = attributes(good.adapter->attr.max_dto_per_ep + 1);
+    attr = attributes(good.adapter->attr.max_dto_per_ep + 2);
     EQUAL(try_ep(&good, &attr), DAT_INVALID_PARAMETER | DAT_INVALID_ARG6);
+}
+
+TEST(an_ep_may_be_as_deep_as_the_device_allows)
+{
+    struct adapter *adapter = open_adapter();
+    DAT_EP_ATTR attr = attributes(4);
+
+    attr.max_request_dtos = adapter->attr.max_dto_per_ep + !on_stock;
+    attr.max_request_iov = 1;
+    struct side a = new_side_with(adapter, &attr), b = new_side(adapter);
+
+    join(&a, &b);
+    OK(WRITE(a, 8, REMOTE(b.memory, 0, 8), 1, 0));
+    EXPECT_DTO(a.sent, 1, SUCCESS);
 }
 
 TEST(an_unconnected_ep_takes_receives_only)
@@ -145,6 +159,20 @@ OURS(idle_means_nothing_outstanding, "queries")
     OK(RECEIVE(side, 0, 8, 0));
     OK(dat_ep_get_status(side.ep, NULL, &receives_idle, &requests_idle));
     CHECK(receives_idle == DAT_FALSE && requests_idle == DAT_TRUE);
+}
+
+TEST(the_idle_flags_can_hold_counts)
+{
+    setenv("DATRAIL_STATUS_COUNTS", "on", 1);
+    struct side a, b;
+    DAT_BOOLEAN receives, requests;
+
+    connected_pair(&a, &b);
+    for (int i = 0; i < 3; i++)
+        OK(RECEIVE(a, 0, 8, i));
+    OK(dat_ep_get_status(a.ep, NULL, &receives, &requests));
+    EQUAL(receives, 3);
+    EQUAL(requests, 0);
 }
 
 TEST(an_unknown_extension_says_so)

@@ -119,11 +119,10 @@ pub unsafe extern "C" fn dat_ep_get_status(
 ) -> DAT_RETURN {
     // SAFETY: the contract of every export.
     call("dat_ep_get_status", || unsafe {
-        let (current, has_no_receives, has_no_requests) =
-            Handle::<Ep>::from_raw(ep).lock()?.status();
+        let (current, [receives, requests]) = Handle::<Ep>::from_raw(ep).lock()?.status();
         store(state, current);
-        store(recv_idle, has_no_receives.into());
-        store(request_idle, has_no_requests.into());
+        store(recv_idle, receives);
+        store(request_idle, requests);
         Ok(())
     })
 }

@@ -214,6 +214,8 @@ settings! {
     drain_timeout: Duration = "10000" in Millis(1..=HOUR_MS), None;
     /// Whether `UNSIGNALLED` and `SOLICITED_WAIT` decide what [wakes a waiter](completions.md#waking).
     selective_wake: bool = "off" in [("on", true), ("off", false)], None;
+    /// Whether the idle flags of `dat_ep_get_status` hold the numbers of outstanding posts, as in stock.
+    status_counts: bool = "off" in [("on", true), ("off", false)], None;
     /// Whether [`datrail stat`](command.md#stat) can see the adapter.
     monitor: bool = "on" in [("on", true), ("off", false)], None;
     /// This and the rest are for the [socket manager](adapters.md#the-socket-manager): the netdev or IPv4 address of its sockets.

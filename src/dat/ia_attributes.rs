@@ -23,9 +23,9 @@ pub fn name_field<const N: usize>(text: &str) -> [c_char; N] {
 }
 
 impl IaCore {
-    /// The deepest queue that an endpoint can have.
-    pub fn max_queue_depth(&self) -> u32 {
-        let device = self.limits().queue_depth.saturating_sub(RESERVED_REQUESTS);
+    /// The deepest queue that an endpoint can have, if `reserved` slots are to remain beyond it.
+    pub fn max_queue_depth(&self, reserved: u32) -> u32 {
+        let device = self.limits().queue_depth.saturating_sub(reserved);
         match self.settings.max_queue_depth {
             0 => device,
             cap => device.min(cap),
@@ -44,7 +44,7 @@ impl IaCore {
             firmware_version_minor: 0,
             ia_address_ptr: self.address.pointer(),
             max_eps: count(limits.connections),
-            max_dto_per_ep: count(self.max_queue_depth()),
+            max_dto_per_ep: count(self.max_queue_depth(RESERVED_REQUESTS)),
             max_rdma_read_per_ep_in: count(limits.reads_in),
             max_rdma_read_per_ep_out: count(limits.reads_out),
             max_evds: count(limits.completion_queues),

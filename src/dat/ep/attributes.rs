@@ -74,7 +74,7 @@ impl Attributes {
     pub(super) fn defaults(ia: &IaCore) -> Self {
         let limits = ia.limits();
         let (depth, segments) =
-            (count(ia.max_queue_depth().min(16)), count(limits.segments.min(4)));
+            (count(ia.max_queue_depth(0).min(16)), count(limits.segments.min(4)));
         Self {
             max_message_size: limits.message_bytes.min(1 << 31),
             max_rdma_size: limits.message_bytes.min(1 << 31),
@@ -138,7 +138,7 @@ impl Attributes {
             DAT_NO_SUBTYPE,
             "this adapter lacks that service; datagrams need one such as ofa-v2-mlx5_0-1u"
         );
-        let (limits, depth) = (ia.limits(), ia.max_queue_depth());
+        let (limits, depth) = (ia.limits(), ia.max_queue_depth(0));
         for (name, value, limit) in [
             (
                 "max_message_size",

@@ -79,8 +79,11 @@ impl Launch {
         paths: Paths,
         qos: Qos,
     ) -> Self {
-        let direction =
-            |queue, shape: &Shape<'_>| (queue, shape.depth + shape.reserved, shape.segments);
+        // A queue of the device's full depth has no reserved slot, so a marker needs a free one.
+        let limit = ep.ia.limits().queue_depth;
+        let direction = |queue, shape: &Shape<'_>| {
+            (queue, limit.min(shape.depth + shape.reserved), shape.segments)
+        };
         let shapes = ep.shapes();
         Self {
             ep: ep.handle,

@@ -237,11 +237,18 @@ impl Ep {
         }
     }
 
-    /// Its state, and whether its receives and its requests have all completed.
-    pub fn status(&mut self) -> (DAT_EP_STATE, bool, bool) {
+    /// Its state, and the idle flags of its receives and its requests.
+    pub fn status(&mut self) -> (DAT_EP_STATE, [DAT_BOOLEAN; 2]) {
         self.settle();
         let (receives, requests) = self.link.as_ref().map_or((0, 0), Link::outstanding);
-        (self.state, receives + self.early_receives.len() == 0, requests == 0)
+        let flag = |outstanding: usize| {
+            if self.ia.settings.status_counts {
+                outstanding as DAT_BOOLEAN
+            } else {
+                (outstanding == 0).into()
+            }
+        };
+        (self.state, [receives + self.early_receives.len(), requests].map(flag))
     }
 
     /// Its state, peer and qualifier, from a connect or accept to the end.
