@@ -42,7 +42,7 @@ TEST(a_large_qualifier_can_be_used_again_while_its_connection_lives)
     }
 }
 
-OURS(qualifiers_that_share_a_port_are_told_apart, "qualifiers")
+TEST(qualifiers_that_share_a_port_reach_one_listener)
 {
     enum { FIRST = 94001 };
     struct side side = new_side(open_adapter());
@@ -53,11 +53,16 @@ OURS(qualifiers_that_share_a_port_are_told_apart, "qualifiers")
     FAILS_WITH(dat_psp_create(adapter->ia, second, adapter->requests, 0, &(DAT_PSP_HANDLE){0}),
                DAT_CONN_QUAL_IN_USE);
     OK(dial(&side, second, 0, NULL));
-    /* The request of rdma_cm has no room for the qualifier. */
-    if (is_on_tcp() || is_on_sockets())
-        EXPECT_CONNECTION(side, NON_PEER_REJECTED);
-    else
-        EQUAL(EXPECT(adapter->requests, DAT_CONNECTION_REQUEST_EVENT).cr_arrival_event_data.conn_qual, FIRST);
+    /* The TCP transport has no stock peer, and tells them apart. */
+    if (!is_on_tcp()) {
+        DAT_CR_ARRIVAL_EVENT_DATA request =
+            EXPECT(adapter->requests, DAT_CONNECTION_REQUEST_EVENT).cr_arrival_event_data;
+
+        EQUAL(request.conn_qual, FIRST);
+        OK(dat_cr_reject(request.cr_handle, 0, NULL));
+    }
+    EQUAL(next_event(side.connection).event_number,
+          is_on_tcp() ? DAT_CONNECTION_EVENT_NON_PEER_REJECTED : DAT_CONNECTION_EVENT_PEER_REJECTED);
 }
 
 OURS(a_flood_of_garbage_keeps_nobody_out, "overflow")

@@ -44,8 +44,7 @@ OURS(the_address_of_stocks_ucm_is_refused, "sockets")
 
 OURS(a_setting_that_the_port_cannot_meet_fails_the_open, "sockets")
 {
-    const char *wrong[][2] = {
-        {"DAPL_IB_PKEY", "0x1234"}, {"DATRAIL_GID_INDEX", "200"}, {"DAPL_SCM_NETDEV", "absent0"}};
+    const char *wrong[][2] = {{"DATRAIL_GID_INDEX", "200"}, {"DAPL_SCM_NETDEV", "absent0"}};
 
     open_on_sockets();
     for (int i = 0; i < COUNT(wrong); i++) {
@@ -53,6 +52,14 @@ OURS(a_setting_that_the_port_cannot_meet_fails_the_open, "sockets")
         EQUAL(try_open(need("TEST_IA")), DAT_INVALID_ADDRESS);
         unsetenv(wrong[i][0]);
     }
+}
+
+TEST(a_partition_that_the_port_lacks_means_its_first)
+{
+    struct side a, b;
+
+    setenv("DAPL_IB_PKEY", "0x1234", 1);
+    connected_pair(&a, &b);
 }
 
 /* Its link-local address is the GID, which every port has. */

@@ -88,7 +88,5 @@ struct card connect_to_peer(struct side *side)
 
 DAT_EVENT_NUMBER event_for_a_dead_peer(void)
 {
-    bool can_tell = is_on_tcp() || (is_on_sockets() && !on_stock);
-
-    return can_tell ? DAT_CONNECTION_EVENT_BROKEN : DAT_CONNECTION_EVENT_DISCONNECTED;
+    return is_on_tcp() ? DAT_CONNECTION_EVENT_BROKEN : DAT_CONNECTION_EVENT_DISCONNECTED;
 }

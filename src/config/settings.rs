@@ -222,7 +222,7 @@ settings! {
     socket_netdev: String = "" in Name, Some("DAPL_SCM_NETDEV");
     /// The port's GID to use.
     gid_index: Option<u32> = "auto" in Automatic(0..=255), None;
-    /// The partition to use. 0 means the port's first.
+    /// The partition to use. 0, or one that the port lacks, means the port's first.
     partition_key: u32 = "0" in 0..=65_535, Some("DAPL_IB_PKEY");
     /// The service level of classes for which `qos_map` has none.
     service_level: u32 = "0" in 0..=15, Some("DAPL_IB_SL");

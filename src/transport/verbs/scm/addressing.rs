@@ -69,13 +69,14 @@ impl Addressing {
         } else {
             find(wanted | !PARTITION_MASK).or_else(|| find(wanted))
         };
-        let partition_index = partition_index.ok_or_else(|| {
-            let why = format_args!(
-                "{} is not in partition {wanted:#x}; see partition_key",
+        // Job scripts set one key for all ports, and stock goes on with a port that lacks it.
+        let partition_index = partition_index.unwrap_or_else(|| {
+            log::warn!(
+                "{} is not in partition {wanted:#x}, so it uses its first; see partition_key",
                 device.name()
             );
-            Error::new(Fault::BadAddress, why)
-        })?;
+            0
+        });
         if let Some(index) = settings.gid_index
             && device.gid(port, index as u8).unwrap_or_default() == [0; 16]
         {

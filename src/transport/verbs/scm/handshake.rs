@@ -246,18 +246,24 @@ impl Handshake {
                 }
                 _ => Some(ConnectionEvent::Refused),
             }),
-            // Any byte is a goodbye, and a process that dies says none.
+            // Any byte is a goodbye. So is a closed socket: programs exit without disconnecting,
+            // and their peers expect what stock reports.
             Phase::Connected => Ok(match state.reader.bytes(socket, 1) {
                 Ok(None) => None,
-                Ok(Some(_)) => {
+                Err(cause)
+                    if !matches!(
+                        cause.kind(),
+                        ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset
+                    ) =>
+                {
+                    log::warn!("a peer cannot be reached: {cause}");
+                    Some(socket::failure(&cause, ConnectionEvent::Broken))
+                }
+                _ => {
                     let report = |_: &_, _: &mut _| Ok(Some(ConnectionEvent::Disconnected));
                     (state.watch, state.timer) =
                         (None, self.after(LAST_ACKNOWLEDGEMENT_WAIT, report));
                     None
-                }
-                Err(cause) => {
-                    log::warn!("a peer has died, or cannot be reached: {cause}");
-                    Some(socket::failure(&cause, ConnectionEvent::Broken))
                 }
             }),
             Phase::Idle | Phase::Preparing | Phase::Ended => Ok(None),

@@ -70,7 +70,7 @@ pub struct Extension {
     has_offer: u8,
     /// In a reply: the request's `routable_gid` has been taken.
     pub is_routable: u8,
-    /// The low bits of the qualifier, of which the TCP port keeps only 16.
+    /// The low bits of the qualifier. Listeners of earlier releases refuse a request without them.
     pub qualifier: U32,
     /// The first packet sequence number of both directions.
     pub first_psn: U32,

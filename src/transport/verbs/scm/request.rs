@@ -60,9 +60,8 @@ pub fn listen(
             let Some((header, private_data)) = reader.message(socket)? else { return Ok(None) };
             if header.kind.get() != REQUEST
                 || !matches!(header.service.into(), IBV_QPT_RC | IBV_QPT_UD)
-                || header.extension().is_some_and(|own| own.qualifier.get() != qualifier as u32)
             {
-                return Err(io::Error::other(format!("it did not ask for qualifier {qualifier}")));
+                return Err(io::Error::other("it did not ask for a connection"));
             }
             Ok(Some(Box::new(Incoming { socket: socket.clone(), peer, header, private_data })))
         })
