@@ -230,3 +230,65 @@ OURS(a_closed_ia_leaves_nothing_in_anothers_evd, "sharing")
     close_adapter(other);
     UNTIL(entries_in("/proc/self/fd") == descriptors);
 }
+
+TEST(ias_of_one_name_can_use_each_others_zones)
+{
+    struct adapter *owner = open_adapter(), *user = open_adapter();
+    struct side a = new_bare_side(user), b = new_side(user);
+
+    a.memory = new_buffer_in(user, owner->pz, MESSAGE, ALL_ACCESS);
+    OK(dat_ep_create(user->ia, owner->pz, a.received, a.sent, a.connection, NULL, &a.ep));
+    join(&a, &b);
+    fill(b.memory.bytes, MESSAGE, 1);
+    OK(WRITE(b, MESSAGE, REMOTE(a.memory, 0, MESSAGE), 1, 0));
+    EXPECT_DTO(b.sent, 1, SUCCESS);
+    CHECK(holds(a.memory.bytes, MESSAGE, 1));
+    FAILS_WITH(dat_pz_free(owner->pz), DAT_INVALID_STATE);
+    OK(dat_ep_free(a.ep));
+    OK(dat_lmr_free(a.memory.lmr));
+}
+
+/* Connects two endpoints of one IA through the listener of another, and returns that. */
+static struct adapter *join_through_another_ia(struct side *a, struct side *b)
+{
+    struct adapter *listening = open_adapter();
+
+    *a = new_side(open_adapter());
+    *b = new_side(a->adapter);
+    OK(dial(a, listen_anywhere(listening).qualifier, 0, NULL));
+    OK(dat_cr_accept(next_request(listening), b->ep, 0, NULL));
+    EXPECT_CONNECTION(*a, ESTABLISHED);
+    EXPECT_CONNECTION(*b, ESTABLISHED);
+    return listening;
+}
+
+TEST(an_endpoint_of_one_ia_accepts_the_request_of_another)
+{
+    struct side a, b;
+
+    join_through_another_ia(&a, &b);
+    OK(RECEIVE(b, 0, MESSAGE, 1));
+    OK(SEND(a, 0, MESSAGE, 1, 0));
+    EXPECT_DTO(b.received, 1, SUCCESS);
+    OK(dat_ep_free(b.ep));
+}
+
+OURS(a_connection_outlives_the_ia_of_its_listener, "sharing")
+{
+    struct side a, b;
+
+    close_adapter(join_through_another_ia(&a, &b));
+    OK(dat_ep_disconnect(a.ep, DAT_CLOSE_ABRUPT_FLAG));
+    EXPECT_CONNECTION(b, DISCONNECTED);
+}
+
+OURS(the_zone_of_another_adapter_is_refused, "sharing")
+{
+    struct adapter *adapter = open_adapter();
+    const char *other = getenv("TEST_SECOND_IA");
+
+    if (!other || !*other)
+        skip("it needs a second adapter");
+    FAILS(dat_ep_create(adapter->ia, open_named(other)->pz, NULL, NULL, NULL, NULL, &(DAT_EP_HANDLE){0}),
+          DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_PZ);
+}

@@ -112,10 +112,14 @@ impl IaCore {
         }
     }
 
-    /// Refuses an object of another adapter.
-    pub fn check_owns<T: Object>(self: &Arc<Self>, object: &T, subtype: u32) -> Result<()> {
-        let same = Arc::ptr_eq(self, object.ia());
-        ensure!(same, DAT_INVALID_HANDLE, subtype, "the {} belongs to another IA", T::NAME);
+    /// Refuses an object of another adapter. IAs of one name share their device, here as in stock,
+    /// so programs mix their objects.
+    pub fn check_can_use<T: Object>(&self, object: &T, subtype: u32) -> Result<()> {
+        let other = object.ia();
+        let (own, theirs) = (self.adapter.info(), other.adapter.info());
+        let is_alike =
+            self.name == other.name && own.device == theirs.device && own.address == theirs.address;
+        ensure!(is_alike, DAT_INVALID_HANDLE, subtype, "the {} belongs to {}", T::NAME, other.name);
         Ok(())
     }
 }

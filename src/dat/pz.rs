@@ -26,6 +26,8 @@ pub struct Membership {
     pub pz: Use<Pz>,
     pub zone: Arc<Zone>,
     pub lmrs: Lmrs,
+    /// Whether the PZ is of the member's own IA. A zone extends to the rails of that IA only.
+    pub is_own: bool,
 }
 
 impl Pz {
@@ -38,8 +40,13 @@ impl Pz {
 
     pub fn join(handle: Handle<Self>, ia: &Arc<IaCore>) -> Result<Membership> {
         let pz = handle.lock()?;
-        ia.check_owns(&*pz, DAT_INVALID_HANDLE_PZ)?;
-        Ok(Membership { pz: pz.users.add(handle), zone: pz.zone.clone(), lmrs: pz.lmrs.clone() })
+        ia.check_can_use(&*pz, DAT_INVALID_HANDLE_PZ)?;
+        Ok(Membership {
+            pz: pz.users.add(handle),
+            zone: pz.zone.clone(),
+            lmrs: pz.lmrs.clone(),
+            is_own: Arc::ptr_eq(ia, &pz.ia),
+        })
     }
 
     pub fn parameters(&self) -> DAT_PZ_PARAM {

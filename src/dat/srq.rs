@@ -103,7 +103,7 @@ impl Srq {
 
     pub fn feed(handle: Handle<Self>, ia: &Arc<IaCore>) -> Result<Feed> {
         let srq = handle.lock()?;
-        ia.check_owns(&*srq, DAT_INVALID_HANDLE_SRQ)?;
+        ia.check_can_use(&*srq, DAT_INVALID_HANDLE_SRQ)?;
         let (queue, cookies) = (srq.queue.clone(), srq.cookies.clone());
         Ok(Feed { srq: srq.users.add(handle), queue, cookies })
     }

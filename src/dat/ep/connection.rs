@@ -124,6 +124,7 @@ impl Ep {
             .saturating_sub(RESERVED_REQUESTS + multipath::EXTRA_REQUESTS);
         self.ia.rails.is_enabled()
             && self.feed.is_none()
+            && self.parts.membership.as_ref().is_none_or(|member| member.is_own)
             && !self.is_datagram()
             && self.attributes.max_request_dtos as u32 <= room
     }
@@ -158,7 +159,7 @@ impl Ep {
 
     /// Takes the request out of `cr`, unless this fails.
     pub fn accept(&mut self, cr: &mut Cr, private_data: &[u8]) -> Result<()> {
-        cr.ia.check_owns(self, DAT_INVALID_HANDLE_EP)?;
+        cr.ia.check_can_use(self, DAT_INVALID_HANDLE_EP)?;
         let expected = cr.reservation.as_ref().map_or(DAT_EP_STATE_UNCONNECTED, |set| set.state);
         if self.state != expected {
             let state = EP_STATE_NAMES.name(self.state);

@@ -15,7 +15,7 @@ pub struct Reservation {
 impl Reservation {
     pub(super) fn reserve(ia: &Arc<IaCore>, ep: Handle<Ep>) -> Result<Self> {
         let mut endpoint = ep.lock()?;
-        ia.check_owns(&*endpoint, DAT_INVALID_HANDLE_EP)?;
+        ia.check_can_use(&*endpoint, DAT_INVALID_HANDLE_EP)?;
         endpoint.shift(DAT_EP_STATE_UNCONNECTED, DAT_EP_STATE_RESERVED)?;
         Ok(Self { ep, state: DAT_EP_STATE_RESERVED })
     }

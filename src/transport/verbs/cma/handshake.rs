@@ -129,7 +129,9 @@ impl handshake::Handshake for Handshake {
     ) -> Result<()> {
         let mut state = self.state.lock();
         let queue_pair = state.queue_pair.as_ref().ok_or_else(stopped)?;
-        let Incoming { id, request, .. } = downcast_box(incoming)?;
+        let Incoming { mut id, request, .. } = downcast_box(incoming)?;
+        // The listener may be another IA's, which may be closed before this connection ends.
+        id.move_to(&self.channel)?;
         let limits = &self.port.info.limits;
         let answer = Parameters {
             // iWARP carries the length itself.

@@ -166,6 +166,17 @@ impl Id {
         self.channel.handlers.lock().insert(self.raw.get() as usize, Arc::new(handler));
     }
 
+    /// Has the id's events, the pending ones too, arrive on `channel`. It has no handler yet.
+    pub fn move_to(&mut self, channel: &Arc<Channel>) -> Result<()> {
+        if !Arc::ptr_eq(&self.channel, channel) {
+            // SAFETY: the id and the channel are alive, and each event is acknowledged at once.
+            let code = unsafe { rdma_migrate_id(self.raw.get(), channel.raw.get()) };
+            check(code, "move an rdma_cm id")?;
+            self.channel = channel.clone();
+        }
+        Ok(())
+    }
+
     /// `None` until the id is bound to a device.
     pub fn device_name(&self) -> Option<String> {
         // SAFETY: a bound id's context is open, and its device's name is a C string.
