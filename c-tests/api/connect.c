@@ -261,16 +261,34 @@ OURS(a_graceful_disconnect_finishes_its_sends, "graceful")
     OK(SEND(a, 0, BUFFER, 2, DAT_COMPLETION_SUPPRESS_FLAG));
     OK(dat_ep_disconnect(a.ep, DAT_CLOSE_GRACEFUL_FLAG));
     EQUAL(state_of(a.ep), DAT_EP_STATE_DISCONNECT_PENDING);
-    FAILS(dat_ep_disconnect(a.ep, DAT_CLOSE_GRACEFUL_FLAG), DAT_INVALID_PARAMETER,
-          DAT_INVALID_ARG2);
+    OK(dat_ep_disconnect(a.ep, DAT_CLOSE_GRACEFUL_FLAG));
+    OK(SEND(a, 0, 8, 3, 0));
     OK(RECEIVE(b, 0, BUFFER, 1));
     OK(RECEIVE(b, 0, BUFFER, 2));
     EXPECT_CONNECTION(a, DISCONNECTED);
     EXPECT_DTO(a.sent, 1, SUCCESS);
+    EXPECT_DTO(a.sent, 3, ERR_FLUSHED);
     EXPECT_EMPTY(a.sent);
     EXPECT_DTO(b.received, 1, SUCCESS);
     EXPECT_DTO(b.received, 2, SUCCESS);
     CHECK(holds(b.memory.bytes, BUFFER, 1));
+}
+
+TEST(an_ep_takes_every_call_straight_after_a_graceful_disconnect)
+{
+    connected_pair(&a, &b);
+    OK(SEND(a, 0, MESSAGE, 1, 0));
+    OK(dat_ep_disconnect(a.ep, DAT_CLOSE_GRACEFUL_FLAG));
+    /* Stock's rdma_cm provider is disconnected a moment later. */
+    UNTIL(!on_stock || state_of(a.ep) == DAT_EP_STATE_DISCONNECTED);
+    OK(dat_ep_disconnect(a.ep, DAT_CLOSE_GRACEFUL_FLAG));
+    OK(SEND(a, 0, MESSAGE, 2, 0));
+    OK(dat_ep_reset(a.ep));
+    EXPECT_CONNECTION(a, DISCONNECTED);
+    EQUAL(state_of(a.ep), DAT_EP_STATE_UNCONNECTED);
+    /* Stock's reset discards the completions. */
+    for (int cookie = 1; cookie <= 2 && !on_stock; cookie++)
+        EXPECT_DTO(a.sent, cookie, ERR_FLUSHED);
 }
 
 OURS(a_graceful_disconnect_does_not_wait_for_ever, "graceful")

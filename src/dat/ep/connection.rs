@@ -7,7 +7,7 @@ use super::{Ep, RESERVED_REQUESTS, launch::Launch, link::Link};
 use crate::{
     config::{Multipath, Qos},
     dat::{
-        Error, Result, count,
+        Result, count,
         cr::Cr,
         evd::{Evd, Event},
         handle::{Handle, Use},
@@ -252,10 +252,7 @@ impl Ep {
         match self.state {
             _ if self.is_datagram() => {}
             DAT_EP_STATE_DISCONNECTED => {}
-            DAT_EP_STATE_DISCONNECT_PENDING if is_graceful => {
-                let cause = format_args!("it is disconnecting gracefully already");
-                return Err(Error::new(DAT_INVALID_PARAMETER, DAT_INVALID_ARG2, cause));
-            }
+            DAT_EP_STATE_DISCONNECT_PENDING if is_graceful => {}
             DAT_EP_STATE_CONNECTED if is_graceful => self.start_draining(),
             _ if self.link.is_some() => self.end(DAT_CONNECTION_EVENT_DISCONNECTED),
             _ => return Err(self.wrong_state("it has no connection")),
@@ -321,6 +318,10 @@ impl Ep {
 
     pub fn reset(&mut self) -> Result<()> {
         self.settle();
+        // Stock's graceful disconnect is over when it returns, so programs reset straight after it.
+        if self.state == DAT_EP_STATE_DISCONNECT_PENDING {
+            self.end(DAT_CONNECTION_EVENT_DISCONNECTED);
+        }
         if !matches!(self.state, DAT_EP_STATE_UNCONNECTED | DAT_EP_STATE_DISCONNECTED) {
             return Err(self.wrong_state("disconnect it first"));
         }

@@ -4,7 +4,7 @@ use super::Ep;
 use crate::{
     dat::{
         Error, Result,
-        evd::{Evd, HIDDEN, Kind, Ledger, QUIET, Record, Stream, Tap},
+        evd::{Evd, Event, HIDDEN, Kind, Ledger, QUIET, Record, Stream, Tap},
         handle::{Handle, Use},
         srq::Cookies,
         window::Windows,
@@ -33,6 +33,8 @@ pub(super) struct Lane {
     /// How many had been posted when one was last refused for want of a slot.
     stalled_at: Option<u32>,
     outlet: Option<(Handle<Evd>, Tap)>,
+    /// The flushed completions of requests posted during a graceful disconnect. They follow all others.
+    late: Vec<Event>,
 }
 
 /// What differs between the two directions.
@@ -84,6 +86,7 @@ impl Lane {
             suppressed: 0,
             stalled_at: None,
             outlet,
+            late: Vec::new(),
         })
     }
 
@@ -172,6 +175,13 @@ impl Lane {
         })
     }
 
+    /// Keeps `flush` until the connection has ended. False if there is no slot for its request.
+    pub fn flush_at_end(&mut self, flush: Event) -> bool {
+        let has_slot = self.late.len() < self.depth as usize;
+        self.late.extend(has_slot.then_some(flush));
+        has_slot
+    }
+
     pub fn with_evd<T>(&mut self, act: impl FnOnce(&mut Evd, &mut Tap) -> T) -> Option<T> {
         let (evd, tap) = self.outlet.as_mut()?;
         Some(act(&mut *evd.find()?, tap))
@@ -185,6 +195,10 @@ impl Lane {
 
 impl Drop for Lane {
     fn drop(&mut self) {
-        self.with_evd(|evd, tap| evd.close_tap(tap));
+        let late = std::mem::take(&mut self.late);
+        self.with_evd(|evd, tap| {
+            evd.close_tap(tap);
+            late.into_iter().for_each(|flush| evd.push(flush));
+        });
     }
 }

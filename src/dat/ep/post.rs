@@ -234,8 +234,16 @@ impl Ep {
         operation: DAT_DTOS,
         length: u32,
     ) -> Result<()> {
-        let transfer = Transfer::flushed(self.handle, cookie, operation, length);
-        flush_at_once(self.evd_for_flush()?, Event::Transfer(transfer))?;
+        let flush = Event::Transfer(Transfer::flushed(self.handle, cookie, operation, length));
+        match &mut self.link {
+            // Stock's EP is disconnected by now, and takes the post.
+            Some(link) if self.state == DAT_EP_STATE_DISCONNECT_PENDING => {
+                if !link.requests.flush_at_end(flush) {
+                    return Err(queue_full("max_request_dtos", self.attributes.max_request_dtos));
+                }
+            }
+            _ => flush_at_once(self.evd_for_flush()?, flush)?,
+        }
         self.counters.note_request(operation, length);
         Ok(())
     }
