@@ -140,6 +140,17 @@ TEST(nothing_listens)
     EXPECT_CONNECTION(a, NON_PEER_REJECTED);
 }
 
+TEST(a_connect_is_refused_before_its_timeout_if_nothing_listens)
+{
+    enum { TIMEOUT = 4000000 };
+
+    setenv("DATRAIL_LISTENER_WAIT", "3600000", 1);
+    set_up();
+    OK(dat_psp_free(listener.psp));
+    OK(dat_ep_connect(a.ep, adapter->attr.ia_address_ptr, listener.qualifier, TIMEOUT, 0, NULL, 0, 0));
+    EXPECT_CONNECTION(a, NON_PEER_REJECTED);
+}
+
 OURS(a_listener_may_come_late, "late-listener")
 {
     setenv("DATRAIL_LISTENER_WAIT", "60000", 1);

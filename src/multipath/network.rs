@@ -228,6 +228,7 @@ impl Network {
             reads_in: READS.min(limits.reads_in),
             reads_out: READS.min(limits.reads_out),
             paths: Paths::Join,
+            deadline: None,
         };
         self.path(lane)
             .map_or(Ok(()), |path| path.connect(dial))

@@ -202,6 +202,8 @@ pub struct Dial {
     pub reads_in: u32,
     pub reads_out: u32,
     pub paths: Paths,
+    /// When the program's timeout ends the attempt.
+    pub deadline: Option<std::time::Instant>,
 }
 
 /// One reliable connection. Once it is dropped, it touches no buffer and adds no completion.

@@ -17,7 +17,11 @@ use crate::{
     spec::*,
     transport::{ConnectionEvent, Dial, Paths},
 };
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 /// A goodbye waits in steps, since each has the reactor read its sockets again.
 const GOODBYE_WAIT: Duration = Duration::from_millis(1);
@@ -65,6 +69,7 @@ impl Ep {
             reads_in: self.attributes.max_rdma_read_in as u32,
             reads_out: self.attributes.max_rdma_read_out as u32,
             paths,
+            deadline: options.timeout.map(|timeout| Instant::now() + timeout),
         };
         if self.is_datagram() {
             self.datagrams(options.qos)?.connect(dial)?;
