@@ -58,6 +58,38 @@ TEST(an_srq_feeds_its_endpoints_and_outlives_them)
     OK(dat_srq_free(srq));
 }
 
+static DAT_HANDLE receive_from(struct side *sender, struct side *side, int slot)
+{
+    OK(SEND(*sender, 0, MESSAGE, slot, 0));
+    return EXPECT_DTO(side->received, slot, SUCCESS).ep_handle;
+}
+
+TEST(the_handle_in_a_shared_completion_takes_the_next_receive)
+{
+    struct side sender;
+    DAT_SRQ_PARAM param;
+
+    set_up(4);
+    struct side side = fed_side(&sender);
+    OK(post(0));
+    DAT_HANDLE named = receive_from(&sender, &side, 0);
+    OK(dat_srq_post_recv(named, 1, LOCAL(pool, 0, MESSAGE), COOKIE(1)));
+    OK(dat_srq_query(named, DAT_SRQ_FIELD_ALL, &param));
+    EQUAL(param.outstanding_dto_count, 1);
+    receive_from(&sender, &side, 1);
+}
+
+TEST(a_shared_completion_can_name_its_srq)
+{
+    struct side sender;
+
+    setenv("DATRAIL_SRQ_IN_EVENTS", "on", 1);
+    set_up(4);
+    struct side side = fed_side(&sender);
+    OK(post(0));
+    EQUAL(receive_from(&sender, &side, 0), srq);
+}
+
 OURS(shared_completions_name_their_ep_in_any_order, "srq")
 {
     struct side first_sender, second_sender;

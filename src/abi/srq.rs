@@ -5,9 +5,18 @@ use super::{
     call,
 };
 use crate::{
-    dat::{handle::Handle, srq::Srq},
+    dat::{ep::Ep, handle::Handle, srq::Srq},
     spec::*,
 };
+
+/// Stock's completions have the SRQ in `ep_handle`, and programs pass that on. Here they have the
+/// EP, which therefore stands for its SRQ.
+fn named_by(handle: DAT_HANDLE) -> Handle<Srq> {
+    Handle::<Ep>::from_raw(handle)
+        .find()
+        .and_then(|ep| ep.srq())
+        .unwrap_or(Handle::from_raw(handle))
+}
 
 /// Makes a queue of receives that several endpoints consume.
 #[unsafe(no_mangle)]
@@ -36,9 +45,7 @@ pub unsafe extern "C" fn dat_srq_post_recv(
 ) -> DAT_RETURN {
     // SAFETY: the contract of every export.
     call("dat_srq_post_recv", || unsafe {
-        Handle::<Srq>::from_raw(srq)
-            .lock()?
-            .post_receive(segments(count, local)?, context_bits(cookie))
+        named_by(srq).lock()?.post_receive(segments(count, local)?, context_bits(cookie))
     })
 }
 
@@ -50,13 +57,15 @@ pub unsafe extern "C" fn dat_srq_query(
     param: *mut DAT_SRQ_PARAM,
 ) -> DAT_RETURN {
     // SAFETY: the contract of every export.
-    call("dat_srq_query", || unsafe { query(srq, param, |srq: &mut Srq| srq.parameters()) })
+    call("dat_srq_query", || unsafe {
+        query(named_by(srq).raw(), param, |srq: &mut Srq| srq.parameters())
+    })
 }
 
 /// Changes how many receives the queue holds, keeping those that are posted.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_srq_resize(srq: DAT_SRQ_HANDLE, max_recv_dtos: DAT_COUNT) -> DAT_RETURN {
-    call("dat_srq_resize", || Handle::<Srq>::from_raw(srq).lock()?.resize(max_recv_dtos))
+    call("dat_srq_resize", || named_by(srq).lock()?.resize(max_recv_dtos))
 }
 
 /// Has one event go to the async dispatcher when fewer receives than that are left. Its reason

@@ -216,6 +216,8 @@ settings! {
     selective_wake: bool = "off" in [("on", true), ("off", false)], None;
     /// Whether the idle flags of `dat_ep_get_status` hold the numbers of outstanding posts, as in stock.
     status_counts: bool = "off" in [("on", true), ("off", false)], None;
+    /// Whether the completion of an SRQ's receive has the SRQ in `ep_handle`, as in stock, and not the EP.
+    srq_in_events: bool = "off" in [("on", true), ("off", false)], None;
     /// Whether [`datrail stat`](command.md#stat) can see the adapter.
     monitor: bool = "on" in [("on", true), ("off", false)], None;
     /// This and the rest are for the [socket manager](adapters.md#the-socket-manager): the netdev or IPv4 address of its sockets.

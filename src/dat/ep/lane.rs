@@ -61,6 +61,9 @@ impl Lane {
         };
         let mut ledger = Ledger::new(ep.handle, &ep.counters, windows, depth + reserved);
         ledger.is_datagram = ep.is_datagram();
+        if let Some(srq) = ep.srq().filter(|_| ep.ia.settings.srq_in_events) {
+            ledger.shared_subject = Handle::from_raw(srq.raw());
+        }
         let ledger = Arc::new(ledger);
         let stream = Stream {
             ia: &ep.ia,

@@ -37,7 +37,6 @@ use post::EarlyReceives;
 use std::{
     collections::HashMap,
     net::SocketAddr,
-    ptr,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -232,9 +231,13 @@ impl Ep {
             recv_evd_handle: Use::raw_or_null(self.parts.receive_evd.as_ref()),
             request_evd_handle: Use::raw_or_null(self.parts.request_evd.as_ref()),
             connect_evd_handle: Use::raw_or_null(self.parts.connect_evd.as_ref()),
-            srq_handle: self.feed.as_ref().map_or(ptr::null_mut(), |feed| feed.srq.handle.raw()),
+            srq_handle: self.srq().unwrap_or(Handle::NULL).raw(),
             ep_attr: self.attributes.to_c(),
         }
+    }
+
+    pub fn srq(&self) -> Option<Handle<Srq>> {
+        self.feed.as_ref().map(|feed| feed.srq.handle)
     }
 
     /// Its state, and the idle flags of its receives and its requests.

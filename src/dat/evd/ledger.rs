@@ -24,6 +24,8 @@ pub const MARKER: DAT_DTOS = 1 << 29;
 
 pub struct Ledger {
     pub ep: Handle<Ep>,
+    /// What the completion of a shared receive has in `ep_handle`: the EP, or its SRQ.
+    pub shared_subject: Handle<Ep>,
     pub counters: Arc<EpCounters>,
     pub ring: Ring,
     /// Whether anything has ended otherwise than well or flushed.
@@ -44,6 +46,7 @@ impl Ledger {
     ) -> Self {
         Self {
             ep,
+            shared_subject: ep,
             counters: counters.clone(),
             ring: Ring::new(depth),
             has_failed: AtomicBool::new(false),

@@ -456,7 +456,10 @@ fn shared_receive<'a>(
     }
     let plain = Completion { arrival: Arrival::Send, immediate: 0, ..*completion };
     let completion = if ledger.is_datagram { &plain } else { completion };
-    Some((ledger, Transfer::received(ledger.ep, cookies.take(completion.id)?, completion)))
+    Some((
+        ledger,
+        Transfer::received(ledger.shared_subject, cookies.take(completion.id)?, completion),
+    ))
 }
 
 /// Has the endpoint look at its connection. It cannot be done here, under the EVD's lock.
