@@ -116,6 +116,11 @@ pub fn free(handle: usize) {
     freed.count += 1;
 }
 
+/// Whether the handle has come from `allocate`, be it in use or freed.
+pub fn contains(handle: usize) -> bool {
+    cell(index_of(handle)).is_some()
+}
+
 /// The object's number that was given to `allocate`, or `NO_OBJECT` if the handle is not in use.
 #[inline]
 pub fn object_of(handle: usize) -> u32 {

@@ -131,6 +131,8 @@ OURS(every_wrong_argument_is_refused_and_changes_nothing, "arguments")
     TRY(dat_ia_close, H(ia), F(0));
     TRY(dats_get_ia_handle, H(ia), P(&out));
     TRY(dat_registry_list_providers, V(1), P(&out), P(&out));
+    TRY(dat_registry_add_provider, P(&out), P(&out));
+    TRY(dat_registry_remove_provider, P(&out), P(&out));
     TRY(dat_registry_providers_related, P(name), P(name), P(&out));
     /* It has words for any code, and either output is optional. */
     OK(dat_strerror(-7, NULL, NULL));

@@ -172,12 +172,6 @@ OURS(variables_may_end_in_a_carriage_return, "names")
     OK(try_open("built-in-name"));
 }
 
-OURS(provider_libraries_are_refused, "providers")
-{
-    FAILS_WITH(dat_registry_add_provider(&(DAT_PROVIDER){0}, listed), DAT_NOT_IMPLEMENTED);
-    FAILS_WITH(dat_registry_remove_provider(&(DAT_PROVIDER){0}, listed), DAT_NOT_IMPLEMENTED);
-}
-
 static void open_fails(int major, int minor)
 {
     CHECK(dat_ia_openv("wanted", 8, &(DAT_EVD_HANDLE){NULL}, &(DAT_IA_HANDLE){0}, major, minor, DAT_FALSE));

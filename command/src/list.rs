@@ -52,7 +52,7 @@ impl Adapter {
                 Provider::RdmaCm => "rdma_cm",
                 Provider::Sockets => "sockets",
                 Provider::Tcp => "tcp",
-                Provider::Unsupported(_) => "other",
+                Provider::Foreign(_) => "other",
             },
             device: match (&port, &entry.provider) {
                 (Some(port), _) => port.to_string(),

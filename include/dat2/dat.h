@@ -1021,7 +1021,7 @@ DAT_RETURN dat_ia_openv(DAT_NAME_PTR name,
                         DAT_IA_HANDLE *ia,
                         DAT_UINT32 major,
                         DAT_UINT32 minor,
-                        DAT_BOOLEAN _thread_safe);
+                        DAT_BOOLEAN thread_safe);
 
 /*
  Describes an adapter. A structure is filled whole unless its mask is 0, and its pointers
@@ -1059,7 +1059,7 @@ DAT_RETURN dat_strerror(DAT_RETURN code, const char **type_name, const char **su
 DAT_RETURN dat_pz_create(DAT_IA_HANDLE ia, DAT_PZ_HANDLE *pz);
 
 /* Describes a protection zone. Every field is filled, whatever the mask. */
-DAT_RETURN dat_pz_query(DAT_PZ_HANDLE pz, DAT_PZ_PARAM_MASK _mask, DAT_PZ_PARAM *param);
+DAT_RETURN dat_pz_query(DAT_PZ_HANDLE pz, DAT_PZ_PARAM_MASK mask, DAT_PZ_PARAM *param);
 
 /* Frees a zone that holds no endpoint, region or shared receive queue. */
 DAT_RETURN dat_pz_free(DAT_PZ_HANDLE pz);
@@ -1079,20 +1079,20 @@ DAT_RETURN dat_lmr_create(DAT_IA_HANDLE ia,
                           DAT_VADDR *registered_address);
 
 /* Describes a region. Every field is filled, whatever the mask. */
-DAT_RETURN dat_lmr_query(DAT_LMR_HANDLE lmr, DAT_LMR_PARAM_MASK _mask, DAT_LMR_PARAM *param);
+DAT_RETURN dat_lmr_query(DAT_LMR_HANDLE lmr, DAT_LMR_PARAM_MASK mask, DAT_LMR_PARAM *param);
 
 /* Deregisters memory that has no RMR bound to it. Operations that still name it fail; none touches it afterwards. */
 DAT_RETURN dat_lmr_free(DAT_LMR_HANDLE lmr);
 
 /* Does nothing, as memory is coherent with the adapter. */
 DAT_RETURN dat_lmr_sync_rdma_read(DAT_IA_HANDLE ia,
-                                  const DAT_LMR_TRIPLET *_segments,
-                                  DAT_VLEN _count);
+                                  const DAT_LMR_TRIPLET *segments,
+                                  DAT_VLEN count);
 
 /* Does nothing, as memory is coherent with the adapter. */
 DAT_RETURN dat_lmr_sync_rdma_write(DAT_IA_HANDLE ia,
-                                   const DAT_LMR_TRIPLET *_segments,
-                                   DAT_VLEN _count);
+                                   const DAT_LMR_TRIPLET *segments,
+                                   DAT_VLEN count);
 
 /* Makes an unbound RMR that will admit every endpoint of the zone. */
 DAT_RETURN dat_rmr_create(DAT_PZ_HANDLE pz, DAT_RMR_HANDLE *rmr);
@@ -1104,7 +1104,7 @@ DAT_RETURN dat_rmr_create(DAT_PZ_HANDLE pz, DAT_RMR_HANDLE *rmr);
 DAT_RETURN dat_rmr_create_for_ep(DAT_PZ_HANDLE pz, DAT_RMR_HANDLE *rmr);
 
 /* Describes an RMR. Every field is filled, whatever the mask. An unbound one has length 0. */
-DAT_RETURN dat_rmr_query(DAT_RMR_HANDLE rmr, DAT_RMR_PARAM_MASK _mask, DAT_RMR_PARAM *param);
+DAT_RETURN dat_rmr_query(DAT_RMR_HANDLE rmr, DAT_RMR_PARAM_MASK mask, DAT_RMR_PARAM *param);
 
 /*
  Opens a range of an LMR under a new key, and withdraws the old one. A length of 0 only
@@ -1170,7 +1170,7 @@ DAT_RETURN dat_evd_set_unwaitable(DAT_EVD_HANDLE evd);
 DAT_RETURN dat_evd_clear_unwaitable(DAT_EVD_HANDLE evd);
 
 /* Describes a dispatcher. Every field is filled, whatever the mask. */
-DAT_RETURN dat_evd_query(DAT_EVD_HANDLE evd, DAT_EVD_PARAM_MASK _mask, DAT_EVD_PARAM *param);
+DAT_RETURN dat_evd_query(DAT_EVD_HANDLE evd, DAT_EVD_PARAM_MASK mask, DAT_EVD_PARAM *param);
 
 /* Frees a dispatcher that nothing reports to. Its waiter gets DAT_ABORT. */
 DAT_RETURN dat_evd_free(DAT_EVD_HANDLE evd);
@@ -1200,7 +1200,7 @@ DAT_RETURN dat_cno_wait(DAT_CNO_HANDLE cno, DAT_TIMEOUT timeout, DAT_EVD_HANDLE 
 DAT_RETURN dat_cno_trigger(DAT_CNO_HANDLE cno, DAT_EVD_HANDLE *evd);
 
 /* Describes a notification object. Every field is filled, whatever the mask. */
-DAT_RETURN dat_cno_query(DAT_CNO_HANDLE cno, DAT_CNO_PARAM_MASK _mask, DAT_CNO_PARAM *param);
+DAT_RETURN dat_cno_query(DAT_CNO_HANDLE cno, DAT_CNO_PARAM_MASK mask, DAT_CNO_PARAM *param);
 
 /* Frees a notification object that has no dispatcher and no waiter. */
 DAT_RETURN dat_cno_free(DAT_CNO_HANDLE cno);
@@ -1228,7 +1228,7 @@ DAT_RETURN dat_ep_create_with_srq(DAT_IA_HANDLE ia,
                                   DAT_EP_HANDLE *ep);
 
 /* Describes an endpoint. Every field is filled, whatever the mask. */
-DAT_RETURN dat_ep_query(DAT_EP_HANDLE ep, DAT_EP_PARAM_MASK _mask, DAT_EP_PARAM *param);
+DAT_RETURN dat_ep_query(DAT_EP_HANDLE ep, DAT_EP_PARAM_MASK mask, DAT_EP_PARAM *param);
 
 /* Changes the zone, dispatchers or attributes of an endpoint that has not yet connected. */
 DAT_RETURN dat_ep_modify(DAT_EP_HANDLE ep, DAT_EP_PARAM_MASK mask, const DAT_EP_PARAM *param);
@@ -1359,7 +1359,7 @@ DAT_RETURN dat_srq_post_recv(DAT_SRQ_HANDLE srq,
                              DAT_DTO_COOKIE cookie);
 
 /* Describes a shared receive queue. Every field is filled, whatever the mask. */
-DAT_RETURN dat_srq_query(DAT_SRQ_HANDLE srq, DAT_SRQ_PARAM_MASK _mask, DAT_SRQ_PARAM *param);
+DAT_RETURN dat_srq_query(DAT_SRQ_HANDLE srq, DAT_SRQ_PARAM_MASK mask, DAT_SRQ_PARAM *param);
 
 /* Changes how many receives the queue holds, keeping those that are posted. */
 DAT_RETURN dat_srq_resize(DAT_SRQ_HANDLE srq, DAT_COUNT max_recv_dtos);
@@ -1391,7 +1391,7 @@ DAT_RETURN dat_psp_create_any(DAT_IA_HANDLE ia,
                               DAT_PSP_HANDLE *psp);
 
 /* Describes a public service point. Every field is filled, whatever the mask. */
-DAT_RETURN dat_psp_query(DAT_PSP_HANDLE psp, DAT_PSP_PARAM_MASK _mask, DAT_PSP_PARAM *param);
+DAT_RETURN dat_psp_query(DAT_PSP_HANDLE psp, DAT_PSP_PARAM_MASK mask, DAT_PSP_PARAM *param);
 
 /* Stops listening. Connections, and requests that have arrived, are not affected. */
 DAT_RETURN dat_psp_free(DAT_PSP_HANDLE psp);
@@ -1404,7 +1404,7 @@ DAT_RETURN dat_rsp_create(DAT_IA_HANDLE ia,
                           DAT_RSP_HANDLE *rsp);
 
 /* Describes a reserved service point. Every field is filled, whatever the mask. */
-DAT_RETURN dat_rsp_query(DAT_RSP_HANDLE rsp, DAT_RSP_PARAM_MASK _mask, DAT_RSP_PARAM *param);
+DAT_RETURN dat_rsp_query(DAT_RSP_HANDLE rsp, DAT_RSP_PARAM_MASK mask, DAT_RSP_PARAM *param);
 
 /* Stops listening. If no request has come, the endpoint is unconnected again. */
 DAT_RETURN dat_rsp_free(DAT_RSP_HANDLE rsp);
@@ -1420,13 +1420,13 @@ DAT_RETURN dat_csp_create(DAT_IA_HANDLE ia,
                           DAT_CSP_HANDLE *csp);
 
 /* Describes a common service point. Every field is filled, whatever the mask. */
-DAT_RETURN dat_csp_query(DAT_CSP_HANDLE csp, DAT_CSP_PARAM_MASK _mask, DAT_CSP_PARAM *param);
+DAT_RETURN dat_csp_query(DAT_CSP_HANDLE csp, DAT_CSP_PARAM_MASK mask, DAT_CSP_PARAM *param);
 
 /* Stops listening. Connections, and requests that have arrived, are not affected. */
 DAT_RETURN dat_csp_free(DAT_CSP_HANDLE csp);
 
 /* Describes a request. Every field is filled, whatever the mask. */
-DAT_RETURN dat_cr_query(DAT_CR_HANDLE cr, DAT_CR_PARAM_MASK _mask, DAT_CR_PARAM *param);
+DAT_RETURN dat_cr_query(DAT_CR_HANDLE cr, DAT_CR_PARAM_MASK mask, DAT_CR_PARAM *param);
 
 /*
  Accepts on an unconnected endpoint, or with a null one on the request's own, and ends the

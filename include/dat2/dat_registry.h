@@ -26,18 +26,21 @@ typedef enum dat_ha_relationship {
     DAT_HA_EXTENSION_BASE = 4
 } DAT_HA_RELATIONSHIP;
 
-/* The entry point of a provider library. This library loads none. */
+/* The entry point of a provider library. It calls dat_registry_add_provider. */
 typedef void (*DAT_PROVIDER_INIT_FUNC)(const DAT_PROVIDER_INFO*, const char*);
 
 /* The counterpart of DAT_PROVIDER_INIT_FUNC. */
 typedef void (*DAT_PROVIDER_FINI_FUNC)(const DAT_PROVIDER_INFO*);
 
-/* Returns DAT_NOT_IMPLEMENTED. */
-DAT_RETURN dat_registry_add_provider(const DAT_PROVIDER *_provider, const DAT_PROVIDER_INFO *_info);
+/*
+ Registers another provider, whose adapter dat_ia_open then opens by the name in `info`. The
+ table must stay valid until it is removed.
+ */
+DAT_RETURN dat_registry_add_provider(const DAT_PROVIDER *provider, const DAT_PROVIDER_INFO *info);
 
-/* Returns DAT_NOT_IMPLEMENTED. */
-DAT_RETURN dat_registry_remove_provider(const DAT_PROVIDER *_provider,
-                                        const DAT_PROVIDER_INFO *_info);
+/* Undoes dat_registry_add_provider, unless an adapter of the provider is open. */
+DAT_RETURN dat_registry_remove_provider(const DAT_PROVIDER *provider,
+                                        const DAT_PROVIDER_INFO *info);
 
 /* Checks an adapter's handle and copies it: there is only one form of it here. */
 DAT_RETURN dats_get_ia_handle(DAT_IA_HANDLE ia, DAT_IA_HANDLE *copy);

@@ -2,7 +2,9 @@
 
 use super::{
     arguments::{create, output, query},
-    call, wait,
+    call,
+    foreign::forward,
+    wait,
 };
 use crate::{
     dat::{
@@ -29,6 +31,7 @@ pub unsafe extern "C" fn dat_cno_create(
     agent: DAT_OS_WAIT_PROXY_AGENT,
     cno: *mut DAT_CNO_HANDLE,
 ) -> DAT_RETURN {
+    forward!(cno_create_func(ia, agent, cno));
     // SAFETY: the contract of every export.
     call("dat_cno_create", || unsafe {
         create(cno, DAT_INVALID_ARG3, || Cno::create(Handle::from_raw(ia), wrap(agent)))
@@ -43,6 +46,7 @@ pub unsafe extern "C" fn dat_cno_fd_create(
     fd: *mut DAT_FD,
     cno: *mut DAT_CNO_HANDLE,
 ) -> DAT_RETURN {
+    forward!(cno_fd_create_func(ia, fd, cno));
     // SAFETY: the contract of every export.
     call("dat_cno_fd_create", || unsafe {
         let fd = output(fd, DAT_INVALID_ARG2)?;
@@ -61,6 +65,7 @@ pub unsafe extern "C" fn dat_cno_modify_agent(
     cno: DAT_CNO_HANDLE,
     agent: DAT_OS_WAIT_PROXY_AGENT,
 ) -> DAT_RETURN {
+    forward!(cno_modify_agent_func(cno, agent));
     // SAFETY: the contract of every export.
     call("dat_cno_modify_agent", || unsafe { Cno::set_agent(Handle::from_raw(cno), wrap(agent)) })
 }
@@ -73,6 +78,7 @@ pub unsafe extern "C-unwind" fn dat_cno_wait(
     timeout: DAT_TIMEOUT,
     evd: *mut DAT_EVD_HANDLE,
 ) -> DAT_RETURN {
+    forward!(cno_wait_func(cno, timeout, evd));
     // SAFETY: the contract of every export.
     unsafe { next_notification("dat_cno_wait", cno, timeout, (evd, DAT_INVALID_ARG3)) }
 }
@@ -83,6 +89,7 @@ pub unsafe extern "C-unwind" fn dat_cno_trigger(
     cno: DAT_CNO_HANDLE,
     evd: *mut DAT_EVD_HANDLE,
 ) -> DAT_RETURN {
+    forward!(cno_trigger_func(cno, evd));
     // SAFETY: the contract of every export.
     unsafe { next_notification("dat_cno_trigger", cno, 0, (evd, DAT_INVALID_ARG2)) }
 }
@@ -115,9 +122,10 @@ unsafe fn next_notification(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_cno_query(
     cno: DAT_CNO_HANDLE,
-    _mask: DAT_CNO_PARAM_MASK,
+    mask: DAT_CNO_PARAM_MASK,
     param: *mut DAT_CNO_PARAM,
 ) -> DAT_RETURN {
+    forward!(cno_query_func(cno, mask, param));
     // SAFETY: the contract of every export.
     call("dat_cno_query", || unsafe { query(cno, param, |cno: &mut Cno| cno.parameters()) })
 }
@@ -125,5 +133,6 @@ pub unsafe extern "C" fn dat_cno_query(
 /// Frees a notification object that has no dispatcher and no waiter.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_cno_free(cno: DAT_CNO_HANDLE) -> DAT_RETURN {
+    forward!(cno_free_func(cno));
     call("dat_cno_free", || Cno::free(Handle::from_raw(cno)))
 }

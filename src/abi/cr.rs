@@ -3,6 +3,7 @@
 use super::{
     arguments::{self, query},
     call,
+    foreign::forward,
 };
 use crate::{
     dat::{cr::Cr, handle::Handle, service_point},
@@ -13,9 +14,10 @@ use crate::{
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_cr_query(
     cr: DAT_CR_HANDLE,
-    _mask: DAT_CR_PARAM_MASK,
+    mask: DAT_CR_PARAM_MASK,
     param: *mut DAT_CR_PARAM,
 ) -> DAT_RETURN {
+    forward!(cr_query_func(cr, mask, param));
     // SAFETY: the contract of every export.
     call("dat_cr_query", || unsafe { query(cr, param, |cr: &mut Cr| cr.parameters()) })
 }
@@ -29,6 +31,7 @@ pub unsafe extern "C" fn dat_cr_accept(
     private_data_size: DAT_COUNT,
     private_data: DAT_PVOID,
 ) -> DAT_RETURN {
+    forward!(cr_accept_func(cr, ep, private_data_size, private_data));
     // SAFETY: the contract of every export.
     call("dat_cr_accept", || unsafe {
         let data = arguments::private_data(private_data_size, private_data, DAT_INVALID_ARG3)?;
@@ -43,6 +46,7 @@ pub unsafe extern "C" fn dat_cr_reject(
     private_data_size: DAT_COUNT,
     private_data: DAT_PVOID,
 ) -> DAT_RETURN {
+    forward!(cr_reject_func(cr, private_data_size, private_data));
     // SAFETY: the contract of every export.
     call("dat_cr_reject", || unsafe {
         let data = arguments::private_data(private_data_size, private_data, DAT_INVALID_ARG2)?;
@@ -53,5 +57,6 @@ pub unsafe extern "C" fn dat_cr_reject(
 /// Passes a request to the adapter's service point at `qualifier`, and ends the handle.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_cr_handoff(cr: DAT_CR_HANDLE, qualifier: DAT_CONN_QUAL) -> DAT_RETURN {
+    forward!(cr_handoff_func(cr, qualifier));
     call("dat_cr_handoff", || service_point::hand_off(Handle::from_raw(cr), qualifier))
 }

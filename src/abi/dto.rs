@@ -3,6 +3,7 @@
 use super::{
     arguments::{self, context_bits},
     call, call_cheaply,
+    foreign::forward,
 };
 use crate::{
     cancellation,
@@ -43,6 +44,7 @@ pub unsafe extern "C" fn dat_ep_post_recv(
     cookie: DAT_DTO_COOKIE,
     flags: DAT_COMPLETION_FLAGS,
 ) -> DAT_RETURN {
+    forward!(ep_post_recv_func(ep, count, local, cookie, flags));
     // SAFETY: the contract of every export.
     call_cheaply("dat_ep_post_recv", || unsafe {
         let segments = arguments::segments(count, local)?;
@@ -60,6 +62,7 @@ pub unsafe extern "C" fn dat_ep_post_send(
     cookie: DAT_DTO_COOKIE,
     flags: DAT_COMPLETION_FLAGS,
 ) -> DAT_RETURN {
+    forward!(ep_post_send_func(ep, count, local, cookie, flags));
     // SAFETY: the contract of every export.
     call_cheaply("dat_ep_post_send", || unsafe {
         post(
@@ -85,6 +88,15 @@ pub unsafe extern "C" fn dat_ep_post_send_with_invalidate(
     invalidate: DAT_BOOLEAN,
     rmr_context: DAT_RMR_CONTEXT,
 ) -> DAT_RETURN {
+    forward!(ep_post_send_with_invalidate_func(
+        ep,
+        count,
+        local,
+        cookie,
+        flags,
+        invalidate,
+        rmr_context
+    ));
     // SAFETY: the contract of every export.
     call("dat_ep_post_send_with_invalidate", || unsafe {
         let (segments, cookie) = (arguments::segments(count, local)?, context_bits(cookie));
@@ -107,6 +119,7 @@ pub unsafe extern "C" fn dat_ep_post_rdma_write(
     remote: *const DAT_RMR_TRIPLET,
     flags: DAT_COMPLETION_FLAGS,
 ) -> DAT_RETURN {
+    forward!(ep_post_rdma_write_func(ep, count, local, cookie, remote, flags));
     // SAFETY: the contract of every export.
     call_cheaply("dat_ep_post_rdma_write", || unsafe {
         let segments = arguments::segments(count, local)?;
@@ -124,6 +137,7 @@ pub unsafe extern "C" fn dat_ep_post_rdma_read(
     remote: *const DAT_RMR_TRIPLET,
     flags: DAT_COMPLETION_FLAGS,
 ) -> DAT_RETURN {
+    forward!(ep_post_rdma_read_func(ep, count, local, cookie, remote, flags));
     // SAFETY: the contract of every export.
     call_cheaply("dat_ep_post_rdma_read", || unsafe {
         let segments = arguments::segments(count, local)?;
@@ -141,6 +155,7 @@ pub unsafe extern "C" fn dat_ep_post_rdma_read_to_rmr(
     remote: *const DAT_RMR_TRIPLET,
     flags: DAT_COMPLETION_FLAGS,
 ) -> DAT_RETURN {
+    forward!(ep_post_rdma_read_to_rmr_func(ep, local, cookie, remote, flags));
     // SAFETY: the contract of every export. The two kinds of triplet have one layout.
     call("dat_ep_post_rdma_read_to_rmr", || unsafe {
         let ep = Handle::<Ep>::from_raw(ep).lock()?;

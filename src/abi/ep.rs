@@ -3,6 +3,7 @@
 use super::{
     arguments::{self, create, input, query, store},
     call,
+    foreign::forward,
 };
 use crate::{
     dat::{
@@ -51,6 +52,7 @@ pub unsafe extern "C" fn dat_ep_create(
     attr: *const DAT_EP_ATTR,
     ep: *mut DAT_EP_HANDLE,
 ) -> DAT_RETURN {
+    forward!(ep_create_func(ia, pz, recv_evd, request_evd, connect_evd, attr, ep));
     // SAFETY: the contract of every export.
     call("dat_ep_create", || unsafe {
         let (parts, wanted) = (
@@ -73,6 +75,7 @@ pub unsafe extern "C" fn dat_ep_create_with_srq(
     attr: *const DAT_EP_ATTR,
     ep: *mut DAT_EP_HANDLE,
 ) -> DAT_RETURN {
+    forward!(ep_create_with_srq_func(ia, pz, recv_evd, request_evd, connect_evd, srq, attr, ep));
     // SAFETY: the contract of every export.
     call("dat_ep_create_with_srq", || unsafe {
         let (parts, wanted) = (
@@ -88,9 +91,10 @@ pub unsafe extern "C" fn dat_ep_create_with_srq(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_query(
     ep: DAT_EP_HANDLE,
-    _mask: DAT_EP_PARAM_MASK,
+    mask: DAT_EP_PARAM_MASK,
     param: *mut DAT_EP_PARAM,
 ) -> DAT_RETURN {
+    forward!(ep_query_func(ep, mask, param));
     // SAFETY: the contract of every export.
     call("dat_ep_query", || unsafe { query(ep, param, Ep::parameters) })
 }
@@ -102,6 +106,7 @@ pub unsafe extern "C" fn dat_ep_modify(
     mask: DAT_EP_PARAM_MASK,
     param: *const DAT_EP_PARAM,
 ) -> DAT_RETURN {
+    forward!(ep_modify_func(ep, mask, param));
     // SAFETY: the contract of every export.
     call("dat_ep_modify", || unsafe {
         Handle::<Ep>::from_raw(ep).lock()?.modify(mask, input(param, DAT_INVALID_ARG3)?)
@@ -117,6 +122,7 @@ pub unsafe extern "C" fn dat_ep_get_status(
     recv_idle: *mut DAT_BOOLEAN,
     request_idle: *mut DAT_BOOLEAN,
 ) -> DAT_RETURN {
+    forward!(ep_get_status_func(ep, state, recv_idle, request_idle));
     // SAFETY: the contract of every export.
     call("dat_ep_get_status", || unsafe {
         let (current, [receives, requests]) = Handle::<Ep>::from_raw(ep).lock()?.status();
@@ -139,6 +145,16 @@ pub unsafe extern "C" fn dat_ep_connect(
     qos: DAT_QOS,
     flags: DAT_CONNECT_FLAGS,
 ) -> DAT_RETURN {
+    forward!(ep_connect_func(
+        ep,
+        address,
+        qualifier,
+        timeout,
+        private_data_size,
+        private_data,
+        qos,
+        flags
+    ));
     // SAFETY: the contract of every export.
     call("dat_ep_connect", || unsafe {
         let mut ep = Handle::<Ep>::from_raw(ep).lock()?;
@@ -158,6 +174,7 @@ pub unsafe extern "C" fn dat_ep_common_connect(
     private_data_size: DAT_COUNT,
     private_data: DAT_PVOID,
 ) -> DAT_RETURN {
+    forward!(ep_common_connect_func(ep, address, timeout, private_data_size, private_data));
     // SAFETY: the contract of every export.
     call("dat_ep_common_connect", || unsafe {
         let mut ep = Handle::<Ep>::from_raw(ep).lock()?;
@@ -190,6 +207,7 @@ pub unsafe extern "C" fn dat_ep_dup_connect(
     private_data: DAT_PVOID,
     qos: DAT_QOS,
 ) -> DAT_RETURN {
+    forward!(ep_dup_connect_func(ep, connected, timeout, private_data_size, private_data, qos));
     // SAFETY: the contract of every export.
     call("dat_ep_dup_connect", || unsafe {
         let (address, qualifier, flags) =
@@ -204,6 +222,7 @@ pub unsafe extern "C" fn dat_ep_dup_connect(
 /// What is left is flushed before the event. It succeeds on a disconnected endpoint.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_ep_disconnect(ep: DAT_EP_HANDLE, flags: DAT_CLOSE_FLAGS) -> DAT_RETURN {
+    forward!(ep_disconnect_func(ep, flags));
     call("dat_ep_disconnect", || {
         Handle::<Ep>::from_raw(ep).lock()?.disconnect(flags == DAT_CLOSE_GRACEFUL_FLAG)
     })
@@ -212,12 +231,14 @@ pub extern "C" fn dat_ep_disconnect(ep: DAT_EP_HANDLE, flags: DAT_CLOSE_FLAGS) -
 /// Makes a disconnected endpoint ready for another connection.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_ep_reset(ep: DAT_EP_HANDLE) -> DAT_RETURN {
+    forward!(ep_reset_func(ep));
     call("dat_ep_reset", || Handle::<Ep>::from_raw(ep).lock()?.reset())
 }
 
 /// Disconnects abruptly and frees an endpoint. Its events stay queued.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_ep_free(ep: DAT_EP_HANDLE) -> DAT_RETURN {
+    forward!(ep_free_func(ep));
     call("dat_ep_free", || Ep::free(Handle::from_raw(ep)))
 }
 
@@ -229,6 +250,7 @@ pub unsafe extern "C" fn dat_ep_recv_query(
     allocated: *mut DAT_COUNT,
     span: *mut DAT_COUNT,
 ) -> DAT_RETURN {
+    forward!(ep_recv_query_func(ep, allocated, span));
     // SAFETY: the contract of every export.
     call("dat_ep_recv_query", || unsafe {
         let held = Handle::<Ep>::from_raw(ep).lock()?.receives_held().unwrap_or(DAT_VALUE_UNKNOWN);
@@ -246,5 +268,6 @@ pub extern "C" fn dat_ep_set_watermark(
     soft: DAT_COUNT,
     hard: DAT_COUNT,
 ) -> DAT_RETURN {
+    forward!(ep_set_watermark_func(ep, soft, hard));
     call("dat_ep_set_watermark", || Handle::<Ep>::from_raw(ep).lock()?.set_watermarks(soft, hard))
 }

@@ -4,6 +4,7 @@ use super::{
     arguments::{create, input, output, query},
     call, call_for_code,
     event::{deliver, deliver_transfer},
+    foreign::forward,
     shielded, wait,
 };
 use crate::{
@@ -26,6 +27,7 @@ pub unsafe extern "C" fn dat_evd_create(
     flags: DAT_EVD_FLAGS,
     evd: *mut DAT_EVD_HANDLE,
 ) -> DAT_RETURN {
+    forward!(evd_create_func(ia, qlen, cno, flags, evd));
     // SAFETY: the contract of every export.
     call("dat_evd_create", || unsafe {
         create(evd, DAT_INVALID_ARG5, || {
@@ -37,6 +39,7 @@ pub unsafe extern "C" fn dat_evd_create(
 /// Takes the next event, or returns DAT_QUEUE_EMPTY.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_evd_dequeue(evd: DAT_EVD_HANDLE, event: *mut DAT_EVENT) -> DAT_RETURN {
+    forward!(evd_dequeue_func(evd, event));
     #[inline(never)]
     unsafe extern "C" fn in_general(evd: DAT_EVD_HANDLE, event: *mut DAT_EVENT) -> DAT_RETURN {
         // SAFETY: the contract of every export.
@@ -68,6 +71,7 @@ pub unsafe extern "C-unwind" fn dat_evd_wait(
     event: *mut DAT_EVENT,
     nmore: *mut DAT_COUNT,
 ) -> DAT_RETURN {
+    forward!(evd_wait_func(evd, timeout, threshold, event, nmore));
     // SAFETY: the contract of every export.
     let outputs =
         || unsafe { Ok((output(event, DAT_INVALID_ARG4)?, output(nmore, DAT_INVALID_ARG5)?)) };
@@ -88,6 +92,7 @@ pub unsafe extern "C" fn dat_evd_post_se(
     evd: DAT_EVD_HANDLE,
     event: *const DAT_EVENT,
 ) -> DAT_RETURN {
+    forward!(evd_post_se_func(evd, event));
     // SAFETY: the contract of every export.
     call("dat_evd_post_se", || unsafe {
         let event = input(event, DAT_INVALID_ARG2)?;
@@ -99,12 +104,14 @@ pub unsafe extern "C" fn dat_evd_post_se(
 /// Changes a dispatcher's length, keeping its events.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_evd_resize(evd: DAT_EVD_HANDLE, qlen: DAT_COUNT) -> DAT_RETURN {
+    forward!(evd_resize_func(evd, qlen));
     call("dat_evd_resize", || Handle::<Evd>::from_raw(evd).lock()?.resize(qlen))
 }
 
 /// Attaches a dispatcher to a notification object, or to none.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_evd_modify_cno(evd: DAT_EVD_HANDLE, cno: DAT_CNO_HANDLE) -> DAT_RETURN {
+    forward!(evd_modify_cno_func(evd, cno));
     call("dat_evd_modify_cno", || {
         Handle::<Evd>::from_raw(evd).lock()?.set_cno(Handle::optional(cno))
     })
@@ -113,6 +120,7 @@ pub extern "C" fn dat_evd_modify_cno(evd: DAT_EVD_HANDLE, cno: DAT_CNO_HANDLE) -
 /// Lets a dispatcher trigger its notification object.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_evd_enable(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
+    forward!(evd_enable_func(evd));
     call("dat_evd_enable", || {
         Handle::<Evd>::from_raw(evd).lock()?.set_enabled(true);
         Ok(())
@@ -122,6 +130,7 @@ pub extern "C" fn dat_evd_enable(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
 /// Keeps a dispatcher from triggering its notification object.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_evd_disable(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
+    forward!(evd_disable_func(evd));
     call("dat_evd_disable", || {
         Handle::<Evd>::from_raw(evd).lock()?.set_enabled(false);
         Ok(())
@@ -131,6 +140,7 @@ pub extern "C" fn dat_evd_disable(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
 /// Makes waits fail with DAT_INVALID_STATE, the one under way included.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_evd_set_unwaitable(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
+    forward!(evd_set_unwaitable_func(evd));
     call("dat_evd_set_unwaitable", || {
         Handle::<Evd>::from_raw(evd).lock()?.set_waitable(false);
         Ok(())
@@ -140,6 +150,7 @@ pub extern "C" fn dat_evd_set_unwaitable(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
 /// Allows waits again.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_evd_clear_unwaitable(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
+    forward!(evd_clear_unwaitable_func(evd));
     call("dat_evd_clear_unwaitable", || {
         Handle::<Evd>::from_raw(evd).lock()?.set_waitable(true);
         Ok(())
@@ -150,9 +161,10 @@ pub extern "C" fn dat_evd_clear_unwaitable(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_evd_query(
     evd: DAT_EVD_HANDLE,
-    _mask: DAT_EVD_PARAM_MASK,
+    mask: DAT_EVD_PARAM_MASK,
     param: *mut DAT_EVD_PARAM,
 ) -> DAT_RETURN {
+    forward!(evd_query_func(evd, mask, param));
     // SAFETY: the contract of every export.
     call("dat_evd_query", || unsafe { query(evd, param, |evd: &mut Evd| evd.parameters()) })
 }
@@ -160,5 +172,6 @@ pub unsafe extern "C" fn dat_evd_query(
 /// Frees a dispatcher that nothing reports to. Its waiter gets DAT_ABORT.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_evd_free(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
+    forward!(evd_free_func(evd));
     call("dat_evd_free", || Evd::free(Handle::from_raw(evd)))
 }

@@ -2,6 +2,7 @@
  * of each operation and passes them to extension.rs. */
 
 #include <dat2/dat_ib_extensions.h>
+#include <dat2/dat_registry.h>
 #include <stdarg.h>
 
 DAT_RETURN datrail_post_extension(DAT_EP_HANDLE ep, DAT_EXTENDED_OP op, DAT_UINT64 operand,
@@ -19,6 +20,7 @@ DAT_RETURN datrail_close_query(DAT_HANDLE query);
 DAT_RETURN datrail_counters(DAT_HANDLE handle, DAT_EXTENDED_OP op, int counter, DAT_UINT64 *values,
                             int resets);
 DAT_RETURN datrail_unknown_extension(DAT_EXTENDED_OP op);
+const DAT_PROVIDER *datrail_foreign_table(DAT_HANDLE handle);
 
 static DAT_RETURN post(DAT_EP_HANDLE ep, DAT_EXTENDED_OP op, va_list args)
 {
@@ -104,13 +106,17 @@ DAT_RETURN datrail_extension_entry(DAT_HANDLE handle, DAT_EXTENDED_OP op, va_lis
 
 DAT_RETURN dat_extension_op(DAT_HANDLE handle, DAT_EXTENDED_OP op, ...)
 {
-    DAT_RETURN code;
+    const DAT_PROVIDER *foreign = op == DAT_IB_OPEN_QUERY_OP ? NULL : datrail_foreign_table(handle);
+    DAT_RETURN code = DAT_CLASS_ERROR | DAT_NOT_IMPLEMENTED;
     va_list args;
 
     va_start(args, op);
     if (op == DAT_IB_OPEN_QUERY_OP)
         handle = va_arg(args, char *);
-    code = datrail_extension_entry(handle, op, args);
+    if (!foreign)
+        code = datrail_extension_entry(handle, op, args);
+    else if (foreign->handle_extendedop_func)
+        code = foreign->handle_extendedop_func(handle, op, args);
     va_end(args);
     return code;
 }

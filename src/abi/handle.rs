@@ -3,12 +3,14 @@
 use super::{
     arguments::{context_bits, output},
     call,
+    foreign::forward,
 };
 use crate::{dat::objects, spec::*};
 
 /// Keeps eight bytes of the program's with an object.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_set_consumer_context(handle: DAT_HANDLE, context: DAT_CONTEXT) -> DAT_RETURN {
+    forward!(set_consumer_context_func(handle, context));
     call("dat_set_consumer_context", || {
         *objects::context(handle)? = context_bits(context);
         Ok(())
@@ -21,6 +23,7 @@ pub unsafe extern "C" fn dat_get_consumer_context(
     handle: DAT_HANDLE,
     context: *mut DAT_CONTEXT,
 ) -> DAT_RETURN {
+    forward!(get_consumer_context_func(handle, context));
     // SAFETY: the contract of every export.
     call("dat_get_consumer_context", || unsafe {
         let as_64 = *objects::context(handle)?;
@@ -35,6 +38,7 @@ pub unsafe extern "C" fn dat_get_handle_type(
     handle: DAT_HANDLE,
     kind: *mut DAT_HANDLE_TYPE,
 ) -> DAT_RETURN {
+    forward!(get_handle_type_func(handle, kind));
     // SAFETY: the contract of every export.
     call("dat_get_handle_type", || unsafe {
         let found = objects::kind(handle)?;

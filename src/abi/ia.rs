@@ -3,6 +3,7 @@
 use super::{
     arguments::{self, output, store},
     call, call_for_code,
+    foreign::{self, Key, forward},
 };
 use crate::{
     dat::{
@@ -69,9 +70,9 @@ pub unsafe extern "C" fn dat_ia_openv(
     ia: *mut DAT_IA_HANDLE,
     major: DAT_UINT32,
     minor: DAT_UINT32,
-    _thread_safe: DAT_BOOLEAN,
+    thread_safe: DAT_BOOLEAN,
 ) -> DAT_RETURN {
-    call("dat_ia_openv", || {
+    call_for_code("dat_ia_openv", || {
         diagnostics::start();
         ensure!(!ia.is_null(), DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_IA, "the IA pointer is null");
         // SAFETY: the contract of every export.
@@ -81,6 +82,15 @@ pub unsafe extern "C" fn dat_ia_openv(
                 *arguments::input(async_evd, DAT_INVALID_ARG3)?,
             )
         };
+        let key = Key {
+            name: name.clone(),
+            version: (major, minor),
+            is_thread_safe: thread_safe != DAT_FALSE,
+        };
+        // SAFETY: neither pointer is null.
+        if let Some(code) = unsafe { foreign::open(key, async_evd_qlen, async_evd, ia) }? {
+            return Ok(code);
+        }
         registry::check_version(major, minor)?;
         let target = Handle::optional(given)
             .map_or(AsyncTarget::New { length: async_evd_qlen }, AsyncTarget::Shared);
@@ -90,7 +100,7 @@ pub unsafe extern "C" fn dat_ia_openv(
             store(async_evd, evd.raw());
             store(ia, opened.raw());
         }
-        Ok(())
+        Ok(DAT_SUCCESS)
     })
 }
 
@@ -105,6 +115,7 @@ pub unsafe extern "C" fn dat_ia_query(
     provider_mask: DAT_PROVIDER_ATTR_MASK,
     provider_attr: *mut DAT_PROVIDER_ATTR,
 ) -> DAT_RETURN {
+    forward!(ia_query_func(ia, async_evd, ia_mask, ia_attr, provider_mask, provider_attr));
     call("dat_ia_query", || {
         let ia = Ia::core(Handle::from_raw(ia))?;
         // SAFETY: the contract of every export.
@@ -144,6 +155,9 @@ pub(super) unsafe fn describe(
 /// graceful one fails while there are any.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_ia_close(ia: DAT_IA_HANDLE, flags: DAT_CLOSE_FLAGS) -> DAT_RETURN {
+    if let Some(code) = foreign::close(ia, flags) {
+        return code;
+    }
     call("dat_ia_close", || {
         ensure!(
             flags <= DAT_CLOSE_GRACEFUL_FLAG,

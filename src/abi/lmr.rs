@@ -3,6 +3,7 @@
 use super::{
     arguments::{check_va_type, input, output, query, store},
     call,
+    foreign::forward,
 };
 use crate::{
     dat::{
@@ -31,6 +32,20 @@ pub unsafe extern "C" fn dat_lmr_create(
     registered_size: *mut DAT_VLEN,
     registered_address: *mut DAT_VADDR,
 ) -> DAT_RETURN {
+    forward!(lmr_create_func(
+        ia,
+        mem_type,
+        region,
+        length,
+        pz,
+        privileges,
+        va_type,
+        lmr,
+        lmr_context,
+        rmr_context,
+        registered_size,
+        registered_address
+    ));
     call("dat_lmr_create", || {
         // SAFETY: the contract of every export. To register memory is to lend it until it is freed.
         unsafe {
@@ -77,9 +92,10 @@ unsafe fn source(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_lmr_query(
     lmr: DAT_LMR_HANDLE,
-    _mask: DAT_LMR_PARAM_MASK,
+    mask: DAT_LMR_PARAM_MASK,
     param: *mut DAT_LMR_PARAM,
 ) -> DAT_RETURN {
+    forward!(lmr_query_func(lmr, mask, param));
     // SAFETY: the contract of every export.
     call("dat_lmr_query", || unsafe { query(lmr, param, |lmr: &mut Lmr| lmr.parameters()) })
 }
@@ -87,6 +103,7 @@ pub unsafe extern "C" fn dat_lmr_query(
 /// Deregisters memory that has no RMR bound to it. Operations that still name it fail; none touches it afterwards.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_lmr_free(lmr: DAT_LMR_HANDLE) -> DAT_RETURN {
+    forward!(lmr_free_func(lmr));
     call("dat_lmr_free", || Lmr::free(Handle::from_raw(lmr)))
 }
 
@@ -94,9 +111,10 @@ pub extern "C" fn dat_lmr_free(lmr: DAT_LMR_HANDLE) -> DAT_RETURN {
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_lmr_sync_rdma_read(
     ia: DAT_IA_HANDLE,
-    _segments: *const DAT_LMR_TRIPLET,
-    _count: DAT_VLEN,
+    segments: *const DAT_LMR_TRIPLET,
+    count: DAT_VLEN,
 ) -> DAT_RETURN {
+    forward!(lmr_sync_rdma_read_func(ia, segments, count));
     call("dat_lmr_sync_rdma_read", || Handle::<Ia>::from_raw(ia).lock().map(drop))
 }
 
@@ -104,8 +122,9 @@ pub extern "C" fn dat_lmr_sync_rdma_read(
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_lmr_sync_rdma_write(
     ia: DAT_IA_HANDLE,
-    _segments: *const DAT_LMR_TRIPLET,
-    _count: DAT_VLEN,
+    segments: *const DAT_LMR_TRIPLET,
+    count: DAT_VLEN,
 ) -> DAT_RETURN {
+    forward!(lmr_sync_rdma_write_func(ia, segments, count));
     call("dat_lmr_sync_rdma_write", || Handle::<Ia>::from_raw(ia).lock().map(drop))
 }

@@ -4,9 +4,12 @@
 //! # Safety
 //!
 //! One contract holds for all: a pointer is null, or valid for what its type and its
-//! companion count say, until the call returns. A handle may be any value.
+//! companion count say, until the call returns. A handle may be any value, but one that is not this
+//! library's must be readable while a foreign provider is registered.
 
 #![allow(clippy::missing_safety_doc)]
+// Exports that take only handles stay safe for the command, whose handles are all this library's.
+#![allow(clippy::not_unsafe_ptr_arg_deref)]
 
 mod arguments;
 mod cno;
@@ -16,6 +19,7 @@ mod ep;
 mod evd;
 mod event;
 mod extension;
+mod foreign;
 mod handle;
 mod ia;
 mod lmr;

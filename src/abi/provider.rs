@@ -1,30 +1,39 @@
 //! The calls of dat_registry.h.
 
 use super::{
-    arguments::{name, output},
-    call, not_implemented,
+    arguments::{input, name, output},
+    call,
+    foreign::{self, Key},
 };
 use crate::{
     dat::{handle::Handle, ia::Ia, registry},
     spec::*,
 };
 
-/// Returns DAT_NOT_IMPLEMENTED.
+/// Registers another provider, whose adapter dat_ia_open then opens by the name in `info`. The
+/// table must stay valid until it is removed.
 #[unsafe(no_mangle)]
-pub extern "C" fn dat_registry_add_provider(
-    _provider: *const DAT_PROVIDER,
-    _info: *const DAT_PROVIDER_INFO,
+pub unsafe extern "C" fn dat_registry_add_provider(
+    provider: *const DAT_PROVIDER,
+    info: *const DAT_PROVIDER_INFO,
 ) -> DAT_RETURN {
-    call("dat_registry_add_provider", || Err(not_implemented("provider libraries")))
+    // SAFETY: the contract of every export, and the one above.
+    call("dat_registry_add_provider", || unsafe {
+        foreign::add(input(provider, DAT_INVALID_ARG1)?, Key::of(input(info, DAT_INVALID_ARG2)?)?)
+    })
 }
 
-/// Returns DAT_NOT_IMPLEMENTED.
+/// Undoes dat_registry_add_provider, unless an adapter of the provider is open.
 #[unsafe(no_mangle)]
-pub extern "C" fn dat_registry_remove_provider(
-    _provider: *const DAT_PROVIDER,
-    _info: *const DAT_PROVIDER_INFO,
+pub unsafe extern "C" fn dat_registry_remove_provider(
+    provider: *const DAT_PROVIDER,
+    info: *const DAT_PROVIDER_INFO,
 ) -> DAT_RETURN {
-    call("dat_registry_remove_provider", || Err(not_implemented("provider libraries")))
+    // SAFETY: the contract of every export.
+    call("dat_registry_remove_provider", || unsafe {
+        input(provider, DAT_INVALID_ARG1)?;
+        foreign::remove(&Key::of(input(info, DAT_INVALID_ARG2)?)?)
+    })
 }
 
 /// Checks an adapter's handle and copies it: there is only one form of it here.
@@ -35,7 +44,9 @@ pub unsafe extern "C" fn dats_get_ia_handle(
 ) -> DAT_RETURN {
     // SAFETY: the contract of every export.
     call("dats_get_ia_handle", || unsafe {
-        Handle::<Ia>::from_raw(ia).lock().map(drop)?;
+        if foreign::table_of(ia).is_none() {
+            Handle::<Ia>::from_raw(ia).lock().map(drop)?;
+        }
         output(copy, DAT_INVALID_ARG2)?.write(ia);
         Ok(())
     })

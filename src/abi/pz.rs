@@ -3,6 +3,7 @@
 use super::{
     arguments::{create, query},
     call,
+    foreign::forward,
 };
 use crate::{
     dat::{handle::Handle, pz::Pz},
@@ -12,6 +13,7 @@ use crate::{
 /// Makes a protection zone. An endpoint reaches only the memory in its own zone.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_pz_create(ia: DAT_IA_HANDLE, pz: *mut DAT_PZ_HANDLE) -> DAT_RETURN {
+    forward!(pz_create_func(ia, pz));
     // SAFETY: the contract of every export.
     call("dat_pz_create", || unsafe {
         create(pz, DAT_INVALID_ARG2, || Pz::create(Handle::from_raw(ia)))
@@ -22,9 +24,10 @@ pub unsafe extern "C" fn dat_pz_create(ia: DAT_IA_HANDLE, pz: *mut DAT_PZ_HANDLE
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_pz_query(
     pz: DAT_PZ_HANDLE,
-    _mask: DAT_PZ_PARAM_MASK,
+    mask: DAT_PZ_PARAM_MASK,
     param: *mut DAT_PZ_PARAM,
 ) -> DAT_RETURN {
+    forward!(pz_query_func(pz, mask, param));
     // SAFETY: the contract of every export.
     call("dat_pz_query", || unsafe { query(pz, param, |pz: &mut Pz| pz.parameters()) })
 }
@@ -32,5 +35,6 @@ pub unsafe extern "C" fn dat_pz_query(
 /// Frees a zone that holds no endpoint, region or shared receive queue.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_pz_free(pz: DAT_PZ_HANDLE) -> DAT_RETURN {
+    forward!(pz_free_func(pz));
     call("dat_pz_free", || Pz::free(Handle::from_raw(pz)))
 }

@@ -3,6 +3,7 @@
 use super::{
     arguments::{check_va_type, context_bits, create, free, input, query, store},
     call,
+    foreign::forward,
 };
 use crate::{
     dat::{
@@ -15,6 +16,7 @@ use crate::{
 /// Makes an unbound RMR that will admit every endpoint of the zone.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_rmr_create(pz: DAT_PZ_HANDLE, rmr: *mut DAT_RMR_HANDLE) -> DAT_RETURN {
+    forward!(rmr_create_func(pz, rmr));
     // SAFETY: the contract of every export.
     call("dat_rmr_create", || unsafe {
         create(rmr, DAT_INVALID_ARG2, || Rmr::create(Handle::from_raw(pz), DAT_RMR_SCOPE_PZ))
@@ -28,6 +30,7 @@ pub unsafe extern "C" fn dat_rmr_create_for_ep(
     pz: DAT_PZ_HANDLE,
     rmr: *mut DAT_RMR_HANDLE,
 ) -> DAT_RETURN {
+    forward!(rmr_create_for_ep_func(pz, rmr));
     // SAFETY: the contract of every export.
     call("dat_rmr_create_for_ep", || unsafe {
         create(rmr, DAT_INVALID_ARG2, || Rmr::create(Handle::from_raw(pz), DAT_RMR_SCOPE_EP))
@@ -38,9 +41,10 @@ pub unsafe extern "C" fn dat_rmr_create_for_ep(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_rmr_query(
     rmr: DAT_RMR_HANDLE,
-    _mask: DAT_RMR_PARAM_MASK,
+    mask: DAT_RMR_PARAM_MASK,
     param: *mut DAT_RMR_PARAM,
 ) -> DAT_RETURN {
+    forward!(rmr_query_func(rmr, mask, param));
     // SAFETY: the contract of every export.
     call("dat_rmr_query", || unsafe { query(rmr, param, Rmr::parameters) })
 }
@@ -60,6 +64,7 @@ pub unsafe extern "C" fn dat_rmr_bind(
     flags: DAT_COMPLETION_FLAGS,
     rmr_context: *mut DAT_RMR_CONTEXT,
 ) -> DAT_RETURN {
+    forward!(rmr_bind_func(rmr, lmr, range, privileges, va_type, ep, cookie, flags, rmr_context));
     // SAFETY: the contract of every export.
     call("dat_rmr_bind", || unsafe {
         let rmr = Handle::<Rmr>::from_raw(rmr);
@@ -75,5 +80,6 @@ pub unsafe extern "C" fn dat_rmr_bind(
 /// Withdraws an RMR's key, and frees it.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_rmr_free(rmr: DAT_RMR_HANDLE) -> DAT_RETURN {
+    forward!(rmr_free_func(rmr));
     call("dat_rmr_free", || free::<Rmr>(rmr))
 }

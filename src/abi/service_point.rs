@@ -3,6 +3,7 @@
 use super::{
     arguments::{self, create, free, input, output, query},
     call,
+    foreign::forward,
 };
 use crate::{
     dat::{
@@ -22,6 +23,7 @@ pub unsafe extern "C" fn dat_psp_create(
     flags: DAT_PSP_FLAGS,
     psp: *mut DAT_PSP_HANDLE,
 ) -> DAT_RETURN {
+    forward!(psp_create_func(ia, qualifier, evd, flags, psp));
     // SAFETY: the contract of every export.
     call("dat_psp_create", || unsafe {
         create(psp, DAT_INVALID_ARG5, || {
@@ -39,6 +41,7 @@ pub unsafe extern "C" fn dat_psp_create_any(
     flags: DAT_PSP_FLAGS,
     psp: *mut DAT_PSP_HANDLE,
 ) -> DAT_RETURN {
+    forward!(psp_create_any_func(ia, qualifier, evd, flags, psp));
     // SAFETY: the contract of every export.
     call("dat_psp_create_any", || unsafe {
         let qualifier = output(qualifier, DAT_INVALID_ARG2)?;
@@ -54,9 +57,10 @@ pub unsafe extern "C" fn dat_psp_create_any(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_psp_query(
     psp: DAT_PSP_HANDLE,
-    _mask: DAT_PSP_PARAM_MASK,
+    mask: DAT_PSP_PARAM_MASK,
     param: *mut DAT_PSP_PARAM,
 ) -> DAT_RETURN {
+    forward!(psp_query_func(psp, mask, param));
     // SAFETY: the contract of every export.
     call("dat_psp_query", || unsafe { query(psp, param, |psp: &mut Psp| psp.parameters()) })
 }
@@ -64,6 +68,7 @@ pub unsafe extern "C" fn dat_psp_query(
 /// Stops listening. Connections, and requests that have arrived, are not affected.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_psp_free(psp: DAT_PSP_HANDLE) -> DAT_RETURN {
+    forward!(psp_free_func(psp));
     call("dat_psp_free", || free::<Psp>(psp))
 }
 
@@ -76,6 +81,7 @@ pub unsafe extern "C" fn dat_rsp_create(
     evd: DAT_EVD_HANDLE,
     rsp: *mut DAT_RSP_HANDLE,
 ) -> DAT_RETURN {
+    forward!(rsp_create_func(ia, qualifier, ep, evd, rsp));
     // SAFETY: the contract of every export.
     call("dat_rsp_create", || unsafe {
         create(rsp, DAT_INVALID_ARG5, || {
@@ -93,9 +99,10 @@ pub unsafe extern "C" fn dat_rsp_create(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_rsp_query(
     rsp: DAT_RSP_HANDLE,
-    _mask: DAT_RSP_PARAM_MASK,
+    mask: DAT_RSP_PARAM_MASK,
     param: *mut DAT_RSP_PARAM,
 ) -> DAT_RETURN {
+    forward!(rsp_query_func(rsp, mask, param));
     // SAFETY: the contract of every export.
     call("dat_rsp_query", || unsafe { query(rsp, param, |rsp: &mut Rsp| rsp.parameters()) })
 }
@@ -103,6 +110,7 @@ pub unsafe extern "C" fn dat_rsp_query(
 /// Stops listening. If no request has come, the endpoint is unconnected again.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_rsp_free(rsp: DAT_RSP_HANDLE) -> DAT_RETURN {
+    forward!(rsp_free_func(rsp));
     call("dat_rsp_free", || free::<Rsp>(rsp))
 }
 
@@ -116,6 +124,7 @@ pub unsafe extern "C" fn dat_csp_create(
     evd: DAT_EVD_HANDLE,
     csp: *mut DAT_CSP_HANDLE,
 ) -> DAT_RETURN {
+    forward!(csp_create_func(ia, comm, address, evd, csp));
     // SAFETY: the contract of every export.
     call("dat_csp_create", || unsafe {
         let (comm, address) =
@@ -130,9 +139,10 @@ pub unsafe extern "C" fn dat_csp_create(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_csp_query(
     csp: DAT_CSP_HANDLE,
-    _mask: DAT_CSP_PARAM_MASK,
+    mask: DAT_CSP_PARAM_MASK,
     param: *mut DAT_CSP_PARAM,
 ) -> DAT_RETURN {
+    forward!(csp_query_func(csp, mask, param));
     // SAFETY: the contract of every export.
     call("dat_csp_query", || unsafe { query(csp, param, |csp: &mut Csp| csp.parameters()) })
 }
@@ -140,5 +150,6 @@ pub unsafe extern "C" fn dat_csp_query(
 /// Stops listening. Connections, and requests that have arrived, are not affected.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_csp_free(csp: DAT_CSP_HANDLE) -> DAT_RETURN {
+    forward!(csp_free_func(csp));
     call("dat_csp_free", || free::<Csp>(csp))
 }

@@ -3,6 +3,7 @@
 use super::{
     arguments::{context_bits, create, input, query, segments},
     call,
+    foreign::forward,
 };
 use crate::{
     dat::{ep::Ep, handle::Handle, srq::Srq},
@@ -26,6 +27,7 @@ pub unsafe extern "C" fn dat_srq_create(
     attr: *mut DAT_SRQ_ATTR,
     srq: *mut DAT_SRQ_HANDLE,
 ) -> DAT_RETURN {
+    forward!(srq_create_func(ia, pz, attr, srq));
     // SAFETY: the contract of every export.
     call("dat_srq_create", || unsafe {
         let wanted = *input(attr, DAT_INVALID_ARG3)?;
@@ -43,6 +45,7 @@ pub unsafe extern "C" fn dat_srq_post_recv(
     local: *mut DAT_LMR_TRIPLET,
     cookie: DAT_DTO_COOKIE,
 ) -> DAT_RETURN {
+    forward!(srq_post_recv_func(srq, count, local, cookie));
     // SAFETY: the contract of every export.
     call("dat_srq_post_recv", || unsafe {
         named_by(srq).lock()?.post_receive(segments(count, local)?, context_bits(cookie))
@@ -53,9 +56,10 @@ pub unsafe extern "C" fn dat_srq_post_recv(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_srq_query(
     srq: DAT_SRQ_HANDLE,
-    _mask: DAT_SRQ_PARAM_MASK,
+    mask: DAT_SRQ_PARAM_MASK,
     param: *mut DAT_SRQ_PARAM,
 ) -> DAT_RETURN {
+    forward!(srq_query_func(srq, mask, param));
     // SAFETY: the contract of every export.
     call("dat_srq_query", || unsafe {
         query(named_by(srq).raw(), param, |srq: &mut Srq| srq.parameters())
@@ -65,6 +69,7 @@ pub unsafe extern "C" fn dat_srq_query(
 /// Changes how many receives the queue holds, keeping those that are posted.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_srq_resize(srq: DAT_SRQ_HANDLE, max_recv_dtos: DAT_COUNT) -> DAT_RETURN {
+    forward!(srq_resize_func(srq, max_recv_dtos));
     call("dat_srq_resize", || named_by(srq).lock()?.resize(max_recv_dtos))
 }
 
@@ -72,11 +77,13 @@ pub extern "C" fn dat_srq_resize(srq: DAT_SRQ_HANDLE, max_recv_dtos: DAT_COUNT) 
 /// is DAT_SRQ_LOW_WATERMARK_EVENT.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_srq_set_lw(srq: DAT_SRQ_HANDLE, low_watermark: DAT_COUNT) -> DAT_RETURN {
+    forward!(srq_set_lw_func(srq, low_watermark));
     call("dat_srq_set_lw", || Srq::set_low_watermark(Handle::from_raw(srq), low_watermark))
 }
 
 /// Frees a queue that feeds no endpoint. Its receives are dropped without events.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_srq_free(srq: DAT_SRQ_HANDLE) -> DAT_RETURN {
+    forward!(srq_free_func(srq));
     call("dat_srq_free", || Srq::free(Handle::from_raw(srq)))
 }

@@ -13,14 +13,15 @@ const USUAL_PLACES: [&str; 3] = ["/etc/dat.conf", "/etc/rdma/dat.conf", "/usr/lo
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_NAME_BYTES: usize = 255;
 
-/// What the library named on a line stands for. The library itself is never loaded.
+/// What the library named on a line stands for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Provider {
     RdmaCm,
     /// Verbs, with handshakes over TCP.
     Sockets,
     Tcp,
-    Unsupported(String),
+    /// A library that this one does not replace, and loads.
+    Foreign(String),
 }
 
 /// One adapter of dat.conf.
@@ -29,7 +30,8 @@ pub struct Entry {
     pub name: String,
     pub thread_safe: bool,
     pub provider: Provider,
-    /// A netdev, an IP address or this host's name; for `Sockets`, an RDMA device.
+    /// A netdev, an IP address or this host's name; for `Sockets`, an RDMA device; for `Foreign`,
+    /// the whole field.
     pub device: String,
     /// For `Sockets`: that device's port.
     pub port: u8,
@@ -129,7 +131,10 @@ fn parse_entry(fields: &[String]) -> Result<Option<Entry>, String> {
         return Ok(None);
     }
     let (mut words, provider) = (parameters.split_whitespace(), provider(library));
-    let device = words.next().ok_or("field 7 names no device")?;
+    let device = match provider {
+        Provider::Foreign(_) => parameters,
+        _ => words.next().ok_or("field 7 names no device")?,
+    };
     let port = match (&provider, words.next().unwrap_or("1")) {
         (Provider::Sockets, port) => super::parse_number(port)
             .and_then(|number| number.try_into().ok())
@@ -169,7 +174,7 @@ fn provider(library: &str) -> Provider {
         "libdaplofa" => Provider::RdmaCm,
         "libdaploscm" | "libdaploucm" => Provider::Sockets,
         "libdatrail-tcp" => Provider::Tcp,
-        _ => Provider::Unsupported(library.to_owned()),
+        _ => Provider::Foreign(library.to_owned()),
     }
 }
 

@@ -14,10 +14,10 @@ pub fn look_up(name: &str) -> Result<Entry> {
     let not_found = |why: &str| error!(DAT_PROVIDER_NOT_FOUND, DAT_NAME_NOT_REGISTERED, "{why}");
     let configured = config::read_dat_conf().map_err(|why| not_found(&why))?;
     let lines: Vec<_> = configured.iter().filter(|entry| entry.name == name).collect();
-    let supported = lines.iter().find(|entry| !matches!(entry.provider, Provider::Unsupported(_)));
+    let supported = lines.iter().find(|entry| !matches!(entry.provider, Provider::Foreign(_)));
     match (supported, lines.first().map(|entry| &entry.provider)) {
         (Some(&entry), _) => Ok(entry.clone()),
-        (None, Some(Provider::Unsupported(library))) => Err(not_found(&format!(
+        (None, Some(Provider::Foreign(library))) => Err(not_found(&format!(
             "the dat.conf line for {name} names {library}, which datrail does not replace; \
              set DATRAIL_IA to another adapter"
         ))),
@@ -28,6 +28,14 @@ pub fn look_up(name: &str) -> Result<Entry> {
             ))
         }),
     }
+}
+
+/// The first line for `name`, if all its lines name libraries that this one does not replace.
+pub fn foreign_line(name: &str) -> Option<Entry> {
+    let mut lines = config::read_dat_conf().ok()?;
+    lines.retain(|entry| entry.name == name);
+    let are_foreign = lines.iter().all(|entry| matches!(entry.provider, Provider::Foreign(_)));
+    lines.into_iter().next().filter(|_| are_foreign)
 }
 
 /// The adapters that programs are told of, those that work first.

@@ -13,7 +13,7 @@ c_enum! {
     }
 }
 
-/// The entry point of a provider library. This library loads none.
+/// The entry point of a provider library. It calls dat_registry_add_provider.
 pub type DAT_PROVIDER_INIT_FUNC =
     Option<unsafe extern "C" fn(*const DAT_PROVIDER_INFO, *const c_char)>;
 

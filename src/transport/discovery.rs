@@ -88,7 +88,7 @@ fn works(entry: &Entry) -> bool {
         Provider::RdmaCm => verbs::port_behind(&home).is_some(),
         Provider::Sockets => home.serves.as_ref().is_some_and(verbs::is_active),
         Provider::Tcp => netdev::is_running(&home.name),
-        Provider::Unsupported(_) => false,
+        Provider::Foreign(_) => false,
     })
 }
 

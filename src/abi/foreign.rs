@@ -1,0 +1,245 @@
+//! Providers other than this library: those that a program registers, and the libraries of
+//! dat.conf that this one does not replace.
+//!
+//! Such a provider makes its own handles, whose first word points to its `DAT_PROVIDER` table. Each
+//! export starts with `forward!`, which calls through that table.
+
+use super::arguments;
+use crate::{
+    arena,
+    config::{self, Entry, Provider},
+    dat::{Result, ia_attributes::name_field, registry},
+    fork::{self, PerProcess},
+    spec::*,
+    sync::{Mutex, RwLock},
+};
+use std::{
+    cell::Cell,
+    ffi::{CStr, CString, c_void},
+    mem, ptr,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+/// Returns from the export with the result of the foreign provider's `$function`, if the first
+/// argument is a handle of such a provider.
+macro_rules! forward {
+    ($function:ident($handle:ident $(, $argument:ident)* $(,)?)) => {
+        if let Some(table) = $crate::abi::foreign::table_of($handle) {
+            let Some(function) = table.$function else {
+                return DAT_CLASS_ERROR | DAT_NOT_IMPLEMENTED;
+            };
+            // SAFETY: the provider's function has the export's contract.
+            return unsafe { function($handle $(, $argument)*) };
+        }
+    };
+}
+pub(super) use forward;
+
+#[derive(PartialEq)]
+pub struct Key {
+    pub name: String,
+    pub version: (u32, u32),
+    pub is_thread_safe: bool,
+}
+
+struct Registration {
+    key: Key,
+    /// The address of the provider's table.
+    table: usize,
+    /// Its IAs that are open, or being opened.
+    open_count: usize,
+}
+
+static REGISTRATIONS: PerProcess<RwLock<Vec<Registration>>> = PerProcess::new();
+/// Keeps the lock of `REGISTRATIONS` off the data path of a process that has no foreign provider.
+static HAS_ANY: AtomicBool = AtomicBool::new(false);
+
+thread_local! {
+    /// A provider that wraps this library opens the same name again, and must then get this library.
+    static IS_OPENING: Cell<bool> = const { Cell::new(false) };
+}
+
+impl Key {
+    pub fn of(info: &DAT_PROVIDER_INFO) -> Result<Self> {
+        Ok(Self {
+            // SAFETY: the field has `DAT_NAME_MAX_LENGTH` bytes.
+            name: unsafe { arguments::name(info.ia_name.as_ptr(), DAT_INVALID_ARG2) }?,
+            version: (info.dapl_version_major, info.dapl_version_minor),
+            is_thread_safe: info.is_thread_safe != DAT_FALSE,
+        })
+    }
+}
+
+/// # Safety
+/// The table, and the functions in it, stay valid until it is removed.
+pub unsafe fn add(table: *const DAT_PROVIDER, key: Key) -> Result<()> {
+    let mut all = REGISTRATIONS.get().write();
+    let is_new = all.iter().all(|known| known.key != key);
+    ensure!(is_new, DAT_PROVIDER_ALREADY_REGISTERED, DAT_NO_SUBTYPE, "{} has a provider", key.name);
+    all.push(Registration { key, table: table.expose_provenance(), open_count: 0 });
+    HAS_ANY.store(true, Relaxed);
+    Ok(())
+}
+
+pub fn remove(key: &Key) -> Result<()> {
+    let mut all = REGISTRATIONS.get().write();
+    let index = all.iter().position(|known| known.key == *key).ok_or_else(|| {
+        error!(DAT_PROVIDER_NOT_FOUND, DAT_NAME_NOT_REGISTERED, "{} has no provider", key.name)
+    })?;
+    let is_unused = all[index].open_count == 0;
+    ensure!(is_unused, DAT_PROVIDER_IN_USE, DAT_NO_SUBTYPE, "an IA of {} is open", key.name);
+    all.remove(index);
+    HAS_ANY.store(!all.is_empty(), Relaxed);
+    Ok(())
+}
+
+/// The table of the foreign provider that has made `handle`.
+#[inline(always)]
+pub fn table_of(handle: DAT_HANDLE) -> Option<&'static DAT_PROVIDER> {
+    if HAS_ANY.load(Relaxed) { registered_table_of(handle) } else { None }
+}
+
+#[cold]
+#[inline(never)]
+fn registered_table_of(handle: DAT_HANDLE) -> Option<&'static DAT_PROVIDER> {
+    const FIRST_PAGE: usize = 4096;
+    let first_word = handle.cast::<*const DAT_PROVIDER>();
+    if handle.addr() < FIRST_PAGE || !first_word.is_aligned() || arena::contains(handle.addr()) {
+        return None;
+    }
+    // SAFETY: only its first word tells whose a handle is, so a process with a foreign provider must
+    // pass readable handles, as with stock. A registered table is valid, by the contract of `add`.
+    unsafe {
+        let table = first_word.read();
+        let all = REGISTRATIONS.get().read();
+        all.iter().any(|known| known.table == table.addr()).then(|| &*table)
+    }
+}
+
+/// For `extension_op.c`.
+#[unsafe(no_mangle)]
+extern "C" fn datrail_foreign_table(handle: DAT_HANDLE) -> *const DAT_PROVIDER {
+    table_of(handle).map_or(ptr::null(), ptr::from_ref)
+}
+
+/// Counts one more IA of the provider for `key`, and returns its table. As with this library's own
+/// adapters, the other kind of thread safety will do.
+fn acquire(key: &Key) -> Option<usize> {
+    let mut all = REGISTRATIONS.get().write();
+    let found = all
+        .iter_mut()
+        .filter(|known| known.key.name == key.name && known.key.version == key.version)
+        .min_by_key(|known| known.key != *key)?;
+    found.open_count += 1;
+    Some(found.table)
+}
+
+fn release(table: usize) {
+    let mut all = REGISTRATIONS.get().write();
+    if let Some(known) = all.iter_mut().find(|known| known.table == table && known.open_count > 0) {
+        known.open_count -= 1;
+    }
+}
+
+/// Opens an IA of the foreign provider for `key`. `None` if the name is this library's to open.
+///
+/// # Safety
+/// Both pointers are writable.
+pub unsafe fn open(
+    key: Key,
+    async_evd_qlen: DAT_COUNT,
+    async_evd: *mut DAT_EVD_HANDLE,
+    ia: *mut DAT_IA_HANDLE,
+) -> Result<Option<DAT_RETURN>> {
+    if IS_OPENING.get() {
+        return Ok(None);
+    }
+    let key = Key { name: config::forced_adapter().unwrap_or(key.name), ..key };
+    let table = match acquire(&key) {
+        Some(table) => table,
+        None => match registry::foreign_line(&key.name).filter(|_| key.version == (2, 0)) {
+            Some(line) => load(&line, &key)?,
+            None => return Ok(None),
+        },
+    };
+    let mut name = name_field::<DAT_NAME_MAX_LENGTH>(&key.name);
+    IS_OPENING.set(true);
+    // SAFETY: the table is registered, and counted as in use. The rest is the caller's promise.
+    let code = unsafe {
+        let open = (*ptr::with_exposed_provenance::<DAT_PROVIDER>(table)).ia_open_func;
+        open.map_or(DAT_CLASS_ERROR | DAT_NOT_IMPLEMENTED, |open| {
+            open(name.as_mut_ptr(), async_evd_qlen, async_evd, ia)
+        })
+    };
+    IS_OPENING.set(false);
+    // SAFETY: the provider has stored the handle. One of this library's is closed without `close`.
+    if code != DAT_SUCCESS || table_of(unsafe { ia.read() }).is_none() {
+        release(table);
+    }
+    Ok(Some(code))
+}
+
+/// `None` if `ia` is no handle of a foreign provider.
+pub fn close(ia: DAT_IA_HANDLE, flags: DAT_CLOSE_FLAGS) -> Option<DAT_RETURN> {
+    let table = table_of(ia)?;
+    // SAFETY: the handle is this provider's.
+    let code = table.ia_close_func.map_or(DAT_SUCCESS, |close| unsafe { close(ia, flags) });
+    if code == DAT_SUCCESS {
+        release(ptr::from_ref(table).addr());
+    }
+    Some(code)
+}
+
+/// Has the line's library register its provider, and acquires that. The library is never unloaded,
+/// since its threads and its stale handles may outlive its last IA.
+fn load(line: &Entry, key: &Key) -> Result<usize> {
+    static LOADING: PerProcess<Mutex<()>> = PerProcess::new();
+    let library = match &line.provider {
+        Provider::Foreign(library) => library.as_str(),
+        _ => "",
+    };
+    let failure = |why: &str| {
+        error!(
+            DAT_PROVIDER_NOT_FOUND,
+            DAT_NAME_NOT_REGISTERED,
+            "the dat.conf line for {} names {library}, which datrail does not replace and cannot \
+             load: {why}; set DATRAIL_IA to another adapter",
+            line.name
+        )
+    };
+    // SAFETY: the call has no preconditions.
+    if unsafe { libc::getauxval(libc::AT_SECURE) } != 0
+        && std::env::var_os("DAT_OVERRIDE").is_some()
+    {
+        return Err(failure("a privileged program loads no library that DAT_OVERRIDE names"));
+    }
+    let _loading = LOADING.get().lock();
+    if let Some(table) = acquire(key) {
+        return Ok(table);
+    }
+    let c_string = |text: &str| CString::new(text).map_err(|_| failure("the line holds a NUL"));
+    let (path, parameters) = (c_string(library)?, c_string(&line.device)?);
+    // A provider may keep both arguments, which stock's registry never frees.
+    let info = DAT_PROVIDER_INFO {
+        ia_name: name_field(&line.name),
+        dapl_version_major: 2,
+        dapl_version_minor: 0,
+        is_thread_safe: line.thread_safe.into(),
+    };
+    // SAFETY: dat.conf vouches for the library, and the standard gives its entry point this type.
+    unsafe {
+        let loaded = {
+            let _no_fork = fork::hold_off();
+            libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL)
+        };
+        if loaded.is_null() {
+            let why = libc::dlerror().as_ref().map(|text| CStr::from_ptr(text).to_string_lossy());
+            return Err(failure(&why.unwrap_or_default()));
+        }
+        let symbol = libc::dlsym(loaded, c"dat_provider_init".as_ptr());
+        let init = mem::transmute::<*mut c_void, DAT_PROVIDER_INIT_FUNC>(symbol)
+            .ok_or_else(|| failure("it has no dat_provider_init"))?;
+        init(Box::into_raw(Box::new(info)), parameters.into_raw());
+    }
+    acquire(key).ok_or_else(|| failure("it has registered no provider"))
+}
