@@ -21,3 +21,16 @@ TEST(the_buffer_of_a_send_of_max_inline_bytes_can_be_reused_at_once)
         CHECK(holds(b.memory.bytes + i * SIZE, SIZE, i));
     }
 }
+
+TEST(an_inline_send_needs_no_registered_memory)
+{
+    char text[] = "unregistered";
+    struct side a, b;
+
+    connected_pair(&a, &b);
+    OK(RECEIVE(b, 0, MESSAGE, 1));
+    OK(dat_ep_post_send(a.ep, 1, &(DAT_LMR_TRIPLET){(uintptr_t)text, sizeof text, 0}, COOKIE(2), 0));
+    EXPECT_DTO(a.sent, 2, SUCCESS);
+    EXPECT_DTO(b.received, 1, SUCCESS);
+    EQUAL(strcmp((char *)b.memory.bytes, text), 0);
+}

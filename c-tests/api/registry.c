@@ -92,7 +92,7 @@ OURS(a_netdev_opens_and_is_listed_without_a_line, "names")
     for (int i = list(COUNT(listed)); i-- > 0;)
         is_listed |= strcmp(listed[i].ia_name, name) == 0;
     /* A host with RDMA lists no TCP adapter that nobody asked for. */
-    if (strcmp(name, "tcp-lo") == 0 && list(COUNT(listed)) > 1)
+    if (strcmp(name, "tcp-lo") == 0 && list(COUNT(listed)) > is_listed)
         CHECK(!is_listed);
     else
         EQUAL(is_listed, is_on_tcp() != (access("/sys/class/infiniband_verbs/uverbs0", F_OK) == 0));

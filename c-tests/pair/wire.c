@@ -60,6 +60,22 @@ TEST(a_peer_that_dies_is_noticed)
     EXPECT_DTO(side.received, 1, ERR_FLUSHED);
 }
 
+TEST(a_peer_that_exits_without_disconnecting_gives_disconnected)
+{
+    if (is_on_tcp() && getenv("DATRAIL_MULTIPATH"))
+        skip("a heartbeat that is unread at the exit resets its socket");
+    struct side side = new_side(open_adapter());
+
+    connect_to_peer(&side);
+    meet();
+    if (!is_server()) {
+        /* So that nothing closes it at the exit. */
+        side.adapter->ia = NULL;
+        exit(0);
+    }
+    EXPECT_CONNECTION(side, DISCONNECTED);
+}
+
 TEST(a_message_is_acknowledged_though_its_receiver_exits_at_once)
 {
     struct side side = new_side(open_adapter());

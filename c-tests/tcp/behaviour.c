@@ -140,3 +140,10 @@ TEST(a_message_is_acknowledged_though_its_answer_fails)
     EXPECT_DTO(b.sent, 2, ERR_LOCAL_PROTECTION);
     EXPECT_DTO(a.sent, 1, SUCCESS);
 }
+
+TEST(an_inline_send_from_unmapped_memory_fails)
+{
+    connected_pair(&a, &b);
+    OK(dat_ep_post_send(a.ep, 1, &(DAT_LMR_TRIPLET){8, 8, 0}, COOKIE(1), 0));
+    EXPECT_DTO(a.sent, 1, ERR_LOCAL_PROTECTION);
+}

@@ -85,6 +85,7 @@ fn seed() -> Vec<u8> {
         (Kind::FetchAdd, 2, 16),
         (Kind::Pause, 1, 0),
         (Kind::Resume, 1, 0),
+        (Kind::Probe, 3, 0),
         (Kind::WriteImmediate, 3, 8),
         (Kind::SendInvalidate, 4, 90),
         (Kind::Send, 5, 1),

@@ -323,6 +323,9 @@ impl Link {
             && let Some(socket) = state.socket.as_ref().map(|(socket, _)| socket.clone())
         {
             state.session.acknowledge_last(&socket);
+            // The kernel then ends the stream with a FIN, which the peer takes for a disconnect, as
+            // on verbs. The socket stays usable for the program's own exit handlers.
+            socket.set_linger(None).ok();
         }
     }
 

@@ -9,9 +9,14 @@ use crate::{
     transport::{self, Access, Error, Fault, Memory, Result, Segment},
 };
 use arrayvec::ArrayVec;
-use nix::errno::Errno;
+use nix::{
+    errno::Errno,
+    sys::uio::{RemoteIoVec, process_vm_readv},
+    unistd::Pid,
+};
 use std::{
     collections::{HashMap, hash_map::Entry},
+    io::IoSliceMut,
     mem,
     ops::Range,
     os::fd::{AsRawFd, BorrowedFd},
@@ -92,6 +97,24 @@ impl Keys {
         window
             .map(|record| (record.access, record.connection) = (Access::default(), None))
             .is_some()
+    }
+
+    /// Copies an inline payload to `out`, which is as long. False if it cannot be read.
+    ///
+    /// Verbs ignores the lkey of an inline request, so programs send from memory that they have not
+    /// registered. The kernel copies that, since it may not be mapped either.
+    pub fn load_inline(&self, segments: &[Segment], out: &mut [u8]) -> bool {
+        let length = out.len();
+        if let Ok(memory) = self.grant(segments, 0..length as u32, Need::LocalRead) {
+            memory.load(out);
+            return true;
+        }
+        let range = |segment: &Segment| RemoteIoVec {
+            base: segment.address as usize,
+            len: segment.length as usize,
+        };
+        let ranges: Vec<_> = segments.iter().map(range).collect();
+        process_vm_readv(Pid::this(), &mut [IoSliceMut::new(out)], &ranges) == Ok(length)
     }
 
     /// The bytes `range` of `segments`, if all of the segments that they lie in allow `need`.
@@ -234,10 +257,7 @@ impl transport::Domain for Domain {
     }
 
     fn load_inline(&self, segments: &[Segment], out: &mut [u8]) -> bool {
-        self.keys
-            .grant(segments, 0..out.len() as u32, Need::LocalRead)
-            .map(|memory| memory.load(out))
-            .is_ok()
+        self.keys.load_inline(segments, out)
     }
 
     fn create_shared_queue(

@@ -10,7 +10,7 @@ use super::{
     frame::{HEADER_BYTES, Refusal},
     inbound::Inbound,
     link::Link,
-    memory::{Keys, Need},
+    memory::Keys,
     outbound::Outbound,
     receives::{Receive, SharedQueue},
 };
@@ -151,11 +151,11 @@ impl Session {
             Operation::CompareSwap { compare, swap } => operands([compare, swap]),
             Operation::Read => {}
             _ if bytes.is_some() => {}
-            // Memory that is denied stays where it is, and fails the request in its turn.
             _ if length <= self.wiring.max_inline => {
-                if let Ok(memory) = self.wiring.keys.grant(&segments, 0..length, Need::LocalRead) {
-                    inline.resize(length as usize, 0);
-                    memory.load(&mut inline);
+                inline.resize(length as usize, 0);
+                // A request whose memory cannot be read fails in its turn.
+                if !self.wiring.keys.load_inline(&segments, &mut inline) {
+                    inline.clear();
                 }
             }
             _ => {}
