@@ -29,6 +29,11 @@ pub fn use_libc() {
     ALLOCATOR.current.store(LIBC, Relaxed);
 }
 
+/// False while a thread is allocating. A signal handler that has interrupted it must not allocate.
+pub fn is_idle() -> bool {
+    !ALLOCATOR.is_locked()
+}
+
 /// To be called in a forked child, before it allocates.
 pub fn in_child() {
     ALLOCATOR.abandon_locked_heap();
@@ -50,10 +55,13 @@ impl Allocator {
 
     /// The thread that held the lock does not exist in a child, and has left the heap half changed.
     fn abandon_locked_heap(&self) {
-        let current = self.current.load(Relaxed);
-        if self.heaps.get(usize::from(current)).is_some_and(Mutex::is_locked) {
-            self.current.store(current + 1, Relaxed);
+        if self.is_locked() {
+            self.current.fetch_add(1, Relaxed);
         }
+    }
+
+    fn is_locked(&self) -> bool {
+        self.heaps.get(usize::from(self.current.load(Relaxed))).is_some_and(Mutex::is_locked)
     }
 }
 

@@ -81,6 +81,34 @@ TEST(a_program_registers_a_provider_of_its_own)
     FAILS_WITH(dat_ia_open("own", 8, &(DAT_EVD_HANDLE){NULL}, &ia), DAT_PROVIDER_NOT_FOUND);
 }
 
+static void open_own_again(void)
+{
+    OK(dat_ia_open("own", 8, &(DAT_EVD_HANDLE){NULL}, &(DAT_IA_HANDLE){NULL}));
+}
+
+TEST(a_forked_child_keeps_the_providers_that_were_registered)
+{
+    open_own();
+    EQUAL(finish_child(start_child(open_own_again)), 0);
+}
+
+static DAT_RETURN open_through_own(const DAT_NAME_PTR name, DAT_COUNT length, DAT_EVD_HANDLE *async, DAT_IA_HANDLE *ia)
+{
+    (void)name;
+    return dat_ia_open("own", length, async, ia);
+}
+
+OURS(a_provider_can_open_another_provider, "providers")
+{
+    static DAT_PROVIDER wrapper = {.device_name = "wrapper", .ia_open_func = open_through_own};
+    DAT_IA_HANDLE ia;
+
+    open_own();
+    OK(dat_registry_add_provider(&wrapper, &(DAT_PROVIDER_INFO){"wrapper", 2, 0, DAT_FALSE}));
+    OK(dat_ia_open("wrapper", 8, &(DAT_EVD_HANDLE){NULL}, &ia));
+    EQUAL(ia, &own_ia);
+}
+
 OURS(a_function_that_a_provider_lacks_is_not_implemented, "providers")
 {
     DAT_IA_HANDLE ia = open_own();

@@ -90,6 +90,22 @@ TEST(a_shared_completion_can_name_its_srq)
     EQUAL(receive_from(&sender, &side, 0), srq);
 }
 
+OURS(a_disconnect_before_a_failed_shared_receive_is_dequeued_ends_in_disconnected, "srq")
+{
+    struct side sender;
+
+    setenv("DATRAIL_SRQ_IN_EVENTS", "on", 1);
+    set_up(4);
+    struct side side = fed_side(&sender);
+    OK(post(0));
+    OK(SEND(sender, 0, BUFFER, 0, 0));
+    /* A wait for two events has the library poll the failed completion, and leaves it queued. */
+    UNTIL(dat_evd_wait(side.received, 0, 2, &(DAT_EVENT){0}, &(DAT_COUNT){0}) != DAT_SUCCESS &&
+          state_of(side.ep) == DAT_EP_STATE_DISCONNECTED);
+    OK(dat_ep_disconnect(side.ep, DAT_CLOSE_ABRUPT_FLAG));
+    EXPECT_CONNECTION(side, DISCONNECTED);
+}
+
 OURS(shared_completions_name_their_ep_in_any_order, "srq")
 {
     struct side first_sender, second_sender;

@@ -11,10 +11,10 @@ use crate::{
     dat::{Result, ia_attributes::name_field, registry},
     fork::{self, PerProcess},
     spec::*,
-    sync::{Mutex, RwLock},
+    sync::{ReentrantMutex, RwLock},
 };
 use std::{
-    cell::Cell,
+    cell::RefCell,
     ffi::{CStr, CString, c_void},
     mem, ptr,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
@@ -35,7 +35,7 @@ macro_rules! forward {
 }
 pub(super) use forward;
 
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct Key {
     pub name: String,
     pub version: (u32, u32),
@@ -55,8 +55,9 @@ static REGISTRATIONS: PerProcess<RwLock<Vec<Registration>>> = PerProcess::new();
 static HAS_ANY: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
-    /// A provider that wraps this library opens the same name again, and must then get this library.
-    static IS_OPENING: Cell<bool> = const { Cell::new(false) };
+    /// The names that this thread is opening. A provider that wraps this library opens its own name
+    /// again, and must then get this library.
+    static OPENING: RefCell<Vec<String>> = const { RefCell::new(Vec::new()) };
 }
 
 impl Key {
@@ -91,6 +92,22 @@ pub fn remove(key: &Key) -> Result<()> {
     all.remove(index);
     HAS_ANY.store(!all.is_empty(), Relaxed);
     Ok(())
+}
+
+/// Runs `start_afresh` in a forked child, and keeps the providers that the parent has registered,
+/// with no IA open. They are lost only if another thread was changing them at the fork.
+pub fn keep_across(start_afresh: impl FnOnce()) {
+    let parents = HAS_ANY.load(Relaxed).then(|| REGISTRATIONS.get().try_read()).flatten();
+    start_afresh();
+    HAS_ANY.store(parents.is_some(), Relaxed);
+    if let Some(parents) = parents {
+        let inherit = |known: &Registration| Registration {
+            key: known.key.clone(),
+            table: known.table,
+            open_count: 0,
+        };
+        REGISTRATIONS.get().write().extend(parents.iter().map(inherit));
+    }
 }
 
 /// The table of the foreign provider that has made `handle`.
@@ -151,10 +168,28 @@ pub unsafe fn open(
     async_evd: *mut DAT_EVD_HANDLE,
     ia: *mut DAT_IA_HANDLE,
 ) -> Result<Option<DAT_RETURN>> {
-    if IS_OPENING.get() {
+    let key = Key { name: config::forced_adapter().unwrap_or(key.name), ..key };
+    if !HAS_ANY.load(Relaxed) && registry::foreign_line(&key.name).is_none() {
         return Ok(None);
     }
-    let key = Key { name: config::forced_adapter().unwrap_or(key.name), ..key };
+    if OPENING.with_borrow(|names| names.contains(&key.name)) {
+        return Ok(None);
+    }
+    OPENING.with_borrow_mut(|names| names.push(key.name.clone()));
+    // SAFETY: the caller's promise.
+    let outcome = unsafe { open_registered(key, async_evd_qlen, async_evd, ia) };
+    OPENING.with_borrow_mut(Vec::pop);
+    outcome
+}
+
+/// # Safety
+/// Both pointers are writable.
+unsafe fn open_registered(
+    key: Key,
+    async_evd_qlen: DAT_COUNT,
+    async_evd: *mut DAT_EVD_HANDLE,
+    ia: *mut DAT_IA_HANDLE,
+) -> Result<Option<DAT_RETURN>> {
     let table = match acquire(&key) {
         Some(table) => table,
         None => match registry::foreign_line(&key.name).filter(|_| key.version == (2, 0)) {
@@ -163,7 +198,6 @@ pub unsafe fn open(
         },
     };
     let mut name = name_field::<DAT_NAME_MAX_LENGTH>(&key.name);
-    IS_OPENING.set(true);
     // SAFETY: the table is registered, and counted as in use. The rest is the caller's promise.
     let code = unsafe {
         let open = (*ptr::with_exposed_provenance::<DAT_PROVIDER>(table)).ia_open_func;
@@ -171,7 +205,6 @@ pub unsafe fn open(
             open(name.as_mut_ptr(), async_evd_qlen, async_evd, ia)
         })
     };
-    IS_OPENING.set(false);
     // SAFETY: the provider has stored the handle. One of this library's is closed without `close`.
     if code != DAT_SUCCESS || table_of(unsafe { ia.read() }).is_none() {
         release(table);
@@ -193,7 +226,8 @@ pub fn close(ia: DAT_IA_HANDLE, flags: DAT_CLOSE_FLAGS) -> Option<DAT_RETURN> {
 /// Has the line's library register its provider, and acquires that. The library is never unloaded,
 /// since its threads and its stale handles may outlive its last IA.
 fn load(line: &Entry, key: &Key) -> Result<usize> {
-    static LOADING: PerProcess<Mutex<()>> = PerProcess::new();
+    // A provider may open another provider's name while it is being loaded.
+    static LOADING: PerProcess<ReentrantMutex<()>> = PerProcess::new();
     let library = match &line.provider {
         Provider::Foreign(library) => library.as_str(),
         _ => "",

@@ -13,6 +13,6 @@ extern "C" fn at_load() {
 
 extern "C" fn in_child() {
     allocator::in_child();
-    fork::in_child();
+    super::foreign::keep_across(fork::in_child);
     objects::forget_all();
 }

@@ -11,11 +11,18 @@ use super::{
 use crate::{
     multipath::Registration,
     spec::*,
+    sync,
     transport::{Access, Memory},
 };
 use std::{
     ptr,
-    sync::{Arc, mpsc},
+    sync::{
+        Arc,
+        atomic::{
+            AtomicBool,
+            Ordering::{Acquire, Release},
+        },
+    },
     time::Duration,
 };
 
@@ -180,18 +187,28 @@ impl Lmr {
 }
 
 /// A suppressed bind keeps its RMR's range, and so the LMR, in use until its completion has been
-/// polled. A worker polls, because the caller may be inside a hook on `free`, for which a thread
-/// that holds an EVD's lock is waiting.
+/// polled. Another thread polls, because the caller may be inside a hook on `free`, for which a
+/// thread that holds an EVD's lock is waiting.
 fn collect_bind_completions(ia: Arc<IaCore>) {
-    let (done, is_done) = mpsc::channel();
-    ia.reactor.clone().offload(move || {
-        for mut evd in Handle::<Evd>::all_of(&ia).into_iter().filter_map(Handle::find) {
-            evd.collect();
+    let is_done = Arc::new(AtomicBool::new(false));
+    let reactor = ia.reactor.clone();
+    let collect = {
+        let is_done = is_done.clone();
+        move || {
+            for mut evd in Handle::<Evd>::all_of(&ia).into_iter().filter_map(Handle::find) {
+                evd.collect();
+            }
+            drop(ia);
+            is_done.store(true, Release);
         }
-        drop(ia);
-        done.send(()).ok();
-    });
-    is_done.recv_timeout(COLLECT_TIMEOUT).ok();
+    };
+    if reactor.is_this_thread() {
+        reactor.offload(collect);
+    } else {
+        reactor.defer(collect);
+    }
+    // A channel would register a thread-local destructor, under a lock that `dlopen` holds.
+    sync::try_for(COLLECT_TIMEOUT, || is_done.load(Acquire).then_some(()));
 }
 
 impl Drop for Lmr {

@@ -212,6 +212,17 @@ impl Zone {
         !evicted.is_empty()
     }
 
+    /// Keeps a region's MRs on the other devices from being evicted, and then registers any that were.
+    fn use_on_rails(&self, local_key: u32) {
+        let state = self.state.read();
+        let Some(record) = state.records.get(&local_key) else { return };
+        record.is_spread.store(true, Relaxed);
+        if record.needs_registering {
+            drop(state);
+            self.register_missing(local_key);
+        }
+    }
+
     /// Registers a region on the devices where it has no MR, if that has not been tried yet.
     ///
     /// The program may free the region meanwhile. The new MRs are then dropped, with their keys
@@ -263,23 +274,21 @@ impl Zone {
     }
 
     pub fn local_key(&self, key: u32, rail: u8) -> Option<u32> {
-        self.register_missing(key);
+        self.use_on_rails(key);
         let state = self.state.read();
         let record = state.records.get(&key)?;
-        record.is_spread.store(true, Relaxed);
         Some(record.regions[(*state.rails.get(usize::from(rail))?)?].as_ref()?.local_key())
     }
 
     pub fn lend(&self, key: u32, borrower: &Weak<dyn Borrower>) -> RailKeys {
         let local_key = self.state.read().local_keys.get(&key).copied();
         if let Some(local_key) = local_key {
-            self.register_missing(local_key);
+            self.use_on_rails(local_key);
         }
         let State { records, local_keys, rails, .. } = &mut *self.state.write();
         let Some(record) = local_keys.get(&key).and_then(|key| records.get_mut(key)) else {
             return RailKeys::default();
         };
-        record.is_spread.store(true, Relaxed);
         record.borrowers.retain(|known| known.strong_count() > 0 && !known.ptr_eq(borrower));
         record.borrowers.push(borrower.clone());
         std::array::from_fn(|rail| {

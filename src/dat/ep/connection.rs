@@ -269,9 +269,12 @@ impl Ep {
     /// Whether the program has dequeued the completion of an operation that failed on the
     /// current connection, or else on the last.
     fn has_dequeued_failure(&self) -> bool {
+        let srq = Use::raw_or_null(self.feed.as_ref().map(|feed| &feed.srq));
         let is_queued = |evd: &Use<Evd>| {
             evd.handle.find().is_some_and(|mut evd| {
-                evd.queued_events().iter().any(|event| event.is_failure_on(self.handle))
+                evd.queued_events()
+                    .iter()
+                    .any(|event| event.is_failure_on([self.handle.raw(), srq]))
             })
         };
         let evds = [&self.parts.request_evd, &self.parts.receive_evd];

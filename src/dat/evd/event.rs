@@ -49,10 +49,10 @@ const _: () = assert!(size_of::<Event>() == 8 + size_of::<Transfer>());
 
 impl Event {
     /// Whether it reports an operation that has failed, and was not merely flushed, and that
-    /// may be `ep`'s. A bind's event names no endpoint.
-    pub fn is_failure_on(&self, ep: Handle<Ep>) -> bool {
+    /// may be that of one of `subjects`, an endpoint and its SRQ. A bind's event names neither.
+    pub fn is_failure_on(&self, subjects: [DAT_HANDLE; 2]) -> bool {
         let status = match *self {
-            Self::Transfer(transfer) if transfer.ep == ep => transfer.status,
+            Self::Transfer(transfer) if subjects.contains(&transfer.ep.raw()) => transfer.status,
             Self::Bind { status, .. } => status,
             _ => return false,
         };

@@ -6,7 +6,7 @@
 
 use super::link::{Driver, EXIT_PATIENCE, Link, make_room_among};
 use crate::{
-    cancellation,
+    allocator, cancellation,
     fork::{self, PerProcess},
     sync::{self, Mutex, MutexGuard},
     transport::{
@@ -66,6 +66,10 @@ static LIVE: PerProcess<Mutex<BTreeMap<usize, Weak<CompletionQueue>>>> = PerProc
 /// A program may take its last message and exit at once. An adapter would have acknowledged it.
 extern "C" fn pay_at_exit() {
     let _postponed = cancellation::postpone();
+    // A signal handler may have called `exit` while this thread held any of these locks.
+    let Some(()) = sync::try_for(EXIT_PATIENCE, || allocator::is_idle().then_some(())) else {
+        return;
+    };
     let Some(live) = sync::try_for(EXIT_PATIENCE, || LIVE.get().try_lock()) else { return };
     let queues: Vec<_> = live.values().filter_map(Weak::upgrade).collect();
     drop(live);
