@@ -8,8 +8,8 @@ pub use crate::{
         monitor::{MONITOR_HEADING, MONITOR_PREFIX},
         registry::{list, look_up},
     },
-    diagnostics::start as start_log,
     multipath::MAX_RAILS,
+    runtime::diagnostics::start as start_log,
     transport::{
         PortName, discover, find_home, find_rails, locate,
         netdev::{Interface, interfaces, socket_address},

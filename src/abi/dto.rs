@@ -6,12 +6,12 @@ use super::{
     foreign::forward,
 };
 use crate::{
-    cancellation,
     dat::{
         Result,
         ep::{Ep, Post},
         handle::Handle,
     },
+    runtime::cancellation,
     spec::*,
     transport::{Operation, Remote, Segment},
 };

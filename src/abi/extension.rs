@@ -13,7 +13,7 @@ use crate::{
         handle::Handle,
         ia::{Ia, Query},
     },
-    diagnostics,
+    runtime::diagnostics,
     spec::*,
     transport::{Operation, Remote, total_length},
 };

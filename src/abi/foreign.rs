@@ -6,12 +6,14 @@
 
 use super::arguments;
 use crate::{
-    arena,
     config::{self, Entry, Provider},
     dat::{Result, ia_attributes::name_field, registry},
-    fork::{self, PerProcess},
+    runtime::{
+        arena,
+        fork::{self, PerProcess},
+        sync::{ReentrantMutex, RwLock},
+    },
     spec::*,
-    sync::{ReentrantMutex, RwLock},
 };
 use std::{
     cell::RefCell,

@@ -13,7 +13,7 @@ use crate::{
         ia_attributes::name_field,
         registry,
     },
-    diagnostics,
+    runtime::diagnostics,
     spec::*,
 };
 

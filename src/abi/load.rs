@@ -1,6 +1,9 @@
 //! What runs when the library is loaded. Done at first use, it could itself race with a fork.
 
-use crate::{allocator, dat::objects, fork};
+use crate::{
+    dat::objects,
+    runtime::{allocator, fork},
+};
 
 #[used]
 #[unsafe(link_section = ".init_array")]

@@ -38,8 +38,8 @@ mod wait;
 pub use {cr::*, dto::*, ep::*, evd::*, ia::*, lmr::*, pz::*, service_point::*, traffic::*};
 
 use crate::{
-    cancellation,
     dat::{Error, Result},
+    runtime::cancellation,
     spec::*,
 };
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -10,8 +10,7 @@ use super::{
 };
 use crate::{
     dat::{handle::Handle, ia::Ia, registry},
-    fork::PerProcess,
-    sync::Mutex,
+    runtime::{fork::PerProcess, sync::Mutex},
 };
 use std::{
     collections::BTreeMap,

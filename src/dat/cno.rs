@@ -8,9 +8,11 @@ use super::{
     sleep::{self, Step, Waking},
 };
 use crate::{
+    runtime::{
+        doorbell::Doorbell,
+        sync::{Mutex, MutexGuard, ReentrantMutex},
+    },
     spec::*,
-    sync::{Mutex, MutexGuard, ReentrantMutex},
-    transport::Doorbell,
 };
 use std::{
     collections::VecDeque,

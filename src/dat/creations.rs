@@ -4,7 +4,7 @@
 //! calls the host's `malloc`, whose hook may call `dat_lmr_create` on the same IA.
 
 use super::Result;
-use crate::sync::{Condvar, Mutex, MutexGuard};
+use crate::runtime::sync::{Condvar, Mutex, MutexGuard};
 
 #[derive(Default)]
 pub struct Creations {

@@ -1,6 +1,6 @@
 //! A failed call: its return code and, when there is a log, its reason.
 
-use crate::{diagnostics, spec::*, transport};
+use crate::{runtime::diagnostics, spec::*, transport};
 use std::fmt;
 
 pub type Result<T> = std::result::Result<T, Error>;

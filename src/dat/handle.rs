@@ -6,10 +6,12 @@
 
 use super::{Error, Result, ia::IaCore};
 use crate::{
-    arena,
-    fork::Forgettable,
+    runtime::{
+        arena,
+        fork::Forgettable,
+        sync::{MappedMutexGuard, Mutex, MutexGuard},
+    },
     spec::*,
-    sync::{MappedMutexGuard, Mutex, MutexGuard},
 };
 use std::{
     marker::PhantomData,

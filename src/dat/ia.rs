@@ -21,12 +21,12 @@ use super::{
 use crate::{
     config::{Entry, Settings},
     multipath::Rails,
-    spec::*,
-    sync::Mutex,
-    transport::{
-        self, Adapter, AdapterEvent, Limits, Traffic,
+    runtime::{
         reactor::{Lease, Reactor, Watch},
+        sync::Mutex,
     },
+    spec::*,
+    transport::{self, Adapter, AdapterEvent, Limits, Traffic},
 };
 use std::sync::{
     Arc, OnceLock,

@@ -9,9 +9,9 @@ use super::{
     pz::{Membership, Pz},
 };
 use crate::{
-    multipath::Registration,
+    memory::Registration,
+    runtime::sync,
     spec::*,
-    sync,
     transport::{Access, Memory},
 };
 use std::{

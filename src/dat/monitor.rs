@@ -5,11 +5,9 @@
 
 use super::{ep::Ep, handle::Handle, ia::IaCore};
 use crate::{
+    runtime::reactor::{Interest, Watch},
     spec::*,
-    transport::{
-        PathStatistics, Traffic,
-        reactor::{Interest, Watch},
-    },
+    transport::{PathStatistics, Traffic},
 };
 use nix::{
     sys::{

@@ -6,7 +6,7 @@ use super::{
     ia::{Ia, IaCore},
     lmr::Lmr,
 };
-use crate::{multipath::Zone, spec::*, sync::Mutex};
+use crate::{memory::Zone, runtime::sync::Mutex, spec::*};
 use std::{collections::HashMap, sync::Arc};
 
 /// By local key.

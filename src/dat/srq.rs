@@ -8,8 +8,8 @@ use super::{
     pz::{Membership, Pz},
 };
 use crate::{
+    runtime::sync::Mutex,
     spec::*,
-    sync::Mutex,
     transport::{Segment, SharedQueue},
 };
 use slab::Slab;

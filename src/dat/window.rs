@@ -6,7 +6,7 @@ use super::{
     rmr::Rmr,
 };
 use crate::{
-    sync::Mutex,
+    runtime::sync::Mutex,
     transport::{Access, Memory, Region},
 };
 use std::{

@@ -1,20 +1,22 @@
 //! A connection that may have several paths, behind the interface of one that has one.
 
 use super::{
-    Hub, Rails, Zone,
+    Hub, Rails,
     engine::{Config, Engine, Io, Lane, Tag},
     network::{Direction, Network, READS},
     rails::random,
     wire::{self, Door, Duty, Join, Token, Welcome},
-    zone::{Borrower, Quarantine},
 };
 use crate::{
-    sync::Mutex,
+    memory::{Borrower, Quarantine, Zone},
+    runtime::{
+        reactor::{Reactor, Timer},
+        sync::Mutex,
+    },
     transport::{
         self, Access, Completion, ConnectionEvent, ConnectionSpec, Dial, Error, Fault, Incoming,
         Memory, PathStatistics, QueueSpec, Region, Request, Result, Segment, Status,
         downcast_shared,
-        reactor::{Reactor, Timer},
     },
 };
 use std::{

@@ -8,12 +8,13 @@ use super::{
     engine::{Lane, Tag},
 };
 use crate::{
-    cancellation,
-    sync::Mutex,
-    transport::{
-        self, Adapter, BATCH, Batch, Completion, Doorbell, Result, Wake,
+    runtime::{
+        cancellation,
+        doorbell::Doorbell,
         reactor::{Interest, Reactor, Watch},
+        sync::Mutex,
     },
+    transport::{self, Adapter, BATCH, Batch, Completion, Result, Wake},
 };
 use std::{
     collections::{HashMap, VecDeque},

@@ -16,13 +16,9 @@ mod simulation;
 #[cfg(any(test, feature = "fuzzing"))]
 mod sink;
 mod wire;
-mod zone;
 
+pub use crate::memory::MAX_RAILS;
 pub use connection::{Connection, Spec};
 pub use engine::{EXTRA_REQUESTS, FLUSH_EXPLANATION_WAIT};
 pub use hub::Hub;
 pub use rails::Rails;
-pub use zone::{Registration, Zone};
-
-/// Also the most paths that a connection has.
-pub const MAX_RAILS: usize = 8;

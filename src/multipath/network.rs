@@ -1,18 +1,20 @@
 //! The engine's view of the world, made of real adapters.
 
 use super::{
-    Hub, Rails, Zone,
+    Hub, Rails,
     connection::Shared,
     engine::{EXTRA_REQUESTS, Io, Lane, SIGNALS, Tag},
     hub::{Berth, Demand},
-    wire::{Door, Duty, Join, MESSAGE_BYTES, RailKeys},
-    zone::Borrower,
+    wire::{Door, Duty, Join, MESSAGE_BYTES},
 };
-use crate::config::Qos;
-use crate::transport::{
-    self, Access, Completion, ConnectionEvent, ConnectionSpec, Dial, Error, Fault, Observer,
-    Operation, PathSpec, Paths, Progress, QueueSpec, Remote, Request, Result, Scratch, Segment,
-    Status,
+use crate::{
+    config::Qos,
+    memory::{Borrower, RailKeys, Zone},
+    transport::{
+        self, Access, Completion, ConnectionEvent, ConnectionSpec, Dial, Error, Fault, Observer,
+        Operation, PathSpec, Paths, Progress, QueueSpec, Remote, Request, Result, Scratch, Segment,
+        Status,
+    },
 };
 use std::{
     sync::{

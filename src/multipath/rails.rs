@@ -7,10 +7,9 @@ use super::{
 };
 use crate::{
     config::{Multipath, Provider, Settings},
-    sync::Mutex,
+    runtime::{reactor::Reactor, sync::Mutex},
     transport::{
         self, Adapter, AdapterEvent, Error, Fault, Incoming, Listener, Result, netdev::Interface,
-        reactor::Reactor,
     },
 };
 use std::{

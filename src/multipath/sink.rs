@@ -2,9 +2,12 @@
 
 use super::{
     engine::{Config, Engine, Io, Lane},
-    wire::{Door, Envelope, Join, MESSAGE_BYTES, RailKeys},
+    wire::{Door, Envelope, Join, MESSAGE_BYTES},
 };
-use crate::transport::{netdev::Interface, *};
+use crate::{
+    memory::RailKeys,
+    transport::{netdev::Interface, *},
+};
 use std::{net::Ipv4Addr, time::Duration};
 
 /// A transport that takes everything, and flushes what is fenced.

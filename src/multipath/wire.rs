@@ -1,6 +1,7 @@
 //! What two ends tell each other: offers, joins and control messages. All is little-endian.
 
 use super::MAX_RAILS;
+pub use crate::memory::RailKeys;
 use crate::transport::{Offer, Remote};
 use std::net::{IpAddr, Ipv6Addr};
 
@@ -8,8 +9,6 @@ const VERSION: u8 = 1;
 pub const MESSAGE_BYTES: usize = 64;
 
 pub type Token = [u8; 16];
-/// A region's remote key on each rail that has it.
-pub type RailKeys = [Option<u32>; MAX_RAILS];
 
 /// Names a path. A slot is a pair of rails, and each dial of it is a new incarnation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,10 +3,12 @@
 use super::{
     Adapter, AdapterEvent, Error, Fault, Observer, PortName, Result,
     netdev::{self, Interface},
-    reactor::Reactor,
     tcp, verbs,
 };
-use crate::config::{self, Entry, IpVersion, Provider, Settings};
+use crate::{
+    config::{self, Entry, IpVersion, Provider, Settings},
+    runtime::reactor::Reactor,
+};
 use std::sync::Arc;
 
 const RDMA_PREFIX: &str = "ofa-v2-";

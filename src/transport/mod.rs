@@ -4,27 +4,21 @@
 //! queues of completions. Observers are called on the library's threads, with no lock held.
 
 mod discovery;
-mod doorbell;
-mod error;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
 pub mod netdev;
 mod path;
-pub mod reactor;
 mod redial;
 mod scratch;
-mod stream;
+mod socket;
 mod tcp;
-mod threads;
 mod verbs;
 mod work;
-mod workers;
 
+pub use crate::runtime::error::{Error, Fault, Result};
 pub use discovery::{
     discover, discover_for_programs, find_home, find_rails, locate, open, open_interface,
 };
-pub use doorbell::{Doorbell, check_spare_descriptors};
-pub use error::{Error, Fault, Result};
 pub use netdev::PortName;
 pub use path::*;
 pub use scratch::Scratch;

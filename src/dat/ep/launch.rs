@@ -5,9 +5,10 @@ use super::{Ep, lane::Shape};
 use crate::{
     config::Qos,
     dat::{Result, handle::Handle, ia::IaCore},
-    multipath::{self, Zone},
+    memory::Zone,
+    multipath,
+    runtime::sync::Mutex,
     spec::*,
-    sync::Mutex,
     transport::{
         self, CompletionQueue, Connection, ConnectionSpec, Dial, Incoming, Paths, QueueSpec,
         SharedQueue,

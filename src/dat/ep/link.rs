@@ -7,8 +7,9 @@ use super::{
 };
 use crate::{
     dat::{Error, Result, evd::MARKER},
+    runtime::reactor::Timer,
     spec::*,
-    transport::{Connection, ExpressConnection, Paths, Request, reactor::Timer},
+    transport::{Connection, ExpressConnection, Paths, Request},
 };
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},

@@ -2,13 +2,13 @@
 
 use super::{Attributes, Ep, lane::Lane, link::Link};
 use crate::{
-    cancellation,
     dat::{
         Error, Result,
         counters::EpCounters,
         evd::{Evd, Event, Transfer},
         handle::{Locked, Use},
     },
+    runtime::cancellation,
     spec::*,
     transport::{self, Operation, Remote, Request, Segment, total_length},
 };

@@ -8,8 +8,8 @@ use super::{
     ring::{Record, Ring},
 };
 use crate::{
-    cancellation,
     dat::{counters::EpCounters, ep::Ep, handle::Handle, window::Windows},
+    runtime::cancellation,
     spec::*,
     transport::{Arrival, Completion, Status},
 };

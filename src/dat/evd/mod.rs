@@ -22,10 +22,7 @@ use super::{
     handle::{Handle, Use, Users, object},
     ia::{AsyncEvd, Ia, IaCore},
 };
-use crate::{
-    spec::*,
-    transport::{Doorbell, Wake},
-};
+use crate::{runtime::doorbell::Doorbell, spec::*, transport::Wake};
 use queue::Queue;
 use sources::Sources;
 use spin::Spin;

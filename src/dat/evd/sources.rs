@@ -10,10 +10,9 @@ use crate::{
         srq::{Cookies, SHARED_ID},
     },
     multipath::Hub,
+    runtime::reactor::Watch,
     spec::*,
-    transport::{
-        Arrival, BATCH, Batch, Completion, CompletionQueue, ExpressQueue, Wake, reactor::Watch,
-    },
+    transport::{Arrival, BATCH, Batch, Completion, CompletionQueue, ExpressQueue, Wake},
 };
 use slab::Slab;
 use std::{

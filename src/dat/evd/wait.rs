@@ -7,8 +7,8 @@ use crate::{
         handle::{Handle, Locked},
         sleep::{self, Step, Waking},
     },
+    runtime::doorbell::Doorbell,
     spec::*,
-    transport::Doorbell,
 };
 use std::{
     os::fd::AsFd,

@@ -1,7 +1,8 @@
 //! All that the protocol asks of the world. The transport implements it, and the simulation.
 
 use crate::{
-    multipath::wire::{Door, Join, MESSAGE_BYTES, RailKeys},
+    memory::RailKeys,
+    multipath::wire::{Door, Join, MESSAGE_BYTES},
     transport::{
         Completion, ConnectionEvent, Operation, Progress, Remote, Request, Segment, Status,
     },

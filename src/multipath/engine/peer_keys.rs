@@ -1,7 +1,7 @@
 //! What the peer's regions are called on each of its rails.
 
 use super::{Guard, peer_region::PeerRegion};
-use crate::multipath::wire::RailKeys;
+use crate::memory::RailKeys;
 use std::{collections::HashMap, ops::Range};
 
 /// More than the deepest queue can be asking for.

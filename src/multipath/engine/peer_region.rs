@@ -3,7 +3,7 @@
 //! The peer tells neither bounds nor access rights. But a region is contiguous, so all that lies
 //! between two transfers that have succeeded lies inside it.
 
-use crate::{multipath::wire::RailKeys, transport::Operation};
+use crate::{memory::RailKeys, transport::Operation};
 use std::ops::Range;
 
 pub struct PeerRegion {

@@ -9,7 +9,8 @@ use super::{
     peer_region::PeerRegion,
 };
 use crate::{
-    multipath::wire::{Message, RailKeys},
+    memory::RailKeys,
+    multipath::wire::Message,
     transport::{Operation, Remote, Request, Segments, Status},
 };
 use std::{ops::Range, time::Duration};

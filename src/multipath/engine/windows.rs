@@ -5,7 +5,8 @@
 
 use super::{Cause, Engine, Guard, Io, Role, peer_region::PeerRegion};
 use crate::{
-    multipath::wire::{Message, RailKeys},
+    memory::RailKeys,
+    multipath::wire::Message,
     transport::{ConnectionEvent, Operation},
 };
 use std::collections::HashMap;

@@ -9,9 +9,10 @@ use super::{
     workload::extents_of,
 };
 use crate::{
+    memory::RailKeys,
     multipath::{
         engine::{EXTRA_REQUESTS, Io, Lane, SIGNALS, Tag},
-        wire::{Door, Envelope, Join, MESSAGE_BYTES, Message, RailKeys},
+        wire::{Door, Envelope, Join, MESSAGE_BYTES, Message},
     },
     transport::{
         Arrival, Completion, ConnectionEvent, MIN_INLINE, Operation, Progress, Remote, Request,

@@ -48,7 +48,7 @@ fn outcome_of(seed: u64) -> Outcome {
 /// `SCHEDULES=1000000 cargo test --lib the_promises` runs more, and `SEED=7` that one alone.
 #[test]
 fn the_promises_hold_under_every_schedule() {
-    crate::diagnostics::start();
+    crate::runtime::diagnostics::start();
     if let Some(seed) = variable("SEED") {
         return println!("{:?}", outcome_of(seed));
     }

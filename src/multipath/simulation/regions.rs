@@ -3,7 +3,7 @@
 //! A region's key on rail 0 is the one that programs use, and comes back when the region is
 //! registered again. Its other keys do not.
 
-use crate::multipath::wire::RailKeys;
+use crate::memory::RailKeys;
 use std::ops::Range;
 
 const fn key_of(index: u32) -> u32 {

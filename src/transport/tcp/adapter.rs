@@ -7,12 +7,11 @@ use super::{
 };
 use crate::{
     config::Settings,
-    sync::Mutex,
+    runtime::{reactor::Reactor, sync::Mutex},
     transport::{
         self, Adapter, AdapterInfo, ConnectionSpec, Incoming, Limits, Observer, PathSpec,
         PrivateDataLimits, Result, Wake,
         netdev::{self, Interface},
-        reactor::Reactor,
     },
 };
 use std::sync::{Arc, Weak};

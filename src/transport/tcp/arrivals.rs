@@ -6,7 +6,7 @@
 
 use super::link::Link;
 use crate::{
-    sync::{Mutex, RwLock, RwLockReadGuard},
+    runtime::sync::{Mutex, RwLock, RwLockReadGuard},
     transport::{Error, Result},
 };
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};

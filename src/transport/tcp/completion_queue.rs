@@ -6,13 +6,14 @@
 
 use super::link::{Driver, EXIT_PATIENCE, Link, make_room_among};
 use crate::{
-    allocator, cancellation,
-    fork::{self, PerProcess},
-    sync::{self, Mutex, MutexGuard},
-    transport::{
-        self, Batch, Completion, Doorbell, Error, Result, Wake,
+    runtime::{
+        allocator, cancellation,
+        doorbell::Doorbell,
+        fork::{self, PerProcess},
         reactor::{Interest, Reactor},
+        sync::{self, Mutex, MutexGuard},
     },
+    transport::{self, Batch, Completion, Error, Result, Wake},
 };
 use arrayvec::ArrayVec;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollTimeout};

@@ -5,8 +5,7 @@ use super::{
     frame::{HEADER_BYTES, Header, Kind},
 };
 use crate::transport::{
-    ConnectionEvent, Dial, Offer, Paths, Result, destination, port_of, redial::Redial,
-    stream::socket,
+    ConnectionEvent, Dial, Offer, Paths, Result, destination, port_of, redial::Redial, socket,
 };
 use socket2::Socket;
 use std::{

@@ -12,12 +12,11 @@ use super::{
     watchdog::Watchdog,
 };
 use crate::{
-    sync::{self, Mutex},
-    transport::{
-        ConnectionEvent, Dial, Error, Observer, Offer, Request, Result,
+    runtime::{
         reactor::{Interest, Timer, Watch},
-        stream::socket,
+        sync::{self, Mutex},
     },
+    transport::{ConnectionEvent, Dial, Error, Observer, Offer, Request, Result, socket},
 };
 use rustix::io::ioctl_fionread;
 use socket2::Socket;

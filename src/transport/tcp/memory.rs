@@ -5,7 +5,7 @@
 
 use super::{MAX_SEGMENTS, arrivals::Arrivals, receives::SharedQueue};
 use crate::{
-    sync::{RwLock, RwLockReadGuard},
+    runtime::sync::{RwLock, RwLockReadGuard},
     transport::{self, Access, Error, Fault, Memory, Result, Segment},
 };
 use arrayvec::ArrayVec;

@@ -6,7 +6,7 @@ use super::{
     memory::Keys,
 };
 use crate::{
-    sync::Mutex,
+    runtime::sync::Mutex,
     transport::{self, Observer, Result, Segment, total_length},
 };
 use std::{

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::transport::{
     self, Error, Observer, Offer, Paths, Result,
-    stream::{Hearer, Listener, socket},
+    socket::{self, Hearer, Listener},
 };
 use socket2::Socket;
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};

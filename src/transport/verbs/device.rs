@@ -2,12 +2,12 @@
 
 use super::{Raw, check, log_failure, set_nonblocking};
 use crate::{
-    fork::{self, PerProcess},
-    sync::Mutex,
-    transport::{
-        Error, Fault, Result,
+    runtime::{
+        fork::{self, PerProcess},
         reactor::{Reactor, Watch},
+        sync::Mutex,
     },
+    transport::{Error, Fault, Result},
 };
 use rdma_sys::{ibv_event_type::*, *};
 use std::{

@@ -7,7 +7,7 @@ use super::{
     queue_pair::receive_request,
 };
 use crate::{
-    sync::{Mutex, RwLock},
+    runtime::sync::{Mutex, RwLock},
     transport::{self, Access, Fault, Memory, Observer, Result, Segment},
 };
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};

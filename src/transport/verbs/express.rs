@@ -6,7 +6,7 @@ use super::{
     queue_pair::QueuePair,
 };
 use crate::{
-    cancellation,
+    runtime::cancellation,
     transport::{BATCH, Completion, Request, Result, Segment},
 };
 use rdma_sys::{ibv_poll_cq, ibv_wc};

@@ -15,11 +15,10 @@ use super::{
 };
 use crate::{
     config::Settings,
+    runtime::reactor::{Reactor, Watch},
     transport::{
         self, Adapter, AdapterEvent, AdapterInfo, ConnectionSpec, Error, Fault, Limits, Listener,
-        Observer, PathSpec, Result, Wake,
-        netdev::Interface,
-        reactor::{Reactor, Watch},
+        Observer, PathSpec, Result, Wake, netdev::Interface,
     },
 };
 use rdma_sys::*;
@@ -95,7 +94,7 @@ impl Port {
         observer: Observer<AdapterEvent>,
     ) -> Result<Self> {
         // librdmacm and this library each open the device, and libibverbs reads sysfs meanwhile.
-        transport::check_spare_descriptors(8)?;
+        crate::runtime::doorbell::check_spare_descriptors(8)?;
         if !has_devices() {
             let advice = format_args!("this host has no RDMA device; try tcp-{}", interface.name);
             return Err(Error::new(Fault::BadAddress, advice));

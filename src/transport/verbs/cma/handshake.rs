@@ -4,18 +4,20 @@ use super::{
     id::{Channel, Event, Id, Parameters},
     private_data,
 };
-use crate::transport::{
-    self, ConnectionEvent, Dial, Fault, Offer, Paths, Result, destination, downcast_box, netdev,
-    port_of,
-    reactor::Timer,
-    redial::Redial,
-    verbs::{
-        handshake::{self, Purpose, stopped},
-        port::PortCore,
-        queue_pair::{QueuePair, Steps},
+use crate::{
+    config::Marks,
+    runtime::{reactor::Timer, sync::Mutex},
+    transport::{
+        self, ConnectionEvent, Dial, Fault, Offer, Paths, Result, destination, downcast_box,
+        netdev, port_of,
+        redial::Redial,
+        verbs::{
+            handshake::{self, Purpose, stopped},
+            port::PortCore,
+            queue_pair::{QueuePair, Steps},
+        },
     },
 };
-use crate::{config::Marks, sync::Mutex};
 use rdma_sys::{ibv_qp_state::*, rdma_cm_event_type::*};
 use std::{
     collections::VecDeque,

@@ -6,8 +6,7 @@
 //! Forks are held off during the calls in which librdmacm takes a lock for the whole process.
 
 use crate::{
-    fork,
-    sync::Mutex,
+    runtime::{fork, sync::Mutex},
     transport::{
         Error, Fault, Result, netdev,
         verbs::{Raw, check, log_failure, set_nonblocking},

@@ -3,7 +3,7 @@
 use super::gid::{self, Gid};
 use crate::{
     config::{Marks, Settings},
-    sync::Mutex,
+    runtime::sync::Mutex,
     transport::{
         Error, Fault, Result,
         verbs::{

@@ -11,12 +11,14 @@ use super::{
     tcp_port,
 };
 use crate::{
-    sync::Mutex,
+    runtime::{
+        reactor::{Interest, Timer, Watch},
+        sync::Mutex,
+    },
     transport::{
         self, ConnectionEvent, Dial, Error, Fault, Offer, Paths, Resolution, Result, downcast_box,
-        reactor::{Interest, Timer, Watch},
         redial::Redial,
-        stream::socket,
+        socket,
         verbs::{
             handshake::{self, Purpose, stopped},
             port::{PortCore, mtu},

@@ -6,7 +6,7 @@ use super::{
 };
 use crate::transport::{
     self, Error, Fault, Observer, Paths, Result,
-    stream::{Hearer, Listener, socket},
+    socket::{self, Hearer, Listener},
     verbs::port::PortCore,
 };
 use rdma_sys::ibv_qp_type::{IBV_QPT_RC, IBV_QPT_UD};

@@ -1,4 +1,4 @@
-//! Why a transport could not do something.
+//! The error of the layers below DAT: a class, which `dat` turns into a return code, and a message.
 
 use std::{fmt, io};
 
@@ -55,11 +55,11 @@ impl Error {
         Self::os(attempt, io::Error::last_os_error())
     }
 
-    pub(super) fn foreign_object() -> Self {
+    pub fn foreign_object() -> Self {
         Self::new(Fault::BadArgument, "an object belongs to another kind of adapter")
     }
 
-    pub(super) fn unsupported(what: &str) -> Self {
+    pub fn unsupported(what: &str) -> Self {
         Self::new(Fault::Unsupported, format_args!("this adapter or endpoint has no {what}"))
     }
 
@@ -67,7 +67,7 @@ impl Error {
         self.0.0
     }
 
-    pub(super) fn with_advice(self, fault: Fault, advice: impl fmt::Display) -> Self {
+    pub fn with_advice(self, fault: Fault, advice: impl fmt::Display) -> Self {
         Self::new(fault, format_args!("{self}; {advice}"))
     }
 }

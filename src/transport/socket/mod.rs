@@ -1,15 +1,20 @@
-//! Socket options, and the two ways in which a connection closes.
+//! TCP sockets, for the TCP transport and the socket connection manager: their options, and the
+//! two ways in which a connection closes.
 //!
 //! A socket resets its connection unless it is closed in order. So the end of the stream
 //! means a disconnect, even within a frame, and a reset means that the peer died.
 
+mod listener;
+
+pub use listener::{Hearer, Listener};
+
 use crate::{
     config::Settings,
-    sync::Mutex,
-    transport::{
-        ConnectionEvent, Error, Result,
+    runtime::{
         reactor::{Reactor, Timer, Watch},
+        sync::Mutex,
     },
+    transport::{ConnectionEvent, Error, Result},
 };
 use nix::{
     errno::Errno,

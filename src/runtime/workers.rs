@@ -1,8 +1,10 @@
 //! Threads for driver calls that may block, so that they hold up neither the program nor the
 //! reactor. A thread is started when a job finds none idle.
 
-use super::threads::{Task, join_unless_current, spawn_without_signals, survive};
-use crate::sync::{Condvar, Mutex, MutexGuard};
+use super::{
+    sync::{Condvar, Mutex, MutexGuard},
+    threads::{Task, join_unless_current, spawn_without_signals, survive},
+};
 use std::{collections::VecDeque, mem, sync::Arc, thread::JoinHandle};
 
 pub struct Workers {

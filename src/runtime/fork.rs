@@ -3,7 +3,7 @@
 //! The child has the parent's memory and descriptors, but not its threads. If it used the parent's
 //! objects, it would wait for locks that nobody holds, and shut the parent's sockets down.
 
-use crate::{
+use super::{
     cancellation,
     sync::{self, RwLock, RwLockReadGuard, RwLockWriteGuard},
 };

@@ -1,7 +1,8 @@
 //! The log, which is silent unless `DATRAIL_LOG` or `DAPL_DBG_TYPE` asks for it, and the choice
 //! of libc's allocator for leak checks.
 
-use crate::{allocator, cancellation, config::parse_number, fork};
+use super::{allocator, cancellation, fork};
+use crate::config::parse_number;
 use log::{LevelFilter, Log, Metadata, Record};
 use nix::errno::Errno;
 use std::{env, io, panic, sync::Once};

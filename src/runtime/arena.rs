@@ -4,7 +4,7 @@
 //! to. So a handle is the address of a cell in an arena that is never unmapped. A stale handle
 //! can still be read, and a made-up one is refused by its address alone.
 
-use crate::{fork::PerProcess, sync::Mutex};
+use super::{fork::PerProcess, sync::Mutex};
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 use std::{
     ptr,

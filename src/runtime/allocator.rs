@@ -8,7 +8,7 @@
 //! that finds the heap locked leaves it alone, and starts the next one. The byte after each block
 //! records which heap the block came from.
 
-use crate::sync::Mutex;
+use super::sync::Mutex;
 use dlmalloc::Dlmalloc;
 use rustix::mm::{self, MapFlags, ProtFlags};
 use std::{

@@ -1,6 +1,6 @@
 //! What the library's threads have in common.
 
-use super::{Error, Result};
+use super::error::{Error, Result};
 use nix::sys::signal::{SigSet, SigmaskHow};
 use std::{
     os::unix::thread::JoinHandleExt,

@@ -1,13 +1,12 @@
 //! Accepts sockets, and turns those that ask properly into connection requests.
 
-use super::socket;
 use crate::{
     config::Settings,
-    sync::Mutex,
-    transport::{
-        Error, Incoming, Observer, Result,
+    runtime::{
         reactor::{Interest, Reactor, Timer, Watch},
+        sync::Mutex,
     },
+    transport::{Error, Incoming, Observer, Result, socket},
 };
 use socket2::Socket;
 use std::{

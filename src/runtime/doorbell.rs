@@ -1,7 +1,9 @@
 //! A descriptor that one thread makes readable to wake another.
 
-use super::{Error, Result};
-use crate::cancellation;
+use super::{
+    cancellation,
+    error::{Error, Result},
+};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use std::os::fd::{AsFd, BorrowedFd};
 

@@ -6,9 +6,8 @@
 //! `dat_lmr_create` and `dat_lmr_free` need the zone's state, so no MR is registered or
 //! deregistered under its lock: the driver would call the host's allocator, whose hooks call those.
 
-use super::wire::RailKeys;
 use crate::{
-    sync::{Mutex, RwLock},
+    runtime::sync::{Mutex, RwLock},
     transport::{Access, Adapter, Domain, Error, Fault, Memory, Region, Result, Segment},
 };
 use std::{
@@ -18,6 +17,12 @@ use std::{
         atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
+
+/// The most rails that an adapter has, and so also the most paths of a connection.
+pub const MAX_RAILS: usize = 8;
+
+/// A region's rkey on each rail where it has one.
+pub type RailKeys = [Option<u32>; MAX_RAILS];
 
 /// How often a registration is repeated to get a key that no peer still holds.
 const KEY_ATTEMPTS: usize = 256;
@@ -252,7 +257,7 @@ impl Zone {
         }
     }
 
-    pub(super) fn open_window(self: &Arc<Self>, memory: Memory, access: Access) -> Result<Window> {
+    pub fn open_window(self: &Arc<Self>, memory: Memory, access: Access) -> Result<Window> {
         let byte = memory.part(memory.address(), 1).unwrap_or(memory);
         Ok(Window {
             decoy: self.register_window(byte, Access::default())?,
@@ -321,7 +326,7 @@ impl Region for Registration {
 }
 
 /// A window of a multipath connection.
-pub(super) struct Window {
+pub struct Window {
     /// It allows nothing, and lends the program a key that no other region has. Revoked first,
     /// so that the peer forgets the real keys before their quarantine ends.
     pub decoy: Registration,

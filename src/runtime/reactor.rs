@@ -1,11 +1,13 @@
 //! The thread that watches descriptors and runs timers.
 
 use super::{
-    Doorbell, Error, Result,
+    doorbell::Doorbell,
+    error::{Error, Result},
+    fork::PerProcess,
+    sync::Mutex,
     threads::{Task, join_unless_current, spawn_without_signals, survive},
     workers::Workers,
 };
-use crate::{fork::PerProcess, sync::Mutex};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::pthread::{Pthread, pthread_self};
 use std::{

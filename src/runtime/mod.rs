@@ -1,0 +1,15 @@
+//! What every layer needs in order to run inside another program: its heap, locks, threads and
+//! log, and safety across `fork` and `pthread_cancel`. Nothing here knows of DAT or RDMA.
+
+pub mod allocator;
+pub mod arena;
+pub mod cancellation;
+#[forbid(unsafe_code)]
+pub mod diagnostics;
+pub mod doorbell;
+pub mod error;
+pub mod fork;
+pub mod reactor;
+pub mod sync;
+mod threads;
+mod workers;
