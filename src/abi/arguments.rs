@@ -6,7 +6,7 @@ use crate::{
         handle::{Handle, Object},
     },
     spec::*,
-    transport::{Remote, Segment, netdev},
+    transport::{Remote, Sge, netdev},
 };
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 use std::{
@@ -20,7 +20,7 @@ use std::{
 const MAX_SEGMENTS: u32 = 1024;
 const MAX_PRIVATE_DATA: u32 = 256;
 
-const _: () = assert!(size_of::<Segment>() == size_of::<DAT_LMR_TRIPLET>());
+const _: () = assert!(size_of::<Sge>() == size_of::<DAT_LMR_TRIPLET>());
 
 #[cold]
 fn null(argument: DAT_RETURN_SUBTYPE) -> Error {
@@ -132,10 +132,7 @@ pub unsafe fn name(pointer: *const c_char, argument: DAT_RETURN_SUBTYPE) -> Resu
 /// # Safety
 /// The list is null or holds `count` triplets, whose memory the program lends to the operation.
 #[inline]
-pub unsafe fn segments<'a>(
-    count: DAT_COUNT,
-    list: *const DAT_LMR_TRIPLET,
-) -> Result<&'a [Segment]> {
+pub unsafe fn segments<'a>(count: DAT_COUNT, list: *const DAT_LMR_TRIPLET) -> Result<&'a [Sge]> {
     if (count as u32).wrapping_sub(1) < MAX_SEGMENTS && !list.is_null() {
         // SAFETY: the caller's promise; the two types have one layout.
         return Ok(unsafe { slice::from_raw_parts(list.cast(), count as usize) });
@@ -154,7 +151,7 @@ pub unsafe fn segments<'a>(
 /// # Safety
 /// If there are segments, the triplet is null or readable.
 #[inline]
-pub unsafe fn remote(segments: &[Segment], triplet: *const DAT_RMR_TRIPLET) -> Result<Remote> {
+pub unsafe fn remote(segments: &[Sge], triplet: *const DAT_RMR_TRIPLET) -> Result<Remote> {
     if segments.is_empty() {
         return Ok(Remote::default());
     }

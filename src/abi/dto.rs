@@ -2,8 +2,9 @@
 
 use super::{
     arguments::{self, context_bits},
-    call, call_cheaply,
+    call,
     foreign::forward,
+    hot_entry,
 };
 use crate::{
     dat::{
@@ -13,14 +14,14 @@ use crate::{
     },
     runtime::cancellation,
     spec::*,
-    transport::{Operation, Remote, Segment},
+    transport::{Operation, Remote, Sge},
 };
 
 #[inline(always)]
 fn post(
     ep: DAT_EP_HANDLE,
     operation: Operation,
-    segments: &[Segment],
+    segments: &[Sge],
     remote: Remote,
     cookie: DAT_DTO_COOKIE,
     flags: DAT_COMPLETION_FLAGS,
@@ -46,7 +47,7 @@ pub unsafe extern "C" fn dat_ep_post_recv(
 ) -> DAT_RETURN {
     forward!(ep_post_recv_func(ep, count, local, cookie, flags));
     // SAFETY: the contract of every export.
-    call_cheaply("dat_ep_post_recv", || unsafe {
+    hot_entry("dat_ep_post_recv", || unsafe {
         let segments = arguments::segments(count, local)?;
         Handle::<Ep>::from_raw(ep).lock()?.post_receive(segments, context_bits(cookie), flags)?;
         Ok(DAT_SUCCESS)
@@ -64,7 +65,7 @@ pub unsafe extern "C" fn dat_ep_post_send(
 ) -> DAT_RETURN {
     forward!(ep_post_send_func(ep, count, local, cookie, flags));
     // SAFETY: the contract of every export.
-    call_cheaply("dat_ep_post_send", || unsafe {
+    hot_entry("dat_ep_post_send", || unsafe {
         post(
             ep,
             Operation::Send,
@@ -121,7 +122,7 @@ pub unsafe extern "C" fn dat_ep_post_rdma_write(
 ) -> DAT_RETURN {
     forward!(ep_post_rdma_write_func(ep, count, local, cookie, remote, flags));
     // SAFETY: the contract of every export.
-    call_cheaply("dat_ep_post_rdma_write", || unsafe {
+    hot_entry("dat_ep_post_rdma_write", || unsafe {
         let segments = arguments::segments(count, local)?;
         post(ep, Operation::Write, segments, arguments::remote(segments, remote)?, cookie, flags)
     })
@@ -139,7 +140,7 @@ pub unsafe extern "C" fn dat_ep_post_rdma_read(
 ) -> DAT_RETURN {
     forward!(ep_post_rdma_read_func(ep, count, local, cookie, remote, flags));
     // SAFETY: the contract of every export.
-    call_cheaply("dat_ep_post_rdma_read", || unsafe {
+    hot_entry("dat_ep_post_rdma_read", || unsafe {
         let segments = arguments::segments(count, local)?;
         post(ep, Operation::Read, segments, arguments::remote(segments, remote)?, cookie, flags)
     })
@@ -159,7 +160,7 @@ pub unsafe extern "C" fn dat_ep_post_rdma_read_to_rmr(
     // SAFETY: the contract of every export. The two kinds of triplet have one layout.
     call("dat_ep_post_rdma_read_to_rmr", || unsafe {
         let ep = Handle::<Ep>::from_raw(ep).lock()?;
-        let segments = &[ep.sink(*arguments::input(local.cast(), DAT_INVALID_ARG2)?)?];
+        let segments = &[ep.read_target(*arguments::input(local.cast(), DAT_INVALID_ARG2)?)?];
         let remote = arguments::remote(segments, arguments::input(remote, DAT_INVALID_ARG4)?)?;
         Ep::post_request(
             ep,

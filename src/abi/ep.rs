@@ -14,7 +14,7 @@ use crate::{
     spec::*,
 };
 
-fn parts(pz: DAT_PZ_HANDLE, [receive, request, connect]: [DAT_EVD_HANDLE; 3]) -> PartHandles {
+fn resources(pz: DAT_PZ_HANDLE, [receive, request, connect]: [DAT_EVD_HANDLE; 3]) -> PartHandles {
     PartHandles {
         pz: Handle::optional(pz),
         receive_evd: Handle::optional(receive),
@@ -55,11 +55,11 @@ pub unsafe extern "C" fn dat_ep_create(
     forward!(ep_create_func(ia, pz, recv_evd, request_evd, connect_evd, attr, ep));
     // SAFETY: the contract of every export.
     call("dat_ep_create", || unsafe {
-        let (parts, wanted) = (
-            parts(pz, [recv_evd, request_evd, connect_evd]),
+        let (resources, wanted) = (
+            resources(pz, [recv_evd, request_evd, connect_evd]),
             attr.as_ref().map(Attributes::from_c),
         );
-        create(ep, DAT_INVALID_ARG7, || Ep::create(Handle::from_raw(ia), parts, None, wanted))
+        create(ep, DAT_INVALID_ARG7, || Ep::create(Handle::from_raw(ia), resources, None, wanted))
     })
 }
 
@@ -78,12 +78,12 @@ pub unsafe extern "C" fn dat_ep_create_with_srq(
     forward!(ep_create_with_srq_func(ia, pz, recv_evd, request_evd, connect_evd, srq, attr, ep));
     // SAFETY: the contract of every export.
     call("dat_ep_create_with_srq", || unsafe {
-        let (parts, wanted) = (
-            parts(pz, [recv_evd, request_evd, connect_evd]),
+        let (resources, wanted) = (
+            resources(pz, [recv_evd, request_evd, connect_evd]),
             attr.as_ref().map(Attributes::from_c),
         );
         let srq = Some(Handle::from_raw(srq));
-        create(ep, DAT_INVALID_ARG8, || Ep::create(Handle::from_raw(ia), parts, srq, wanted))
+        create(ep, DAT_INVALID_ARG8, || Ep::create(Handle::from_raw(ia), resources, srq, wanted))
     })
 }
 

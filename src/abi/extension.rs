@@ -131,7 +131,8 @@ extern "C" fn datrail_close_query(query: DAT_HANDLE) -> DAT_RETURN {
 #[unsafe(no_mangle)]
 extern "C" fn datrail_unknown_extension(op: DAT_EXTENDED_OP) -> DAT_RETURN {
     call("dat_extension_op", || {
-        Err(not_implemented(&format!("operation {op} and the other collectives")).bare())
+        Err(not_implemented(&format!("operation {op} and the other collectives"))
+            .without_class_bit())
     })
 }
 

@@ -54,12 +54,12 @@ fn call(name: &'static str, body: impl FnOnce() -> Result<()>) -> DAT_RETURN {
 #[inline(always)]
 fn call_for_code(name: &'static str, body: impl FnOnce() -> Result<DAT_RETURN>) -> DAT_RETURN {
     let _postponed = cancellation::postpone();
-    call_cheaply(name, body)
+    hot_entry(name, body)
 }
 
 /// As `call_for_code`, for a hot path, which itself postpones cancellation before a system call.
 #[inline(always)]
-fn call_cheaply(name: &'static str, body: impl FnOnce() -> Result<DAT_RETURN>) -> DAT_RETURN {
+fn hot_entry(name: &'static str, body: impl FnOnce() -> Result<DAT_RETURN>) -> DAT_RETURN {
     #[cold]
     #[inline(never)]
     fn failed(name: &str, error: Error) -> DAT_RETURN {

@@ -7,7 +7,7 @@ mod qos;
 mod settings;
 
 pub use dat_conf::{Entry, Provider, read_dat_conf};
-pub use qos::{CLASSES, Marks, Qos};
+pub use qos::{CLASSES, Qos, TrafficClass};
 pub use settings::{IpVersion, Multipath, SETTINGS, Settings};
 
 /// Reads a number as C does: decimal, `0x` hexadecimal or `0` octal.

@@ -21,7 +21,7 @@ pub const CLASSES: [(&str, Qos); 5] = [
 ];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Marks {
+pub struct TrafficClass {
     /// IP's type-of-service byte, which is the traffic class of verbs.
     pub tos: u8,
     /// `None` leaves the one that the kernel or the subnet manager gives that byte.
@@ -32,13 +32,13 @@ pub struct Marks {
 const DEFAULT_TOS: [u8; CLASSES.len()] = [0, 40, 184, 32, 136];
 
 /// By class.
-pub type QosMap = [Marks; CLASSES.len()];
+pub type QosMap = [TrafficClass; CLASSES.len()];
 
 pub(super) struct MapEntries;
 
 impl Domain<QosMap> for MapEntries {
     fn parse(&self, text: &str) -> Option<QosMap> {
-        let mut map = DEFAULT_TOS.map(|tos| Marks { tos, service_level: None });
+        let mut map = DEFAULT_TOS.map(|tos| TrafficClass { tos, service_level: None });
         let byte = |text| u8::try_from(parse_number(text)?).ok();
         for entry in text.split(',').filter(|entry| !entry.trim().is_empty()) {
             let (class, tos, service_level) = match entry.split(':').collect::<Vec<_>>()[..] {
@@ -46,7 +46,7 @@ impl Domain<QosMap> for MapEntries {
                 [class, tos, level] => (class, tos, Some(byte(level).filter(|&level| level < 16)?)),
                 _ => return None,
             };
-            map[CLASSES.parse(class)? as usize] = Marks { tos: byte(tos)?, service_level };
+            map[CLASSES.parse(class)? as usize] = TrafficClass { tos: byte(tos)?, service_level };
         }
         Some(map)
     }
@@ -58,21 +58,21 @@ impl Domain<QosMap> for MapEntries {
 
 impl Settings {
     /// For a connection that this side starts.
-    pub fn marks(&self, qos: Qos) -> Marks {
+    pub fn traffic_class(&self, qos: Qos) -> TrafficClass {
         match self.qos_map[qos as usize] {
-            marks @ Marks { tos: 0, .. } if qos == Qos::BestEffort => {
-                Marks { tos: self.tos as u8, ..marks }
+            traffic_class @ TrafficClass { tos: 0, .. } if qos == Qos::BestEffort => {
+                TrafficClass { tos: self.tos as u8, ..traffic_class }
             }
-            marks => marks,
+            traffic_class => traffic_class,
         }
     }
 
     /// For one that it accepts: a request that is marked decides for both directions.
-    pub fn marks_to_answer(&self, asked: u8, own: Qos) -> Marks {
-        let same = self.qos_map.into_iter().find(|marks| marks.tos == asked);
+    pub fn traffic_class_to_answer(&self, asked: u8, own: Qos) -> TrafficClass {
+        let same = self.qos_map.into_iter().find(|traffic_class| traffic_class.tos == asked);
         match asked {
             0 => self.qos_map[own as usize],
-            tos => same.unwrap_or(Marks { tos, service_level: None }),
+            tos => same.unwrap_or(TrafficClass { tos, service_level: None }),
         }
     }
 }
@@ -84,8 +84,11 @@ mod tests {
     #[test]
     fn a_map_changes_the_classes_that_it_names() {
         let map = MapEntries.parse("Premium:0x60:3, economy:8,").unwrap();
-        assert_eq!(map.map(|marks| marks.tos), [0, 40, 184, 8, 0x60]);
-        assert_eq!(map.map(|marks| marks.service_level), [None, None, None, None, Some(3)]);
+        assert_eq!(map.map(|traffic_class| traffic_class.tos), [0, 40, 184, 8, 0x60]);
+        assert_eq!(
+            map.map(|traffic_class| traffic_class.service_level),
+            [None, None, None, None, Some(3)]
+        );
         for wrong in ["premium", "gold:1", "premium:256", "premium:1:16", "premium:1:1:1"] {
             assert_eq!(MapEntries.parse(wrong), None, "{wrong}");
         }

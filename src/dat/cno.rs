@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     runtime::{
-        doorbell::Doorbell,
+        event_fd::EventFd,
         sync::{Mutex, MutexGuard, ReentrantMutex},
     },
     spec::*,
@@ -32,31 +32,31 @@ pub struct Agent {
 struct State {
     triggered: VecDeque<Handle<Evd>>,
     /// For a program that polls. It is readable while any is triggered.
-    descriptor: Option<Doorbell>,
+    descriptor: Option<EventFd>,
     agent: Option<Agent>,
     attached: usize,
     waiters: usize,
     /// The doorbells of the waiters that are still to be woken, and those kept for later ones.
-    sleepers: VecDeque<Arc<Doorbell>>,
-    spare_doorbells: Vec<Arc<Doorbell>>,
+    sleepers: VecDeque<Arc<EventFd>>,
+    spare_event_fds: Vec<Arc<EventFd>>,
     /// Goes up when waiters must leave with no dispatcher.
     releases: u64,
 }
 
 impl State {
     fn add(&mut self, evd: Handle<Evd>) {
-        self.descriptor.iter().filter(|_| self.triggered.is_empty()).for_each(Doorbell::ring);
+        self.descriptor.iter().filter(|_| self.triggered.is_empty()).for_each(EventFd::signal);
         self.triggered.push_back(evd);
         self.wake_one();
     }
 
     fn wake_one(&mut self) {
-        self.sleepers.pop_front().iter().for_each(|doorbell| doorbell.ring());
+        self.sleepers.pop_front().iter().for_each(|event_fd| event_fd.signal());
     }
 
     fn release_waiters(&mut self) {
         self.releases += 1;
-        self.sleepers.drain(..).for_each(|doorbell| doorbell.ring());
+        self.sleepers.drain(..).for_each(|event_fd| event_fd.signal());
     }
 
     fn remove(&mut self, evd: Handle<Evd>) {
@@ -64,7 +64,7 @@ impl State {
         if index.and_then(|index| self.triggered.remove(index)).is_some()
             && self.triggered.is_empty()
         {
-            self.descriptor.iter().for_each(Doorbell::silence);
+            self.descriptor.iter().for_each(EventFd::clear);
         }
     }
 }
@@ -105,9 +105,9 @@ impl Cno {
     }
 
     pub fn create_with_descriptor(ia: Handle<Ia>) -> Result<(Handle<Self>, DAT_FD)> {
-        let doorbell = Doorbell::new()?;
-        let fd = doorbell.as_fd().as_raw_fd();
-        Ok((Self::with_state(ia, State { descriptor: Some(doorbell), ..State::default() })?, fd))
+        let event_fd = EventFd::new()?;
+        let fd = event_fd.as_fd().as_raw_fd();
+        Ok((Self::with_state(ia, State { descriptor: Some(event_fd), ..State::default() })?, fd))
     }
 
     fn with_state(ia: Handle<Ia>, state: State) -> Result<Handle<Self>> {
@@ -206,23 +206,23 @@ impl Waiter {
         } else if sleep::is_past(self.deadline) {
             return Ok(Step::Done(Notification::TimedOut));
         }
-        let doorbell = match state.spare_doorbells.pop() {
+        let event_fd = match state.spare_event_fds.pop() {
             Some(spare) => spare,
-            None => Arc::new(Doorbell::new()?),
+            None => Arc::new(EventFd::new()?),
         };
-        state.sleepers.push_back(doorbell.clone());
+        state.sleepers.push_back(event_fd.clone());
         drop(state);
-        let descriptors = vec![sleep::readable(doorbell.as_fd())];
-        Ok(Step::sleep(descriptors, self.deadline, move |waking| self.wake(doorbell, waking)))
+        let descriptors = vec![sleep::readable(event_fd.as_fd())];
+        Ok(Step::sleep(descriptors, self.deadline, move |waking| self.wake(event_fd, waking)))
     }
 
-    fn wake(self, doorbell: Arc<Doorbell>, waking: Waking) -> Result<Step<Notification>> {
+    fn wake(self, event_fd: Arc<EventFd>, waking: Waking) -> Result<Step<Notification>> {
         let mut state = self.signal.state.lock();
-        match state.sleepers.iter().position(|other| Arc::ptr_eq(other, &doorbell)) {
+        match state.sleepers.iter().position(|other| Arc::ptr_eq(other, &event_fd)) {
             Some(index) => drop(state.sleepers.remove(index)),
-            None => doorbell.silence(),
+            None => event_fd.clear(),
         }
-        state.spare_doorbells.push(doorbell);
+        state.spare_event_fds.push(event_fd);
         let ending = match waking {
             Waking::Due | Waking::Signalled => {
                 drop(state);

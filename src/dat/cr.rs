@@ -1,30 +1,31 @@
 //! Connection requests that wait for the program's answer.
 
 use super::{
-    Result, count,
+    Result,
+    abi_buffer::AbiBuffer,
+    count,
     ep::Ep,
     handle::{Handle, object},
     ia::IaCore,
-    lent::Lent,
     service_point::Reservation,
 };
-use crate::{spec::*, transport::Incoming};
+use crate::{spec::*, transport::ConnectRequest};
 use std::{net::SocketAddr, ptr, sync::Arc};
 
 pub struct Cr {
-    pub(super) incoming: Option<Box<dyn Incoming>>,
+    pub(super) incoming: Option<Box<dyn ConnectRequest>>,
     /// The endpoint that its service point has set aside for it.
     pub(super) reservation: Option<Reservation>,
     pub(super) peer: SocketAddr,
     /// Passes to the endpoint that accepts: programs go on reading it.
-    pub(super) lent: Option<LentRequest>,
+    pub(super) buffers: Option<RequestBuffers>,
     private_data_size: usize,
     pub(super) ia: Arc<IaCore>,
 }
 
-pub struct LentRequest {
-    address: Lent,
-    private_data: Lent,
+pub struct RequestBuffers {
+    address: AbiBuffer,
+    private_data: AbiBuffer,
 }
 
 object!(Cr, "CR", DAT_HANDLE_TYPE_CR, DAT_INVALID_HANDLE_CR);
@@ -41,13 +42,13 @@ fn check_size(data: &[u8], limit: usize, argument: DAT_RETURN_SUBTYPE) -> Result
 }
 
 impl Cr {
-    pub(super) fn new(ia: &Arc<IaCore>, incoming: Box<dyn Incoming>) -> Self {
+    pub(super) fn new(ia: &Arc<IaCore>, incoming: Box<dyn ConnectRequest>) -> Self {
         Self {
             reservation: None,
             peer: incoming.peer(),
-            lent: Some(LentRequest {
-                address: Lent::socket_address(Some(incoming.peer())),
-                private_data: Lent::private_data(incoming.private_data()),
+            buffers: Some(RequestBuffers {
+                address: AbiBuffer::socket_address(Some(incoming.peer())),
+                private_data: AbiBuffer::private_data(incoming.private_data()),
             }),
             private_data_size: incoming.private_data().len(),
             incoming: Some(incoming),
@@ -58,15 +59,15 @@ impl Cr {
     pub fn parameters(&self) -> DAT_CR_PARAM {
         DAT_CR_PARAM {
             remote_ia_address_ptr: self
-                .lent
+                .buffers
                 .as_ref()
-                .map_or(ptr::null_mut(), |lent| lent.address.pointer()),
+                .map_or(ptr::null_mut(), |buffers| buffers.address.pointer()),
             remote_port_qual: self.peer.port().into(),
             private_data_size: count(self.private_data_size),
             private_data: self
-                .lent
+                .buffers
                 .as_ref()
-                .map_or(ptr::null_mut(), |lent| lent.private_data.pointer()),
+                .map_or(ptr::null_mut(), |buffers| buffers.private_data.pointer()),
             local_ep_handle: self.reservation.as_ref().map_or(Handle::NULL, Reservation::ep).raw(),
         }
     }

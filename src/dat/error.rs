@@ -41,7 +41,7 @@ impl Error {
     }
 
     /// Without the class bit, where stock omits it: programs compare such codes unmasked.
-    pub fn bare(self) -> Self {
+    pub fn without_class_bit(self) -> Self {
         Self { code: self.code & !DAT_CLASS_ERROR, ..self }
     }
 
@@ -66,7 +66,7 @@ impl From<transport::Error> for Error {
             transport::Fault::Unsupported => DAT_MODEL_NOT_SUPPORTED,
             transport::Fault::Internal => DAT_INTERNAL_ERROR,
         };
-        error!(kind, DAT_NO_SUBTYPE, "{error}").bare()
+        error!(kind, DAT_NO_SUBTYPE, "{error}").without_class_bit()
     }
 }
 

@@ -8,7 +8,7 @@ use super::{Error, Result, ia::IaCore};
 use crate::{
     runtime::{
         arena,
-        fork::Forgettable,
+        fork::LeakedOnce,
         sync::{MappedMutexGuard, Mutex, MutexGuard},
     },
     spec::*,
@@ -75,8 +75,8 @@ struct Slot<T> {
 }
 
 pub struct Table<T> {
-    chunks: [Forgettable<[Slot<T>; CHUNK]>; CAPACITY / CHUNK],
-    spare: Forgettable<Mutex<Spare>>,
+    chunks: [LeakedOnce<[Slot<T>; CHUNK]>; CAPACITY / CHUNK],
+    spare: LeakedOnce<Mutex<Spare>>,
 }
 
 #[derive(Default)]
@@ -88,7 +88,7 @@ struct Spare {
 
 impl<T: Object> Table<T> {
     pub const fn new() -> Self {
-        Self { chunks: [const { Forgettable::new() }; CAPACITY / CHUNK], spare: Forgettable::new() }
+        Self { chunks: [const { LeakedOnce::new() }; CAPACITY / CHUNK], spare: LeakedOnce::new() }
     }
 
     /// The number of the object in the first slot.
@@ -116,7 +116,7 @@ impl<T: Object> Table<T> {
     /// In a forked child: none of the parent's handles names anything from now on.
     pub fn forget(&self) {
         self.spare.forget();
-        _ = self.chunks.iter().all(Forgettable::forget);
+        _ = self.chunks.iter().all(LeakedOnce::forget);
     }
 
     /// Returns a new handle that names an empty slot.
@@ -258,7 +258,7 @@ impl<T: Object> Handle<T> {
 
     /// The objects of this kind that belong to `ia`.
     pub fn all_of(ia: &Arc<IaCore>) -> Vec<Self> {
-        let slots = T::table().chunks.iter().map_while(Forgettable::get).flatten();
+        let slots = T::table().chunks.iter().map_while(LeakedOnce::get).flatten();
         let belonging = |slot: &Slot<T>| {
             let slot = slot.entry.lock();
             let entry = slot.as_ref().filter(|entry| Arc::ptr_eq(entry.object.ia(), ia))?;

@@ -2,14 +2,14 @@
 
 use super::{
     Result,
+    abi_buffer::AbiBuffer,
     cno::Cno,
     counters::IaCounters,
     cr::Cr,
     creations::Creations,
-    ep::{Ep, Turns},
+    ep::{ConnectSequencer, Ep},
     evd::{Evd, Event},
     handle::{Handle, Object, object},
-    lent::Lent,
     lmr::Lmr,
     monitor,
     pz::Pz,
@@ -47,14 +47,14 @@ pub struct IaCore {
     pub adapter: Arc<dyn Adapter>,
     pub rails: Arc<Rails>,
     pub reactor: Arc<Reactor>,
-    pub turns: Turns,
-    pub address: Lent,
+    pub connect_sequencer: ConnectSequencer,
+    pub address: AbiBuffer,
     pub counters: IaCounters,
     /// That of the endpoints that have been freed.
     pub past_traffic: Mutex<Traffic>,
     pub async_evd: OnceLock<Handle<Evd>>,
     /// Each version that a query has returned, since the program may still point into it.
-    pub named_attributes: Mutex<Vec<(NamedAttributes, Lent)>>,
+    pub named_attributes: Mutex<Vec<(NamedAttributes, AbiBuffer)>>,
     /// Each accept that is under way holds a copy.
     pub accepting: Arc<()>,
     /// How often its port has changed its state.
@@ -84,10 +84,10 @@ impl IaCore {
             name: entry.name,
             provider_table,
             settings,
-            address: Lent::socket_address(Some(adapter.info().address)),
+            address: AbiBuffer::socket_address(Some(adapter.info().address)),
             adapter,
             reactor: lease.reactor().clone(),
-            turns: Turns::default(),
+            connect_sequencer: ConnectSequencer::default(),
             counters: IaCounters::default(),
             past_traffic: Mutex::default(),
             async_evd: OnceLock::new(),

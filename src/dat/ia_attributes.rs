@@ -1,10 +1,10 @@
 //! What `dat_ia_query` reports.
 
 use super::{
+    abi_buffer::AbiBuffer,
     count,
     ep::{ALL_QOS, RESERVED_REQUESTS},
     ia::IaCore,
-    lent::Lent,
 };
 use crate::spec::*;
 use std::{array, ffi::c_char, ptr};
@@ -45,8 +45,8 @@ impl IaCore {
             ia_address_ptr: self.address.pointer(),
             max_eps: count(limits.connections),
             max_dto_per_ep: count(self.max_queue_depth(RESERVED_REQUESTS)),
-            max_rdma_read_per_ep_in: count(limits.reads_in),
-            max_rdma_read_per_ep_out: count(limits.reads_out),
+            max_rdma_read_per_ep_in: count(limits.responder_resources),
+            max_rdma_read_per_ep_out: count(limits.initiator_depth),
             max_evds: count(limits.completion_queues),
             max_evd_qlen: count(limits.completion_depth),
             max_iov_segments_per_dto: count(limits.segments),
@@ -63,8 +63,8 @@ impl IaCore {
             max_recv_per_srq: count(limits.shared_depth),
             max_iov_segments_per_rdma_read: count(limits.read_segments),
             max_iov_segments_per_rdma_write: count(limits.segments),
-            max_rdma_read_in: count(limits.reads_in),
-            max_rdma_read_out: count(limits.reads_out),
+            max_rdma_read_in: count(limits.responder_resources),
+            max_rdma_read_out: count(limits.initiator_depth),
             max_rdma_read_per_ep_in_guaranteed: DAT_TRUE,
             max_rdma_read_per_ep_out_guaranteed: DAT_TRUE,
             zb_supported: DAT_FALSE,
@@ -144,7 +144,7 @@ impl IaCore {
         current.extend(info.datagram_bytes.map(|_| ("DAT_IB_UD", "TRUE".to_owned())));
         let mut versions = self.named_attributes.lock();
         let index = versions.iter().position(|(known, _)| *known == current).unwrap_or_else(|| {
-            versions.push((current.clone(), Lent::named_attributes(&current)));
+            versions.push((current.clone(), AbiBuffer::named_attributes(&current)));
             versions.len() - 1
         });
         (count(current.len()), versions[index].1.pointer())

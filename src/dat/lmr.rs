@@ -2,11 +2,11 @@
 
 use super::{
     Result,
+    abi_buffer::AbiBuffer,
     evd::Evd,
     handle::{Handle, Use, Users, object},
     ia::{Ia, IaCore},
-    lent::Lent,
-    pz::{Membership, Pz},
+    pz::{Pz, PzRef},
 };
 use crate::{
     memory::Registration,
@@ -35,7 +35,7 @@ pub struct Lmr {
     origin: Origin,
     privileges: DAT_MEM_PRIV_FLAGS,
     users: Users,
-    membership: Membership,
+    pz_ref: PzRef,
     ia: Arc<IaCore>,
 }
 
@@ -52,7 +52,7 @@ pub enum Source {
 enum Origin {
     Virtual,
     Lmr(Handle<Lmr>),
-    Shared(Lent),
+    Shared(AbiBuffer),
 }
 
 /// Unknown bits are ignored, as in stock: programs pass -1 for every privilege.
@@ -81,7 +81,9 @@ impl Lmr {
         // Looked up first: a stale handle may name the very slot that the new one gets.
         let (memory, origin, owner) = match source {
             Source::Virtual(memory) => (memory, Origin::Virtual, ia),
-            Source::Shared(memory, id) => (memory, Origin::Shared(Lent::private_data(&id)), ia),
+            Source::Shared(memory, id) => {
+                (memory, Origin::Shared(AbiBuffer::private_data(&id)), ia)
+            }
             Source::Lmr(handle) => {
                 handle.lock().map(|lmr| (lmr.memory, Origin::Lmr(handle), lmr.ia.handle))?
             }
@@ -93,32 +95,32 @@ impl Lmr {
                 DAT_INVALID_HANDLE_LMR,
                 "the LMR belongs to another IA"
             );
-            let membership = Pz::join(pz, ia)?;
+            let pz_ref = Pz::join(pz, ia)?;
             ensure!(covers_a_page(memory), DAT_LENGTH_ERROR, DAT_NO_SUBTYPE, "the region is empty");
-            let registration = membership.zone.register(memory, access(privileges))?;
-            membership.lmrs.lock().insert(registration.local_key, handle);
+            let registration = pz_ref.multi_pd.register(memory, access(privileges))?;
+            pz_ref.lmrs.lock().insert(registration.local_key, handle);
             Ok(Self {
                 registration,
                 memory,
                 origin,
                 privileges,
                 users: Users::default(),
-                membership,
+                pz_ref,
                 ia: ia.clone(),
             })
         })
     }
 
-    /// The memory of `range`, for an RMR in `zone` that is to have these remote privileges.
-    pub fn lend(
+    /// The memory of `range`, for an RMR in `multi_pd` that is to have these remote privileges.
+    pub fn reserve_range(
         handle: Handle<Self>,
-        zone: &Membership,
+        multi_pd: &PzRef,
         range: &DAT_LMR_TRIPLET,
         wanted: DAT_MEM_PRIV_FLAGS,
     ) -> Result<(Use<Self>, Memory)> {
         let lmr = handle.lock()?;
         ensure!(
-            lmr.membership.pz.handle == zone.pz.handle,
+            lmr.pz_ref.pz.handle == multi_pd.pz.handle,
             DAT_PROTECTION_VIOLATION,
             DAT_NO_SUBTYPE,
             "the LMR is in another PZ than the RMR"
@@ -141,10 +143,10 @@ impl Lmr {
 
     pub fn free(handle: Handle<Self>) -> Result<()> {
         let lmr = handle.lock()?;
-        let (zone, ia) = (lmr.membership.zone.clone(), lmr.ia.clone());
+        let (multi_pd, ia) = (lmr.pz_ref.multi_pd.clone(), lmr.ia.clone());
         let has_rmrs = lmr.users.count() > 0;
         drop(lmr);
-        zone.home().place_arrived_data();
+        multi_pd.ia_rail().place_arrived_data();
         if has_rmrs {
             collect_bind_completions(ia);
         }
@@ -175,7 +177,7 @@ impl Lmr {
             mem_type,
             region_desc: DAT_REGION_DESCRIPTION { for_shared_memory },
             length: self.memory.length(),
-            pz_handle: self.membership.pz.handle.raw(),
+            pz_handle: self.pz_ref.pz.handle.raw(),
             mem_priv: self.privileges,
             va_type: DAT_VA_TYPE_VA,
             lmr_context: self.registration.local_key,
@@ -213,6 +215,6 @@ fn collect_bind_completions(ia: Arc<IaCore>) {
 
 impl Drop for Lmr {
     fn drop(&mut self) {
-        self.membership.lmrs.lock().remove(&self.registration.local_key);
+        self.pz_ref.lmrs.lock().remove(&self.registration.local_key);
     }
 }

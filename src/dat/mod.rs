@@ -7,6 +7,8 @@
 #[macro_use]
 mod error;
 
+mod abi_buffer;
+mod bound_range;
 pub mod cno;
 pub mod counters;
 pub mod cr;
@@ -16,7 +18,6 @@ pub mod evd;
 pub mod handle;
 pub mod ia;
 pub mod ia_attributes;
-mod lent;
 pub mod lmr;
 pub mod monitor;
 pub mod objects;
@@ -26,7 +27,6 @@ pub mod rmr;
 pub mod service_point;
 pub mod sleep;
 pub mod srq;
-mod window;
 
 pub use error::{Error, Result};
 

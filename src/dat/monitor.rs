@@ -40,9 +40,9 @@ pub fn start(ia: &Arc<IaCore>) -> Option<Watch> {
         let name = format!("{MONITOR_PREFIX}{}/{:x}", process::id(), getrandom::u64().unwrap_or(0));
         let listener = Arc::new(UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?);
         listener.set_nonblocking(true)?;
-        let (source, weak) = (listener.clone(), Arc::downgrade(ia));
+        let (cq, weak) = (listener.clone(), Arc::downgrade(ia));
         let on_question = move || serve(&listener, &weak);
-        let watch = ia.reactor.watch(source, on_question);
+        let watch = ia.reactor.watch(cq, on_question);
         let watch = watch.map_err(|error| io::Error::other(error.to_string()))?;
         // On the edge, since a process that is out of descriptors cannot accept, and would spin.
         watch.set_interest(Interest::EPOLLIN | Interest::EPOLLET);

@@ -6,7 +6,7 @@ use super::{
     ia::{Ia, IaCore},
     lmr::Lmr,
 };
-use crate::{memory::Zone, runtime::sync::Mutex, spec::*};
+use crate::{memory::MultiPd, runtime::sync::Mutex, spec::*};
 use std::{collections::HashMap, sync::Arc};
 
 /// By local key.
@@ -14,7 +14,7 @@ type Lmrs = Arc<Mutex<HashMap<u32, Handle<Lmr>>>>;
 
 pub struct Pz {
     ia: Arc<IaCore>,
-    zone: Arc<Zone>,
+    multi_pd: Arc<MultiPd>,
     lmrs: Lmrs,
     users: Users,
 }
@@ -22,9 +22,9 @@ pub struct Pz {
 object!(Pz, "PZ", DAT_HANDLE_TYPE_PZ, DAT_INVALID_HANDLE_PZ);
 
 /// An object's place in a zone.
-pub struct Membership {
+pub struct PzRef {
     pub pz: Use<Pz>,
-    pub zone: Arc<Zone>,
+    pub multi_pd: Arc<MultiPd>,
     pub lmrs: Lmrs,
     /// Whether the PZ is of the member's own IA. A zone extends to the rails of that IA only.
     pub is_own: bool,
@@ -33,17 +33,17 @@ pub struct Membership {
 impl Pz {
     pub fn create(ia: Handle<Ia>) -> Result<Handle<Self>> {
         Ia::create(ia, |ia, _| {
-            let zone = Arc::new(Zone::new(ia.adapter.create_domain()?));
-            Ok(Self { ia: ia.clone(), zone, lmrs: Lmrs::default(), users: Users::default() })
+            let multi_pd = Arc::new(MultiPd::new(ia.adapter.create_domain()?));
+            Ok(Self { ia: ia.clone(), multi_pd, lmrs: Lmrs::default(), users: Users::default() })
         })
     }
 
-    pub fn join(handle: Handle<Self>, ia: &Arc<IaCore>) -> Result<Membership> {
+    pub fn join(handle: Handle<Self>, ia: &Arc<IaCore>) -> Result<PzRef> {
         let pz = handle.lock()?;
         ia.check_can_use(&*pz, DAT_INVALID_HANDLE_PZ)?;
-        Ok(Membership {
+        Ok(PzRef {
             pz: pz.users.add(handle),
-            zone: pz.zone.clone(),
+            multi_pd: pz.multi_pd.clone(),
             lmrs: pz.lmrs.clone(),
             is_own: Arc::ptr_eq(ia, &pz.ia),
         })

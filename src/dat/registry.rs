@@ -9,7 +9,7 @@ use crate::{
 
 /// The entry for `name`, or for the adapter that `DATRAIL_IA` puts in its place.
 pub fn look_up(name: &str) -> Result<Entry> {
-    crate::runtime::doorbell::check_spare_descriptors(3)?;
+    crate::runtime::event_fd::check_spare_descriptors(3)?;
     let name = config::forced_adapter().unwrap_or_else(|| name.to_owned());
     let not_found = |why: &str| error!(DAT_PROVIDER_NOT_FOUND, DAT_NAME_NOT_REGISTERED, "{why}");
     let configured = config::read_dat_conf().map_err(|why| not_found(&why))?;

@@ -4,12 +4,12 @@
 
 use super::{
     Result,
+    bound_range::{BoundRange, BoundRanges},
     ep::{Bind, Ep},
     handle::{Handle, Object, Use, object},
     ia::{Ia, IaCore},
     lmr::{self, Lmr},
-    pz::{Membership, Pz},
-    window::{Window, Windows},
+    pz::{Pz, PzRef},
 };
 use crate::{
     spec::*,
@@ -23,7 +23,7 @@ const REMOTE_PRIVILEGES: DAT_MEM_PRIV_FLAGS =
 pub struct Rmr {
     binding: Option<Binding>,
     scope: DAT_RMR_SCOPE,
-    membership: Membership,
+    pz_ref: PzRef,
     ia: Arc<IaCore>,
 }
 
@@ -31,8 +31,8 @@ object!(Rmr, "RMR", DAT_HANDLE_TYPE_RMR, DAT_INVALID_HANDLE_RMR);
 
 /// The window is gone once the peer has invalidated it, or its connection has ended.
 struct Binding {
-    window: Weak<Window>,
-    keeper: Arc<Windows>,
+    window: Weak<BoundRange>,
+    keeper: Arc<BoundRanges>,
     ep: Handle<Ep>,
     range: DAT_LMR_TRIPLET,
     privileges: DAT_MEM_PRIV_FLAGS,
@@ -72,7 +72,7 @@ impl Rmr {
                 "{} has no memory windows of type 2; use dat_rmr_create",
                 info.device
             );
-            Ok(Self { binding: None, scope, membership: Pz::join(pz, ia)?, ia: ia.clone() })
+            Ok(Self { binding: None, scope, pz_ref: Pz::join(pz, ia)?, ia: ia.clone() })
         })
     }
 
@@ -83,7 +83,7 @@ impl Rmr {
         let target = (range.segment_length > 0).then(|| rmr.check_target(options)).transpose()?;
         let mut endpoint = Ep::await_slot(ep.lock()?, flags)?;
         ensure!(
-            endpoint.is_in(&rmr.membership),
+            endpoint.is_in(&rmr.pz_ref),
             DAT_PROTECTION_VIOLATION,
             DAT_NO_SUBTYPE,
             "the EP is in another PZ than the RMR"
@@ -101,11 +101,11 @@ impl Rmr {
             let (region, keeper) = match rmr.scope {
                 DAT_RMR_SCOPE_EP => (endpoint.open_window(memory, access)?, windows),
                 _ => (
-                    Box::new(rmr.membership.zone.register_window(memory, access)?) as _,
+                    Box::new(rmr.pz_ref.multi_pd.register_window(memory, access)?) as _,
                     Arc::default(),
                 ),
             };
-            let window = Arc::new(Window { region, memory, access, _lmr: lmr });
+            let window = Arc::new(BoundRange { region, memory, access, _lmr: lmr });
             key = window.region.remote_key();
             keeper.keep(&window);
             binding =
@@ -128,10 +128,10 @@ impl Rmr {
     fn check_target(&self, options: &BindOptions) -> Result<(Use<Lmr>, Memory, Access)> {
         let (range, privileges) = (&options.range, options.privileges);
         let access = lmr::access(privileges);
-        let by_key = || self.membership.lmrs.lock().get(&range.lmr_context).copied();
+        let by_key = || self.pz_ref.lmrs.lock().get(&range.lmr_context).copied();
         let lmr = options.lmr.or_else(by_key).unwrap_or(Handle::NULL);
         let (user, memory) =
-            Lmr::lend(lmr, &self.membership, range, privileges & REMOTE_PRIVILEGES)?;
+            Lmr::reserve_range(lmr, &self.pz_ref, range, privileges & REMOTE_PRIVILEGES)?;
         Ok((user, memory, Access { local_write: false, ..access }))
     }
 
@@ -145,7 +145,7 @@ impl Rmr {
             bound.unwrap_or((nothing, DAT_MEM_PRIV_NONE_FLAG, 0));
         DAT_RMR_PARAM {
             ia_handle: self.ia.handle.raw(),
-            pz_handle: self.membership.pz.handle.raw(),
+            pz_handle: self.pz_ref.pz.handle.raw(),
             lmr_triplet,
             mem_priv,
             rmr_context,

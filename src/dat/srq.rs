@@ -5,24 +5,24 @@ use super::{
     evd::Evd,
     handle::{Handle, Use, Users, object},
     ia::{Ia, IaCore},
-    pz::{Membership, Pz},
+    pz::{Pz, PzRef},
 };
 use crate::{
     runtime::sync::Mutex,
     spec::*,
-    transport::{Segment, SharedQueue},
+    transport::{Sge, SharedQueue},
 };
 use slab::Slab;
 use std::sync::Arc;
 
-/// Marks the completion id of a shared receive. The rest is its key among the `Cookies`.
+/// Marks the completion id of a shared receive. The rest is its key among the `SrqCookies`.
 pub const SHARED_ID: u64 = 1 << 63;
 
 /// The cookies of the receives that have not completed. They complete in any order.
 #[derive(Clone)]
-pub struct Cookies(Arc<Mutex<Slab<u64>>>);
+pub struct SrqCookies(Arc<Mutex<Slab<u64>>>);
 
-impl Cookies {
+impl SrqCookies {
     /// How many completions the queue can have outstanding.
     pub fn capacity(&self) -> usize {
         self.0.lock().capacity()
@@ -39,7 +39,7 @@ impl Cookies {
 
 pub struct Srq {
     queue: Arc<dyn SharedQueue>,
-    cookies: Cookies,
+    cookies: SrqCookies,
     depth: u32,
     /// What the transport's queue holds. It never shrinks.
     capacity: u32,
@@ -49,17 +49,17 @@ pub struct Srq {
     is_armed: bool,
     settings: u64,
     users: Users,
-    membership: Membership,
+    pz_ref: PzRef,
     ia: Arc<IaCore>,
 }
 
 object!(Srq, "SRQ", DAT_HANDLE_TYPE_SRQ, DAT_INVALID_HANDLE_SRQ);
 
 /// An endpoint's hold on the queue that feeds it.
-pub struct Feed {
+pub struct SrqRef {
     pub srq: Use<Srq>,
     pub queue: Arc<dyn SharedQueue>,
-    pub cookies: Cookies,
+    pub cookies: SrqCookies,
 }
 
 fn checked_depth(ia: &IaCore, depth: DAT_COUNT, argument: DAT_RETURN_SUBTYPE) -> Result<u32> {
@@ -72,7 +72,7 @@ fn checked_depth(ia: &IaCore, depth: DAT_COUNT, argument: DAT_RETURN_SUBTYPE) ->
 impl Srq {
     pub fn create(ia: Handle<Ia>, pz: Handle<Pz>, wanted: DAT_SRQ_ATTR) -> Result<Handle<Self>> {
         Ia::create(ia, |ia, _| {
-            let membership = Pz::join(pz, ia)?;
+            let pz_ref = Pz::join(pz, ia)?;
             let depth = checked_depth(ia, wanted.max_recv_dtos, DAT_INVALID_ARG3)?;
             let (segments, limit) = (wanted.max_recv_iov as u32, ia.limits().shared_segments);
             ensure!(
@@ -83,8 +83,8 @@ impl Srq {
                 wanted.max_recv_iov
             );
             Ok(Self {
-                queue: membership.zone.home().create_shared_queue(depth, segments.max(1))?,
-                cookies: Cookies(Arc::new(Mutex::new(Slab::with_capacity(depth as usize)))),
+                queue: pz_ref.multi_pd.ia_rail().create_shared_queue(depth, segments.max(1))?,
+                cookies: SrqCookies(Arc::new(Mutex::new(Slab::with_capacity(depth as usize)))),
                 depth,
                 capacity: depth,
                 segments,
@@ -95,20 +95,20 @@ impl Srq {
                 is_armed: false,
                 settings: 0,
                 users: Users::default(),
-                membership,
+                pz_ref,
                 ia: ia.clone(),
             })
         })
     }
 
-    pub fn feed(handle: Handle<Self>, ia: &Arc<IaCore>) -> Result<Feed> {
+    pub fn srq_ref(handle: Handle<Self>, ia: &Arc<IaCore>) -> Result<SrqRef> {
         let srq = handle.lock()?;
         ia.check_can_use(&*srq, DAT_INVALID_HANDLE_SRQ)?;
         let (queue, cookies) = (srq.queue.clone(), srq.cookies.clone());
-        Ok(Feed { srq: srq.users.add(handle), queue, cookies })
+        Ok(SrqRef { srq: srq.users.add(handle), queue, cookies })
     }
 
-    pub fn post_receive(&mut self, segments: &[Segment], cookie: u64) -> Result<()> {
+    pub fn post_receive(&mut self, segments: &[Sge], cookie: u64) -> Result<()> {
         let mut cookies = self.cookies.0.lock();
         ensure!(
             cookies.len() < self.depth as usize,
@@ -139,7 +139,7 @@ impl Srq {
             self.capacity = new_depth;
             self.cookies.0.lock().reserve_exact((depth - posted) as usize);
             for mut evd in Handle::<Evd>::all_of(&self.ia).into_iter().filter_map(Handle::find) {
-                evd.grow_sources(0);
+                evd.grow_cqs(0);
             }
         }
         self.depth = new_depth;
@@ -196,7 +196,7 @@ impl Srq {
         DAT_SRQ_PARAM {
             ia_handle: self.ia.handle.raw(),
             srq_state: DAT_SRQ_STATE_OPERATIONAL,
-            pz_handle: self.membership.pz.handle.raw(),
+            pz_handle: self.pz_ref.pz.handle.raw(),
             max_recv_dtos: count(self.depth),
             max_recv_iov: count(self.segments),
             low_watermark: self.low_watermark,

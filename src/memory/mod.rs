@@ -8,7 +8,7 @@
 
 use crate::{
     runtime::sync::{Mutex, RwLock},
-    transport::{Access, Adapter, Domain, Error, Fault, Memory, Region, Result, Segment},
+    transport::{Access, Adapter, Domain, Error, Fault, Memory, Region, Result, Sge},
 };
 use std::{
     collections::{HashMap, VecDeque},
@@ -30,7 +30,7 @@ const KEY_ATTEMPTS: usize = 256;
 const RECENT_WINDOWS: usize = 8;
 
 /// A connection whose peer has been told a region's keys.
-pub trait Borrower: Send + Sync {
+pub trait RkeyHolder: Send + Sync {
     /// Has the peer forget `key`, and keeps `quarantine` until it has.
     fn revoke(&self, key: u32, quarantine: Arc<Quarantine>);
 }
@@ -47,10 +47,10 @@ struct Record {
     /// By domain. The first is always there.
     regions: Vec<Option<Box<dyn Region>>>,
     /// A key of another device has been handed out, so those registrations must stay.
-    is_spread: AtomicBool,
+    is_used_on_rails: AtomicBool,
     /// The MRs that are missing on other devices are to be registered when they are next needed.
     needs_registering: bool,
-    borrowers: Vec<Weak<dyn Borrower>>,
+    rkey_holders: Vec<Weak<dyn RkeyHolder>>,
 }
 
 impl Record {
@@ -72,29 +72,29 @@ struct State {
     recent_windows: VecDeque<Arc<Quarantine>>,
 }
 
-pub struct Zone {
-    home: Arc<dyn Domain>,
+pub struct MultiPd {
+    ia_rail: Arc<dyn Domain>,
     /// Held while domains are added.
-    spreading: Mutex<()>,
+    adding_rails: Mutex<()>,
     state: RwLock<State>,
 }
 
-impl Zone {
-    pub fn new(home: Arc<dyn Domain>) -> Self {
+impl MultiPd {
+    pub fn new(ia_rail: Arc<dyn Domain>) -> Self {
         Self {
             state: RwLock::new(State {
-                domains: vec![home.clone()],
+                domains: vec![ia_rail.clone()],
                 rails: vec![Some(0)],
                 ..State::default()
             }),
-            spreading: Mutex::default(),
-            home,
+            adding_rails: Mutex::default(),
+            ia_rail,
         }
     }
 
     /// The domain on the adapter's own port.
-    pub fn home(&self) -> &Arc<dyn Domain> {
-        &self.home
+    pub fn ia_rail(&self) -> &Arc<dyn Domain> {
+        &self.ia_rail
     }
 
     pub fn domain(&self, rail: u8) -> Option<Arc<dyn Domain>> {
@@ -103,8 +103,8 @@ impl Zone {
     }
 
     /// Extends the zone, and all its regions, to every rail. Only the first call does anything.
-    pub fn spread(&self, rails: &[Arc<dyn Adapter>]) {
-        let _spreading = self.spreading.lock();
+    pub fn register_on_rails(&self, rails: &[Arc<dyn Adapter>]) {
+        let _adding_rails = self.adding_rails.lock();
         let known = self.state.read().rails.len();
         if known == rails.len() {
             return;
@@ -135,15 +135,15 @@ impl Zone {
     }
 
     pub fn register(self: &Arc<Self>, memory: Memory, access: Access) -> Result<Registration> {
-        let home = self.register_in(0, memory, access).or_else(|error| {
-            if error.fault() == Fault::NoResources && self.give_way() {
+        let ia_rail = self.register_in(0, memory, access).or_else(|error| {
+            if error.fault() == Fault::NoResources && self.evict_idle_mrs() {
                 self.register_in(0, memory, access)
             } else {
                 Err(error)
             }
         })?;
-        let (local_key, remote_key) = (home.local_key(), home.remote_key());
-        let mut regions = vec![Some(home)];
+        let (local_key, remote_key) = (ia_rail.local_key(), ia_rail.remote_key());
+        let mut regions = vec![Some(ia_rail)];
         // Registering is slow, so it is done without the lock, and the zone may spread meanwhile.
         loop {
             let mut state = self.state.write();
@@ -154,14 +154,14 @@ impl Zone {
                     memory,
                     access,
                     regions,
-                    is_spread: false.into(),
+                    is_used_on_rails: false.into(),
                     needs_registering: false,
-                    borrowers: Vec::new(),
+                    rkey_holders: Vec::new(),
                 };
                 state.records.insert(local_key, record);
                 state.local_keys.insert(remote_key, local_key);
                 return Ok(Registration {
-                    zone: self.clone(),
+                    multi_pd: self.clone(),
                     local_key,
                     remote_key,
                     is_window: false,
@@ -205,9 +205,10 @@ impl Zone {
     }
 
     /// Frees the locked memory of registrations that no path has used. Were there any?
-    fn give_way(&self) -> bool {
+    fn evict_idle_mrs(&self) -> bool {
         let mut state = self.state.write();
-        let unused = state.records.values_mut().filter(|record| !record.is_spread.load(Relaxed));
+        let unused =
+            state.records.values_mut().filter(|record| !record.is_used_on_rails.load(Relaxed));
         let mut evicted = Vec::new();
         for record in unused {
             record.needs_registering = true;
@@ -221,7 +222,7 @@ impl Zone {
     fn use_on_rails(&self, local_key: u32) {
         let state = self.state.read();
         let Some(record) = state.records.get(&local_key) else { return };
-        record.is_spread.store(true, Relaxed);
+        record.is_used_on_rails.store(true, Relaxed);
         if record.needs_registering {
             drop(state);
             self.register_missing(local_key);
@@ -257,10 +258,10 @@ impl Zone {
         }
     }
 
-    pub fn open_window(self: &Arc<Self>, memory: Memory, access: Access) -> Result<Window> {
+    pub fn open_window(self: &Arc<Self>, memory: Memory, access: Access) -> Result<VirtualMw> {
         let byte = memory.part(memory.address(), 1).unwrap_or(memory);
-        Ok(Window {
-            decoy: self.register_window(byte, Access::default())?,
+        Ok(VirtualMw {
+            alias: self.register_window(byte, Access::default())?,
             real: self.register(memory, access)?,
         })
     }
@@ -272,7 +273,7 @@ impl Zone {
         state.records.get(&local_key).map(|record| (local_key, record.memory, record.access))
     }
 
-    pub fn holds(&self, segment: Segment, is_written: bool) -> bool {
+    pub fn holds(&self, segment: Sge, is_written: bool) -> bool {
         self.state.read().records.get(&segment.key()).is_some_and(|record| {
             record.memory.holds(segment) && (!is_written || record.access.is_written())
         })
@@ -285,7 +286,7 @@ impl Zone {
         Some(record.regions[(*state.rails.get(usize::from(rail))?)?].as_ref()?.local_key())
     }
 
-    pub fn lend(&self, key: u32, borrower: &Weak<dyn Borrower>) -> RailKeys {
+    pub fn export_rkeys(&self, key: u32, holder: &Weak<dyn RkeyHolder>) -> RailKeys {
         let local_key = self.state.read().local_keys.get(&key).copied();
         if let Some(local_key) = local_key {
             self.use_on_rails(local_key);
@@ -294,8 +295,8 @@ impl Zone {
         let Some(record) = local_keys.get(&key).and_then(|key| records.get_mut(key)) else {
             return RailKeys::default();
         };
-        record.borrowers.retain(|known| known.strong_count() > 0 && !known.ptr_eq(borrower));
-        record.borrowers.push(borrower.clone());
+        record.rkey_holders.retain(|known| known.strong_count() > 0 && !known.ptr_eq(holder));
+        record.rkey_holders.push(holder.clone());
         std::array::from_fn(|rail| {
             Some(record.regions[(*rails.get(rail)?)?].as_ref()?.remote_key())
         })
@@ -309,7 +310,7 @@ fn spare(region: Result<Box<dyn Region>>) -> Option<Box<dyn Region>> {
 
 /// No rail admits access once this has been dropped.
 pub struct Registration {
-    zone: Arc<Zone>,
+    multi_pd: Arc<MultiPd>,
     pub local_key: u32,
     pub remote_key: u32,
     is_window: bool,
@@ -326,28 +327,29 @@ impl Region for Registration {
 }
 
 /// A window of a multipath connection.
-pub struct Window {
+pub struct VirtualMw {
     /// It allows nothing, and lends the program a key that no other region has. Revoked first,
     /// so that the peer forgets the real keys before their quarantine ends.
-    pub decoy: Registration,
+    pub alias: Registration,
     pub real: Registration,
 }
 
-impl Region for Window {
+impl Region for VirtualMw {
     fn local_key(&self) -> u32 {
         self.real.local_key
     }
 
     fn remote_key(&self) -> u32 {
-        self.decoy.remote_key
+        self.alias.remote_key
     }
 }
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        let mut state = self.zone.state.write();
+        let mut state = self.multi_pd.state.write();
         state.local_keys.remove(&self.remote_key);
-        let Some(Record { regions, borrowers, .. }) = state.records.remove(&self.local_key) else {
+        let Some(Record { regions, rkey_holders, .. }) = state.records.remove(&self.local_key)
+        else {
             return;
         };
         let keys = regions.iter().map(|region| region.as_ref().map(|region| region.remote_key()));
@@ -356,13 +358,13 @@ impl Drop for Registration {
             state.recent_windows.push_front(quarantine.clone());
             state.recent_windows.truncate(RECENT_WINDOWS);
         }
-        if self.is_window || !borrowers.is_empty() {
+        if self.is_window || !rkey_holders.is_empty() {
             state.quarantines.retain(|older| older.strong_count() > 0);
             state.quarantines.push(Arc::downgrade(&quarantine));
         }
         drop((state, regions));
-        for borrower in borrowers.iter().filter_map(Weak::upgrade) {
-            borrower.revoke(self.remote_key, quarantine.clone());
+        for holder in rkey_holders.iter().filter_map(Weak::upgrade) {
+            holder.revoke(self.remote_key, quarantine.clone());
         }
     }
 }
@@ -383,7 +385,7 @@ mod tests {
             Ok(Box::new(Key(self.0.lock().pop().unwrap(), self.clone())))
         }
 
-        fn load_inline(&self, _: &[Segment], _: &mut [u8]) -> bool {
+        fn load_inline(&self, _: &[Sge], _: &mut [u8]) -> bool {
             false
         }
 
@@ -410,12 +412,13 @@ mod tests {
 
     #[test]
     fn a_windows_key_does_not_come_straight_back() {
-        let zone = Arc::new(Zone::new(Arc::new(Stack(Arc::new(Mutex::new((1..99).collect()))))));
+        let multi_pd =
+            Arc::new(MultiPd::new(Arc::new(Stack(Arc::new(Mutex::new((1..99).collect()))))));
         let (memory, access) = (Memory::NOTHING, Access::default());
-        let plain = || zone.register(memory, access).unwrap().remote_key;
+        let plain = || multi_pd.register(memory, access).unwrap().remote_key;
         assert_eq!(plain(), plain());
         let keys: Vec<_> =
-            (0..40).map(|_| zone.register_window(memory, access).unwrap().remote_key).collect();
+            (0..40).map(|_| multi_pd.register_window(memory, access).unwrap().remote_key).collect();
         assert!(keys.windows(RECENT_WINDOWS + 1).all(|run| !run[1..].contains(&run[0])));
     }
 }

@@ -2,20 +2,20 @@
 
 use super::{
     Hub, Rails,
-    engine::{Config, Engine, Io, Lane, Tag},
+    engine::{Config, Engine, Io, QpId, Tag},
     network::{Direction, Network, READS},
     rails::random,
-    wire::{self, Door, Duty, Join, Token, Welcome},
+    wire::{self, Join, JoinAddress, JoinReply, QpRole, Token},
 };
 use crate::{
-    memory::{Borrower, Quarantine, Zone},
+    memory::{MultiPd, Quarantine, RkeyHolder},
     runtime::{
         reactor::{Reactor, Timer},
         sync::Mutex,
     },
     transport::{
-        self, Access, Completion, ConnectionEvent, ConnectionSpec, Dial, Error, Fault, Incoming,
-        Memory, PathStatistics, QueueSpec, Region, Request, Result, Segment, Status,
+        self, Access, Completion, ConnectParams, ConnectRequest, ConnectionEvent, ConnectionSpec,
+        Error, Fault, Memory, PathStatistics, QueueSpec, Region, Request, Result, Sge, Status,
         downcast_shared,
     },
 };
@@ -31,14 +31,14 @@ pub struct Spec<'a> {
     /// Its completion queues are hubs.
     pub connection: ConnectionSpec<'a>,
     pub rails: &'a Arc<Rails>,
-    pub zone: &'a Arc<Zone>,
+    pub multi_pd: &'a Arc<MultiPd>,
     pub is_required: bool,
 }
 
 struct State {
     engine: Engine,
     network: Network,
-    first: Lane,
+    first: QpId,
     /// Set on the side that connects.
     peer: Option<IpAddr>,
     ticker: Option<Timer>,
@@ -102,40 +102,40 @@ impl Shared {
     fn on_other_completions(&self, completions: &[Completion]) {
         self.with(|State { engine, network, .. }| {
             for completion in completions {
-                let mail = match Tag::of(completion.id) {
-                    (lane, Tag::Mail(slot)) if completion.status == Status::Success => {
-                        network.collect_mail(lane, slot).map(|message| (lane, message))
+                let control_recv = match Tag::of(completion.id) {
+                    (qp_id, Tag::ControlRecv(slot)) if completion.status == Status::Success => {
+                        network.collect_control_recv(qp_id, slot).map(|message| (qp_id, message))
                     }
                     _ => None,
                 };
-                match mail {
-                    Some((lane, message)) => engine.handle_message(network, lane, &message),
+                match control_recv {
+                    Some((qp_id, message)) => engine.handle_message(network, qp_id, &message),
                     None => engine.handle_completion(network, completion),
                 }
             }
         });
     }
 
-    pub fn on_event(&self, lane: Lane, mut event: ConnectionEvent) {
+    pub fn on_event(&self, qp_id: QpId, mut event: ConnectionEvent) {
         self.with(|State { engine, network, first, peer, .. }| {
             if let (true, Some(address), ConnectionEvent::Established(data)) =
-                (lane == *first, *peer, &mut event)
+                (qp_id == *first, *peer, &mut event)
             {
                 network.private_data = std::mem::take(data);
                 match network
-                    .path(lane)
+                    .path(qp_id)
                     .and_then(|path| path.offer())
                     .map(|offer| wire::decode_offer(&offer))
                 {
                     Some(Some((token, qualifier))) => {
-                        network.zone.spread(network.rails.adapters());
-                        engine.become_connector(network, token, Door { address, qualifier });
+                        network.multi_pd.register_on_rails(network.rails.adapters());
+                        engine.become_connector(network, token, JoinAddress { address, qualifier });
                     }
                     Some(None) => event = ConnectionEvent::Refused,
                     None => log::info!("{address} offers one path only"),
                 }
             }
-            engine.handle_event(network, lane, event);
+            engine.handle_event(network, qp_id, event);
         });
     }
 
@@ -143,13 +143,13 @@ impl Shared {
         self.with(|state| state.engine.handle_rail_down(&mut state.network, rail));
     }
 
-    pub fn on_join(&self, rail: u8, join: &Join, incoming: Box<dyn Incoming>) {
+    pub fn on_join(&self, rail: u8, join: &Join, incoming: Box<dyn ConnectRequest>) {
         self.with(|State { engine, network, .. }| {
             if !engine.admits(network, join, rail, incoming.peer().ip()) {
                 return incoming.reject(&[]);
             }
-            match accept_join(network, rail, join.duty, incoming) {
-                Ok(lane) => engine.add_lane(network, join, lane),
+            match accept_join(network, rail, join.qp_role, incoming) {
+                Ok(qp_id) => engine.add_qp(network, join, qp_id),
                 Err(error) => log::warn!("a join failed: {error}"),
             }
         });
@@ -159,17 +159,20 @@ impl Shared {
 fn accept_join(
     network: &mut Network,
     rail: u8,
-    duty: Duty,
-    incoming: Box<dyn Incoming>,
-) -> Result<Lane> {
-    let welcome = Welcome { word: network.word(rail)?, doors: network.rails.doors() };
-    let lane = network.open_lane(rail, duty)?;
+    qp_role: QpRole,
+    incoming: Box<dyn ConnectRequest>,
+) -> Result<QpId> {
+    let join_reply = JoinReply {
+        probe_address: network.probe_address(rail)?,
+        join_addresses: network.rails.join_addresses(),
+    };
+    let qp_id = network.open_qp(rail, qp_role)?;
     let accepted =
-        network.path(lane).map_or(Ok(()), |path| path.accept(incoming, &welcome.encode()));
-    accepted.inspect_err(|_| network.close(lane)).map(|()| lane)
+        network.path(qp_id).map_or(Ok(()), |path| path.accept(incoming, &join_reply.encode()));
+    accepted.inspect_err(|_| network.close(qp_id)).map(|()| qp_id)
 }
 
-impl Borrower for Shared {
+impl RkeyHolder for Shared {
     /// The reactor does it: the connection's lock is held across driver calls, so `dat_lmr_free`
     /// must not wait for it. The quarantine keeps the rkeys from being reused meanwhile.
     fn revoke(&self, key: u32, quarantine: Arc<Quarantine>) {
@@ -185,12 +188,12 @@ impl Borrower for Shared {
 pub struct Connection {
     shared: Arc<Shared>,
     rails: Arc<Rails>,
-    zone: Arc<Zone>,
+    multi_pd: Arc<MultiPd>,
     max_length: u32,
 }
 
 impl Connection {
-    pub fn new(Spec { connection, rails, zone, is_required }: Spec<'_>) -> Result<Self> {
+    pub fn new(Spec { connection, rails, multi_pd, is_required }: Spec<'_>) -> Result<Self> {
         let most_segments =
             rails.adapters().iter().map(|adapter| adapter.info().limits.segments).min();
         let direction = |queue: &QueueSpec<'_>| -> Result<_> {
@@ -214,13 +217,13 @@ impl Connection {
         });
         let mut network = Network::new(
             rails,
-            zone,
+            multi_pd,
             directions,
             connection.qos,
             connection.observer,
             Arc::downgrade(&shared),
         );
-        let first = network.open_lane(0, Duty::Data)?;
+        let first = network.open_qp(0, QpRole::Data)?;
         let config = Config {
             rails: rails
                 .adapters()
@@ -235,7 +238,7 @@ impl Connection {
         *shared.state.lock() = Some(State { engine, network, first, peer: None, ticker: None });
         rails.enrol(token, &shared);
         let max_length = rails.adapters()[0].info().limits.message_bytes;
-        Ok(Self { shared, rails: rails.clone(), zone: zone.clone(), max_length })
+        Ok(Self { shared, rails: rails.clone(), multi_pd: multi_pd.clone(), max_length })
     }
 
     fn with(&self, act: impl FnOnce(&mut State) -> Result<()>) -> Result<()> {
@@ -243,7 +246,7 @@ impl Connection {
     }
 }
 
-fn check_segments(segments: &[Segment], direction: &Direction) -> Result<()> {
+fn check_segments(segments: &[Sge], direction: &Direction) -> Result<()> {
     match segments.len() <= direction.segments as usize {
         true => Ok(()),
         false => Err(Error::new(
@@ -265,20 +268,21 @@ impl transport::Connection for Connection {
             .unwrap_or(0)
     }
 
-    fn connect(&mut self, mut dial: Dial) -> Result<()> {
+    fn connect(&mut self, mut dial: ConnectParams) -> Result<()> {
         let limits = self.rails.adapters()[0].info().limits;
-        dial.reads_in = dial.reads_in.max(READS.min(limits.reads_in));
-        dial.reads_out = dial.reads_out.max(READS.min(limits.reads_out));
+        dial.responder_resources =
+            dial.responder_resources.max(READS.min(limits.responder_resources));
+        dial.initiator_depth = dial.initiator_depth.max(READS.min(limits.initiator_depth));
         self.with(|state| {
             state.peer = Some(dial.address.ip());
             state.network.path(state.first).map_or(Ok(()), |path| path.connect(dial))
         })
     }
 
-    fn accept(&mut self, incoming: Box<dyn Incoming>, private_data: &[u8]) -> Result<()> {
-        let offer = wire::encode_offer(self.shared.token, self.rails.doors()[0].qualifier);
+    fn accept(&mut self, incoming: Box<dyn ConnectRequest>, private_data: &[u8]) -> Result<()> {
+        let offer = wire::encode_offer(self.shared.token, self.rails.join_addresses()[0].qualifier);
         self.with(|State { engine, network, first, .. }| {
-            network.zone.spread(network.rails.adapters());
+            network.multi_pd.register_on_rails(network.rails.adapters());
             engine.become_acceptor(network, incoming.peer().ip());
             network
                 .path(*first)
@@ -296,7 +300,7 @@ impl transport::Connection for Connection {
         check_segments(request.segments, &network.requests)?;
         let is_inline =
             !request.operation.has_answer() && request.length.wrapping_sub(1) < network.max_inline;
-        let load = |bytes: &mut [u8]| self.zone.home().load_inline(request.segments, bytes);
+        let load = |bytes: &mut [u8]| self.multi_pd.ia_rail().load_inline(request.segments, bytes);
         if !engine.post_express(network, request, load, is_inline) {
             let op = engine.add_request(request);
             if is_inline {
@@ -307,7 +311,7 @@ impl transport::Connection for Connection {
         Ok(())
     }
 
-    fn post_receive(&mut self, id: u64, segments: &[Segment]) -> Result<()> {
+    fn post_receive(&mut self, id: u64, segments: &[Sge]) -> Result<()> {
         let mut guard = self.shared.state.lock();
         let Some(state) = &mut *guard else { return Ok(()) };
         check_segments(segments, &state.network.receives)?;
@@ -325,12 +329,12 @@ impl transport::Connection for Connection {
         if let Some(window) = plain.flatten() {
             return window;
         }
-        let window = self.zone.open_window(memory, access)?;
+        let window = self.multi_pd.open_window(memory, access)?;
         self.shared.with(|State { engine, network, .. }| {
-            network.lend_keys(window.decoy.remote_key);
+            network.export_rkeys(window.alias.remote_key);
             engine.announce_window(
-                window.decoy.remote_key,
-                network.lend_keys(window.real.remote_key),
+                window.alias.remote_key,
+                network.export_rkeys(window.real.remote_key),
             );
         });
         Ok(Box::new(window))

@@ -1,7 +1,10 @@
 use super::{
-    engine::{Engine, Lane, Tag},
-    sink::{Sink, new_engine},
-    wire::{self, Door, Duty, Envelope, Join, MESSAGE_BYTES, Message, PathId, Report, Welcome},
+    engine::{Engine, QpId, Tag},
+    null_io::{NullIo, new_engine},
+    wire::{
+        self, Envelope, Join, JoinAddress, JoinReply, MESSAGE_BYTES, Message, PathId, QpRole,
+        Report,
+    },
 };
 use crate::{fuzzing::Target, transport::*};
 use std::{net::Ipv4Addr, time::Duration};
@@ -9,20 +12,22 @@ use std::{net::Ipv4Addr, time::Duration};
 /// A byte that says which side this is, and then steps: a byte that says what happens, and a message.
 fn run(bytes: &[u8]) {
     let Some((side, steps)) = bytes.split_first() else { return };
-    let (io, ip) = (&mut Sink::default(), Ipv4Addr::LOCALHOST.into());
+    let (io, ip) = (&mut NullIo::default(), Ipv4Addr::LOCALHOST.into());
     let (mut engine, mut posted) = (new_engine(), 0);
     match side % 2 {
         0 => engine.become_acceptor(io, ip),
-        _ => engine.become_connector(io, [0; 16], Door { address: ip, qualifier: 1 }),
+        _ => engine.become_connector(io, [0; 16], JoinAddress { address: ip, qualifier: 1 }),
     }
     for (&what, message) in steps.chunks(1 + MESSAGE_BYTES).filter_map(<[u8]>::split_first) {
-        let lane = Lane::from(what >> 4);
+        let qp_id = QpId::from(what >> 4);
         std::hint::black_box(message.first_chunk().map(wire::decode_offer));
         match (what & 15, Join::decode(message)) {
-            (0, _) => engine.handle_event(io, lane, ConnectionEvent::Established(message.to_vec())),
-            (1, Some(join)) if engine.admits(io, &join, lane as u8 % 2, ip) => {
-                io.lanes += 1;
-                engine.add_lane(io, &join, io.lanes);
+            (0, _) => {
+                engine.handle_event(io, qp_id, ConnectionEvent::Established(message.to_vec()))
+            }
+            (1, Some(join)) if engine.admits(io, &join, qp_id as u8 % 2, ip) => {
+                io.qp_ids += 1;
+                engine.add_qp(io, &join, io.qp_ids);
             }
             (2, _) => {
                 let operations = [
@@ -32,15 +37,15 @@ fn run(bytes: &[u8]) {
                     Operation::SendInvalidate(5),
                 ];
                 let (operation, length) =
-                    (operations[lane as usize % 4], 8 << (lane & 12) << (lane & 4));
+                    (operations[qp_id as usize % 4], 8 << (qp_id & 12) << (qp_id & 4));
                 let (segments, remote) =
-                    (&[Segment::made_up(0, length, 1)], Remote { address: 0, key: 5 });
+                    (&[Sge::made_up(0, length, 1)], Remote { address: 0, key: 5 });
                 engine.add_request(&Request {
                     operation,
                     segments,
                     length,
                     remote,
-                    ..Request::marker(posted)
+                    ..Request::drain_wr(posted)
                 });
                 posted += 1;
             }
@@ -49,10 +54,10 @@ fn run(bytes: &[u8]) {
                 engine.tick(io);
                 engine.handle_completion(
                     io,
-                    &Completion { id: Tag::Signal.id(lane), ..Completion::default() },
+                    &Completion { id: Tag::ControlSend.id(qp_id), ..Completion::default() },
                 );
             }
-            _ => engine.handle_message(io, lane, message),
+            _ => engine.handle_message(io, qp_id, message),
         }
         settle(&mut engine, io);
     }
@@ -61,43 +66,44 @@ fn run(bytes: &[u8]) {
     assert_eq!(io.completed, posted);
 }
 
-fn settle(engine: &mut Engine, io: &mut Sink) {
+fn settle(engine: &mut Engine, io: &mut NullIo) {
     engine.advance(io);
-    while let Some(lane) = io.fenced.pop() {
-        let marker = Completion {
-            id: Tag::Marker.id(lane),
+    while let Some(qp_id) = io.fenced.pop() {
+        let drain_wr = Completion {
+            id: Tag::DrainWr.id(qp_id),
             status: Status::Flushed,
             ..Completion::default()
         };
-        engine.handle_completion(io, &marker);
+        engine.handle_completion(io, &drain_wr);
         engine.advance(io);
     }
 }
 
 fn seed() -> Vec<u8> {
     let second = PathId { slot: 1, incarnation: 1 };
-    let join =
-        |path, duty| Join { token: [0; 16], path, duty, rail: 1, word: Remote::default() }.encode();
-    let welcome = Welcome {
-        word: Remote::default(),
-        doors: vec![Door { address: [127, 0, 0, 1].into(), qualifier: 1 }; 2],
+    let join = |path, qp_role| {
+        Join { token: [0; 16], path, qp_role, rail: 1, probe_address: Remote::default() }.encode()
+    };
+    let join_reply = JoinReply {
+        probe_address: Remote::default(),
+        join_addresses: vec![JoinAddress { address: [127, 0, 0, 1].into(), qualifier: 1 }; 2],
     };
     let messages = [
         Message::PathUp(second),
-        Message::Keys(5, [Some(6); 8]),
-        Message::Window(5, [Some(7); 8]),
-        Message::Lost(PathId::FIRST, Report { position: Some(1 << 32), receives: 0 }),
-        Message::Lead(second),
-        Message::WhichKeys(3),
-        Message::Revoke(5),
+        Message::RkeyReply(5, [Some(6); 8]),
+        Message::RmrRkeys(5, [Some(7); 8]),
+        Message::PathLost(PathId::FIRST, Report { position: Some(1 << 32), receives: 0 }),
+        Message::SetPrimary(second),
+        Message::RkeyQuery(3),
+        Message::RkeyRevoke(5),
     ];
     let steps = [
         (0x00, Vec::new()),
-        (0x01, join(PathId::FIRST, Duty::Control)),
-        (0x10, welcome.encode()),
-        (0x11, join(second, Duty::Control)),
-        (0x11, join(second, Duty::Data)),
-        (0x20, welcome.encode()),
+        (0x01, join(PathId::FIRST, QpRole::Control)),
+        (0x10, join_reply.encode()),
+        (0x11, join(second, QpRole::Control)),
+        (0x11, join(second, QpRole::Data)),
+        (0x20, join_reply.encode()),
         (0x23, Vec::new()),
         (0x30, Vec::new()),
         (0x12, Vec::new()),

@@ -5,12 +5,12 @@
 
 use super::{
     connection::Shared,
-    engine::{Lane, Tag},
+    engine::{QpId, Tag},
 };
 use crate::{
     runtime::{
         cancellation,
-        doorbell::Doorbell,
+        event_fd::EventFd,
         reactor::{Interest, Reactor, Watch},
         sync::Mutex,
     },
@@ -56,7 +56,7 @@ struct Sources {
 struct Output {
     completions: VecDeque<Completion>,
     is_armed: bool,
-    is_ringing: bool,
+    is_signalled: bool,
 }
 
 /// Held while completions are polled and routed, which keeps them in order.
@@ -65,7 +65,7 @@ struct Drive {
     batch: Batch,
     used: Vec<Arc<dyn transport::CompletionQueue>>,
     /// The last route that was looked up.
-    route: Option<(Lane, Weak<Shared>)>,
+    route: Option<(QpId, Weak<Shared>)>,
     polls: u32,
     polls_when_armed: u32,
     is_under_review: bool,
@@ -75,11 +75,11 @@ pub struct Hub {
     drive: Mutex<Drive>,
     sources: Mutex<Sources>,
     has_new_use: AtomicBool,
-    routes: Mutex<HashMap<Lane, Weak<Shared>>>,
+    routes: Mutex<HashMap<QpId, Weak<Shared>>>,
     output: Mutex<Output>,
     /// How many completions the output holds.
     ready: AtomicU32,
-    doorbell: Doorbell,
+    event_fd: EventFd,
     reactor: Arc<Reactor>,
     this: Weak<Self>,
 }
@@ -88,7 +88,7 @@ pub struct Hub {
 pub(super) struct Berth {
     pub queue: Arc<dyn transport::CompletionQueue>,
     hub: Arc<Hub>,
-    lane: Lane,
+    qp_id: QpId,
     source: usize,
     depth: u32,
 }
@@ -98,7 +98,7 @@ pub(super) struct Demand(Arc<Hub>);
 
 impl Hub {
     pub fn new(reactor: &Arc<Reactor>) -> Result<Arc<Self>> {
-        let doorbell = Doorbell::new()?;
+        let event_fd = EventFd::new()?;
         Ok(Arc::new_cyclic(|this| Self {
             drive: Mutex::default(),
             sources: Mutex::default(),
@@ -106,17 +106,17 @@ impl Hub {
             output: Mutex::default(),
             has_new_use: AtomicBool::new(false),
             ready: AtomicU32::new(0),
-            doorbell,
+            event_fd,
             reactor: reactor.clone(),
             this: this.clone(),
         }))
     }
 
-    /// Makes room for `depth` completions of `lane`, and has them routed to `connection`.
+    /// Makes room for `depth` completions of `qp_id`, and has them routed to `connection`.
     pub(super) fn berth(
         self: &Arc<Self>,
         (rail, adapter): (u8, &dyn Adapter),
-        lane: Lane,
+        qp_id: QpId,
         depth: u32,
         connection: &Weak<Shared>,
     ) -> Result<Berth> {
@@ -159,8 +159,8 @@ impl Hub {
             }
         };
         sources[source].reserved += depth;
-        self.routes.lock().insert(lane, connection.clone());
-        Ok(Berth { queue: sources[source].queue.clone(), hub: self.clone(), lane, source, depth })
+        self.routes.lock().insert(qp_id, connection.clone());
+        Ok(Berth { queue: sources[source].queue.clone(), hub: self.clone(), qp_id, source, depth })
     }
 
     pub(super) fn demand(self: &Arc<Self>) -> Demand {
@@ -175,8 +175,8 @@ impl Hub {
         output.completions.extend(completions);
         self.ready.store(output.completions.len() as u32, Relaxed);
         if mem::take(&mut output.is_armed) {
-            output.is_ringing = true;
-            self.doorbell.ring();
+            output.is_signalled = true;
+            self.event_fd.signal();
         }
     }
 
@@ -184,9 +184,9 @@ impl Hub {
     #[inline(never)]
     fn route(&self, Drive { batch, route, .. }: &mut Drive, count: usize) {
         let _postponed = cancellation::postpone();
-        let lane = |completion: &Completion| Tag::lane_of(completion.id);
-        for run in batch[..count].chunk_by(|a, b| lane(a) == lane(b)) {
-            let wanted = lane(&run[0]);
+        let qp_id = |completion: &Completion| Tag::qp_id_of(completion.id);
+        for run in batch[..count].chunk_by(|a, b| qp_id(a) == qp_id(b)) {
+            let wanted = qp_id(&run[0]);
             if route.as_ref().is_none_or(|(last, _)| *last != wanted) {
                 *route =
                     self.routes.lock().get(&wanted).map(|connection| (wanted, connection.clone()));
@@ -335,8 +335,8 @@ impl transport::CompletionQueue for Hub {
         let mut output = self.output.lock();
         (drive.polls_when_armed, sources.is_polled, output.is_armed) = (drive.polls, false, true);
         sources.set_watched(true);
-        if mem::take(&mut output.is_ringing) {
-            self.doorbell.silence();
+        if mem::take(&mut output.is_signalled) {
+            self.event_fd.clear();
         }
         false
     }
@@ -348,7 +348,7 @@ impl transport::CompletionQueue for Hub {
 
 impl AsFd for Hub {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.doorbell.as_fd()
+        self.event_fd.as_fd()
     }
 }
 
@@ -370,7 +370,7 @@ impl Drop for Demand {
 
 impl Drop for Berth {
     fn drop(&mut self) {
-        self.hub.routes.lock().remove(&self.lane);
+        self.hub.routes.lock().remove(&self.qp_id);
         self.hub.sources.lock().all[self.source].reserved -= self.depth;
     }
 }

@@ -10,11 +10,11 @@ mod engine;
 pub mod fuzz;
 mod hub;
 mod network;
+#[cfg(any(test, feature = "fuzzing"))]
+mod null_io;
 mod rails;
 #[cfg(test)]
 mod simulation;
-#[cfg(any(test, feature = "fuzzing"))]
-mod sink;
 mod wire;
 
 pub use crate::memory::MAX_RAILS;

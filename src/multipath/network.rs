@@ -3,17 +3,17 @@
 use super::{
     Hub, Rails,
     connection::Shared,
-    engine::{EXTRA_REQUESTS, Io, Lane, SIGNALS, Tag},
+    engine::{CONTROL_SENDS, EXTRA_REQUESTS, Io, QpId, Tag},
     hub::{Berth, Demand},
-    wire::{Door, Duty, Join, MESSAGE_BYTES},
+    wire::{Join, JoinAddress, MESSAGE_BYTES, QpRole},
 };
 use crate::{
     config::Qos,
-    memory::{Borrower, RailKeys, Zone},
+    memory::{MultiPd, RailKeys, RkeyHolder},
     transport::{
-        self, Access, Completion, ConnectionEvent, ConnectionSpec, Dial, Error, Fault, Observer,
-        Operation, PathSpec, Paths, Progress, QueueSpec, Remote, Request, Result, Scratch, Segment,
-        Status,
+        self, Access, Completion, ConnectParams, ConnectionEvent, ConnectionSpec, Error, Fault,
+        Observer, Operation, PathSpec, Paths, Progress, QueueSpec, Remote, Request, Result,
+        Scratch, Sge, Status,
     },
 };
 use std::{
@@ -26,7 +26,7 @@ use std::{
 
 /// Reads in flight on a data lane, whatever the program asked for: flushes are reads.
 pub const READS: u32 = 16;
-const MAIL_SLOTS: u32 = SIGNALS;
+const CONTROL_RECV_SLOTS: u32 = CONTROL_SENDS;
 
 /// One direction of the program's endpoint.
 pub struct Direction {
@@ -37,25 +37,25 @@ pub struct Direction {
     pub outbox: Vec<Completion>,
 }
 
-pub struct LaneEnd {
+pub struct OpenQp {
     // Dropped first: it uses the other two.
     pub path: Box<dyn transport::Path>,
     /// The slots for control messages, on a control lane.
-    mail: Option<Scratch>,
+    control_recv: Option<Scratch>,
     berths: Vec<Berth>,
     /// No program polls for a control lane.
     _demand: Option<Demand>,
     is_used: bool,
-    lane: Lane,
+    qp_id: QpId,
     rail: u8,
 }
 
 pub struct Network {
-    lanes: Vec<LaneEnd>,
+    qp_ids: Vec<OpenQp>,
     /// For each rail, a byte for the peer's flushes to read, and one for ours to fill.
-    words: Vec<Option<Scratch>>,
+    probe_buffers: Vec<Option<Scratch>>,
     pub rails: Arc<Rails>,
-    pub zone: Arc<Zone>,
+    pub multi_pd: Arc<MultiPd>,
     pub requests: Direction,
     pub receives: Direction,
     /// That of the accept, for the event that the connection is established.
@@ -72,17 +72,17 @@ pub struct Network {
 impl Network {
     pub fn new(
         rails: &Arc<Rails>,
-        zone: &Arc<Zone>,
+        multi_pd: &Arc<MultiPd>,
         [requests, receives]: [Direction; 2],
         qos: Qos,
         observer: Observer<ConnectionEvent>,
         connection: Weak<Shared>,
     ) -> Self {
         Self {
-            lanes: Vec::new(),
-            words: rails.adapters().iter().map(|_| None).collect(),
+            qp_ids: Vec::new(),
+            probe_buffers: rails.adapters().iter().map(|_| None).collect(),
             rails: rails.clone(),
-            zone: zone.clone(),
+            multi_pd: multi_pd.clone(),
             requests,
             receives,
             private_data: Vec::new(),
@@ -95,12 +95,12 @@ impl Network {
         }
     }
 
-    fn find(&self, lane: Lane) -> Option<&LaneEnd> {
-        self.lanes.iter().find(|end| end.lane == lane)
+    fn find(&self, qp_id: QpId) -> Option<&OpenQp> {
+        self.qp_ids.iter().find(|end| end.qp_id == qp_id)
     }
 
-    pub fn path(&mut self, lane: Lane) -> Option<&mut dyn transport::Path> {
-        Some(&mut *self.lanes.iter_mut().find(|end| end.lane == lane)?.path)
+    pub fn path(&mut self, qp_id: QpId) -> Option<&mut dyn transport::Path> {
+        Some(&mut *self.qp_ids.iter_mut().find(|end| end.qp_id == qp_id)?.path)
     }
 
     pub fn hubs(&self) -> impl Iterator<Item = &Arc<Hub>> {
@@ -125,30 +125,30 @@ impl Network {
 
     fn domain(&self, rail: u8) -> Result<Arc<dyn transport::Domain>> {
         match rail {
-            0 => Ok(self.zone.home().clone()),
+            0 => Ok(self.multi_pd.ia_rail().clone()),
             _ => self
-                .zone
+                .multi_pd
                 .domain(rail)
                 .ok_or_else(|| Error::new(Fault::NoResources, "the PZ is not on that rail")),
         }
     }
 
-    pub fn word(&mut self, rail: u8) -> Result<Remote> {
+    pub fn probe_address(&mut self, rail: u8) -> Result<Remote> {
         let domain = self.domain(rail)?;
-        let word = match &mut self.words[usize::from(rail)] {
-            Some(word) => word,
+        let probe_address = match &mut self.probe_buffers[usize::from(rail)] {
+            Some(probe_address) => probe_address,
             empty => {
                 let access = Access { local_write: true, remote_read: true, ..Access::default() };
                 empty.insert(Scratch::new(&*domain, 2, access)?)
             }
         };
-        Ok(word.remote())
+        Ok(probe_address.remote())
     }
 
     /// A lane that has yet to connect or accept.
-    pub fn open_lane(&mut self, rail: u8, duty: Duty) -> Result<Lane> {
+    pub fn open_qp(&mut self, rail: u8, qp_role: QpRole) -> Result<QpId> {
         static OPENED: AtomicU32 = AtomicU32::new(0);
-        let lane = OPENED.fetch_add(1, Relaxed);
+        let qp_id = OPENED.fetch_add(1, Relaxed);
         let (adapter, domain) =
             (self.rails.adapters()[usize::from(rail)].clone(), self.domain(rail)?);
         let own_hub = match self.rails.control_hub.get() {
@@ -162,15 +162,15 @@ impl Network {
         let (requests, receives) = (&self.requests, &self.receives);
         let either = requests.hub.as_ref().or(receives.hub.as_ref());
         // Each direction has one slot more, for the marker of a fence.
-        let shapes = match duty {
-            Duty::Control => [(None, SIGNALS, 1), (None, MAIL_SLOTS, 1)],
-            Duty::Data => [
+        let shapes = match qp_role {
+            QpRole::Control => [(None, CONTROL_SENDS, 1), (None, CONTROL_RECV_SLOTS, 1)],
+            QpRole::Data => [
                 (either, requests.depth + EXTRA_REQUESTS, requests.segments),
                 (receives.hub.as_ref().or(either), receives.depth + 1, receives.segments),
             ],
         };
         let berths = shapes.iter().map(|(hub, depth, _)| {
-            hub.unwrap_or(own_hub).berth((rail, &*adapter), lane, *depth, &self.connection)
+            hub.unwrap_or(own_hub).berth((rail, &*adapter), qp_id, *depth, &self.connection)
         });
         let berths = berths.collect::<Result<Vec<_>>>()?;
         let [requests, receives] = [0, 1].map(|side| QueueSpec {
@@ -181,10 +181,10 @@ impl Network {
         let connection = self.connection.clone();
         let observer = Arc::new(move |event| {
             if let Some(connection) = connection.upgrade() {
-                connection.on_event(lane, event);
+                connection.on_event(qp_id, event);
             }
         });
-        let is_control = duty == Duty::Control;
+        let is_control = qp_role == QpRole::Control;
         let qos = if is_control { Qos::LowLatency } else { self.qos };
         let spec = ConnectionSpec {
             domain: &domain,
@@ -195,56 +195,56 @@ impl Network {
             observer,
         };
         let access = Access { local_write: true, ..Access::default() };
-        let mail = is_control
-            .then(|| Scratch::new(&*domain, MAIL_SLOTS * MESSAGE_BYTES as u32, access))
+        let control_recv = is_control
+            .then(|| Scratch::new(&*domain, CONTROL_RECV_SLOTS * MESSAGE_BYTES as u32, access))
             .transpose()?;
         let path = adapter.create_path(
             spec,
             PathSpec { timeout: self.rails.settings.path_timeout, is_control },
         )?;
         let _demand = is_control.then(|| own_hub.demand());
-        let mut end = LaneEnd { path, mail, berths, _demand, is_used: false, lane, rail };
-        (0..MAIL_SLOTS).try_for_each(|slot| end.await_mail(slot))?;
+        let mut end = OpenQp { path, control_recv, berths, _demand, is_used: false, qp_id, rail };
+        (0..CONTROL_RECV_SLOTS).try_for_each(|slot| end.await_control_recv(slot))?;
         if !is_control {
             self.max_inline = self.max_inline.min(end.path.max_inline());
         }
-        self.lanes.push(end);
-        Ok(lane)
+        self.qp_ids.push(end);
+        Ok(qp_id)
     }
 
     /// Takes a control message from its slot, and posts the slot again.
-    pub fn collect_mail(&mut self, lane: Lane, slot: u32) -> Option<[u8; MESSAGE_BYTES]> {
-        let end = self.lanes.iter_mut().find(|end| end.lane == lane)?;
-        let message = end.mail.as_ref()?.read(slot * MESSAGE_BYTES as u32);
-        end.await_mail(slot).ok().map(|()| message)
+    pub fn collect_control_recv(&mut self, qp_id: QpId, slot: u32) -> Option<[u8; MESSAGE_BYTES]> {
+        let end = self.qp_ids.iter_mut().find(|end| end.qp_id == qp_id)?;
+        let message = end.control_recv.as_ref()?.read(slot * MESSAGE_BYTES as u32);
+        end.await_control_recv(slot).ok().map(|()| message)
     }
 
-    fn try_dial(&mut self, door: Door, join: Join) -> Result<Lane> {
-        let join = Join { word: self.word(join.rail)?, ..join };
+    fn try_dial(&mut self, join_address: JoinAddress, join: Join) -> Result<QpId> {
+        let join = Join { probe_address: self.probe_address(join.rail)?, ..join };
         let limits = self.rails.adapters()[usize::from(join.rail)].info().limits;
-        let lane = self.open_lane(join.rail, join.duty)?;
-        let dial = Dial {
-            address: (door.address, 0).into(),
-            qualifier: door.qualifier.into(),
+        let qp_id = self.open_qp(join.rail, join.qp_role)?;
+        let dial = ConnectParams {
+            address: (join_address.address, 0).into(),
+            qualifier: join_address.qualifier.into(),
             private_data: join.encode(),
-            reads_in: READS.min(limits.reads_in),
-            reads_out: READS.min(limits.reads_out),
+            responder_resources: READS.min(limits.responder_resources),
+            initiator_depth: READS.min(limits.initiator_depth),
             paths: Paths::Join,
             deadline: None,
         };
-        self.path(lane)
+        self.path(qp_id)
             .map_or(Ok(()), |path| path.connect(dial))
-            .inspect_err(|_| self.close(lane))?;
-        Ok(lane)
+            .inspect_err(|_| self.close(qp_id))?;
+        Ok(qp_id)
     }
 
     #[inline]
     fn post_on(
         &mut self,
-        lane: Lane,
+        qp_id: QpId,
         act: impl FnOnce(&mut dyn transport::Path) -> Result<()>,
     ) -> bool {
-        let Some(end) = self.lanes.iter_mut().find(|end| end.lane == lane) else { return false };
+        let Some(end) = self.qp_ids.iter_mut().find(|end| end.qp_id == qp_id) else { return false };
         if !end.is_used {
             end.note_use();
         }
@@ -257,17 +257,17 @@ fn refused(error: &Error) {
     log::warn!("{error}");
 }
 
-impl LaneEnd {
+impl OpenQp {
     #[cold]
     fn note_use(&mut self) {
         self.is_used = true;
         self.berths.iter().for_each(Berth::note_use);
     }
 
-    fn await_mail(&mut self, slot: u32) -> Result<()> {
-        let Some(mail) = &self.mail else { return Ok(()) };
-        let buffer = mail.segment(slot * MESSAGE_BYTES as u32, MESSAGE_BYTES as u32);
-        self.path.post_receive(Tag::Mail(slot).id(self.lane), &[buffer])
+    fn await_control_recv(&mut self, slot: u32) -> Result<()> {
+        let Some(control_recv) = &self.control_recv else { return Ok(()) };
+        let buffer = control_recv.segment(slot * MESSAGE_BYTES as u32, MESSAGE_BYTES as u32);
+        self.path.post_receive(Tag::ControlRecv(slot).id(self.qp_id), &[buffer])
     }
 }
 
@@ -276,77 +276,79 @@ impl Io for Network {
         self.epoch.elapsed()
     }
 
-    fn dial(&mut self, door: Door, join: Join) -> Option<Lane> {
-        self.try_dial(door, join).inspect_err(|error| log::debug!("{error}")).ok()
+    fn dial(&mut self, join_address: JoinAddress, join: Join) -> Option<QpId> {
+        self.try_dial(join_address, join).inspect_err(|error| log::debug!("{error}")).ok()
     }
 
-    fn close(&mut self, lane: Lane) {
-        self.disconnect(lane);
+    fn close(&mut self, qp_id: QpId) {
+        self.disconnect(qp_id);
         // Soft-RoCE cannot destroy a queue pair while its packets wait for a neighbour that is
         // gone, which takes 3 s. That would hold up the very failover that closes it.
-        for end in self.lanes.extract_if(.., |end| end.lane == lane) {
+        for end in self.qp_ids.extract_if(.., |end| end.qp_id == qp_id) {
             self.rails.reactor.dispose(end);
         }
     }
 
-    fn disconnect(&mut self, lane: Lane) {
-        if let Some(Err(error)) = self.path(lane).map(|path| path.stop()) {
+    fn disconnect(&mut self, qp_id: QpId) {
+        if let Some(Err(error)) = self.path(qp_id).map(|path| path.stop()) {
             refused(&error);
         }
     }
 
     #[inline]
-    fn post(&mut self, lane: Lane, request: &Request<'_>, bytes: Option<&[u8]>) -> bool {
-        self.post_on(lane, |path| match bytes {
+    fn post(&mut self, qp_id: QpId, request: &Request<'_>, bytes: Option<&[u8]>) -> bool {
+        self.post_on(qp_id, |path| match bytes {
             Some(bytes) => path.post_bytes(request, bytes),
             None => path.post_request(request),
         })
     }
 
-    fn post_flush(&mut self, lane: Lane, id: u64, word: Remote) -> bool {
-        let sink = self.find(lane).and_then(|end| self.words[usize::from(end.rail)].as_ref());
+    fn post_placement_read(&mut self, qp_id: QpId, id: u64, probe_address: Remote) -> bool {
+        let sink =
+            self.find(qp_id).and_then(|end| self.probe_buffers[usize::from(end.rail)].as_ref());
         let Some(sink) = sink.map(|sink| sink.segment(1, 1)) else { return false };
         let read = Request {
             operation: Operation::Read,
             segments: &[sink],
             length: 1,
-            remote: word,
-            ..Request::marker(id)
+            remote: probe_address,
+            ..Request::drain_wr(id)
         };
-        self.post(lane, &read, None)
+        self.post(qp_id, &read, None)
     }
 
-    fn post_receive(&mut self, lane: Lane, segments: &[Segment]) -> bool {
-        self.post_on(lane, |path| path.post_receive(Tag::Receive.id(lane), segments))
+    fn post_receive(&mut self, qp_id: QpId, segments: &[Sge]) -> bool {
+        self.post_on(qp_id, |path| path.post_receive(Tag::Receive.id(qp_id), segments))
     }
 
-    fn post_message(&mut self, lane: Lane, message: &[u8; MESSAGE_BYTES]) -> bool {
-        let send = Request { operation: Operation::Send, ..Request::marker(Tag::Signal.id(lane)) };
-        self.post(lane, &send, Some(message))
+    fn post_message(&mut self, qp_id: QpId, message: &[u8; MESSAGE_BYTES]) -> bool {
+        let send =
+            Request { operation: Operation::Send, ..Request::drain_wr(Tag::ControlSend.id(qp_id)) };
+        self.post(qp_id, &send, Some(message))
     }
 
-    fn fence(&mut self, lane: Lane) -> bool {
-        self.post_on(lane, |path| path.fence(Tag::Marker.id(lane), Tag::Marker.id(lane)))
+    fn quiesce(&mut self, qp_id: QpId) -> bool {
+        self.post_on(qp_id, |path| path.quiesce(Tag::DrainWr.id(qp_id), Tag::DrainWr.id(qp_id)))
     }
 
-    fn report(&self, lane: Lane) -> Option<u64> {
-        self.find(lane)?.path.report()
+    fn report(&self, qp_id: QpId) -> Option<u64> {
+        self.find(qp_id)?.path.report()
     }
 
-    fn resolve(&self, lane: Lane, report: u64, requests: &[(Operation, u32)]) -> Option<Progress> {
-        self.find(lane)?.path.resolve(report, requests)
+    fn resolve(&self, qp_id: QpId, report: u64, requests: &[(Operation, u32)]) -> Option<Progress> {
+        self.find(qp_id)?.path.resolve(report, requests)
     }
 
-    fn is_registered(&self, segment: Segment, is_written: bool) -> bool {
-        self.zone.holds(segment, is_written)
+    fn is_registered(&self, segment: Sge, is_written: bool) -> bool {
+        self.multi_pd.holds(segment, is_written)
     }
 
     fn local_key(&self, key: u32, rail: u8) -> Option<u32> {
-        self.zone.local_key(key, rail)
+        self.multi_pd.local_key(key, rail)
     }
 
-    fn lend_keys(&mut self, key: u32) -> RailKeys {
-        self.zone.lend(key, &(self.connection.clone() as Weak<dyn Borrower>))
+    fn export_rkeys(&mut self, key: u32) -> RailKeys {
+        self.multi_pd.export_rkeys(key, &(self.connection.clone() as Weak<dyn RkeyHolder>))
     }
 
     #[inline]

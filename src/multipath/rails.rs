@@ -3,13 +3,14 @@
 use super::{
     Hub, MAX_RAILS,
     connection::Shared,
-    wire::{Door, Join, Token},
+    wire::{Join, JoinAddress, Token},
 };
 use crate::{
     config::{Multipath, Provider, Settings},
     runtime::{reactor::Reactor, sync::Mutex},
     transport::{
-        self, Adapter, AdapterEvent, Error, Fault, Incoming, Listener, Result, netdev::Interface,
+        self, Adapter, AdapterEvent, ConnectRequest, Error, Fault, Listener, Result,
+        netdev::Interface,
     },
 };
 use std::{
@@ -23,7 +24,7 @@ const JOIN_QUALIFIERS: Range<u16> = 20000..32000;
 
 /// Nothing but the home adapter is opened before a connection needs it.
 pub struct Rails {
-    home: Arc<dyn Adapter>,
+    ia_rail: Arc<dyn Adapter>,
     provider: Provider,
     pub settings: Arc<Settings>,
     pub reactor: Arc<Reactor>,
@@ -45,13 +46,13 @@ pub(super) fn random<const N: usize>() -> Result<[u8; N]> {
 
 impl Rails {
     pub fn new(
-        home: &Arc<dyn Adapter>,
+        ia_rail: &Arc<dyn Adapter>,
         provider: Provider,
         settings: &Arc<Settings>,
         reactor: &Arc<Reactor>,
     ) -> Arc<Self> {
         Arc::new(Self {
-            home: home.clone(),
+            ia_rail: ia_rail.clone(),
             provider,
             settings: settings.clone(),
             reactor: reactor.clone(),
@@ -64,14 +65,14 @@ impl Rails {
     }
 
     pub fn is_enabled(&self) -> bool {
-        self.settings.multipath != Multipath::Off && self.home.info().has_paths
+        self.settings.multipath != Multipath::Off && self.ia_rail.info().has_paths
     }
 
     /// The home rail first.
     pub fn interfaces(&self) -> &[Interface] {
         self.interfaces.get_or_init(|| {
-            let home = &self.home.info().interface;
-            let mut rails = transport::find_rails(&self.provider, home, &self.settings);
+            let ia_rail = &self.ia_rail.info().interface;
+            let mut rails = transport::find_rails(&self.provider, ia_rail, &self.settings);
             rails.truncate(if self.is_enabled() { MAX_RAILS } else { 1 });
             rails
         })
@@ -79,7 +80,7 @@ impl Rails {
 
     pub fn adapters(self: &Arc<Self>) -> &[Arc<dyn Adapter>] {
         self.adapters.get_or_init(|| {
-            let mut adapters = vec![self.home.clone()];
+            let mut adapters = vec![self.ia_rail.clone()];
             for interface in &self.interfaces()[1..] {
                 let (rails, rail) = (Arc::downgrade(self), adapters.len() as u8);
                 let observer = Arc::new(move |event| {
@@ -122,25 +123,26 @@ impl Rails {
     }
 
     /// Where each rail takes joins. A rail that could not listen before is tried again.
-    pub(super) fn doors(self: &Arc<Self>) -> Vec<Door> {
+    pub(super) fn join_addresses(self: &Arc<Self>) -> Vec<JoinAddress> {
         let (adapters, mut listeners) = (self.adapters(), self.listeners.lock());
         listeners.resize_with(adapters.len(), || None);
-        let door = |(rail, (adapter, listener)): (usize, (&Arc<dyn Adapter>, &mut Option<_>))| {
-            if listener.is_none() {
-                *listener = self
-                    .listen(&**adapter, rail as u8)
-                    .inspect_err(|error| log::warn!("{error}"))
-                    .ok();
-            }
-            let qualifier = listener.as_ref().map_or(0, |(qualifier, _)| *qualifier);
-            Door { address: adapter.info().address.ip(), qualifier }
-        };
-        adapters.iter().zip(listeners.iter_mut()).enumerate().map(door).collect()
+        let join_address =
+            |(rail, (adapter, listener)): (usize, (&Arc<dyn Adapter>, &mut Option<_>))| {
+                if listener.is_none() {
+                    *listener = self
+                        .listen(&**adapter, rail as u8)
+                        .inspect_err(|error| log::warn!("{error}"))
+                        .ok();
+                }
+                let qualifier = listener.as_ref().map_or(0, |(qualifier, _)| *qualifier);
+                JoinAddress { address: adapter.info().address.ip(), qualifier }
+            };
+        adapters.iter().zip(listeners.iter_mut()).enumerate().map(join_address).collect()
     }
 
     fn listen(self: &Arc<Self>, adapter: &dyn Adapter, rail: u8) -> Result<(u16, Listener)> {
         let rails = Arc::downgrade(self);
-        let on_join: transport::Observer<Box<dyn Incoming>> = Arc::new(move |incoming| {
+        let on_join: transport::Observer<Box<dyn ConnectRequest>> = Arc::new(move |incoming| {
             if let Some(rails) = rails.upgrade() {
                 rails.on_join(rail, incoming);
             }
@@ -156,7 +158,7 @@ impl Rails {
         }
     }
 
-    fn on_join(&self, rail: u8, incoming: Box<dyn Incoming>) {
+    fn on_join(&self, rail: u8, incoming: Box<dyn ConnectRequest>) {
         let join = Join::decode(incoming.private_data());
         let connection = join.and_then(|join| self.connections.lock().get(&join.token)?.upgrade());
         match join.zip(connection) {

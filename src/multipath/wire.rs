@@ -108,7 +108,7 @@ pub fn decode_offer(offer: &Offer) -> Option<(Token, u16)> {
 
 /// A path has two connections, so that control messages never wait behind data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Duty {
+pub enum QpRole {
     Data,
     Control,
 }
@@ -118,11 +118,11 @@ pub enum Duty {
 pub struct Join {
     pub token: Token,
     pub path: PathId,
-    pub duty: Duty,
+    pub qp_role: QpRole,
     /// The number of the connector's rail.
     pub rail: u8,
     /// A byte that may be read, to prove that writes have been placed.
-    pub word: Remote,
+    pub probe_address: Remote,
 }
 
 impl Join {
@@ -130,54 +130,57 @@ impl Join {
         versioned()
             .put(self.token)
             .path(self.path)
-            .put([self.duty as u8, self.rail])
-            .remote(self.word)
+            .put([self.qp_role as u8, self.rail])
+            .remote(self.probe_address)
             .0
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let mut reader = Reader::new(bytes)?;
         let (token, path) = (reader.take()?, reader.path()?);
-        let duty = *[Duty::Data, Duty::Control].get(usize::from(reader.byte()?))?;
-        Some(Self { token, path, duty, rail: reader.index()?, word: reader.remote()? })
+        let qp_role = *[QpRole::Data, QpRole::Control].get(usize::from(reader.byte()?))?;
+        Some(Self { token, path, qp_role, rail: reader.index()?, probe_address: reader.remote()? })
     }
 }
 
 /// Where a rail takes joins. The qualifier is 0 if it takes none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Door {
+pub struct JoinAddress {
     pub address: IpAddr,
     pub qualifier: u16,
 }
 
 /// The private data of the answer to a join.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Welcome {
-    pub word: Remote,
-    pub doors: Vec<Door>,
+pub struct JoinReply {
+    pub probe_address: Remote,
+    pub join_addresses: Vec<JoinAddress>,
 }
 
-impl Welcome {
+impl JoinReply {
     pub fn encode(&self) -> Vec<u8> {
-        let start = versioned().remote(self.word).put([self.doors.len() as u8]);
-        let add = |writer: Writer, door: &Door| {
-            let address = match door.address {
+        let start = versioned().remote(self.probe_address).put([self.join_addresses.len() as u8]);
+        let add = |writer: Writer, join_address: &JoinAddress| {
+            let address = match join_address.address {
                 IpAddr::V4(address) => address.to_ipv6_mapped(),
                 IpAddr::V6(address) => address,
             };
-            writer.put(address.octets()).put(door.qualifier.to_le_bytes())
+            writer.put(address.octets()).put(join_address.qualifier.to_le_bytes())
         };
-        self.doors.iter().fold(start, add).0
+        self.join_addresses.iter().fold(start, add).0
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let mut reader = Reader::new(bytes)?;
-        let (word, count) = (reader.remote()?, usize::from(reader.byte()?));
-        let door = |_| {
+        let (probe_address, count) = (reader.remote()?, usize::from(reader.byte()?));
+        let join_address = |_| {
             let address = Ipv6Addr::from(reader.take::<16>()?).to_canonical();
-            Some(Door { address, qualifier: u16::from_le_bytes(reader.take()?) })
+            Some(JoinAddress { address, qualifier: u16::from_le_bytes(reader.take()?) })
         };
-        Some(Self { word, doors: (0..count.min(MAX_RAILS)).map(door).collect::<Option<_>>()? })
+        Some(Self {
+            probe_address,
+            join_addresses: (0..count.min(MAX_RAILS)).map(join_address).collect::<Option<_>>()?,
+        })
     }
 }
 
@@ -193,16 +196,16 @@ pub struct Report {
 pub enum Message {
     /// The connector has both connections of the path.
     PathUp(PathId),
-    Lost(PathId, Report),
+    PathLost(PathId, Report),
     /// The connector has moved its receives to the path, and asks the same of the acceptor.
-    Lead(PathId),
-    LeadReady(PathId),
-    WhichKeys(u32),
+    SetPrimary(PathId),
+    PrimaryReady(PathId),
+    RkeyQuery(u32),
     /// With no key at all if the zone has no such region.
-    Keys(u32, RailKeys),
-    Revoke(u32),
+    RkeyReply(u32, RailKeys),
+    RkeyRevoke(u32),
     /// The key by which the program knows a window, and those that open it.
-    Window(u32, RailKeys),
+    RmrRkeys(u32, RailKeys),
 }
 
 /// A numbered message, or none, and how many of the peer's have been acted on.
@@ -219,17 +222,17 @@ impl Envelope {
         let start = |kind: u8| writer.put([kind]).put(number.to_le_bytes());
         match message {
             Message::PathUp(path) => start(1).path(path),
-            Message::Lost(path, Report { position, receives }) => start(2)
+            Message::PathLost(path, Report { position, receives }) => start(2)
                 .path(path)
                 .put(receives.to_le_bytes())
                 .put([position.is_some().into()])
                 .put(position.unwrap_or(0).to_le_bytes()),
-            Message::Lead(path) => start(3).path(path),
-            Message::LeadReady(path) => start(4).path(path),
-            Message::WhichKeys(key) => start(5).put(key.to_le_bytes()),
-            Message::Keys(key, keys) => start(6).put(key.to_le_bytes()).keys(keys),
-            Message::Window(key, keys) => start(8).put(key.to_le_bytes()).keys(keys),
-            Message::Revoke(key) => start(7).put(key.to_le_bytes()),
+            Message::SetPrimary(path) => start(3).path(path),
+            Message::PrimaryReady(path) => start(4).path(path),
+            Message::RkeyQuery(key) => start(5).put(key.to_le_bytes()),
+            Message::RkeyReply(key, keys) => start(6).put(key.to_le_bytes()).keys(keys),
+            Message::RmrRkeys(key, keys) => start(8).put(key.to_le_bytes()).keys(keys),
+            Message::RkeyRevoke(key) => start(7).put(key.to_le_bytes()),
         }
         .padded()
     }
@@ -244,14 +247,14 @@ impl Envelope {
                 let (path, receives, is_known) =
                     (reader.path()?, reader.word()?, reader.byte()? != 0);
                 let position = is_known.then_some(u64::from_le_bytes(reader.take()?));
-                Message::Lost(path, Report { position, receives })
+                Message::PathLost(path, Report { position, receives })
             }
-            3 => Message::Lead(reader.path()?),
-            4 => Message::LeadReady(reader.path()?),
-            5 => Message::WhichKeys(reader.word()?),
-            6 => Message::Keys(reader.word()?, reader.keys()?),
-            7 => Message::Revoke(reader.word()?),
-            8 => Message::Window(reader.word()?, reader.keys()?),
+            3 => Message::SetPrimary(reader.path()?),
+            4 => Message::PrimaryReady(reader.path()?),
+            5 => Message::RkeyQuery(reader.word()?),
+            6 => Message::RkeyReply(reader.word()?, reader.keys()?),
+            7 => Message::RkeyRevoke(reader.word()?),
+            8 => Message::RmrRkeys(reader.word()?, reader.keys()?),
             _ => return None,
         };
         Some(Self { acknowledged, content: Some((number, message)) })

@@ -23,9 +23,9 @@ use std::{
 };
 
 /// A box that is made once and never freed, and that can be abandoned.
-pub struct Forgettable<T>(AtomicPtr<T>, PhantomData<Box<T>>);
+pub struct LeakedOnce<T>(AtomicPtr<T>, PhantomData<Box<T>>);
 
-impl<T: Send + Sync + 'static> Forgettable<T> {
+impl<T: Send + Sync + 'static> LeakedOnce<T> {
     pub const fn new() -> Self {
         Self(AtomicPtr::new(ptr::null_mut()), PhantomData)
     }
@@ -62,11 +62,11 @@ impl<T: Send + Sync + 'static> Forgettable<T> {
 static GENERATION: AtomicUsize = AtomicUsize::new(0);
 
 /// A global that starts afresh in each child: a list with one value for each generation.
-pub struct PerProcess<T>(Forgettable<(T, PerProcess<T>)>);
+pub struct PerProcess<T>(LeakedOnce<(T, PerProcess<T>)>);
 
 impl<T: Default + Send + Sync + 'static> PerProcess<T> {
     pub const fn new() -> Self {
-        Self(Forgettable::new())
+        Self(LeakedOnce::new())
     }
 
     pub fn get(&self) -> &'static T {
@@ -84,7 +84,7 @@ struct Gate {
 
 static GATE: PerProcess<Gate> = PerProcess::new();
 /// Then either side goes ahead: the program's own handlers and locks may make each wait for the other.
-const GATE_PATIENCE: Duration = Duration::from_secs(2);
+const GATE_TIMEOUT: Duration = Duration::from_secs(2);
 
 thread_local! {
     static CLOSED_GATE: Cell<Option<ManuallyDrop<RwLockWriteGuard<'static, ()>>>> =
@@ -95,8 +95,8 @@ thread_local! {
 /// lock that a child would need. It may be nested, since a fork never queues for the gate.
 pub fn hold_off() -> Option<RwLockReadGuard<'static, ()>> {
     let gate = GATE.get();
-    let patience = if gate.is_overdue.load(Relaxed) { Duration::ZERO } else { GATE_PATIENCE };
-    let held = sync::try_for(patience, || gate.lock.try_read());
+    let timeout = if gate.is_overdue.load(Relaxed) { Duration::ZERO } else { GATE_TIMEOUT };
+    let held = sync::try_for(timeout, || gate.lock.try_read());
     gate.is_overdue.store(held.is_none(), Relaxed);
     held
 }
@@ -111,7 +111,7 @@ pub fn call_once(once: &Once, act: impl FnOnce()) {
 
 pub extern "C" fn before() {
     let _postponed = cancellation::postpone();
-    let closed = sync::try_for(GATE_PATIENCE, || GATE.get().lock.try_write());
+    let closed = sync::try_for(GATE_TIMEOUT, || GATE.get().lock.try_write());
     CLOSED_GATE.set(closed.map(ManuallyDrop::new));
 }
 

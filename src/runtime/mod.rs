@@ -6,8 +6,8 @@ pub mod arena;
 pub mod cancellation;
 #[forbid(unsafe_code)]
 pub mod diagnostics;
-pub mod doorbell;
 pub mod error;
+pub mod event_fd;
 pub mod fork;
 pub mod reactor;
 pub mod sync;

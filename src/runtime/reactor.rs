@@ -1,8 +1,8 @@
 //! The thread that watches descriptors and runs timers.
 
 use super::{
-    doorbell::Doorbell,
     error::{Error, Result},
+    event_fd::EventFd,
     fork::PerProcess,
     sync::Mutex,
     threads::{Task, join_unless_current, spawn_without_signals, survive},
@@ -21,7 +21,7 @@ use std::{
 
 pub type Interest = EpollFlags;
 
-const DOORBELL_TOKEN: u64 = 0;
+const EVENT_FD_TOKEN: u64 = 0;
 /// They mostly sleep, in calls to an adapter's firmware.
 const SETUP_THREADS: usize = 8;
 
@@ -65,14 +65,14 @@ impl Drop for Lease {
         self.reactor.setup.stop();
         self.reactor.disposal.stop();
         self.reactor.state.lock().stopped = true;
-        self.reactor.doorbell.ring();
+        self.reactor.event_fd.signal();
         join_unless_current(thread);
     }
 }
 
 pub struct Reactor {
     epoll: Epoll,
-    doorbell: Doorbell,
+    event_fd: EventFd,
     state: Mutex<State>,
     thread: OnceLock<Pthread>,
     setup: Arc<Workers>,
@@ -100,13 +100,13 @@ impl Reactor {
     fn new() -> Result<Self> {
         let failed = |errno| Error::os("create an epoll set", errno);
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(failed)?;
-        let doorbell = Doorbell::new()?;
+        let event_fd = EventFd::new()?;
         epoll
-            .add(&doorbell, EpollEvent::new(EpollFlags::EPOLLIN, DOORBELL_TOKEN))
+            .add(&event_fd, EpollEvent::new(EpollFlags::EPOLLIN, EVENT_FD_TOKEN))
             .map_err(failed)?;
         Ok(Self {
             epoll,
-            doorbell,
+            event_fd,
             state: Mutex::default(),
             thread: OnceLock::new(),
             setup: Workers::new("datrail-setup", SETUP_THREADS),
@@ -165,7 +165,7 @@ impl Reactor {
             let is_first = state.timers.first_key_value().is_none_or(|(first, _)| key < *first);
             state.timers.insert(key, task);
             if is_first && mem::take(&mut state.asleep) {
-                self.doorbell.ring();
+                self.event_fd.signal();
             }
         }
         key
@@ -191,7 +191,7 @@ impl Reactor {
                         }
                         survive(&handler.call);
                     }
-                    None if event.data() == DOORBELL_TOKEN => self.doorbell.silence(),
+                    None if event.data() == EVENT_FD_TOKEN => self.event_fd.clear(),
                     None => {}
                 }
             }

@@ -31,11 +31,11 @@ unsafe impl GetThreadId for ThisThread {
 }
 
 /// For a lock that this very thread may hold, as when a signal handler exits or forks.
-pub fn try_for<T>(patience: Duration, mut lock: impl FnMut() -> Option<T>) -> Option<T> {
+pub fn try_for<T>(timeout: Duration, mut lock: impl FnMut() -> Option<T>) -> Option<T> {
     let start = Instant::now();
     loop {
         match lock() {
-            None if start.elapsed() < patience => thread::sleep(Duration::from_micros(50)),
+            None if start.elapsed() < timeout => thread::sleep(Duration::from_micros(50)),
             outcome => return outcome,
         }
     }

@@ -28,8 +28,9 @@ pub fn locate(name: &str) -> Option<Entry> {
     });
     let (provider, device, port) = by_netdev.or_else(|| {
         // Stock's own dat.conf ends the names of ucm lines with u, and of some scm lines with s.
-        let bare = name.strip_suffix(['u', 's']).unwrap_or(name);
-        let port = verbs::ports().into_iter().find(|port| port.adapter_name() == bare)?;
+        let without_class_bit = name.strip_suffix(['u', 's']).unwrap_or(name);
+        let port =
+            verbs::ports().into_iter().find(|port| port.adapter_name() == without_class_bit)?;
         Some((Provider::Sockets, port.device, port.number))
     })?;
     Some(Entry {

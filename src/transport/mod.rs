@@ -3,12 +3,12 @@
 //! The interface has the shape of verbs: domains, registered memory, queues of work and
 //! queues of completions. Observers are called on the library's threads, with no lock held.
 
+mod backoff;
 mod discovery;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
 pub mod netdev;
 mod path;
-mod redial;
 mod scratch;
 mod socket;
 mod tcp;
@@ -60,7 +60,11 @@ pub trait Adapter: Send + Sync {
         Err(Error::unsupported("datagrams"))
     }
     /// Listens until the result is dropped.
-    fn listen(&self, qualifier: u64, on_request: Observer<Box<dyn Incoming>>) -> Result<Listener>;
+    fn listen(
+        &self,
+        qualifier: u64,
+        on_request: Observer<Box<dyn ConnectRequest>>,
+    ) -> Result<Listener>;
 }
 
 pub type Listener = Box<dyn Any + Send>;
@@ -96,8 +100,8 @@ pub struct Limits {
     pub queue_depth: u32,
     pub segments: u32,
     pub read_segments: u32,
-    pub reads_in: u32,
-    pub reads_out: u32,
+    pub responder_resources: u32,
+    pub initiator_depth: u32,
     pub message_bytes: u32,
     pub completion_queues: u32,
     pub completion_depth: u32,
@@ -132,7 +136,7 @@ pub trait Domain: Any + Send + Sync {
     /// have done on its arrival. The caller holds no lock.
     fn place_arrived_data(&self) {}
     /// Copies what an inline request would send, if that is allowed. `out` is as long.
-    fn load_inline(&self, segments: &[Segment], out: &mut [u8]) -> bool;
+    fn load_inline(&self, segments: &[Sge], out: &mut [u8]) -> bool;
     fn create_shared_queue(&self, depth: u32, segments: u32) -> Result<Arc<dyn SharedQueue>>;
 }
 
@@ -144,7 +148,7 @@ pub trait Region: Send + Sync {
 
 /// Receives that any of several connections may consume.
 pub trait SharedQueue: Any + Send + Sync {
-    fn post_receive(&self, id: u64, segments: &[Segment]) -> Result<()>;
+    fn post_receive(&self, id: u64, segments: &[Sge]) -> Result<()>;
     fn grow(&self, depth: u32) -> Result<()>;
     /// Calls `on_low` once, when a message leaves fewer receives than that. It may be called
     /// under any lock.
@@ -188,13 +192,13 @@ pub struct QueueSpec<'a> {
 }
 
 #[derive(Clone, Debug)]
-pub struct Dial {
+pub struct ConnectParams {
     /// The port number is ignored.
     pub address: SocketAddr,
     pub qualifier: u64,
     pub private_data: Vec<u8>,
-    pub reads_in: u32,
-    pub reads_out: u32,
+    pub responder_resources: u32,
+    pub initiator_depth: u32,
     pub paths: Paths,
     /// When the program's timeout ends the attempt.
     pub deadline: Option<std::time::Instant>,
@@ -205,10 +209,10 @@ pub trait Connection: Send {
     /// What `Completion::connection` holds for this connection's completions.
     fn number(&self) -> u32;
     fn local_port(&self) -> u16;
-    fn connect(&mut self, dial: Dial) -> Result<()>;
-    fn accept(&mut self, incoming: Box<dyn Incoming>, private_data: &[u8]) -> Result<()>;
+    fn connect(&mut self, dial: ConnectParams) -> Result<()>;
+    fn accept(&mut self, incoming: Box<dyn ConnectRequest>, private_data: &[u8]) -> Result<()>;
     fn post_request(&mut self, request: &Request<'_>) -> Result<()>;
-    fn post_receive(&mut self, id: u64, segments: &[Segment]) -> Result<()>;
+    fn post_receive(&mut self, id: u64, segments: &[Sge]) -> Result<()>;
     /// Memory that this connection's peer alone may reach, once `Operation::Bind` has been
     /// posted for its remote key. It must be kept until that has completed, and be dropped before
     /// the connection is.
@@ -244,7 +248,7 @@ pub enum ConnectionEvent {
     /// The handshake or the path failed.
     Broken,
     /// The peer did what this side's adapter had to refuse.
-    Violated,
+    QpFatal,
     /// A connection with several paths has only one left, or has more again.
     DownToOnePath,
     UpToSeveralPaths,
@@ -267,7 +271,7 @@ impl Resolution {
 }
 
 /// A peer's request to connect. Dropping it refuses the request.
-pub trait Incoming: Any + Send {
+pub trait ConnectRequest: Any + Send {
     fn peer(&self) -> SocketAddr;
     fn private_data(&self) -> &[u8];
     /// A join looks like a request for one path.

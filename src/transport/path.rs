@@ -1,6 +1,6 @@
 //! A connection that can be one path of several: it can be cut, and tell how far it got.
 
-use super::{Connection, Incoming, Operation, Request, Result};
+use super::{ConnectRequest, Connection, Operation, Request, Result};
 use std::{net::IpAddr, time::Duration};
 
 /// `Path::post_bytes` takes this much on every adapter.
@@ -40,7 +40,7 @@ pub struct Progress {
 pub trait Path: Connection {
     fn accept_with_offer(
         &mut self,
-        incoming: Box<dyn Incoming>,
+        incoming: Box<dyn ConnectRequest>,
         private_data: &[u8],
         offer: Offer,
     ) -> Result<()>;
@@ -52,7 +52,7 @@ pub trait Path: Connection {
     fn post_bytes(&mut self, request: &Request<'_>, bytes: &[u8]) -> Result<()>;
     /// Cuts the path without telling the peer. Once a receive and a request have been
     /// flushed under the two ids, nothing more lands. An error means that no flush will come.
-    fn fence(&mut self, receive_id: u64, request_id: u64) -> Result<()>;
+    fn quiesce(&mut self, receive_id: u64, request_id: u64) -> Result<()>;
     /// After the fence: how far the peer's requests got, for the peer's `resolve`. `None` if
     /// this device cannot be trusted to know.
     fn report(&self) -> Option<u64>;

@@ -1,6 +1,6 @@
 //! Registered memory of the library's own.
 
-use super::{Access, Domain, Memory, Region, Remote, Result, Segment};
+use super::{Access, Domain, Memory, Region, Remote, Result, Sge};
 use std::sync::atomic::{AtomicU8, Ordering::Acquire};
 
 pub struct Scratch {
@@ -17,9 +17,9 @@ impl Scratch {
         Ok(Self { region: domain.register(memory, access)?, bytes })
     }
 
-    pub fn segment(&self, offset: u32, length: u32) -> Segment {
+    pub fn segment(&self, offset: u32, length: u32) -> Sge {
         let (address, key) = (self.bytes.as_ptr() as u64, self.region.local_key());
-        Segment { address, length: self.bytes.len() as u32, key }.part(offset, length)
+        Sge { address, length: self.bytes.len() as u32, key }.part(offset, length)
     }
 
     pub fn remote(&self) -> Remote {

@@ -4,13 +4,13 @@
 /// so that a program's list reaches the driver uncopied. Safe code cannot make one up.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Segment {
+pub struct Sge {
     pub(super) address: u64,
     pub(super) length: u32,
     pub(super) key: u32,
 }
 
-impl Segment {
+impl Sge {
     #[cfg(any(test, feature = "fuzzing"))]
     pub fn made_up(address: u64, length: u32, key: u32) -> Self {
         Self { address, length, key }
@@ -41,19 +41,19 @@ impl Segment {
 }
 
 /// A copy of a posted list. The usual sizes need no allocation.
-pub type Segments = smallvec::SmallVec<[Segment; 4]>;
+pub type SgeList = smallvec::SmallVec<[Sge; 4]>;
 
 #[inline]
-pub fn copy_of(segments: &[Segment]) -> Segments {
+pub fn copy_of(segments: &[Sge]) -> SgeList {
     match *segments {
-        [only] => Segments::from_buf_and_len([only; 4], 1),
-        _ => Segments::from_slice(segments),
+        [only] => SgeList::from_buf_and_len([only; 4], 1),
+        _ => SgeList::from_slice(segments),
     }
 }
 
 /// The bytes in all of `segments`, or `None` if one message cannot hold them.
 #[inline]
-pub fn total_length(segments: &[Segment]) -> Option<u32> {
+pub fn total_length(segments: &[Sge]) -> Option<u32> {
     match segments {
         [only] => Some(only.length),
         _ => segments.iter().try_fold(0_u32, |total, segment| total.checked_add(segment.length)),
@@ -87,7 +87,7 @@ impl Memory {
     }
 
     #[inline]
-    pub fn holds(self, segment: Segment) -> bool {
+    pub fn holds(self, segment: Sge) -> bool {
         self.part(segment.address, segment.length.into()).is_some()
     }
 
@@ -163,7 +163,7 @@ impl Operation {
 pub struct Request<'a> {
     pub id: u64,
     pub operation: Operation,
-    pub segments: &'a [Segment],
+    pub segments: &'a [Sge],
     /// The `total_length` of the segments.
     pub length: u32,
     /// Unused by a send, and by a request of no bytes.
@@ -178,7 +178,7 @@ pub struct Request<'a> {
 impl Request<'_> {
     /// A write of nothing, unseen by the peer, whose completion proves that all earlier
     /// requests have ended.
-    pub fn marker(id: u64) -> Self {
+    pub fn drain_wr(id: u64) -> Self {
         Self {
             id,
             operation: Operation::Write,

@@ -97,7 +97,9 @@ fn tidy(c: &str) -> String {
 fn tag(name: &str) -> String {
     let tag = name.to_lowercase();
     match tag.strip_prefix("dat_") {
-        Some(bare) if bare.ends_with("_async_error_reason") => bare.to_owned(),
+        Some(without_class_bit) if without_class_bit.ends_with("_async_error_reason") => {
+            without_class_bit.to_owned()
+        }
         _ => tag,
     }
 }

@@ -1,6 +1,6 @@
 //! An endpoint's sizes and options.
 
-use super::Parts;
+use super::EpResources;
 use crate::{
     dat::{Result, count, ia::IaCore},
     spec::*,
@@ -84,8 +84,8 @@ impl Attributes {
             max_request_dtos: depth,
             max_recv_iov: segments,
             max_request_iov: segments,
-            max_rdma_read_in: count(limits.reads_in.min(4)),
-            max_rdma_read_out: count(limits.reads_out.min(4)),
+            max_rdma_read_in: count(limits.responder_resources.min(4)),
+            max_rdma_read_out: count(limits.initiator_depth.min(4)),
             ..Self::default()
         }
     }
@@ -95,12 +95,17 @@ impl Attributes {
     }
 
     /// A direction has slots if, and only if, it has a dispatcher.
-    pub(super) fn check_against(&self, parts: &Parts, has_srq: bool, argument: u32) -> Result<()> {
-        let receives_agree = match parts.receive_evd {
+    pub(super) fn check_against(
+        &self,
+        resources: &EpResources,
+        has_srq: bool,
+        argument: u32,
+    ) -> Result<()> {
+        let receives_agree = match resources.receive_evd {
             Some(_) => has_srq || (self.max_recv_dtos != 0 && self.max_recv_iov != 0),
             None => self.max_recv_dtos == 0,
         };
-        let requests_agree = match parts.request_evd {
+        let requests_agree = match resources.request_evd {
             Some(_) => self.max_request_dtos != 0,
             None => self.max_request_dtos == 0 && self.max_request_iov == 0,
         };
@@ -150,8 +155,8 @@ impl Attributes {
             ("max_request_dtos", self.max_request_dtos.into(), depth),
             ("max_recv_iov", self.max_recv_iov.into(), limits.segments),
             ("max_request_iov", self.max_request_iov.into(), limits.segments),
-            ("max_rdma_read_in", self.max_rdma_read_in.into(), limits.reads_in),
-            ("max_rdma_read_out", self.max_rdma_read_out.into(), limits.reads_out),
+            ("max_rdma_read_in", self.max_rdma_read_in.into(), limits.responder_resources),
+            ("max_rdma_read_out", self.max_rdma_read_out.into(), limits.initiator_depth),
         ] {
             let fits = (0..=limit.into()).contains(&value);
             ensure!(fits, DAT_INVALID_PARAMETER, argument, "{name} is 0 to {limit}, not {value}");

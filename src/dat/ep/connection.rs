@@ -3,19 +3,20 @@
 //! Every attempt ends in exactly one event, which `finish` queues after the state has
 //! changed and after all completions.
 
-use super::{Ep, RESERVED_REQUESTS, launch::Launch, link::Link};
+use super::{Ep, RESERVED_REQUESTS, active::ActiveConnection, qp_builder::QpBuilder};
 use crate::{
     config::{Multipath, Qos},
     dat::{
-        Result, count,
+        Result,
+        abi_buffer::AbiBuffer,
+        count,
         cr::Cr,
         evd::{Evd, Event},
         handle::{Handle, Use},
-        lent::Lent,
     },
     multipath::{self, FLUSH_EXPLANATION_WAIT},
     spec::*,
-    transport::{ConnectionEvent, Dial, Paths},
+    transport::{ConnectParams, ConnectionEvent, Paths},
 };
 use std::{
     net::SocketAddr,
@@ -24,8 +25,8 @@ use std::{
 };
 
 /// A goodbye waits in steps, since each has the reactor read its sockets again.
-const GOODBYE_WAIT: Duration = Duration::from_millis(1);
-const GOODBYE_WAITS: u32 = 8;
+const DREQ_WAIT: Duration = Duration::from_millis(1);
+const DREQ_WAITS: u32 = 8;
 
 pub struct ConnectOptions {
     pub timeout: Option<Duration>,
@@ -62,12 +63,12 @@ impl Ep {
         }
         self.check_connect(address, &options)?;
         let paths = self.paths_to_ask_for(options.flags)?;
-        let dial = Dial {
+        let dial = ConnectParams {
             address,
             qualifier,
             private_data: options.private_data,
-            reads_in: self.attributes.max_rdma_read_in as u32,
-            reads_out: self.attributes.max_rdma_read_out as u32,
+            responder_resources: self.attributes.max_rdma_read_in as u32,
+            initiator_depth: self.attributes.max_rdma_read_out as u32,
             paths,
             deadline: options.timeout.map(|timeout| Instant::now() + timeout),
         };
@@ -76,9 +77,9 @@ impl Ep {
             self.counters.increment(DCNT_EP_CONNECT);
             return Ok(());
         }
-        let (link, launch) = self.open_link(paths, options.qos)?;
-        launch.connect(dial);
-        self.begin(link, DAT_EP_STATE_ACTIVE_CONNECTION_PENDING, address, qualifier);
+        let (active, qp_builder) = self.open_connection(paths, options.qos)?;
+        qp_builder.connect(dial);
+        self.begin(active, DAT_EP_STATE_ACTIVE_CONNECTION_PENDING, address, qualifier);
         self.connect_flags = options.flags;
         self.counters.increment(DCNT_EP_CONNECT);
         if let Some(timeout) = options.timeout {
@@ -128,8 +129,8 @@ impl Ep {
             .queue_depth
             .saturating_sub(RESERVED_REQUESTS + multipath::EXTRA_REQUESTS);
         self.ia.rails.is_enabled()
-            && self.feed.is_none()
-            && self.parts.membership.as_ref().is_none_or(|member| member.is_own)
+            && self.srq_ref.is_none()
+            && self.resources.pz_ref.as_ref().is_none_or(|member| member.is_own)
             && !self.is_datagram()
             && self.attributes.max_request_dtos as u32 <= room
     }
@@ -168,7 +169,8 @@ impl Ep {
         let expected = cr.reservation.as_ref().map_or(DAT_EP_STATE_UNCONNECTED, |set| set.state);
         if self.state != expected {
             let state = EP_STATE_NAMES.name(self.state);
-            return Err(error!(DAT_INVALID_STATE, DAT_NO_SUBTYPE, "the EP is in {state}").bare());
+            return Err(error!(DAT_INVALID_STATE, DAT_NO_SUBTYPE, "the EP is in {state}")
+                .without_class_bit());
         }
         ensure!(
             cr.incoming.as_ref().is_some_and(|request| request.is_datagram()) == self.is_datagram(),
@@ -182,7 +184,7 @@ impl Ep {
                 .incoming
                 .take()
                 .map_or(Ok(()), |request| datagrams.accept(request, private_data));
-            (self.state, self.accepted_request) = (DAT_EP_STATE_UNCONNECTED, cr.lent.take());
+            (self.state, self.accepted_request) = (DAT_EP_STATE_UNCONNECTED, cr.buffers.take());
             if let Err(error) = accepted {
                 log::warn!("{} cannot be answered: {error}", cr.peer);
                 self.on_lookup(ConnectionEvent::Broken);
@@ -191,36 +193,40 @@ impl Ep {
         }
         let asked = cr.incoming.as_ref().map(|request| request.paths());
         let paths = asked.filter(|_| self.can_have_paths()).unwrap_or_default();
-        let (mut link, launch) = self.open_link(paths, DAT_QOS_BEST_EFFORT)?;
-        link.accepting = Some(self.ia.accepting.clone());
+        let (mut active, qp_builder) = self.open_connection(paths, DAT_QOS_BEST_EFFORT)?;
+        active.accepting = Some(self.ia.accepting.clone());
         if let Some(request) = cr.incoming.take() {
-            launch.accept(request, private_data.to_vec());
+            qp_builder.accept(request, private_data.to_vec());
         }
         self.connect_flags = DAT_CONNECT_DEFAULT_FLAG;
-        self.accepted_request = cr.lent.take();
-        self.begin(link, DAT_EP_STATE_COMPLETION_PENDING, cr.peer, cr.peer.port().into());
+        self.accepted_request = cr.buffers.take();
+        self.begin(active, DAT_EP_STATE_COMPLETION_PENDING, cr.peer, cr.peer.port().into());
         Ok(())
     }
 
-    pub(super) fn open_link(&mut self, paths: Paths, qos: DAT_QOS) -> Result<(Link, Launch)> {
+    pub(super) fn open_connection(
+        &mut self,
+        paths: Paths,
+        qos: DAT_QOS,
+    ) -> Result<(ActiveConnection, QpBuilder)> {
         ensure!(
-            self.parts.connect_evd.is_some(),
+            self.resources.connect_evd.is_some(),
             DAT_INVALID_HANDLE,
             DAT_INVALID_HANDLE_EVD_CONN,
             "the EP has no connect EVD"
         );
-        let Some(membership) = &self.parts.membership else {
+        let Some(pz_ref) = &self.resources.pz_ref else {
             return Err(error!(
                 DAT_INVALID_STATE,
                 DAT_INVALID_STATE_EP_NOTREADY, "the EP has no PZ"
             ));
         };
-        let link = Link::open(self, paths)?;
-        let queues = [link.requests.completions(), link.receives.completions()];
-        let mut launch = Launch::new(self, &membership.zone, queues, paths, self.class(qos));
-        launch.spare = self.spare.take();
-        self.link_serial += 1;
-        Ok((link, launch))
+        let active = ActiveConnection::open(self, paths)?;
+        let queues = [active.requests.completions(), active.receives.completions()];
+        let mut qp_builder = QpBuilder::new(self, &pz_ref.multi_pd, queues, paths, self.class(qos));
+        qp_builder.prebuilt = self.prebuilt.take();
+        self.connection_serial += 1;
+        Ok((active, qp_builder))
     }
 
     fn class(&self, asked: DAT_QOS) -> Qos {
@@ -228,24 +234,30 @@ impl Ep {
     }
 
     /// Has a plain connection made in the background, if that is what is likely to be needed.
-    pub(super) fn make_spare(&mut self) {
-        let (Some(membership), Some(_)) = (&self.parts.membership, &self.parts.connect_evd) else {
+    pub(super) fn prebuild_qp(&mut self) {
+        let (Some(pz_ref), Some(_)) = (&self.resources.pz_ref, &self.resources.connect_evd) else {
             return;
         };
         if self.ia.settings.multipath != Multipath::Always
             && self.ia.adapter.info().is_slow_to_connect
             && !self.is_datagram()
         {
-            let queues = [&self.parts.request_evd, &self.parts.receive_evd]
+            let queues = [&self.resources.request_evd, &self.resources.receive_evd]
                 .map(|evd| evd.as_ref()?.handle.find()?.own_queue(&self.ia));
             let qos = self.class(DAT_QOS_BEST_EFFORT);
-            self.spare =
-                Some(Launch::new(self, &membership.zone, queues, Paths::One, qos).make_ahead());
+            self.prebuilt =
+                Some(QpBuilder::new(self, &pz_ref.multi_pd, queues, Paths::One, qos).prebuild());
         }
     }
 
-    fn begin(&mut self, link: Link, state: DAT_EP_STATE, peer: SocketAddr, qualifier: u64) {
-        (self.link, self.state) = (Some(link), state);
+    fn begin(
+        &mut self,
+        active: ActiveConnection,
+        state: DAT_EP_STATE,
+        peer: SocketAddr,
+        qualifier: u64,
+    ) {
+        (self.active, self.state) = (Some(active), state);
         self.peer = Some((peer, qualifier));
         self.peer_address.store_socket_address(peer);
     }
@@ -259,7 +271,7 @@ impl Ep {
             DAT_EP_STATE_DISCONNECTED => {}
             DAT_EP_STATE_DISCONNECT_PENDING if is_graceful => {}
             DAT_EP_STATE_CONNECTED if is_graceful => self.start_draining(),
-            _ if self.link.is_some() => self.end(DAT_CONNECTION_EVENT_DISCONNECTED),
+            _ if self.active.is_some() => self.end(DAT_CONNECTION_EVENT_DISCONNECTED),
             _ => return Err(self.wrong_state("it has no connection")),
         }
         self.counters.increment(DCNT_EP_DISCONNECT);
@@ -269,7 +281,7 @@ impl Ep {
     /// Whether the program has dequeued the completion of an operation that failed on the
     /// current connection, or else on the last.
     fn has_dequeued_failure(&self) -> bool {
-        let srq = Use::raw_or_null(self.feed.as_ref().map(|feed| &feed.srq));
+        let srq = Use::raw_or_null(self.srq_ref.as_ref().map(|srq_ref| &srq_ref.srq));
         let is_queued = |evd: &Use<Evd>| {
             evd.handle.find().is_some_and(|mut evd| {
                 evd.queued_events()
@@ -277,8 +289,8 @@ impl Ep {
                     .any(|event| event.is_failure_on([self.handle.raw(), srq]))
             })
         };
-        let evds = [&self.parts.request_evd, &self.parts.receive_evd];
-        self.link.as_ref().map_or(self.last_link_failed, Link::has_failed)
+        let evds = [&self.resources.request_evd, &self.resources.receive_evd];
+        self.active.as_ref().map_or(self.last_connection_failed, ActiveConnection::has_failed)
             && !evds.into_iter().flatten().any(is_queued)
     }
 
@@ -287,10 +299,11 @@ impl Ep {
     /// Stock notices a failure only when the program dequeues it. So MPI libraries free their
     /// buffers under a peer's last message, disconnect, and wait for `DISCONNECTED` alone.
     fn end_as_disconnected(&mut self) {
-        if let Some(link) = &mut self.link {
-            link.ends_as_disconnected = true;
+        if let Some(active) = &mut self.active {
+            active.ends_as_disconnected = true;
         } else if self.state == DAT_EP_STATE_DISCONNECTED
-            && let Some(mut evd) = self.parts.connect_evd.as_ref().and_then(|evd| evd.handle.find())
+            && let Some(mut evd) =
+                self.resources.connect_evd.as_ref().and_then(|evd| evd.handle.find())
         {
             let last = evd.queued_events().iter_mut().rev().find_map(|event| match event {
                 Event::Connection { number, ep, .. } if *ep == self.handle => Some(number),
@@ -303,8 +316,8 @@ impl Ep {
     }
 
     fn start_draining(&mut self) {
-        let Some(link) = &mut self.link else { return };
-        match link.start_draining().inspect_err(|error| log::warn!("cannot drain: {error}")) {
+        let Some(active) = &mut self.active else { return };
+        match active.start_draining().inspect_err(|error| log::warn!("cannot drain: {error}")) {
             Ok(true) => {
                 self.state = DAT_EP_STATE_DISCONNECT_PENDING;
                 self.watch_draining(usize::MAX);
@@ -316,7 +329,7 @@ impl Ep {
     /// Gives up if the requests are no fewer than `before`: a send to a peer that never
     /// posts a receive would wait for ever.
     fn watch_draining(&mut self, before: usize) {
-        let left = self.link.as_ref().map_or(0, |link| link.outstanding().1);
+        let left = self.active.as_ref().map_or(0, |active| active.outstanding().1);
         if left == before {
             log::warn!("a graceful disconnect gives up on its requests; see drain_timeout");
             return self.end(DAT_CONNECTION_EVENT_DISCONNECTED);
@@ -325,7 +338,7 @@ impl Ep {
     }
 
     pub fn reset(&mut self) -> Result<()> {
-        self.settle();
+        self.apply_error();
         // Stock's graceful disconnect is over when it returns, so programs reset straight after it.
         if self.state == DAT_EP_STATE_DISCONNECT_PENDING {
             self.end(DAT_CONNECTION_EVENT_DISCONNECTED);
@@ -347,21 +360,22 @@ impl Ep {
     }
 
     /// Runs `act` if the endpoint still has the link that `serial` names.
-    pub(super) fn on_link(
+    pub(super) fn on_connection(
         handle: Handle<Self>,
         serial: u64,
         act: impl FnOnce(&mut Self),
     ) -> Option<()> {
-        let ep = handle.find().filter(|ep| ep.link_serial == serial && ep.link.is_some());
+        let ep = handle.find().filter(|ep| ep.connection_serial == serial && ep.active.is_some());
         ep.map(|mut ep| act(&mut ep))
     }
 
     /// Replaces the link's one timer.
     fn set_timer(&mut self, delay: Duration, act: impl FnOnce(&mut Self) + Send + 'static) {
-        let (handle, serial) = (self.handle, self.link_serial);
-        if let Some(link) = &mut self.link {
-            link.timer =
-                Some(self.ia.reactor.after(delay, move || _ = Self::on_link(handle, serial, act)));
+        let (handle, serial) = (self.handle, self.connection_serial);
+        if let Some(active) = &mut self.active {
+            active.timer = Some(
+                self.ia.reactor.after(delay, move || _ = Self::on_connection(handle, serial, act)),
+            );
         }
     }
 
@@ -379,7 +393,7 @@ impl Ep {
             _ if self.is_datagram() => self.on_lookup(event),
             ConnectionEvent::Resolved(_) => {}
             ConnectionEvent::Established(data) => {
-                self.link.iter_mut().for_each(Link::note_established);
+                self.active.iter_mut().for_each(ActiveConnection::note_established);
                 self.state = DAT_EP_STATE_CONNECTED;
                 self.ia.counters.increment(if is_active {
                     DCNT_IA_CM_ACTIVE_EST
@@ -393,7 +407,7 @@ impl Ep {
                 self.finish(DAT_CONNECTION_EVENT_PEER_REJECTED, Some(&data));
             }
             // An EP on an SRQ gets this event whenever it ends.
-            ConnectionEvent::Violated if self.feed.is_none() => {
+            ConnectionEvent::QpFatal if self.srq_ref.is_none() => {
                 self.report_broken();
                 self.end(DAT_CONNECTION_EVENT_BROKEN);
             }
@@ -409,8 +423,8 @@ impl Ep {
             _ if is_passive => self.end(DAT_CONNECTION_EVENT_ACCEPT_COMPLETION_ERROR),
             ConnectionEvent::Refused => self.end(DAT_CONNECTION_EVENT_NON_PEER_REJECTED),
             ConnectionEvent::Unreachable if is_active => self.end(DAT_CONNECTION_EVENT_UNREACHABLE),
-            ConnectionEvent::Disconnected => self.end_in_turn(GOODBYE_WAITS),
-            ConnectionEvent::Broken | ConnectionEvent::Violated | ConnectionEvent::Unreachable => {
+            ConnectionEvent::Disconnected => self.end_after_earlier_events(DREQ_WAITS),
+            ConnectionEvent::Broken | ConnectionEvent::QpFatal | ConnectionEvent::Unreachable => {
                 self.end(DAT_CONNECTION_EVENT_BROKEN)
             }
         }
@@ -418,37 +432,37 @@ impl Ep {
 
     /// A peer's goodbye can overtake what it sent first: the end of another handshake, or the
     /// acknowledgement of a request. Programs such as dtestcm and dapltest count on the order.
-    fn end_in_turn(&mut self, waits_left: u32) {
+    fn end_after_earlier_events(&mut self, waits_left: u32) {
         let is_early = Arc::strong_count(&self.ia.accepting) > 1
-            || self.link.as_mut().is_some_and(|link| link.requests.collect());
+            || self.active.as_mut().is_some_and(|active| active.requests.collect());
         if waits_left == 0 || !is_early {
             return self.end(DAT_CONNECTION_EVENT_DISCONNECTED);
         }
-        let (handle, serial) = (self.handle, self.link_serial);
-        self.ia.reactor.defer_by(GOODBYE_WAIT, move || {
-            Self::on_link(handle, serial, |ep| ep.end_in_turn(waits_left - 1));
+        let (handle, serial) = (self.handle, self.connection_serial);
+        self.ia.reactor.defer_by(DREQ_WAIT, move || {
+            Self::on_connection(handle, serial, |ep| ep.end_after_earlier_events(waits_left - 1));
         });
     }
 
     /// Called after a completion that may mean the end: a failure, a flush or a marker.
     pub fn inspect(handle: Handle<Self>) {
         let Some(mut ep) = handle.find() else { return };
-        let Some(link) = &mut ep.link else { return };
+        let Some(active) = &mut ep.active else { return };
         // The failure behind a flush may be in a queue that the program is not reading.
-        link.collect();
-        if link.outstanding().1 == 0 && ep.state == DAT_EP_STATE_DISCONNECT_PENDING {
+        active.collect();
+        if active.outstanding().1 == 0 && ep.state == DAT_EP_STATE_DISCONNECT_PENDING {
             ep.end(DAT_CONNECTION_EVENT_DISCONNECTED);
         }
-        ep.settle();
-        if ep.link.as_ref().is_some_and(Link::has_flushed) {
+        ep.apply_error();
+        if ep.active.as_ref().is_some_and(ActiveConnection::has_flushed) {
             ep.set_timer(FLUSH_EXPLANATION_WAIT, |ep| ep.end(DAT_CONNECTION_EVENT_BROKEN));
         }
     }
 
     /// Breaks the connection if an operation has failed, for a program that has seen the
     /// failure and asks before the reactor has acted on it.
-    pub(super) fn settle(&mut self) {
-        if self.link.as_ref().is_some_and(Link::has_failed) {
+    pub(super) fn apply_error(&mut self) {
+        if self.active.as_ref().is_some_and(ActiveConnection::has_failed) {
             self.end(DAT_CONNECTION_EVENT_BROKEN);
         }
     }
@@ -460,13 +474,13 @@ impl Ep {
 
     fn finish(&mut self, number: DAT_EVENT_NUMBER, private_data: Option<&[u8]>) {
         self.past_recoveries = self.recoveries();
-        let Some(link) = self.link.take() else { return };
-        self.local_port = link.local_port();
-        let ends_as_disconnected = link.ends_as_disconnected;
-        self.last_link_failed = link.close();
+        let Some(active) = self.active.take() else { return };
+        self.local_port = active.local_port();
+        let ends_as_disconnected = active.ends_as_disconnected;
+        self.last_connection_failed = active.close();
         let number = if ends_as_disconnected {
             DAT_CONNECTION_EVENT_DISCONNECTED
-        } else if self.last_link_failed {
+        } else if self.last_connection_failed {
             DAT_CONNECTION_EVENT_BROKEN
         } else {
             number
@@ -483,7 +497,7 @@ impl Ep {
         self.state = DAT_EP_STATE_DISCONNECTED;
         self.report(number, private_data);
         // Programs on an SRQ wait for this to learn that the EP will consume no more.
-        if self.feed.is_some()
+        if self.srq_ref.is_some()
             && matches!(number, DAT_CONNECTION_EVENT_DISCONNECTED | DAT_CONNECTION_EVENT_BROKEN)
         {
             self.report_broken();
@@ -496,13 +510,14 @@ impl Ep {
 
     fn report(&mut self, number: DAT_EVENT_NUMBER, private_data: Option<&[u8]>) {
         let (data, data_size) = private_data.map_or((0, 0), |bytes| {
-            (self.private_data.insert(Lent::private_data(bytes)).address(), count(bytes.len()))
+            (self.private_data.insert(AbiBuffer::private_data(bytes)).address(), count(bytes.len()))
         });
         self.push_connection_event(Event::Connection { number, ep: self.handle, data, data_size });
     }
 
     pub(super) fn push_connection_event(&self, event: Event) {
-        if let Some(mut evd) = self.parts.connect_evd.as_ref().and_then(|evd| evd.handle.find()) {
+        if let Some(mut evd) = self.resources.connect_evd.as_ref().and_then(|evd| evd.handle.find())
+        {
             evd.push(event);
         }
     }

@@ -4,9 +4,9 @@ use super::{Ep, Post};
 use crate::{
     dat::{
         Result,
+        abi_buffer::AbiBuffer,
         evd::{Event, Peer},
         handle::Locked,
-        lent::Lent,
     },
     spec::*,
     transport::{Connection, ConnectionEvent, Paths, Resolution, total_length},
@@ -20,13 +20,13 @@ impl Ep {
 
     /// Its queue pair is made when it is first needed, so that it can be modified until then.
     pub(super) fn datagrams(&mut self, qos: DAT_QOS) -> Result<&mut dyn Connection> {
-        if self.link.is_none() {
-            let (mut link, launch) = self.open_link(Paths::One, qos)?;
-            link.install(launch.make()?, &mut self.early_receives)?;
-            self.link = Some(link);
+        if self.active.is_none() {
+            let (mut active, qp_builder) = self.open_connection(Paths::One, qos)?;
+            active.install(qp_builder.make()?, &mut self.early_receives)?;
+            self.active = Some(active);
             self.check_watermarks();
         }
-        let connection = self.link.as_mut().and_then(|link| link.connection.as_deref_mut());
+        let connection = self.active.as_mut().and_then(|active| active.connection.as_deref_mut());
         match connection {
             Some(connection) => Ok(connection),
             None => Err(error!(DAT_INTERNAL_ERROR, DAT_NO_SUBTYPE, "the EP has no queue pair")),
@@ -56,7 +56,8 @@ impl Ep {
             ConnectionEvent::Resolved(found) => {
                 let Resolution { destination, peer, private_data, is_passive } = *found;
                 let ip = if let IpAddr::V4(ip) = peer.ip() { ip } else { Ipv4Addr::UNSPECIFIED };
-                let (data, data_size) = (self.lend_answer(&private_data), private_data.len() as u8);
+                let (data, data_size) =
+                    (self.store_answer(&private_data), private_data.len() as u8);
                 let peer = Peer {
                     ep,
                     data,
@@ -68,7 +69,7 @@ impl Ep {
                 Event::Resolved { queue_pair: destination.key, peer }
             }
             ConnectionEvent::Rejected(bytes) => {
-                let (data, data_size) = (self.lend_answer(&bytes), bytes.len() as DAT_COUNT);
+                let (data, data_size) = (self.store_answer(&bytes), bytes.len() as DAT_COUNT);
                 Event::Connection { number: DAT_IB_UD_CONNECTION_REJECT_EVENT, ep, data, data_size }
             }
             _ => Event::Connection {
@@ -82,10 +83,10 @@ impl Ep {
     }
 
     /// Many answers can be unread at once, so each has a buffer until it is freed.
-    fn lend_answer(&mut self, bytes: &[u8]) -> usize {
-        let lent = Lent::private_data(bytes);
-        let address = lent.address();
-        self.answers.insert(address, lent);
+    fn store_answer(&mut self, bytes: &[u8]) -> usize {
+        let buffers = AbiBuffer::private_data(bytes);
+        let address = buffers.address();
+        self.answers.insert(address, buffers);
         address
     }
 

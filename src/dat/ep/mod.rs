@@ -1,38 +1,38 @@
 //! Endpoints: their parts, and how they are made, changed and freed.
 
+mod active;
 mod attributes;
 mod connection;
 mod datagram;
-mod lane;
-mod launch;
-mod link;
 mod post;
+mod qp_builder;
 mod watermarks;
 mod windows;
+mod work_queue;
 
+pub use active::RESERVED_REQUESTS;
 pub use attributes::Attributes;
 pub use connection::{ALL_QOS, ConnectOptions};
-pub use launch::Turns;
-pub use link::RESERVED_REQUESTS;
 pub use post::Post;
+pub use qp_builder::ConnectSequencer;
 pub use windows::Bind;
 
 use super::{
     Error, Result,
+    abi_buffer::AbiBuffer,
     counters::EpCounters,
-    cr::LentRequest,
+    cr::RequestBuffers,
     evd::Evd,
     handle::{Handle, Use, object},
     ia::{Ia, IaCore},
-    lent::Lent,
-    pz::{Membership, Pz},
-    srq::{Feed, Srq},
+    pz::{Pz, PzRef},
+    srq::{Srq, SrqRef},
 };
 use crate::{
     spec::*,
     transport::{PathStatistics, Traffic},
 };
-use link::Link;
+use active::ActiveConnection;
 use post::EarlyReceives;
 use std::{
     collections::HashMap,
@@ -58,31 +58,31 @@ pub struct Ep {
     handle: Handle<Ep>,
     state: DAT_EP_STATE,
     /// From connect or accept until the connection ends.
-    link: Option<Link>,
-    spare: Option<launch::Spare>,
+    active: Option<ActiveConnection>,
+    prebuilt: Option<qp_builder::PrebuiltQp>,
     /// Counts links, so that the last one's late events are not taken for this one's. Each EP has
     /// a range of its own, since a later EP can get the same handle.
-    link_serial: u64,
+    connection_serial: u64,
     early_receives: EarlyReceives,
     watermarks: Watermarks,
     attributes: Attributes,
-    parts: Parts,
-    feed: Option<Feed>,
+    resources: EpResources,
+    srq_ref: Option<SrqRef>,
     pub counters: Arc<EpCounters>,
     /// The failovers and replays of the connections that have ended.
     past_recoveries: Traffic,
     /// Whether an operation failed on its last connection that has ended.
-    last_link_failed: bool,
+    last_connection_failed: bool,
     /// The peer's address and qualifier.
     peer: Option<(SocketAddr, u64)>,
     connect_flags: DAT_CONNECT_FLAGS,
     local_port: u16,
-    peer_address: Lent,
+    peer_address: AbiBuffer,
     /// Of the last answer and the last request, since the program may still point to them.
-    private_data: Option<Lent>,
-    accepted_request: Option<LentRequest>,
+    private_data: Option<AbiBuffer>,
+    accepted_request: Option<RequestBuffers>,
     /// The private data of a datagram endpoint's peers, by address.
-    answers: HashMap<usize, Lent>,
+    answers: HashMap<usize, AbiBuffer>,
     ia: Arc<IaCore>,
 }
 
@@ -97,21 +97,21 @@ pub struct PartHandles {
     pub connect_evd: Option<Handle<Evd>>,
 }
 
-struct Parts {
-    membership: Option<Membership>,
+struct EpResources {
+    pz_ref: Option<PzRef>,
     receive_evd: Option<Use<Evd>>,
     request_evd: Option<Use<Evd>>,
     connect_evd: Option<Use<Evd>>,
 }
 
-impl Parts {
+impl EpResources {
     fn claim(ia: &Arc<IaCore>, handles: PartHandles) -> Result<Self> {
         let subscribe = |evd: Option<_>, stream, subtype| {
             evd.map(|evd| Evd::subscribe(evd, stream, subtype)).transpose()
         };
         let PartHandles { pz, receive_evd, request_evd, connect_evd } = handles;
         Ok(Self {
-            membership: pz.map(|pz| Pz::join(pz, ia)).transpose()?,
+            pz_ref: pz.map(|pz| Pz::join(pz, ia)).transpose()?,
             connect_evd: subscribe(
                 connect_evd,
                 DAT_EVD_CONNECTION_FLAG,
@@ -126,27 +126,27 @@ impl Parts {
 impl Ep {
     pub fn create(
         ia: Handle<Ia>,
-        parts: PartHandles,
+        resources: PartHandles,
         srq: Option<Handle<Srq>>,
         wanted: Option<Attributes>,
     ) -> Result<Handle<Self>> {
         Ia::create(ia, |ia, handle| {
-            let feed = srq.map(|srq| Srq::feed(srq, ia)).transpose()?;
-            let parts = Parts::claim(ia, parts)?;
+            let srq_ref = srq.map(|srq| Srq::srq_ref(srq, ia)).transpose()?;
+            let resources = EpResources::claim(ia, resources)?;
             ensure!(
-                feed.is_none() || parts.receive_evd.is_some(),
+                srq_ref.is_none() || resources.receive_evd.is_some(),
                 DAT_INVALID_HANDLE,
                 DAT_INVALID_HANDLE_EVD_RECV,
                 "an EP on an SRQ needs a receive EVD"
             );
             if let Some(wanted) = &wanted {
-                let argument = if feed.is_some() { DAT_INVALID_ARG7 } else { DAT_INVALID_ARG6 };
-                wanted.check_against(&parts, feed.is_some(), argument)?;
-                wanted.check_limits(ia, argument).map_err(Error::bare)?;
+                let argument = if srq_ref.is_some() { DAT_INVALID_ARG7 } else { DAT_INVALID_ARG6 };
+                wanted.check_against(&resources, srq_ref.is_some(), argument)?;
+                wanted.check_limits(ia, argument).map_err(Error::without_class_bit)?;
             }
             let attributes = wanted.unwrap_or_else(|| Attributes::defaults(ia));
-            let mut ep = Self::new(ia, handle, parts, feed, attributes);
-            ep.make_spare();
+            let mut ep = Self::new(ia, handle, resources, srq_ref, attributes);
+            ep.prebuild_qp();
             Ok(ep)
         })
     }
@@ -158,13 +158,14 @@ impl Ep {
         is_datagram: bool,
     ) -> Result<Handle<Self>> {
         let connect_evd = Evd::subscribe(cr_evd, DAT_EVD_CONNECTION_FLAG, DAT_NO_SUBTYPE).ok();
-        let parts = Parts { membership: None, receive_evd: None, request_evd: None, connect_evd };
+        let resources =
+            EpResources { pz_ref: None, receive_evd: None, request_evd: None, connect_evd };
         let attributes = match ia.adapter.info().datagram_bytes.filter(|_| is_datagram) {
             Some(bytes) => Attributes::defaults(ia).for_datagrams(bytes),
             None => Attributes::defaults(ia),
         };
         Handle::create(ia.provider_table, |handle| {
-            let mut ep = Self::new(ia, handle, parts, None, attributes);
+            let mut ep = Self::new(ia, handle, resources, None, attributes);
             ep.state = DAT_EP_STATE_TENTATIVE_CONNECTION_PENDING;
             Ok(ep)
         })
@@ -173,28 +174,28 @@ impl Ep {
     fn new(
         ia: &Arc<IaCore>,
         handle: Handle<Self>,
-        parts: Parts,
-        feed: Option<Feed>,
+        resources: EpResources,
+        srq_ref: Option<SrqRef>,
         attributes: Attributes,
     ) -> Self {
         Self {
-            spare: None,
+            prebuilt: None,
             handle,
             state: DAT_EP_STATE_UNCONNECTED,
-            link: None,
-            link_serial: EPS_MADE.fetch_add(1, Relaxed) << 32,
+            active: None,
+            connection_serial: EPS_MADE.fetch_add(1, Relaxed) << 32,
             early_receives: EarlyReceives::default(),
             attributes,
             watermarks: Watermarks::default(),
-            parts,
-            feed,
+            resources,
+            srq_ref,
             counters: Arc::default(),
             past_recoveries: Traffic::default(),
-            last_link_failed: false,
+            last_connection_failed: false,
             peer: None,
             connect_flags: DAT_CONNECT_DEFAULT_FLAG,
             local_port: 0,
-            peer_address: Lent::socket_address(None),
+            peer_address: AbiBuffer::socket_address(None),
             private_data: None,
             accepted_request: None,
             answers: HashMap::new(),
@@ -215,8 +216,8 @@ impl Ep {
     }
 
     pub fn parameters(&mut self) -> DAT_EP_PARAM {
-        self.settle();
-        let local_port = self.link.as_ref().map_or(self.local_port, Link::local_port);
+        self.apply_error();
+        let local_port = self.active.as_ref().map_or(self.local_port, ActiveConnection::local_port);
         let family =
             if self.ia.adapter.info().address.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
         DAT_EP_PARAM {
@@ -227,23 +228,24 @@ impl Ep {
             local_port_qual: local_port.into(),
             remote_ia_address_ptr: self.peer_address.pointer(),
             remote_port_qual: self.peer.map_or(0, |(_, qualifier)| qualifier),
-            pz_handle: Use::raw_or_null(self.parts.membership.as_ref().map(|member| &member.pz)),
-            recv_evd_handle: Use::raw_or_null(self.parts.receive_evd.as_ref()),
-            request_evd_handle: Use::raw_or_null(self.parts.request_evd.as_ref()),
-            connect_evd_handle: Use::raw_or_null(self.parts.connect_evd.as_ref()),
+            pz_handle: Use::raw_or_null(self.resources.pz_ref.as_ref().map(|member| &member.pz)),
+            recv_evd_handle: Use::raw_or_null(self.resources.receive_evd.as_ref()),
+            request_evd_handle: Use::raw_or_null(self.resources.request_evd.as_ref()),
+            connect_evd_handle: Use::raw_or_null(self.resources.connect_evd.as_ref()),
             srq_handle: self.srq().unwrap_or(Handle::NULL).raw(),
             ep_attr: self.attributes.to_c(),
         }
     }
 
     pub fn srq(&self) -> Option<Handle<Srq>> {
-        self.feed.as_ref().map(|feed| feed.srq.handle)
+        self.srq_ref.as_ref().map(|srq_ref| srq_ref.srq.handle)
     }
 
     /// Its state, and the idle flags of its receives and its requests.
     pub fn status(&mut self) -> (DAT_EP_STATE, [DAT_BOOLEAN; 2]) {
-        self.settle();
-        let (receives, requests) = self.link.as_ref().map_or((0, 0), Link::outstanding);
+        self.apply_error();
+        let (receives, requests) =
+            self.active.as_ref().map_or((0, 0), ActiveConnection::outstanding);
         let flag = |outstanding: usize| {
             if self.ia.settings.status_counts {
                 outstanding as DAT_BOOLEAN
@@ -257,13 +259,13 @@ impl Ep {
     /// Its state, peer and qualifier, from a connect or accept to the end.
     pub fn live_peer(&self) -> Option<(DAT_EP_STATE, SocketAddr, u64)> {
         self.peer
-            .filter(|_| self.link.is_some())
+            .filter(|_| self.active.is_some())
             .map(|(peer, qualifier)| (self.state, peer, qualifier))
     }
 
     /// Empty unless it has a multipath connection.
     pub fn paths(&self) -> Vec<PathStatistics> {
-        let connection = self.link.as_ref().and_then(|link| link.connection.as_ref());
+        let connection = self.active.as_ref().and_then(|active| active.connection.as_ref());
         connection.map(|connection| connection.path_statistics()).unwrap_or_default()
     }
 
@@ -287,7 +289,9 @@ impl Ep {
         );
         let keeps_pz = mask & DAT_EP_FIELD_PZ_HANDLE == 0;
         match self.state {
-            _ if self.link.is_some() => return Err(self.wrong_state("change it before it is used")),
+            _ if self.active.is_some() => {
+                return Err(self.wrong_state("change it before it is used"));
+            }
             DAT_EP_STATE_UNCONNECTED | DAT_EP_STATE_TENTATIVE_CONNECTION_PENDING => {}
             DAT_EP_STATE_RESERVED | DAT_EP_STATE_PASSIVE_CONNECTION_PENDING if keeps_pz => {}
             _ => return Err(self.wrong_state("change it before it connects")),
@@ -301,18 +305,19 @@ impl Ep {
             request_evd: Handle::optional(from(DAT_EP_FIELD_REQUEST_EVD_HANDLE).request_evd_handle),
             connect_evd: Handle::optional(from(DAT_EP_FIELD_CONNECT_EVD_HANDLE).connect_evd_handle),
         };
-        let parts = Parts::claim(&self.ia, handles)
+        let resources = EpResources::claim(&self.ia, handles)
             .map_err(|cause| error!(DAT_INVALID_PARAMETER, DAT_INVALID_ARG3, "{cause}"))?;
         let attributes = self.attributes.modified(mask, &given.ep_attr);
         attributes.check_limits(&self.ia, DAT_INVALID_ARG3)?;
-        let has_receives = self.early_receives.len() > 0 || self.feed.is_some();
+        let has_receives = self.early_receives.len() > 0 || self.srq_ref.is_some();
         ensure!(
-            self.early_receives.fit(&attributes) && (parts.receive_evd.is_some() || !has_receives),
+            self.early_receives.fit(&attributes)
+                && (resources.receive_evd.is_some() || !has_receives),
             DAT_INVALID_STATE,
             DAT_INVALID_STATE_EP_UNCONNECTED,
             "the receives that are posted need their EVD, their slots and their segments"
         );
-        (self.parts, self.attributes, self.spare) = (parts, attributes, None);
+        (self.resources, self.attributes, self.prebuilt) = (resources, attributes, None);
         Ok(())
     }
 
@@ -337,7 +342,9 @@ impl Ep {
 impl Drop for Ep {
     fn drop(&mut self) {
         // A datagram endpoint has no connection to report on.
-        self.parts.connect_evd.take_if(|_| self.attributes.service_type == DAT_IB_SERVICE_TYPE_UD);
+        self.resources
+            .connect_evd
+            .take_if(|_| self.attributes.service_type == DAT_IB_SERVICE_TYPE_UD);
         self.end(DAT_CONNECTION_EVENT_DISCONNECTED);
         self.flush_early_receives();
         let mut past = self.ia.past_traffic.lock();

@@ -1,6 +1,6 @@
 //! Posting requests and receives.
 
-use super::{Attributes, Ep, lane::Lane, link::Link};
+use super::{Attributes, Ep, active::ActiveConnection, work_queue::WorkQueue};
 use crate::{
     dat::{
         Error, Result,
@@ -10,7 +10,7 @@ use crate::{
     },
     runtime::cancellation,
     spec::*,
-    transport::{self, Operation, Remote, Request, Segment, total_length},
+    transport::{self, Operation, Remote, Request, Sge, total_length},
 };
 use std::{
     mem, thread,
@@ -24,7 +24,7 @@ const YIELDING: Duration = Duration::from_micros(100);
 #[derive(Clone, Copy)]
 pub struct Post<'a> {
     pub operation: Operation,
-    pub segments: &'a [Segment],
+    pub segments: &'a [Sge],
     pub remote: Remote,
     pub cookie: u64,
     pub flags: DAT_COMPLETION_FLAGS,
@@ -36,18 +36,18 @@ impl Post<'_> {
     pub(super) fn submit(
         self,
         length: u32,
-        lane: &mut Lane,
+        work_queue: &mut WorkQueue,
         counters: &EpCounters,
         post: impl FnOnce(&Request<'_>) -> transport::Result<()>,
     ) -> Result<()> {
         let Self { operation, segments, remote, cookie, flags } = self;
-        let (kind, (signalled, marks)) = (dat_operation(operation), lane.signalling(flags));
+        let (kind, (signalled, marks)) = (dat_operation(operation), work_queue.signalling(flags));
         let signalled = signalled || kind == DAT_DTO_BIND_MW;
         // An earlier read of the window may have to be repeated.
         let fenced = flags & DAT_COMPLETION_BARRIER_FENCE_FLAG != 0
             || matches!(operation, Operation::SendInvalidate(_));
         let solicited = flags & DAT_COMPLETION_SOLICITED_WAIT_FLAG != 0;
-        lane.post(
+        work_queue.post(
             (cookie, kind | marks, length),
             #[inline(always)]
             |id| {
@@ -63,7 +63,7 @@ impl Post<'_> {
                 })
             },
         )?;
-        lane.note_request(flags);
+        work_queue.note_request(flags);
         counters.note_request(kind, length);
         Ok(())
     }
@@ -74,7 +74,7 @@ impl Post<'_> {
 pub(super) struct EarlyReceives {
     /// Each one's cookie, flags and number of segments.
     receives: Vec<(u64, DAT_COMPLETION_FLAGS, usize)>,
-    segments: Vec<Segment>,
+    segments: Vec<Sge>,
 }
 
 impl EarlyReceives {
@@ -82,7 +82,7 @@ impl EarlyReceives {
         self.receives.len()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (u64, DAT_COMPLETION_FLAGS, &[Segment])> {
+    pub fn iter(&self) -> impl Iterator<Item = (u64, DAT_COMPLETION_FLAGS, &[Sge])> {
         self.receives.iter().scan(0, |next, &(cookie, flags, count)| {
             *next += count;
             Some((cookie, flags, &self.segments[*next - count..*next]))
@@ -130,8 +130,8 @@ impl Ep {
     /// will find out why.
     #[inline(always)]
     pub fn post_express(&mut self, post: Post<'_>) -> bool {
-        let (Some(Link { express: Some(express), requests, .. }), [only]) =
-            (&mut self.link, post.segments)
+        let (Some(ActiveConnection { express: Some(express), requests, .. }), [only]) =
+            (&mut self.active, post.segments)
         else {
             return false;
         };
@@ -168,15 +168,16 @@ impl Ep {
         let length = total_length(post.segments)
             .ok_or_else(|| error!(DAT_LENGTH_ERROR, DAT_NO_SUBTYPE, "a message is below 4 GiB"))?;
         loop {
-            let Self { link, state, counters, .. } = &mut *ep;
-            let is_datagram = matches!(post.operation, Operation::Datagram) && link.is_some();
+            let Self { active, state, counters, .. } = &mut *ep;
+            let is_datagram = matches!(post.operation, Operation::Datagram) && active.is_some();
             if *state != DAT_EP_STATE_CONNECTED && !is_datagram {
-                return ep.post_request_off_link(
+                return ep.post_request_unconnected(
                     post.cookie,
                     dat_operation(post.operation),
                     length,
                 );
-            } else if let Some(Link { connection: Some(connection), requests, .. }) = link
+            } else if let Some(ActiveConnection { connection: Some(connection), requests, .. }) =
+                active
                 && !requests.is_full()
             {
                 return post.submit(length, requests, counters, |request| {
@@ -189,7 +190,7 @@ impl Ep {
 
     /// If the endpoint is connected when this returns, it has a free slot.
     pub fn await_slot(ep: Locked<Self>, flags: DAT_COMPLETION_FLAGS) -> Result<Locked<Self>> {
-        let is_full = ep.link.as_ref().is_some_and(|link| link.requests.is_full());
+        let is_full = ep.active.as_ref().is_some_and(|active| active.requests.is_full());
         if is_full { Self::make_room(ep, flags) } else { Ok(ep) }
     }
 
@@ -197,21 +198,21 @@ impl Ep {
     /// waits for it. It does so once: the peer may be waiting for this very thread.
     #[cold]
     fn make_room(mut ep: Locked<Self>, flags: DAT_COMPLETION_FLAGS) -> Result<Locked<Self>> {
-        required(ep.parts.request_evd.as_ref(), DAT_INVALID_STATE_EP_EVD_REQUEST)?;
+        required(ep.resources.request_evd.as_ref(), DAT_INVALID_STATE_EP_EVD_REQUEST)?;
         // A proxy agent runs on the reactor, which may be what the slots are waiting for.
-        let patience =
+        let timeout =
             if ep.ia.reactor.is_this_thread() { Duration::ZERO } else { ep.ia.settings.slot_wait };
         let (start, handle) = (Instant::now(), ep.handle);
-        while let (true, Some(Link { requests, .. })) =
-            (ep.state == DAT_EP_STATE_CONNECTED || ep.is_datagram(), &mut ep.link)
+        while let (true, Some(ActiveConnection { requests, .. })) =
+            (ep.state == DAT_EP_STATE_CONNECTED || ep.is_datagram(), &mut ep.active)
         {
-            if requests.has_hidden_request() || flags & DAT_COMPLETION_SUPPRESS_FLAG != 0 {
+            if requests.has_internal_signal() || flags & DAT_COMPLETION_SUPPRESS_FLAG != 0 {
                 requests.reclaim();
             }
             if !requests.is_full() {
                 break;
-            } else if !requests.has_hidden_request()
-                || start.elapsed() >= patience
+            } else if !requests.has_internal_signal()
+                || start.elapsed() >= timeout
                 || requests.is_stalled()
             {
                 requests.note_stall();
@@ -228,17 +229,17 @@ impl Ep {
     }
 
     #[cold]
-    fn post_request_off_link(
+    fn post_request_unconnected(
         &mut self,
         cookie: u64,
         operation: DAT_DTOS,
         length: u32,
     ) -> Result<()> {
         let flush = Event::Transfer(Transfer::flushed(self.handle, cookie, operation, length));
-        match &mut self.link {
+        match &mut self.active {
             // Stock's EP is disconnected by now, and takes the post.
-            Some(link) if self.state == DAT_EP_STATE_DISCONNECT_PENDING => {
-                if !link.requests.flush_at_end(flush) {
+            Some(active) if self.state == DAT_EP_STATE_DISCONNECT_PENDING => {
+                if !active.requests.flush_at_end(flush) {
                     return Err(queue_full("max_request_dtos", self.attributes.max_request_dtos));
                 }
             }
@@ -250,7 +251,7 @@ impl Ep {
 
     /// For a request on an endpoint that is not connected.
     pub(super) fn evd_for_flush(&self) -> Result<&Use<Evd>> {
-        let evd = required(self.parts.request_evd.as_ref(), DAT_INVALID_STATE_EP_EVD_REQUEST)?;
+        let evd = required(self.resources.request_evd.as_ref(), DAT_INVALID_STATE_EP_EVD_REQUEST)?;
         ensure!(
             self.state == DAT_EP_STATE_DISCONNECTED,
             DAT_INVALID_STATE,
@@ -264,12 +265,12 @@ impl Ep {
     #[inline]
     pub fn post_receive(
         &mut self,
-        segments: &[Segment],
+        segments: &[Sge],
         cookie: u64,
         flags: DAT_COMPLETION_FLAGS,
     ) -> Result<()> {
-        match &mut self.link {
-            Some(Link { express: Some(express), receives, .. })
+        match &mut self.active {
+            Some(ActiveConnection { express: Some(express), receives, .. })
                 if receives.is_below_watermarks() =>
             {
                 let record = receives.receive_record(cookie, flags);
@@ -284,19 +285,22 @@ impl Ep {
     #[inline(never)]
     fn post_receive_in_general(
         &mut self,
-        segments: &[Segment],
+        segments: &[Sge],
         cookie: u64,
         flags: DAT_COMPLETION_FLAGS,
     ) -> Result<()> {
         let _postponed = cancellation::postpone();
-        let is_watched = self.link.as_ref().is_none_or(|link| !link.receives.is_below_watermarks());
-        match &mut self.link {
-            Some(Link { connection: Some(connection), receives, .. }) if !receives.is_full() => {
+        let is_watched =
+            self.active.as_ref().is_none_or(|active| !active.receives.is_below_watermarks());
+        match &mut self.active {
+            Some(ActiveConnection { connection: Some(connection), receives, .. })
+                if !receives.is_full() =>
+            {
                 receives.post(receives.receive_record(cookie, flags), |id| {
                     connection.post_receive(id, segments)
                 })
             }
-            _ => self.post_receive_off_link(segments, cookie, flags),
+            _ => self.post_receive_unconnected(segments, cookie, flags),
         }?;
         if is_watched {
             self.check_watermarks();
@@ -304,32 +308,34 @@ impl Ep {
         Ok(())
     }
 
-    fn post_receive_off_link(
+    fn post_receive_unconnected(
         &mut self,
-        segments: &[Segment],
+        segments: &[Sge],
         cookie: u64,
         flags: DAT_COMPLETION_FLAGS,
     ) -> Result<()> {
         ensure!(
-            self.feed.is_none(),
+            self.srq_ref.is_none(),
             DAT_INVALID_STATE,
             DAT_INVALID_STATE_SRQ_IN_USE,
             "the EP takes its receives from an SRQ; use dat_srq_post_recv"
         );
-        let evd = required(self.parts.receive_evd.as_ref(), DAT_INVALID_STATE_EP_EVD_RECV)?;
+        let evd = required(self.resources.receive_evd.as_ref(), DAT_INVALID_STATE_EP_EVD_RECV)?;
         if self.state == DAT_EP_STATE_DISCONNECTED {
             let transfer = Transfer::flushed(self.handle, cookie, DAT_DTO_RECEIVE, 0);
             return flush_at_once(evd, Event::Transfer(transfer));
         }
         let Attributes { max_recv_dtos, max_recv_iov, .. } = self.attributes;
-        if self.link.as_ref().is_some_and(|link| link.connection.is_some())
+        if self.active.as_ref().is_some_and(|active| active.connection.is_some())
             || self.early_receives.len() >= max_recv_dtos as usize
         {
             return Err(queue_full("max_recv_dtos", max_recv_dtos));
         }
         if segments.len() > max_recv_iov as usize {
             let cause = format_args!("max_recv_iov allows {max_recv_iov} segments");
-            return Err(Error::new(DAT_INVALID_PARAMETER, DAT_NO_SUBTYPE, cause).bare());
+            return Err(
+                Error::new(DAT_INVALID_PARAMETER, DAT_NO_SUBTYPE, cause).without_class_bit()
+            );
         }
         self.early_receives.receives.push((cookie, flags, segments.len()));
         self.early_receives.segments.extend(segments);
@@ -338,7 +344,8 @@ impl Ep {
 
     pub(super) fn flush_early_receives(&mut self) {
         let early = mem::take(&mut self.early_receives);
-        if let Some(mut evd) = self.parts.receive_evd.as_ref().and_then(|evd| evd.handle.find()) {
+        if let Some(mut evd) = self.resources.receive_evd.as_ref().and_then(|evd| evd.handle.find())
+        {
             for (cookie, ..) in early.iter() {
                 evd.push(Event::Transfer(Transfer::flushed(
                     self.handle,
@@ -373,7 +380,7 @@ impl Ep {
 pub(super) fn flush_at_once(evd: &Use<Evd>, event: Event) -> Result<()> {
     let mut evd = evd.handle.lock()?;
     ensure!(
-        !evd.is_neglected(),
+        !evd.is_overrun(),
         DAT_INSUFFICIENT_RESOURCES,
         DAT_RESOURCE_MEMORY,
         "the EP is disconnected, and its flushed completions are not being dequeued"

@@ -18,9 +18,9 @@ impl Ep {
     /// Receives that it has been given, and that have not completed. A transport does not tell
     /// when it takes one from an SRQ.
     pub fn receives_held(&mut self) -> Option<DAT_COUNT> {
-        self.link.iter_mut().for_each(|link| _ = link.receives.collect());
-        let posted = self.link.as_ref().map_or(0, |link| link.outstanding().0);
-        (self.feed.is_none() || self.link.is_none())
+        self.active.iter_mut().for_each(|active| _ = active.receives.collect());
+        let posted = self.active.as_ref().map_or(0, |active| active.outstanding().0);
+        (self.srq_ref.is_none() || self.active.is_none())
             .then(|| count(posted + self.early_receives.len()))
     }
 
@@ -56,10 +56,10 @@ impl Ep {
             log::warn!("EP {:p} has {held} receives, above its hard watermark", self.handle.raw());
             self.end(DAT_CONNECTION_EVENT_BROKEN);
         }
-        if let Some(link) = &mut self.link {
+        if let Some(active) = &mut self.active {
             let lowest = soft.into_iter().chain(hard).min();
-            link.receives.watch_from(lowest);
-            link.receives.ledger.is_watched.store(lowest == Some(0), Relaxed);
+            active.receives.watch_from(lowest);
+            active.receives.wr_log.is_watched.store(lowest == Some(0), Relaxed);
         }
     }
 }

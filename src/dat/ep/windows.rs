@@ -1,17 +1,17 @@
 //! An endpoint's part in RMRs: binds, and reads into them.
 
-use super::{Ep, Post, link::Link, post::flush_at_once};
+use super::{Ep, Post, active::ActiveConnection, post::flush_at_once};
 use crate::{
     dat::{
         Result,
+        bound_range::{BoundRange, BoundRanges},
         evd::Event,
         handle::Handle,
-        pz::Membership,
+        pz::PzRef,
         rmr::Rmr,
-        window::{Window, Windows},
     },
     spec::*,
-    transport::{Access, Memory, Operation, Region, Remote, Segment},
+    transport::{Access, Memory, Operation, Region, Remote, Sge},
 };
 use std::sync::Arc;
 
@@ -20,25 +20,25 @@ pub struct Bind {
     /// That of a window which the connection has opened.
     pub key: Option<u32>,
     /// Kept until it has completed.
-    pub held: Vec<Arc<Window>>,
+    pub held: Vec<Arc<BoundRange>>,
     pub cookie: u64,
     pub flags: DAT_COMPLETION_FLAGS,
 }
 
 impl Ep {
-    pub fn is_in(&self, other: &Membership) -> bool {
-        self.parts.membership.as_ref().is_some_and(|own| own.pz.handle == other.pz.handle)
+    pub fn is_in(&self, other: &PzRef) -> bool {
+        self.resources.pz_ref.as_ref().is_some_and(|own| own.pz.handle == other.pz.handle)
     }
 
     /// `None` unless it is connected.
-    pub fn windows(&self) -> Option<Arc<Windows>> {
-        let link = self.link.as_ref().filter(|_| self.state == DAT_EP_STATE_CONNECTED)?;
-        Some(link.requests.ledger.windows.clone())
+    pub fn windows(&self) -> Option<Arc<BoundRanges>> {
+        let active = self.active.as_ref().filter(|_| self.state == DAT_EP_STATE_CONNECTED)?;
+        Some(active.requests.wr_log.windows.clone())
     }
 
     pub fn open_window(&mut self, memory: Memory, access: Access) -> Result<Box<dyn Region>> {
-        match &mut self.link {
-            Some(Link { connection: Some(connection), .. }) => {
+        match &mut self.active {
+            Some(ActiveConnection { connection: Some(connection), .. }) => {
                 Ok(connection.open_window(memory, access)?)
             }
             _ => Err(self.wrong_state("connect it first")),
@@ -47,11 +47,13 @@ impl Ep {
 
     /// The endpoint is connected, and has a free slot.
     pub fn post_bind(&mut self, Bind { rmr, key, held, cookie, flags }: Bind) -> Result<()> {
-        let Some(Link { connection: Some(connection), requests, .. }) = &mut self.link else {
+        let Some(ActiveConnection { connection: Some(connection), requests, .. }) =
+            &mut self.active
+        else {
             return Err(self.wrong_state("connect it first"));
         };
         let (operation, remote) = (Operation::Bind(key), Remote::default());
-        let windows = requests.ledger.windows.clone();
+        let windows = requests.wr_log.windows.clone();
         windows.begin_bind((rmr, held));
         Post { operation, segments: &[], remote, cookie, flags }
             .submit(0, requests, &self.counters, |request| connection.post_request(request))
@@ -67,14 +69,14 @@ impl Ep {
 
     /// Takes in the completions that have come.
     pub fn collect(&mut self) {
-        self.link.iter_mut().for_each(|link| _ = link.collect());
+        self.active.iter_mut().for_each(|active| _ = active.collect());
     }
 
     /// `target` with the local key of the RMR, or the LMR, whose remote key it has.
-    pub fn sink(&self, target: Segment) -> Result<Segment> {
+    pub fn read_target(&self, target: Sge) -> Result<Sge> {
         let own = self.windows().and_then(|windows| windows.find(target.key()));
         let own = own.map(|window| (window.region.local_key(), window.memory, window.access));
-        let found = own.or_else(|| self.parts.membership.as_ref()?.zone.find(target.key()));
+        let found = own.or_else(|| self.resources.pz_ref.as_ref()?.multi_pd.find(target.key()));
         // Its window may have gone with the connection, and the read will only be flushed.
         if self.state != DAT_EP_STATE_CONNECTED {
             return Ok(target);

@@ -1,6 +1,6 @@
 //! Events as a dispatcher holds them. Pointers are kept as addresses.
 
-use super::{HIDDEN, QUIET};
+use super::{INTERNAL_SIGNAL, NO_NOTIFY};
 use crate::{
     dat::{cr::Cr, ep::Ep, handle::Handle, rmr::Rmr},
     spec::*,
@@ -89,7 +89,7 @@ impl Transfer {
     }
 
     pub fn unmarked(self) -> Self {
-        Self { operation: self.operation & !(HIDDEN | QUIET), ..self }
+        Self { operation: self.operation & !(INTERNAL_SIGNAL | NO_NOTIFY), ..self }
     }
 
     #[inline]
@@ -104,7 +104,7 @@ impl Transfer {
                 Arrival::SendImmediate => DAT_IB_DTO_RECV_MSG_IMMED,
                 Arrival::SendInvalidate => DAT_DTO_RECEIVE_WITH_INVALIDATE,
                 Arrival::WriteImmediate => DAT_IB_DTO_RECV_IMMED,
-            } | if completion.is_quiet { QUIET } else { 0 },
+            } | if completion.is_quiet { NO_NOTIFY } else { 0 },
             immediate: completion.immediate,
         }
     }

@@ -1,18 +1,18 @@
 //! Event dispatchers: a queue of events, fed by the library and by completion queues.
 
+mod cqs;
 mod event;
-mod ledger;
 mod queue;
 mod ring;
-mod sources;
 mod spin;
 mod wait;
+mod wr_log;
 
+pub use cqs::{CqBinding, CqBindingSpec, Kind};
 pub use event::{Event, Peer, Transfer};
-pub use ledger::{HIDDEN, Ledger, MARKER, QUIET};
 pub use ring::Record;
-pub use sources::{Kind, Stream, Tap};
 pub use wait::Waited;
+pub use wr_log::{DRAIN_WR, INTERNAL_SIGNAL, NO_NOTIFY, WrLog};
 
 use super::{
     Result,
@@ -22,9 +22,9 @@ use super::{
     handle::{Handle, Use, Users, object},
     ia::{AsyncEvd, Ia, IaCore},
 };
-use crate::{runtime::doorbell::Doorbell, spec::*, transport::Wake};
+use crate::{runtime::event_fd::EventFd, spec::*, transport::Wake};
+use cqs::Cqs;
 use queue::Queue;
-use sources::Sources;
 use spin::Spin;
 use std::sync::{Arc, Weak, atomic};
 
@@ -40,7 +40,7 @@ const SLACK: usize = 1 << 16;
 pub struct Evd {
     handle: Handle<Evd>,
     queue: Queue,
-    sources: Sources,
+    cqs: Cqs,
     length: usize,
     flags: DAT_EVD_FLAGS,
     empty_code: DAT_RETURN,
@@ -49,10 +49,10 @@ pub struct Evd {
     is_waitable: bool,
     has_waiter: bool,
     /// Something that may wake the waiter has happened during its wait.
-    has_news: bool,
+    should_wake: bool,
     spin: Spin,
     /// Made for the first waiter that has to sleep.
-    doorbell: Option<Arc<Doorbell>>,
+    event_fd: Option<Arc<EventFd>>,
     sleep: Sleep,
     pub counters: EvdCounters,
     users: Users,
@@ -65,7 +65,7 @@ pub struct Evd {
 enum Sleep {
     Awake,
     Asleep,
-    Rung,
+    Woken,
     /// Rung by `dat_evd_set_unwaitable`, which may have been undone by the time it wakes.
     Evicted,
 }
@@ -85,7 +85,7 @@ impl Evd {
         Ok(Self {
             handle,
             queue: Queue::new(),
-            sources: Sources::default(),
+            cqs: Cqs::default(),
             length: length as usize,
             flags,
             empty_code: DAT_QUEUE_EMPTY
@@ -94,9 +94,9 @@ impl Evd {
             is_enabled: true,
             is_waitable: true,
             has_waiter: false,
-            has_news: false,
+            should_wake: false,
             spin: Spin::default(),
-            doorbell: None,
+            event_fd: None,
             sleep: Sleep::Awake,
             counters: EvdCounters::default(),
             users: Users::default(),
@@ -121,7 +121,7 @@ impl Evd {
                 "only dat_ia_open makes an EVD for async events"
             );
             if evd.takes_completions() {
-                evd.add_source(ia, length as u32, Kind::Direct(Wake::Any))?;
+                evd.add_cq(ia, length as u32, Kind::Direct(Wake::Any))?;
             }
             evd.set_cno(cno)?;
             Ok(evd)
@@ -184,7 +184,7 @@ impl Evd {
     }
 
     /// Whether the program has left it unread for so long that nothing more should be added.
-    pub fn is_neglected(&self) -> bool {
+    pub fn is_overrun(&self) -> bool {
         self.queue.len() >= self.length + SLACK
     }
 
@@ -200,7 +200,7 @@ impl Evd {
     }
 
     pub fn push_async(&mut self, event: Event) {
-        if self.is_neglected() {
+        if self.is_overrun() {
             log::debug!("an event was dropped: nobody reads the async EVD");
         } else {
             self.push(event);
@@ -293,7 +293,7 @@ impl Evd {
     /// Tells the waiter, or else the CNO, that events have been queued.
     fn announce(&mut self) {
         if self.has_waiter {
-            self.has_news = true;
+            self.should_wake = true;
             self.wake_waiter();
         } else if let Some(cno) = self.cno.as_mut().filter(|_| self.is_enabled) {
             cno.trigger();
@@ -302,9 +302,9 @@ impl Evd {
     }
 
     fn wake_waiter(&mut self) {
-        if let (Sleep::Asleep, Some(doorbell)) = (self.sleep, &self.doorbell) {
-            doorbell.ring();
-            self.sleep = Sleep::Rung;
+        if let (Sleep::Asleep, Some(event_fd)) = (self.sleep, &self.event_fd) {
+            event_fd.signal();
+            self.sleep = Sleep::Woken;
         }
     }
 
@@ -328,7 +328,7 @@ impl Evd {
     pub fn set_cno(&mut self, cno: Option<Handle<Cno>>) -> Result<()> {
         if cno != self.cno.as_ref().map(|attachment| attachment.cno) {
             let attachment = cno.map(|cno| Cno::attach(cno, self.handle)).transpose()?;
-            self.watch_sources(attachment.is_some())?;
+            self.watch_cqs(attachment.is_some())?;
             self.cno = attachment;
             self.trigger_for_leftovers();
         }
@@ -364,7 +364,7 @@ impl Evd {
             DAT_NO_SUBTYPE,
             "{queued} events are queued; dequeue some first"
         );
-        self.grow_sources(length as u64);
+        self.grow_cqs(length as u64);
         self.length = length;
         Ok(())
     }

@@ -7,7 +7,7 @@ use crate::{
         handle::{Handle, Locked},
         sleep::{self, Step, Waking},
     },
-    runtime::doorbell::Doorbell,
+    runtime::event_fd::EventFd,
     spec::*,
 };
 use std::{
@@ -28,7 +28,7 @@ type Ending = Result<Option<DAT_RETURN_TYPE>>;
 
 /// A wait that did not end at once.
 struct Waiter {
-    doorbell: Arc<Doorbell>,
+    event_fd: Arc<EventFd>,
     deadline: Option<Instant>,
     threshold: usize,
 }
@@ -86,7 +86,7 @@ impl Evd {
 
     /// Events that wake nobody must not pile up for ever.
     fn is_met(&self, threshold: usize) -> bool {
-        (self.has_news || self.is_neglected()) && self.queue.len() >= threshold
+        (self.should_wake || self.is_overrun()) && self.queue.len() >= threshold
     }
 
     /// A thread that was preempted meanwhile finds its time gone, and so counts a miss.
@@ -94,7 +94,7 @@ impl Evd {
         let limit = self.ia.settings.wait_spin.min(timeout.unwrap_or(Duration::MAX));
         // Only arming tells that a message was solicited.
         if !self.takes_completions()
-            || self.sources.selective > 0
+            || self.cqs.selective > 0
             || limit.is_zero()
             || !self.spin.is_due()
         {
@@ -118,20 +118,20 @@ impl Waiter {
         threshold: usize,
     ) -> Result<Step<Waited>> {
         let start = Instant::now();
-        let doorbell = match evd.doorbell.clone() {
-            Some(doorbell) => doorbell,
-            None => evd.doorbell.insert(Arc::new(Doorbell::new()?)).clone(),
+        let event_fd = match evd.event_fd.clone() {
+            Some(event_fd) => event_fd,
+            None => evd.event_fd.insert(Arc::new(EventFd::new()?)).clone(),
         };
-        (evd.has_waiter, evd.has_news) = (true, false);
+        (evd.has_waiter, evd.should_wake) = (true, false);
         let ending = evd.spin(start, timeout, threshold).then_some(Ok(None));
         if ending.is_none() {
             evd.arm();
             // What came before the queues were armed may have been solicited.
             evd.fill(threshold);
-            evd.has_news |= evd.queue.len() >= threshold;
+            evd.should_wake |= evd.queue.len() >= threshold;
         }
         let deadline = timeout.map(|timeout| start + timeout);
-        Self { doorbell, deadline, threshold }.go_on(evd, ending)
+        Self { event_fd, deadline, threshold }.go_on(evd, ending)
     }
 
     fn go_on(self, mut evd: Locked<Evd>, ending: Option<Ending>) -> Result<Step<Waited>> {
@@ -142,7 +142,7 @@ impl Waiter {
             None => return Ok(self.sleep(evd)),
         };
         evd.has_waiter = false;
-        if evd.cno.is_some() && (evd.has_news || evd.sources.selective == 0) {
+        if evd.cno.is_some() && (evd.should_wake || evd.cqs.selective == 0) {
             evd.trigger_for_leftovers();
         }
         Ok(Step::Done(evd.conclude(ending?)))
@@ -150,11 +150,11 @@ impl Waiter {
 
     /// Gives up the lock until the doorbell or a completion queue is readable.
     fn sleep(self, mut evd: Locked<Evd>) -> Step<Waited> {
-        let (handle, queues) = (evd.handle, evd.sources.queues().cloned().collect::<Vec<_>>());
+        let (handle, queues) = (evd.handle, evd.cqs.queues().cloned().collect::<Vec<_>>());
         evd.sleep = Sleep::Asleep;
         evd.counters.add_locked(DCNT_EVD_WAIT_BLOCKED, 1);
         drop(evd);
-        let descriptors = queues.iter().map(|queue| queue.as_fd()).chain([self.doorbell.as_fd()]);
+        let descriptors = queues.iter().map(|queue| queue.as_fd()).chain([self.event_fd.as_fd()]);
         Step::sleep(descriptors.map(sleep::readable).collect(), self.deadline, move |waking| {
             drop(queues);
             let mut evd = handle.find().ok_or_else(|| {
@@ -172,7 +172,7 @@ impl Waiter {
     fn wake(&self, evd: &mut Evd, waking: Waking) -> Option<Ending> {
         let sleep = std::mem::replace(&mut evd.sleep, Sleep::Awake);
         if sleep != Sleep::Asleep {
-            self.doorbell.silence();
+            self.event_fd.clear();
         }
         match waking {
             _ if sleep == Sleep::Evicted => Some(Err(unwaitable(DAT_NO_SUBTYPE))),
@@ -180,7 +180,7 @@ impl Waiter {
             _ if evd.is_satisfied(self.threshold) => Some(Ok(None)),
             Waking::Signalled if evd.is_interruptible() => Some(Ok(Some(DAT_INTERRUPTED_CALL))),
             Waking::Due | Waking::Signalled => {
-                evd.has_news |= evd.arm();
+                evd.should_wake |= evd.arm();
                 evd.is_satisfied(self.threshold).then_some(Ok(None))
             }
             Waking::Failed(errno) => Some(Err(sleep::failure(errno))),

@@ -4,20 +4,20 @@ use super::{Service, ServicePoint};
 use crate::{
     dat::{
         Result,
+        abi_buffer::AbiBuffer,
         evd::Evd,
         handle::{Handle, object},
         ia::{Ia, IaCore},
-        lent::Lent,
     },
     spec::*,
-    transport::Incoming,
+    transport::ConnectRequest,
 };
 use std::{net::SocketAddr, sync::Arc};
 
 pub struct Csp {
     service: Service,
-    comm: Lent,
-    address: Lent,
+    comm: AbiBuffer,
+    address: AbiBuffer,
     ia: Arc<IaCore>,
 }
 
@@ -58,8 +58,8 @@ impl Csp {
             own.set_port(service.qualifier as u16);
             Ok(Self {
                 service,
-                comm: Lent::comm(comm),
-                address: Lent::socket_address(Some(own)),
+                comm: AbiBuffer::comm(comm),
+                address: AbiBuffer::socket_address(Some(own)),
                 ia: ia.clone(),
             })
         })
@@ -80,7 +80,7 @@ impl ServicePoint for Csp {
         self.service.qualifier
     }
 
-    fn on_request(&mut self, handle: Handle<Self>, incoming: Box<dyn Incoming>) {
+    fn on_request(&mut self, handle: Handle<Self>, incoming: Box<dyn ConnectRequest>) {
         self.service.deliver(&self.ia, handle.raw(), incoming, || Ok(None));
     }
 }

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     spec::*,
-    transport::{Incoming, Listener},
+    transport::{ConnectRequest, Listener},
 };
 use std::{
     ops::RangeInclusive,
@@ -34,7 +34,7 @@ const FREE_QUALIFIERS: RangeInclusive<u64> = 1024..=65535;
 
 trait ServicePoint: Object {
     fn qualifier(&self) -> u64;
-    fn on_request(&mut self, handle: Handle<Self>, incoming: Box<dyn Incoming>);
+    fn on_request(&mut self, handle: Handle<Self>, incoming: Box<dyn ConnectRequest>);
 }
 
 /// What all kinds have.
@@ -72,7 +72,7 @@ impl Service {
         &self,
         ia: &Arc<IaCore>,
         service_point: DAT_HANDLE,
-        incoming: Box<dyn Incoming>,
+        incoming: Box<dyn ConnectRequest>,
         reserve: impl FnOnce() -> Result<Option<Reservation>>,
     ) {
         if self.evd.handle.find().is_none_or(|evd| evd.is_full()) {

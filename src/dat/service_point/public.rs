@@ -9,7 +9,7 @@ use crate::{
         ia::{Ia, IaCore},
     },
     spec::*,
-    transport::Incoming,
+    transport::ConnectRequest,
 };
 use std::sync::Arc;
 
@@ -55,7 +55,7 @@ impl ServicePoint for Psp {
         self.service.qualifier
     }
 
-    fn on_request(&mut self, handle: Handle<Self>, incoming: Box<dyn Incoming>) {
+    fn on_request(&mut self, handle: Handle<Self>, incoming: Box<dyn ConnectRequest>) {
         let (evd, is_datagram) = (self.service.evd.handle, incoming.is_datagram());
         self.service.deliver(&self.ia, handle.raw(), incoming, || {
             let provides = self.flags == DAT_PSP_PROVIDER_FLAG;

@@ -10,7 +10,7 @@ use crate::{
         ia::{Ia, IaCore},
     },
     spec::*,
-    transport::Incoming,
+    transport::ConnectRequest,
 };
 use std::sync::Arc;
 
@@ -53,7 +53,7 @@ impl ServicePoint for Rsp {
         self.service.qualifier
     }
 
-    fn on_request(&mut self, handle: Handle<Self>, incoming: Box<dyn Incoming>) {
+    fn on_request(&mut self, handle: Handle<Self>, incoming: Box<dyn ConnectRequest>) {
         if self.reservation.is_none() {
             log::warn!("{} was rejected: the RSP has served its request", incoming.peer());
             return incoming.reject(&[]);

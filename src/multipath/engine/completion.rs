@@ -11,7 +11,7 @@ const REPLAYS: usize = 3;
 
 impl Engine {
     /// The piece with this number has ended, and so all before it have succeeded.
-    pub(super) fn finish_pieces(
+    pub(super) fn finish_wrs(
         &mut self,
         io: &mut impl Io,
         index: usize,
@@ -20,32 +20,30 @@ impl Engine {
     ) {
         // Those that follow can stay as they are, or a busy endpoint would never be express again.
         let path = &self.paths[index];
-        let before = (number.wrapping_sub(path.pieces_retired) & Tag::NUMBER_MASK) as usize;
-        if status != Status::Success || before >= path.pieces.len() {
+        let before = (number.wrapping_sub(path.wrs_retired) & Tag::NUMBER_MASK) as usize;
+        if status != Status::Success || before >= path.wrs.len() {
             self.leave_express();
         }
         let path = &mut self.paths[index];
-        if path.has_failed_piece || before >= path.pieces.len() {
+        if path.has_failed_wr || before >= path.wrs.len() {
             return;
         }
         if status == Status::Success {
-            if let Some(chunk) =
-                path.pieces.range(..=before).find(|piece| piece.part == Part::Chunk)
-            {
-                path.adapt_window(io.now().saturating_sub(chunk.posted));
+            if let Some(chunk) = path.wrs.range(..=before).find(|wr| wr.part == Part::Chunk) {
+                path.adapt_cwnd(io.now().saturating_sub(chunk.posted));
             }
             return self.retire(index, before + 1);
         }
-        path.has_failed_piece = Guard::FailureIsFinal.is_on();
+        path.has_failed_wr = Guard::FailureIsFinal.is_on();
         // The flush of a fence is nobody's fault.
         let is_news = status != Status::Flushed || path.state == PathState::Live;
-        let op = path.pieces[before].op.map(|number| (number - self.first_op) as usize);
+        let op = path.wrs[before].op.map(|number| (number - self.first_op) as usize);
         // A write off the lead is done only once its placement read has succeeded: an adapter
         // can acknowledge a write and die before placing it. If the lead's adapter dies, the
         // peer breaks the connection, so there the acknowledgement is enough.
         let is_unplaced = before > 0
-            && path.pieces[before].part == Part::Flush
-            && op.is_some_and(|op| !self.ops[op].is_on_lead)
+            && path.wrs[before].part == Part::PlacementRead
+            && op.is_some_and(|op| !self.ops[op].is_on_primary)
             && Guard::UnplacedWriteStays.is_on();
         self.retire(index, before - usize::from(is_unplaced));
         // Soft-RoCE says the last when a packet has no route.
@@ -55,9 +53,9 @@ impl Engine {
             _ if !is_news => {}
             // With one path, an event will explain a flush that a wrong key does not.
             Some(op) if status == Status::Flushed && self.role == Role::Plain => {
-                return self.blame(io, op, status);
+                return self.count_retry(io, op, status);
             }
-            Some(op) if is_the_path && self.role != Role::Plain => self.blame(io, op, status),
+            Some(op) if is_the_path && self.role != Role::Plain => self.count_retry(io, op, status),
             Some(op) => {
                 self.ops[op].failure = Some(status);
                 self.end(io, ConnectionEvent::Broken, Cause::WorkFailed);
@@ -67,7 +65,7 @@ impl Engine {
         self.lose(io, index, "a request failed");
     }
 
-    pub(super) fn blame(&mut self, io: &mut impl Io, index: usize, status: Status) {
+    pub(super) fn count_retry(&mut self, io: &mut impl Io, index: usize, status: Status) {
         let op = &mut self.ops[index];
         let (failures, since) = op.failures.get_or_insert((0, io.now()));
         *failures += 1;
@@ -85,15 +83,15 @@ impl Engine {
 
     pub(super) fn retire(&mut self, index: usize, count: usize) {
         let path = &mut self.paths[index];
-        path.pieces_retired = path.pieces_retired.wrapping_add(count as u32);
-        for piece in path.pieces.drain(..count) {
-            path.bytes_outstanding -= piece.range.len() as u64;
+        path.wrs_retired = path.wrs_retired.wrapping_add(count as u32);
+        for wr in path.wrs.drain(..count) {
+            path.bytes_outstanding -= wr.range.len() as u64;
             path.peer_receives_filled =
-                path.peer_receives_filled.wrapping_add(piece.fills_a_receive().into());
+                path.peer_receives_filled.wrapping_add(wr.fills_a_receive().into());
             if let Some(op) =
-                piece.op.and_then(|number| self.ops.get_mut((number - self.first_op) as usize))
+                wr.op.and_then(|number| self.ops.get_mut((number - self.first_op) as usize))
             {
-                (op.pieces, op.failures) = (op.pieces - 1, None);
+                (op.wrs, op.failures) = (op.wrs - 1, None);
             }
         }
     }
@@ -102,10 +100,10 @@ impl Engine {
     /// That read serves only later chunks, and on one path the acknowledgement would be enough.
     pub(super) fn retire_reads_after_tails(&mut self) {
         for index in 0..self.paths.len() {
-            let oldest = self.paths[index].pieces.front().filter(|piece| piece.part == Part::Flush);
-            let owner = oldest.and_then(|piece| piece.op);
+            let oldest = self.paths[index].wrs.front().filter(|wr| wr.part == Part::PlacementRead);
+            let owner = oldest.and_then(|wr| wr.op);
             let owner = owner.and_then(|number| self.ops.get((number - self.first_op) as usize));
-            if owner.is_some_and(|op| op.is_on_lead) && Guard::AcknowledgedTailSucceeds.is_on() {
+            if owner.is_some_and(|op| op.is_on_primary) && Guard::AcknowledgedTailSucceeds.is_on() {
                 self.retire(index, 1);
             }
         }
@@ -116,7 +114,7 @@ impl Engine {
             if op.signalled {
                 io.complete_request(op.id, Status::Success);
             }
-            if op.is_spread {
+            if op.is_striped {
                 let (number, operation, target) = (self.first_op, op.operation, op.target());
                 if let Some(region) = self.peer_region(0) {
                     region.note_success(number, operation, target);
@@ -131,12 +129,11 @@ impl Engine {
     pub(super) fn fail_in_turn(&mut self, io: &mut impl Io, index: usize, status: Status) {
         if self.ops.range(..index).all(Op::is_done) || Guard::FailsInTurn.is_off() {
             self.fail_oldest(io, status, Cause::WorkFailed);
-        } else if let Some(lead) = self
-            .lead_index()
-            .filter(|&lead| self.paths[lead].is_dirty && self.paths[lead].is_whole())
-        {
+        } else if let Some(primary) = self.primary_index().filter(|&primary| {
+            self.paths[primary].has_unplaced_writes && self.paths[primary].is_fully_up()
+        }) {
             // They may be suppressed, and would then never be seen to end.
-            self.post_flush(io, lead, None);
+            self.post_placement_read(io, primary, None);
         }
     }
 

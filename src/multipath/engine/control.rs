@@ -1,7 +1,9 @@
 //! Control messages. Each goes on every path until it is acknowledged, and is acted on once
 //! and in order, so the rest of the protocol never sees one lost, repeated or overtaken.
 
-use super::{Cause, Engine, Guard, Io, Lane, Lead, Phase, Role, SIGNALS, Tag, path::PathState};
+use super::{
+    CONTROL_SENDS, Cause, Engine, Guard, Io, Phase, Primary, QpId, Role, Tag, path::PathState,
+};
 use crate::{
     multipath::wire::{Envelope, Message},
     transport::{ConnectionEvent, Request},
@@ -9,16 +11,16 @@ use crate::{
 use std::{any::Any, collections::VecDeque, sync::Arc};
 
 /// Kept until the peer has acted on a message.
-pub type Pledge = Arc<dyn Any + Send + Sync>;
+pub type AckGuard = Arc<dyn Any + Send + Sync>;
 
 /// Heartbeats stop at this many, so that they never crowd out a message.
-const HEARTBEATS: u32 = SIGNALS / 2;
+const HEARTBEATS: u32 = CONTROL_SENDS / 2;
 /// More than the deepest queue can ask.
 const MAX_UNACKNOWLEDGED: usize = 1 << 18;
 
 #[derive(Default)]
 pub struct Channel {
-    unacknowledged: VecDeque<(Message, Option<Pledge>)>,
+    unacknowledged: VecDeque<(Message, Option<AckGuard>)>,
     /// The number of the first of those.
     first: u32,
     received: u32,
@@ -43,19 +45,19 @@ impl Channel {
 
 impl Engine {
     /// A region whose keys were lent has been freed.
-    pub fn revoke(&mut self, key: u32, pledge: Pledge) {
+    pub fn revoke(&mut self, key: u32, ack_guard: AckGuard) {
         if self.phase != Phase::Ending {
-            self.channel.unacknowledged.push_back((Message::Revoke(key), Some(pledge)));
+            self.channel.unacknowledged.push_back((Message::RkeyRevoke(key), Some(ack_guard)));
         }
     }
 
-    pub fn handle_message(&mut self, io: &mut impl Io, lane: Lane, bytes: &[u8]) {
-        let Some(index) = self.path_with(lane).filter(|_| self.phase != Phase::Ending) else {
+    pub fn handle_message(&mut self, io: &mut impl Io, qp_id: QpId, bytes: &[u8]) {
+        let Some(index) = self.path_with(qp_id).filter(|_| self.phase != Phase::Ending) else {
             return;
         };
         // It stands in for the handshake's last message, if that was lost.
         if self.role == Role::Acceptor && !self.paths[index].has_control {
-            self.handle_event(io, lane, ConnectionEvent::Established(Vec::new()));
+            self.handle_event(io, qp_id, ConnectionEvent::Established(Vec::new()));
         }
         let Some(Envelope { acknowledged, content }) = Envelope::decode(bytes) else {
             return self.end(
@@ -85,39 +87,39 @@ impl Engine {
                     self.count_paths(io);
                 }
             }
-            Message::Lost(id, report) => {
+            Message::PathLost(id, report) => {
                 if let Some(index) = self.path_named(id) {
                     self.take_report(io, index, report);
                 }
             }
             // If that path has been lost here, the connector will hear of it and choose again.
-            Message::Lead(path) if self.role == Role::Acceptor => {
+            Message::SetPrimary(path) if self.role == Role::Acceptor => {
                 let is_live = self
                     .path_named(path)
                     .is_some_and(|index| self.paths[index].state == PathState::Live);
-                self.lead = is_live.then_some(Lead { path, is_agreed: true });
+                self.primary = is_live.then_some(Primary { path, is_agreed: true });
             }
-            Message::Lead(_) => {}
-            Message::LeadReady(path) => {
-                self.lead
+            Message::SetPrimary(_) => {}
+            Message::PrimaryReady(path) => {
+                self.primary
                     .iter_mut()
-                    .filter(|lead| lead.path == path)
-                    .for_each(|lead| lead.is_agreed = true);
+                    .filter(|primary| primary.path == path)
+                    .for_each(|primary| primary.is_agreed = true);
             }
-            Message::WhichKeys(_) if self.channel.unacknowledged.len() > MAX_UNACKNOWLEDGED => {
+            Message::RkeyQuery(_) if self.channel.unacknowledged.len() > MAX_UNACKNOWLEDGED => {
                 self.end(
                     io,
                     ConnectionEvent::Broken,
                     Cause::Protocol("a peer asks for keys, and does not acknowledge the answers"),
                 );
             }
-            Message::WhichKeys(key) => {
-                self.channel.send(Message::Keys(key, io.lend_keys(key)));
+            Message::RkeyQuery(key) => {
+                self.channel.send(Message::RkeyReply(key, io.export_rkeys(key)));
             }
-            Message::Keys(key, keys) => self.peer_keys.learn(key, self.new_peer_region(keys)),
-            Message::Window(key, keys) => self.take_window(io, key, keys),
-            Message::Revoke(_) if Guard::RevokedKeysAreForgotten.is_off() => {}
-            Message::Revoke(key) => {
+            Message::RkeyReply(key, keys) => self.peer_keys.learn(key, self.new_peer_region(keys)),
+            Message::RmrRkeys(key, keys) => self.take_window(io, key, keys),
+            Message::RkeyRevoke(_) if Guard::RevokedKeysAreForgotten.is_off() => {}
+            Message::RkeyRevoke(key) => {
                 self.windows.forget(key);
                 self.peer_keys.forget(key);
             }
@@ -127,12 +129,12 @@ impl Engine {
     pub(super) fn send_messages(&mut self, io: &mut impl Io) {
         let channel = &self.channel;
         for path in self.paths.iter_mut().filter(|path| path.has_control) {
-            let Some(lane) = path.control else { continue };
+            let Some(qp_id) = path.control else { continue };
             if path.next_message.wrapping_sub(channel.first) as usize > channel.unacknowledged.len()
             {
                 path.next_message = channel.first;
             }
-            while path.signals < SIGNALS {
+            while path.control_sends < CONTROL_SENDS {
                 let next = channel
                     .unacknowledged
                     .get(path.next_message.wrapping_sub(channel.first) as usize);
@@ -140,11 +142,12 @@ impl Engine {
                 let envelope = Envelope { acknowledged: channel.received, content };
                 let is_news = content.is_some() || path.acknowledged != Some(channel.received);
                 // A lane that refuses work fails its next heartbeat.
-                if !is_news || !io.post_message(lane, &envelope.encode()) {
+                if !is_news || !io.post_message(qp_id, &envelope.encode()) {
                     break;
                 }
                 path.next_message = path.next_message.wrapping_add(content.is_some().into());
-                (path.signals, path.acknowledged) = (path.signals + 1, Some(channel.received));
+                (path.control_sends, path.acknowledged) =
+                    (path.control_sends + 1, Some(channel.received));
             }
         }
     }
@@ -153,11 +156,11 @@ impl Engine {
     pub(super) fn send_heartbeats(&mut self, io: &mut impl Io) {
         for index in (0..self.paths.len()).rev() {
             let path = &mut self.paths[index];
-            if let Some(lane) =
-                path.control.filter(|_| path.has_control && path.signals < HEARTBEATS)
+            if let Some(qp_id) =
+                path.control.filter(|_| path.has_control && path.control_sends < HEARTBEATS)
             {
-                path.signals += 1;
-                if !io.post(lane, &Request::marker(Tag::Signal.id(lane)), None) {
+                path.control_sends += 1;
+                if !io.post(qp_id, &Request::drain_wr(Tag::ControlSend.id(qp_id)), None) {
                     self.lose_control(io, index, "a heartbeat was refused");
                 }
             }

@@ -4,12 +4,12 @@
 //! or pieces first turns the records into those, with `leave_express`.
 
 use super::{
-    Engine, Guard, Io, Lane, Op, Phase, Tag,
+    Engine, Guard, Io, Op, Phase, QpId, Tag,
     op::Inline,
-    path::{MIN_CHUNK, Part, Piece},
+    path::{MIN_CHUNK, Part, WorkRequest},
     schedule::is_signalled_anyway,
 };
-use crate::transport::{Completion, MIN_INLINE, Operation, Remote, Request, Segment, Status};
+use crate::transport::{Completion, MIN_INLINE, Operation, Remote, Request, Sge, Status};
 use std::{collections::VecDeque, time::Duration};
 
 /// Bounds their memory, and their bytes on the way.
@@ -19,7 +19,7 @@ const MOST_RECORDS: usize = 1024;
 struct Record {
     id: u64,
     operation: Operation,
-    segment: Segment,
+    segment: Sge,
     remote: Remote,
     signalled: bool,
     fenced: bool,
@@ -30,10 +30,10 @@ struct Record {
 #[derive(Default)]
 pub struct Express {
     /// The lead's index and data lane, while the next op may go this way.
-    way: Option<(usize, Lane)>,
+    way: Option<(usize, QpId)>,
     /// Those of the records' path, and the number of the first record's piece.
-    lane: Lane,
-    first_piece: u32,
+    qp_id: QpId,
+    first_wr: u32,
     records: VecDeque<Record>,
     /// How many the lead can take.
     room: usize,
@@ -42,8 +42,8 @@ pub struct Express {
 }
 
 impl Express {
-    fn payload(&mut self, piece: u32) -> &mut [u8; MIN_INLINE as usize] {
-        let index = piece as usize & (self.payloads.len() - 1);
+    fn payload(&mut self, wr: u32) -> &mut [u8; MIN_INLINE as usize] {
+        let index = wr as usize & (self.payloads.len() - 1);
         &mut self.payloads[index]
     }
 }
@@ -53,14 +53,15 @@ impl Engine {
         let is_clear = self.phase == Phase::Running
             && (self.cursor == self.ops.len() || Guard::ExpressKeepsTurn.is_off())
             && (!self.windows.peer_has_any() || Guard::ExpressAvoidsRmrs.is_off());
-        let is_home = |&lead: &usize| (self.paths[lead].rail, self.paths[lead].peer_rail) == (0, 0);
-        let lead = self.open_lead().filter(|_| is_clear).filter(is_home);
-        self.express.way = lead.and_then(|lead| Some((lead, self.paths[lead].data?)));
-        if let Some((lead, lane)) = self.express.way {
+        let is_ia_rail =
+            |&primary: &usize| (self.paths[primary].rail, self.paths[primary].peer_rail) == (0, 0);
+        let primary = self.open_primary().filter(|_| is_clear).filter(is_ia_rail);
+        self.express.way = primary.and_then(|primary| Some((primary, self.paths[primary].data?)));
+        if let Some((primary, qp_id)) = self.express.way {
             let (express, path, depth) =
-                (&mut self.express, &self.paths[lead], self.config.request_depth as usize);
-            (express.lane, express.first_piece) = (lane, path.next_piece());
-            express.room = depth.min(MOST_RECORDS).saturating_sub(path.pieces.len());
+                (&mut self.express, &self.paths[primary], self.config.request_depth as usize);
+            (express.qp_id, express.first_wr) = (qp_id, path.next_wr());
+            express.room = depth.min(MOST_RECORDS).saturating_sub(path.wrs.len());
             express
                 .payloads
                 .resize(depth.min(MOST_RECORDS).next_power_of_two(), [0; MIN_INLINE as usize]);
@@ -77,7 +78,7 @@ impl Engine {
         is_inline: bool,
     ) -> bool {
         let Request { id, operation, length, remote, signalled, fenced, solicited, .. } = *request;
-        let (Some((lead, lane)), &[segment], ..MIN_CHUNK) =
+        let (Some((primary, qp_id)), &[segment], ..MIN_CHUNK) =
             (self.express.way, request.segments, length)
         else {
             return false;
@@ -89,12 +90,12 @@ impl Engine {
         {
             return false;
         }
-        let piece = express.first_piece.wrapping_add(express.records.len() as u32);
-        let has_payload = is_inline && load(&mut express.payload(piece)[..length as usize]);
-        let is_seen = signalled || is_signalled_anyway(length, piece);
-        let posted = Request { id: Tag::Piece(piece).id(lane), signalled: is_seen, ..*request };
-        let payload = has_payload.then(|| &express.payload(piece)[..length as usize]);
-        if !io.post(lane, &posted, payload) {
+        let wr = express.first_wr.wrapping_add(express.records.len() as u32);
+        let has_payload = is_inline && load(&mut express.payload(wr)[..length as usize]);
+        let is_seen = signalled || is_signalled_anyway(length, wr);
+        let posted = Request { id: Tag::WorkRequest(wr).id(qp_id), signalled: is_seen, ..*request };
+        let payload = has_payload.then(|| &express.payload(wr)[..length as usize]);
+        if !io.post(qp_id, &posted, payload) {
             return false;
         }
         express.records.push_back(Record {
@@ -107,8 +108,8 @@ impl Engine {
             solicited,
             has_payload,
         });
-        self.paths[lead].is_dirty = true;
-        if let Some(slot) = self.slots.first_mut() {
+        self.paths[primary].has_unplaced_writes = true;
+        if let Some(slot) = self.rail_pairs.first_mut() {
             slot.traffic.count(operation, length);
         }
         true
@@ -117,25 +118,26 @@ impl Engine {
     /// If this returns false, nothing has happened. If true, `advance` has nothing to do.
     #[inline]
     pub fn complete_express(&mut self, io: &mut impl Io, completion: &Completion) -> bool {
-        let (Some((lead, lane)), Status::Success) = (self.express.way, completion.status) else {
+        let (Some((primary, qp_id)), Status::Success) = (self.express.way, completion.status)
+        else {
             return false;
         };
-        if completion.id == Tag::Receive.id(lane) {
-            self.finish_receive(io, lead, completion);
+        if completion.id == Tag::Receive.id(qp_id) {
+            self.finish_receive(io, primary, completion);
             return true;
         }
-        let (express, path) = (&mut self.express, &mut self.paths[lead]);
-        let (from, Tag::Piece(number)) = Tag::of(completion.id) else { return false };
-        let before = number.wrapping_sub(express.first_piece) & Tag::NUMBER_MASK;
-        let has_earlier = !self.ops.is_empty() || !path.pieces.is_empty();
-        if from != lane
+        let (express, path) = (&mut self.express, &mut self.paths[primary]);
+        let (from, Tag::WorkRequest(number)) = Tag::of(completion.id) else { return false };
+        let before = number.wrapping_sub(express.first_wr) & Tag::NUMBER_MASK;
+        let has_earlier = !self.ops.is_empty() || !path.wrs.is_empty();
+        if from != qp_id
             || before as usize >= express.records.len()
             || (has_earlier && Guard::ExpressCompletesInTurn.is_on())
         {
             return false;
         }
-        express.first_piece = express.first_piece.wrapping_add(before + 1);
-        path.pieces_retired = express.first_piece;
+        express.first_wr = express.first_wr.wrapping_add(before + 1);
+        path.wrs_retired = express.first_wr;
         for _ in 0..=before {
             let Some(record) = express.records.pop_front() else { break };
             path.peer_receives_filled =
@@ -149,7 +151,7 @@ impl Engine {
 
     pub(super) fn leave_express(&mut self) {
         self.express.way = None;
-        let Some(lead) = self.path_with(self.express.lane) else { return };
+        let Some(primary) = self.path_with(self.express.qp_id) else { return };
         while let Some(record) = self.express.records.pop_front() {
             let Record {
                 id,
@@ -161,7 +163,7 @@ impl Engine {
                 solicited,
                 has_payload,
             } = record;
-            let (length, path) = (segment.length(), &mut self.paths[lead]);
+            let (length, path) = (segment.length(), &mut self.paths[primary]);
             let mut op = Op::new(&Request {
                 id,
                 operation,
@@ -173,11 +175,11 @@ impl Engine {
                 solicited,
             });
             let payload = (has_payload && Guard::ExpressPayload.is_on())
-                .then(|| &self.express.payload(path.next_piece())[..length as usize]);
+                .then(|| &self.express.payload(path.next_wr())[..length as usize]);
             op.inline = payload.map(Inline::from_slice);
-            (op.rest, op.is_on_lead, op.pieces) = (None, true, 1);
+            (op.rest, op.is_on_primary, op.wrs) = (None, true, 1);
             let number = Some(self.first_op + self.ops.len() as u64);
-            path.add_piece(Piece {
+            path.add_wr(WorkRequest {
                 op: number,
                 part: Part::Ordered,
                 operation,

@@ -43,7 +43,7 @@ guards! {
     TailFollowsBody,
     TailFollowsEarlierOps,
     /// A tail off the lead also waits for earlier ops that are still on the lead.
-    OffLeadTailWaits,
+    OffPrimaryTailWaits,
     /// A work request keeps its op's fence flag.
     FenceFlag,
     SendQueueRoom,
@@ -89,13 +89,13 @@ guards! {
     /// Without a PSN, a write that may be watched is not replayed.
     DoubtBreaks,
     /// Losing a lead that cannot be fenced breaks the connection.
-    UnfencedLeadBreaks,
+    UnquiescedPrimaryBreaks,
     /// A replayed op is signalled.
     ReplayIsSignalled,
     /// A new lead carries nothing while work on the old one is in doubt.
-    NewLeadAwaitsReport,
+    NewPrimaryAwaitsReport,
     /// Nor before the peer has agreed to it.
-    NewLeadIsAgreed,
+    NewPrimaryIsAgreed,
     /// Receives move only once the old lead has been drained.
     ReceivesAwaitDrain,
     /// A lost path is closed only once both reports have arrived.
@@ -109,7 +109,7 @@ guards! {
     /// A control message is acted on once, though it comes on every path.
     MessagesOnce,
     /// A fence that never completes is given up after `reconnect_timeout`.
-    FencesExpire,
+    QuiescesExpire,
     /// So is a connection with no path.
     ReconnectTimeout,
 }

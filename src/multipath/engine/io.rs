@@ -2,58 +2,56 @@
 
 use crate::{
     memory::RailKeys,
-    multipath::wire::{Door, Join, MESSAGE_BYTES},
-    transport::{
-        Completion, ConnectionEvent, Operation, Progress, Remote, Request, Segment, Status,
-    },
+    multipath::wire::{Join, JoinAddress, MESSAGE_BYTES},
+    transport::{Completion, ConnectionEvent, Operation, Progress, Remote, Request, Sge, Status},
 };
 use std::time::Duration;
 
 /// One connection of a path.
-pub type Lane = u32;
+pub type QpId = u32;
 
 /// What a completion is for. It travels in the lower half of the completion's id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tag {
     /// With the low bits of its number on the path.
-    Piece(u32),
+    WorkRequest(u32),
     Receive,
-    Marker,
+    DrainWr,
     /// A control message or a heartbeat that was sent.
-    Signal,
+    ControlSend,
     /// A control message that has arrived in this slot.
-    Mail(u32),
+    ControlRecv(u32),
 }
 
 impl Tag {
     pub const NUMBER_MASK: u32 = (1 << 29) - 1;
 
-    pub fn id(self, lane: Lane) -> u64 {
+    pub fn id(self, qp_id: QpId) -> u64 {
         let (kind, number) = match self {
-            Self::Piece(number) => (0, number),
+            Self::WorkRequest(number) => (0, number),
             Self::Receive => (1, 0),
-            Self::Marker => (2, 0),
-            Self::Signal => (3, 0),
-            Self::Mail(slot) => (4, slot),
+            Self::DrainWr => (2, 0),
+            Self::ControlSend => (3, 0),
+            Self::ControlRecv(slot) => (4, slot),
         };
-        u64::from(lane) << 32 | u64::from(kind << 29 | number & Self::NUMBER_MASK)
+        u64::from(qp_id) << 32 | u64::from(kind << 29 | number & Self::NUMBER_MASK)
     }
 
     #[inline]
-    pub fn lane_of(id: u64) -> Lane {
-        (id >> 32) as Lane
+    pub fn qp_id_of(id: u64) -> QpId {
+        (id >> 32) as QpId
     }
 
-    pub fn of(id: u64) -> (Lane, Self) {
+    pub fn of(id: u64) -> (QpId, Self) {
         let number = id as u32 & Self::NUMBER_MASK;
         let tag = match id as u32 >> 29 {
-            0 => Self::Piece(number),
+            0 => Self::WorkRequest(number),
             1 => Self::Receive,
-            2 => Self::Marker,
-            3 => Self::Signal,
-            _ => Self::Mail(number),
+            2 => Self::DrainWr,
+            3 => Self::ControlSend,
+            _ => Self::ControlRecv(number),
         };
-        (Self::lane_of(id), tag)
+        (Self::qp_id_of(id), tag)
     }
 }
 
@@ -61,30 +59,30 @@ impl Tag {
 pub trait Io {
     fn now(&self) -> Duration;
     /// Fills in the join's word.
-    fn dial(&mut self, door: Door, join: Join) -> Option<Lane>;
+    fn dial(&mut self, join_address: JoinAddress, join: Join) -> Option<QpId>;
     /// Tells the peer, and releases the lane.
-    fn close(&mut self, lane: Lane);
+    fn close(&mut self, qp_id: QpId);
     /// Tells the peer. The lane's work is still flushed.
-    fn disconnect(&mut self, lane: Lane);
+    fn disconnect(&mut self, qp_id: QpId);
 
     /// With `bytes`, those are the payload in place of the segments. Nothing else goes inline.
-    fn post(&mut self, lane: Lane, request: &Request<'_>, bytes: Option<&[u8]>) -> bool;
-    /// Reads a byte at `word`, which proves that the lane's earlier writes have been placed.
-    fn post_flush(&mut self, lane: Lane, id: u64, word: Remote) -> bool;
-    fn post_receive(&mut self, lane: Lane, segments: &[Segment]) -> bool;
-    fn post_message(&mut self, lane: Lane, message: &[u8; MESSAGE_BYTES]) -> bool;
+    fn post(&mut self, qp_id: QpId, request: &Request<'_>, bytes: Option<&[u8]>) -> bool;
+    /// Reads a byte at `probe_address`, which proves that the lane's earlier writes have been placed.
+    fn post_placement_read(&mut self, qp_id: QpId, id: u64, probe_address: Remote) -> bool;
+    fn post_receive(&mut self, qp_id: QpId, segments: &[Sge]) -> bool;
+    fn post_message(&mut self, qp_id: QpId, message: &[u8; MESSAGE_BYTES]) -> bool;
 
     /// If this succeeds, two markers will complete.
-    fn fence(&mut self, lane: Lane) -> bool;
-    fn report(&self, lane: Lane) -> Option<u64>;
-    fn resolve(&self, lane: Lane, report: u64, requests: &[(Operation, u32)]) -> Option<Progress>;
+    fn quiesce(&mut self, qp_id: QpId) -> bool;
+    fn report(&self, qp_id: QpId) -> Option<u64>;
+    fn resolve(&self, qp_id: QpId, report: u64, requests: &[(Operation, u32)]) -> Option<Progress>;
 
     /// Whether its key names a region that holds all of it, and may be written if it is to be.
-    fn is_registered(&self, segment: Segment, is_written: bool) -> bool;
+    fn is_registered(&self, segment: Sge, is_written: bool) -> bool;
     /// A region's local key on another rail.
     fn local_key(&self, key: u32, rail: u8) -> Option<u32>;
     /// A region's remote keys. When it is freed, `Engine::revoke` will be called.
-    fn lend_keys(&mut self, key: u32) -> RailKeys;
+    fn export_rkeys(&mut self, key: u32) -> RailKeys;
 
     fn complete_request(&mut self, id: u64, status: Status);
     fn complete_receive(&mut self, completion: Completion);

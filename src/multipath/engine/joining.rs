@@ -1,13 +1,13 @@
 //! Making paths: which rails to pair, dialling and redialling, and taking joins.
 
 use super::{
-    Cause, Engine, Io, Lane, Phase, Role,
+    Cause, Engine, Io, Phase, QpId, Role,
     path::{Path, PathState},
 };
 use crate::{
     multipath::{
         MAX_RAILS,
-        wire::{Door, Duty, Join, Message, PathId, Welcome},
+        wire::{Join, JoinAddress, JoinReply, Message, PathId, QpRole},
     },
     transport::{ConnectionEvent, Remote, Traffic, netdev::Interface},
 };
@@ -27,10 +27,10 @@ const MAX_PAUSE: Duration = Duration::from_millis(800);
 const STEADY: Duration = Duration::from_secs(5);
 
 /// A pair of rails, through all its incarnations.
-pub struct Slot {
+pub struct RailPair {
     pub rail: u8,
     peer_rail: u8,
-    pub door: Door,
+    pub join_address: JoinAddress,
     incarnation: u32,
     next_dial: Duration,
     pause: Duration,
@@ -42,12 +42,12 @@ pub struct Slot {
     pub traffic: Traffic,
 }
 
-impl Slot {
-    pub fn new(rail: u8, peer_rail: u8, door: Door) -> Self {
+impl RailPair {
+    pub fn new(rail: u8, peer_rail: u8, join_address: JoinAddress) -> Self {
         Self {
             rail,
             peer_rail,
-            door,
+            join_address,
             incarnation: 0,
             next_dial: Duration::ZERO,
             pause: MIN_PAUSE,
@@ -59,7 +59,7 @@ impl Slot {
     }
 
     pub fn note_failover(&mut self, why: &str) {
-        log::warn!("the path to {} is lost: {why}", self.door.address);
+        log::warn!("the path to {} is lost: {why}", self.join_address.address);
         self.traffic.failovers += 1;
     }
 
@@ -73,15 +73,23 @@ impl Slot {
 
 /// The pairs besides that of the two home rails. Rails on one subnet pair first, one to one
 /// and then with those that are taken; what is left is paired in order, in case it is routed.
-fn pair(rails: &[Interface], doors: &[Door]) -> Vec<(usize, usize)> {
+fn pair(rails: &[Interface], join_addresses: &[JoinAddress]) -> Vec<(usize, usize)> {
     let mut pairs = vec![(0, 0)];
-    let all = || (0..rails.len()).flat_map(|rail| (0..doors.len()).map(move |door| (rail, door)));
+    let all = || {
+        (0..rails.len()).flat_map(|rail| {
+            (0..join_addresses.len()).map(move |join_address| (rail, join_address))
+        })
+    };
     for (is_near, most_taken) in [(true, 0), (true, 1), (false, 0)] {
-        for (rail, door) in all().filter(|&(_, door)| doors[door].qualifier != 0) {
+        for (rail, join_address) in
+            all().filter(|&(_, join_address)| join_addresses[join_address].qualifier != 0)
+        {
             let taken = usize::from(pairs.iter().any(|pair| pair.0 == rail))
-                + usize::from(pairs.iter().any(|pair| pair.1 == door));
-            if taken <= most_taken && rails[rail].is_on_link(doors[door].address) == is_near {
-                pairs.push((rail, door));
+                + usize::from(pairs.iter().any(|pair| pair.1 == join_address));
+            if taken <= most_taken
+                && rails[rail].is_on_link(join_addresses[join_address].address) == is_near
+            {
+                pairs.push((rail, join_address));
             }
         }
     }
@@ -89,29 +97,29 @@ fn pair(rails: &[Interface], doors: &[Door]) -> Vec<(usize, usize)> {
 }
 
 impl Engine {
-    pub fn handle_event(&mut self, io: &mut impl Io, lane: Lane, event: ConnectionEvent) {
-        let Some(index) = self.path_with(lane).filter(|_| self.phase != Phase::Ending) else {
+    pub fn handle_event(&mut self, io: &mut impl Io, qp_id: QpId, event: ConnectionEvent) {
+        let Some(index) = self.path_with(qp_id).filter(|_| self.phase != Phase::Ending) else {
             return;
         };
         let path = &self.paths[index];
-        let is_data = path.data == Some(lane);
+        let is_data = path.data == Some(qp_id);
         // The library closes a data lane only after its loss has been reported, or for good.
         let is_final = is_data && path.is_announced && path.peer_report.is_none();
         match event {
             ConnectionEvent::Established(_) if path.state != PathState::Live => {}
             ConnectionEvent::Established(_) if is_data => self.open_data(io, index),
-            ConnectionEvent::Established(welcome) => self.open_control(io, index, &welcome),
+            ConnectionEvent::Established(join_reply) => self.open_control(io, index, &join_reply),
             _ if self.role == Role::Plain
                 || (path.id == PathId::FIRST && is_data && !path.has_data) =>
             {
                 self.end(io, event, Cause::Event);
             }
-            ConnectionEvent::Violated if is_data => self.end(io, event, Cause::Event),
+            ConnectionEvent::QpFatal if is_data => self.end(io, event, Cause::Event),
             ConnectionEvent::Disconnected | ConnectionEvent::Broken if is_final => {
-                self.take_farewell(io, index, event)
+                self.take_peer_close(io, index, event)
             }
             ConnectionEvent::Rejected(_) | ConnectionEvent::Refused
-                if !is_data && self.is_deserted(index) =>
+                if !is_data && self.peer_forgot_us(index) =>
             {
                 self.end(io, ConnectionEvent::Disconnected, Cause::PeerForgot);
             }
@@ -123,8 +131,8 @@ impl Engine {
 
     /// A peer that has the connection takes any new incarnation. One refusal may be of an old
     /// one, and while another path works, the address may be another host's.
-    fn is_deserted(&mut self, refused: usize) -> bool {
-        let slot = &mut self.slots[usize::from(self.paths[refused].id.slot)];
+    fn peer_forgot_us(&mut self, refused: usize) -> bool {
+        let slot = &mut self.rail_pairs[usize::from(self.paths[refused].id.slot)];
         slot.refusals += 1;
         slot.has_been_up &= !self.paths.iter().any(Path::is_usable);
         slot.has_been_up && slot.refusals > 1
@@ -145,7 +153,7 @@ impl Engine {
         let path = &mut self.paths[index];
         path.has_data = true;
         if let Role::Connector(_) = self.role {
-            let slot = &mut self.slots[usize::from(path.id.slot)];
+            let slot = &mut self.rail_pairs[usize::from(path.id.slot)];
             (slot.has_been_up, slot.slow_dials) = (true, 0);
             if !std::mem::replace(&mut path.is_announced, true) {
                 self.channel.send(Message::PathUp(path.id));
@@ -155,21 +163,24 @@ impl Engine {
         self.count_paths(io);
     }
 
-    fn open_control(&mut self, io: &mut impl Io, index: usize, welcome: &[u8]) {
+    fn open_control(&mut self, io: &mut impl Io, index: usize, join_reply: &[u8]) {
         let path = &mut self.paths[index];
         (path.has_control, path.next_message) = (true, self.channel.oldest());
         if let Role::Connector(_) = self.role {
-            let Some(Welcome { word, doors }) = Welcome::decode(welcome) else {
+            let Some(JoinReply { probe_address, join_addresses }) = JoinReply::decode(join_reply)
+            else {
                 return self.lose(io, index, "its answer makes no sense");
             };
-            path.peer_word = word;
-            self.slots[usize::from(path.id.slot)].refusals = 0;
-            if self.slots.len() == 1 {
-                let slot =
-                    |(rail, door): (usize, usize)| Slot::new(rail as u8, door as u8, doors[door]);
-                self.slots.extend(pair(&self.config.rails, &doors).into_iter().map(slot));
+            path.peer_probe_address = probe_address;
+            self.rail_pairs[usize::from(path.id.slot)].refusals = 0;
+            if self.rail_pairs.len() == 1 {
+                let slot = |(rail, join_address): (usize, usize)| {
+                    RailPair::new(rail as u8, join_address as u8, join_addresses[join_address])
+                };
+                self.rail_pairs
+                    .extend(pair(&self.config.rails, &join_addresses).into_iter().map(slot));
             }
-            if self.config.is_required && self.slots.len() == 1 {
+            if self.config.is_required && self.rail_pairs.len() == 1 {
                 return self.end(io, ConnectionEvent::Refused, Cause::OnlyOnePair);
             }
             self.dial(io);
@@ -180,8 +191,8 @@ impl Engine {
     /// Takes each slot's next step: a new incarnation, its control lane, and then its data lane.
     pub(super) fn dial(&mut self, io: &mut impl Io) {
         let (Role::Connector(token), now) = (self.role, io.now()) else { return };
-        for number in 0..self.slots.len() {
-            let slot = &mut self.slots[number];
+        for number in 0..self.rail_pairs.len() {
+            let slot = &mut self.rail_pairs[number];
             let is_current =
                 |path: &Path| usize::from(path.id.slot) == number && path.state == PathState::Live;
             let index = match self.paths.iter().position(is_current) {
@@ -195,28 +206,29 @@ impl Engine {
                 }
             };
             let path = &mut self.paths[index];
-            let join = |duty| Join {
+            let join = |qp_role| Join {
                 token,
                 path: path.id,
-                duty,
+                qp_role,
                 rail: path.rail,
-                word: Remote::default(),
+                probe_address: Remote::default(),
             };
-            let is_failure = if path.is_whole() {
+            let is_failure = if path.is_fully_up() {
                 false
             } else if path.control.is_none() {
                 now >= slot.next_dial && {
-                    (path.control, path.born) = (io.dial(slot.door, join(Duty::Control)), now);
+                    (path.control, path.born) =
+                        (io.dial(slot.join_address, join(QpRole::Control)), now);
                     path.control.is_none()
                 }
             } else if path.has_answered && path.data.is_none() {
-                (path.data, path.born) = (io.dial(slot.door, join(Duty::Data)), now);
+                (path.data, path.born) = (io.dial(slot.join_address, join(QpRole::Data)), now);
                 path.data.is_none()
             } else {
                 // Time runs out for a rail that is down, too, and that must not slow its return.
-                let patience =
+                let timeout =
                     DIAL_LIMIT * if slot.has_been_up { 1 } else { 1 + slot.slow_dials.min(8) };
-                let is_late = now - path.born > patience;
+                let is_late = now - path.born > timeout;
                 slot.slow_dials += u32::from(is_late);
                 is_late
             };
@@ -230,8 +242,9 @@ impl Engine {
     pub(super) fn expire_joins(&mut self, io: &mut impl Io) {
         for index in 0..self.paths.len() {
             let path = &self.paths[index];
-            let is_stale =
-                path.id != PathId::FIRST && !path.is_whole() && io.now() - path.born > JOIN_LIMIT;
+            let is_stale = path.id != PathId::FIRST
+                && !path.is_fully_up()
+                && io.now() - path.born > JOIN_LIMIT;
             if self.role == Role::Acceptor && is_stale {
                 self.lose(io, index, "its join was never finished");
             }
@@ -252,11 +265,13 @@ impl Engine {
             return false;
         }
         let number = usize::from(join.path.slot);
-        let unknown = Door { address: Ipv4Addr::UNSPECIFIED.into(), qualifier: 0 };
-        self.slots.resize_with(self.slots.len().max(number + 1), || Slot::new(0, 0, unknown));
-        let slot = &mut self.slots[number];
-        if join.duty == Duty::Control && join.path.incarnation > slot.incarnation {
-            (slot.incarnation, slot.rail, slot.door.address) = (join.path.incarnation, rail, peer);
+        let unknown = JoinAddress { address: Ipv4Addr::UNSPECIFIED.into(), qualifier: 0 };
+        self.rail_pairs
+            .resize_with(self.rail_pairs.len().max(number + 1), || RailPair::new(0, 0, unknown));
+        let slot = &mut self.rail_pairs[number];
+        if join.qp_role == QpRole::Control && join.path.incarnation > slot.incarnation {
+            (slot.incarnation, slot.rail, slot.join_address.address) =
+                (join.path.incarnation, rail, peer);
             for index in (0..self.paths.len()).rev() {
                 if self.paths[index].id.slot == join.path.slot {
                     self.lose(io, index, "the peer has dialled it again");
@@ -265,33 +280,33 @@ impl Engine {
             self.paths.push(Path::new(join.path, rail, join.rail, io.now()));
         }
         self.path_named(join.path).map(|index| &self.paths[index]).is_some_and(|path| {
-            let is_open = join.duty == Duty::Control || path.data.is_none();
+            let is_open = join.qp_role == QpRole::Control || path.data.is_none();
             path.state == PathState::Live && path.rail == rail && is_open
         })
     }
 
-    /// A join that `admits` has agreed to has been accepted on `lane`.
-    pub fn add_lane(&mut self, io: &mut impl Io, join: &Join, lane: Lane) {
-        let Some(index) = self.path_named(join.path) else { return io.close(lane) };
+    /// A join that `admits` has agreed to has been accepted on `qp_id`.
+    pub fn add_qp(&mut self, io: &mut impl Io, join: &Join, qp_id: QpId) {
+        let Some(index) = self.path_named(join.path) else { return io.close(qp_id) };
         let path = &mut self.paths[index];
-        if join.duty == Duty::Data {
-            path.data = Some(lane);
+        if join.qp_role == QpRole::Data {
+            path.data = Some(qp_id);
         } else {
             path.close_control(io);
-            (path.control, path.peer_word) = (Some(lane), join.word);
+            (path.control, path.peer_probe_address) = (Some(qp_id), join.probe_address);
         }
     }
 
     /// Tells the program what the number of paths means for it.
     pub(super) fn count_paths(&mut self, io: &mut impl Io) {
-        let has_several = self.paths.iter().filter(|path| path.is_whole()).count() > 1;
+        let has_several = self.paths.iter().filter(|path| path.is_fully_up()).count() > 1;
         let has_enough =
             has_several || (!self.config.is_required && self.paths.iter().any(Path::is_usable));
         if self.phase == Phase::Starting && has_enough {
             self.phase = Phase::Running;
             io.notify(ConnectionEvent::Established(Vec::new()));
         }
-        let may_be_ending = self.paths.iter().any(|path| path.farewell.is_some());
+        let may_be_ending = self.paths.iter().any(|path| path.peer_close.is_some());
         let is_news = self.has_had_several && self.is_degraded == has_several;
         if is_news && self.phase == Phase::Running && !may_be_ending {
             self.is_degraded = !has_several;
@@ -306,7 +321,9 @@ impl Engine {
 
     /// Whether the acceptor has been given a later incarnation of this path.
     pub(super) fn is_superseded(&self, id: PathId) -> bool {
-        self.slots.get(usize::from(id.slot)).is_some_and(|slot| slot.incarnation > id.incarnation)
+        self.rail_pairs
+            .get(usize::from(id.slot))
+            .is_some_and(|slot| slot.incarnation > id.incarnation)
     }
 }
 
@@ -321,10 +338,10 @@ mod tests {
             serves: None,
             netmask: "255.255.255.0".parse().unwrap(),
         };
-        let door = |ip: &&str| Door { address: ip.parse().unwrap(), qualifier: 1 };
+        let join_address = |ip: &&str| JoinAddress { address: ip.parse().unwrap(), qualifier: 1 };
         pair(
             &ours.iter().map(rail).collect::<Vec<_>>(),
-            &theirs.iter().map(door).collect::<Vec<_>>(),
+            &theirs.iter().map(join_address).collect::<Vec<_>>(),
         )
     }
 

@@ -22,16 +22,16 @@ mod windows;
 
 pub use cause::Cause;
 pub(super) use guard::Guard;
-pub use io::{Io, Lane, Tag};
+pub use io::{Io, QpId, Tag};
 
-use super::wire::{Door, PathId, Token};
+use super::wire::{JoinAddress, PathId, Token};
 use crate::transport::{
-    Arrival, Completion, ConnectionEvent, PathStatistics, Request, Segment, Segments, Status,
-    copy_of, netdev::Interface,
+    Arrival, Completion, ConnectionEvent, PathStatistics, Request, Sge, SgeList, Status, copy_of,
+    netdev::Interface,
 };
 use control::Channel;
 use express::Express;
-use joining::Slot;
+use joining::RailPair;
 use op::Op;
 use path::{Path, PathState};
 use peer_keys::PeerKeys;
@@ -41,7 +41,7 @@ use windows::Windows;
 /// Requests that a path takes beyond the program's own, for chunks and their flushes.
 pub const EXTRA_REQUESTS: u32 = 64;
 /// Control messages and heartbeats that may be on their way on one path.
-pub const SIGNALS: u32 = 16;
+pub const CONTROL_SENDS: u32 = 16;
 
 /// A flush may come just before the event that explains it. With none, the path has failed.
 pub const FLUSH_EXPLANATION_WAIT: Duration = Duration::from_millis(500);
@@ -72,7 +72,7 @@ enum Phase {
 
 /// The path that holds the receives and keeps the order.
 #[derive(Clone, Copy)]
-struct Lead {
+struct Primary {
     path: PathId,
     /// Whether the peer has its receives there too.
     is_agreed: bool,
@@ -86,8 +86,8 @@ pub struct Engine {
 
     /// Live ones, and lost ones that the two ends have not finished with.
     paths: Vec<Path>,
-    slots: Vec<Slot>,
-    lead: Option<Lead>,
+    rail_pairs: Vec<RailPair>,
+    primary: Option<Primary>,
     channel: Channel,
     /// Since when nothing can be done for want of a path, or a plain one has been flushing.
     stuck_since: Option<Duration>,
@@ -101,7 +101,7 @@ pub struct Engine {
     express: Express,
     /// Whether the op at the cursor waits for a path that is down.
     awaits_path: bool,
-    receives: VecDeque<(u64, Segments)>,
+    receives: VecDeque<(u64, SgeList)>,
     peer_keys: PeerKeys,
     windows: Windows,
     /// Why it has ended the connection, if it has.
@@ -111,7 +111,7 @@ pub struct Engine {
 
 impl Engine {
     /// `first` is the ordinary connection, on rail 0, which has yet to be established.
-    pub fn new(config: Config, first: Lane) -> Self {
+    pub fn new(config: Config, first: QpId) -> Self {
         let mut path = Path::new(PathId::FIRST, 0, 0, Duration::ZERO);
         (path.data, path.is_announced, path.holds_receives) = (Some(first), true, true);
         Self {
@@ -120,8 +120,8 @@ impl Engine {
             phase: Phase::Starting,
             started: Duration::ZERO,
             paths: vec![path],
-            slots: Vec::new(),
-            lead: Some(Lead { path: PathId::FIRST, is_agreed: true }),
+            rail_pairs: Vec::new(),
+            primary: Some(Primary { path: PathId::FIRST, is_agreed: true }),
             channel: Channel::default(),
             stuck_since: None,
             has_had_several: false,
@@ -140,15 +140,15 @@ impl Engine {
     }
 
     /// The peer has made an offer.
-    pub fn become_connector(&mut self, io: &impl Io, token: Token, door: Door) {
+    pub fn become_connector(&mut self, io: &impl Io, token: Token, join_address: JoinAddress) {
         (self.role, self.started) = (Role::Connector(token), io.now());
-        self.slots = vec![Slot::new(0, 0, door)];
+        self.rail_pairs = vec![RailPair::new(0, 0, join_address)];
     }
 
     /// An offer has been made to `peer`.
     pub fn become_acceptor(&mut self, io: &impl Io, peer: IpAddr) {
         (self.role, self.started) = (Role::Acceptor, io.now());
-        self.slots = vec![Slot::new(0, 0, Door { address: peer, qualifier: 0 })];
+        self.rail_pairs = vec![RailPair::new(0, 0, JoinAddress { address: peer, qualifier: 0 })];
     }
 
     pub fn needs_ticks(&self) -> bool {
@@ -173,7 +173,7 @@ impl Engine {
 
     /// If this returns true, `advance` has nothing to do.
     #[inline]
-    pub fn post_receive(&mut self, io: &mut impl Io, id: u64, segments: &[Segment]) -> bool {
+    pub fn post_receive(&mut self, io: &mut impl Io, id: u64, segments: &[Sge]) -> bool {
         let holder =
             self.paths.iter().position(|path| path.holds_receives && path.state == PathState::Live);
         self.receives.push_back((id, copy_of(segments)));
@@ -186,18 +186,18 @@ impl Engine {
     }
 
     pub fn handle_completion(&mut self, io: &mut impl Io, completion: &Completion) {
-        let (lane, tag) = Tag::of(completion.id);
-        let Some(index) = self.path_with(lane) else { return };
+        let (qp_id, tag) = Tag::of(completion.id);
+        let Some(index) = self.path_with(qp_id) else { return };
         let (path, status) = (&mut self.paths[index], completion.status);
         if status == Status::Flushed && self.role == Role::Plain {
             self.stuck_since.get_or_insert(io.now());
         }
         match tag {
             // Only a path that could not be fenced has any, and it has been accounted for.
-            _ if matches!(path.state, PathState::Fenced { .. }) => {}
+            _ if matches!(path.state, PathState::Quiesced { .. }) => {}
             // The event that explains it will follow.
             Tag::Receive if status == Status::Flushed && self.role == Role::Plain => {}
-            Tag::Piece(number) => self.finish_pieces(io, index, number, status),
+            Tag::WorkRequest(number) => self.finish_wrs(io, index, number, status),
             Tag::Receive if status == Status::Flushed => self.lose(io, index, "it was flushed"),
             Tag::Receive => {
                 self.finish_receive(io, index, completion);
@@ -205,14 +205,16 @@ impl Engine {
                     self.end(io, ConnectionEvent::Broken, Cause::WorkFailed);
                 }
             }
-            Tag::Marker => self.finish_marker(index),
-            Tag::Signal if status == Status::Success => {
-                path.signals = path.signals.saturating_sub(1);
+            Tag::DrainWr => self.finish_drain_wr(index),
+            Tag::ControlSend if status == Status::Success => {
+                path.control_sends = path.control_sends.saturating_sub(1);
                 if !std::mem::replace(&mut path.has_answered, true) {
                     self.dial(io);
                 }
             }
-            Tag::Signal | Tag::Mail(_) => self.lose_control(io, index, "it does not answer"),
+            Tag::ControlSend | Tag::ControlRecv(_) => {
+                self.lose_control(io, index, "it does not answer")
+            }
         }
     }
 
@@ -220,7 +222,7 @@ impl Engine {
     fn finish_receive(&mut self, io: &mut impl Io, index: usize, completion: &Completion) {
         let path = &mut self.paths[index];
         path.receives_filled = path.receives_filled.wrapping_add(1);
-        if let Some(slot) = self.slots.get_mut(usize::from(path.id.slot)) {
+        if let Some(slot) = self.rail_pairs.get_mut(usize::from(path.id.slot)) {
             slot.traffic.operations_in += 1;
             slot.traffic.bytes_in += u64::from(completion.length);
         }
@@ -238,11 +240,11 @@ impl Engine {
         if self.phase == Phase::Ending {
             return self.flush_when_let_go(io);
         }
-        self.settle_lead(io);
+        self.settle_primary(io);
         self.schedule(io);
         self.complete_ops(io);
         if self.role != Role::Plain {
-            self.bury_paths(io);
+            self.reap_paths(io);
             self.send_messages(io);
         }
         if self.phase == Phase::Ending {
@@ -265,9 +267,9 @@ impl Engine {
         self.send_heartbeats(io);
         self.dial(io);
         self.expire_joins(io);
-        self.expire_fences(io);
-        let has_lead = self.lead_index().is_some() && !self.awaits_path;
-        self.stuck_since = if has_lead { None } else { self.stuck_since.or(Some(now)) };
+        self.expire_quiesces(io);
+        let has_primary = self.primary_index().is_some() && !self.awaits_path;
+        self.stuck_since = if has_primary { None } else { self.stuck_since.or(Some(now)) };
         if self.phase == Phase::Starting && now - self.started > limit {
             self.end(io, ConnectionEvent::Refused, Cause::SlowStart);
         } else if self.stuck_since.is_some_and(|since| now - since > limit)
@@ -297,8 +299,8 @@ impl Engine {
         }
         self.leave_express();
         // The data lanes go first: their disconnect is what tells the peer.
-        self.paths.iter().filter_map(|path| path.data).for_each(|lane| io.disconnect(lane));
-        self.paths.iter_mut().for_each(|path| path.fence(io));
+        self.paths.iter().filter_map(|path| path.data).for_each(|qp_id| io.disconnect(qp_id));
+        self.paths.iter_mut().for_each(|path| path.quiesce(io));
     }
 
     fn flush_when_let_go(&mut self, io: &mut impl Io) {
@@ -319,8 +321,8 @@ impl Engine {
         }
     }
 
-    fn path_with(&self, lane: Lane) -> Option<usize> {
-        self.paths.iter().position(|path| path.data == Some(lane) || path.control == Some(lane))
+    fn path_with(&self, qp_id: QpId) -> Option<usize> {
+        self.paths.iter().position(|path| path.data == Some(qp_id) || path.control == Some(qp_id))
     }
 
     fn path_named(&self, id: PathId) -> Option<usize> {
@@ -328,30 +330,32 @@ impl Engine {
     }
 
     /// The lead, if ordered work can be posted to it.
-    fn lead_index(&self) -> Option<usize> {
-        let lead = self.lead.filter(|lead| lead.is_agreed || Guard::NewLeadIsAgreed.is_off())?;
-        let index = self.path_named(lead.path)?;
+    fn primary_index(&self) -> Option<usize> {
+        let primary = self
+            .primary
+            .filter(|primary| primary.is_agreed || Guard::NewPrimaryIsAgreed.is_off())?;
+        let index = self.path_named(primary.path)?;
         Some(index)
             .filter(|&index| self.paths[index].is_usable() && self.paths[index].holds_receives)
     }
 
     pub fn statistics(&self) -> Vec<PathStatistics> {
-        let lead = self.lead_index().map(|index| usize::from(self.paths[index].id.slot));
-        let describe = |(index, slot): (usize, &Slot)| PathStatistics {
+        let primary = self.primary_index().map(|index| usize::from(self.paths[index].id.slot));
+        let describe = |(index, slot): (usize, &RailPair)| PathStatistics {
             rail: slot.rail,
             local: self.config.rails[usize::from(slot.rail)].address.ip(),
-            remote: slot.door.address,
+            remote: slot.join_address.address,
             is_up: self
                 .paths
                 .iter()
-                .any(|path| usize::from(path.id.slot) == index && path.is_whole()),
-            is_lead: lead == Some(index),
+                .any(|path| usize::from(path.id.slot) == index && path.is_fully_up()),
+            is_lead: primary == Some(index),
             traffic: slot.traffic,
         };
-        self.slots
+        self.rail_pairs
             .iter()
             .enumerate()
-            .filter(|(_, slot)| !slot.door.address.is_unspecified())
+            .filter(|(_, slot)| !slot.join_address.address.is_unspecified())
             .map(describe)
             .collect()
     }

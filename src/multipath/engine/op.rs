@@ -4,7 +4,7 @@ use super::{
     Guard, Io,
     path::{Part, on_rail},
 };
-use crate::transport::{MIN_INLINE, Operation, Remote, Request, Segments, Status, copy_of};
+use crate::transport::{MIN_INLINE, Operation, Remote, Request, SgeList, Status, copy_of};
 use smallvec::SmallVec;
 use std::{ops::Range, time::Duration};
 
@@ -16,7 +16,7 @@ pub type Inline = SmallVec<[u8; MIN_INLINE as usize]>;
 pub struct Op {
     pub(super) id: u64,
     pub(super) operation: Operation,
-    pub(super) segments: Segments,
+    pub(super) segments: SgeList,
     pub(super) inline: Option<Inline>,
     pub(super) length: u32,
     pub(super) remote: Remote,
@@ -26,7 +26,7 @@ pub struct Op {
 
     /// A control message that the peer must have acted on first.
     pub(super) awaited_message: Option<u32>,
-    pub(super) is_spread: bool,
+    pub(super) is_striped: bool,
     /// Its segments and its target are known to be within their regions and rights.
     pub(super) is_valid: bool,
     /// Its segments are known not to be. It fails once the ops before it have ended.
@@ -37,9 +37,9 @@ pub struct Op {
     pub(super) body: Vec<Range<u32>>,
     pub(super) rest: Option<Range<u32>>,
     /// How many of its pieces are on paths.
-    pub(super) pieces: u32,
+    pub(super) wrs: u32,
     /// Its last piece is on the lead, so later ordered work may follow it there.
-    pub(super) is_on_lead: bool,
+    pub(super) is_on_primary: bool,
     /// How often its pieces have failed with none succeeding, and since when.
     pub(super) failures: Option<(usize, Duration)>,
     pub(super) failure: Option<Status>,
@@ -59,14 +59,14 @@ impl Op {
             fenced: request.fenced,
             solicited: request.solicited,
             awaited_message: None,
-            is_spread: false,
+            is_striped: false,
             is_valid: false,
             is_denied: false,
             is_replay: false,
             body: Vec::new(),
             rest: Some(0..request.length),
-            pieces: 0,
-            is_on_lead: false,
+            wrs: 0,
+            is_on_primary: false,
             failures: None,
             failure: None,
         }
@@ -86,7 +86,7 @@ impl Op {
     }
 
     pub(super) fn is_done(&self) -> bool {
-        self.is_posted() && self.pieces == 0 && self.failure.is_none()
+        self.is_posted() && self.wrs == 0 && self.failure.is_none()
     }
 
     pub(super) fn is_atomic(&self) -> bool {
@@ -120,13 +120,13 @@ impl Op {
             self.body.push(range);
         } else {
             self.rest = Some(range);
-            self.is_on_lead = false;
+            self.is_on_primary = false;
             self.is_replay = Guard::ReplayIsSignalled.is_on();
         }
     }
 
-    pub(super) fn spread(&mut self) {
-        self.is_spread = true;
+    pub(super) fn stripe(&mut self) {
+        self.is_striped = true;
         let Some(Range { start, end }) = self.rest else { return };
         let tail = match self.operation {
             Operation::Read => end,
@@ -155,7 +155,7 @@ impl Op {
             _ => return false,
         };
         let is_copied = self.inline.is_some() || earlier.inline.is_some();
-        earlier.is_spread
+        earlier.is_striped
             && (earlier.operation == self.operation || Guard::SameOperation.is_off())
             && !self.fenced
             && !is_copied
@@ -163,7 +163,7 @@ impl Op {
     }
 
     /// The segments for `range`, with their keys on `rail`.
-    pub(super) fn cut(&self, io: &impl Io, range: &Range<u32>, rail: u8) -> Segments {
+    pub(super) fn cut(&self, io: &impl Io, range: &Range<u32>, rail: u8) -> SgeList {
         let (mut skip, mut wanted) = (range.start, range.len() as u32);
         let parts = self.segments.iter().map(|segment| {
             let part = segment.part(skip, wanted);

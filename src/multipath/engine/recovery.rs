@@ -1,8 +1,8 @@
 //! Losing a path: fence it, exchange reports, work out what landed, and choose a new lead.
 
 use super::{
-    Cause, Engine, Guard, Io, Lead, Phase, Role,
-    path::{Part, Path, PathState, Piece},
+    Cause, Engine, Guard, Io, Phase, Primary, Role,
+    path::{Part, Path, PathState, WorkRequest},
 };
 use crate::{
     multipath::wire::{Message, PathId, Report},
@@ -14,7 +14,7 @@ impl Engine {
     pub(super) fn lose_control(&mut self, io: &mut impl Io, index: usize, why: &str) {
         let path = &mut self.paths[index];
         if path.id == PathId::FIRST && !path.has_control {
-            self.slots[0].back_off(io.now(), path);
+            self.rail_pairs[0].back_off(io.now(), path);
             path.close_control(io);
         } else {
             // Its join has shown that the peer is connected, though that news may not have come.
@@ -35,34 +35,39 @@ impl Engine {
         if self.role == Role::Plain {
             return self.end(io, ConnectionEvent::Broken, Cause::OnlyPathLost);
         }
-        let slot = &mut self.slots[usize::from(path.id.slot)];
-        if path.is_usable() && path.farewell.is_none() {
+        let slot = &mut self.rail_pairs[usize::from(path.id.slot)];
+        if path.is_usable() && path.peer_close.is_none() {
             slot.note_failover(why);
         } else {
-            log::debug!("no path to {}: {why}", slot.door.address);
+            log::debug!("no path to {}: {why}", slot.join_address.address);
         }
         slot.traffic.errors += 1;
         slot.back_off(io.now(), path);
-        path.fence(io);
+        path.quiesce(io);
         path.born = io.now();
-        self.lead.take_if(|lead| lead.path == path.id);
+        self.primary.take_if(|primary| primary.path == path.id);
         self.count_paths(io);
-        self.check_unfenced(io, index);
-        self.check_farewell(io);
+        self.check_unquiesced(io, index);
+        self.check_peer_close(io);
     }
 
     /// A disconnect or a death closes every data lane, and a firewall or an unplugged adapter
     /// only one. So the connection ends if no path is left before the peer has reported.
-    pub(super) fn take_farewell(&mut self, io: &mut impl Io, index: usize, event: ConnectionEvent) {
+    pub(super) fn take_peer_close(
+        &mut self,
+        io: &mut impl Io,
+        index: usize,
+        event: ConnectionEvent,
+    ) {
         let path = &mut self.paths[index];
-        path.farewell = Some((event, path.is_usable()));
+        path.peer_close = Some((event, path.is_usable()));
         self.lose(io, index, "its connection has ended");
-        self.check_farewell(io);
+        self.check_peer_close(io);
     }
 
-    fn check_farewell(&mut self, io: &mut impl Io) {
+    fn check_peer_close(&mut self, io: &mut impl Io) {
         if (!self.paths.iter().any(Path::is_usable) || Guard::OneCloseIsNoDisconnect.is_off())
-            && let Some((event, _)) = self.paths.iter_mut().find_map(|path| path.farewell.take())
+            && let Some((event, _)) = self.paths.iter_mut().find_map(|path| path.peer_close.take())
         {
             self.end(io, event, Cause::Event);
         }
@@ -71,9 +76,10 @@ impl Engine {
     pub(super) fn take_report(&mut self, io: &mut impl Io, index: usize, report: Report) {
         let path = &mut self.paths[index];
         path.peer_report.get_or_insert(report);
-        if let Some((_, was_usable)) = path.farewell.take() {
+        if let Some((_, was_usable)) = path.peer_close.take() {
             if was_usable {
-                self.slots[usize::from(path.id.slot)].note_failover("its connection has ended");
+                self.rail_pairs[usize::from(path.id.slot)]
+                    .note_failover("its connection has ended");
             }
             self.count_paths(io);
         }
@@ -81,49 +87,49 @@ impl Engine {
     }
 
     /// A device that dies during a fence never flushes its markers.
-    pub(super) fn expire_fences(&mut self, io: &mut impl Io) {
+    pub(super) fn expire_quiesces(&mut self, io: &mut impl Io) {
         for index in 0..self.paths.len() {
             let path = &mut self.paths[index];
             if matches!(path.state, PathState::Fencing { .. })
                 && io.now() - path.born > self.config.reconnect_timeout
-                && Guard::FencesExpire.is_on()
+                && Guard::QuiescesExpire.is_on()
             {
-                path.state = PathState::Fenced { report: None };
-                self.check_unfenced(io, index);
+                path.state = PathState::Quiesced { report: None };
+                self.check_unquiesced(io, index);
             }
         }
     }
 
     /// Without its markers, a path may have filled receives whose completions are lost.
-    fn check_unfenced(&mut self, io: &mut impl Io, index: usize) {
+    fn check_unquiesced(&mut self, io: &mut impl Io, index: usize) {
         let path = &self.paths[index];
-        if matches!(path.state, PathState::Fenced { .. })
+        if matches!(path.state, PathState::Quiesced { .. })
             && path.holds_receives
-            && Guard::UnfencedLeadBreaks.is_on()
+            && Guard::UnquiescedPrimaryBreaks.is_on()
         {
             self.fail_oldest(io, Status::Transport, Cause::DeviceFailed);
         }
     }
 
-    pub(super) fn finish_marker(&mut self, index: usize) {
+    pub(super) fn finish_drain_wr(&mut self, index: usize) {
         let path = &mut self.paths[index];
         path.state = match path.state {
-            PathState::Fencing { markers: 1 } => PathState::Fenced { report: None },
-            PathState::Fencing { markers } => PathState::Fencing { markers: markers - 1 },
+            PathState::Fencing { drain_wrs: 1 } => PathState::Quiesced { report: None },
+            PathState::Fencing { drain_wrs } => PathState::Fencing { drain_wrs: drain_wrs - 1 },
             state => state,
         };
-        path.is_drained = matches!(path.state, PathState::Fenced { .. });
+        path.is_drained = matches!(path.state, PathState::Quiesced { .. });
         // Every piece that had not succeeded would have been flushed before the markers.
-        if path.is_drained && !path.has_failed_piece {
-            let count = path.pieces.len().saturating_sub(path.lacks_placement_read.into());
+        if path.is_drained && !path.has_failed_wr {
+            let count = path.wrs.len().saturating_sub(path.lacks_placement_read.into());
             self.retire(index, count);
         }
     }
 
     /// Takes fenced paths through reporting and resolving, and drops those that are done with.
-    pub(super) fn bury_paths(&mut self, io: &mut impl Io) {
+    pub(super) fn reap_paths(&mut self, io: &mut impl Io) {
         for index in (0..self.paths.len()).rev() {
-            let PathState::Fenced { report } = self.paths[index].state else { continue };
+            let PathState::Quiesced { report } = self.paths[index].state else { continue };
             let is_superseded = self.is_superseded(self.paths[index].id);
             let path = &mut self.paths[index];
             // The connector may have used a path whose announcement has yet to arrive.
@@ -131,14 +137,14 @@ impl Engine {
                 || (self.role == Role::Acceptor && Guard::UnannouncedPathIsReported.is_on());
             let is_finished = match (path.data.filter(|_| may_be_used), report) {
                 (None, _) => true,
-                (Some(lane), None) => {
+                (Some(qp_id), None) => {
                     // The PSN of a device that has died also counts writes that it never placed.
                     let position = io
-                        .report(lane)
+                        .report(qp_id)
                         .filter(|_| path.is_drained || Guard::NoPsnWithoutDrain.is_off());
                     let own = Report { position, receives: path.receives_filled };
-                    let report = Some(self.channel.send(Message::Lost(path.id, own)));
-                    path.state = PathState::Fenced { report };
+                    let report = Some(self.channel.send(Message::PathLost(path.id, own)));
+                    path.state = PathState::Quiesced { report };
                     false
                 }
                 // Only now will the peer not take the lane's closing for a disconnect.
@@ -149,13 +155,13 @@ impl Engine {
                         && is_settled
                 }
             };
-            if let Some(report) = path.peer_report.filter(|_| !path.pieces.is_empty()) {
+            if let Some(report) = path.peer_report.filter(|_| !path.wrs.is_empty()) {
                 self.resolve(io, index, report);
                 self.schedule(io);
                 self.complete_ops(io);
             }
             if is_finished && self.phase != Phase::Ending {
-                self.paths.remove(index).data.into_iter().for_each(|lane| io.close(lane));
+                self.paths.remove(index).data.into_iter().for_each(|qp_id| io.close(qp_id));
             }
         }
     }
@@ -168,21 +174,18 @@ impl Engine {
         let slot = usize::from(path.id.slot);
         path.bytes_outstanding = 0;
         // Its own failure goes unseen if a flushed receive has had the path fenced first.
-        let suspect = path
-            .pieces
-            .get(progress.whole)
-            .filter(|_| progress.bytes == 0)
-            .and_then(|piece| piece.op);
-        for (position, piece) in std::mem::take(&mut path.pieces).into_iter().enumerate() {
+        let suspect =
+            path.wrs.get(progress.whole).filter(|_| progress.bytes == 0).and_then(|wr| wr.op);
+        for (position, wr) in std::mem::take(&mut path.wrs).into_iter().enumerate() {
             let Some(op) =
-                piece.op.and_then(|number| self.ops.get_mut((number - self.first_op) as usize))
+                wr.op.and_then(|number| self.ops.get_mut((number - self.first_op) as usize))
             else {
                 continue;
             };
-            op.pieces -= 1;
+            op.wrs -= 1;
             let has_run = position < progress.whole;
-            let landed = match piece.operation {
-                _ if piece.part == Part::Flush => continue,
+            let landed = match wr.operation {
+                _ if wr.part == Part::PlacementRead => continue,
                 Operation::FetchAdd(_) | Operation::CompareSwap { .. }
                     if has_run && Guard::LostAtomicBreaks.is_on() =>
                 {
@@ -193,52 +196,53 @@ impl Engine {
                 Operation::Read if Guard::ReadIsReplayed.is_on() => 0,
                 // Only its placement read proves a chunk, and repeating one does no harm. A peer
                 // of release 0.2.0 reports a PSN even for a device that has died.
-                _ if piece.part == Part::Chunk && Guard::ChunkIsReplayed.is_on() => 0,
+                _ if wr.part == Part::Chunk && Guard::ChunkIsReplayed.is_on() => 0,
                 _ if has_run => continue,
                 Operation::Write if position == progress.whole => progress.bytes,
                 _ => 0,
             };
-            let rest =
-                piece.range.start.saturating_add(landed).min(piece.range.end)..piece.range.end;
-            self.slots[slot].traffic.replayed_bytes += rest.len() as u64;
-            op.redo(piece.part, rest);
+            let rest = wr.range.start.saturating_add(landed).min(wr.range.end)..wr.range.end;
+            self.rail_pairs[slot].traffic.replayed_bytes += rest.len() as u64;
+            op.redo(wr.part, rest);
         }
         if Guard::ReplayStartsAtOldest.is_on() {
             self.cursor = 0;
         }
         if let Some(number) = suspect {
-            self.blame(io, (number - self.first_op) as usize, Status::Transport);
+            self.count_retry(io, (number - self.first_op) as usize, Status::Transport);
         }
     }
 
     /// Has the connector choose a lead if there is none, and moves the receives to the lead.
-    pub(super) fn settle_lead(&mut self, io: &mut impl Io) {
+    pub(super) fn settle_primary(&mut self, io: &mut impl Io) {
         // Until the old holder is fenced, it may still fill a receive.
         let may_fill = |path: &Path| match path.state {
             PathState::Live => true,
             PathState::Fencing { .. } => Guard::ReceivesAwaitDrain.is_on(),
-            PathState::Fenced { .. } => false,
+            PathState::Quiesced { .. } => false,
         };
         if self.paths.iter().any(|path| path.holds_receives && may_fill(path)) {
             return;
         }
-        if self.lead.is_none() && matches!(self.role, Role::Connector(_)) {
+        if self.primary.is_none() && matches!(self.role, Role::Connector(_)) {
             // The acceptor must have heard of the old lead's loss before it hears of the new.
-            self.bury_paths(io);
+            self.reap_paths(io);
             let best =
-                self.paths.iter().filter(|path| path.is_whole()).min_by_key(|path| path.id.slot);
-            self.lead = best.map(|path| Lead { path: path.id, is_agreed: false });
+                self.paths.iter().filter(|path| path.is_fully_up()).min_by_key(|path| path.id.slot);
+            self.primary = best.map(|path| Primary { path: path.id, is_agreed: false });
         }
-        let Some(index) = self.lead.and_then(|lead| self.path_named(lead.path)) else { return };
+        let Some(index) = self.primary.and_then(|primary| self.path_named(primary.path)) else {
+            return;
+        };
         let path = &mut self.paths[index];
         if path.state != PathState::Live {
             return;
         }
         path.holds_receives = true;
         self.channel.send(if self.role == Role::Acceptor {
-            Message::LeadReady(path.id)
+            Message::PrimaryReady(path.id)
         } else {
-            Message::Lead(path.id)
+            Message::SetPrimary(path.id)
         });
         if !self.receives.iter().all(|(_, segments)| path.post_receive(io, segments)) {
             self.lose(io, index, "a receive was refused");
@@ -249,14 +253,11 @@ impl Engine {
 /// How far the path's pieces got. `None` if it cannot be known, for this never guesses.
 fn progress(io: &impl Io, path: &Path, report: Report) -> Option<Progress> {
     let receives = report.receives.wrapping_sub(path.peer_receives_filled) as usize;
-    let fillers = || path.pieces.iter().enumerate().filter(|(_, piece)| piece.fills_a_receive());
+    let fillers = || path.wrs.iter().enumerate().filter(|(_, wr)| wr.fills_a_receive());
     if let Some(position) = report.position {
-        let describe = |piece: &Piece| (piece.operation, piece.range.len() as u32);
-        let progress = io.resolve(
-            path.data?,
-            position,
-            &path.pieces.iter().map(describe).collect::<Vec<_>>(),
-        )?;
+        let describe = |wr: &WorkRequest| (wr.operation, wr.range.len() as u32);
+        let progress =
+            io.resolve(path.data?, position, &path.wrs.iter().map(describe).collect::<Vec<_>>())?;
         let agrees = fillers().filter(|(index, _)| *index < progress.whole).count() == receives;
         return agrees.then_some(progress);
     }
@@ -265,9 +266,9 @@ fn progress(io: &impl Io, path: &Path, report: Report) -> Option<Progress> {
         Some(last) => fillers().nth(last)?.0 + 1,
         None => 0,
     };
-    let mut doubtful = path.pieces.range(whole..).take_while(|piece| !piece.fills_a_receive());
-    let can_repeat = |piece: &Piece| match piece.operation {
-        Operation::Write => piece.part == Part::Chunk || piece.range.is_empty(),
+    let mut doubtful = path.wrs.range(whole..).take_while(|wr| !wr.fills_a_receive());
+    let can_repeat = |wr: &WorkRequest| match wr.operation {
+        Operation::Write => wr.part == Part::Chunk || wr.range.is_empty(),
         operation => operation == Operation::Read,
     };
     (doubtful.all(can_repeat) || Guard::DoubtBreaks.is_off())

@@ -5,13 +5,13 @@
 
 use super::{
     EXTRA_REQUESTS, Engine, Guard, Io, Op, Phase, Role, Tag,
-    path::{MIN_CHUNK, Part, Path, PathState, Piece},
+    path::{MIN_CHUNK, Part, Path, PathState, WorkRequest},
     peer_region::PeerRegion,
 };
 use crate::{
     memory::RailKeys,
     multipath::wire::Message,
-    transport::{Operation, Remote, Request, Segments, Status},
+    transport::{Operation, Remote, Request, SgeList, Status},
 };
 use std::{ops::Range, time::Duration};
 
@@ -55,16 +55,16 @@ impl Engine {
             if op.is_denied {
                 return self.fail_in_turn(io, index, Status::LocalProtection);
             }
-            if !op.is_posted() && !op.is_spread {
+            if !op.is_posted() && !op.is_striped {
                 self.place(io, index);
             }
-            if !self.ops[index].is_posted() && self.ops[index].is_spread {
-                self.post_spread(io, index);
+            if !self.ops[index].is_posted() && self.ops[index].is_striped {
+                self.post_stripes(io, index);
             }
             let op = &self.ops[index];
-            if index == self.cursor && op.is_posted() && (op.pieces == 0 || op.is_on_lead) {
+            if index == self.cursor && op.is_posted() && (op.wrs == 0 || op.is_on_primary) {
                 self.cursor += 1;
-            } else if !op.is_spread || !op.body.is_empty() {
+            } else if !op.is_striped || !op.body.is_empty() {
                 break;
             }
             index += 1;
@@ -72,17 +72,18 @@ impl Engine {
     }
 
     /// The lead, unless ordered work that was lost with an earlier one is still in doubt.
-    pub(super) fn open_lead(&self) -> Option<usize> {
+    pub(super) fn open_primary(&self) -> Option<usize> {
         let is_in_doubt = |path: &Path| {
-            path.state != PathState::Live && path.holds_receives && !path.pieces.is_empty()
+            path.state != PathState::Live && path.holds_receives && !path.wrs.is_empty()
         };
-        self.lead_index()
-            .filter(|_| !self.paths.iter().any(is_in_doubt) || Guard::NewLeadAwaitsReport.is_off())
+        self.primary_index().filter(|_| {
+            !self.paths.iter().any(is_in_doubt) || Guard::NewPrimaryAwaitsReport.is_off()
+        })
     }
 
     fn has_room(&self, path: &Path) -> bool {
         let depth = (self.config.request_depth + EXTRA_REQUESTS) as usize;
-        (path.pieces.len() + 3 <= depth || Guard::SendQueueRoom.is_off())
+        (path.wrs.len() + 3 <= depth || Guard::SendQueueRoom.is_off())
             && path.bytes_outstanding < MAX_OUTSTANDING
     }
 
@@ -95,27 +96,29 @@ impl Engine {
         }
         let is_large =
             op.length >= STRIPE_FROM && matches!(op.operation, Operation::Write | Operation::Read);
-        let Some(lead) = self.open_lead() else { return };
+        let Some(primary) = self.open_primary() else { return };
         // Even while only one path is up, so that the next shares the work once it is.
-        if is_large && self.role != Role::Plain && self.slots.len().max(self.config.rails.len()) > 1
+        if is_large
+            && self.role != Role::Plain
+            && self.rail_pairs.len().max(self.config.rails.len()) > 1
         {
-            if self.paths[lead].is_whole() {
-                return self.ops[index].spread();
+            if self.paths[primary].is_fully_up() {
+                return self.ops[index].stripe();
             } else if io.now() - self.started < FIRST_JOIN_WAIT {
                 return;
             }
         }
-        if index != self.cursor || !self.has_room(&self.paths[lead]) {
+        if index != self.cursor || !self.has_room(&self.paths[primary]) {
             return;
         }
-        match self.fit(io, index, lead) {
-            Fit::Yes(key) => self.post_rest(io, index, lead, key),
+        match self.fit(io, index, primary) {
+            Fit::Yes(key) => self.post_rest(io, index, primary, key),
             Fit::Unknown => {}
             // The peer's receives are on the lead, so these have no other way.
             Fit::No(status) if self.ops[index].operation.fills_a_receive() => {
                 self.fail_in_turn(io, index, status);
             }
-            Fit::No(_) => self.ops[index].spread(),
+            Fit::No(_) => self.ops[index].stripe(),
         }
     }
 
@@ -148,61 +151,64 @@ impl Engine {
     fn keys_or_ask(&mut self, index: usize) -> Option<&RailKeys> {
         let key = self.ops[index].remote.key;
         let ops = self.first_op + index as u64..self.first_op + self.ops.len() as u64;
-        self.peer_keys.get_or_ask(key, ops, || _ = self.channel.send(Message::WhichKeys(key)))
+        self.peer_keys.get_or_ask(key, ops, || _ = self.channel.send(Message::RkeyQuery(key)))
     }
 
-    fn post_spread(&mut self, io: &mut impl Io, index: usize) {
-        if !self.is_clear_to_spread(io, index) {
+    fn post_stripes(&mut self, io: &mut impl Io, index: usize) {
+        if !self.is_clear_to_stripe(io, index) {
             return;
         }
         while let Some(range) = self.ops[index].body.last().cloned() {
             let Some(Chunk { path, key, range: chunk }) = self.next_chunk(io, index, &range) else {
                 return;
             };
-            if !self.post_piece(io, index, path, key, Part::Chunk, chunk.clone()) {
+            if !self.post_wr(io, index, path, key, Part::Chunk, chunk.clone()) {
                 return;
             }
             let body = &mut self.ops[index].body;
             body.pop();
             body.extend((chunk.end < range.end).then_some(chunk.end..range.end));
             if self.ops[index].operation == Operation::Write {
-                self.post_flush(io, path, Some(index));
+                self.post_placement_read(io, path, Some(index));
             }
         }
-        let is_body_placed = self.ops[index].pieces == 0 || Guard::TailFollowsBody.is_off();
+        let is_body_placed = self.ops[index].wrs == 0 || Guard::TailFollowsBody.is_off();
         let is_next = index == self.cursor || Guard::TailFollowsEarlierOps.is_off();
         if self.ops[index].rest.is_some() && is_body_placed && is_next {
-            let lead = self.open_lead();
+            let primary = self.open_primary();
             // Off the lead, nothing but waiting keeps it behind earlier ops.
             let is_first =
-                self.ops.range(..index).all(Op::is_done) || Guard::OffLeadTailWaits.is_off();
+                self.ops.range(..index).all(Op::is_done) || Guard::OffPrimaryTailWaits.is_off();
             if let Some((path, key)) = self
-                .choose_path(io, index, lead)
-                .filter(|(path, _)| is_first || Some(*path) == lead)
+                .choose_path(io, index, primary)
+                .filter(|(path, _)| is_first || Some(*path) == primary)
             {
                 self.post_rest(io, index, path, key);
-                self.ops[index].is_on_lead = Some(path) == lead;
+                self.ops[index].is_on_primary = Some(path) == primary;
                 if self.ops[index].rest.is_none() && self.ops[index].operation == Operation::Write {
-                    self.post_flush(io, path, Some(index));
+                    self.post_placement_read(io, path, Some(index));
                 }
             }
         }
     }
 
     /// Whether everything earlier has been placed, or cannot be affected.
-    fn is_clear_to_spread(&mut self, io: &mut impl Io, index: usize) -> bool {
-        if let Some(lead) =
-            self.paths.iter().position(|path| path.is_dirty && path.state == PathState::Live)
+    fn is_clear_to_stripe(&mut self, io: &mut impl Io, index: usize) -> bool {
+        if let Some(primary) = self
+            .paths
+            .iter()
+            .position(|path| path.has_unplaced_writes && path.state == PathState::Live)
         {
-            if self.paths[lead].is_whole() && self.has_room(&self.paths[lead]) {
-                self.post_flush(io, lead, None);
+            if self.paths[primary].is_fully_up() && self.has_room(&self.paths[primary]) {
+                self.post_placement_read(io, primary, None);
             }
             return false;
         }
         let is_unplaced = |path: &Path| {
-            (path.is_dirty && path.peer_report.is_none() && Guard::LostWritesAreAwaited.is_on())
-                || (path.pieces.iter().any(|piece| piece.op.is_none())
-                    && Guard::BarrierIsAwaited.is_on())
+            (path.has_unplaced_writes
+                && path.peer_report.is_none()
+                && Guard::LostWritesAreAwaited.is_on())
+                || (path.wrs.iter().any(|wr| wr.op.is_none()) && Guard::BarrierIsAwaited.is_on())
         };
         !self.paths.iter().any(is_unplaced)
             && (0..index)
@@ -262,11 +268,11 @@ impl Engine {
                 return None;
             }
             (path, key) = self.choose_path(io, index, Some(ahead))?;
-            if path != ahead || self.paths[path].bytes_outstanding >= self.paths[path].window {
+            if path != ahead || self.paths[path].bytes_outstanding >= self.paths[path].cwnd {
                 return None;
             }
         }
-        let share = self.ops[index].length.div_ceil(self.slots.len().max(1) as u32);
+        let share = self.ops[index].length.div_ceil(self.rail_pairs.len().max(1) as u32);
         let wanted = range.end.min(range.start.saturating_add(self.paths[path].chunk_size(share)));
         let end = self
             .repeated_chunks(index)
@@ -281,15 +287,15 @@ impl Engine {
 
     /// The path and the bytes of each unfinished chunk of the ops that this one repeats.
     fn repeated_chunks(&self, index: usize) -> impl Iterator<Item = (usize, &Range<u32>)> {
-        let is_repeated = move |piece: &&Piece| {
-            let owner = piece.op.map_or(index, |number| (number - self.first_op) as usize);
+        let is_repeated = move |wr: &&WorkRequest| {
+            let owner = wr.op.map_or(index, |number| (number - self.first_op) as usize);
             Guard::RepeatFollows.is_on()
-                && piece.part == Part::Chunk
+                && wr.part == Part::Chunk
                 && owner < index
                 && self.ops[index].repeats(&self.ops[owner])
         };
         self.paths.iter().enumerate().flat_map(move |(number, path)| {
-            path.pieces.iter().filter(is_repeated).map(move |piece| (number, &piece.range))
+            path.wrs.iter().filter(is_repeated).map(move |wr| (number, &wr.range))
         })
     }
 
@@ -303,7 +309,7 @@ impl Engine {
     ) -> Option<(usize, u32)> {
         let (mut best, mut refusal, mut has_hope) = (None::<(u64, usize, u32)>, None, false);
         for number in 0..self.paths.len() {
-            if !self.paths[number].is_whole() {
+            if !self.paths[number].is_fully_up() {
                 continue;
             }
             let (fit, path) = (self.fit(io, index, number), &self.paths[number]);
@@ -313,8 +319,8 @@ impl Engine {
                     return self.has_room(path).then_some((number, key));
                 }
                 Fit::Unknown if preferred == Some(number) => return None,
-                Fit::Yes(key) if self.has_room(path) && path.bytes_outstanding < path.window => {
-                    let load = path.bytes_outstanding * 1024 / path.window;
+                Fit::Yes(key) if self.has_room(path) && path.bytes_outstanding < path.cwnd => {
+                    let load = path.bytes_outstanding * 1024 / path.cwnd;
                     best = Some(best.unwrap_or((load, number, key)).min((load, number, key)));
                 }
                 Fit::No(status) => refusal = Some(status),
@@ -340,15 +346,16 @@ impl Engine {
 
     fn post_rest(&mut self, io: &mut impl Io, index: usize, path: usize, key: u32) {
         if let Some(range) = self.ops[index].rest.clone()
-            && self.post_piece(io, index, path, key, Part::Ordered, range)
+            && self.post_wr(io, index, path, key, Part::Ordered, range)
         {
             let op = &mut self.ops[index];
-            (op.rest, op.is_on_lead) = (None, true);
-            self.paths[path].is_dirty |= !op.is_spread && Guard::BarrierIsPosted.is_on();
+            (op.rest, op.is_on_primary) = (None, true);
+            self.paths[path].has_unplaced_writes |=
+                !op.is_striped && Guard::BarrierIsPosted.is_on();
         }
     }
 
-    fn post_piece(
+    fn post_wr(
         &mut self,
         io: &mut impl Io,
         index: usize,
@@ -358,65 +365,73 @@ impl Engine {
         range: Range<u32>,
     ) -> bool {
         let (op, path) = (&mut self.ops[index], &mut self.paths[number]);
-        let Some(lane) = path.data.filter(|_| path.state == PathState::Live) else { return false };
-        let (sequence, length) = (path.next_piece(), range.len() as u32);
+        let Some(qp_id) = path.data.filter(|_| path.state == PathState::Live) else { return false };
+        let (sequence, length) = (path.next_wr(), range.len() as u32);
         let is_as_given = path.rail == 0 && length == op.length;
         let segments = if is_as_given || op.inline.is_some() {
-            Segments::new()
+            SgeList::new()
         } else {
             op.cut(io, &range, path.rail)
         };
         let request = Request {
-            id: Tag::Piece(sequence).id(lane),
+            id: Tag::WorkRequest(sequence).id(qp_id),
             operation: op.operation,
             segments: if is_as_given { &op.segments } else { &segments },
             length,
             remote: Remote { address: op.remote.address.wrapping_add(range.start.into()), key },
             // A spread write's flush is signalled in its place.
-            signalled: match op.is_spread {
+            signalled: match op.is_striped {
                 true => op.operation != Operation::Write,
                 false => op.signalled || op.is_replay || is_signalled_anyway(length, sequence),
             },
             fenced: op.fenced && Guard::FenceFlag.is_on(),
             solicited: op.solicited,
         };
-        if !io.post(lane, &request, op.inline.as_ref().map(|bytes| &bytes[range.start as usize..]))
+        if !io.post(qp_id, &request, op.inline.as_ref().map(|bytes| &bytes[range.start as usize..]))
         {
-            self.blame(io, index, Status::LocalOperation);
+            self.count_retry(io, index, Status::LocalOperation);
             self.lose(io, number, "a request was refused");
             return false;
         }
         let posted = if part == Part::Chunk { io.now() } else { Default::default() };
-        path.add_piece(Piece {
+        path.add_wr(WorkRequest {
             op: Some(self.first_op + index as u64),
             part,
             operation: op.operation,
             range,
             posted,
         });
-        op.pieces += 1;
-        if let Some(slot) = self.slots.get_mut(usize::from(path.id.slot)) {
+        op.wrs += 1;
+        if let Some(slot) = self.rail_pairs.get_mut(usize::from(path.id.slot)) {
             slot.traffic.count(op.operation, length);
         }
         true
     }
 
     /// An acknowledgement does not prove that a write is visible to another adapter. A read does.
-    pub(super) fn post_flush(&mut self, io: &mut impl Io, number: usize, op: Option<usize>) {
+    pub(super) fn post_placement_read(
+        &mut self,
+        io: &mut impl Io,
+        number: usize,
+        op: Option<usize>,
+    ) {
         let path = &mut self.paths[number];
-        let Some(lane) = path.data.filter(|_| path.state == PathState::Live) else { return };
-        let sequence = path.next_piece();
-        if !io.post_flush(lane, Tag::Piece(sequence).id(lane), path.peer_word) {
+        let Some(qp_id) = path.data.filter(|_| path.state == PathState::Live) else { return };
+        let sequence = path.next_wr();
+        if !io.post_placement_read(
+            qp_id,
+            Tag::WorkRequest(sequence).id(qp_id),
+            path.peer_probe_address,
+        ) {
             path.lacks_placement_read = op.is_some() && Guard::RefusedReadProvesNothing.is_on();
             return self.lose(io, number, "a flush was refused");
         }
-        let op = op
-            .inspect(|&index| self.ops[index].pieces += 1)
-            .map(|index| self.first_op + index as u64);
-        path.is_dirty &= op.is_some();
-        path.add_piece(Piece {
+        let op =
+            op.inspect(|&index| self.ops[index].wrs += 1).map(|index| self.first_op + index as u64);
+        path.has_unplaced_writes &= op.is_some();
+        path.add_wr(WorkRequest {
             op,
-            part: Part::Flush,
+            part: Part::PlacementRead,
             operation: Operation::Read,
             range: 0..1,
             posted: Default::default(),

@@ -1,13 +1,13 @@
 //! Rules that the simulation does not reach: they need gigabytes, a peer that reports wrongly, or
 //! one exact order of joins.
 
-use super::{Cause, Engine, Lane, Op, Tag, path::PathState};
+use super::{Cause, Engine, Op, QpId, Tag, path::PathState};
 use crate::{
     multipath::{
-        sink::{Sink, new_engine},
-        wire::{Door, Duty, Envelope, Join, Message, PathId, Report, Welcome},
+        null_io::{NullIo, new_engine},
+        wire::{Envelope, Join, JoinAddress, JoinReply, Message, PathId, QpRole, Report},
     },
-    transport::{Completion, ConnectionEvent, Operation, Remote, Request, Segment, Status},
+    transport::{Completion, ConnectionEvent, Operation, Remote, Request, Sge, Status},
 };
 use std::{
     net::{IpAddr, Ipv4Addr},
@@ -15,47 +15,53 @@ use std::{
 };
 
 const PEER: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
-const FIRST_DATA: Lane = 0;
-const FIRST_CONTROL: Lane = 1;
+const FIRST_DATA: QpId = 0;
+const FIRST_CONTROL: QpId = 1;
 const RKEY: u32 = 7;
 
 fn control_join(path: PathId) -> Join {
-    Join { token: [0; 16], path, duty: Duty::Control, rail: path.slot, word: Remote::default() }
+    Join {
+        token: [0; 16],
+        path,
+        qp_role: QpRole::Control,
+        rail: path.slot,
+        probe_address: Remote::default(),
+    }
 }
 
-fn request(operation: Operation, segments: &[Segment], address: u64) -> Request<'_> {
+fn request(operation: Operation, segments: &[Sge], address: u64) -> Request<'_> {
     Request {
         operation,
         segments,
         length: segments.iter().map(|segment| segment.length()).sum(),
         remote: Remote { address, key: RKEY },
-        ..Request::marker(0)
+        ..Request::drain_wr(0)
     }
 }
 
 /// An engine that has accepted a connection, and the control QP of its first path.
 struct Acceptor {
     engine: Engine,
-    io: Sink,
+    io: NullIo,
     posted: u64,
     messages: u32,
 }
 
 impl Acceptor {
     fn new() -> Self {
-        let (mut engine, mut io) = (new_engine(), Sink::default());
+        let (mut engine, mut io) = (new_engine(), NullIo::default());
         let join = control_join(PathId::FIRST);
         engine.become_acceptor(&io, PEER);
         assert!(engine.admits(&mut io, &join, 0, PEER));
-        engine.add_lane(&mut io, &join, FIRST_CONTROL);
-        for lane in [FIRST_DATA, FIRST_CONTROL] {
-            engine.handle_event(&mut io, lane, ConnectionEvent::Established(Vec::new()));
+        engine.add_qp(&mut io, &join, FIRST_CONTROL);
+        for qp_id in [FIRST_DATA, FIRST_CONTROL] {
+            engine.handle_event(&mut io, qp_id, ConnectionEvent::Established(Vec::new()));
         }
         Self { engine, io, posted: 0, messages: 0 }
     }
 
     fn post(&mut self, operation: Operation, address: u64, length: u32) {
-        let segments = [Segment::made_up(address, length, 1)];
+        let segments = [Sge::made_up(address, length, 1)];
         let request = Request { id: self.posted, ..request(operation, &segments, address) };
         self.posted += 1;
         self.engine.add_request(&request);
@@ -95,9 +101,9 @@ fn a_psn_that_disagrees_with_the_filled_receives_is_not_believed() {
     for (receives, cause) in [(1, None), (0, Some(Cause::InDoubt))] {
         let mut acceptor = Acceptor::new();
         acceptor.post(Operation::Send, 0, 100);
-        // To `Sink`, this position says that every request has run.
-        acceptor.hear(Message::Lost(PathId::FIRST, Report { position: Some(0), receives }));
-        for tag in [Tag::Piece(0), Tag::Marker, Tag::Marker] {
+        // To `NullIo`, this position says that every request has run.
+        acceptor.hear(Message::PathLost(PathId::FIRST, Report { position: Some(0), receives }));
+        for tag in [Tag::WorkRequest(0), Tag::DrainWr, Tag::DrainWr] {
             acceptor.complete(tag, Status::Flushed);
         }
         assert_eq!(acceptor.engine.cause, cause);
@@ -124,30 +130,31 @@ fn a_join_replaces_only_earlier_incarnations() {
 fn a_path_takes_one_data_qp_and_only_on_its_own_rail() {
     let mut acceptor = Acceptor::new();
     let control = control_join(PathId { slot: 1, incarnation: 1 });
-    let data = Join { duty: Duty::Data, ..control };
+    let data = Join { qp_role: QpRole::Data, ..control };
     assert!(!acceptor.admits(data, 1));
     assert!(acceptor.admits(control, 1));
     assert!(!acceptor.admits(data, 0));
     assert!(acceptor.admits(data, 1));
-    acceptor.engine.add_lane(&mut acceptor.io, &data, 2);
+    acceptor.engine.add_qp(&mut acceptor.io, &data, 2);
     assert!(!acceptor.admits(data, 1));
 }
 
 #[test]
 fn a_peer_has_forgotten_the_connection_once_it_refuses_two_joins_with_no_path_left() {
-    let (mut engine, io) = (new_engine(), &mut Sink::default());
-    let door = Door { address: PEER, qualifier: 1 };
-    let welcome = Welcome { word: Remote::default(), doors: vec![door] }.encode();
+    let (mut engine, io) = (new_engine(), &mut NullIo::default());
+    let join_address = JoinAddress { address: PEER, qualifier: 1 };
+    let join_reply =
+        JoinReply { probe_address: Remote::default(), join_addresses: vec![join_address] }.encode();
     engine.config.rails.truncate(1);
     engine.config.reconnect_timeout = Duration::from_secs(60);
-    engine.become_connector(io, [0; 16], door);
+    engine.become_connector(io, [0; 16], join_address);
     engine.handle_event(io, FIRST_DATA, ConnectionEvent::Established(Vec::new()));
-    engine.handle_event(io, FIRST_CONTROL, ConnectionEvent::Established(welcome));
+    engine.handle_event(io, FIRST_CONTROL, ConnectionEvent::Established(join_reply));
     engine.handle_rail_down(io, 0);
     for cause in [None, Some(Cause::PeerForgot)] {
         io.now += Duration::from_secs(1);
         engine.tick(io);
-        engine.handle_event(io, io.lanes, ConnectionEvent::Rejected(Vec::new()));
+        engine.handle_event(io, io.qp_ids, ConnectionEvent::Rejected(Vec::new()));
         assert_eq!(engine.cause, cause);
     }
 }
@@ -155,8 +162,8 @@ fn a_peer_has_forgotten_the_connection_once_it_refuses_two_joins_with_no_path_le
 #[test]
 fn only_plain_striped_ops_overtake_each_other() {
     let write = |address| {
-        let segments = [Segment::made_up(address, 8, 1)];
-        Op { is_spread: true, ..Op::new(&request(Operation::Write, &segments, address)) }
+        let segments = [Sge::made_up(address, 8, 1)];
+        Op { is_striped: true, ..Op::new(&request(Operation::Write, &segments, address)) }
     };
     let copied = |mut op: Op| {
         op.copy_payload(|_| true);
@@ -164,7 +171,7 @@ fn only_plain_striped_ops_overtake_each_other() {
     };
     assert!(write(8).may_overtake(&write(0)));
     assert!(!Op { fenced: true, ..write(8) }.may_overtake(&write(0)));
-    assert!(!write(8).may_overtake(&Op { is_spread: false, ..write(0) }));
+    assert!(!write(8).may_overtake(&Op { is_striped: false, ..write(0) }));
     // The same buffer may have held other bytes for each copy.
     assert!(!copied(write(0)).may_overtake(&write(0)));
     assert!(!write(0).may_overtake(&copied(write(0))));
@@ -179,18 +186,18 @@ fn a_write_proves_nothing_about_a_later_region_with_its_rkey() {
         let mut acceptor = Acceptor::new();
         let tell_keys = |acceptor: &mut Acceptor| {
             acceptor.engine.peer_keys.get_or_ask(RKEY, 0..1, || ());
-            acceptor.hear(Message::Keys(RKEY, [Some(RKEY); 8]));
+            acceptor.hear(Message::RkeyReply(RKEY, [Some(RKEY); 8]));
         };
         let complete_all = |acceptor: &mut Acceptor| {
-            let last = acceptor.engine.paths[0].next_piece() - 1;
-            acceptor.complete(Tag::Piece(last), Status::Success);
+            let last = acceptor.engine.paths[0].next_wr() - 1;
+            acceptor.complete(Tag::WorkRequest(last), Status::Success);
         };
         acceptor.post(Operation::Write, 0, LENGTH);
         tell_keys(&mut acceptor);
         complete_all(&mut acceptor);
         assert!(acceptor.engine.ops[0].is_posted());
         if is_freed {
-            acceptor.hear(Message::Revoke(RKEY));
+            acceptor.hear(Message::RkeyRevoke(RKEY));
             tell_keys(&mut acceptor);
         }
         complete_all(&mut acceptor);

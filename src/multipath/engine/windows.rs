@@ -63,7 +63,7 @@ impl Engine {
     }
 
     pub fn announce_window(&mut self, key: u32, keys: RailKeys) {
-        self.windows.last_announcement = Some(self.channel.send(Message::Window(key, keys)));
+        self.windows.last_announcement = Some(self.channel.send(Message::RmrRkeys(key, keys)));
     }
 
     pub(super) fn take_window(&mut self, io: &mut impl Io, key: u32, keys: RailKeys) {

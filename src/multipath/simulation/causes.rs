@@ -5,7 +5,7 @@ use super::{
     checker::PostedOp,
     fabric::Fabric,
     faults::Rail,
-    qp::{Fence, Qp},
+    qp::{Qp, Quiesce},
     scenario::RECONNECT_TIMEOUT,
 };
 use crate::{multipath::engine::Cause, transport::Operation};
@@ -27,12 +27,12 @@ pub struct History {
     pub has_reset: bool,
     /// For each side, whether its engine has closed a data QP that it was using and that worked.
     pub has_closed_working_qp: [bool; 2],
-    pub has_lost_lead_device: bool,
+    pub has_lost_primary_device: bool,
 }
 
 fn needs_rail_0(op: &PostedOp) -> bool {
     // Only the peer's own device can refuse a flawed op.
-    matches!(op.operation, Operation::FetchAdd(_)) || op.is_home_only() || op.flaw.is_some()
+    matches!(op.operation, Operation::FetchAdd(_)) || op.is_ia_rail_only() || op.flaw.is_some()
 }
 
 impl Fabric {
@@ -59,18 +59,21 @@ impl Fabric {
             Cause::WorkFailed => self.has_unfit_op(side, ops),
             Cause::NoOtherPath => {
                 // The wait for a fence that hangs counts towards the time that an op has failed for.
-                let has_waited = self.qps.iter().any(|qp| qp.fence == Fence::Hangs)
+                let has_waited = self.qps.iter().any(|qp| qp.quiesce == Quiesce::Hangs)
                     && lost_qps.filter(|qp| !qp.unconfirmed.is_empty()).count() > 1;
                 ops.iter().any(|op| op.flaw.is_some()) || self.has_had_outage(ops) || has_waited
             }
             Cause::NoPath => {
-                let is_lead_stuck = |qp: &Qp| qp.has_been_lead && qp.fence == Fence::Hangs;
-                has_peer_ended || self.has_had_outage(ops) || self.qps.iter().any(is_lead_stuck)
+                let is_primary_stuck =
+                    |qp: &Qp| qp.has_been_primary && qp.quiesce == Quiesce::Hangs;
+                has_peer_ended || self.has_had_outage(ops) || self.qps.iter().any(is_primary_stuck)
             }
-            Cause::DeviceFailed => lost_qps.any(|qp| qp.fence != Fence::Works && qp.has_been_lead),
+            Cause::DeviceFailed => {
+                lost_qps.any(|qp| qp.quiesce != Quiesce::Works && qp.has_been_primary)
+            }
             Cause::InDoubt => lost_qps.any(|qp| {
                 let can_report = self.scenario.reports_psn[1 - side]
-                    && self.qps[qp.lane as usize ^ 1].fence == Fence::Works;
+                    && self.qps[qp.qp_id as usize ^ 1].quiesce == Quiesce::Works;
                 !can_report && qp.unconfirmed.iter().any(|work| work.is_watched)
             }),
             Cause::AtomicAnswerLost => lost_qps.flat_map(|qp| &qp.unconfirmed).any(|work| {
@@ -86,10 +89,10 @@ impl Fabric {
 
     /// An op is flawed, or has to go on a lead whose devices lack one of its regions.
     fn has_unfit_op(&self, side: usize, ops: &[PostedOp]) -> bool {
-        let has_lead_moved =
-            self.qps.iter().any(|qp| qp.side() == side && qp.has_been_lead && qp.rail != 0);
-        let is_stranded = |op: &PostedOp| op.operation.fills_a_receive() && op.is_home_only();
-        ops.iter().any(|op| op.flaw.is_some() || (has_lead_moved && is_stranded(op)))
+        let has_primary_moved =
+            self.qps.iter().any(|qp| qp.side() == side && qp.has_been_primary && qp.rail != 0);
+        let is_stranded = |op: &PostedOp| op.operation.fills_a_receive() && op.is_ia_rail_only();
+        ops.iter().any(|op| op.flaw.is_some() || (has_primary_moved && is_stranded(op)))
     }
 
     /// Faults began `RECONNECT_TIMEOUT` ago or earlier, and no rail that would do has had time

@@ -4,9 +4,9 @@
 
 use super::{
     memory::{self, Extents, Memory, Placement},
-    regions::{HOME_BUFFERS, HOME_TARGET},
+    regions::{IA_RAIL_BUFFERS, IA_RAIL_TARGET},
 };
-use crate::transport::{Arrival, Completion, Operation, Remote, Segment, Status};
+use crate::transport::{Arrival, Completion, Operation, Remote, Sge, Status};
 use std::ops::Range;
 
 /// So many bytes at the end of a write or send appear after all else.
@@ -42,7 +42,7 @@ pub struct Violation {
 #[derive(Clone)]
 pub struct PostedOp {
     pub operation: Operation,
-    pub segments: Vec<Segment>,
+    pub segments: Vec<Sge>,
     pub remote: Remote,
     pub length: u32,
     pub signalled: bool,
@@ -67,8 +67,9 @@ impl PostedOp {
     }
 
     /// Whether one of its regions is registered on rail 0 alone.
-    pub fn is_home_only(&self) -> bool {
-        self.remote.key == HOME_TARGET || self.segments.iter().any(|it| it.key() == HOME_BUFFERS)
+    pub fn is_ia_rail_only(&self) -> bool {
+        self.remote.key == IA_RAIL_TARGET
+            || self.segments.iter().any(|it| it.key() == IA_RAIL_BUFFERS)
     }
 
     fn changes_the_peer(&self) -> bool {
@@ -116,7 +117,7 @@ impl Checker {
 
     /// A device is about to read or fill these buffers.
     pub fn check_access(&mut self, extents: &[Range<u64>]) {
-        let holds = |segment: &Segment, extent: &Range<u64>| {
+        let holds = |segment: &Sge, extent: &Range<u64>| {
             segment.addresses().start <= extent.start && extent.end <= segment.addresses().end
         };
         let is_posted = extents.iter().all(|extent| {
@@ -203,7 +204,7 @@ impl Checker {
         let op = &self.ops[number];
         let is_fair = !matches!(status, Status::LocalProtection | Status::RemoteAccess)
             || op.flaw.is_some()
-            || op.is_home_only();
+            || op.is_ia_rail_only();
         self.require(is_fair, Promise::Protection, || format!("good op {number} got {status:?}"));
         let is_wrongly_flushed =
             status == Status::Flushed && self.acknowledged_tails.contains(&number);

@@ -12,8 +12,8 @@ use super::{
 };
 use crate::{
     multipath::{
-        engine::Lane,
-        wire::{Door, Duty, PathId, Welcome},
+        engine::QpId,
+        wire::{JoinAddress, JoinReply, PathId, QpRole},
     },
     transport::{ConnectionEvent, Remote, Status, sequence::PSN_MASK},
 };
@@ -25,7 +25,7 @@ pub struct Side {
     pub is_established: bool,
     /// The keys of RMRs that the peer has invalidated, and that have yet to be closed.
     pub invalidated: Vec<u32>,
-    pub fences_to_fail: u32,
+    pub quiesces_to_fail: u32,
 }
 
 pub struct Fabric {
@@ -56,7 +56,7 @@ impl Fabric {
             regions: Regions::new(),
             is_established: false,
             invalidated: Vec::new(),
-            fences_to_fail: 0,
+            quiesces_to_fail: 0,
         };
         Self {
             rails: vec![Rail::default(); scenario.rails()],
@@ -73,7 +73,7 @@ impl Fabric {
     }
 
     /// Returns the connector's lane. PSNs start shortly before they wrap.
-    pub fn add_qp_pair(&mut self, path: PathId, rail: usize, duty: Duty) -> usize {
+    pub fn add_qp_pair(&mut self, path: PathId, rail: usize, qp_role: QpRole) -> usize {
         let first = self.qps.len();
         if self.qps.iter().all(|qp| qp.rail != rail) {
             self.rails[rail].first_dial = Some(self.now);
@@ -81,11 +81,11 @@ impl Fabric {
         let psns = [(); 2].map(|()| PSN_MASK - self.random.u32(0..4000));
         for side in 0..2 {
             self.qps.push(Qp {
-                lane: (first + side) as Lane,
+                qp_id: (first + side) as QpId,
                 rail,
                 path: Some(path),
-                is_control: duty == Duty::Control,
-                has_been_lead: first == 0,
+                is_control: qp_role == QpRole::Control,
+                has_been_primary: first == 0,
                 next_psn: psns[side],
                 expected_psn: psns[1 - side],
                 ..Qp::default()
@@ -95,17 +95,17 @@ impl Fabric {
         first
     }
 
-    pub fn accept(&mut self, lane: usize) {
-        let door = |rail| Door { address: address(1, rail), qualifier: 1 };
-        let doors = (0..self.rails.len()).map(door).collect();
-        let welcome = Welcome { word: Remote::default(), doors }.encode();
-        self.qps[lane].is_connected = true;
-        self.qps[lane ^ 1].is_connected = true;
-        let is_answered = self.send(lane, Input::Event(ConnectionEvent::Established(welcome)));
+    pub fn accept(&mut self, qp_id: usize) {
+        let join_address = |rail| JoinAddress { address: address(1, rail), qualifier: 1 };
+        let join_addresses = (0..self.rails.len()).map(join_address).collect();
+        let join_reply = JoinReply { probe_address: Remote::default(), join_addresses }.encode();
+        self.qps[qp_id].is_connected = true;
+        self.qps[qp_id ^ 1].is_connected = true;
+        let is_answered = self.send(qp_id, Input::Event(ConnectionEvent::Established(join_reply)));
         // A connection manager repeats a lost RTU. On a control QP a message may come first.
-        if is_answered && (!self.qps[lane].is_control || self.passes(0, self.qps[lane].rail)) {
+        if is_answered && (!self.qps[qp_id].is_control || self.passes(0, self.qps[qp_id].rail)) {
             let established = ConnectionEvent::Established(Vec::new());
-            self.qps[lane].inputs.push_back(Input::Event(established));
+            self.qps[qp_id].inputs.push_back(Input::Event(established));
         }
     }
 
@@ -120,20 +120,21 @@ impl Fabric {
     }
 
     /// Puts a QP in the error state. A working device first places what it has accepted.
-    pub fn fail(&mut self, lane: usize, status: Status) {
-        self.place(lane, usize::MAX);
-        self.qps[lane].flush(status);
+    pub fn fail(&mut self, qp_id: usize, status: Status) {
+        self.place(qp_id, usize::MAX);
+        self.qps[qp_id].flush(status);
     }
 
-    pub fn release(&mut self, lane: usize) {
-        self.active.retain(|&other| other != lane);
+    pub fn release(&mut self, qp_id: usize) {
+        self.active.retain(|&other| other != qp_id);
     }
 
     /// Each lane's inputs keep their order, and lanes overtake each other.
     pub fn next_input(&mut self, side: usize) -> Option<(usize, Input)> {
         let start = self.random.usize(0..=self.active.len());
-        let mut lanes = self.active[start..].iter().chain(&self.active[..start]);
-        let lane = *lanes.find(|&&lane| lane % 2 == side && !self.qps[lane].inputs.is_empty())?;
-        Some((lane, self.qps[lane].inputs.pop_front()?))
+        let mut qp_ids = self.active[start..].iter().chain(&self.active[..start]);
+        let qp_id =
+            *qp_ids.find(|&&qp_id| qp_id % 2 == side && !self.qps[qp_id].inputs.is_empty())?;
+        Some((qp_id, self.qps[qp_id].inputs.pop_front()?))
     }
 }

@@ -47,14 +47,14 @@ impl Fabric {
 
     /// Returns whether it has. It seldom picks a rail with none of the programs' work on it.
     pub fn inject_fault(&mut self) -> bool {
-        let Some(&lane) = self.random.choice(&self.active) else { return false };
-        let qp = &self.qps[lane];
+        let Some(&qp_id) = self.random.choice(&self.active) else { return false };
+        let qp = &self.qps[qp_id];
         let is_idle = qp.is_control || (qp.send_queue.is_empty() && qp.unplaced.is_empty());
         if is_idle && self.random.u8(0..32) > 0 {
             return false;
         }
         let rail = qp.rail;
-        let is_lead = qp.has_been_lead;
+        let is_lead = qp.has_been_primary;
         let side = self.random.usize(0..2);
         let kind = *self.random.choice(&self.scenario.fault_kinds).unwrap();
         // The death of a lead's device ends the schedule, so it is the rarer.
@@ -84,9 +84,9 @@ impl Fabric {
             FaultKind::LostAcknowledgements => RailState::LosesAcknowledgements,
             FaultKind::Lossy => RailState::Lossy,
             FaultKind::Reset => {
-                if self.qps[lane].has_carried_work {
+                if self.qps[qp_id].has_carried_work {
                     self.history.has_reset = true;
-                    for end in [lane, lane ^ 1] {
+                    for end in [qp_id, qp_id ^ 1] {
                         self.fail(end, Status::Flushed);
                         self.qps[end].inputs.push_back(Input::Event(ConnectionEvent::Broken));
                     }
@@ -96,16 +96,16 @@ impl Fabric {
             FaultKind::RefusedPost => {
                 let is_control = self.random.u8(0..4) == 0;
                 let refusals = if is_control || self.random.bool() { u32::MAX } else { 1 };
-                for lane in self.lanes_on(side, rail) {
-                    if self.qps[lane].is_control == is_control {
-                        self.qps[lane].posts_before_refusal = self.random.u32(0..3);
-                        self.qps[lane].refusals = refusals;
+                for qp_id in self.qps_on(side, rail) {
+                    if self.qps[qp_id].is_control == is_control {
+                        self.qps[qp_id].posts_before_refusal = self.random.u32(0..3);
+                        self.qps[qp_id].refusals = refusals;
                     }
                 }
                 return true;
             }
-            FaultKind::FailedFence => {
-                self.sides[side].fences_to_fail += 1;
+            FaultKind::FailedQuiesce => {
+                self.sides[side].quiesces_to_fail += 1;
                 RailState::Down
             }
             FaultKind::DeadDevice => {
@@ -123,9 +123,9 @@ impl Fabric {
     /// Writes that the device has acknowledged and not yet placed are lost with it. QPs that are
     /// made after its reset work again.
     fn kill_device(&mut self, side: usize, rail: usize) {
-        for lane in self.lanes_on(side, rail) {
-            let qp = &mut self.qps[lane];
-            self.history.has_lost_lead_device |= qp.has_been_lead;
+        for qp_id in self.qps_on(side, rail) {
+            let qp = &mut self.qps[qp_id];
+            self.history.has_lost_primary_device |= qp.has_been_primary;
             qp.unplaced.clear();
             qp.lose_completions();
             qp.flush(Status::Flushed);
@@ -133,8 +133,8 @@ impl Fabric {
         }
     }
 
-    fn lanes_on(&self, side: usize, rail: usize) -> Vec<usize> {
-        let lanes = self.active.iter().copied();
-        lanes.filter(|&lane| lane % 2 == side && self.qps[lane].rail == rail).collect()
+    fn qps_on(&self, side: usize, rail: usize) -> Vec<usize> {
+        let qp_ids = self.active.iter().copied();
+        qp_ids.filter(|&qp_id| qp_id % 2 == side && self.qps[qp_id].rail == rail).collect()
     }
 }

@@ -5,18 +5,18 @@ use super::{
     fabric::Fabric,
     memory::Run,
     mutations::Defect,
-    qp::{Content, Fence, Input, Unconfirmed, WorkRequest},
+    qp::{Content, Input, Quiesce, Unconfirmed, WorkRequest},
     workload::extents_of,
 };
 use crate::{
     memory::RailKeys,
     multipath::{
-        engine::{EXTRA_REQUESTS, Io, Lane, SIGNALS, Tag},
-        wire::{Door, Envelope, Join, MESSAGE_BYTES, Message},
+        engine::{CONTROL_SENDS, EXTRA_REQUESTS, Io, QpId, Tag},
+        wire::{Envelope, Join, JoinAddress, MESSAGE_BYTES, Message},
     },
     transport::{
         Arrival, Completion, ConnectionEvent, MIN_INLINE, Operation, Progress, Remote, Request,
-        Segment, Status, sequence,
+        Sge, Status, sequence,
     },
 };
 use std::time::Duration;
@@ -27,10 +27,10 @@ pub struct Host<'a> {
 }
 
 impl Host<'_> {
-    fn post_work(&mut self, lane: Lane, request: &Request<'_>, content: Content) -> bool {
+    fn post_work(&mut self, qp_id: QpId, request: &Request<'_>, content: Content) -> bool {
         let Request { id, operation, length, remote, signalled, fenced, .. } = *request;
         let Fabric { qps, checkers, scenario, .. } = &mut *self.fabric;
-        let qp = &mut qps[lane as usize];
+        let qp = &mut qps[qp_id as usize];
         if qp.refuses_post() {
             return false;
         }
@@ -43,7 +43,7 @@ impl Host<'_> {
         qp.unconfirmed.push_back(Unconfirmed { id, operation, is_watched });
         // A data QP keeps one slot for the marker of its fence.
         let depth =
-            if qp.is_control { SIGNALS } else { scenario.depth as u32 + EXTRA_REQUESTS - 1 };
+            if qp.is_control { CONTROL_SENDS } else { scenario.depth as u32 + EXTRA_REQUESTS - 1 };
         let has_room = qp.unconfirmed.len() <= depth as usize;
         checker.require(has_room, Promise::Limits, || "a send queue has overflowed".into());
 
@@ -65,28 +65,28 @@ impl Io for Host<'_> {
         self.fabric.now
     }
 
-    fn dial(&mut self, _door: Door, join: Join) -> Option<Lane> {
-        let lane = self.fabric.add_qp_pair(join.path, join.rail.into(), join.duty);
-        if !self.fabric.send(lane, Input::Join(Join::decode(&join.encode())?)) {
-            self.fabric.release(lane ^ 1);
+    fn dial(&mut self, _join_address: JoinAddress, join: Join) -> Option<QpId> {
+        let qp_id = self.fabric.add_qp_pair(join.path, join.rail.into(), join.qp_role);
+        if !self.fabric.send(qp_id, Input::Join(Join::decode(&join.encode())?)) {
+            self.fabric.release(qp_id ^ 1);
         }
-        Some(lane as Lane)
+        Some(qp_id as QpId)
     }
 
-    fn close(&mut self, lane: Lane) {
-        self.disconnect(lane);
-        self.fabric.release(lane as usize);
+    fn close(&mut self, qp_id: QpId) {
+        self.disconnect(qp_id);
+        self.fabric.release(qp_id as usize);
     }
 
-    fn disconnect(&mut self, lane: Lane) {
-        let qp = &self.fabric.qps[lane as usize];
+    fn disconnect(&mut self, qp_id: QpId) {
+        let qp = &self.fabric.qps[qp_id as usize];
         self.fabric.history.has_closed_working_qp[self.side] |=
             qp.has_carried_work && !qp.is_in_error;
-        self.fabric.fail(lane as usize, Status::Flushed);
-        self.fabric.send(lane as usize, Input::Event(ConnectionEvent::Disconnected));
+        self.fabric.fail(qp_id as usize, Status::Flushed);
+        self.fabric.send(qp_id as usize, Input::Event(ConnectionEvent::Disconnected));
     }
 
-    fn post(&mut self, lane: Lane, request: &Request<'_>, bytes: Option<&[u8]>) -> bool {
+    fn post(&mut self, qp_id: QpId, request: &Request<'_>, bytes: Option<&[u8]>) -> bool {
         let inlines_anyway = self.fabric.defect == Some(Defect::InlinesShortPieces)
             && request.length <= MIN_INLINE
             && !request.operation.has_answer();
@@ -97,19 +97,19 @@ impl Io for Host<'_> {
                 let memory = &mut self.fabric.checkers[self.side].memory;
                 Content::Inline(memory.load(&extents_of(request.segments)))
             }
-            None => Content::Segments(request.segments.to_vec()),
+            None => Content::SgeList(request.segments.to_vec()),
         };
-        self.post_work(lane, request, content)
+        self.post_work(qp_id, request, content)
     }
 
-    fn post_flush(&mut self, lane: Lane, id: u64, _word: Remote) -> bool {
-        let read = Request { operation: Operation::Read, length: 1, ..Request::marker(id) };
-        self.post_work(lane, &read, Content::Nothing)
+    fn post_placement_read(&mut self, qp_id: QpId, id: u64, _probe_address: Remote) -> bool {
+        let read = Request { operation: Operation::Read, length: 1, ..Request::drain_wr(id) };
+        self.post_work(qp_id, &read, Content::Nothing)
     }
 
-    fn post_receive(&mut self, lane: Lane, segments: &[Segment]) -> bool {
-        let qp = &mut self.fabric.qps[lane as usize];
-        qp.has_been_lead = true;
+    fn post_receive(&mut self, qp_id: QpId, segments: &[Sge]) -> bool {
+        let qp = &mut self.fabric.qps[qp_id as usize];
+        qp.has_been_primary = true;
         if qp.refuses_post() {
             return false;
         }
@@ -120,57 +120,60 @@ impl Io for Host<'_> {
         true
     }
 
-    fn post_message(&mut self, lane: Lane, message: &[u8; MESSAGE_BYTES]) -> bool {
+    fn post_message(&mut self, qp_id: QpId, message: &[u8; MESSAGE_BYTES]) -> bool {
         let envelope = Envelope::decode(message).unwrap();
-        if let Some((_, Message::Lead(path) | Message::LeadReady(path))) = envelope.content {
+        if let Some((_, Message::SetPrimary(path) | Message::PrimaryReady(path))) = envelope.content
+        {
             for qp in self.fabric.qps.iter_mut().skip(self.side).step_by(2) {
-                qp.has_been_lead |= qp.path == Some(path) && !qp.is_control;
+                qp.has_been_primary |= qp.path == Some(path) && !qp.is_control;
             }
         }
-        let send = Request { operation: Operation::Send, ..Request::marker(Tag::Signal.id(lane)) };
-        self.post_work(lane, &send, Content::Message(envelope))
+        let send =
+            Request { operation: Operation::Send, ..Request::drain_wr(Tag::ControlSend.id(qp_id)) };
+        self.post_work(qp_id, &send, Content::Message(envelope))
     }
 
-    fn fence(&mut self, lane: Lane) -> bool {
+    fn quiesce(&mut self, qp_id: QpId) -> bool {
         let fabric = &mut *self.fabric;
         // The device goes on working while the engine makes up its mind.
         for _ in 0..fabric.random.u32(0..2) * 32 {
-            fabric.step_qp(lane as usize);
+            fabric.step_qp(qp_id as usize);
         }
         let side = &mut fabric.sides[self.side];
-        if side.fences_to_fail > 0 {
-            side.fences_to_fail -= 1;
-            fabric.qps[lane as usize].lose_completions();
+        if side.quiesces_to_fail > 0 {
+            side.quiesces_to_fail -= 1;
+            fabric.qps[qp_id as usize].lose_completions();
         }
-        if fabric.defect != Some(Defect::FenceStopsNothing) {
-            fabric.fail(lane as usize, Status::Flushed);
+        if fabric.defect != Some(Defect::QuiesceStopsNothing) {
+            fabric.fail(qp_id as usize, Status::Flushed);
         }
-        let qp = &mut fabric.qps[lane as usize];
+        let qp = &mut fabric.qps[qp_id as usize];
         for _ in 0..2 {
-            qp.complete(Tag::Marker.id(lane), Status::Flushed);
+            qp.complete(Tag::DrainWr.id(qp_id), Status::Flushed);
         }
         if qp.is_silent {
             // Some drivers claim success for a dead device.
-            qp.fence = if fabric.random.u8(0..4) == 0 { Fence::Hangs } else { Fence::Refused };
+            qp.quiesce =
+                if fabric.random.u8(0..4) == 0 { Quiesce::Hangs } else { Quiesce::Refused };
         }
-        qp.fence != Fence::Refused
+        qp.quiesce != Quiesce::Refused
     }
 
     /// A dead device answers too, with a PSN that counts writes it never placed.
-    fn report(&self, lane: Lane) -> Option<u64> {
-        let psn = self.fabric.qps[lane as usize].expected_psn;
+    fn report(&self, qp_id: QpId) -> Option<u64> {
+        let psn = self.fabric.qps[qp_id as usize].expected_psn;
         self.fabric.scenario.reports_psn[self.side].then_some(psn.into())
     }
 
-    fn resolve(&self, lane: Lane, report: u64, requests: &[(Operation, u32)]) -> Option<Progress> {
+    fn resolve(&self, qp_id: QpId, report: u64, requests: &[(Operation, u32)]) -> Option<Progress> {
         if self.fabric.defect == Some(Defect::ReportsNothingLanded) {
             return Some(Progress { whole: 0, bytes: 0 });
         }
-        let next_psn = self.fabric.qps[lane as usize].next_psn;
+        let next_psn = self.fabric.qps[qp_id as usize].next_psn;
         sequence::progress(requests, self.fabric.scenario.mtu, next_psn, report as u32)
     }
 
-    fn is_registered(&self, segment: Segment, is_written: bool) -> bool {
+    fn is_registered(&self, segment: Sge, is_written: bool) -> bool {
         let regions = &self.fabric.sides[self.side].regions;
         regions.admits(segment.key(), 0, segment.addresses(), is_written)
     }
@@ -179,8 +182,8 @@ impl Io for Host<'_> {
         self.fabric.sides[self.side].regions.key_on(key, rail.into())
     }
 
-    fn lend_keys(&mut self, key: u32) -> RailKeys {
-        self.fabric.sides[self.side].regions.lend(key)
+    fn export_rkeys(&mut self, key: u32) -> RailKeys {
+        self.fabric.sides[self.side].regions.export_rkeys(key)
     }
 
     fn complete_request(&mut self, id: u64, status: Status) {

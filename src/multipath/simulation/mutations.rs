@@ -15,7 +15,7 @@ pub enum Defect {
     ReadPassesWrites,
     /// A short work request goes inline though the engine has not asked for that.
     InlinesShortPieces,
-    FenceStopsNothing,
+    QuiesceStopsNothing,
     ReportsNothingLanded,
 }
 
@@ -61,11 +61,11 @@ fn purpose(guard: Guard) -> (Promise, Focus) {
         | ExpressKeepsTurn
         | FailureIsFinal => (Order, Refusals),
         EarlierIsValid | LaterIsValid | KnownRange | KnownSegments => (Protection, FlawedStriping),
-        OffLeadTailWaits | UnplacedWriteStays | ChunkIsReplayed | NoPsnWithoutDrain => {
+        OffPrimaryTailWaits | UnplacedWriteStays | ChunkIsReplayed | NoPsnWithoutDrain => {
             (Order, DyingDevices)
         }
-        UnfencedLeadBreaks => (Once, DyingDevices),
-        FencesExpire => (Progress, DyingDevices),
+        UnquiescedPrimaryBreaks => (Once, DyingDevices),
+        QuiescesExpire => (Progress, DyingDevices),
         BarrierIsPosted => (Progress, Refusals),
         AcknowledgedTailSucceeds => (Ending, Anything),
         SomeAreSignalled => (Progress, Suppressed),
@@ -74,10 +74,10 @@ fn purpose(guard: Guard) -> (Promise, Focus) {
             (Cause, Keys)
         }
         InvalidationCloses => (Protection, Keys),
-        InlinePayload | ExpressPayload | NewLeadAwaitsReport | ReceivesAwaitDrain => {
+        InlinePayload | ExpressPayload | NewPrimaryAwaitsReport | ReceivesAwaitDrain => {
             (Data, Failover)
         }
-        ReadIsReplayed | NewLeadIsAgreed => (Order, Failover),
+        ReadIsReplayed | NewPrimaryIsAgreed => (Order, Failover),
         DoubtBreaks => (Once, Failover),
         ReplayIsSignalled => (Progress, Failover),
         CloseAwaitsReports | MessagesOnce => (Cause, Failover),
@@ -114,7 +114,7 @@ fn each_defect_of_a_transport_is_caught() {
     for (defect, promise, focus) in [
         (Defect::ReadPassesWrites, Promise::Order, Focus::Striping),
         (Defect::InlinesShortPieces, Promise::Protection, Focus::FlawedStriping),
-        (Defect::FenceStopsNothing, Promise::Once, Focus::Failover),
+        (Defect::QuiesceStopsNothing, Promise::Once, Focus::Failover),
         (Defect::ReportsNothingLanded, Promise::Once, Focus::Failover),
     ] {
         let mutation = Mutation { removed: &[], defect: Some(defect) };

@@ -12,8 +12,8 @@ use super::{
 };
 use crate::{
     multipath::{
-        engine::{Config, Engine, Lane},
-        wire::Door,
+        engine::{Config, Engine, QpId},
+        wire::JoinAddress,
     },
     transport::{Operation, Request, netdev::Interface},
 };
@@ -47,7 +47,7 @@ pub struct Program {
 
 impl Program {
     /// Side 0 connects, and side 1 accepts.
-    pub fn new(fabric: &mut Fabric, side: usize, first: Lane) -> Self {
+    pub fn new(fabric: &mut Fabric, side: usize, first: QpId) -> Self {
         let rail = |rail| Interface {
             serves: None,
             name: String::new(),
@@ -66,7 +66,7 @@ impl Program {
             0 => engine.become_connector(
                 &host,
                 [0; 16],
-                Door { address: address(1, 0), qualifier: 1 },
+                JoinAddress { address: address(1, 0), qualifier: 1 },
             ),
             _ => engine.become_acceptor(&host, address(0, 0)),
         }
@@ -125,10 +125,10 @@ impl Program {
     }
 
     fn free(&mut self, fabric: &mut Fabric, key: u32) -> Weak<()> {
-        let pledge = Arc::new(());
-        let revocation = Arc::downgrade(&pledge);
+        let ack_guard = Arc::new(());
+        let revocation = Arc::downgrade(&ack_guard);
         if fabric.sides[self.side].regions.free(key) {
-            self.engine.revoke(key, pledge);
+            self.engine.revoke(key, ack_guard);
         }
         revocation
     }
@@ -192,8 +192,8 @@ impl Program {
                 let regions = &mut sides[self.side].regions;
                 let key = regions.add(0..0);
                 let real_key = regions.add(regions::addresses(BOUND));
-                regions.lend(key);
-                self.engine.announce_window(key, regions.lend(real_key));
+                regions.export_rkeys(key);
+                self.engine.announce_window(key, regions.export_rkeys(real_key));
                 self.rmrs.push(Rmr { key, real_key, bind: earlier.len() });
                 workload.transfer(Operation::Bind(Some(key)))
             }

@@ -3,10 +3,10 @@
 use super::memory::{Placement, Run};
 use crate::{
     multipath::{
-        engine::{Lane, Tag},
+        engine::{QpId, Tag},
         wire::{Envelope, Join, PathId},
     },
-    transport::{Completion, ConnectionEvent, Operation, Remote, Segment, Status},
+    transport::{Completion, ConnectionEvent, Operation, Remote, Sge, Status},
 };
 use std::{collections::VecDeque, mem};
 
@@ -22,7 +22,7 @@ pub enum Input {
 
 pub enum Content {
     /// The program's buffers.
-    Segments(Vec<Segment>),
+    SgeList(Vec<Sge>),
     Inline(Vec<Run>),
     Message(Envelope),
     /// A heartbeat, a bind or a placement read.
@@ -50,7 +50,7 @@ pub struct Unconfirmed {
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Fence {
+pub enum Quiesce {
     /// Or it has not been asked for.
     #[default]
     Works,
@@ -62,7 +62,7 @@ pub enum Fence {
 #[derive(Default)]
 pub struct Qp {
     /// The peer's is this with the lowest bit flipped. Even ones are the connector's.
-    pub lane: Lane,
+    pub qp_id: QpId,
     pub path: Option<PathId>,
     pub rail: usize,
     pub is_control: bool,
@@ -88,15 +88,15 @@ pub struct Qp {
     pub expected_psn: u32,
     /// Writes that it has acknowledged, or will, and that no CPU or other device sees yet.
     pub unplaced: VecDeque<Placement>,
-    pub receive_queue: VecDeque<Vec<Segment>>,
+    pub receive_queue: VecDeque<Vec<Sge>>,
     /// The engine has chosen it as the lead, at some time.
-    pub has_been_lead: bool,
-    pub fence: Fence,
+    pub has_been_primary: bool,
+    pub quiesce: Quiesce,
 }
 
 impl Qp {
     pub fn side(&self) -> usize {
-        self.lane as usize % 2
+        self.qp_id as usize % 2
     }
 
     pub fn complete(&mut self, id: u64, status: Status) {
@@ -117,15 +117,15 @@ impl Qp {
             self.complete(work.id, mem::replace(&mut status, Status::Flushed));
         }
         for _ in mem::take(&mut self.receive_queue) {
-            self.complete(Tag::Receive.id(self.lane), Status::Flushed);
+            self.complete(Tag::Receive.id(self.qp_id), Status::Flushed);
         }
     }
 
     /// Completions that have not been polled are lost too.
     pub fn lose_completions(&mut self) {
-        let is_marker = |input: &Input| matches!(input, Input::Completion(completion) if Tag::of(completion.id).1 == Tag::Marker);
-        if self.inputs.iter().any(is_marker) {
-            self.fence = Fence::Hangs;
+        let is_drain_wr = |input: &Input| matches!(input, Input::Completion(completion) if Tag::of(completion.id).1 == Tag::DrainWr);
+        if self.inputs.iter().any(is_drain_wr) {
+            self.quiesce = Quiesce::Hangs;
         }
         self.is_silent = true;
         self.inputs.retain(|input| !matches!(input, Input::Completion(_) | Input::Message(_)));

@@ -13,11 +13,11 @@ const fn key_of(index: u32) -> u32 {
 /// The program's own buffers.
 pub const BUFFERS: u32 = key_of(0);
 /// Buffers that the other devices could not register.
-pub const HOME_BUFFERS: u32 = key_of(1);
+pub const IA_RAIL_BUFFERS: u32 = key_of(1);
 /// It can be neither written by the peer nor filled by a read.
 pub const READ_ONLY: u32 = key_of(2);
 /// A target that the other devices could not register.
-pub const HOME_TARGET: u32 = key_of(3);
+pub const IA_RAIL_TARGET: u32 = key_of(3);
 /// Targets that are freed and registered again.
 pub const TARGETS: [u32; 2] = [key_of(4), key_of(5)];
 /// The memory that RMRs are bound to.
@@ -36,7 +36,7 @@ struct Region {
     is_on_every_rail: bool,
     is_registered: bool,
     /// The peer has been told its keys, and must be told when it is freed.
-    is_lent: bool,
+    is_exported: bool,
     generation: u32,
 }
 
@@ -49,7 +49,7 @@ impl Regions {
             regions.add(addresses(key));
             let region = regions.0.last_mut().unwrap();
             region.is_writable = key != READ_ONLY;
-            region.is_on_every_rail = key != HOME_BUFFERS && key != HOME_TARGET;
+            region.is_on_every_rail = key != IA_RAIL_BUFFERS && key != IA_RAIL_TARGET;
         }
         regions
     }
@@ -61,7 +61,7 @@ impl Regions {
             is_writable: true,
             is_on_every_rail: true,
             is_registered: true,
-            is_lent: false,
+            is_exported: false,
             generation: 0,
         });
         key_of(self.0.len() as u32 - 1)
@@ -79,7 +79,7 @@ impl Regions {
     pub fn free(&mut self, key: u32) -> bool {
         let region = &mut self.0[Self::index(key)];
         region.is_registered = false;
-        std::mem::take(&mut region.is_lent)
+        std::mem::take(&mut region.is_exported)
     }
 
     pub fn register_again(&mut self, key: u32) {
@@ -90,18 +90,18 @@ impl Regions {
 
     pub fn key_on(&self, key: u32, rail: usize) -> Option<u32> {
         let region = self.0.get(Self::index(key)).filter(|region| region.is_registered)?;
-        let home_key = key_of(Self::index(key) as u32);
+        let ia_rail_key = key_of(Self::index(key) as u32);
         match rail {
-            0 => Some(home_key),
-            _ => {
-                region.is_on_every_rail.then_some(region.generation << 16 | home_key | rail as u32)
-            }
+            0 => Some(ia_rail_key),
+            _ => region
+                .is_on_every_rail
+                .then_some(region.generation << 16 | ia_rail_key | rail as u32),
         }
     }
 
-    pub fn lend(&mut self, key: u32) -> RailKeys {
+    pub fn export_rkeys(&mut self, key: u32) -> RailKeys {
         if self.is_registered(key) {
-            self.0[Self::index(key)].is_lent = true;
+            self.0[Self::index(key)].is_exported = true;
         }
         std::array::from_fn(|rail| self.key_on(key, rail))
     }

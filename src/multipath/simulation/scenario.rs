@@ -35,7 +35,7 @@ pub enum FaultKind {
     /// A data connection is closed under both ends, as a firewall does.
     Reset,
     RefusedPost,
-    FailedFence,
+    FailedQuiesce,
     DeadDevice,
 }
 
@@ -109,7 +109,7 @@ pub struct Scenario {
     /// Every op but the last is suppressed, so the program posts without waiting.
     pub signals_last_only: bool,
     pub has_fences: bool,
-    pub has_home_only_regions: bool,
+    pub has_ia_rail_only_regions: bool,
     pub frees_regions: bool,
     /// For each side, the number of an op that must fail.
     pub flawed_op: [Option<usize>; 2],
@@ -167,7 +167,7 @@ impl Scenario {
             (Lossy, 3),
             (Reset, 8),
             (RefusedPost, 4),
-            (FailedFence, 12),
+            (FailedQuiesce, 12),
             (DeadDevice, 6),
         ];
         Self {
@@ -186,7 +186,7 @@ impl Scenario {
             large_eighths: [0, 2, 4, 4, 7, 8][random.usize(0..6)],
             signals_last_only: false,
             has_fences: random.bool(),
-            has_home_only_regions: random.u8(0..6) == 0,
+            has_ia_rail_only_regions: random.u8(0..6) == 0,
             frees_regions: random.bool(),
             flawed_op: on_one_side(random, 6, ops),
             disconnects_after: on_one_side(random, 16, ops),
@@ -206,7 +206,7 @@ impl Scenario {
             Focus::Keys => on_one_side(random, 2, self.ops),
             _ => [None; 2],
         };
-        self.has_home_only_regions = focus == Focus::DyingDevices;
+        self.has_ia_rail_only_regions = focus == Focus::DyingDevices;
         self.frees_regions = matches!(focus, Focus::Keys | Focus::FlawedStriping);
         // What one side does before the other has heard of a loss shows only if that one is slow.
         if matches!(focus, Focus::Refusals | Focus::Failover | Focus::Keys) && random.bool() {

@@ -25,13 +25,13 @@ impl WorkRequest {
 impl Fabric {
     /// Lets one QP take one step, or none.
     pub fn step(&mut self) {
-        if let Some(&lane) = self.random.choice(&self.active) {
-            self.step_qp(lane);
+        if let Some(&qp_id) = self.random.choice(&self.active) {
+            self.step_qp(qp_id);
         }
     }
 
-    pub fn step_qp(&mut self, lane: usize) {
-        let qp = &self.qps[lane];
+    pub fn step_qp(&mut self, qp_id: usize) {
+        let qp = &self.qps[qp_id];
         if (qp.send_queue.is_empty() && qp.unplaced.is_empty())
             || self.random.u32(0..self.scenario.slowness[qp.rail]) > 0
         {
@@ -40,55 +40,55 @@ impl Fabric {
         let has_work = !qp.send_queue.is_empty();
         let awaits_acknowledgement = qp.executed > 0;
         match self.random.u8(0..64) {
-            0..2 if has_work && !self.is_answered(lane) => self.fail(lane, Status::Transport),
-            2..6 if !self.scenario.places_late => self.place(lane, 1),
-            6..32 if awaits_acknowledgement && self.is_answered(lane) => self.acknowledge(lane),
-            32.. if has_work && self.is_heard(lane) => self.transmit(lane),
+            0..2 if has_work && !self.is_answered(qp_id) => self.fail(qp_id, Status::Transport),
+            2..6 if !self.scenario.places_late => self.place(qp_id, 1),
+            6..32 if awaits_acknowledgement && self.is_answered(qp_id) => self.acknowledge(qp_id),
+            32.. if has_work && self.is_heard(qp_id) => self.transmit(qp_id),
             _ => {}
         }
     }
 
-    fn is_heard(&mut self, lane: usize) -> bool {
-        let responder = &self.qps[lane ^ 1];
-        responder.is_connected && !responder.is_in_error && self.passes(lane % 2, responder.rail)
+    fn is_heard(&mut self, qp_id: usize) -> bool {
+        let responder = &self.qps[qp_id ^ 1];
+        responder.is_connected && !responder.is_in_error && self.passes(qp_id % 2, responder.rail)
     }
 
-    fn is_answered(&mut self, lane: usize) -> bool {
-        let rail = self.qps[lane].rail;
-        self.is_heard(lane)
-            && self.passes(1 - lane % 2, rail)
+    fn is_answered(&mut self, qp_id: usize) -> bool {
+        let rail = self.qps[qp_id].rail;
+        self.is_heard(qp_id)
+            && self.passes(1 - qp_id % 2, rail)
             && self.rail_state(rail) != RailState::LosesAcknowledgements
     }
 
     /// Makes up to `count` of the writes that a responder has accepted visible.
-    pub fn place(&mut self, lane: usize, count: usize) {
-        let unplaced = &mut self.qps[lane].unplaced;
+    pub fn place(&mut self, qp_id: usize, count: usize) {
+        let unplaced = &mut self.qps[qp_id].unplaced;
         for placement in unplaced.drain(..count.min(unplaced.len())) {
-            self.checkers[1 - lane % 2].place(placement);
+            self.checkers[1 - qp_id % 2].place(placement);
         }
     }
 
     /// Has the responder take some packets of the next work request, or all.
-    fn transmit(&mut self, lane: usize) {
-        let qp = &self.qps[lane];
+    fn transmit(&mut self, qp_id: usize) {
+        let qp = &self.qps[qp_id];
         let Some(work) = qp.send_queue.get(qp.executed) else { return };
         let is_fenced = work.fenced
             && qp.send_queue.range(..qp.executed).any(|earlier| earlier.operation.has_answer());
         let takes_receive = work.operation.fills_a_receive() && !qp.is_control;
         // The requester repeats a message for ever while it gets RNR NAKs.
-        if is_fenced || (takes_receive && self.qps[lane ^ 1].receive_queue.is_empty()) {
+        if is_fenced || (takes_receive && self.qps[qp_id ^ 1].receive_queue.is_empty()) {
             return;
         }
-        if !self.admits_segments(lane, work) {
+        if !self.admits_segments(qp_id, work) {
             let is_flush = self.scenario.flushes_local_errors;
             // Errors are reported in order, like all completions.
             if qp.executed == 0 {
-                self.fail(lane, if is_flush { Status::Flushed } else { Status::LocalProtection });
+                self.fail(qp_id, if is_flush { Status::Flushed } else { Status::LocalProtection });
             }
             return;
         }
-        if !self.admits_target(lane, work) {
-            return self.deny(lane);
+        if !self.admits_target(qp_id, work) {
+            return self.deny(qp_id);
         }
 
         let mtu = self.scenario.mtu;
@@ -97,61 +97,61 @@ impl Fabric {
         let packets = if is_whole { left } else { self.random.u32(1..=left) };
         let bytes = qp.packets_sent * mtu..work.length.min((qp.packets_sent + packets) * mtu);
         if work.operation.has_answer() {
-            self.fetch_answer(lane, qp.executed);
+            self.fetch_answer(qp_id, qp.executed);
         } else {
-            self.accept_bytes(lane, bytes);
+            self.accept_bytes(qp_id, bytes);
         }
-        let responder = &mut self.qps[lane ^ 1];
+        let responder = &mut self.qps[qp_id ^ 1];
         responder.expected_psn = (responder.expected_psn + packets) & PSN_MASK;
-        self.qps[lane].packets_sent += packets;
+        self.qps[qp_id].packets_sent += packets;
         if packets == left {
-            self.finish_at_responder(lane);
+            self.finish_at_responder(qp_id);
         }
     }
 
-    fn admits_segments(&self, lane: usize, work: &WorkRequest) -> bool {
-        let Content::Segments(segments) = &work.content else { return true };
-        let regions = &self.sides[lane % 2].regions;
+    fn admits_segments(&self, qp_id: usize, work: &WorkRequest) -> bool {
+        let Content::SgeList(segments) = &work.content else { return true };
+        let regions = &self.sides[qp_id % 2].regions;
         let is_written = work.operation.has_answer();
         segments.iter().filter(|segment| segment.length() > 0).all(|segment| {
-            regions.admits(segment.key(), self.qps[lane].rail, segment.addresses(), is_written)
+            regions.admits(segment.key(), self.qps[qp_id].rail, segment.addresses(), is_written)
         })
     }
 
-    fn admits_target(&self, lane: usize, work: &WorkRequest) -> bool {
+    fn admits_target(&self, qp_id: usize, work: &WorkRequest) -> bool {
         let addresses = work.remote_addresses(0..work.length);
         let is_written = work.operation != Operation::Read;
-        let regions = &self.sides[1 - lane % 2].regions;
+        let regions = &self.sides[1 - qp_id % 2].regions;
         work.operation.is_send()
             || matches!(work.content, Content::Nothing)
-            || regions.admits(work.remote.key, self.qps[lane].rail, addresses, is_written)
+            || regions.admits(work.remote.key, self.qps[qp_id].rail, addresses, is_written)
     }
 
     /// The responder fails, and its NAK acknowledges all that came before.
-    fn deny(&mut self, lane: usize) {
-        if self.is_answered(lane) {
-            while self.qps[lane].executed > 0 {
-                self.acknowledge(lane);
+    fn deny(&mut self, qp_id: usize) {
+        if self.is_answered(qp_id) {
+            while self.qps[qp_id].executed > 0 {
+                self.acknowledge(qp_id);
             }
-            self.fail(lane, Status::RemoteAccess);
+            self.fail(qp_id, Status::RemoteAccess);
         } else {
             self.history.has_lost_nak = true;
         }
-        self.history.has_denied[1 - lane % 2] = true;
-        self.fail(lane ^ 1, Status::Flushed);
-        self.qps[lane ^ 1].inputs.push_back(Input::Event(ConnectionEvent::Violated));
+        self.history.has_denied[1 - qp_id % 2] = true;
+        self.fail(qp_id ^ 1, Status::Flushed);
+        self.qps[qp_id ^ 1].inputs.push_back(Input::Event(ConnectionEvent::QpFatal));
     }
 
     /// A read or an atomic runs once all earlier writes of its QP have been placed.
-    fn fetch_answer(&mut self, lane: usize, index: usize) {
-        let qp = &self.qps[lane];
+    fn fetch_answer(&mut self, qp_id: usize, index: usize) {
+        let qp = &self.qps[qp_id];
         let is_placement_read = matches!(qp.send_queue[index].content, Content::Nothing);
         if !is_placement_read || self.defect != Some(Defect::ReadPassesWrites) {
-            self.place(lane ^ 1, usize::MAX);
+            self.place(qp_id ^ 1, usize::MAX);
         }
-        let qp = &mut self.qps[lane];
+        let qp = &mut self.qps[qp_id];
         let work = &mut qp.send_queue[index];
-        let checker = &mut self.checkers[lane % 2];
+        let checker = &mut self.checkers[qp_id % 2];
         if let Operation::FetchAdd(number) = work.operation {
             checker.run_atomic(number as usize, qp.rail);
         }
@@ -161,12 +161,12 @@ impl Fabric {
     }
 
     /// The requester's device reads its buffers now, and the responder's places them later.
-    fn accept_bytes(&mut self, lane: usize, bytes: Range<u32>) {
-        let qp = &self.qps[lane];
+    fn accept_bytes(&mut self, qp_id: usize, bytes: Range<u32>) {
+        let qp = &self.qps[qp_id];
         let work = &qp.send_queue[qp.executed];
-        let checker = &mut self.checkers[lane % 2];
+        let checker = &mut self.checkers[qp_id % 2];
         let payload: Vec<Run> = match &work.content {
-            Content::Segments(segments) => {
+            Content::SgeList(segments) => {
                 let source = memory::slice(&extents_of(segments), bytes.clone());
                 checker.check_access(&source);
                 checker.memory.load(&source)
@@ -176,8 +176,8 @@ impl Fabric {
             Content::Message(_) | Content::Nothing => return,
         };
         let target: Extents = if work.operation.is_send() {
-            let buffer = &self.qps[lane ^ 1].receive_queue[0];
-            let regions = &self.sides[1 - lane % 2].regions;
+            let buffer = &self.qps[qp_id ^ 1].receive_queue[0];
+            let regions = &self.sides[1 - qp_id % 2].regions;
             let is_admitted =
                 buffer.iter().all(|it| regions.admits(it.key(), qp.rail, it.addresses(), true));
             checker.require(is_admitted, Promise::Limits, || "a receive has a wrong lkey".into());
@@ -185,17 +185,17 @@ impl Fabric {
         } else {
             vec![work.remote_addresses(bytes)]
         };
-        self.qps[lane ^ 1].unplaced.extend(memory::scatter(&payload, &target));
+        self.qps[qp_id ^ 1].unplaced.extend(memory::scatter(&payload, &target));
     }
 
-    fn finish_at_responder(&mut self, lane: usize) {
-        let qp = &mut self.qps[lane];
+    fn finish_at_responder(&mut self, qp_id: usize) {
+        let qp = &mut self.qps[qp_id];
         let work = &qp.send_queue[qp.executed];
         qp.executed += 1;
         qp.packets_sent = 0;
         let (arrival, immediate) = match (&work.content, work.operation) {
             (&Content::Message(message), _) => {
-                return self.qps[lane ^ 1].inputs.push_back(Input::Message(message));
+                return self.qps[qp_id ^ 1].inputs.push_back(Input::Message(message));
             }
             (_, Operation::Send) => (Arrival::Send, 0),
             (_, Operation::SendImmediate(value)) => (Arrival::SendImmediate, value),
@@ -203,9 +203,9 @@ impl Fabric {
             _ => return,
         };
         let length = work.length;
-        self.place(lane ^ 1, usize::MAX);
-        let responder = &mut self.qps[lane ^ 1];
-        let id = Tag::Receive.id(responder.lane);
+        self.place(qp_id ^ 1, usize::MAX);
+        let responder = &mut self.qps[qp_id ^ 1];
+        let id = Tag::Receive.id(responder.qp_id);
         responder.receive_queue.pop_front();
         responder.push_completion(Completion {
             id,
@@ -216,25 +216,25 @@ impl Fabric {
         });
     }
 
-    fn acknowledge(&mut self, lane: usize) {
+    fn acknowledge(&mut self, qp_id: usize) {
         // A responder may fetch a read's data late, after later writes that were not fenced.
-        if self.qps[lane].send_queue[0].operation == Operation::Read && self.random.u8(0..4) == 0 {
-            self.fetch_answer(lane, 0);
+        if self.qps[qp_id].send_queue[0].operation == Operation::Read && self.random.u8(0..4) == 0 {
+            self.fetch_answer(qp_id, 0);
         }
-        let qp = &mut self.qps[lane];
+        let qp = &mut self.qps[qp_id];
         let work = qp.send_queue.pop_front().unwrap();
         qp.executed -= 1;
-        if let Content::Segments(segments) = &work.content
+        if let Content::SgeList(segments) = &work.content
             && work.operation.has_answer()
         {
             let target = memory::slice(&extents_of(segments), 0..work.length);
-            let checker = &mut self.checkers[lane % 2];
+            let checker = &mut self.checkers[qp_id % 2];
             checker.check_access(&target);
             checker.memory.fill(&target, &work.answer);
         }
         let is_tail = work.operation == Operation::Write && (1..=TAIL_BYTES).contains(&work.length);
-        if is_tail && qp.has_been_lead && self.history.first_fault.is_none() {
-            self.checkers[lane % 2].acknowledge_tail(work.remote_addresses(0..work.length).end);
+        if is_tail && qp.has_been_primary && self.history.first_fault.is_none() {
+            self.checkers[qp_id % 2].acknowledge_tail(work.remote_addresses(0..work.length).end);
         }
         if work.signalled {
             qp.complete(work.id, Status::Success);

@@ -3,10 +3,12 @@
 use super::{
     checker::PostedOp,
     memory::{self, Extents},
-    regions::{self, BOUND, BUFFERS, HOME_BUFFERS, HOME_TARGET, READ_ONLY, TARGETS, WRONG_KEY},
+    regions::{
+        self, BOUND, BUFFERS, IA_RAIL_BUFFERS, IA_RAIL_TARGET, READ_ONLY, TARGETS, WRONG_KEY,
+    },
     scenario::{OpKind, Scenario},
 };
-use crate::transport::{MIN_INLINE, Operation, Remote, Segment, Status};
+use crate::transport::{MIN_INLINE, Operation, Remote, Sge, Status};
 use fastrand::Rng;
 
 const STRIPED: u32 = 128 << 10;
@@ -22,16 +24,16 @@ fn slot(key: u32, number: usize) -> u64 {
     regions::addresses(region).start + (1 + number as u64 * 101 % SLOTS) * SLOT_BYTES
 }
 
-pub fn receive_segments(number: usize) -> Vec<Segment> {
+pub fn receive_segments(number: usize) -> Vec<Sge> {
     let start = slot(BUFFERS, number) + (SLOTS + 1) * SLOT_BYTES;
     let first = if number.is_multiple_of(2) { LONGEST } else { 1000 };
     vec![
-        Segment::made_up(start, first, BUFFERS),
-        Segment::made_up(start + SLOT_BYTES / 2, LONGEST, BUFFERS),
+        Sge::made_up(start, first, BUFFERS),
+        Sge::made_up(start + SLOT_BYTES / 2, LONGEST, BUFFERS),
     ]
 }
 
-pub fn extents_of(segments: &[Segment]) -> Extents {
+pub fn extents_of(segments: &[Sge]) -> Extents {
     segments.iter().map(|segment| segment.addresses()).collect()
 }
 
@@ -76,14 +78,14 @@ impl Workload<'_> {
             _ => self.random.u32(MIN_INLINE + 1..20_000),
         };
         let number = self.earlier.len();
-        let is_home_only = self.scenario.has_home_only_regions && self.random.u8(0..3) == 0;
+        let is_ia_rail_only = self.scenario.has_ia_rail_only_regions && self.random.u8(0..3) == 0;
         let key = match self.random.u8(0..8) {
             0 if operation == Operation::Read => READ_ONLY,
-            1 if self.scenario.has_home_only_regions => HOME_TARGET,
+            1 if self.scenario.has_ia_rail_only_regions => IA_RAIL_TARGET,
             _ => *self.random.choice(&self.open_keys).unwrap_or(&BOUND),
         };
         let mut remote = Remote { address: slot(key, number), key };
-        let mut lkey = if is_home_only { HOME_BUFFERS } else { BUFFERS };
+        let mut lkey = if is_ia_rail_only { IA_RAIL_BUFFERS } else { BUFFERS };
         let mut start = slot(lkey, number);
         let shift = self.random.u64(0..u64::from(STRIPED / 2));
         match self.recent().filter(|_| self.random.u8(0..3) == 0) {
@@ -108,13 +110,7 @@ impl Workload<'_> {
     }
 
     /// Up to four, with gaps between them. Some are empty.
-    fn segments(
-        &mut self,
-        start: u64,
-        length: u32,
-        key: u32,
-        operation: Operation,
-    ) -> Vec<Segment> {
+    fn segments(&mut self, start: u64, length: u32, key: u32, operation: Operation) -> Vec<Sge> {
         let count = match operation {
             Operation::Bind(_) => return Vec::new(),
             Operation::FetchAdd(_) => 1,
@@ -125,14 +121,14 @@ impl Workload<'_> {
         let mut segments = Vec::new();
         for index in 1..=count {
             let part = if index == count { left } else { self.random.u32(0..=left) };
-            segments.push(Segment::made_up(address, part, key));
+            segments.push(Sge::made_up(address, part, key));
             address += u64::from(part) + 4096;
             left -= part;
         }
         segments
     }
 
-    fn op(&mut self, operation: Operation, segments: Vec<Segment>, remote: Remote) -> PostedOp {
+    fn op(&mut self, operation: Operation, segments: Vec<Sge>, remote: Remote) -> PostedOp {
         let number = self.earlier.len();
         let length = segments.iter().map(|segment| segment.length()).sum();
         let has_remote = !operation.is_send() && length > 0;
@@ -142,7 +138,7 @@ impl Workload<'_> {
             let messages = self.earlier.iter().filter(|op| op.operation.fills_a_receive());
             memory::slice(&extents_of(&receive_segments(messages.count())), 0..length)
         } else {
-            extents_of(&[Segment::made_up(remote.address, length, remote.key)])
+            extents_of(&[Sge::made_up(remote.address, length, remote.key)])
         };
         let (source, target) = if operation.has_answer() { (far, local) } else { (local, far) };
         // A read that is replayed after its RMR was closed would fail, as on one path.
@@ -171,7 +167,7 @@ impl Workload<'_> {
         let back = [1, 1, 2, 3][self.random.usize(0..4)];
         let op = &self.earlier[self.earlier.len().checked_sub(back)?];
         let key = op.remote.key;
-        let is_usable = self.open_keys.contains(&key) || [BOUND, HOME_TARGET].contains(&key);
+        let is_usable = self.open_keys.contains(&key) || [BOUND, IA_RAIL_TARGET].contains(&key);
         (is_usable && op.flaw.is_none()).then(|| op.clone())
     }
 
@@ -204,7 +200,7 @@ impl Workload<'_> {
         let excess = self.random.u64(1..=MIN_INLINE.into());
         let past_the_end = |key| regions::addresses(key).end + excess - u64::from(length);
         let number = self.earlier.len();
-        let mut local = Segment::made_up(slot(BUFFERS, number), length, BUFFERS);
+        let mut local = Sge::made_up(slot(BUFFERS, number), length, BUFFERS);
         let mut remote = Remote { address: slot(good.remote.key, number), key: good.remote.key };
         let mut status = Status::RemoteAccess;
         match (self.random.u8(0..8), self.random.choice(&self.closed_keys)) {
@@ -217,12 +213,11 @@ impl Workload<'_> {
                 remote = Remote { address: slot(READ_ONLY, number), key: READ_ONLY };
             }
             (2 | 5, _) => {
-                local =
-                    Segment::made_up(slot(READ_ONLY, number) + SLOT_BYTES / 2, length, READ_ONLY);
+                local = Sge::made_up(slot(READ_ONLY, number) + SLOT_BYTES / 2, length, READ_ONLY);
                 status = Status::LocalProtection;
             }
             _ => {
-                local = Segment::made_up(past_the_end(BUFFERS), length, BUFFERS);
+                local = Sge::made_up(past_the_end(BUFFERS), length, BUFFERS);
                 status = Status::LocalProtection;
             }
         }

@@ -7,13 +7,13 @@ use super::{
     host::Host,
     mutations::Defect,
     program::Program,
-    qp::{Fence, Input},
+    qp::{Input, Quiesce},
     scenario::Focus,
 };
 use crate::{
     multipath::{
-        engine::{Cause, Lane},
-        wire::{Duty, PathId},
+        engine::{Cause, QpId},
+        wire::{PathId, QpRole},
     },
     transport::ConnectionEvent,
 };
@@ -23,7 +23,7 @@ const STEP: Duration = Duration::from_micros(250);
 const FAST_STEP: Duration = Duration::from_micros(2);
 const TICK: Duration = Duration::from_millis(100);
 /// How long it may take until the next op completes: twice what the longest series of faults and timeouts takes.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
@@ -45,9 +45,9 @@ pub struct World {
 impl World {
     pub fn new(seed: u64, focus: Focus, defect: Option<Defect>) -> Self {
         let mut fabric = Fabric::new(seed, focus, defect);
-        let first = fabric.add_qp_pair(PathId::FIRST, 0, Duty::Data);
+        let first = fabric.add_qp_pair(PathId::FIRST, 0, QpRole::Data);
         fabric.accept(first + 1);
-        let programs = [0, 1].map(|side| Program::new(&mut fabric, side, (first + side) as Lane));
+        let programs = [0, 1].map(|side| Program::new(&mut fabric, side, (first + side) as QpId));
         let faults_left = fabric.scenario.faults;
         Self { fabric, programs, faults_left, causes: Vec::new(), is_cause_checked: [false; 2] }
     }
@@ -55,7 +55,7 @@ impl World {
     pub fn run(mut self) -> Result<Outcome, Violation> {
         let mut steps = 0;
         let mut ended = [0; 2];
-        let mut deadline = PATIENCE;
+        let mut deadline = TIMEOUT;
         while self.fabric.now < deadline {
             let next_tick = self.fabric.now + TICK;
             while self.fabric.now < next_tick {
@@ -79,7 +79,7 @@ impl World {
             let ended_now = self.fabric.checkers.each_ref().map(|checker| checker.statuses.len());
             if ended_now != ended {
                 ended = ended_now;
-                deadline = self.fabric.now + PATIENCE;
+                deadline = self.fabric.now + TIMEOUT;
             }
         }
         let detail = format!("it never finished: {ended:?} ops ended, causes {:?}", self.causes);
@@ -126,11 +126,11 @@ impl World {
         }
     }
 
-    /// With every path up and nothing under way, no op may be waiting. `PATIENCE` alone would miss
+    /// With every path up and nothing under way, no op may be waiting. `TIMEOUT` alone would miss
     /// a stall that a tick, a later op or a later fault ends.
     fn check_for_stall(&mut self) {
         let fabric = &self.fabric;
-        let is_idle = fabric.active.iter().all(|&lane| fabric.qps[lane].is_idle())
+        let is_idle = fabric.active.iter().all(|&qp_id| fabric.qps[qp_id].is_idle())
             && !self.programs.iter().any(Program::has_ended)
             && self.has_every_path();
         for checker in self.fabric.checkers.iter_mut().filter(|_| is_idle) {
@@ -183,14 +183,15 @@ impl World {
         let has_requests = self.fabric.checkers[side].open_ops().iter().any(|op| op.signalled);
         let has_receives =
             self.fabric.checkers[1 - side].receives_ended < self.programs[side].receives_posted;
-        let hangs = self.fabric.qps.iter().any(|qp| qp.side() == side && qp.fence == Fence::Hangs);
+        let hangs =
+            self.fabric.qps.iter().any(|qp| qp.side() == side && qp.quiesce == Quiesce::Hangs);
         (!has_requests && !has_receives) || hangs
     }
 
     fn check_the_end(&mut self, outcome: Outcome) {
         let fabric = &mut self.fabric;
-        for lane in 0..fabric.qps.len() {
-            fabric.place(lane, usize::MAX);
+        for qp_id in 0..fabric.qps.len() {
+            fabric.place(qp_id, usize::MAX);
         }
         // A lost NAK or completion would cost good ops their success on one path too, and so
         // would a lead whose device dies with writes that it has acknowledged.
@@ -198,12 +199,12 @@ impl World {
             && self.causes.iter().all(|cause| {
                 matches!(cause, Cause::Event | Cause::WorkFailed | Cause::NoOtherPath)
             })
-            && !fabric.scenario.has_home_only_regions
+            && !fabric.scenario.has_ia_rail_only_regions
             && !fabric.history.has_lost_nak
             && !fabric.history.has_reset
             && !fabric.qps.iter().any(|qp| qp.is_silent);
         for checker in &mut fabric.checkers {
-            if !fabric.history.has_lost_lead_device {
+            if !fabric.history.has_lost_primary_device {
                 checker.check_successes_have_landed();
             }
             if is_flaw_alone {
@@ -218,7 +219,7 @@ fn deliver(program: &mut Program, host: &mut Host<'_>) -> bool {
     let Some((index, input)) = host.fabric.next_input(host.side) else { return false };
     log::trace!("{:?}: side {} lane {index}: {input:?}", host.fabric.now, host.side);
     let engine = &mut program.engine;
-    let lane = index as Lane;
+    let qp_id = index as QpId;
     match input {
         Input::Completion(completion) => {
             host.fabric.qps[index].confirm(&completion);
@@ -227,14 +228,14 @@ fn deliver(program: &mut Program, host: &mut Host<'_>) -> bool {
             }
             engine.handle_completion(host, &completion);
         }
-        Input::Message(message) => engine.handle_message(host, lane, &message.encode()),
-        Input::Event(event) => engine.handle_event(host, lane, event),
+        Input::Message(message) => engine.handle_message(host, qp_id, &message.encode()),
+        Input::Event(event) => engine.handle_event(host, qp_id, event),
         Input::PortDown => engine.handle_rail_down(host, host.fabric.qps[index].rail as u8),
         Input::Join(join)
             if engine.admits(host, &join, join.rail, address(0, join.rail.into())) =>
         {
             host.fabric.accept(index);
-            engine.add_lane(host, &join, lane);
+            engine.add_qp(host, &join, qp_id);
         }
         Input::Join(_) => {
             host.fabric.send(index, Input::Event(ConnectionEvent::Rejected(Vec::new())));

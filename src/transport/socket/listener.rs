@@ -6,7 +6,7 @@ use crate::{
         reactor::{Interest, Reactor, Timer, Watch},
         sync::Mutex,
     },
-    transport::{Error, Incoming, Observer, Result, socket},
+    transport::{ConnectRequest, Error, Observer, Result, socket},
 };
 use socket2::Socket;
 use std::{
@@ -18,21 +18,21 @@ use std::{
 };
 
 /// Sockets that have not yet sent their request. One more pushes the oldest out.
-const MAX_SILENT: usize = 256;
-const SILENCE_LIMIT: Duration = Duration::from_secs(10);
+const MAX_EMBRYONIC: usize = 256;
+const EMBRYONIC_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long to stop accepting when the process has no descriptor left.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const ACCEPTS_PER_WAKE: usize = 32;
 
 /// Reads what one socket has sent, and returns its request once that is whole.
-pub type Hearer =
-    Box<dyn FnMut(&Arc<Socket>, SocketAddr) -> io::Result<Option<Box<dyn Incoming>>> + Send>;
+pub type RequestParser =
+    Box<dyn FnMut(&Arc<Socket>, SocketAddr) -> io::Result<Option<Box<dyn ConnectRequest>>> + Send>;
 
-struct Silent {
+struct Embryonic {
     _alarms: (Watch, Timer),
     socket: Arc<Socket>,
     peer: SocketAddr,
-    hearer: Hearer,
+    parser: RequestParser,
 }
 
 #[derive(Default)]
@@ -40,50 +40,50 @@ struct State {
     watch: Option<Watch>,
     pause: Option<Timer>,
     /// In the order of their arrival.
-    silent: BTreeMap<u64, Silent>,
+    embryonic: BTreeMap<u64, Embryonic>,
     accepted: u64,
 }
 
 impl State {
     /// Resets the oldest silent socket, so that a client that was only slow dials again.
     fn evict(&mut self) -> bool {
-        let oldest = self.silent.pop_first();
-        oldest.map(|(_, silent)| silent.socket.set_linger(Some(Duration::ZERO))).is_some()
+        let oldest = self.embryonic.pop_first();
+        oldest.map(|(_, embryonic)| embryonic.socket.set_linger(Some(Duration::ZERO))).is_some()
     }
 }
 
-struct Door {
+struct Acceptor {
     state: Mutex<State>,
     socket: Arc<Socket>,
-    new_hearer: Box<dyn Fn() -> Hearer + Send + Sync>,
-    on_request: Observer<Box<dyn Incoming>>,
+    new_parser: Box<dyn Fn() -> RequestParser + Send + Sync>,
+    on_request: Observer<Box<dyn ConnectRequest>>,
     reactor: Arc<Reactor>,
 }
 
-pub struct Listener(Arc<Door>);
+pub struct Listener(Arc<Acceptor>);
 
 impl Listener {
     pub fn open(
         address: SocketAddr,
         settings: &Settings,
         reactor: &Arc<Reactor>,
-        new_hearer: impl Fn() -> Hearer + Send + Sync + 'static,
-        on_request: Observer<Box<dyn Incoming>>,
+        new_parser: impl Fn() -> RequestParser + Send + Sync + 'static,
+        on_request: Observer<Box<dyn ConnectRequest>>,
     ) -> Result<Self> {
         let socket = Arc::new(socket::bound(address, 0, settings)?);
         socket
             .listen(i32::MAX)
             .map_err(|cause| Error::os(format_args!("listen at {address}"), cause))?;
-        let door = Arc::new(Door {
+        let acceptor = Arc::new(Acceptor {
             state: Mutex::default(),
             socket: socket.clone(),
-            new_hearer: Box::new(new_hearer),
+            new_parser: Box::new(new_parser),
             on_request,
             reactor: reactor.clone(),
         });
-        let watch = reactor.watch(socket, door.callback(Door::accept))?;
-        door.state.lock().watch = Some(watch);
-        Ok(Self(door))
+        let watch = reactor.watch(socket, acceptor.callback(Acceptor::accept))?;
+        acceptor.state.lock().watch = Some(watch);
+        Ok(Self(acceptor))
     }
 }
 
@@ -96,10 +96,10 @@ impl Drop for Listener {
     }
 }
 
-impl Door {
+impl Acceptor {
     fn callback<F: Fn(&Arc<Self>) + Send + Sync>(self: &Arc<Self>, act: F) -> impl Fn() + use<F> {
-        let door: Weak<Self> = Arc::downgrade(self);
-        move || door.upgrade().iter().for_each(&act)
+        let acceptor: Weak<Self> = Arc::downgrade(self);
+        move || acceptor.upgrade().iter().for_each(&act)
     }
 
     fn accept(self: &Arc<Self>) {
@@ -128,8 +128,9 @@ impl Door {
         {
             log::warn!("{error}");
             watch.set_interest(Interest::empty());
-            let resume = self.callback(|door| {
-                door.state
+            let resume = self.callback(|acceptor| {
+                acceptor
+                    .state
                     .lock()
                     .watch
                     .iter()
@@ -145,12 +146,16 @@ impl Door {
         socket.set_linger(None).ok()?;
         state.accepted += 1;
         let (serial, socket) = (state.accepted, Arc::new(socket));
-        let watch =
-            reactor.watch(socket.clone(), self.callback(move |door| door.hear(serial))).ok()?;
-        let give_up = self.callback(move |door| drop(door.state.lock().silent.remove(&serial)));
-        let _alarms = (watch, reactor.after(SILENCE_LIMIT, give_up));
-        state.silent.insert(serial, Silent { _alarms, socket, peer, hearer: (self.new_hearer)() });
-        if state.silent.len() > MAX_SILENT {
+        let watch = reactor
+            .watch(socket.clone(), self.callback(move |acceptor| acceptor.hear(serial)))
+            .ok()?;
+        let give_up =
+            self.callback(move |acceptor| drop(acceptor.state.lock().embryonic.remove(&serial)));
+        let _alarms = (watch, reactor.after(EMBRYONIC_TIMEOUT, give_up));
+        state
+            .embryonic
+            .insert(serial, Embryonic { _alarms, socket, peer, parser: (self.new_parser)() });
+        if state.embryonic.len() > MAX_EMBRYONIC {
             state.evict();
         }
         Some(serial)
@@ -158,11 +163,12 @@ impl Door {
 
     fn hear(&self, serial: u64) {
         let mut state = self.state.lock();
-        let Some(silent) = state.silent.get_mut(&serial) else { return };
-        let Some(outcome) = (silent.hearer)(&silent.socket, silent.peer).transpose() else {
+        let Some(embryonic) = state.embryonic.get_mut(&serial) else { return };
+        let Some(outcome) = (embryonic.parser)(&embryonic.socket, embryonic.peer).transpose()
+        else {
             return;
         };
-        let Some(Silent { peer, .. }) = state.silent.remove(&serial) else { return };
+        let Some(Embryonic { peer, .. }) = state.embryonic.remove(&serial) else { return };
         drop(state);
         match outcome {
             Ok(request) => (self.on_request)(request),

@@ -6,7 +6,7 @@
 
 mod listener;
 
-pub use listener::{Hearer, Listener};
+pub use listener::{Listener, RequestParser};
 
 use crate::{
     config::Settings,

@@ -9,7 +9,7 @@ use crate::{
     config::Settings,
     runtime::{reactor::Reactor, sync::Mutex},
     transport::{
-        self, Adapter, AdapterInfo, ConnectionSpec, Incoming, Limits, Observer, PathSpec,
+        self, Adapter, AdapterInfo, ConnectRequest, ConnectionSpec, Limits, Observer, PathSpec,
         PrivateDataLimits, Result, Wake,
         netdev::{self, Interface},
     },
@@ -17,7 +17,7 @@ use crate::{
 use std::sync::{Arc, Weak};
 
 /// Only memory and descriptors limit these. Programs size their tables by what they are told.
-const PLENTY: u32 = 1 << 20;
+const NOMINAL_LIMIT: u32 = 1 << 20;
 const QUEUE_DEPTH: u32 = 1 << 16;
 
 pub struct AdapterCore {
@@ -52,19 +52,19 @@ impl TcpAdapter {
             can_invalidate: true,
             datagram_bytes: None,
             limits: Limits {
-                connections: PLENTY,
+                connections: NOMINAL_LIMIT,
                 queue_depth: QUEUE_DEPTH,
                 segments: MAX_SEGMENTS as u32,
                 read_segments: MAX_SEGMENTS as u32,
-                reads_in: MAX_READS as u32,
-                reads_out: MAX_READS as u32,
+                responder_resources: MAX_READS as u32,
+                initiator_depth: MAX_READS as u32,
                 message_bytes: MAX_MESSAGE_BYTES,
-                completion_queues: PLENTY,
-                completion_depth: 4 * PLENTY,
-                domains: PLENTY,
-                regions: PLENTY,
+                completion_queues: NOMINAL_LIMIT,
+                completion_depth: 4 * NOMINAL_LIMIT,
+                domains: NOMINAL_LIMIT,
+                regions: NOMINAL_LIMIT,
                 region_bytes: u64::MAX,
-                shared_queues: PLENTY,
+                shared_queues: NOMINAL_LIMIT,
                 shared_depth: QUEUE_DEPTH,
                 shared_segments: MAX_SEGMENTS as u32,
             },
@@ -136,7 +136,7 @@ impl Adapter for TcpAdapter {
     fn listen(
         &self,
         qualifier: u64,
-        on_request: Observer<Box<dyn Incoming>>,
+        on_request: Observer<Box<dyn ConnectRequest>>,
     ) -> Result<transport::Listener> {
         Ok(Box::new(request::listen(&self.core, qualifier, on_request)?))
     }

@@ -4,7 +4,7 @@
 //! if the program freed its region first. An epoll set finds those sockets in one system call,
 //! however many connections there are.
 
-use super::link::Link;
+use super::stream::Stream;
 use crate::{
     runtime::sync::{Mutex, RwLock, RwLockReadGuard},
     transport::{Error, Result},
@@ -23,7 +23,7 @@ pub struct Arrivals {
 
 #[derive(Default)]
 struct Watched {
-    links: Slab<Weak<Link>>,
+    streams: Slab<Weak<Stream>>,
     /// Has room for an event from every link.
     events: Vec<EpollEvent>,
 }
@@ -42,14 +42,18 @@ impl Arrivals {
         Ok(Arc::new(Self { epoll, watched: Mutex::default(), readers: RwLock::default() }))
     }
 
-    pub fn watch(self: &Arc<Self>, link: Weak<Link>, socket: &Arc<Socket>) -> Result<ArrivalWatch> {
-        let Watched { links, events } = &mut *self.watched.lock();
-        let token = links.vacant_key();
+    pub fn watch(
+        self: &Arc<Self>,
+        stream: Weak<Stream>,
+        socket: &Arc<Socket>,
+    ) -> Result<ArrivalWatch> {
+        let Watched { streams, events } = &mut *self.watched.lock();
+        let token = streams.vacant_key();
         self.epoll
             .add(socket, EpollEvent::new(EpollFlags::EPOLLIN, token as u64))
             .map_err(|errno| Error::os("watch a socket", errno))?;
-        links.insert(link);
-        events.resize(links.len(), EpollEvent::empty());
+        streams.insert(stream);
+        events.resize(streams.len(), EpollEvent::empty());
         Ok(ArrivalWatch { arrivals: self.clone(), socket: socket.clone(), token })
     }
 
@@ -60,27 +64,27 @@ impl Arrivals {
 
     /// Carries out the requests that have reached the sockets.
     pub fn place(&self) {
-        for link in self.readable_links() {
-            link.read_arrived();
+        for stream in self.readable_streams() {
+            stream.read_arrived();
         }
         // A socket that looked empty may just have been read by another thread.
         drop(self.readers.write());
     }
 
-    fn readable_links(&self) -> Vec<Arc<Link>> {
-        let Watched { links, events } = &mut *self.watched.lock();
-        if links.is_empty() {
+    fn readable_streams(&self) -> Vec<Arc<Stream>> {
+        let Watched { streams, events } = &mut *self.watched.lock();
+        if streams.is_empty() {
             return Vec::new();
         }
         let count = self.epoll.wait(events, EpollTimeout::ZERO).unwrap_or(0);
-        let link = |event: &EpollEvent| links.get(event.data() as usize)?.upgrade();
-        events[..count].iter().filter_map(link).collect()
+        let stream = |event: &EpollEvent| streams.get(event.data() as usize)?.upgrade();
+        events[..count].iter().filter_map(stream).collect()
     }
 }
 
 impl Drop for ArrivalWatch {
     fn drop(&mut self) {
         self.arrivals.epoll.delete(&self.socket).ok();
-        self.arrivals.watched.lock().links.remove(self.token);
+        self.arrivals.watched.lock().streams.remove(self.token);
     }
 }

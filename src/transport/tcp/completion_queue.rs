@@ -4,11 +4,11 @@
 //! While a thread polls densely the queue borrows those sockets from the reactor, which would
 //! otherwise wake for every message only to find it gone.
 
-use super::link::{Driver, EXIT_PATIENCE, Link, make_room_among};
+use super::stream::{Driver, EXIT_TIMEOUT, Stream, make_room_among};
 use crate::{
     runtime::{
         allocator, cancellation,
-        doorbell::Doorbell,
+        event_fd::EventFd,
         fork::{self, PerProcess},
         reactor::{Interest, Reactor},
         sync::{self, Mutex, MutexGuard},
@@ -30,7 +30,7 @@ use std::{
     time::Duration,
 };
 
-const DOORBELL_TOKEN: u64 = u64::MAX;
+const EVENT_FD_TOKEN: u64 = u64::MAX;
 const READY_BATCH: usize = 16;
 /// How often a loan is reviewed, and so how long work can lie undone after the last poll.
 const REVIEW: Duration = Duration::from_millis(1);
@@ -40,15 +40,15 @@ const DENSE: u32 = 4;
 #[derive(Default)]
 struct State {
     completions: VecDeque<Completion>,
-    links: Slab<Arc<Link>>,
+    streams: Slab<Arc<Stream>>,
     is_armed: bool,
-    is_ringing: bool,
+    is_signalled: bool,
     /// A poll is under way, and will return what is added meanwhile.
     is_driven: bool,
-    borrowed: VecDeque<Weak<Link>>,
+    polled_streams: VecDeque<Weak<Stream>>,
     is_under_review: bool,
     /// Borrowed links that hold back an acknowledgement, for an answer to carry it.
-    owing: Vec<Weak<Link>>,
+    acks_pending: Vec<Weak<Stream>>,
 }
 
 pub struct CompletionQueue {
@@ -56,7 +56,7 @@ pub struct CompletionQueue {
     wake: Wake,
     drives: AtomicU32,
     epoll: Epoll,
-    doorbell: Doorbell,
+    event_fd: EventFd,
     reactor: Arc<Reactor>,
     this: Weak<Self>,
 }
@@ -65,20 +65,20 @@ pub struct CompletionQueue {
 static LIVE: PerProcess<Mutex<BTreeMap<usize, Weak<CompletionQueue>>>> = PerProcess::new();
 
 /// A program may take its last message and exit at once. An adapter would have acknowledged it.
-extern "C" fn pay_at_exit() {
+extern "C" fn send_acks_at_exit() {
     let _postponed = cancellation::postpone();
     // A signal handler may have called `exit` while this thread held any of these locks.
-    let Some(()) = sync::try_for(EXIT_PATIENCE, || allocator::is_idle().then_some(())) else {
+    let Some(()) = sync::try_for(EXIT_TIMEOUT, || allocator::is_idle().then_some(())) else {
         return;
     };
-    let Some(live) = sync::try_for(EXIT_PATIENCE, || LIVE.get().try_lock()) else { return };
+    let Some(live) = sync::try_for(EXIT_TIMEOUT, || LIVE.get().try_lock()) else { return };
     let queues: Vec<_> = live.values().filter_map(Weak::upgrade).collect();
     drop(live);
     for queue in &queues {
-        // All of them: one that is just being paid has left `owing`.
-        let links = sync::try_for(EXIT_PATIENCE, || queue.state.try_lock())
-            .map(|state| state.links.clone());
-        links.iter().flatten().for_each(|(_, link)| link.pay_at_exit());
+        // All of them: one that is just being paid has left `acks_pending`.
+        let streams = sync::try_for(EXIT_TIMEOUT, || queue.state.try_lock())
+            .map(|state| state.streams.clone());
+        streams.iter().flatten().for_each(|(_, stream)| stream.send_acks_at_exit());
     }
 }
 
@@ -92,20 +92,20 @@ impl CompletionQueue {
     pub fn new(reactor: &Arc<Reactor>, wake: Wake) -> Result<Arc<Self>> {
         let failed = |errno| Error::os("create an epoll set", errno);
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(failed)?;
-        let doorbell = Doorbell::new()?;
-        epoll.add(&doorbell, EpollEvent::new(Interest::EPOLLIN, DOORBELL_TOKEN)).map_err(failed)?;
+        let event_fd = EventFd::new()?;
+        epoll.add(&event_fd, EpollEvent::new(Interest::EPOLLIN, EVENT_FD_TOKEN)).map_err(failed)?;
         let queue = Arc::new_cyclic(|this| Self {
             state: Mutex::default(),
             wake,
             drives: AtomicU32::new(0),
             epoll,
-            doorbell,
+            event_fd,
             reactor: reactor.clone(),
             this: this.clone(),
         });
         static AT_EXIT: Once = Once::new();
         // SAFETY: the library is never unloaded, so the function outlives the process's exit.
-        fork::call_once(&AT_EXIT, || _ = unsafe { libc::atexit(pay_at_exit) });
+        fork::call_once(&AT_EXIT, || _ = unsafe { libc::atexit(send_acks_at_exit) });
         LIVE.get().lock().insert(Arc::as_ptr(&queue) as usize, queue.this.clone());
         Ok(queue)
     }
@@ -121,34 +121,38 @@ impl CompletionQueue {
 
     fn notify(&self, state: &mut State) {
         if mem::take(&mut state.is_armed) {
-            state.is_ringing = true;
-            self.doorbell.ring();
+            state.is_signalled = true;
+            self.event_fd.signal();
         }
     }
 
-    pub fn enrol(self: &Arc<Self>, link: Arc<Link>, socket: &Arc<Socket>) -> Result<Enrolment> {
-        let token = self.state.lock().links.insert(link);
-        let enrolment =
-            Enrolment { queue: self.clone(), socket: socket.clone(), token, drives_seen: 0 };
+    pub fn register(
+        self: &Arc<Self>,
+        stream: Arc<Stream>,
+        socket: &Arc<Socket>,
+    ) -> Result<PollRegistration> {
+        let token = self.state.lock().streams.insert(stream);
+        let registration =
+            PollRegistration { queue: self.clone(), socket: socket.clone(), token, drives_seen: 0 };
         self.epoll
             .add(socket, EpollEvent::new(Interest::EPOLLIN, token as u64))
             .map_err(|errno| Error::os("watch a socket", errno))?;
-        Ok(enrolment)
+        Ok(registration)
     }
 
-    /// Takes over from the reactor, until `Link::take_back`.
-    pub fn borrow(&self, link: Weak<Link>) {
+    /// Takes over from the reactor, until `Stream::return_to_reactor`.
+    pub fn hand_to_poller(&self, stream: Weak<Stream>) {
         let mut state = self.state.lock();
-        make_room_among(&mut state.borrowed);
-        state.borrowed.push_back(link);
+        make_room_among(&mut state.polled_streams);
+        state.polled_streams.push_back(stream);
         if !mem::replace(&mut state.is_under_review, true) {
             self.review_later();
         }
     }
 
-    /// The next poll, or else the next review, has `link` send what it owes.
-    pub fn remind(&self, link: Weak<Link>) {
-        self.state.lock().owing.push(link);
+    /// The next poll, or else the next review, has `stream` send what it owes.
+    pub fn note_ack_pending(&self, stream: Weak<Stream>) {
+        self.state.lock().acks_pending.push(stream);
     }
 
     fn review_later(&self) {
@@ -163,42 +167,45 @@ impl CompletionQueue {
             return self.review_later();
         }
         state.is_under_review = false;
-        state.owing.clear();
-        let borrowed = mem::take(&mut state.borrowed);
+        state.acks_pending.clear();
+        let polled_streams = mem::take(&mut state.polled_streams);
         drop(state);
-        borrowed.iter().filter_map(Weak::upgrade).for_each(|link| link.take_back());
+        polled_streams
+            .iter()
+            .filter_map(Weak::upgrade)
+            .for_each(|stream| stream.return_to_reactor());
     }
 
-    fn drive(&self, only_link: Option<Arc<Link>>) {
+    fn drive(&self, only_stream: Option<Arc<Stream>>) {
         self.drives.fetch_add(1, Relaxed);
         // Asking epoll first would cost a system call on the way to every message.
-        if let Some(link) = only_link {
-            return link.service(Driver::Poller(self));
+        if let Some(stream) = only_stream {
+            return stream.service(Driver::Poller(self));
         }
         let mut events = [EpollEvent::empty(); READY_BATCH];
         let count = self.epoll.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
         let state = self.state.lock();
         let ready =
-            events[..count].iter().filter_map(|event| state.links.get(event.data() as usize));
+            events[..count].iter().filter_map(|event| state.streams.get(event.data() as usize));
         let ready: ArrayVec<_, READY_BATCH> = ready.cloned().collect();
         drop(state);
-        ready.iter().for_each(|link| link.service(Driver::Poller(self)));
+        ready.iter().for_each(|stream| stream.service(Driver::Poller(self)));
     }
 }
 
 impl transport::CompletionQueue for CompletionQueue {
     fn poll(&self, batch: &mut Batch) -> usize {
         let mut state = self.state.lock();
-        if state.completions.is_empty() && !state.links.is_empty() {
+        if state.completions.is_empty() && !state.streams.is_empty() {
             let _postponed = cancellation::postpone();
-            while let Some(link) = state.owing.pop() {
+            while let Some(stream) = state.acks_pending.pop() {
                 MutexGuard::unlocked(&mut state, || {
-                    link.upgrade().iter().for_each(|link| link.pay());
+                    stream.upgrade().iter().for_each(|stream| stream.send_delayed_ack());
                 });
             }
             state.is_driven = true;
-            let only_link = state.links.get(0).filter(|_| state.links.len() == 1).cloned();
-            MutexGuard::unlocked(&mut state, || self.drive(only_link));
+            let only_stream = state.streams.get(0).filter(|_| state.streams.len() == 1).cloned();
+            MutexGuard::unlocked(&mut state, || self.drive(only_stream));
             state.is_driven = false;
         }
         let count = batch.len().min(state.completions.len());
@@ -216,8 +223,8 @@ impl transport::CompletionQueue for CompletionQueue {
     fn arm(&self) -> bool {
         let mut state = self.state.lock();
         state.is_armed = true;
-        if mem::take(&mut state.is_ringing) {
-            self.doorbell.silence();
+        if mem::take(&mut state.is_signalled) {
+            self.event_fd.clear();
         }
         false
     }
@@ -234,14 +241,14 @@ impl AsFd for CompletionQueue {
 }
 
 /// A link's place among those that a queue's poller drives.
-pub struct Enrolment {
+pub struct PollRegistration {
     pub queue: Arc<CompletionQueue>,
     socket: Arc<Socket>,
     token: usize,
     drives_seen: u32,
 }
 
-impl Enrolment {
+impl PollRegistration {
     pub fn set_interest(&self, interest: Interest) {
         self.queue
             .epoll
@@ -256,10 +263,10 @@ impl Enrolment {
     }
 }
 
-impl Drop for Enrolment {
+impl Drop for PollRegistration {
     fn drop(&mut self) {
         self.queue.epoll.delete(&self.socket).ok();
-        let link = self.queue.state.lock().links.remove(self.token);
-        drop(link);
+        let stream = self.queue.state.lock().streams.remove(self.token);
+        drop(stream);
     }
 }

@@ -3,16 +3,16 @@
 use super::{
     adapter::AdapterCore,
     completion_queue::CompletionQueue,
-    link::Link,
     memory::{Domain, Keys},
     receives::{Receive, SharedQueue},
-    request::Incoming,
-    session::Wiring,
+    request::ConnectRequest,
+    session::SessionConfig,
+    stream::Stream,
 };
 use crate::config::{Qos, Settings};
 use crate::transport::{
-    self, Access, ConnectionSpec, Dial, Memory, Offer, Operation, Progress, QueueSpec, Region,
-    Request, Result, Segment, downcast, downcast_box, downcast_shared,
+    self, Access, ConnectParams, ConnectionSpec, Memory, Offer, Operation, Progress, QueueSpec,
+    Region, Request, Result, Sge, downcast, downcast_box, downcast_shared,
 };
 use std::{
     sync::{
@@ -23,7 +23,7 @@ use std::{
 };
 
 pub struct Connection {
-    link: Arc<Link>,
+    stream: Arc<Stream>,
     number: u32,
     keys: Arc<Keys>,
     qos: Qos,
@@ -53,8 +53,8 @@ impl Connection {
         let shared = shared.transpose()?;
         let Domain { keys, arrivals } = downcast(&**spec.domain)?;
         let max_inline = adapter.settings.max_inline;
-        let link = Link::new(adapter, arrivals, spec.observer, |link| Wiring {
-            link,
+        let stream = Stream::new(adapter, arrivals, spec.observer, |stream| SessionConfig {
+            stream,
             number,
             keys: keys.clone(),
             shared,
@@ -64,7 +64,7 @@ impl Connection {
             timeout,
         });
         Ok(Self {
-            link,
+            stream,
             number,
             keys: keys.clone(),
             qos: spec.qos,
@@ -75,13 +75,13 @@ impl Connection {
 
     fn answer(
         &self,
-        incoming: Box<dyn transport::Incoming>,
+        incoming: Box<dyn transport::ConnectRequest>,
         data: &[u8],
         offer: Option<Offer>,
     ) -> Result<()> {
-        let incoming: Incoming = downcast_box(incoming)?;
-        let tos = self.settings.marks_to_answer(incoming.tos, self.qos).tos;
-        self.link.accept(incoming.accept(data, offer, tos)?)
+        let incoming: ConnectRequest = downcast_box(incoming)?;
+        let tos = self.settings.traffic_class_to_answer(incoming.tos, self.qos).tos;
+        self.stream.accept(incoming.accept(data, offer, tos)?)
     }
 }
 
@@ -89,7 +89,7 @@ impl Connection {
 impl transport::Path for Connection {
     fn accept_with_offer(
         &mut self,
-        incoming: Box<dyn transport::Incoming>,
+        incoming: Box<dyn transport::ConnectRequest>,
         private_data: &[u8],
         offer: Offer,
     ) -> Result<()> {
@@ -97,7 +97,7 @@ impl transport::Path for Connection {
     }
 
     fn offer(&self) -> Option<Offer> {
-        self.link.offer()
+        self.stream.offer()
     }
 
     fn max_inline(&self) -> u32 {
@@ -105,17 +105,17 @@ impl transport::Path for Connection {
     }
 
     fn post_bytes(&mut self, request: &Request<'_>, bytes: &[u8]) -> Result<()> {
-        self.link.post_request(
+        self.stream.post_request(
             &Request { segments: &[], length: bytes.len() as u32, ..*request },
             Some(bytes),
         )
     }
 
-    fn fence(&mut self, receive_id: u64, request_id: u64) -> Result<()> {
-        let (posted, expected, landed) = self.link.fence();
+    fn quiesce(&mut self, receive_id: u64, request_id: u64) -> Result<()> {
+        let (posted, expected, landed) = self.stream.quiesce();
         self.cut = Some((posted, u64::from(expected) << 32 | u64::from(landed)));
-        self.link.post_receive(Receive::new(receive_id, &[])?);
-        self.link.post_request(&Request::marker(request_id), None)
+        self.stream.post_receive(Receive::new(receive_id, &[])?);
+        self.stream.post_request(&Request::drain_wr(request_id), None)
     }
 
     fn report(&self) -> Option<u64> {
@@ -137,27 +137,27 @@ impl transport::Connection for Connection {
     }
 
     fn local_port(&self) -> u16 {
-        self.link.local_port()
+        self.stream.local_port()
     }
 
-    fn connect(&mut self, dial: Dial) -> Result<()> {
-        self.link.connect(dial, self.settings.marks(self.qos).tos)
+    fn connect(&mut self, dial: ConnectParams) -> Result<()> {
+        self.stream.connect(dial, self.settings.traffic_class(self.qos).tos)
     }
 
     fn accept(
         &mut self,
-        incoming: Box<dyn transport::Incoming>,
+        incoming: Box<dyn transport::ConnectRequest>,
         private_data: &[u8],
     ) -> Result<()> {
         self.answer(incoming, private_data, None)
     }
 
     fn post_request(&mut self, request: &Request<'_>) -> Result<()> {
-        self.link.post_request(request, None)
+        self.stream.post_request(request, None)
     }
 
-    fn post_receive(&mut self, id: u64, segments: &[Segment]) -> Result<()> {
-        self.link.post_receive(Receive::new(id, segments)?);
+    fn post_receive(&mut self, id: u64, segments: &[Sge]) -> Result<()> {
+        self.stream.post_receive(Receive::new(id, segments)?);
         Ok(())
     }
 
@@ -166,13 +166,13 @@ impl transport::Connection for Connection {
     }
 
     fn stop(&mut self) -> Result<()> {
-        self.link.stop();
+        self.stream.stop();
         Ok(())
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.link.abandon();
+        self.stream.abandon();
     }
 }

@@ -174,7 +174,7 @@ impl Header {
     }
 
     /// A frame of the handshake. An offer takes the place of the fields after the length.
-    pub fn greeting(mut self, private_data: &[u8], offer: Option<Offer>) -> Vec<u8> {
+    pub fn handshake_frame(mut self, private_data: &[u8], offer: Option<Offer>) -> Vec<u8> {
         self.length = (private_data.len() as u32).into();
         self.detail |= u8::from(offer.is_some());
         let mut frame = [self.as_bytes(), private_data].concat();

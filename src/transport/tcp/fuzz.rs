@@ -1,14 +1,14 @@
 use super::{
     frame::{Header, Kind},
-    handshake::Greeting,
+    handshake::HandshakeReader,
     inbound::Activity,
     memory::Keys,
     receives::Receive,
-    session::{Session, Wiring},
+    session::{Session, SessionConfig},
 };
 use crate::{
     fuzzing::Target,
-    transport::{Access, Memory, Operation, Request, Segment, fuzz::trickle},
+    transport::{Access, Memory, Operation, Request, Sge, fuzz::trickle},
 };
 use std::sync::{
     Arc, Weak,
@@ -25,17 +25,17 @@ const BYTES: usize = 256;
 #[repr(C, align(256))]
 struct Guarded([[AtomicU64; BYTES / 8]; 3]);
 
-fn substitute(bytes: &mut [u8], marker: &[u8], value: &[u8]) {
+fn substitute(bytes: &mut [u8], drain_wr: &[u8], value: &[u8]) {
     for at in 0..bytes.len() {
-        if bytes[at..].starts_with(marker) {
-            bytes[at..at + marker.len()].copy_from_slice(value);
+        if bytes[at..].starts_with(drain_wr) {
+            bytes[at..at + drain_wr.len()].copy_from_slice(value);
         }
     }
 }
 
 fn run(bytes: &[u8]) {
-    let mut greeting = Greeting::default();
-    trickle(bytes, |socket| matches!(greeting.read(socket), Ok(None)));
+    let mut handshake_frame = HandshakeReader::default();
+    trickle(bytes, |socket| matches!(handshake_frame.read(socket), Ok(None)));
 
     let memory = Guarded([(); 3].map(|()| [(); BYTES / 8].map(|()| AtomicU64::new(0))));
     let (keys, address) = (Arc::<Keys>::default(), memory.0[1].as_ptr() as u64);
@@ -50,8 +50,8 @@ fn run(bytes: &[u8]) {
     substitute(&mut bytes, &KEY, &key.to_le_bytes());
     substitute(&mut bytes, &PLACE, &address.to_le_bytes()[1..]);
 
-    let mut session = Session::new(Wiring {
-        link: Weak::new(),
+    let mut session = Session::new(SessionConfig {
+        stream: Weak::new(),
         number: 1,
         keys,
         shared: None,
@@ -60,10 +60,13 @@ fn run(bytes: &[u8]) {
         max_inline: 64,
         timeout: None,
     });
-    let segments = &[Segment { address, length: 100, key }];
+    let segments = &[Sge { address, length: 100, key }];
     for operation in [Operation::Read, Operation::Send, Operation::Write, Operation::Read] {
         session
-            .add_request(&Request { operation, segments, length: 100, ..Request::marker(0) }, None)
+            .add_request(
+                &Request { operation, segments, length: 100, ..Request::drain_wr(0) },
+                None,
+            )
             .ok();
     }
     (0..2).filter_map(|id| Receive::new(id, segments).ok()).for_each(|it| session.add_receive(it));

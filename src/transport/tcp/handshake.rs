@@ -5,7 +5,8 @@ use super::{
     frame::{HEADER_BYTES, Header, Kind},
 };
 use crate::transport::{
-    ConnectionEvent, Dial, Offer, Paths, Result, destination, port_of, redial::Redial, socket,
+    ConnectParams, ConnectionEvent, Offer, Paths, Result, backoff::ConnectBackoff, destination,
+    port_of, socket,
 };
 use socket2::Socket;
 use std::{
@@ -21,9 +22,9 @@ pub fn tcp_port(qualifier: u64) -> u16 {
 
 /// One frame of the handshake, as it trickles in. Nothing after it is read.
 #[derive(Default)]
-pub struct Greeting(Vec<u8>);
+pub struct HandshakeReader(Vec<u8>);
 
-impl Greeting {
+impl HandshakeReader {
     /// The header and the private data, once all of them are there.
     pub fn read(&mut self, socket: &Socket) -> io::Result<Option<(Header, Vec<u8>)>> {
         loop {
@@ -56,23 +57,30 @@ pub enum Progress {
 }
 
 /// The side that connects.
-pub struct Dialler {
-    dial: Dial,
+pub struct Connector {
+    dial: ConnectParams,
     tos: u8,
-    redial: Redial,
+    backoff: ConnectBackoff,
     has_asked: bool,
-    answer: Greeting,
+    answer: HandshakeReader,
     pub offer: Option<Offer>,
 }
 
-impl Dialler {
-    pub fn new(dial: Dial, tos: u8, adapter: &AdapterCore) -> Self {
-        let redial = Redial::new(&dial, &adapter.settings);
-        Self { dial, tos, redial, has_asked: false, answer: Greeting::default(), offer: None }
+impl Connector {
+    pub fn new(dial: ConnectParams, tos: u8, adapter: &AdapterCore) -> Self {
+        let backoff = ConnectBackoff::new(&dial, &adapter.settings);
+        Self {
+            dial,
+            tos,
+            backoff,
+            has_asked: false,
+            answer: HandshakeReader::default(),
+            offer: None,
+        }
     }
 
     pub fn start(&mut self, adapter: &AdapterCore) -> Result<Socket> {
-        (self.has_asked, self.answer) = (false, Greeting::default());
+        (self.has_asked, self.answer) = (false, HandshakeReader::default());
         let local = adapter.info.address;
         let peer = destination(local, self.dial.address.ip(), tcp_port(self.dial.qualifier));
         socket::connecting(local, peer, self.tos, &adapter.settings)
@@ -89,10 +97,10 @@ impl Dialler {
             Ok(Some(outcome)) => return Progress::Done(outcome),
             Err(cause) => cause,
         };
-        if let Some(pause) = self.redial.next_pause().filter(|_| socket::nothing_listens(&cause)) {
+        if let Some(pause) = self.backoff.next_pause().filter(|_| socket::nothing_listens(&cause)) {
             return Progress::TryAgain(pause);
         }
-        let Dial { address, qualifier, .. } = &self.dial;
+        let ConnectParams { address, qualifier, .. } = &self.dial;
         log::warn!(
             "cannot connect to {}, TCP port {}: {cause}",
             address.ip(),
@@ -104,7 +112,7 @@ impl Dialler {
     fn converse(&mut self, socket: &Socket) -> io::Result<Option<ConnectionEvent>> {
         if !self.has_asked {
             let request = Header::connect(self.dial.qualifier, self.dial.paths, self.tos)
-                .greeting(&self.dial.private_data, None);
+                .handshake_frame(&self.dial.private_data, None);
             match socket::send_whole(socket, &request) {
                 Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Ok(None),
                 outcome => outcome?,
@@ -118,7 +126,10 @@ impl Dialler {
             }
             Kind::Accept => {
                 self.offer = answer.offer();
-                socket::send_whole(socket, &Header::new(Kind::Ready, 0, 0).greeting(&[], None))?;
+                socket::send_whole(
+                    socket,
+                    &Header::new(Kind::Ready, 0, 0).handshake_frame(&[], None),
+                )?;
                 Ok(Some(ConnectionEvent::Established(private_data)))
             }
             Kind::Reject => Ok(Some(ConnectionEvent::Rejected(private_data))),

@@ -6,7 +6,7 @@ use super::{
     memory::{Denied, Grant, Need},
     session::{End, Reply, ReplySource, Session, Stall, violation},
 };
-use crate::transport::{Arrival, ConnectionEvent, Segment, Status};
+use crate::transport::{Arrival, ConnectionEvent, Sge, Status};
 use nix::{
     errno::Errno,
     sys::socket::{MsgFlags, recv},
@@ -65,8 +65,8 @@ pub struct Activity {
     pub has_served_memory: bool,
 }
 
-fn target(header: &Header, length: u32) -> Segment {
-    Segment { address: header.address.get(), length, key: header.key.get() }
+fn target(header: &Header, length: u32) -> Sge {
+    Sge { address: header.address.get(), length, key: header.key.get() }
 }
 
 impl Session {
@@ -158,10 +158,10 @@ impl Session {
     }
 
     fn destination(&self, header: &Header, range: Range<u32>) -> Result<Grant<'_>, Denied> {
-        let keys = &self.wiring.keys;
+        let keys = &self.config.keys;
         match header.kind {
             kind if kind.is_send() => {
-                let keys = self.wiring.shared.as_ref().map_or(keys, |shared| &shared.keys);
+                let keys = self.config.shared.as_ref().map_or(keys, |shared| &shared.keys);
                 keys.grant(&self.receives.front().ok_or(Denied)?.segments, range, Need::LocalWrite)
             }
             Kind::Reply => {
@@ -170,7 +170,7 @@ impl Session {
             _ => keys.grant(
                 &[target(header, header.length.get())],
                 range,
-                Need::RemoteWrite(self.wiring.number),
+                Need::RemoteWrite(self.config.number),
             ),
         }
     }
@@ -188,7 +188,7 @@ impl Session {
 
     fn refuse(&mut self, refusal: Refusal) {
         log::warn!("a peer's request was refused: {refusal:?}");
-        self.refusal.get_or_insert((refusal, ConnectionEvent::Violated));
+        self.refusal.get_or_insert((refusal, ConnectionEvent::QpFatal));
     }
 
     fn fail_receive(&mut self, status: Status) {
@@ -261,7 +261,7 @@ impl Session {
         if self.is_due(probe)? {
             self.owes_stall_notice = self.find_receive().is_some();
             if self.owes_stall_notice {
-                self.stall = Stall::Fed;
+                self.stall = Stall::RnrCleared;
             }
         }
         Ok(())
@@ -283,7 +283,7 @@ impl Session {
         match (self.stall, request.sequence.get() == self.expected) {
             _ if self.refusal.is_some() => Ok(false),
             (Stall::None, false) => Err(violation("a request out of order")),
-            (Stall::Hungry, _) | (Stall::Fed, false) => Ok(false),
+            (Stall::Rnr, _) | (Stall::RnrCleared, false) => Ok(false),
             (_, true) => {
                 self.stall = Stall::None;
                 Ok(true)
@@ -326,11 +326,11 @@ impl Session {
 
     /// The capacity of the next receive. With none, the peer is asked to pause.
     fn find_receive(&mut self) -> Option<u32> {
-        if let (true, Some(shared)) = (self.receives.is_empty(), &self.wiring.shared) {
-            self.receives.extend(shared.take(&self.wiring.link));
+        if let (true, Some(shared)) = (self.receives.is_empty(), &self.config.shared) {
+            self.receives.extend(shared.take(&self.config.stream));
         }
         if self.receives.is_empty() {
-            (self.stall, self.owes_stall_notice) = (Stall::Hungry, true);
+            (self.stall, self.owes_stall_notice) = (Stall::Rnr, true);
         }
         self.receives.front().map(|receive| receive.capacity)
     }
@@ -340,19 +340,19 @@ impl Session {
         request: &Header,
         operands: [u8; OPERAND_BYTES],
     ) -> Result<ReplySource, Refusal> {
-        let grant = |segment: &Segment, need| {
-            let memory = self.wiring.keys.grant(slice::from_ref(segment), 0..segment.length, need);
+        let grant = |segment: &Sge, need| {
+            let memory = self.config.keys.grant(slice::from_ref(segment), 0..segment.length, need);
             memory.map_err(|Denied| Refusal::Access)
         };
         if request.kind == Kind::Read {
             let source = target(request, request.length.get());
-            return grant(&source, Need::RemoteRead(self.wiring.number))
+            return grant(&source, Need::RemoteRead(self.config.number))
                 .map(|_| ReplySource::Memory(source));
         }
         let operands = u128::from_le_bytes(operands);
         let (first, second) = (operands as u64, (operands >> 64) as u64);
         let old =
-            grant(&target(request, 8), Need::RemoteAtomic(self.wiring.number))?.update(|old| {
+            grant(&target(request, 8), Need::RemoteAtomic(self.config.number))?.update(|old| {
                 match request.kind {
                     Kind::FetchAdd => old.wrapping_add(first),
                     _ if old == first => second,
@@ -371,7 +371,7 @@ impl Session {
             Kind::Send => Some(Arrival::Send),
             Kind::SendImmediate => Some(Arrival::SendImmediate),
             Kind::SendInvalidate => {
-                if !self.wiring.keys.invalidate(header.immediate.get(), self.wiring.number) {
+                if !self.config.keys.invalidate(header.immediate.get(), self.config.number) {
                     return self.refuse(Refusal::Access);
                 }
                 Some(Arrival::SendInvalidate)

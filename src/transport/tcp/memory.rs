@@ -6,7 +6,7 @@
 use super::{MAX_SEGMENTS, arrivals::Arrivals, receives::SharedQueue};
 use crate::{
     runtime::sync::{RwLock, RwLockReadGuard},
-    transport::{self, Access, Error, Fault, Memory, Result, Segment},
+    transport::{self, Access, Error, Fault, Memory, Result, Sge},
 };
 use arrayvec::ArrayVec;
 use nix::{
@@ -103,13 +103,13 @@ impl Keys {
     ///
     /// Verbs ignores the lkey of an inline request, so programs send from memory that they have not
     /// registered. The kernel copies that, since it may not be mapped either.
-    pub fn load_inline(&self, segments: &[Segment], out: &mut [u8]) -> bool {
+    pub fn load_inline(&self, segments: &[Sge], out: &mut [u8]) -> bool {
         let length = out.len();
         if let Ok(memory) = self.grant(segments, 0..length as u32, Need::LocalRead) {
             memory.load(out);
             return true;
         }
-        let range = |segment: &Segment| RemoteIoVec {
+        let range = |segment: &Sge| RemoteIoVec {
             base: segment.address as usize,
             len: segment.length as usize,
         };
@@ -120,7 +120,7 @@ impl Keys {
     /// The bytes `range` of `segments`, if all of the segments that they lie in allow `need`.
     pub fn grant(
         &self,
-        segments: &[Segment],
+        segments: &[Sge],
         range: Range<u32>,
         need: Need,
     ) -> std::result::Result<Grant<'_>, Denied> {
@@ -256,7 +256,7 @@ impl transport::Domain for Domain {
         self.arrivals.place();
     }
 
-    fn load_inline(&self, segments: &[Segment], out: &mut [u8]) -> bool {
+    fn load_inline(&self, segments: &[Sge], out: &mut [u8]) -> bool {
         self.keys.load_inline(segments, out)
     }
 

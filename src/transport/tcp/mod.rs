@@ -14,26 +14,26 @@ mod frame;
 pub mod fuzz;
 mod handshake;
 mod inbound;
-mod link;
 mod memory;
 mod outbound;
 mod receives;
 mod request;
 mod session;
+mod stream;
 mod watchdog;
 
 pub use adapter::TcpAdapter;
 
-use super::{Error, Fault, Result, Segment, Segments};
+use super::{Error, Fault, Result, Sge, SgeList};
 
 const MAX_SEGMENTS: usize = 32;
 const MAX_MESSAGE_BYTES: u32 = 1 << 31;
 /// Reads and atomics that may await their answers. It bounds what a peer can make us hold.
 const MAX_READS: usize = 64;
 
-fn copy_segments(segments: &[Segment]) -> Result<Segments> {
+fn copy_segments(segments: &[Sge]) -> Result<SgeList> {
     if segments.len() > MAX_SEGMENTS {
         return Err(Error::new(Fault::BadArgument, format_args!("over {MAX_SEGMENTS} segments")));
     }
-    Ok(Segments::from_slice(segments))
+    Ok(SgeList::from_slice(segments))
 }

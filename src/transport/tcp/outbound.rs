@@ -137,7 +137,7 @@ impl Session {
 
     fn next_frame(&mut self, must_acknowledge: bool) -> Result<Option<Frame>, End> {
         let (mut header, payload) = if mem::take(&mut self.owes_stall_notice) {
-            let receives = if self.stall == Stall::Hungry { 0 } else { self.receives.len().max(1) };
+            let receives = if self.stall == Stall::Rnr { 0 } else { self.receives.len().max(1) };
             (Header::notice(self.expected, receives as u32), Payload::Zeros)
         } else if let Some(request_or_probe) = self.next_request()? {
             request_or_probe
@@ -174,7 +174,7 @@ impl Session {
             return Ok(None);
         }
         let is_from_memory = request.inline.is_empty() && !request.needs_reply();
-        let keys = &self.wiring.keys;
+        let keys = &self.config.keys;
         if is_from_memory
             && keys.grant(&request.segments, 0..request.length, Need::LocalRead).is_err()
         {
@@ -208,7 +208,7 @@ impl Session {
         let is_reply = frame.payload == Payload::Reply;
         let flags = libc::MSG_NOSIGNAL | if is_reply { libc::MSG_MORE } else { 0 };
         let from_memory = |segments, need| {
-            let memory = self.wiring.keys.grant(segments, rest.clone(), need);
+            let memory = self.config.keys.grant(segments, rest.clone(), need);
             memory.map_err(|_| Errno::EFAULT)?.send(socket.as_fd(), header, flags)
         };
         let from_bytes = |bytes: &[u8]| {
@@ -230,7 +230,7 @@ impl Session {
                 }
             }
             (Payload::Reply, Some(ReplySource::Memory(source))) => {
-                from_memory(slice::from_ref(source), Need::RemoteRead(self.wiring.number))
+                from_memory(slice::from_ref(source), Need::RemoteRead(self.config.number))
             }
             (Payload::Reply, Some(ReplySource::OldValue(value))) => from_bytes(&value[start..]),
             _ => from_bytes(&[0; STAGING_BYTES][..rest.len().min(STAGING_BYTES)]),
@@ -249,7 +249,7 @@ impl Session {
         // Nothing from this read on is acknowledged, so the fault is taken for the read's.
         self.replies.clear();
         (self.expected, self.owes_stall_notice, self.stall) = (sequence, false, Stall::None);
-        self.refusal = Some((Refusal::Access, ConnectionEvent::Violated));
+        self.refusal = Some((Refusal::Access, ConnectionEvent::QpFatal));
         Ok(Frame { payload: Payload::Zeros, ..frame })
     }
 }

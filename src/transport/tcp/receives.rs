@@ -1,13 +1,13 @@
 //! Posted receives: a connection's own, or a queue that several share.
 
 use super::{
-    Segments, copy_segments,
-    link::{Link, make_room_among},
+    SgeList, copy_segments,
     memory::Keys,
+    stream::{Stream, make_room_among},
 };
 use crate::{
     runtime::sync::Mutex,
-    transport::{self, Observer, Result, Segment, total_length},
+    transport::{self, Observer, Result, Sge, total_length},
 };
 use std::{
     collections::VecDeque,
@@ -16,12 +16,12 @@ use std::{
 
 pub struct Receive {
     pub id: u64,
-    pub segments: Segments,
+    pub segments: SgeList,
     pub capacity: u32,
 }
 
 impl Receive {
-    pub fn new(id: u64, segments: &[Segment]) -> Result<Self> {
+    pub fn new(id: u64, segments: &[Sge]) -> Result<Self> {
         let capacity = total_length(segments).unwrap_or(u32::MAX);
         Ok(Self { id, segments: copy_segments(segments)?, capacity })
     }
@@ -31,7 +31,7 @@ impl Receive {
 struct Pool {
     receives: VecDeque<Receive>,
     /// Links on which a message waits, longest first.
-    hungry: VecDeque<Weak<Link>>,
+    rnr_waiters: VecDeque<Weak<Stream>>,
     low_watermark: Option<(u32, Observer<()>)>,
 }
 
@@ -45,13 +45,13 @@ impl SharedQueue {
         Self { keys, pool: Mutex::default() }
     }
 
-    /// A receive, or else the promise that `link` will be fed one.
-    pub fn take(&self, link: &Weak<Link>) -> Option<Receive> {
+    /// A receive, or else the promise that `stream` will be fed one.
+    pub fn take(&self, stream: &Weak<Stream>) -> Option<Receive> {
         let mut pool = self.pool.lock();
         let receive = pool.receives.pop_front();
         if receive.is_none() {
-            make_room_among(&mut pool.hungry);
-            pool.hungry.push_back(link.clone());
+            make_room_among(&mut pool.rnr_waiters);
+            pool.rnr_waiters.push_back(stream.clone());
         }
         let left = pool.receives.len();
         if let Some((_, on_low)) = pool.low_watermark.take_if(|(mark, _)| left < *mark as usize) {
@@ -62,17 +62,17 @@ impl SharedQueue {
 }
 
 impl transport::SharedQueue for SharedQueue {
-    fn post_receive(&self, id: u64, segments: &[Segment]) -> Result<()> {
+    fn post_receive(&self, id: u64, segments: &[Sge]) -> Result<()> {
         let mut receive = Receive::new(id, segments)?;
         loop {
             let mut pool = self.pool.lock();
-            let Some(link) = pool.hungry.pop_front() else {
+            let Some(stream) = pool.rnr_waiters.pop_front() else {
                 pool.receives.push_back(receive);
                 return Ok(());
             };
             drop(pool);
-            if let Some(link) = link.upgrade() {
-                let Some(refused) = link.feed(receive) else { return Ok(()) };
+            if let Some(stream) = stream.upgrade() {
+                let Some(refused) = stream.add_receive(receive) else { return Ok(()) };
                 receive = refused;
             }
         }

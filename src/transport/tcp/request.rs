@@ -3,16 +3,16 @@
 use super::{
     adapter::AdapterCore,
     frame::{Header, Kind},
-    handshake::{Greeting, tcp_port},
+    handshake::{HandshakeReader, tcp_port},
 };
 use crate::transport::{
     self, Error, Observer, Offer, Paths, Result,
-    socket::{self, Hearer, Listener},
+    socket::{self, Listener, RequestParser},
 };
 use socket2::Socket;
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
-pub struct Incoming {
+pub struct ConnectRequest {
     socket: Arc<Socket>,
     peer: SocketAddr,
     private_data: Vec<u8>,
@@ -20,9 +20,9 @@ pub struct Incoming {
     pub tos: u8,
 }
 
-impl Incoming {
+impl ConnectRequest {
     pub fn accept(self, private_data: &[u8], offer: Option<Offer>, tos: u8) -> Result<Arc<Socket>> {
-        let answer = Header::new(Kind::Accept, 0, 0).greeting(private_data, offer);
+        let answer = Header::new(Kind::Accept, 0, 0).handshake_frame(private_data, offer);
         let sent = self
             .socket
             .set_linger(Some(Duration::ZERO))
@@ -32,7 +32,7 @@ impl Incoming {
     }
 }
 
-impl transport::Incoming for Incoming {
+impl transport::ConnectRequest for ConnectRequest {
     fn paths(&self) -> Paths {
         self.paths
     }
@@ -48,7 +48,7 @@ impl transport::Incoming for Incoming {
     fn reject(self: Box<Self>, private_data: &[u8]) {
         socket::send_whole(
             &self.socket,
-            &Header::new(Kind::Reject, 0, 0).greeting(private_data, None),
+            &Header::new(Kind::Reject, 0, 0).handshake_frame(private_data, None),
         )
         .ok();
     }
@@ -57,20 +57,22 @@ impl transport::Incoming for Incoming {
 pub fn listen(
     adapter: &AdapterCore,
     qualifier: u64,
-    on_request: Observer<Box<dyn transport::Incoming>>,
+    on_request: Observer<Box<dyn transport::ConnectRequest>>,
 ) -> Result<Listener> {
     let mut address = adapter.info.address;
     address.set_port(tcp_port(qualifier));
-    let new_hearer = move || -> Hearer {
-        let mut greeting = Greeting::default();
+    let new_parser = move || -> RequestParser {
+        let mut handshake_frame = HandshakeReader::default();
         Box::new(move |socket, peer| {
-            let Some((request, private_data)) = greeting.read(socket)? else { return Ok(None) };
+            let Some((request, private_data)) = handshake_frame.read(socket)? else {
+                return Ok(None);
+            };
             if request.kind != Kind::Connect || request.address.get() != qualifier {
                 return Err(io::Error::other(format!("it did not ask for qualifier {qualifier}")));
             }
             let (socket, paths, tos) = (socket.clone(), request.paths(), request.tos());
-            Ok(Some(Box::new(Incoming { socket, peer, private_data, paths, tos })))
+            Ok(Some(Box::new(ConnectRequest { socket, peer, private_data, paths, tos })))
         })
     };
-    Listener::open(address, &adapter.settings, &adapter.reactor, new_hearer, on_request)
+    Listener::open(address, &adapter.settings, &adapter.reactor, new_parser, on_request)
 }

@@ -3,19 +3,19 @@
 //! `inbound` and `outbound` move it along as bytes come and go.
 
 use super::{
-    Segments,
+    SgeList,
     completion_queue::CompletionQueue,
     copy_segments,
     flow_control::{FlowControl, Risk},
     frame::{HEADER_BYTES, Refusal},
     inbound::Inbound,
-    link::Link,
     memory::Keys,
     outbound::Outbound,
     receives::{Receive, SharedQueue},
+    stream::Stream,
 };
 use crate::transport::{
-    Completion, ConnectionEvent, Error, Fault, Operation, Remote, Request, Result, Segment, Status,
+    Completion, ConnectionEvent, Error, Fault, Operation, Remote, Request, Result, Sge, Status,
 };
 use smallvec::SmallVec;
 use std::{
@@ -27,7 +27,7 @@ use std::{
 pub struct Pending {
     pub id: u64,
     pub operation: Operation,
-    pub segments: Segments,
+    pub segments: SgeList,
     /// The payload, if it was copied at the post or is an atomic's operands.
     pub inline: SmallVec<[u8; 64]>,
     pub length: u32,
@@ -58,7 +58,7 @@ pub struct Reply {
 }
 
 pub enum ReplySource {
-    Memory(Segment),
+    Memory(Sge),
     OldValue([u8; 8]),
 }
 
@@ -71,8 +71,8 @@ pub enum End {
 }
 
 /// What a session is wired to.
-pub struct Wiring {
-    pub link: Weak<Link>,
+pub struct SessionConfig {
+    pub stream: Weak<Stream>,
     pub number: u32,
     pub keys: Arc<Keys>,
     pub shared: Option<Arc<SharedQueue>>,
@@ -84,7 +84,7 @@ pub struct Wiring {
 }
 
 pub struct Session {
-    pub wiring: Wiring,
+    pub config: SessionConfig,
     pub inbound: Inbound,
     pub outbound: Outbound,
 
@@ -111,15 +111,15 @@ pub struct Session {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stall {
     None,
-    Hungry,
+    Rnr,
     /// There is a receive now. Until the request comes again, those after it are dropped.
-    Fed,
+    RnrCleared,
 }
 
 impl Session {
-    pub fn new(wiring: Wiring) -> Self {
+    pub fn new(config: SessionConfig) -> Self {
         Self {
-            wiring,
+            config,
             inbound: Inbound::default(),
             outbound: Outbound::default(),
             requests: VecDeque::new(),
@@ -151,10 +151,10 @@ impl Session {
             Operation::CompareSwap { compare, swap } => operands([compare, swap]),
             Operation::Read => {}
             _ if bytes.is_some() => {}
-            _ if length <= self.wiring.max_inline => {
+            _ if length <= self.config.max_inline => {
                 inline.resize(length as usize, 0);
                 // A request whose memory cannot be read fails in its turn.
-                if !self.wiring.keys.load_inline(&segments, &mut inline) {
+                if !self.config.keys.load_inline(&segments, &mut inline) {
                     inline.clear();
                 }
             }
@@ -178,8 +178,8 @@ impl Session {
 
     pub fn add_receive(&mut self, receive: Receive) {
         self.receives.push_back(receive);
-        if self.stall == Stall::Hungry {
-            (self.stall, self.owes_stall_notice) = (Stall::Fed, true);
+        if self.stall == Stall::Rnr {
+            (self.stall, self.owes_stall_notice) = (Stall::RnrCleared, true);
         }
     }
 
@@ -196,7 +196,7 @@ impl Session {
             self.replies_awaited -= usize::from(request.needs_reply());
             self.flow_control.on_delivered(request.frame_bytes(), request.risk);
         }
-        if let Some(queue) = &self.wiring.request_completions
+        if let Some(queue) = &self.config.request_completions
             && (request.signalled || status != Status::Success)
         {
             queue.push(self.completion(request.id, status));
@@ -212,7 +212,7 @@ impl Session {
     /// Completes the first receive. `describe` adds what arrived.
     pub fn complete_receive(&mut self, status: Status, describe: impl FnOnce(&mut Completion)) {
         if let (Some(receive), Some(queue)) =
-            (self.receives.pop_front(), &self.wiring.receive_completions)
+            (self.receives.pop_front(), &self.config.receive_completions)
         {
             let mut completion = self.completion(receive.id, status);
             describe(&mut completion);
@@ -221,7 +221,7 @@ impl Session {
     }
 
     fn completion(&self, id: u64, status: Status) -> Completion {
-        Completion { id, connection: self.wiring.number, status, ..Completion::default() }
+        Completion { id, connection: self.config.number, status, ..Completion::default() }
     }
 
     pub fn flush(&mut self) {

@@ -3,14 +3,14 @@
 use super::{
     device::{Device, DeviceEvent, Subject, Subscription},
     express::ExpressConnection,
-    handshake::{Handshake, Purpose},
+    handshake::{CmContext, Handshake},
     port::PortCore,
     queue_pair::QueuePair,
-    window::Window,
+    window::MemoryWindow,
 };
 use crate::transport::{
-    self, Access, ConnectionEvent, ConnectionSpec, Dial, Memory, Operation, Region, Request,
-    Result, Segment,
+    self, Access, ConnectParams, ConnectionEvent, ConnectionSpec, Memory, Operation, Region,
+    Request, Result, Sge,
 };
 use std::{
     sync::{
@@ -32,7 +32,7 @@ pub struct Connection {
     pub device: Arc<Device>,
     last_receive_taken: Arc<AtomicBool>,
     /// The windows whose binds have yet to be posted.
-    unbound: Vec<Weak<Window>>,
+    unbound: Vec<Weak<MemoryWindow>>,
 }
 
 impl Connection {
@@ -43,8 +43,8 @@ impl Connection {
         path_timeout: Option<Duration>,
     ) -> Result<Self> {
         let queue_pair = Arc::new(QueuePair::new(&spec, port.number, max_inline)?);
-        let purpose = Purpose { observer: spec.observer.clone(), path_timeout, qos: spec.qos };
-        let handshake = port.handshake(&queue_pair, purpose);
+        let context = CmContext { observer: spec.observer.clone(), path_timeout, qos: spec.qos };
+        let handshake = port.handshake(&queue_pair, context);
         let last_receive_taken = Arc::new(AtomicBool::new(false));
         let events = port.device.subscribe(Subject::Object(queue_pair.address()), {
             let (reactor, taken) = (port.device.reactor.clone(), last_receive_taken.clone());
@@ -52,11 +52,9 @@ impl Connection {
             move |event| {
                 let (handshake, observer) = (handshake.clone(), observer.clone());
                 match event {
-                    DeviceEvent::LastReceiveTaken => taken.store(true, Relaxed),
-                    DeviceEvent::DataArrived => {
-                        reactor.defer(move || handshake.note_data_arrived())
-                    }
-                    _ => reactor.defer(move || observer(ConnectionEvent::Violated)),
+                    DeviceEvent::LastWqeReached => taken.store(true, Relaxed),
+                    DeviceEvent::CommEst => reactor.defer(move || handshake.note_data_arrived()),
+                    _ => reactor.defer(move || observer(ConnectionEvent::QpFatal)),
                 }
             }
         });
@@ -73,7 +71,8 @@ impl Connection {
     /// With no such window, the request only takes its turn.
     #[cold]
     fn bind(&mut self, key: u32, request: &Request<'_>) -> Result<()> {
-        let is_meant = |window: &Weak<Window>| window.upgrade().is_some_and(|it| it.key() == key);
+        let is_meant =
+            |window: &Weak<MemoryWindow>| window.upgrade().is_some_and(|it| it.key() == key);
         let index = self.unbound.iter().position(is_meant);
         match index.and_then(|index| self.unbound.swap_remove(index).upgrade()) {
             Some(window) => window.bind(&self.queue_pair, request),
@@ -104,13 +103,13 @@ impl transport::Connection for Connection {
         self.handshake.local_port()
     }
 
-    fn connect(&mut self, dial: Dial) -> Result<()> {
+    fn connect(&mut self, dial: ConnectParams) -> Result<()> {
         self.handshake.clone().connect(dial)
     }
 
     fn accept(
         &mut self,
-        incoming: Box<dyn transport::Incoming>,
+        incoming: Box<dyn transport::ConnectRequest>,
         private_data: &[u8],
     ) -> Result<()> {
         self.handshake.clone().accept(incoming, private_data, None)
@@ -124,13 +123,13 @@ impl transport::Connection for Connection {
     }
 
     fn open_window(&mut self, memory: Memory, access: Access) -> Result<Box<dyn Region>> {
-        let window = Arc::new(Window::new(&self.queue_pair, memory, access)?);
+        let window = Arc::new(MemoryWindow::new(&self.queue_pair, memory, access)?);
         self.unbound.retain(|earlier| earlier.strong_count() > 0);
         self.unbound.push(Arc::downgrade(&window));
         Ok(Box::new(window))
     }
 
-    fn post_receive(&mut self, id: u64, segments: &[Segment]) -> Result<()> {
+    fn post_receive(&mut self, id: u64, segments: &[Sge]) -> Result<()> {
         self.queue_pair.post_receive(id, segments)
     }
 

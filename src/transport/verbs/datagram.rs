@@ -5,13 +5,13 @@
 use super::{
     connection::await_last_receive,
     device::{DeviceEvent, Subject, Subscription},
-    handshake::{Handshake as _, Purpose},
+    handshake::{CmContext, Handshake as _},
     port::PortCore,
     queue_pair::{QueuePair, in_state, send_request},
     scm::{Addressing, Handshake},
 };
 use crate::transport::{
-    self, ConnectionSpec, Dial, Error, Fault, Operation, Remote, Request, Result, Segment,
+    self, ConnectParams, ConnectionSpec, Error, Fault, Operation, Remote, Request, Result, Sge,
 };
 use rdma_sys::{ibv_qp_attr_mask as Mask, ibv_qp_state::*, *};
 use std::sync::{
@@ -28,7 +28,7 @@ pub struct Datagrams {
     lookups: Vec<Arc<Handshake>>,
     last_destination: Remote,
     last_receive_taken: Arc<AtomicBool>,
-    purpose: Purpose,
+    context: CmContext,
     addressing: Arc<Addressing>,
     port: Arc<PortCore>,
 }
@@ -54,14 +54,14 @@ impl Datagrams {
         let last_receive_taken = Arc::new(AtomicBool::new(false));
         let taken = last_receive_taken.clone();
         let on_event =
-            move |event| _ = taken.fetch_or(event == DeviceEvent::LastReceiveTaken, Relaxed);
+            move |event| _ = taken.fetch_or(event == DeviceEvent::LastWqeReached, Relaxed);
         Ok(Self {
             _events: port.device.subscribe(Subject::Object(queue_pair.address()), on_event),
             queue_pair: Arc::new(queue_pair),
             lookups: Vec::new(),
             last_destination: Remote::default(),
             last_receive_taken,
-            purpose: Purpose { observer: spec.observer, path_timeout: None, qos: spec.qos },
+            context: CmContext { observer: spec.observer, path_timeout: None, qos: spec.qos },
             addressing: addressing.clone(),
             port: port.clone(),
         })
@@ -72,7 +72,7 @@ impl Datagrams {
             self.lookups.retain(|lookup| !lookup.has_ended());
         }
         let lookup =
-            Handshake::new(&self.port, &self.addressing, &self.queue_pair, self.purpose.clone());
+            Handshake::new(&self.port, &self.addressing, &self.queue_pair, self.context.clone());
         start(lookup.clone()).map(|()| self.lookups.push(lookup))
     }
 }
@@ -86,11 +86,11 @@ impl transport::Connection for Datagrams {
         0
     }
 
-    fn connect(&mut self, dial: Dial) -> Result<()> {
+    fn connect(&mut self, dial: ConnectParams) -> Result<()> {
         self.look_up(|lookup| lookup.connect(dial))
     }
 
-    fn accept(&mut self, incoming: Box<dyn transport::Incoming>, data: &[u8]) -> Result<()> {
+    fn accept(&mut self, incoming: Box<dyn transport::ConnectRequest>, data: &[u8]) -> Result<()> {
         self.look_up(|lookup| lookup.accept(incoming, data, None))
     }
 
@@ -111,7 +111,7 @@ impl transport::Connection for Datagrams {
         unsafe { self.queue_pair.post_send(&mut work) }
     }
 
-    fn post_receive(&mut self, id: u64, segments: &[Segment]) -> Result<()> {
+    fn post_receive(&mut self, id: u64, segments: &[Sge]) -> Result<()> {
         self.queue_pair.post_receive(id, segments)
     }
 

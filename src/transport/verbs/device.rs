@@ -37,9 +37,9 @@ pub enum DeviceEvent {
     Failed,
     PortUp,
     /// Data arrived before the connection manager's last message.
-    DataArrived,
+    CommEst,
     /// A queue pair in error will take no more from its shared receive queue.
-    LastReceiveTaken,
+    LastWqeReached,
     /// A shared receive queue is below its limit.
     RunningLow,
 }
@@ -57,9 +57,9 @@ pub struct Device {
     /// Known of one maker's drivers. Software drivers make a system call for each request.
     pub posts_in_user_space: bool,
     /// Whether it has proved that it reports the packet sequence number that it expects.
-    pub knows_its_sequence: OnceLock<bool>,
+    pub reports_rq_psn: OnceLock<bool>,
     /// Held during a trial.
-    pub failed_trials: Mutex<u32>,
+    pub failed_self_tests: Mutex<u32>,
     context: Context,
 }
 
@@ -146,8 +146,8 @@ impl Device {
                 vectors_given: AtomicU32::new(std::process::id()),
                 has_failed: AtomicBool::new(false),
                 posts_in_user_space,
-                knows_its_sequence: OnceLock::new(),
-                failed_trials: Mutex::new(0),
+                reports_rq_psn: OnceLock::new(),
+                failed_self_tests: Mutex::new(0),
             }
         });
         watched?;
@@ -259,8 +259,8 @@ unsafe fn classify(event: *const ibv_async_event) -> Option<(Subject, DeviceEven
         [IBV_EVENT_CQ_ERR, IBV_EVENT_QP_FATAL, IBV_EVENT_QP_REQ_ERR, IBV_EVENT_QP_ACCESS_ERR];
     Some(match () {
         () if failures.into_iter().any(is) => (object, DeviceEvent::Failed),
-        () if is(IBV_EVENT_COMM_EST) => (object, DeviceEvent::DataArrived),
-        () if is(IBV_EVENT_QP_LAST_WQE_REACHED) => (object, DeviceEvent::LastReceiveTaken),
+        () if is(IBV_EVENT_COMM_EST) => (object, DeviceEvent::CommEst),
+        () if is(IBV_EVENT_QP_LAST_WQE_REACHED) => (object, DeviceEvent::LastWqeReached),
         () if is(IBV_EVENT_SRQ_LIMIT_REACHED) => (object, DeviceEvent::RunningLow),
         () if is(IBV_EVENT_PORT_ERR) => (port, DeviceEvent::Failed),
         () if is(IBV_EVENT_PORT_ACTIVE) => (port, DeviceEvent::PortUp),

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     runtime::sync::{Mutex, RwLock},
-    transport::{self, Access, Fault, Memory, Observer, Result, Segment},
+    transport::{self, Access, Fault, Memory, Observer, Result, Sge},
 };
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use rdma_sys::*;
@@ -90,9 +90,9 @@ impl transport::Domain for Domain {
         Ok(Box::new(Region::new(&self.0, memory, local | remote_rights(access))?))
     }
 
-    fn load_inline(&self, segments: &[Segment], mut out: &mut [u8]) -> bool {
+    fn load_inline(&self, segments: &[Sge], mut out: &mut [u8]) -> bool {
         // SAFETY: the program has posted this memory, and a driver would copy it likewise.
-        let load = |segment: &Segment, part: &mut [u8]| unsafe {
+        let load = |segment: &Sge, part: &mut [u8]| unsafe {
             ptr::copy(
                 segment.address as *const u8,
                 part.as_mut_ptr(),
@@ -181,7 +181,7 @@ pub struct SharedQueue {
 }
 
 impl transport::SharedQueue for SharedQueue {
-    fn post_receive(&self, id: u64, segments: &[Segment]) -> Result<()> {
+    fn post_receive(&self, id: u64, segments: &[Sge]) -> Result<()> {
         let (mut request, mut refused) = (receive_request(id, segments), ptr::null_mut());
         // SAFETY: the queue is alive, and the driver copies the request.
         let code = unsafe { ibv_post_srq_recv(self.raw.get(), &mut request, &mut refused) };

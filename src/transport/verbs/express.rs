@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     runtime::cancellation,
-    transport::{BATCH, Completion, Request, Result, Segment},
+    transport::{BATCH, Completion, Request, Result, Sge},
 };
 use rdma_sys::{ibv_poll_cq, ibv_wc};
 use std::{mem::MaybeUninit, sync::Arc};
@@ -31,7 +31,7 @@ impl ExpressConnection {
     }
 
     #[inline(always)]
-    pub fn post_receive(&self, id: u64, segments: &[Segment]) -> Result<()> {
+    pub fn post_receive(&self, id: u64, segments: &[Sge]) -> Result<()> {
         self.queue_pair.post_receive(id, segments)
     }
 }

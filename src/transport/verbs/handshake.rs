@@ -2,13 +2,15 @@
 
 use crate::{
     config::Qos,
-    transport::{ConnectionEvent, Dial, Error, Fault, Incoming, Observer, Offer, Result},
+    transport::{
+        ConnectParams, ConnectRequest, ConnectionEvent, Error, Fault, Observer, Offer, Result,
+    },
 };
 use std::{sync::Arc, time::Duration};
 
 /// What a handshake is for.
 #[derive(Clone)]
-pub struct Purpose {
+pub struct CmContext {
     pub observer: Observer<ConnectionEvent>,
     /// Set for a path.
     pub path_timeout: Option<Duration>,
@@ -18,10 +20,10 @@ pub struct Purpose {
 pub trait Handshake: Send + Sync {
     fn local_port(&self) -> u16;
     fn offer(&self) -> Option<Offer>;
-    fn connect(self: Arc<Self>, dial: Dial) -> Result<()>;
+    fn connect(self: Arc<Self>, dial: ConnectParams) -> Result<()>;
     fn accept(
         self: Arc<Self>,
-        incoming: Box<dyn Incoming>,
+        incoming: Box<dyn ConnectRequest>,
         private_data: &[u8],
         offer: Option<Offer>,
     ) -> Result<()>;

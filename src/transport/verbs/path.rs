@@ -3,15 +3,15 @@
 
 use super::{connection::Connection, port::PortCore, queue_pair::QueuePair, sequence};
 use crate::transport::{
-    self, Access, Connection as _, ConnectionSpec, Dial, Error, Fault, MIN_INLINE, Memory, Offer,
-    Operation, PathSpec, Progress, Region, Request, Result, Segment,
+    self, Access, ConnectParams, Connection as _, ConnectionSpec, Error, Fault, MIN_INLINE, Memory,
+    Offer, Operation, PathSpec, Progress, Region, Request, Result, Sge,
 };
 use std::sync::Arc;
 
 pub struct Path {
     connection: Connection,
     packets: u32,
-    is_fenced: bool,
+    is_quiesced: bool,
 }
 
 impl Path {
@@ -21,7 +21,7 @@ impl Path {
         if connection.queue_pair.max_inline < MIN_INLINE {
             return Err(Error::new(Fault::BadArgument, "the device cannot send inline"));
         }
-        Ok(Self { connection, packets: 0, is_fenced: false })
+        Ok(Self { connection, packets: 0, is_quiesced: false })
     }
 
     fn queue_pair(&self) -> &QueuePair {
@@ -38,7 +38,7 @@ impl Path {
             Operation::Bind(Some(_)) => self.connection.post_request(request)?,
             _ => self.queue_pair().post_with_inline_limit(request, max_inline)?,
         }
-        if !self.is_fenced {
+        if !self.is_quiesced {
             self.packets =
                 self.packets.wrapping_add(self.packets_in(request.operation, request.length));
         }
@@ -55,13 +55,13 @@ impl transport::Connection for Path {
         self.connection.local_port()
     }
 
-    fn connect(&mut self, dial: Dial) -> Result<()> {
+    fn connect(&mut self, dial: ConnectParams) -> Result<()> {
         self.connection.connect(dial)
     }
 
     fn accept(
         &mut self,
-        incoming: Box<dyn transport::Incoming>,
+        incoming: Box<dyn transport::ConnectRequest>,
         private_data: &[u8],
     ) -> Result<()> {
         self.connection.accept(incoming, private_data)
@@ -73,7 +73,7 @@ impl transport::Connection for Path {
         self.post(request, 0)
     }
 
-    fn post_receive(&mut self, id: u64, segments: &[Segment]) -> Result<()> {
+    fn post_receive(&mut self, id: u64, segments: &[Sge]) -> Result<()> {
         self.connection.post_receive(id, segments)
     }
 
@@ -89,7 +89,7 @@ impl transport::Connection for Path {
 impl transport::Path for Path {
     fn accept_with_offer(
         &mut self,
-        incoming: Box<dyn transport::Incoming>,
+        incoming: Box<dyn transport::ConnectRequest>,
         private_data: &[u8],
         offer: Offer,
     ) -> Result<()> {
@@ -109,22 +109,22 @@ impl transport::Path for Path {
         if length > self.max_inline() {
             return Err(Error::new(Fault::BadArgument, "the device cannot send that much inline"));
         }
-        let segment = [Segment { address: bytes.as_ptr() as u64, length, key: 0 }];
+        let segment = [Sge { address: bytes.as_ptr() as u64, length, key: 0 }];
         let segments = &segment[..bytes.len().min(1)];
         self.post(&Request { segments, length, ..*request }, length)
     }
 
-    fn fence(&mut self, receive_id: u64, request_id: u64) -> Result<()> {
-        self.is_fenced = true;
+    fn quiesce(&mut self, receive_id: u64, request_id: u64) -> Result<()> {
+        self.is_quiesced = true;
         self.queue_pair().start_flush()?;
         self.post_receive(receive_id, &[])?;
-        self.post_request(&Request::marker(request_id))?;
+        self.post_request(&Request::drain_wr(request_id))?;
         // Soft-RoCE flushes a receive only when its state is set.
         self.queue_pair().start_flush()
     }
 
     fn report(&self) -> Option<u64> {
-        let is_trusted = self.connection.device.knows_its_sequence.get() == Some(&true);
+        let is_trusted = self.connection.device.reports_rq_psn.get() == Some(&true);
         self.queue_pair().expected_psn().ok().filter(|_| is_trusted).map(u64::from)
     }
 

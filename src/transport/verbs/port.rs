@@ -7,7 +7,7 @@ use super::{
     datagram::Datagrams,
     device::{Device, DeviceEvent, Subject, Subscription},
     domain::Domain,
-    handshake::{Handshake, Purpose},
+    handshake::{CmContext, Handshake},
     has_devices,
     path::Path,
     queue_pair::QueuePair,
@@ -48,12 +48,12 @@ impl PortCore {
     pub fn handshake(
         self: &Arc<Self>,
         queue_pair: &Arc<QueuePair>,
-        purpose: Purpose,
+        context: CmContext,
     ) -> Arc<dyn Handshake> {
         match &self.manager {
-            Manager::RdmaCm(channel) => cma::Handshake::new(self, channel, queue_pair, purpose),
+            Manager::RdmaCm(channel) => cma::Handshake::new(self, channel, queue_pair, context),
             Manager::Sockets(addressing) => {
-                scm::Handshake::new(self, addressing, queue_pair, purpose)
+                scm::Handshake::new(self, addressing, queue_pair, context)
             }
         }
     }
@@ -94,7 +94,7 @@ impl Port {
         observer: Observer<AdapterEvent>,
     ) -> Result<Self> {
         // librdmacm and this library each open the device, and libibverbs reads sysfs meanwhile.
-        crate::runtime::doorbell::check_spare_descriptors(8)?;
+        crate::runtime::event_fd::check_spare_descriptors(8)?;
         if !has_devices() {
             let advice = format_args!("this host has no RDMA device; try tcp-{}", interface.name);
             return Err(Error::new(Fault::BadAddress, advice));
@@ -190,8 +190,8 @@ fn limits(device: &ibv_device_attr, port: &ibv_port_attr, is_iwarp: bool) -> Lim
         queue_depth: count(device.max_qp_wr),
         segments: count(device.max_sge),
         read_segments: if is_iwarp { 1 } else { count(device.max_sge) },
-        reads_in: reads(device.max_qp_rd_atom),
-        reads_out: reads(device.max_qp_init_rd_atom),
+        responder_resources: reads(device.max_qp_rd_atom),
+        initiator_depth: reads(device.max_qp_init_rd_atom),
         message_bytes: port.max_msg_sz,
         completion_queues: count(device.max_cq),
         completion_depth: count(device.max_cqe),
@@ -224,7 +224,7 @@ impl Adapter for Port {
         let guid = device.attributes().map_or(0, |device| device.node_guid);
         let mtu = device.port_attributes(*number).map_or(0, |port| mtu(&port, settings));
         let manager = if info.interface.serves.is_some() { "SCM" } else { "CMA" };
-        let verdict = device.knows_its_sequence.get();
+        let verdict = device.reports_rq_psn.get();
         vec![
             ("DAT_IB_PROVIDER_NAME", manager.to_owned()),
             ("DAT_IB_DEVICE_NAME", info.device.clone()),
@@ -289,7 +289,7 @@ impl Adapter for Port {
     fn listen(
         &self,
         qualifier: u64,
-        on_request: Observer<Box<dyn transport::Incoming>>,
+        on_request: Observer<Box<dyn transport::ConnectRequest>>,
     ) -> Result<Listener> {
         match &self.core.manager {
             Manager::RdmaCm(channel) => {

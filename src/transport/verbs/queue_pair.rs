@@ -7,7 +7,7 @@ use super::{
     log_failure, sequence,
 };
 use crate::transport::{
-    self, ConnectionSpec, Error, Fault, Operation, QueueSpec, Request, Result, Segment, downcast,
+    self, ConnectionSpec, Error, Fault, Operation, QueueSpec, Request, Result, Sge, downcast,
 };
 use rdma_sys::{ibv_qp_state::*, ibv_wr_opcode::*, *};
 use std::{
@@ -19,30 +19,30 @@ use std::{
 };
 
 const _: () = assert!(
-    size_of::<Segment>() == size_of::<ibv_sge>()
-        && offset_of!(Segment, address) == offset_of!(ibv_sge, addr)
-        && offset_of!(Segment, length) == offset_of!(ibv_sge, length)
-        && offset_of!(Segment, key) == offset_of!(ibv_sge, lkey)
+    size_of::<Sge>() == size_of::<ibv_sge>()
+        && offset_of!(Sge, address) == offset_of!(ibv_sge, addr)
+        && offset_of!(Sge, length) == offset_of!(ibv_sge, length)
+        && offset_of!(Sge, key) == offset_of!(ibv_sge, lkey)
 );
 
 /// The attempts that a path makes before it counts as lost. Soft-RoCE takes 7 for endless.
 const PATH_ATTEMPTS: u8 = 4;
 /// A path waits for a receive however long the peer's recovery takes.
-const ENDLESS: u8 = 7;
+const RNR_RETRY_INFINITE: u8 = 7;
 
 /// The attributes, with their masks, that take it to INIT, RTR and RTS.
-pub type Steps = [(ibv_qp_attr, c_int); 3];
+pub type QpTransitions = [(ibv_qp_attr, c_int); 3];
 
 /// What the connection manager has set.
-pub struct Route {
+pub struct QpParams {
     pub mtu: u32,
     pub first_psn: u32,
-    steps: Box<Steps>,
+    transitions: Box<QpTransitions>,
 }
 
-impl Route {
+impl QpParams {
     pub fn port(&self) -> u8 {
-        self.steps[0].0.port_num
+        self.transitions[0].0.port_num
     }
 }
 
@@ -50,7 +50,7 @@ pub struct QueuePair {
     raw: Raw<ibv_qp>,
     pub kind: ibv_qp_type::Type,
     pub max_inline: u32,
-    route: OnceLock<Route>,
+    route: OnceLock<QpParams>,
     completions: [Arc<dyn transport::CompletionQueue>; 2],
     shared_receives: Option<Arc<dyn transport::SharedQueue>>,
     pub domain: Arc<RawDomain>,
@@ -149,25 +149,34 @@ impl QueuePair {
     }
 
     /// Makes it ready to send. A path passes the time after which it is to fail.
-    pub fn make_ready(&self, mut steps: Steps, path_timeout: Option<Duration>) -> Result<()> {
+    pub fn make_ready(
+        &self,
+        mut transitions: QpTransitions,
+        path_timeout: Option<Duration>,
+    ) -> Result<()> {
         if let Some(timeout) = path_timeout {
             // In units of 4.096 us, as a power of two.
-            steps[2].0.timeout =
+            transitions[2].0.timeout =
                 (timeout.as_nanos() / 4096 / u128::from(PATH_ATTEMPTS)).ilog2() as u8;
-            (steps[2].0.retry_cnt, steps[2].0.rnr_retry) = (PATH_ATTEMPTS - 1, ENDLESS);
+            (transitions[2].0.retry_cnt, transitions[2].0.rnr_retry) =
+                (PATH_ATTEMPTS - 1, RNR_RETRY_INFINITE);
         }
         // It is in the first state already, and the second step can carry what that one adds.
-        let ibv_qp_attr { qp_access_flags, pkey_index, .. } = steps[0].0;
+        let ibv_qp_attr { qp_access_flags, pkey_index, .. } = transitions[0].0;
         let added = ibv_qp_attr_mask::IBV_QP_ACCESS_FLAGS | ibv_qp_attr_mask::IBV_QP_PKEY_INDEX;
-        let second = ibv_qp_attr { qp_access_flags, pkey_index, ..copy(&steps[1].0) };
-        self.modify(second, steps[1].1 | added.0 as c_int)?;
-        self.modify(copy(&steps[2].0), steps[2].1)?;
+        let second = ibv_qp_attr { qp_access_flags, pkey_index, ..copy(&transitions[1].0) };
+        self.modify(second, transitions[1].1 | added.0 as c_int)?;
+        self.modify(copy(&transitions[2].0), transitions[2].1)?;
         if path_timeout.is_some() {
             let (mtu, first_psn) =
-                (128 << steps[1].0.path_mtu, steps[2].0.sq_psn & sequence::PSN_MASK);
-            sequence::prove(
+                (128 << transitions[1].0.path_mtu, transitions[2].0.sq_psn & sequence::PSN_MASK);
+            sequence::self_test(
                 &self.domain.device,
-                self.route.get_or_init(|| Route { mtu, first_psn, steps: Box::new(steps) }),
+                self.route.get_or_init(|| QpParams {
+                    mtu,
+                    first_psn,
+                    transitions: Box::new(transitions),
+                }),
             );
         }
         Ok(())
@@ -175,14 +184,14 @@ impl QueuePair {
 
     /// Set for a path whose peer has agreed to several.
     #[inline]
-    pub fn route(&self) -> Option<&Route> {
+    pub fn route(&self) -> Option<&QpParams> {
         self.route.get()
     }
 
     /// Connects it to `peer`, on the port and with the attributes that `route` leaves by.
-    pub fn join_locally(&self, peer: &Self, route: &Route) -> Result<()> {
+    pub fn join_locally(&self, peer: &Self, route: &QpParams) -> Result<()> {
         let device = &self.domain.device;
-        for (attributes, mask) in &*route.steps {
+        for (attributes, mask) in &*route.transitions {
             let (mut attributes, mask) = (copy(attributes), *mask);
             let address = &mut attributes.ah_attr;
             address.grh.dgid.raw = device.gid(route.port(), address.grh.sgid_index)?;
@@ -252,7 +261,7 @@ impl QueuePair {
     }
 
     #[inline(always)]
-    pub fn post_receive(&self, id: u64, segments: &[Segment]) -> Result<()> {
+    pub fn post_receive(&self, id: u64, segments: &[Sge]) -> Result<()> {
         let (mut work, mut refused) = (receive_request(id, segments), ptr::null_mut());
         // SAFETY: the queue pair is alive, and the driver copies the request.
         let code = unsafe { ibv_post_recv(self.raw.get(), &mut work, &mut refused) };
@@ -298,7 +307,7 @@ pub fn send_request(request: &Request<'_>, max_inline: u32) -> ibv_send_wr {
 }
 
 #[inline]
-pub fn receive_request(id: u64, segments: &[Segment]) -> ibv_recv_wr {
+pub fn receive_request(id: u64, segments: &[Sge]) -> ibv_recv_wr {
     ibv_recv_wr {
         wr_id: id,
         next: ptr::null_mut(),

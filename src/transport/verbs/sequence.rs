@@ -7,7 +7,7 @@ use super::{
     completion_queue::CompletionQueue,
     device::Device,
     domain::Domain,
-    queue_pair::{QueuePair, Route},
+    queue_pair::{QpParams, QueuePair},
 };
 use crate::transport::{
     self, Access, BATCH, Completion, ConnectionSpec, Error, Fault, Operation, Progress, QueueSpec,
@@ -22,8 +22,8 @@ use std::{
 pub const PSN_MASK: u32 = (1 << 24) - 1;
 const LARGE: u32 = 300 * 1024 + 1;
 /// A trial that fails takes seconds, which a device with no loopback must not cost every path.
-const TRIALS: u32 = 3;
-const PATIENCE: Duration = Duration::from_secs(2);
+const SELF_TESTS: u32 = 3;
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How many sequence numbers a request takes. A read takes one for each packet of its answer.
 #[inline]
@@ -56,27 +56,25 @@ pub fn progress(
 }
 
 /// Finds out, once for each device, on two queue pairs that are joined like `route`'s own end.
-pub fn prove(device: &Arc<Device>, route: &Route) {
-    let mut failed_trials = device.failed_trials.lock();
-    if device.knows_its_sequence.get().is_some() || *failed_trials >= TRIALS {
+pub fn self_test(device: &Arc<Device>, route: &QpParams) {
+    let mut failed_self_tests = device.failed_self_tests.lock();
+    if device.reports_rq_psn.get().is_some() || *failed_self_tests >= SELF_TESTS {
         return;
     }
-    match try_on_loopback(device, route)
-        .map(|knows| *device.knows_its_sequence.get_or_init(|| knows))
-    {
+    match try_on_loopback(device, route).map(|knows| *device.reports_rq_psn.get_or_init(|| knows)) {
         Ok(true) => log::info!("{} can fail over exactly", device.name()),
         Ok(false) => log::warn!("{} cannot tell which writes have landed", device.name()),
         Err(error) => {
-            *failed_trials += 1;
+            *failed_self_tests += 1;
             log::warn!(
-                "trial {failed_trials} of {TRIALS} has failed on {}: {error}",
+                "trial {failed_self_tests} of {SELF_TESTS} has failed on {}: {error}",
                 device.name()
             );
         }
     }
 }
 
-fn try_on_loopback(device: &Arc<Device>, route: &Route) -> Result<bool> {
+fn try_on_loopback(device: &Arc<Device>, route: &QpParams) -> Result<bool> {
     let domain: Arc<dyn transport::Domain> = Arc::new(Domain::new(device)?);
     let queue: Arc<dyn transport::CompletionQueue> =
         Arc::new(CompletionQueue::unwatched(device, 16)?);
@@ -112,7 +110,7 @@ fn try_on_loopback(device: &Arc<Device>, route: &Route) -> Result<bool> {
             segments,
             length,
             remote: memory.remote(),
-            ..Request::marker(1)
+            ..Request::drain_wr(1)
         })?;
         let is_whole = operation != Operation::Send;
         if next_request_status(&*queue).map(|status| status == Status::Success) != Some(is_whole) {
@@ -126,7 +124,7 @@ fn try_on_loopback(device: &Arc<Device>, route: &Route) -> Result<bool> {
 
 fn next_request_status(queue: &dyn transport::CompletionQueue) -> Option<Status> {
     let (start, mut batch) = (Instant::now(), [Completion::default(); BATCH]);
-    while start.elapsed() < PATIENCE {
+    while start.elapsed() < TIMEOUT {
         let count = queue.poll(&mut batch);
         if let Some(completion) = batch[..count].iter().find(|completion| completion.id == 1) {
             return Some(completion.status);

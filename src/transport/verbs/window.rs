@@ -10,7 +10,7 @@ use crate::transport::{self, Access, Memory, Request, Result};
 use rdma_sys::*;
 use std::{ptr, sync::Arc};
 
-pub struct Window {
+pub struct MemoryWindow {
     raw: Raw<ibv_mw>,
     key: u32,
     memory: Memory,
@@ -19,7 +19,7 @@ pub struct Window {
     backing: Region,
 }
 
-impl Window {
+impl MemoryWindow {
     pub fn new(queue_pair: &QueuePair, memory: Memory, access: Access) -> Result<Self> {
         let flags = ibv_access_flags::IBV_ACCESS_MW_BIND | ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
         let backing = Region::new(&queue_pair.domain, memory, flags.0)?;
@@ -53,7 +53,7 @@ impl Window {
     }
 }
 
-impl transport::Region for Arc<Window> {
+impl transport::Region for Arc<MemoryWindow> {
     fn local_key(&self) -> u32 {
         self.backing.local_key()
     }
@@ -63,7 +63,7 @@ impl transport::Region for Arc<Window> {
     }
 }
 
-impl Drop for Window {
+impl Drop for MemoryWindow {
     fn drop(&mut self) {
         // SAFETY: this is the window's only owner. Its region is dropped after it.
         log_failure(unsafe { ibv_dealloc_mw(self.raw.get()) }, "free a memory window");

@@ -5,16 +5,16 @@ use super::{
     private_data,
 };
 use crate::{
-    config::Marks,
+    config::TrafficClass,
     runtime::{reactor::Timer, sync::Mutex},
     transport::{
-        self, ConnectionEvent, Dial, Fault, Offer, Paths, Result, destination, downcast_box,
-        netdev, port_of,
-        redial::Redial,
+        self, ConnectParams, ConnectionEvent, Fault, Offer, Paths, Result,
+        backoff::ConnectBackoff,
+        destination, downcast_box, netdev, port_of,
         verbs::{
-            handshake::{self, Purpose, stopped},
+            handshake::{self, CmContext, stopped},
             port::PortCore,
-            queue_pair::{QueuePair, Steps},
+            queue_pair::{QpTransitions, QueuePair},
         },
     },
 };
@@ -38,16 +38,16 @@ const RETRIES_IF_REQUIRED: u8 = 6;
 
 /// How long a sender pauses when it finds no receive: 0.64 ms, in the encoding of verbs.
 /// rdma_cm's own choice is 655 ms.
-const RECEIVER_PAUSE: u8 = 12;
+const MIN_RNR_TIMER: u8 = 12;
 const LINK_CHECK: Duration = Duration::from_secs(1);
 
-pub struct Incoming {
+pub struct ConnectRequest {
     pub id: Id,
     pub peer: SocketAddr,
     pub request: Parameters,
 }
 
-impl transport::Incoming for Incoming {
+impl transport::ConnectRequest for ConnectRequest {
     fn paths(&self) -> Paths {
         match (self.request.flow_control, self.request.retries) {
             (0, RETRIES_IF_REQUIRED) => Paths::Required,
@@ -71,16 +71,16 @@ impl transport::Incoming for Incoming {
     }
 }
 
-struct Dialling {
-    dial: Dial,
+struct Connecting {
+    dial: ConnectParams,
     timeouts: u32,
-    redial: Redial,
+    backoff: ConnectBackoff,
     pause: Option<Timer>,
 }
 
 enum Phase {
     Idle,
-    Dialling(Box<Dialling>),
+    Connecting(Box<Connecting>),
     Accepting,
     Connected,
     /// The peer has asked to disconnect, or the handshake has failed.
@@ -99,7 +99,7 @@ struct State {
 pub struct Handshake {
     port: Arc<PortCore>,
     channel: Arc<Channel>,
-    purpose: Purpose,
+    context: CmContext,
     state: Mutex<State>,
     /// While a worker has one of its events: those that have come since.
     backlog: Mutex<Option<VecDeque<Event>>>,
@@ -114,24 +114,24 @@ impl handshake::Handshake for Handshake {
         self.state.lock().offer
     }
 
-    fn connect(self: Arc<Self>, dial: Dial) -> Result<()> {
+    fn connect(self: Arc<Self>, dial: ConnectParams) -> Result<()> {
         let mut state = self.state.lock();
         state.id = Some(self.resolve(&dial)?);
-        let redial = Redial::new(&dial, &self.port.settings);
+        let backoff = ConnectBackoff::new(&dial, &self.port.settings);
         state.phase =
-            Phase::Dialling(Box::new(Dialling { dial, timeouts: 0, redial, pause: None }));
+            Phase::Connecting(Box::new(Connecting { dial, timeouts: 0, backoff, pause: None }));
         Ok(())
     }
 
     fn accept(
         self: Arc<Self>,
-        incoming: Box<dyn transport::Incoming>,
+        incoming: Box<dyn transport::ConnectRequest>,
         data: &[u8],
         offer: Option<Offer>,
     ) -> Result<()> {
         let mut state = self.state.lock();
         let queue_pair = state.queue_pair.as_ref().ok_or_else(stopped)?;
-        let Incoming { mut id, request, .. } = downcast_box(incoming)?;
+        let ConnectRequest { mut id, request, .. } = downcast_box(incoming)?;
         // The listener may be another IA's, which may be closed before this connection ends.
         id.move_to(&self.channel)?;
         let limits = &self.port.info.limits;
@@ -141,13 +141,17 @@ impl handshake::Handshake for Handshake {
                 true => data.to_vec(),
                 false => private_data::encode_reply(data, offer),
             },
-            reads_in: request.reads_in.min(limits.reads_in as u8),
-            reads_out: request.reads_out.min(limits.reads_out as u8),
+            responder_resources: request.responder_resources.min(limits.responder_resources as u8),
+            initiator_depth: request.initiator_depth.min(limits.initiator_depth as u8),
             ..request
         };
         self.follow(&id);
-        let marks = |asked| self.port.settings.marks_to_answer(asked, self.purpose.qos);
-        queue_pair.make_ready(steps(&id, Some(&answer), marks)?, self.purpose.path_timeout)?;
+        let traffic_class =
+            |asked| self.port.settings.traffic_class_to_answer(asked, self.context.qos);
+        queue_pair.make_ready(
+            transitions(&id, Some(&answer), traffic_class)?,
+            self.context.path_timeout,
+        )?;
         id.accept(&answer, queue_pair.identity())?;
         (state.id, state.phase) = (Some(id), Phase::Accepting);
         Ok(())
@@ -172,12 +176,12 @@ impl Handshake {
         port: &Arc<PortCore>,
         channel: &Arc<Channel>,
         queue_pair: &Arc<QueuePair>,
-        purpose: Purpose,
+        context: CmContext,
     ) -> Arc<Self> {
         let queue_pair = Some(queue_pair.clone());
         let state = Mutex::new(State { phase: Phase::Idle, id: None, queue_pair, offer: None });
         let (port, channel) = (port.clone(), channel.clone());
-        Arc::new(Self { port, channel, purpose, state, backlog: Mutex::default() })
+        Arc::new(Self { port, channel, context, state, backlog: Mutex::default() })
     }
 
     /// It waits for its link to be up. Nothing could be sent before, and trying to would
@@ -223,7 +227,7 @@ impl Handshake {
             let is_ready = handshake.take_answer(offer);
             handshake.port.device.reactor.clone().defer(move || {
                 handshake.step(|state| match (&state.phase, &state.id) {
-                    (Phase::Dialling(_), Some(id)) => Ok(Some(match is_ready? {
+                    (Phase::Connecting(_), Some(id)) => Ok(Some(match is_ready? {
                         true => id.establish().map(|()| ConnectionEvent::Established(data))?,
                         false => ConnectionEvent::Refused,
                     })),
@@ -240,7 +244,7 @@ impl Handshake {
     fn take_answer(&self, offer: Option<Offer>) -> Result<bool> {
         let state = &mut *self.state.lock();
         let State {
-            phase: Phase::Dialling(dialling),
+            phase: Phase::Connecting(connecting),
             id: Some(id),
             queue_pair: Some(queue_pair),
             ..
@@ -248,14 +252,17 @@ impl Handshake {
         else {
             return Ok(false);
         };
-        let paths = dialling.dial.paths;
+        let paths = connecting.dial.paths;
         if paths == Paths::Required && offer.is_none() {
             return Ok(false);
         }
         let is_path = paths == Paths::Join || offer.is_some();
-        let marks = |tos| Marks { tos, ..self.port.settings.marks(self.purpose.qos) };
-        queue_pair
-            .make_ready(steps(id, None, marks)?, self.purpose.path_timeout.filter(|_| is_path))?;
+        let traffic_class =
+            |tos| TrafficClass { tos, ..self.port.settings.traffic_class(self.context.qos) };
+        queue_pair.make_ready(
+            transitions(id, None, traffic_class)?,
+            self.context.path_timeout.filter(|_| is_path),
+        )?;
         state.offer = offer;
         Ok(true)
     }
@@ -283,14 +290,14 @@ impl Handshake {
             _ => Phase::Ended,
         };
         drop(state);
-        (self.purpose.observer)(outcome);
+        (self.context.observer)(outcome);
     }
 
     /// Starts an attempt, on a new id: a failed one cannot be used again.
-    fn resolve(self: &Arc<Self>, dial: &Dial) -> Result<Id> {
+    fn resolve(self: &Arc<Self>, dial: &ConnectParams) -> Result<Id> {
         let (local, settings) = (self.port.info.address, &self.port.settings);
         let id = self.channel.create_id()?;
-        if let tos @ 1.. = settings.marks(self.purpose.qos).tos {
+        if let tos @ 1.. = settings.traffic_class(self.context.qos).tos {
             id.set_type_of_service(tos)?;
         }
         self.follow(&id);
@@ -311,7 +318,7 @@ impl Handshake {
             }
             (Phase::Idle | Phase::Ended, _) => None,
             (_, RDMA_CM_EVENT_ADDR_CHANGE | RDMA_CM_EVENT_TIMEWAIT_EXIT) => None,
-            (Phase::Dialling(_), _) => return self.handle_dialling(state, event),
+            (Phase::Connecting(_), _) => return self.handle_connecting(state, event),
             (Phase::Accepting, RDMA_CM_EVENT_ESTABLISHED) => {
                 Some(ConnectionEvent::Established(Vec::new()))
             }
@@ -321,13 +328,13 @@ impl Handshake {
         })
     }
 
-    fn handle_dialling(
+    fn handle_connecting(
         self: &Arc<Self>,
         state: &mut State,
         event: Event,
     ) -> Result<Option<ConnectionEvent>> {
         let State {
-            phase: Phase::Dialling(dialling),
+            phase: Phase::Connecting(connecting),
             id: Some(id),
             queue_pair: Some(queue_pair),
             ..
@@ -337,32 +344,33 @@ impl Handshake {
         };
         let settings = &self.port.settings;
         let mut try_again = |attempts| {
-            dialling.timeouts += 1;
-            event.status == -libc::ETIMEDOUT && dialling.timeouts < attempts
+            connecting.timeouts += 1;
+            event.status == -libc::ETIMEDOUT && connecting.timeouts < attempts
         };
         let answer = event.parameters.private_data;
         match event.kind {
             RDMA_CM_EVENT_ADDR_RESOLVED => id.resolve_route(settings.route_timeout)?,
-            RDMA_CM_EVENT_ROUTE_RESOLVED => match self.send_request(id, queue_pair, &dialling.dial)
-            {
-                // Soft-iWARP makes its TCP connection within the call.
-                Err(error) if error.fault() == Fault::Refused => {
-                    return Ok(self.rejected(dialling, -libc::ECONNREFUSED, &[]));
+            RDMA_CM_EVENT_ROUTE_RESOLVED => {
+                match self.send_request(id, queue_pair, &connecting.dial) {
+                    // Soft-iWARP makes its TCP connection within the call.
+                    Err(error) if error.fault() == Fault::Refused => {
+                        return Ok(self.rejected(connecting, -libc::ECONNREFUSED, &[]));
+                    }
+                    sent => sent?,
                 }
-                sent => sent?,
-            },
+            }
             RDMA_CM_EVENT_ADDR_ERROR if try_again(settings.address_attempts) => {
-                *id = self.resolve(&dialling.dial)?;
+                *id = self.resolve(&connecting.dial)?;
             }
             RDMA_CM_EVENT_ROUTE_ERROR if try_again(settings.route_attempts) => {
                 id.resolve_route(settings.route_timeout)?;
             }
             // On iWARP the kernel has made the queue pair ready.
             RDMA_CM_EVENT_ESTABLISHED => return Ok(Some(ConnectionEvent::Established(answer))),
-            RDMA_CM_EVENT_REJECTED => return Ok(self.rejected(dialling, event.status, &answer)),
+            RDMA_CM_EVENT_REJECTED => return Ok(self.rejected(connecting, event.status, &answer)),
             RDMA_CM_EVENT_ADDR_ERROR | RDMA_CM_EVENT_ROUTE_ERROR | RDMA_CM_EVENT_UNREACHABLE => {
                 let cause = std::io::Error::from_raw_os_error(event.status.wrapping_abs());
-                log::warn!("rdma_cm cannot reach {}: {cause}", dialling.dial.address.ip());
+                log::warn!("rdma_cm cannot reach {}: {cause}", connecting.dial.address.ip());
                 return Ok(Some(ConnectionEvent::Unreachable));
             }
             _ => return Ok(Some(ConnectionEvent::Broken)),
@@ -370,15 +378,15 @@ impl Handshake {
         Ok(None)
     }
 
-    fn send_request(&self, id: &Id, queue_pair: &QueuePair, dial: &Dial) -> Result<()> {
+    fn send_request(&self, id: &Id, queue_pair: &QueuePair, dial: &ConnectParams) -> Result<()> {
         if self.port.is_iwarp {
             let (attributes, mask) = id.attributes_for(IBV_QPS_INIT)?;
             queue_pair.modify(attributes, mask)?;
         }
         let request = Parameters {
             private_data: dial.private_data.clone(),
-            reads_in: dial.reads_in as u8,
-            reads_out: dial.reads_out as u8,
+            responder_resources: dial.responder_resources as u8,
+            initiator_depth: dial.initiator_depth as u8,
             flow_control: matches!(dial.paths, Paths::One | Paths::Join).into(),
             retries: if dial.paths == Paths::Required { RETRIES_IF_REQUIRED } else { RETRIES },
             receiver_retries: RETRIES,
@@ -388,7 +396,7 @@ impl Handshake {
 
     fn rejected(
         self: &Arc<Self>,
-        dialling: &mut Dialling,
+        connecting: &mut Connecting,
         reason: i32,
         answer: &[u8],
     ) -> Option<ConnectionEvent> {
@@ -400,14 +408,14 @@ impl Handshake {
             return Some(ConnectionEvent::Rejected(data));
         }
         let nothing_listens = reason == NO_SUCH_SERVICE || is_vague;
-        let Some(pause) = dialling.redial.next_pause().filter(|_| nothing_listens) else {
+        let Some(pause) = connecting.backoff.next_pause().filter(|_| nothing_listens) else {
             return Some(ConnectionEvent::Refused);
         };
         let handshake = self.clone();
-        dialling.pause = Some(self.port.device.reactor.after(pause, move || {
+        connecting.pause = Some(self.port.device.reactor.after(pause, move || {
             handshake.step(|state| {
-                if let Phase::Dialling(dialling) = &state.phase {
-                    state.id = Some(handshake.resolve(&dialling.dial)?);
+                if let Phase::Connecting(connecting) = &state.phase {
+                    state.id = Some(handshake.resolve(&connecting.dial)?);
                 }
                 Ok(None)
             });
@@ -416,18 +424,22 @@ impl Handshake {
     }
 }
 
-/// The accepting side passes its answer, which the connection manager has not seen yet. `marks`
+/// The accepting side passes its answer, which the connection manager has not seen yet. `traffic_class`
 /// is given the traffic class of the connection manager's route.
-fn steps(id: &Id, answer: Option<&Parameters>, marks: impl Fn(u8) -> Marks) -> Result<Steps> {
+fn transitions(
+    id: &Id,
+    answer: Option<&Parameters>,
+    traffic_class: impl Fn(u8) -> TrafficClass,
+) -> Result<QpTransitions> {
     let step = |state| {
         let (mut attributes, mask) = id.attributes_for(state)?;
         let address = &mut attributes.ah_attr;
-        let Marks { tos, service_level } = marks(address.grh.traffic_class);
+        let TrafficClass { tos, service_level } = traffic_class(address.grh.traffic_class);
         (address.grh.traffic_class, address.sl) = (tos, service_level.unwrap_or(address.sl));
-        attributes.min_rnr_timer = RECEIVER_PAUSE;
+        attributes.min_rnr_timer = MIN_RNR_TIMER;
         if let Some(answer) = answer {
-            attributes.max_dest_rd_atomic = answer.reads_in;
-            attributes.max_rd_atomic = answer.reads_out;
+            attributes.max_dest_rd_atomic = answer.responder_resources;
+            attributes.max_rd_atomic = answer.initiator_depth;
         }
         Ok((attributes, mask))
     };

@@ -33,8 +33,8 @@ const OPTION_TOS: c_int = 0;
 #[derive(Clone, Debug, Default)]
 pub struct Parameters {
     pub private_data: Vec<u8>,
-    pub reads_in: u8,
-    pub reads_out: u8,
+    pub responder_resources: u8,
+    pub initiator_depth: u8,
     pub flow_control: u8,
     pub retries: u8,
     pub receiver_retries: u8,
@@ -110,8 +110,8 @@ impl Channel {
             };
             let parameters = Parameters {
                 private_data,
-                reads_in: given.responder_resources,
-                reads_out: given.initiator_depth,
+                responder_resources: given.responder_resources,
+                initiator_depth: given.initiator_depth,
                 flow_control: given.flow_control,
                 retries: given.retry_count,
                 receiver_retries: given.rnr_retry_count,
@@ -305,8 +305,8 @@ impl Parameters {
         rdma_conn_param {
             private_data: self.private_data.as_ptr().cast(),
             private_data_len: self.private_data.len().try_into().unwrap_or(u8::MAX),
-            responder_resources: self.reads_in,
-            initiator_depth: self.reads_out,
+            responder_resources: self.responder_resources,
+            initiator_depth: self.initiator_depth,
             flow_control: self.flow_control,
             retry_count: self.retries,
             rnr_retry_count: self.receiver_retries,

@@ -14,7 +14,7 @@ use super::has_devices;
 use crate::transport::{
     self, Error, Fault, Listener, Observer, Result, netdev::Interface, port_of,
 };
-use handshake::Incoming;
+use handshake::ConnectRequest;
 use std::{net::SocketAddr, sync::Arc};
 
 /// An id whose only job is to be bound to the port behind `interface`.
@@ -42,7 +42,7 @@ pub fn listen(
     channel: &Arc<Channel>,
     mut address: SocketAddr,
     qualifier: u64,
-    on_request: Observer<Box<dyn transport::Incoming>>,
+    on_request: Observer<Box<dyn transport::ConnectRequest>>,
 ) -> Result<Listener> {
     address.set_port(port_of(qualifier));
     let id = channel.create_id()?;
@@ -50,7 +50,7 @@ pub fn listen(
         if let Some(id) = event.new_id
             && let Some(peer) = id.peer()
         {
-            on_request(Box::new(Incoming { id, peer, request: event.parameters }));
+            on_request(Box::new(ConnectRequest { id, peer, request: event.parameters }));
         }
     });
     id.bind(address)?;

@@ -2,13 +2,13 @@
 
 use super::gid::{self, Gid};
 use crate::{
-    config::{Marks, Settings},
+    config::{Settings, TrafficClass},
     runtime::sync::Mutex,
     transport::{
         Error, Fault, Result,
         verbs::{
             device::Device,
-            queue_pair::{Steps, in_state},
+            queue_pair::{QpTransitions, in_state},
         },
     },
 };
@@ -29,7 +29,7 @@ const PARTITION_MASK: u16 = 0x7FFF;
 const GIDS_SEARCHED: u8 = 32;
 
 /// What a handshake has settled.
-pub struct Terms {
+pub struct NegotiatedParams {
     pub own_gid: Gid,
     pub peer_gid: [u8; 16],
     pub peer_lid: u16,
@@ -37,9 +37,9 @@ pub struct Terms {
     pub first_psn: u32,
     /// An `ibv_mtu`.
     pub mtu: u8,
-    pub reads_in: u8,
-    pub reads_out: u8,
-    pub marks: Marks,
+    pub responder_resources: u8,
+    pub initiator_depth: u8,
+    pub traffic_class: TrafficClass,
 }
 
 pub struct Addressing {
@@ -135,17 +135,18 @@ impl Addressing {
         self.choose(|gids| gid::routable(gids, peer))
     }
 
-    pub fn destination(&self, terms: &Terms) -> ibv_ah_attr {
+    pub fn destination(&self, negotiated: &NegotiatedParams) -> ibv_ah_attr {
         let settings = &self.settings;
         // SAFETY: the structure is plain data.
         let mut address: ibv_ah_attr = unsafe { mem::zeroed() };
-        (address.dlid, address.port_num) = (terms.peer_lid, self.port);
-        address.sl = terms.marks.service_level.unwrap_or(settings.service_level as u8);
+        (address.dlid, address.port_num) = (negotiated.peer_lid, self.port);
+        address.sl = negotiated.traffic_class.service_level.unwrap_or(settings.service_level as u8);
         if self.is_global {
             address.is_global = 1;
-            (address.grh.dgid.raw, address.grh.sgid_index) = (terms.peer_gid, terms.own_gid.index);
+            (address.grh.dgid.raw, address.grh.sgid_index) =
+                (negotiated.peer_gid, negotiated.own_gid.index);
             address.grh.hop_limit = settings.hop_limit as u8;
-            address.grh.traffic_class = match terms.marks.tos {
+            address.grh.traffic_class = match negotiated.traffic_class.tos {
                 0 => settings.traffic_class as u8,
                 tos => tos,
             };
@@ -153,7 +154,7 @@ impl Addressing {
         address
     }
 
-    pub fn steps(&self, terms: &Terms) -> Steps {
+    pub fn transitions(&self, negotiated: &NegotiatedParams) -> QpTransitions {
         use {ibv_access_flags as Access, ibv_qp_attr_mask as Mask};
         let settings = &self.settings;
         let access = Access::IBV_ACCESS_REMOTE_WRITE | Access::IBV_ACCESS_REMOTE_READ;
@@ -163,13 +164,13 @@ impl Addressing {
                 port_num: self.port,
                 pkey_index: self.partition_index,
                 qp_access_flags: access.0 | atomics,
-                ah_attr: self.destination(terms),
-                path_mtu: terms.mtu.into(),
-                dest_qp_num: terms.peer_queue_pair,
-                rq_psn: terms.first_psn,
-                sq_psn: terms.first_psn,
-                max_dest_rd_atomic: terms.reads_in,
-                max_rd_atomic: terms.reads_out,
+                ah_attr: self.destination(negotiated),
+                path_mtu: negotiated.mtu.into(),
+                dest_qp_num: negotiated.peer_queue_pair,
+                rq_psn: negotiated.first_psn,
+                sq_psn: negotiated.first_psn,
+                max_dest_rd_atomic: negotiated.responder_resources,
+                max_rd_atomic: negotiated.initiator_depth,
                 min_rnr_timer: settings.rnr_timer as u8,
                 rnr_retry: settings.rnr_retries as u8,
                 timeout: self.ack_timer,

@@ -4,10 +4,12 @@
 
 use super::{
     Addressing,
-    addressing::Terms,
+    addressing::NegotiatedParams,
     gid::Gid,
-    message::{self, Extension, GOODBYE, Header, READY_BYTES, REJECT, REPLY, REQUEST, Reader},
-    request::Incoming,
+    message::{
+        self, DISCONNECT_REQUEST, Extension, Header, READY_BYTES, REJECT, REPLY, REQUEST, Reader,
+    },
+    request::ConnectRequest,
     tcp_port,
 };
 use crate::{
@@ -16,11 +18,11 @@ use crate::{
         sync::Mutex,
     },
     transport::{
-        self, ConnectionEvent, Dial, Error, Fault, Offer, Paths, Resolution, Result, downcast_box,
-        redial::Redial,
-        socket,
+        self, ConnectParams, ConnectionEvent, Error, Fault, Offer, Paths, Resolution, Result,
+        backoff::ConnectBackoff,
+        downcast_box, socket,
         verbs::{
-            handshake::{self, Purpose, stopped},
+            handshake::{self, CmContext, stopped},
             port::{PortCore, mtu},
             queue_pair::QueuePair,
             sequence::PSN_MASK,
@@ -40,9 +42,9 @@ const STOCK_PSN: u32 = 1;
 /// A goodbye can overtake the acknowledgement of the very message that has prompted it.
 const LAST_ACKNOWLEDGEMENT_WAIT: Duration = Duration::from_millis(10);
 
-struct Dialling {
-    dial: Dial,
-    redial: Redial,
+struct Connecting {
+    dial: ConnectParams,
+    backoff: ConnectBackoff,
     request: Header,
     plain_gid: Gid,
     routable_gid: Option<Gid>,
@@ -51,7 +53,7 @@ struct Dialling {
 
 enum Phase {
     Idle,
-    Dialling(Box<Dialling>),
+    Connecting(Box<Connecting>),
     /// A worker is making the queue pair ready.
     Preparing,
     /// The reply has been sent. This is reported when the peer says that it is ready.
@@ -73,7 +75,7 @@ struct State {
 pub struct Handshake {
     port: Arc<PortCore>,
     addressing: Arc<Addressing>,
-    purpose: Purpose,
+    context: CmContext,
     state: Mutex<State>,
 }
 
@@ -84,7 +86,7 @@ impl Handshake {
         port: &Arc<PortCore>,
         addressing: &Arc<Addressing>,
         queue_pair: &Arc<QueuePair>,
-        purpose: Purpose,
+        context: CmContext,
     ) -> Arc<Self> {
         let state = Mutex::new(State {
             phase: Phase::Idle,
@@ -95,7 +97,7 @@ impl Handshake {
             queue_pair: Some(queue_pair.clone()),
             offer: None,
         });
-        Arc::new(Self { port: port.clone(), addressing: addressing.clone(), purpose, state })
+        Arc::new(Self { port: port.clone(), addressing: addressing.clone(), context, state })
     }
 
     pub fn has_ended(&self) -> bool {
@@ -113,29 +115,32 @@ impl Handshake {
         let PortCore { device, number, info, .. } = &*self.port;
         let port = device.port_attributes(*number)?;
         // The socket may work while the port does not, and each try would then block for a while.
-        if self.purpose.path_timeout.is_some() && !self.port.is_active() {
+        if self.context.path_timeout.is_some() && !self.port.is_active() {
             return Err(Error::new(Fault::BadAddress, self.port.condition()));
         }
         let mtu = (mtu(&port, &self.port.settings).ilog2() - 7) as u8;
-        let mut header = Header::new(kind, info.limits.reads_in as u8, mtu, extension);
+        let mut header = Header::new(kind, info.limits.responder_resources as u8, mtu, extension);
         (header.lid, header.gid) = (port.lid.into(), gid.value);
         (header.queue_pair, header.service) = (queue_pair.number().into(), queue_pair.kind as u8);
         Ok(header)
     }
 
     /// What follows from the two headers, where `own_gid` faces the peer's plain GID.
-    fn terms(&self, own: &Header, peer: &Header, own_gid: Gid) -> Terms {
+    fn negotiated(&self, own: &Header, peer: &Header, own_gid: Gid) -> NegotiatedParams {
         let limits = &self.port.info.limits;
-        Terms {
+        NegotiatedParams {
             own_gid,
             peer_gid: peer.gid,
             peer_lid: peer.lid.get(),
             peer_queue_pair: peer.queue_pair.get(),
             first_psn: peer.extension().map_or(STOCK_PSN, |ours| ours.first_psn.get() & PSN_MASK),
             mtu: own.mtu().min(peer.mtu()),
-            reads_in: limits.reads_in as u8,
-            reads_out: peer.reads_in().unwrap_or(u8::MAX).min(limits.reads_out as u8),
-            marks: self.port.settings.marks(self.purpose.qos),
+            responder_resources: limits.responder_resources as u8,
+            initiator_depth: peer
+                .responder_resources()
+                .unwrap_or(u8::MAX)
+                .min(limits.initiator_depth as u8),
+            traffic_class: self.port.settings.traffic_class(self.context.qos),
         }
     }
 
@@ -143,20 +148,22 @@ impl Handshake {
     fn make_ready(
         &self,
         queue_pair: &QueuePair,
-        terms: &Terms,
+        negotiated: &NegotiatedParams,
         is_path: bool,
         mut resolution: Resolution,
     ) -> Result<ConnectionEvent> {
         if queue_pair.is_datagram() {
             resolution.destination.address =
-                queue_pair.domain.address_handle(self.addressing.destination(terms))?;
-            resolution.destination.key = terms.peer_queue_pair;
+                queue_pair.domain.address_handle(self.addressing.destination(negotiated))?;
+            resolution.destination.key = negotiated.peer_queue_pair;
             return Ok(ConnectionEvent::Resolved(Box::new(resolution)));
         }
-        let path_timeout = self.purpose.path_timeout.filter(|_| is_path);
-        queue_pair.make_ready(self.addressing.steps(terms), path_timeout).map_err(|error| {
-            error.with_advice(Fault::BadAddress, "check that the ports meet, and see gid_index")
-        })?;
+        let path_timeout = self.context.path_timeout.filter(|_| is_path);
+        queue_pair.make_ready(self.addressing.transitions(negotiated), path_timeout).map_err(
+            |error| {
+                error.with_advice(Fault::BadAddress, "check that the ports meet, and see gid_index")
+            },
+        )?;
         let answer = if resolution.is_passive { Vec::new() } else { resolution.private_data };
         Ok(ConnectionEvent::Established(answer))
     }
@@ -205,11 +212,11 @@ impl Handshake {
                 }
             }
             ConnectionEvent::Resolved(_) => self.close(&mut state, &[]),
-            ConnectionEvent::Disconnected => self.close(&mut state, &GOODBYE),
+            ConnectionEvent::Disconnected => self.close(&mut state, &DISCONNECT_REQUEST),
             _ => (state.phase, state.watch, state.socket) = (Phase::Ended, None, None),
         }
         drop(state);
-        (self.purpose.observer)(outcome);
+        (self.context.observer)(outcome);
     }
 
     fn close(&self, state: &mut State, last_words: &[u8]) {
@@ -221,10 +228,11 @@ impl Handshake {
     }
 
     fn dial(self: &Arc<Self>, state: &mut State) -> Outcome {
-        let Phase::Dialling(dialling) = &mut state.phase else { return Ok(None) };
-        let peer = SocketAddr::new(dialling.dial.address.ip(), tcp_port(dialling.dial.qualifier));
+        let Phase::Connecting(connecting) = &mut state.phase else { return Ok(None) };
+        let peer =
+            SocketAddr::new(connecting.dial.address.ip(), tcp_port(connecting.dial.qualifier));
         let socket = socket::connecting(self.port.info.address, peer, 0, &self.port.settings)?;
-        (dialling.has_asked, state.reader) = (false, Reader::default());
+        (connecting.has_asked, state.reader) = (false, Reader::default());
         state.socket = Some(Arc::new(socket));
         self.watch(state, Interest::EPOLLOUT).map(|()| None)
     }
@@ -233,12 +241,12 @@ impl Handshake {
     fn converse(self: &Arc<Self>, state: &mut State) -> Outcome {
         let (Some(socket), Some(watch)) = (&state.socket, &state.watch) else { return Ok(None) };
         match &mut state.phase {
-            Phase::Dialling(dialling) => {
-                match dialling.ask(socket, watch).and_then(|()| state.reader.message(socket)) {
+            Phase::Connecting(connecting) => {
+                match connecting.ask(socket, watch).and_then(|()| state.reader.message(socket)) {
                     Ok(None) => Ok(None),
                     Ok(Some((answer, data))) => self.take_answer(state, answer, data),
                     Err(cause) if cause.kind() == ErrorKind::WouldBlock => Ok(None),
-                    Err(cause) => Ok(self.dial_again(state, &cause)),
+                    Err(cause) => Ok(self.connect_again(state, &cause)),
                 }
             }
             Phase::Accepting(event) => Ok(match state.reader.bytes(socket, READY_BYTES) {
@@ -272,27 +280,28 @@ impl Handshake {
         }
     }
 
-    fn dial_again(
+    fn connect_again(
         self: &Arc<Self>,
         state: &mut State,
         cause: &io::Error,
     ) -> Option<ConnectionEvent> {
-        let Phase::Dialling(dialling) = &mut state.phase else { return None };
-        if let Some(pause) = dialling.redial.next_pause().filter(|_| socket::nothing_listens(cause))
+        let Phase::Connecting(connecting) = &mut state.phase else { return None };
+        if let Some(pause) =
+            connecting.backoff.next_pause().filter(|_| socket::nothing_listens(cause))
         {
             (state.watch, state.socket, state.timer) = (None, None, self.after(pause, Self::dial));
             return None;
         }
-        let (ip, port) = (dialling.dial.address.ip(), tcp_port(dialling.dial.qualifier));
+        let (ip, port) = (connecting.dial.address.ip(), tcp_port(connecting.dial.qualifier));
         log::warn!("cannot connect to {ip}, TCP port {port}: {cause}");
         Some(socket::failure(cause, ConnectionEvent::Refused))
     }
 
     fn take_answer(self: &Arc<Self>, state: &mut State, answer: Header, data: Vec<u8>) -> Outcome {
-        let Phase::Dialling(dialling) = &state.phase else { return Ok(None) };
-        let (ours, paths) = (answer.extension(), dialling.dial.paths);
+        let Phase::Connecting(connecting) = &state.phase else { return Ok(None) };
+        let (ours, paths) = (answer.extension(), connecting.dial.paths);
         state.offer = ours.and_then(Extension::offer);
-        let will_do = answer.service == dialling.request.service
+        let will_do = answer.service == connecting.request.service
             && (state.offer.is_some() || paths != Paths::Required);
         match answer.kind.get() {
             REJECT => return Ok(Some(ConnectionEvent::Rejected(data))),
@@ -300,13 +309,13 @@ impl Handshake {
             _ => return Ok(Some(ConnectionEvent::Refused)),
         }
         let is_routable = ours.is_some_and(|ours| ours.is_routable == 1);
-        let gid = dialling.routable_gid.filter(|_| is_routable).unwrap_or(dialling.plain_gid);
-        let (terms, resolution) = (
-            self.terms(&dialling.request, &answer, gid),
-            Resolution::of(dialling.dial.address, data, false),
+        let gid = connecting.routable_gid.filter(|_| is_routable).unwrap_or(connecting.plain_gid);
+        let (negotiated, resolution) = (
+            self.negotiated(&connecting.request, &answer, gid),
+            Resolution::of(connecting.dial.address, data, false),
         );
         let is_path = paths == Paths::Join || state.offer.is_some();
-        self.prepare(state, terms, is_path, resolution, answer.ready()).map(|()| None)
+        self.prepare(state, negotiated, is_path, resolution, answer.ready()).map(|()| None)
     }
 
     /// Has a worker make the queue pair ready, which can wait a second for a neighbour. The
@@ -314,7 +323,7 @@ impl Handshake {
     fn prepare(
         self: &Arc<Self>,
         state: &mut State,
-        terms: Terms,
+        negotiated: NegotiatedParams,
         is_path: bool,
         resolution: Resolution,
         message: Vec<u8>,
@@ -323,7 +332,7 @@ impl Handshake {
         let is_passive = resolution.is_passive;
         (state.phase, state.watch) = (Phase::Preparing, None);
         self.port.device.reactor.offload(move || {
-            let event = this.make_ready(&queue_pair, &terms, is_path, resolution);
+            let event = this.make_ready(&queue_pair, &negotiated, is_path, resolution);
             if this.state.lock().queue_pair.is_none() {
                 return drop(queue_pair.enter_error_state());
             }
@@ -349,7 +358,7 @@ impl Handshake {
     }
 }
 
-impl Dialling {
+impl Connecting {
     fn ask(&mut self, socket: &Socket, watch: &Watch) -> io::Result<()> {
         if !self.has_asked {
             socket
@@ -374,20 +383,20 @@ impl handshake::Handshake for Handshake {
         self.state.lock().offer
     }
 
-    fn connect(self: Arc<Self>, dial: Dial) -> Result<()> {
+    fn connect(self: Arc<Self>, dial: ConnectParams) -> Result<()> {
         let state = &mut *self.state.lock();
         let queue_pair = state.queue_pair.as_ref().ok_or_else(stopped)?;
         let (plain_gid, routable_gid) =
             (self.addressing.plain_gid(None)?, self.addressing.routable_gid(None));
         let mut extension = Extension::new(dial.paths, None);
-        extension.tos = self.port.settings.marks(self.purpose.qos).tos;
+        extension.tos = self.port.settings.traffic_class(self.context.qos).tos;
         extension.qualifier = (dial.qualifier as u32).into();
         // So that a late packet of an earlier queue pair with this number is not taken.
         extension.first_psn = getrandom::u32().unwrap_or(STOCK_PSN).into();
         extension.routable_gid = routable_gid.map(|gid| gid.value).unwrap_or_default();
-        state.phase = Phase::Dialling(Box::new(Dialling {
+        state.phase = Phase::Connecting(Box::new(Connecting {
             request: self.header(REQUEST, queue_pair, plain_gid, extension)?,
-            redial: Redial::new(&dial, &self.port.settings),
+            backoff: ConnectBackoff::new(&dial, &self.port.settings),
             dial,
             plain_gid,
             routable_gid,
@@ -398,11 +407,12 @@ impl handshake::Handshake for Handshake {
 
     fn accept(
         self: Arc<Self>,
-        incoming: Box<dyn transport::Incoming>,
+        incoming: Box<dyn transport::ConnectRequest>,
         answer: &[u8],
         offer: Option<Offer>,
     ) -> Result<()> {
-        let Incoming { socket, peer, header: request, private_data } = downcast_box(incoming)?;
+        let ConnectRequest { socket, peer, header: request, private_data } =
+            downcast_box(incoming)?;
         let state = &mut *self.state.lock();
         let queue_pair = state.queue_pair.as_ref().ok_or_else(stopped)?;
         let asked = request.extension();
@@ -414,16 +424,18 @@ impl handshake::Handshake for Handshake {
         extension.is_routable = routable.is_some().into();
         extension.first_psn = asked.map_or(STOCK_PSN.into(), |ours| ours.first_psn);
         let mut reply = self.header(REPLY, queue_pair, gid, extension)?;
-        let mut terms = self.terms(&reply, &request, gid);
-        terms.peer_gid = routable.and(offered).unwrap_or(request.gid);
-        terms.marks =
-            self.port.settings.marks_to_answer(asked.map_or(0, |ours| ours.tos), self.purpose.qos);
-        reply.mtu = terms.mtu;
+        let mut negotiated = self.negotiated(&reply, &request, gid);
+        negotiated.peer_gid = routable.and(offered).unwrap_or(request.gid);
+        negotiated.traffic_class = self
+            .port
+            .settings
+            .traffic_class_to_answer(asked.map_or(0, |ours| ours.tos), self.context.qos);
+        reply.mtu = negotiated.mtu;
         reply.set_socket(SocketAddr::new(self.port.info.address.ip(), socket::local_port(&socket)));
 
         state.socket = Some(socket);
         let reply = reply.encode(answer, Some(&request));
-        self.prepare(state, terms, true, Resolution::of(peer, private_data, true), reply)
+        self.prepare(state, negotiated, true, Resolution::of(peer, private_data, true), reply)
     }
 
     fn stop(self: Arc<Self>) {
@@ -432,6 +444,6 @@ impl handshake::Handshake for Handshake {
         if !matches!(state.phase, Phase::Connected | Phase::Accepting(_)) {
             (state.watch, state.socket) = (None, None);
         }
-        self.close(state, &GOODBYE);
+        self.close(state, &DISCONNECT_REQUEST);
     }
 }

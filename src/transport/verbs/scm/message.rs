@@ -30,7 +30,7 @@ pub const REPLY: u16 = 2;
 pub const REJECT: u16 = 3;
 const READY: u16 = 5;
 pub const READY_BYTES: usize = 4;
-pub const GOODBYE: [u8; 4] = [0, 0, 0xDE, 0xAD];
+pub const DISCONNECT_REQUEST: [u8; 4] = [0, 0, 0xDE, 0xAD];
 
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -40,7 +40,7 @@ pub struct Header {
     _for_datagrams: [u8; 12],
     length: U16,
     _ids: [u8; 10],
-    reads_in: u8,
+    responder_resources: u8,
     _ports: [u8; 3],
     pub mtu: u8,
     _reserved: [u8; 3],
@@ -100,11 +100,11 @@ impl Extension {
 }
 
 impl Header {
-    pub fn new(kind: u16, reads_in: u8, mtu: u8, extension: Extension) -> Self {
+    pub fn new(kind: u16, responder_resources: u8, mtu: u8, extension: Extension) -> Self {
         Self {
             version: VERSION.into(),
             kind: kind.into(),
-            reads_in,
+            responder_resources,
             mtu,
             extension: Extension { kind: kind as u8, ..extension },
             ..Self::new_zeroed()
@@ -117,8 +117,8 @@ impl Header {
     }
 
     /// How many reads the sender takes at once, if its version says.
-    pub fn reads_in(&self) -> Option<u8> {
-        (self.version.get() >= 7).then_some(self.reads_in)
+    pub fn responder_resources(&self) -> Option<u8> {
+        (self.version.get() >= 7).then_some(self.responder_resources)
     }
 
     /// An `ibv_mtu`.
@@ -231,7 +231,7 @@ mod tests {
         let padded = [request(9, b"he", b"hello"), request(7, b"\0\0", b"hello")];
         for pieces in [&[&whole[..]][..], &cut, &[&padded[0]], &[&padded[1]]] {
             let (header, data) = read(pieces).unwrap().unwrap();
-            assert_eq!((header.queue_pair.get(), header.reads_in()), (77, Some(4)));
+            assert_eq!((header.queue_pair.get(), header.responder_resources()), (77, Some(4)));
             assert_eq!(data, b"hello");
             assert!(header.extension().is_none());
         }
@@ -240,7 +240,7 @@ mod tests {
     #[test]
     fn an_old_peer_gets_its_padding_and_a_modest_mtu() {
         let old = Header::parse(&request(6, b"", b"")).unwrap();
-        assert_eq!((old.mtu(), old.reads_in()), (4, None));
+        assert_eq!((old.mtu(), old.responder_resources()), (4, None));
         let reply = Header::new(REPLY, 1, 4, Extension::new(Paths::One, None));
         assert_eq!(&reply.encode(b"yes", Some(&old))[148..], b"\0\0yes");
     }

@@ -6,21 +6,21 @@ use super::{
 };
 use crate::transport::{
     self, Error, Fault, Observer, Paths, Result,
-    socket::{self, Hearer, Listener},
+    socket::{self, Listener, RequestParser},
     verbs::port::PortCore,
 };
 use rdma_sys::ibv_qp_type::{IBV_QPT_RC, IBV_QPT_UD};
 use socket2::Socket;
 use std::{io, net::SocketAddr, sync::Arc};
 
-pub struct Incoming {
+pub struct ConnectRequest {
     pub socket: Arc<Socket>,
     pub peer: SocketAddr,
     pub header: Header,
     pub private_data: Vec<u8>,
 }
 
-impl transport::Incoming for Incoming {
+impl transport::ConnectRequest for ConnectRequest {
     fn peer(&self) -> SocketAddr {
         self.peer
     }
@@ -48,13 +48,13 @@ impl transport::Incoming for Incoming {
 pub fn listen(
     port: &PortCore,
     qualifier: u64,
-    on_request: Observer<Box<dyn transport::Incoming>>,
+    on_request: Observer<Box<dyn transport::ConnectRequest>>,
 ) -> Result<transport::Listener> {
     let address = SocketAddr::new(port.info.address.ip(), tcp_port(qualifier));
     if address.port() == 0 {
         return Err(Error::new(Fault::InUse, "that would be TCP port 0; choose another qualifier"));
     }
-    let new_hearer = move || -> Hearer {
+    let new_parser = move || -> RequestParser {
         let mut reader = Reader::default();
         Box::new(move |socket, peer| {
             let Some((header, private_data)) = reader.message(socket)? else { return Ok(None) };
@@ -63,9 +63,14 @@ pub fn listen(
             {
                 return Err(io::Error::other("it did not ask for a connection"));
             }
-            Ok(Some(Box::new(Incoming { socket: socket.clone(), peer, header, private_data })))
+            Ok(Some(Box::new(ConnectRequest {
+                socket: socket.clone(),
+                peer,
+                header,
+                private_data,
+            })))
         })
     };
     let (settings, reactor) = (&port.settings, &port.device.reactor);
-    Ok(Box::new(Listener::open(address, settings, reactor, new_hearer, on_request)?))
+    Ok(Box::new(Listener::open(address, settings, reactor, new_parser, on_request)?))
 }

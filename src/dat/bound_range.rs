@@ -16,7 +16,7 @@ use std::{
 };
 
 /// It admits access until it is dropped.
-pub struct Window {
+pub struct BoundRange {
     pub region: Box<dyn Region>,
     pub memory: Memory,
     pub access: Access,
@@ -24,30 +24,30 @@ pub struct Window {
 }
 
 /// An RMR, and the windows that must last until its bind has completed.
-type PendingBind = (Handle<Rmr>, Vec<Arc<Window>>);
+type PendingBind = (Handle<Rmr>, Vec<Arc<BoundRange>>);
 
 /// Those of one connection. No window is dropped under these locks.
 #[derive(Default)]
-pub struct Windows {
-    open: Mutex<HashMap<u32, Arc<Window>>>,
+pub struct BoundRanges {
+    open: Mutex<HashMap<u32, Arc<BoundRange>>>,
     binds: Mutex<VecDeque<PendingBind>>,
 }
 
-impl Windows {
-    pub fn keep(&self, window: &Arc<Window>) {
+impl BoundRanges {
+    pub fn keep(&self, window: &Arc<BoundRange>) {
         let replaced = self.open.lock().insert(window.region.remote_key(), window.clone());
         drop(replaced);
     }
 
-    pub fn find(&self, key: u32) -> Option<Arc<Window>> {
+    pub fn find(&self, key: u32) -> Option<Arc<BoundRange>> {
         self.open.lock().get(&key).cloned()
     }
 
-    pub fn has(&self, window: &Arc<Window>) -> bool {
+    pub fn has(&self, window: &Arc<BoundRange>) -> bool {
         self.find(window.region.remote_key()).is_some_and(|kept| Arc::ptr_eq(&kept, window))
     }
 
-    pub fn withdraw(&self, window: &Arc<Window>) {
+    pub fn withdraw(&self, window: &Arc<BoundRange>) {
         if self.has(window) {
             self.invalidate(window.region.remote_key());
         }

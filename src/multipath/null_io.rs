@@ -1,8 +1,8 @@
 //! An engine with no peer, for the fuzzer and for tests of one exact order of events.
 
 use super::{
-    engine::{Config, Engine, Io, Lane},
-    wire::{Door, Envelope, Join, MESSAGE_BYTES},
+    engine::{Config, Engine, Io, QpId},
+    wire::{Envelope, Join, JoinAddress, MESSAGE_BYTES},
 };
 use crate::{
     memory::RailKeys,
@@ -12,57 +12,57 @@ use std::{net::Ipv4Addr, time::Duration};
 
 /// A transport that takes everything, and flushes what is fenced.
 #[derive(Default)]
-pub struct Sink {
+pub struct NullIo {
     pub now: Duration,
-    pub lanes: Lane,
-    pub fenced: Vec<Lane>,
+    pub qp_ids: QpId,
+    pub fenced: Vec<QpId>,
     pub completed: u64,
     pub events: Vec<ConnectionEvent>,
 }
 
-impl Io for Sink {
+impl Io for NullIo {
     fn now(&self) -> Duration {
         self.now
     }
-    fn dial(&mut self, _: Door, _: Join) -> Option<Lane> {
-        self.lanes += 1;
-        Some(self.lanes)
+    fn dial(&mut self, _: JoinAddress, _: Join) -> Option<QpId> {
+        self.qp_ids += 1;
+        Some(self.qp_ids)
     }
-    fn close(&mut self, _: Lane) {}
-    fn disconnect(&mut self, _: Lane) {}
-    fn post(&mut self, _: Lane, _: &Request<'_>, _: Option<&[u8]>) -> bool {
+    fn close(&mut self, _: QpId) {}
+    fn disconnect(&mut self, _: QpId) {}
+    fn post(&mut self, _: QpId, _: &Request<'_>, _: Option<&[u8]>) -> bool {
         true
     }
-    fn post_flush(&mut self, _: Lane, _: u64, _: Remote) -> bool {
+    fn post_placement_read(&mut self, _: QpId, _: u64, _: Remote) -> bool {
         true
     }
-    fn post_receive(&mut self, _: Lane, _: &[Segment]) -> bool {
+    fn post_receive(&mut self, _: QpId, _: &[Sge]) -> bool {
         true
     }
-    fn post_message(&mut self, _: Lane, message: &[u8; MESSAGE_BYTES]) -> bool {
+    fn post_message(&mut self, _: QpId, message: &[u8; MESSAGE_BYTES]) -> bool {
         assert!(Envelope::decode(message).is_some());
         true
     }
-    fn fence(&mut self, lane: Lane) -> bool {
-        self.fenced.extend([lane; 2]);
+    fn quiesce(&mut self, qp_id: QpId) -> bool {
+        self.fenced.extend([qp_id; 2]);
         true
     }
-    fn report(&self, _: Lane) -> Option<u64> {
+    fn report(&self, _: QpId) -> Option<u64> {
         None
     }
-    fn resolve(&self, _: Lane, report: u64, requests: &[(Operation, u32)]) -> Option<Progress> {
+    fn resolve(&self, _: QpId, report: u64, requests: &[(Operation, u32)]) -> Option<Progress> {
         Some(Progress {
             whole: requests.len().checked_sub((report >> 32) as usize)?,
             bytes: report as u32,
         })
     }
-    fn is_registered(&self, _: Segment, _: bool) -> bool {
+    fn is_registered(&self, _: Sge, _: bool) -> bool {
         true
     }
     fn local_key(&self, key: u32, _: u8) -> Option<u32> {
         Some(key)
     }
-    fn lend_keys(&mut self, _: u32) -> RailKeys {
+    fn export_rkeys(&mut self, _: u32) -> RailKeys {
         RailKeys::default()
     }
     fn complete_request(&mut self, id: u64, _: Status) {
@@ -91,17 +91,18 @@ pub fn new_engine() -> Engine {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::multipath::wire::{Duty, Message, PathId};
+    use crate::multipath::wire::{Message, PathId, QpRole};
 
     #[test]
     fn an_accept_that_was_joined_is_established_though_its_end_is_heard_first() {
-        let (io, mut engine, ip) = (&mut Sink::default(), new_engine(), Ipv4Addr::LOCALHOST.into());
-        let (path, duty, word) = (PathId::FIRST, Duty::Control, Remote::default());
-        let join = Join { token: [0; 16], path, duty, rail: 0, word };
+        let (io, mut engine, ip) =
+            (&mut NullIo::default(), new_engine(), Ipv4Addr::LOCALHOST.into());
+        let (path, qp_role, probe_address) = (PathId::FIRST, QpRole::Control, Remote::default());
+        let join = Join { token: [0; 16], path, qp_role, rail: 0, probe_address };
         let established = || ConnectionEvent::Established(Vec::new());
         engine.become_acceptor(io, ip);
         assert!(engine.admits(io, &join, 0, ip));
-        engine.add_lane(io, &join, 1);
+        engine.add_qp(io, &join, 1);
         engine.handle_event(io, 1, established());
         engine.handle_event(io, 1, ConnectionEvent::Disconnected);
         engine.handle_event(io, 0, established());
@@ -110,7 +111,7 @@ mod tests {
     }
 
     fn messages_until_broken(message: impl Fn(u32) -> Message) -> Option<u32> {
-        let (io, mut engine) = (&mut Sink::default(), new_engine());
+        let (io, mut engine) = (&mut NullIo::default(), new_engine());
         engine.become_acceptor(io, Ipv4Addr::LOCALHOST.into());
         (0..2 << 20).find(|&number| {
             let envelope = Envelope { acknowledged: 0, content: Some((number, message(number))) };
@@ -121,7 +122,7 @@ mod tests {
 
     #[test]
     fn a_peer_cannot_pile_up_windows_or_answers() {
-        assert_eq!(messages_until_broken(|key| Message::Window(key, [None; 8])), Some(1 << 20));
-        assert_eq!(messages_until_broken(Message::WhichKeys), Some((1 << 18) + 1));
+        assert_eq!(messages_until_broken(|key| Message::RmrRkeys(key, [None; 8])), Some(1 << 20));
+        assert_eq!(messages_until_broken(Message::RkeyQuery), Some((1 << 18) + 1));
     }
 }

@@ -1,13 +1,13 @@
 //! The completion queues behind a dispatcher, and how their completions become events.
 
-use super::{Evd, Event, HIDDEN, Ledger, MARKER, QUIET, Transfer};
+use super::{DRAIN_WR, Evd, Event, INTERNAL_SIGNAL, NO_NOTIFY, Transfer, WrLog};
 use crate::{
     dat::{
         Result,
         counters::EP_ERRORS,
         ep::Ep,
         ia::IaCore,
-        srq::{Cookies, SHARED_ID},
+        srq::{SHARED_ID, SrqCookies},
     },
     multipath::Hub,
     runtime::reactor::Watch,
@@ -29,27 +29,27 @@ pub enum Kind {
 
 /// One completion queue. It grows with the endpoints that use it, so that it does not
 /// overflow, whatever length the program gave the dispatcher.
-struct Source {
+struct Cq {
     watch: Option<Watch>,
     queue: Arc<dyn CompletionQueue>,
     kind: Kind,
     depth: u32,
-    taps: usize,
+    cq_bindings: usize,
     /// The slots of the endpoints on it.
     reserved: u64,
     /// The SRQs of those endpoints, each with how many use it.
-    feeds: Vec<(Cookies, usize)>,
+    srq_refs: Vec<(SrqCookies, usize)>,
     /// The endpoints with an SRQ, by the number of their connection.
-    shared: HashMap<u32, (Arc<Ledger>, Cookies)>,
+    shared: HashMap<u32, (Arc<WrLog>, SrqCookies)>,
     ia: Arc<IaCore>,
 }
 
-impl Source {
+impl Cq {
     /// How many completions could be outstanding at once, with one more SRQ perhaps.
-    fn demand(&self, joining: Option<&Cookies>) -> u64 {
-        let new = joining.filter(|new| !self.feeds.iter().any(|(known, _)| known.is(new)));
-        let feeds = self.feeds.iter().map(|(feed, _)| feed).chain(new);
-        self.reserved + feeds.map(|feed| feed.capacity() as u64).sum::<u64>()
+    fn demand(&self, joining: Option<&SrqCookies>) -> u64 {
+        let new = joining.filter(|new| !self.srq_refs.iter().any(|(known, _)| known.is(new)));
+        let srq_refs = self.srq_refs.iter().map(|(srq_ref, _)| srq_ref).chain(new);
+        self.reserved + srq_refs.map(|srq_ref| srq_ref.capacity() as u64).sum::<u64>()
     }
 
     /// Whether it holds `needed` now.
@@ -64,15 +64,15 @@ impl Source {
             self.depth = depth;
         }
         // One endpoint that is deeper than any queue can be gets the deepest.
-        needed <= limit || self.taps == 0
+        needed <= limit || self.cq_bindings == 0
     }
 }
 
 #[derive(Default)]
-pub(super) struct Sources {
-    sources: Vec<Source>,
+pub(super) struct Cqs {
+    cqs: Vec<Cq>,
     /// A completion's id is a key here, above a sequence number.
-    ledgers: Slab<Arc<Ledger>>,
+    wr_logs: Slab<Arc<WrLog>>,
     batch: Box<Batch>,
     /// For the only source that is in use, if it offers that.
     express: Option<(ExpressQueue, usize)>,
@@ -82,50 +82,49 @@ pub(super) struct Sources {
     pub selective: usize,
 }
 
-impl Sources {
+impl Cqs {
     pub fn queues(&self) -> impl Iterator<Item = &Arc<dyn CompletionQueue>> {
-        self.sources.iter().map(|source| &source.queue)
+        self.cqs.iter().map(|cq| &cq.queue)
     }
 
     fn choose_express(&mut self) {
-        let mut used = self.sources.iter().enumerate().filter(|(_, source)| source.taps > 0);
+        let mut used = self.cqs.iter().enumerate().filter(|(_, cq)| cq.cq_bindings > 0);
         let only = used.next().filter(|_| used.next().is_none());
-        self.express =
-            only.and_then(|(index, source)| Some((ExpressQueue::of(&source.queue)?, index)));
+        self.express = only.and_then(|(index, cq)| Some((ExpressQueue::of(&cq.queue)?, index)));
     }
 
-    fn position(&self, tap: &Tap) -> Option<usize> {
-        self.queues().position(|queue| Arc::ptr_eq(queue, &tap.queue))
+    fn position(&self, cq_binding: &CqBinding) -> Option<usize> {
+        self.queues().position(|queue| Arc::ptr_eq(queue, &cq_binding.queue))
     }
 }
 
 /// One direction of an endpoint, as it asks to be connected to a dispatcher.
-pub struct Stream<'a> {
+pub struct CqBindingSpec<'a> {
     pub ia: &'a Arc<IaCore>,
-    pub ledger: &'a Arc<Ledger>,
+    pub wr_log: &'a Arc<WrLog>,
     pub depth: u32,
     pub kind: Kind,
-    pub is_selective: bool,
-    pub feed: Option<&'a Cookies>,
+    pub filters_wakeups: bool,
+    pub srq_ref: Option<&'a SrqCookies>,
 }
 
 /// A stream's place in a dispatcher.
-pub struct Tap {
+pub struct CqBinding {
     pub queue: Arc<dyn CompletionQueue>,
     /// To be ORed with a sequence number.
     pub id_base: u64,
     depth: u32,
-    feed: Option<Cookies>,
+    srq_ref: Option<SrqCookies>,
     shared_connection: Option<u32>,
-    is_selective: bool,
+    filters_wakeups: bool,
     is_draining: bool,
 }
 
 impl Evd {
-    pub(super) fn add_source(&mut self, ia: &Arc<IaCore>, depth: u32, kind: Kind) -> Result<usize> {
+    pub(super) fn add_cq(&mut self, ia: &Arc<IaCore>, depth: u32, kind: Kind) -> Result<usize> {
         let handle = self.handle;
         let on_overflow = Arc::new(move |()| Self::report_overflow(handle));
-        self.sources.sources.push(Source {
+        self.cqs.cqs.push(Cq {
             watch: None,
             queue: match kind {
                 Kind::Hub => Hub::new(&ia.reactor)?,
@@ -136,19 +135,19 @@ impl Evd {
             kind,
             depth,
             reserved: 0,
-            taps: 0,
-            feeds: Vec::new(),
+            cq_bindings: 0,
+            srq_refs: Vec::new(),
             shared: HashMap::new(),
             ia: ia.clone(),
         });
-        if let Err(error) = self.watch_sources(self.cno.is_some()) {
-            self.sources.sources.pop();
+        if let Err(error) = self.watch_cqs(self.cno.is_some()) {
+            self.cqs.cqs.pop();
             return Err(error);
         }
         // It has to sleep on the new queue too, where a solicited message shows only if it is armed.
-        let index = self.sources.sources.len() - 1;
+        let index = self.cqs.cqs.len() - 1;
         if self.has_waiter {
-            self.sources.sources[index].queue.arm();
+            self.cqs.cqs[index].queue.arm();
             self.wake_waiter();
         }
         Ok(index)
@@ -156,24 +155,24 @@ impl Evd {
 
     /// The one that was made with it, if it is on `ia`.
     pub fn own_queue(&self, ia: &Arc<IaCore>) -> Option<Arc<dyn CompletionQueue>> {
-        let own = self.sources.sources.first().filter(|source| Arc::ptr_eq(&source.ia, ia));
-        own.map(|source| source.queue.clone())
+        let own = self.cqs.cqs.first().filter(|cq| Arc::ptr_eq(&cq.ia, ia));
+        own.map(|cq| cq.queue.clone())
     }
 
     /// A queue that cannot grow gets a larger successor when the next endpoint joins.
-    pub fn grow_sources(&mut self, at_least: u64) {
-        for source in &mut self.sources.sources {
-            source.grow_to(source.demand(None).max(at_least));
+    pub fn grow_cqs(&mut self, at_least: u64) {
+        for cq in &mut self.cqs.cqs {
+            cq.grow_to(cq.demand(None).max(at_least));
         }
     }
 
-    pub fn open_tap(&mut self, stream: &Stream<'_>) -> Result<Tap> {
+    pub fn open_cq_binding(&mut self, stream: &CqBindingSpec<'_>) -> Result<CqBinding> {
         let own = u64::from(stream.depth);
-        let mut needed = own + stream.feed.map_or(0, |feed| feed.capacity() as u64);
-        let roomy = self.sources.sources.iter_mut().position(|source| {
-            Arc::ptr_eq(&source.ia, stream.ia) && source.kind == stream.kind && {
-                needed = source.demand(stream.feed) + own;
-                source.grow_to(needed)
+        let mut needed = own + stream.srq_ref.map_or(0, |srq_ref| srq_ref.capacity() as u64);
+        let roomy = self.cqs.cqs.iter_mut().position(|cq| {
+            Arc::ptr_eq(&cq.ia, stream.ia) && cq.kind == stream.kind && {
+                needed = cq.demand(stream.srq_ref) + own;
+                cq.grow_to(needed)
             }
         });
         let index = match roomy {
@@ -181,101 +180,102 @@ impl Evd {
             None => {
                 let depth = (2 * needed).max(self.length as u64);
                 let limit = stream.ia.limits().completion_depth;
-                self.add_source(stream.ia, depth.min(limit.into()) as u32, stream.kind)?
+                self.add_cq(stream.ia, depth.min(limit.into()) as u32, stream.kind)?
             }
         };
-        let source = &mut self.sources.sources[index];
-        source.taps += 1;
-        self.sources.selective += usize::from(stream.is_selective);
-        source.reserved += own;
-        if let Some(feed) = stream.feed {
-            match source.feeds.iter_mut().find(|(known, _)| known.is(feed)) {
+        let cq = &mut self.cqs.cqs[index];
+        cq.cq_bindings += 1;
+        self.cqs.selective += usize::from(stream.filters_wakeups);
+        cq.reserved += own;
+        if let Some(srq_ref) = stream.srq_ref {
+            match cq.srq_refs.iter_mut().find(|(known, _)| known.is(srq_ref)) {
                 Some((_, users)) => *users += 1,
-                None => source.feeds.push((feed.clone(), 1)),
+                None => cq.srq_refs.push((srq_ref.clone(), 1)),
             }
         }
-        let queue = source.queue.clone();
-        if source.taps == 1 {
-            self.sources.choose_express();
+        let queue = cq.queue.clone();
+        if cq.cq_bindings == 1 {
+            self.cqs.choose_express();
         }
-        Ok(Tap {
+        Ok(CqBinding {
             queue,
-            id_base: (self.sources.ledgers.insert(stream.ledger.clone()) as u64) << 32,
-            feed: stream.feed.cloned(),
+            id_base: (self.cqs.wr_logs.insert(stream.wr_log.clone()) as u64) << 32,
+            srq_ref: stream.srq_ref.cloned(),
             depth: stream.depth,
             shared_connection: None,
-            is_selective: stream.is_selective,
+            filters_wakeups: stream.filters_wakeups,
             is_draining: false,
         })
     }
 
     /// Credits the shared receives that `connection` consumes to the tap's endpoint.
-    pub fn tap_shared_receives(&mut self, tap: &mut Tap, connection: u32) {
-        if let (Some(index), Some(feed)) = (self.sources.position(tap), &tap.feed) {
-            let ledger = self.sources.ledgers[(tap.id_base >> 32) as usize].clone();
-            self.sources.sources[index].shared.insert(connection, (ledger, feed.clone()));
-            tap.shared_connection = Some(connection);
+    pub fn bind_shared_receives(&mut self, cq_binding: &mut CqBinding, connection: u32) {
+        if let (Some(index), Some(srq_ref)) = (self.cqs.position(cq_binding), &cq_binding.srq_ref) {
+            let wr_log = self.cqs.wr_logs[(cq_binding.id_base >> 32) as usize].clone();
+            self.cqs.cqs[index].shared.insert(connection, (wr_log, srq_ref.clone()));
+            cq_binding.shared_connection = Some(connection);
         }
     }
 
     /// Has completions collected in the background until the tap is closed.
-    pub fn drain_tap(&mut self, tap: &mut Tap) -> Result<()> {
-        tap.is_draining = true;
-        self.sources.draining += 1;
-        self.watch_sources(self.cno.is_some())?;
+    pub fn drain_cq_binding(&mut self, cq_binding: &mut CqBinding) -> Result<()> {
+        cq_binding.is_draining = true;
+        self.cqs.draining += 1;
+        self.watch_cqs(self.cno.is_some())?;
         self.collect();
         Ok(())
     }
 
     /// Ends a stream whose connection is gone. Whatever is still outstanding is flushed.
-    pub fn close_tap(&mut self, tap: &Tap) {
+    pub fn close_cq_binding(&mut self, cq_binding: &CqBinding) {
         self.collect();
-        let ledger = self.sources.ledgers.remove((tap.id_base >> 32) as usize);
-        while let Some(transfer) = ledger.flush_one() {
-            if transfer.operation != MARKER {
-                self.push(ledger.conclude(transfer));
+        let wr_log = self.cqs.wr_logs.remove((cq_binding.id_base >> 32) as usize);
+        while let Some(transfer) = wr_log.flush_one() {
+            if transfer.operation != DRAIN_WR {
+                self.push(wr_log.conclude(transfer));
             }
         }
-        let Some(index) = self.sources.position(tap) else { return };
-        let source = &mut self.sources.sources[index];
-        source.taps -= 1;
-        self.sources.selective -= usize::from(tap.is_selective);
-        source.reserved -= u64::from(tap.depth);
-        source.feeds.retain_mut(|(known, users)| {
-            *users -= usize::from(tap.feed.as_ref().is_some_and(|feed| feed.is(known)));
+        let Some(index) = self.cqs.position(cq_binding) else { return };
+        let cq = &mut self.cqs.cqs[index];
+        cq.cq_bindings -= 1;
+        self.cqs.selective -= usize::from(cq_binding.filters_wakeups);
+        cq.reserved -= u64::from(cq_binding.depth);
+        cq.srq_refs.retain_mut(|(known, users)| {
+            *users -=
+                usize::from(cq_binding.srq_ref.as_ref().is_some_and(|srq_ref| srq_ref.is(known)));
             *users > 0
         });
         // A new connection may have been given the number already.
-        if let Some(number) = tap.shared_connection
-            && source.shared.get(&number).is_some_and(|(owner, _)| Arc::ptr_eq(owner, &ledger))
+        if let Some(number) = cq_binding.shared_connection
+            && cq.shared.get(&number).is_some_and(|(owner, _)| Arc::ptr_eq(owner, &wr_log))
         {
-            source.shared.remove(&number);
+            cq.shared.remove(&number);
         }
         // The first is the dispatcher's own. Another may hold an adapter that is to be closed.
-        if source.taps == 0 {
+        if cq.cq_bindings == 0 {
             if index > 0 {
-                self.sources.sources.remove(index);
+                self.cqs.cqs.remove(index);
                 self.wake_waiter();
             }
-            self.sources.choose_express();
+            self.cqs.choose_express();
         }
-        if tap.is_draining {
-            self.sources.draining -= 1;
-            self.watch_sources(self.cno.is_some()).ok();
+        if cq_binding.is_draining {
+            self.cqs.draining -= 1;
+            self.watch_cqs(self.cno.is_some()).ok();
         }
     }
 
     /// Has the reactor collect completions if anything but a waiter depends on them.
-    pub(super) fn watch_sources(&mut self, has_cno: bool) -> Result<()> {
-        let (handle, is_wanted) = (self.handle, has_cno || self.sources.draining > 0);
+    pub(super) fn watch_cqs(&mut self, has_cno: bool) -> Result<()> {
+        let (handle, is_wanted) = (self.handle, has_cno || self.cqs.draining > 0);
         let (mut has_armed, mut is_solicited) = (false, false);
-        for source in &mut self.sources.sources {
+        for cq in &mut self.cqs.cqs {
             if !is_wanted {
-                source.watch = None;
-            } else if source.watch.is_none() {
+                cq.watch = None;
+            } else if cq.watch.is_none() {
                 let on_completion = move || handle.find().iter_mut().for_each(|evd| evd.refresh());
-                source.watch = Some(source.ia.reactor.watch(source.queue.clone(), on_completion)?);
-                is_solicited |= source.queue.arm();
+                cq.watch = Some(cq.ia.reactor.watch(cq.queue.clone(), on_completion)?);
+                is_solicited |= cq.queue.arm();
                 has_armed = true;
             }
         }
@@ -291,13 +291,13 @@ impl Evd {
 
     /// True if a solicited message has come.
     pub(super) fn arm(&self) -> bool {
-        self.sources.queues().fold(false, |has_come, queue| queue.arm() | has_come)
+        self.cqs.queues().fold(false, |has_come, queue| queue.arm() | has_come)
     }
 
     fn refresh(&mut self) {
         let is_solicited = self.arm();
         // Any number of quiet completions may stand before one that is not.
-        if self.sources.draining > 0 || (self.sources.selective > 0 && !self.is_neglected()) {
+        if self.cqs.draining > 0 || (self.cqs.selective > 0 && !self.is_overrun()) {
             self.collect();
         } else {
             self.fill(self.length);
@@ -310,7 +310,7 @@ impl Evd {
     /// Turns into events all completions that are there now.
     pub fn collect(&mut self) {
         // Other endpoints may add completions as fast as they are taken.
-        let capacity = self.sources.sources.iter().map(|source| u64::from(source.depth));
+        let capacity = self.cqs.cqs.iter().map(|cq| u64::from(cq.depth));
         let rounds = capacity.max().unwrap_or(0) / BATCH as u64 + 1;
         for _ in 0..rounds {
             if !self.poll() {
@@ -320,14 +320,8 @@ impl Evd {
     }
 
     /// As `collect`, if that SRQ feeds it.
-    pub fn collect_shared(&mut self, feed: &Cookies) {
-        if self
-            .sources
-            .sources
-            .iter()
-            .flat_map(|source| &source.feeds)
-            .any(|(known, _)| known.is(feed))
-        {
+    pub fn collect_shared(&mut self, srq_ref: &SrqCookies) {
+        if self.cqs.cqs.iter().flat_map(|cq| &cq.srq_refs).any(|(known, _)| known.is(srq_ref)) {
             self.collect();
         }
     }
@@ -341,7 +335,7 @@ impl Evd {
     /// Takes one batch from each source, and says whether more may be waiting.
     #[inline(always)]
     pub(super) fn poll(&mut self) -> bool {
-        match &mut self.sources.express {
+        match &mut self.cqs.express {
             Some((express, _)) => express.poll() && self.take_express_batch(),
             None => self.poll_each(),
         }
@@ -349,22 +343,21 @@ impl Evd {
 
     #[inline(never)]
     fn take_express_batch(&mut self) -> bool {
-        let Sources { sources, ledgers, express: Some((express, index)), .. } = &mut self.sources
-        else {
+        let Cqs { cqs, wr_logs, express: Some((express, index)), .. } = &mut self.cqs else {
             return false;
         };
         let completions = express.completions();
         let count = completions.len();
-        let is_news = translate(completions, &sources[*index], ledgers, self.queue.back());
-        self.note_batch(count, is_news)
+        let wakes_waiter = translate(completions, &cqs[*index], wr_logs, self.queue.back());
+        self.note_batch(count, wakes_waiter)
     }
 
     #[inline(never)]
     fn poll_each(&mut self) -> bool {
         let (mut has_more, mut index) = (false, 0);
-        while let Some(source) = self.sources.sources.get(index) {
-            if source.taps > 0
-                && let count @ 1.. = source.queue.poll(&mut self.sources.batch)
+        while let Some(cq) = self.cqs.cqs.get(index) {
+            if cq.cq_bindings > 0
+                && let count @ 1.. = cq.queue.poll(&mut self.cqs.batch)
             {
                 has_more |= self.take_batch(index, count);
             }
@@ -375,15 +368,16 @@ impl Evd {
 
     #[inline(never)]
     fn take_batch(&mut self, index: usize, count: usize) -> bool {
-        let Sources { sources, ledgers, batch, .. } = &self.sources;
-        let is_news = translate(batch[..count].iter(), &sources[index], ledgers, self.queue.back());
-        self.note_batch(count, is_news)
+        let Cqs { cqs, wr_logs, batch, .. } = &self.cqs;
+        let wakes_waiter =
+            translate(batch[..count].iter(), &cqs[index], wr_logs, self.queue.back());
+        self.note_batch(count, wakes_waiter)
     }
 
     /// Was it full?
-    fn note_batch(&mut self, count: usize, is_news: bool) -> bool {
+    fn note_batch(&mut self, count: usize, wakes_waiter: bool) -> bool {
         self.counters.add_locked(DCNT_EVD_DEQUEUE_POLL_FOUND, count as u64);
-        if is_news {
+        if wakes_waiter {
             self.announce();
         }
         count == BATCH
@@ -394,93 +388,88 @@ impl Evd {
 #[inline(always)]
 fn translate(
     completions: impl Iterator<Item: Copy + Into<Completion>>,
-    source: &Source,
-    ledgers: &Slab<Arc<Ledger>>,
+    cq: &Cq,
+    wr_logs: &Slab<Arc<WrLog>>,
     queue: &mut Vec<Event>,
 ) -> bool {
-    let mut is_news = false;
+    let mut wakes_waiter = false;
     for entry in completions {
         let completion = entry.into();
-        let ledger = ledgers.get((completion.id >> 32) as usize);
-        match ledger.and_then(|ledger| ledger.retire_usual(&completion)) {
+        let wr_log = wr_logs.get((completion.id >> 32) as usize);
+        match wr_log.and_then(|wr_log| wr_log.retire_usual(&completion)) {
             Some(transfer) => {
                 queue.push(Event::Transfer(transfer));
-                is_news = true;
+                wakes_waiter = true;
             }
-            None => is_news |= take_unusual(source, ledger, entry, queue),
+            None => wakes_waiter |= take_unusual(cq, wr_log, entry, queue),
         }
     }
-    is_news
+    wakes_waiter
 }
 
 /// A completion that has failed, is marked, or is a shared receive's or an extension's. Says
 /// whether it is to wake a waiter.
 #[inline(never)]
 fn take_unusual(
-    source: &Source,
-    ledger: Option<&Arc<Ledger>>,
+    cq: &Cq,
+    wr_log: Option<&Arc<WrLog>>,
     entry: impl Into<Completion>,
     queue: &mut Vec<Event>,
 ) -> bool {
     let completion = entry.into();
-    let own = ledger
-        .filter(|ledger| ledger.ring.holds(completion.id as u32))
-        .map(|ledger| (ledger, ledger.retire(&completion)));
-    let Some((ledger, marked)) = own.or_else(|| shared_receive(source, &completion)) else {
+    let own = wr_log
+        .filter(|wr_log| wr_log.ring.holds(completion.id as u32))
+        .map(|wr_log| (wr_log, wr_log.retire(&completion)));
+    let Some((wr_log, marked)) = own.or_else(|| shared_receive(cq, &completion)) else {
         return false;
     };
     let (transfer, has_failed) = (marked.unmarked(), marked.status != DAT_DTO_SUCCESS);
-    if has_failed || transfer.operation == MARKER {
-        alert_endpoint(&source.ia, ledger, &transfer);
+    if has_failed || transfer.operation == DRAIN_WR {
+        alert_endpoint(&cq.ia, wr_log, &transfer);
     } else {
-        ledger.counters.note_completion(transfer.operation, transfer.length);
+        wr_log.counters.note_completion(transfer.operation, transfer.length);
     }
-    let is_shown = transfer.operation != MARKER && (has_failed || marked.operation & HIDDEN == 0);
-    queue.extend(is_shown.then_some(ledger.conclude(transfer)));
-    is_shown && (has_failed || marked.operation & QUIET == 0)
+    let is_shown =
+        transfer.operation != DRAIN_WR && (has_failed || marked.operation & INTERNAL_SIGNAL == 0);
+    queue.extend(is_shown.then_some(wr_log.conclude(transfer)));
+    is_shown && (has_failed || marked.operation & NO_NOTIFY == 0)
 }
 
-fn shared_receive<'a>(
-    source: &'a Source,
-    completion: &Completion,
-) -> Option<(&'a Arc<Ledger>, Transfer)> {
-    let (ledger, cookies) =
-        source.shared.get(&completion.connection).filter(|_| completion.id & SHARED_ID != 0)?;
-    if ledger.is_watched.load(Relaxed) && ledger.is_watched.swap(false, Relaxed) {
-        let ep = ledger.ep;
-        source
-            .ia
-            .reactor
-            .defer(move || ep.find().iter_mut().for_each(|ep| ep.note_receives_held(1)));
+fn shared_receive<'a>(cq: &'a Cq, completion: &Completion) -> Option<(&'a Arc<WrLog>, Transfer)> {
+    let (wr_log, cookies) =
+        cq.shared.get(&completion.connection).filter(|_| completion.id & SHARED_ID != 0)?;
+    if wr_log.is_watched.load(Relaxed) && wr_log.is_watched.swap(false, Relaxed) {
+        let ep = wr_log.ep;
+        cq.ia.reactor.defer(move || ep.find().iter_mut().for_each(|ep| ep.note_receives_held(1)));
     }
     let plain = Completion { arrival: Arrival::Send, immediate: 0, ..*completion };
-    let completion = if ledger.is_datagram { &plain } else { completion };
+    let completion = if wr_log.is_datagram { &plain } else { completion };
     Some((
-        ledger,
-        Transfer::received(ledger.shared_subject, cookies.take(completion.id)?, completion),
+        wr_log,
+        Transfer::received(wr_log.shared_subject, cookies.take(completion.id)?, completion),
     ))
 }
 
 /// Has the endpoint look at its connection. It cannot be done here, under the EVD's lock.
 #[cold]
-fn alert_endpoint(ia: &IaCore, ledger: &Ledger, transfer: &Transfer) {
-    let is_news = match (transfer.operation, transfer.status) {
-        (MARKER, _) => true,
-        (_, DAT_DTO_ERR_FLUSHED) => !ledger.has_flushed.swap(true, Relaxed),
+fn alert_endpoint(ia: &IaCore, wr_log: &WrLog, transfer: &Transfer) {
+    let wakes_waiter = match (transfer.operation, transfer.status) {
+        (DRAIN_WR, _) => true,
+        (_, DAT_DTO_ERR_FLUSHED) => !wr_log.has_flushed.swap(true, Relaxed),
         (operation, status) => {
             log::warn!(
                 "operation {operation} with cookie {:#x} on EP {:p} ended with DTO status {status}",
                 transfer.cookie,
-                ledger.ep.raw()
+                wr_log.ep.raw()
             );
-            ledger.counters.increment(EP_ERRORS);
+            wr_log.counters.increment(EP_ERRORS);
             // Any peer can send too long a datagram. If the queue pair has failed, a flush says so.
-            let is_harmless = ledger.is_datagram && operation == DAT_DTO_RECEIVE;
-            !is_harmless && !ledger.has_failed.swap(true, Relaxed)
+            let is_harmless = wr_log.is_datagram && operation == DAT_DTO_RECEIVE;
+            !is_harmless && !wr_log.has_failed.swap(true, Relaxed)
         }
     };
-    if is_news {
-        let ep = ledger.ep;
+    if wakes_waiter {
+        let ep = wr_log.ep;
         ia.reactor.defer(move || Ep::inspect(ep));
     }
 }

@@ -8,7 +8,7 @@ use super::{
     ring::{Record, Ring},
 };
 use crate::{
-    dat::{counters::EpCounters, ep::Ep, handle::Handle, window::Windows},
+    dat::{bound_range::BoundRanges, counters::EpCounters, ep::Ep, handle::Handle},
     runtime::cancellation,
     spec::*,
     transport::{Arrival, Completion, Status},
@@ -16,13 +16,13 @@ use crate::{
 use std::sync::{Arc, atomic::AtomicBool};
 
 /// A record's operation may carry these. The library has signalled it though the program did not.
-pub const HIDDEN: DAT_DTOS = 1 << 31;
+pub const INTERNAL_SIGNAL: DAT_DTOS = 1 << 31;
 /// Its success wakes no waiter.
-pub const QUIET: DAT_DTOS = 1 << 30;
+pub const NO_NOTIFY: DAT_DTOS = 1 << 30;
 /// The operation of a request that the library posted for itself.
-pub const MARKER: DAT_DTOS = 1 << 29;
+pub const DRAIN_WR: DAT_DTOS = 1 << 29;
 
-pub struct Ledger {
+pub struct WrLog {
     pub ep: Handle<Ep>,
     /// What the completion of a shared receive has in `ep_handle`: the EP, or its SRQ.
     pub shared_subject: Handle<Ep>,
@@ -33,15 +33,15 @@ pub struct Ledger {
     pub has_flushed: AtomicBool,
     /// Whether the endpoint is to hear of its next shared receive.
     pub is_watched: AtomicBool,
-    pub windows: Arc<Windows>,
+    pub windows: Arc<BoundRanges>,
     pub is_datagram: bool,
 }
 
-impl Ledger {
+impl WrLog {
     pub fn new(
         ep: Handle<Ep>,
         counters: &Arc<EpCounters>,
-        windows: &Arc<Windows>,
+        windows: &Arc<BoundRanges>,
         depth: u32,
     ) -> Self {
         Self {
@@ -89,12 +89,13 @@ impl Ledger {
     #[inline]
     pub fn retire(&self, completion: &Completion) -> Transfer {
         let Record { cookie, length, operation } = self.ring.read(completion.id as u32);
-        let transfer = if matches!(operation & !QUIET, DAT_DTO_RECEIVE | DAT_IB_DTO_RECV_UD) {
+        let transfer = if matches!(operation & !NO_NOTIFY, DAT_DTO_RECEIVE | DAT_IB_DTO_RECV_UD) {
             let mut transfer = Transfer::received(self.ep, cookie, completion);
-            if operation & !QUIET == DAT_IB_DTO_RECV_UD && completion.status == Status::Success {
-                transfer.operation = DAT_IB_DTO_RECV_UD | transfer.operation & QUIET;
+            if operation & !NO_NOTIFY == DAT_IB_DTO_RECV_UD && completion.status == Status::Success
+            {
+                transfer.operation = DAT_IB_DTO_RECV_UD | transfer.operation & NO_NOTIFY;
             }
-            transfer.operation |= operation & QUIET;
+            transfer.operation |= operation & NO_NOTIFY;
             transfer
         } else {
             let status = dto_status(completion.status);

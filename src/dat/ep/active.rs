@@ -2,11 +2,11 @@
 
 use super::{
     Ep,
-    lane::{Lane, Shape},
     post::EarlyReceives,
+    work_queue::{QueueCaps, WorkQueue},
 };
 use crate::{
-    dat::{Error, Result, evd::MARKER},
+    dat::{Error, Result, evd::DRAIN_WR},
     runtime::reactor::Timer,
     spec::*,
     transport::{Connection, ExpressConnection, Paths, Request},
@@ -22,55 +22,57 @@ pub const RESERVED_REQUESTS: u32 = 1;
 /// A device flushes in microseconds. One that takes this long never will.
 const FLUSH_LIMIT: Duration = Duration::from_secs(2);
 
-pub(super) struct Link {
+pub(super) struct ActiveConnection {
     /// Set only while the endpoint is connected.
     pub express: Option<ExpressConnection>,
     /// `None` until a worker has made it. Dropped before the lanes: no flush is reported while
     /// the transport has the buffer.
     pub connection: Option<Box<dyn Connection>>,
-    pub requests: Lane,
-    pub receives: Lane,
+    pub requests: WorkQueue,
+    pub receives: WorkQueue,
     /// Ends the link unless something happens first.
     pub timer: Option<Timer>,
     /// Counts it among its IA's accepts that are under way.
     pub accepting: Option<Arc<()>>,
     /// The program has disconnected without knowing of any failure.
     pub ends_as_disconnected: bool,
-    has_marker: bool,
+    has_drain_wr: bool,
 }
 
 impl Ep {
     /// Requests, and receives.
-    pub(super) fn shapes(&self) -> [Shape<'_>; 2] {
-        let Self { attributes, parts, feed, .. } = self;
-        let (request_evd, receive_evd) = (parts.request_evd.as_ref(), parts.receive_evd.as_ref());
-        let requests = Shape {
+    pub(super) fn queue_caps(&self) -> [QueueCaps<'_>; 2] {
+        let Self { attributes, resources, srq_ref, .. } = self;
+        let (request_evd, receive_evd) =
+            (resources.request_evd.as_ref(), resources.receive_evd.as_ref());
+        let requests = QueueCaps {
             evd: request_evd,
             depth: request_evd.map_or(0, |_| attributes.max_request_dtos as u32),
             reserved: RESERVED_REQUESTS,
             segments: attributes.request_segments(&self.ia),
-            feed: None,
+            srq_ref: None,
             flags: attributes.request_completion_flags & DAT_COMPLETION_UNSIGNALLED_FLAG,
         };
-        let receives = Shape {
+        let receives = QueueCaps {
             evd: receive_evd,
             depth: receive_evd
-                .filter(|_| feed.is_none())
+                .filter(|_| srq_ref.is_none())
                 .map_or(0, |_| attributes.max_recv_dtos as u32),
             reserved: 0,
             segments: attributes.max_recv_iov as u32,
-            feed: feed.as_ref().map(|feed| &feed.cookies),
+            srq_ref: srq_ref.as_ref().map(|srq_ref| &srq_ref.cookies),
             flags: attributes.recv_completion_flags,
         };
         [requests, receives]
     }
 }
 
-impl Link {
+impl ActiveConnection {
     /// A link for `ep`'s next connection.
     pub fn open(ep: &Ep, paths: Paths) -> Result<Self> {
         let windows = Arc::default();
-        let [requests, receives] = ep.shapes().map(|shape| Lane::open(ep, shape, paths, &windows));
+        let [requests, receives] =
+            ep.queue_caps().map(|caps| WorkQueue::open(ep, caps, paths, &windows));
         let (requests, receives) = (requests?, receives?);
         Ok(Self {
             express: None,
@@ -80,7 +82,7 @@ impl Link {
             timer: None,
             accepting: None,
             ends_as_disconnected: false,
-            has_marker: false,
+            has_drain_wr: false,
         })
     }
 
@@ -92,13 +94,13 @@ impl Link {
         early: &mut EarlyReceives,
     ) -> Result<&mut dyn Connection> {
         let (receives, number) = (&mut self.receives, connection.number());
-        receives.with_evd(|evd, tap| evd.tap_shared_receives(tap, number));
+        receives.with_evd(|evd, cq_binding| evd.bind_shared_receives(cq_binding, number));
         for (cookie, flags, segments) in early.iter() {
             let record = receives.receive_record(cookie, flags);
             if let Err(error) = receives.post(record, |id| connection.post_receive(id, segments)) {
                 // First, since some drivers flush when a queue pair is destroyed.
-                let ledger = receives.ledger.clone();
-                receives.with_evd(|_, _| while ledger.flush_one().is_some() {});
+                let wr_log = receives.wr_log.clone();
+                receives.with_evd(|_, _| while wr_log.flush_one().is_some() {});
                 return Err(error);
             }
         }
@@ -118,17 +120,21 @@ impl Link {
     /// Receives, and requests.
     pub fn outstanding(&self) -> (usize, usize) {
         (
-            self.receives.ledger.ring.outstanding() as usize,
-            self.requests.ledger.ring.outstanding() as usize,
+            self.receives.wr_log.ring.outstanding() as usize,
+            self.requests.wr_log.ring.outstanding() as usize,
         )
     }
 
     pub fn has_failed(&self) -> bool {
-        [&self.requests, &self.receives].iter().any(|lane| lane.ledger.has_failed.load(Relaxed))
+        [&self.requests, &self.receives]
+            .iter()
+            .any(|work_queue| work_queue.wr_log.has_failed.load(Relaxed))
     }
 
     pub fn has_flushed(&self) -> bool {
-        [&self.requests, &self.receives].iter().any(|lane| lane.ledger.has_flushed.load(Relaxed))
+        [&self.requests, &self.receives]
+            .iter()
+            .any(|work_queue| work_queue.wr_log.has_flushed.load(Relaxed))
     }
 
     /// Collects completions, and says whether any are still to come.
@@ -137,14 +143,14 @@ impl Link {
     }
 
     /// Suppressed requests end unseen; a marker after them shows when.
-    fn post_marker(&mut self) -> Result<()> {
+    fn post_drain_wr(&mut self) -> Result<()> {
         if let Some(connection) = &mut self.connection
             && self.requests.collect()
-            && !self.has_marker
+            && !self.has_drain_wr
         {
-            let post = |id| connection.post_request(&Request::marker(id));
-            self.requests.post((0, MARKER, 0), post)?;
-            self.has_marker = true;
+            let post = |id| connection.post_request(&Request::drain_wr(id));
+            self.requests.post((0, DRAIN_WR, 0), post)?;
+            self.has_drain_wr = true;
         }
         Ok(())
     }
@@ -152,11 +158,13 @@ impl Link {
     /// Has the endpoint inspected once all requests have ended. False if they have already.
     pub fn start_draining(&mut self) -> Result<bool> {
         self.express = None;
-        self.post_marker()?;
-        if self.has_marker {
-            self.requests.with_evd(|evd, tap| evd.drain_tap(tap)).transpose()?;
+        self.post_drain_wr()?;
+        if self.has_drain_wr {
+            self.requests
+                .with_evd(|evd, cq_binding| evd.drain_cq_binding(cq_binding))
+                .transpose()?;
         }
-        Ok(self.has_marker)
+        Ok(self.has_drain_wr)
     }
 
     /// Ends the connection and queues a completion for everything outstanding. Returns
@@ -164,12 +172,12 @@ impl Link {
     pub fn close(mut self) -> bool {
         // Only the transport knows which of the outstanding operations have succeeded.
         let stopped = self.connection.as_mut().map_or(Ok(()), |connection| connection.stop());
-        match stopped.map_err(Error::from).and_then(|()| self.post_marker()) {
+        match stopped.map_err(Error::from).and_then(|()| self.post_drain_wr()) {
             Ok(()) => self.await_flush(),
             Err(error) => log::warn!("flushing in software: {error}"),
         }
         self.collect();
-        self.requests.ledger.windows.close_all();
+        self.requests.wr_log.windows.close_all();
         self.has_failed()
     }
 

@@ -1,19 +1,19 @@
 //! When to try a connect again while nothing listens.
 
-use super::{Dial, Paths};
+use super::{ConnectParams, Paths};
 use crate::config::Settings;
 use std::time::{Duration, Instant};
 
 /// Pauses that double, and add up to the time allowed.
-pub struct Redial {
+pub struct ConnectBackoff {
     remaining: Duration,
     next: Duration,
     /// The last attempt starts by then, so that its refusal comes before the program's timeout.
     cutoff: Option<Instant>,
 }
 
-impl Redial {
-    pub fn new(dial: &Dial, settings: &Settings) -> Self {
+impl ConnectBackoff {
+    pub fn new(dial: &ConnectParams, settings: &Settings) -> Self {
         // The library's own listeners are never late.
         let allowed =
             if dial.paths == Paths::Join { Duration::ZERO } else { settings.listener_wait };

@@ -12,9 +12,9 @@ const WORD: usize = size_of::<u64>();
 const PRIVATE_DATA_BYTES: usize = 256;
 
 /// An aligned buffer that never moves. Programs write to these, so the library never reads one.
-pub struct Lent(Box<[AtomicU64]>);
+pub struct AbiBuffer(Box<[AtomicU64]>);
 
-impl Lent {
+impl AbiBuffer {
     fn zeroed(bytes: usize) -> Self {
         Self((0..bytes.div_ceil(WORD)).map(|_| AtomicU64::new(0)).collect())
     }
@@ -38,22 +38,23 @@ impl Lent {
     }
 
     pub fn comm(comm: &DAT_COMM) -> Self {
-        let lent = Self::zeroed(size_of::<DAT_COMM>());
-        lent.store([comm.domain, comm.r#type, comm.protocol].map(i32::to_ne_bytes).as_flattened());
-        lent
+        let buffers = Self::zeroed(size_of::<DAT_COMM>());
+        buffers
+            .store([comm.domain, comm.r#type, comm.protocol].map(i32::to_ne_bytes).as_flattened());
+        buffers
     }
 
     pub fn private_data(bytes: &[u8]) -> Self {
-        let lent = Self::zeroed(bytes.len().max(PRIVATE_DATA_BYTES));
-        lent.store(bytes);
-        lent
+        let buffers = Self::zeroed(bytes.len().max(PRIVATE_DATA_BYTES));
+        buffers.store(bytes);
+        buffers
     }
 
     /// Room for a `sockaddr` of any family; all zeros for `None`.
     pub fn socket_address(address: Option<SocketAddr>) -> Self {
-        let lent = Self::zeroed(size_of::<libc::sockaddr_storage>());
-        address.into_iter().for_each(|address| lent.store_socket_address(address));
-        lent
+        let buffers = Self::zeroed(size_of::<libc::sockaddr_storage>());
+        address.into_iter().for_each(|address| buffers.store_socket_address(address));
+        buffers
     }
 
     pub fn store_socket_address(&self, address: SocketAddr) {
@@ -73,13 +74,14 @@ impl Lent {
         const _: () = assert!(offset_of!(DAT_NAMED_ATTR, value) == WORD);
         let strings = || attributes.iter().flat_map(|(name, value)| [*name, value.as_str()]);
         let array_bytes = attributes.len() * size_of::<DAT_NAMED_ATTR>();
-        let lent = Self::zeroed(array_bytes + strings().map(|text| text.len() + 1).sum::<usize>());
+        let buffers =
+            Self::zeroed(array_bytes + strings().map(|text| text.len() + 1).sum::<usize>());
         let (mut array, mut texts) = (Vec::new(), Vec::new());
         for text in strings() {
-            array.extend((lent.address() + array_bytes + texts.len()).to_ne_bytes());
+            array.extend((buffers.address() + array_bytes + texts.len()).to_ne_bytes());
             texts.extend(text.bytes().chain([0]));
         }
-        lent.store(&[array, texts].concat());
-        lent
+        buffers.store(&[array, texts].concat());
+        buffers
     }
 }

@@ -4,10 +4,12 @@ use super::Ep;
 use crate::{
     dat::{
         Error, Result,
-        evd::{Evd, Event, HIDDEN, Kind, Ledger, QUIET, Record, Stream, Tap},
+        bound_range::BoundRanges,
+        evd::{
+            CqBinding, CqBindingSpec, Evd, Event, INTERNAL_SIGNAL, Kind, NO_NOTIFY, Record, WrLog,
+        },
         handle::{Handle, Use},
-        srq::Cookies,
-        window::Windows,
+        srq::SrqCookies,
     },
     spec::*,
     transport::{self, CompletionQueue, Paths, Wake},
@@ -18,8 +20,8 @@ use std::sync::Arc;
 const SIGNAL_EVERY: u32 = 64;
 
 /// With no dispatcher it has no slots.
-pub(super) struct Lane {
-    pub ledger: Arc<Ledger>,
+pub(super) struct WorkQueue {
+    pub wr_log: Arc<WrLog>,
     depth: u32,
     /// From this many on, a post goes the long way: the depth, or a watermark.
     watched_from: u32,
@@ -27,84 +29,89 @@ pub(super) struct Lane {
     receive: DAT_DTOS,
     id_base: u64,
     /// The mark for a post with the unsignalled flag.
-    quiet: DAT_DTOS,
+    no_notify: DAT_DTOS,
     /// How many requests in a row have been suppressed.
     suppressed: u64,
     /// How many had been posted when one was last refused for want of a slot.
     stalled_at: Option<u32>,
-    outlet: Option<(Handle<Evd>, Tap)>,
+    cq_of_evd: Option<(Handle<Evd>, CqBinding)>,
     /// The flushed completions of requests posted during a graceful disconnect. They follow all others.
     late: Vec<Event>,
 }
 
 /// What differs between the two directions.
-pub(super) struct Shape<'a> {
+pub(super) struct QueueCaps<'a> {
     pub evd: Option<&'a Use<Evd>>,
     pub depth: u32,
     /// Slots beyond the program's own.
     pub reserved: u32,
     pub segments: u32,
-    pub feed: Option<&'a Cookies>,
+    pub srq_ref: Option<&'a SrqCookies>,
     pub flags: DAT_COMPLETION_FLAGS,
 }
 
-impl Lane {
-    pub fn open(ep: &Ep, shape: Shape<'_>, paths: Paths, windows: &Arc<Windows>) -> Result<Self> {
-        let Shape { evd, depth, reserved, feed, flags, .. } = shape;
+impl WorkQueue {
+    pub fn open(
+        ep: &Ep,
+        caps: QueueCaps<'_>,
+        paths: Paths,
+        windows: &Arc<BoundRanges>,
+    ) -> Result<Self> {
+        let QueueCaps { evd, depth, reserved, srq_ref, flags, .. } = caps;
         // Stock wakes for every completion, so programs set these flags and still expect to wake.
         let flags = if ep.ia.settings.selective_wake { flags } else { DAT_COMPLETION_DEFAULT_FLAG };
-        let quiet = if flags & DAT_COMPLETION_UNSIGNALLED_FLAG == 0 { 0 } else { QUIET };
+        let no_notify = if flags & DAT_COMPLETION_UNSIGNALLED_FLAG == 0 { 0 } else { NO_NOTIFY };
         let wake = if flags & DAT_COMPLETION_SOLICITED_WAIT_FLAG == 0 {
             Wake::Any
         } else {
             Wake::Solicited
         };
-        let mut ledger = Ledger::new(ep.handle, &ep.counters, windows, depth + reserved);
-        ledger.is_datagram = ep.is_datagram();
+        let mut wr_log = WrLog::new(ep.handle, &ep.counters, windows, depth + reserved);
+        wr_log.is_datagram = ep.is_datagram();
         if let Some(srq) = ep.srq().filter(|_| ep.ia.settings.srq_in_events) {
-            ledger.shared_subject = Handle::from_raw(srq.raw());
+            wr_log.shared_subject = Handle::from_raw(srq.raw());
         }
-        let ledger = Arc::new(ledger);
-        let stream = Stream {
+        let wr_log = Arc::new(wr_log);
+        let stream = CqBindingSpec {
             ia: &ep.ia,
-            ledger: &ledger,
+            wr_log: &wr_log,
             depth: depth + reserved,
             kind: if paths == Paths::One { Kind::Direct(wake) } else { Kind::Hub },
-            is_selective: quiet != 0 || wake != Wake::Any,
-            feed,
+            filters_wakeups: no_notify != 0 || wake != Wake::Any,
+            srq_ref,
         };
-        let outlet = match evd {
-            Some(evd) => Some((evd.handle, evd.handle.lock()?.open_tap(&stream)?)),
+        let cq_of_evd = match evd {
+            Some(evd) => Some((evd.handle, evd.handle.lock()?.open_cq_binding(&stream)?)),
             None => None,
         };
-        let id_base = outlet.as_ref().map_or(0, |(_, tap)| tap.id_base);
+        let id_base = cq_of_evd.as_ref().map_or(0, |(_, cq_binding)| cq_binding.id_base);
         let receive = if ep.is_datagram() { DAT_IB_DTO_RECV_UD } else { DAT_DTO_RECEIVE };
         Ok(Self {
-            ledger,
+            wr_log,
             depth,
             watched_from: depth,
             receive,
             id_base,
-            quiet,
+            no_notify,
             suppressed: 0,
             stalled_at: None,
-            outlet,
+            cq_of_evd,
             late: Vec::new(),
         })
     }
 
     pub fn completions(&self) -> Option<Arc<dyn CompletionQueue>> {
-        self.outlet.as_ref().map(|(_, tap)| tap.queue.clone())
+        self.cq_of_evd.as_ref().map(|(_, cq_binding)| cq_binding.queue.clone())
     }
 
     #[inline]
     pub fn is_full(&self) -> bool {
-        self.ledger.ring.outstanding() >= self.depth
+        self.wr_log.ring.outstanding() >= self.depth
     }
 
     #[inline]
     pub fn is_below_watermarks(&self) -> bool {
-        self.ledger.ring.outstanding() < self.watched_from
+        self.wr_log.ring.outstanding() < self.watched_from
     }
 
     pub fn watch_from(&mut self, watermark: Option<u32>) {
@@ -119,7 +126,7 @@ impl Lane {
     /// The marks for the record of a post with these flags.
     #[inline]
     fn marks(&self, flags: DAT_COMPLETION_FLAGS) -> DAT_DTOS {
-        if flags & DAT_COMPLETION_UNSIGNALLED_FLAG == 0 { 0 } else { self.quiet }
+        if flags & DAT_COMPLETION_UNSIGNALLED_FLAG == 0 { 0 } else { self.no_notify }
     }
 
     /// A power of two. Half of the slots can be on their way while the others are reclaimed.
@@ -133,7 +140,7 @@ impl Lane {
         if flags & DAT_COMPLETION_SUPPRESS_FLAG == 0 {
             return (true, self.marks(flags));
         }
-        ((self.suppressed + 1) & (self.signal_every() - 1) == 0, HIDDEN)
+        ((self.suppressed + 1) & (self.signal_every() - 1) == 0, INTERNAL_SIGNAL)
     }
 
     #[inline]
@@ -143,22 +150,22 @@ impl Lane {
     }
 
     /// Whether a full lane will get room without the program's doing.
-    pub fn has_hidden_request(&self) -> bool {
+    pub fn has_internal_signal(&self) -> bool {
         self.suppressed >= self.signal_every()
     }
 
     pub fn note_stall(&mut self) {
-        self.stalled_at = Some(self.ledger.ring.posted());
+        self.stalled_at = Some(self.wr_log.ring.posted());
     }
 
     pub fn is_stalled(&self) -> bool {
-        self.stalled_at == Some(self.ledger.ring.posted())
+        self.stalled_at == Some(self.wr_log.ring.posted())
     }
 
     /// Takes in the completions that have come, unless the program has stopped reading them.
     pub fn reclaim(&mut self) {
         self.with_evd(|evd, _| {
-            if !evd.is_neglected() {
+            if !evd.is_overrun() {
                 evd.collect();
             }
         });
@@ -171,9 +178,9 @@ impl Lane {
         (cookie, operation, length): (u64, DAT_DTOS, u32),
         post: impl FnOnce(u64) -> transport::Result<()>,
     ) -> Result<()> {
-        let sequence = self.ledger.ring.add(Record { cookie, length, operation });
+        let sequence = self.wr_log.ring.add(Record { cookie, length, operation });
         post(self.id_base | u64::from(sequence)).map_err(|error| {
-            self.ledger.ring.retract();
+            self.wr_log.ring.retract();
             Error::from(error)
         })
     }
@@ -185,22 +192,22 @@ impl Lane {
         has_slot
     }
 
-    pub fn with_evd<T>(&mut self, act: impl FnOnce(&mut Evd, &mut Tap) -> T) -> Option<T> {
-        let (evd, tap) = self.outlet.as_mut()?;
-        Some(act(&mut *evd.find()?, tap))
+    pub fn with_evd<T>(&mut self, act: impl FnOnce(&mut Evd, &mut CqBinding) -> T) -> Option<T> {
+        let (evd, cq_binding) = self.cq_of_evd.as_mut()?;
+        Some(act(&mut *evd.find()?, cq_binding))
     }
 
     /// Collects completions, and says whether it is worth waiting for more.
     pub fn collect(&mut self) -> bool {
-        self.with_evd(|evd, _| evd.collect()).is_some() && self.ledger.ring.outstanding() > 0
+        self.with_evd(|evd, _| evd.collect()).is_some() && self.wr_log.ring.outstanding() > 0
     }
 }
 
-impl Drop for Lane {
+impl Drop for WorkQueue {
     fn drop(&mut self) {
         let late = std::mem::take(&mut self.late);
-        self.with_evd(|evd, tap| {
-            evd.close_tap(tap);
+        self.with_evd(|evd, cq_binding| {
+            evd.close_cq_binding(cq_binding);
             late.into_iter().for_each(|flush| evd.push(flush));
         });
     }

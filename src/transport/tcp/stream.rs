@@ -3,12 +3,12 @@
 use super::{
     adapter::AdapterCore,
     arrivals::{ArrivalWatch, Arrivals},
-    completion_queue::{CompletionQueue, Enrolment},
+    completion_queue::{CompletionQueue, PollRegistration},
     frame::{Header, Kind},
-    handshake::{Dialler, Greeting, Progress},
+    handshake::{Connector, HandshakeReader, Progress},
     inbound::Activity,
     receives::Receive,
-    session::{End, Session, Wiring, violation},
+    session::{End, Session, SessionConfig, violation},
     watchdog::Watchdog,
 };
 use crate::{
@@ -16,7 +16,7 @@ use crate::{
         reactor::{Interest, Timer, Watch},
         sync::{self, Mutex},
     },
-    transport::{ConnectionEvent, Dial, Error, Observer, Offer, Request, Result, socket},
+    transport::{ConnectParams, ConnectionEvent, Error, Observer, Offer, Request, Result, socket},
 };
 use rustix::io::ioctl_fionread;
 use socket2::Socket;
@@ -29,9 +29,9 @@ use std::{
 
 /// How long the reactor keeps a socket after a poller has left a peer's write waiting on it.
 /// Such a program polls for a while and then spins on its memory, and will do so again.
-const NO_LOAN_AFTER_NEGLECT: Duration = Duration::from_millis(100);
+const KEEP_ON_REACTOR: Duration = Duration::from_millis(100);
 
-pub const EXIT_PATIENCE: Duration = Duration::from_millis(10);
+pub const EXIT_TIMEOUT: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy)]
 pub enum Driver<'a> {
@@ -41,12 +41,12 @@ pub enum Driver<'a> {
 
 enum Phase {
     Idle,
-    Dialling(Box<Dialler>),
+    Connecting(Box<Connector>),
     /// The accept has been sent.
-    AwaitingReady(Greeting),
+    AwaitingReady(HandshakeReader),
     Open,
     /// What arrives is discarded, until the peer closes.
-    Fenced,
+    Quiesced,
     Ended,
 }
 
@@ -60,17 +60,17 @@ struct State {
     watchdog: Watchdog,
     reads: u64,
     offer: Option<Offer>,
-    enrolments: Vec<Enrolment>,
+    poll_registrations: Vec<PollRegistration>,
     /// Set while it is open.
     arrival_watch: Option<ArrivalWatch>,
     interest: Interest,
     /// The completion queue that has borrowed the socket from the reactor.
-    borrower: Option<Arc<CompletionQueue>>,
-    no_loan_until: Option<Instant>,
-    is_reminded: bool,
+    poller: Option<Arc<CompletionQueue>>,
+    keep_on_reactor_until: Option<Instant>,
+    is_ack_pending: bool,
 }
 
-pub struct Link {
+pub struct Stream {
     state: Mutex<State>,
     this: Weak<Self>,
     observer: Observer<ConnectionEvent>,
@@ -78,28 +78,28 @@ pub struct Link {
     arrivals: Arc<Arrivals>,
 }
 
-impl Link {
+impl Stream {
     pub fn new(
         adapter: &Arc<AdapterCore>,
         arrivals: &Arc<Arrivals>,
         observer: Observer<ConnectionEvent>,
-        wiring: impl FnOnce(Weak<Self>) -> Wiring,
+        config: impl FnOnce(Weak<Self>) -> SessionConfig,
     ) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
             state: Mutex::new(State {
                 phase: Phase::Idle,
-                session: Session::new(wiring(this.clone())),
+                session: Session::new(config(this.clone())),
                 socket: None,
                 timer: None,
                 watchdog: Watchdog::default(),
                 reads: 0,
                 offer: None,
-                enrolments: Vec::new(),
+                poll_registrations: Vec::new(),
                 arrival_watch: None,
                 interest: Interest::EPOLLIN,
-                borrower: None,
-                no_loan_until: None,
-                is_reminded: false,
+                poller: None,
+                keep_on_reactor_until: None,
+                is_ack_pending: false,
             }),
             this: this.clone(),
             observer,
@@ -112,19 +112,19 @@ impl Link {
         self.state.lock().socket.as_ref().map_or(0, |(socket, _)| socket::local_port(socket))
     }
 
-    pub fn connect(&self, dial: Dial, tos: u8) -> Result<()> {
+    pub fn connect(&self, dial: ConnectParams, tos: u8) -> Result<()> {
         let state = &mut *self.state.lock();
-        state.phase = Phase::Dialling(Box::new(Dialler::new(dial, tos, &self.adapter)));
+        state.phase = Phase::Connecting(Box::new(Connector::new(dial, tos, &self.adapter)));
         self.dial(state)
     }
 
     /// Takes over a socket on which an accept has been sent.
     pub fn accept(&self, socket: Arc<Socket>) -> Result<()> {
         let state = &mut *self.state.lock();
-        state.phase = Phase::AwaitingReady(Greeting::default());
-        self.set_timer(state, self.adapter.settings.peer_timeout, |link, state| {
+        state.phase = Phase::AwaitingReady(HandshakeReader::default());
+        self.set_timer(state, self.adapter.settings.peer_timeout, |stream, state| {
             if matches!(state.phase, Phase::AwaitingReady(_)) {
-                link.end(state, violation("no answer to an accept"));
+                stream.end(state, violation("no answer to an accept"));
             }
         });
         self.attach(state, socket, Interest::EPOLLIN)
@@ -134,14 +134,14 @@ impl Link {
         let state = &mut *self.state.lock();
         state.session.add_request(request, bytes)?;
         if let (Some(timeout), Phase::Open, Some((socket, _))) =
-            (state.session.wiring.timeout, &state.phase, &state.socket)
+            (state.session.config.timeout, &state.phase, &state.socket)
             && state.watchdog.has_expired(socket, state.session.outbound.written, timeout * 3 / 4)
         {
             let end = state.session.lose_socket(Some(nix::Error::ETIMEDOUT));
             self.end(state, end);
         }
         match state.phase {
-            Phase::Fenced | Phase::Ended => state.session.flush(),
+            Phase::Quiesced | Phase::Ended => state.session.flush(),
             _ if state.session.outbound.is_blocked() => {}
             _ => self.write(state, false),
         }
@@ -149,7 +149,7 @@ impl Link {
     }
 
     pub fn post_receive(&self, receive: Receive) {
-        if let Some(refused) = self.feed(receive) {
+        if let Some(refused) = self.add_receive(receive) {
             let session = &mut self.state.lock().session;
             session.add_receive(refused);
             session.flush();
@@ -162,7 +162,7 @@ impl Link {
 
     /// Stops it without a word to the peer. Returns how many requests were posted, the number
     /// of the peer's next one, and how much of that has landed.
-    pub fn fence(&self) -> (u32, u32, u32) {
+    pub fn quiesce(&self) -> (u32, u32, u32) {
         let state = &mut *self.state.lock();
         // The peer's reason for failing, if it has given one, is waiting here.
         if let (Phase::Open, Some((socket, _))) = (&state.phase, &state.socket)
@@ -171,8 +171,8 @@ impl Link {
             self.end(state, end);
         }
         if !matches!(state.phase, Phase::Ended) {
-            (state.phase, state.timer, state.borrower) = (Phase::Fenced, None, None);
-            state.enrolments.clear();
+            (state.phase, state.timer, state.poller) = (Phase::Quiesced, None, None);
+            state.poll_registrations.clear();
             state.arrival_watch = None;
             state.interest = Interest::EPOLLIN;
             state.update_watch();
@@ -206,10 +206,10 @@ impl Link {
         delay: Duration,
         act: impl FnOnce(&Self, &mut State) + Send + 'static,
     ) {
-        let link = self.this.clone();
+        let stream = self.this.clone();
         state.timer = Some(self.adapter.reactor.after(delay, move || {
-            if let Some(link) = link.upgrade() {
-                act(&link, &mut link.state.lock());
+            if let Some(stream) = stream.upgrade() {
+                act(&stream, &mut stream.state.lock());
             }
         }));
     }
@@ -217,15 +217,15 @@ impl Link {
     /// A peer that stops within a message must not keep a receive from the other endpoints.
     fn watch_shared_receive(&self, state: &mut State) {
         let session = &state.session;
-        if state.timer.is_none() && session.wiring.shared.is_some() && !session.receives.is_empty()
+        if state.timer.is_none() && session.config.shared.is_some() && !session.receives.is_empty()
         {
             let reads = state.reads;
-            self.set_timer(state, self.adapter.settings.peer_timeout, move |link, state| {
+            self.set_timer(state, self.adapter.settings.peer_timeout, move |stream, state| {
                 state.timer = None;
                 if state.reads == reads && !state.session.receives.is_empty() {
-                    link.end(state, violation("only part of a message"));
+                    stream.end(state, violation("only part of a message"));
                 }
-                link.watch_shared_receive(state);
+                stream.watch_shared_receive(state);
             });
         }
     }
@@ -235,7 +235,7 @@ impl Link {
         let state = &mut *self.state.lock();
         match state.phase {
             Phase::Open => drop(self.exchange(state, driver)),
-            Phase::Fenced => {
+            Phase::Quiesced => {
                 if let Some(ending) =
                     state.socket.as_ref().and_then(|(socket, _)| socket::discard(socket))
                 {
@@ -279,16 +279,16 @@ impl Link {
         if activity.has_read {
             state.reads += 1;
             self.watch_shared_receive(state);
-            if state.borrower.is_none() {
-                self.lend(state, driver);
+            if state.poller.is_none() {
+                self.offer_to_poller(state, driver);
             }
         }
         // The program is about to see a message, and its answer can carry the acknowledgement.
         let is_polled = matches!(driver, Driver::Poller(_));
-        let creditor = state.borrower.as_ref().filter(|_| is_polled && activity.has_filled_receive);
-        let must_acknowledge = creditor.is_none();
-        if let Some(queue) = creditor.filter(|_| !mem::replace(&mut state.is_reminded, true)) {
-            queue.remind(self.this.clone());
+        let ack_queue = state.poller.as_ref().filter(|_| is_polled && activity.has_filled_receive);
+        let must_acknowledge = ack_queue.is_none();
+        if let Some(queue) = ack_queue.filter(|_| !mem::replace(&mut state.is_ack_pending, true)) {
+            queue.note_ack_pending(self.this.clone());
         }
         self.write(state, must_acknowledge);
         activity
@@ -302,23 +302,26 @@ impl Link {
         let mut interest = Interest::EPOLLIN;
         interest.set(Interest::EPOLLOUT, state.session.outbound.is_blocked());
         if mem::replace(&mut state.interest, interest) != interest {
-            state.enrolments.iter().for_each(|enrolment| enrolment.set_interest(interest));
-            if state.borrower.is_none() {
+            state
+                .poll_registrations
+                .iter()
+                .for_each(|registration| registration.set_interest(interest));
+            if state.poller.is_none() {
                 state.update_watch();
             }
         }
     }
 
     /// Sends an acknowledgement that no answer has carried.
-    pub fn pay(&self) {
+    pub fn send_delayed_ack(&self) {
         let state = &mut *self.state.lock();
-        state.is_reminded = false;
+        state.is_ack_pending = false;
         self.write(state, true);
     }
 
-    /// As `pay`, while the process exits, when this very thread may hold the lock.
-    pub fn pay_at_exit(&self) {
-        if let Some(mut state) = sync::try_for(EXIT_PATIENCE, || self.state.try_lock())
+    /// As `send_delayed_ack`, while the process exits, when this very thread may hold the lock.
+    pub fn send_acks_at_exit(&self) {
+        if let Some(mut state) = sync::try_for(EXIT_TIMEOUT, || self.state.try_lock())
             && let Some(socket) = state.socket.as_ref().map(|(socket, _)| socket.clone())
         {
             state.session.acknowledge_last(&socket);
@@ -328,39 +331,39 @@ impl Link {
         }
     }
 
-    fn lend(&self, state: &mut State, driver: Driver<'_>) {
-        state.no_loan_until.take_if(|until| *until <= Instant::now());
-        let mut is_polling = state.enrolments.iter_mut().filter_map(|enrolment| {
+    fn offer_to_poller(&self, state: &mut State, driver: Driver<'_>) {
+        state.keep_on_reactor_until.take_if(|until| *until <= Instant::now());
+        let mut is_polling = state.poll_registrations.iter_mut().filter_map(|registration| {
             let is_polling = match driver {
-                Driver::Poller(queue) => std::ptr::eq(queue, &*enrolment.queue),
-                Driver::Reactor => enrolment.is_busy(),
+                Driver::Poller(queue) => std::ptr::eq(queue, &*registration.queue),
+                Driver::Reactor => registration.is_busy(),
             };
-            is_polling.then_some(&enrolment.queue)
+            is_polling.then_some(&registration.queue)
         });
-        if let (None, Some(queue)) = (state.no_loan_until, is_polling.next()) {
-            queue.borrow(self.this.clone());
-            state.borrower = Some(queue.clone());
+        if let (None, Some(queue)) = (state.keep_on_reactor_until, is_polling.next()) {
+            queue.hand_to_poller(self.this.clone());
+            state.poller = Some(queue.clone());
             state.update_watch();
         }
     }
 
     /// Ends the loan to a completion queue that is no longer polled.
-    pub fn take_back(&self) {
+    pub fn return_to_reactor(&self) {
         let state = &mut *self.state.lock();
-        state.is_reminded = false;
+        state.is_ack_pending = false;
         // While it is still on loan, so that this cannot lend it again.
         if self.exchange(state, Driver::Reactor).has_served_memory {
-            state.no_loan_until = Some(Instant::now() + NO_LOAN_AFTER_NEGLECT);
+            state.keep_on_reactor_until = Some(Instant::now() + KEEP_ON_REACTOR);
         }
-        state.borrower = None;
-        state.enrolments.iter_mut().for_each(|enrolment| _ = enrolment.is_busy());
+        state.poller = None;
+        state.poll_registrations.iter_mut().for_each(|registration| _ = registration.is_busy());
         state.update_watch();
     }
 
     /// Gives it a receive. One that has ended hands the receive back.
-    pub fn feed(&self, receive: Receive) -> Option<Receive> {
+    pub fn add_receive(&self, receive: Receive) -> Option<Receive> {
         let state = &mut *self.state.lock();
-        if matches!(state.phase, Phase::Fenced | Phase::Ended) {
+        if matches!(state.phase, Phase::Quiesced | Phase::Ended) {
             return Some(receive);
         }
         state.session.add_receive(receive);
@@ -373,8 +376,9 @@ impl Link {
     }
 
     fn attach(&self, state: &mut State, socket: Arc<Socket>, interest: Interest) -> Result<()> {
-        let link = self.this.clone();
-        let on_ready = move || link.upgrade().iter().for_each(|link| link.service(Driver::Reactor));
+        let stream = self.this.clone();
+        let on_ready =
+            move || stream.upgrade().iter().for_each(|stream| stream.service(Driver::Reactor));
         state.socket = Some((socket.clone(), self.adapter.reactor.watch(socket, on_ready)?));
         state.interest = interest;
         state.update_watch();
@@ -382,8 +386,8 @@ impl Link {
     }
 
     fn dial(&self, state: &mut State) -> Result<()> {
-        let Phase::Dialling(dialler) = &mut state.phase else { return Ok(()) };
-        let socket = Arc::new(dialler.start(&self.adapter)?);
+        let Phase::Connecting(connector) = &mut state.phase else { return Ok(()) };
+        let socket = Arc::new(connector.start(&self.adapter)?);
         self.attach(state, socket, Interest::EPOLLOUT)?;
         // On loopback it has connected already.
         self.shake_hands(state);
@@ -393,10 +397,10 @@ impl Link {
     fn shake_hands(&self, state: &mut State) {
         let Some((socket, _)) = &state.socket else { return };
         let progress = match &mut state.phase {
-            Phase::Dialling(dialler) => {
-                let progress = dialler.advance(socket);
-                state.offer = dialler.offer;
-                if !dialler.is_connecting() && state.interest != Interest::EPOLLIN {
+            Phase::Connecting(connector) => {
+                let progress = connector.advance(socket);
+                state.offer = connector.offer;
+                if !connector.is_connecting() && state.interest != Interest::EPOLLIN {
                     state.interest = Interest::EPOLLIN;
                     state.update_watch();
                 }
@@ -409,15 +413,15 @@ impl Link {
                 }
                 _ => Progress::Done(ConnectionEvent::Refused),
             },
-            Phase::Idle | Phase::Open | Phase::Fenced | Phase::Ended => Progress::Pending,
+            Phase::Idle | Phase::Open | Phase::Quiesced | Phase::Ended => Progress::Pending,
         };
         match progress {
             Progress::Pending => {}
             Progress::TryAgain(pause) => {
                 state.socket = None;
-                self.set_timer(state, pause, |link, state| {
-                    if let Err(error) = link.dial(state) {
-                        link.fail(state, &error);
+                self.set_timer(state, pause, |stream, state| {
+                    if let Err(error) = stream.dial(state) {
+                        stream.fail(state, &error);
                     }
                 });
             }
@@ -433,8 +437,8 @@ impl Link {
         let (Some((socket, _)), Some(this)) = (&state.socket, self.this.upgrade()) else {
             return Ok(());
         };
-        let Wiring { request_completions, receive_completions, timeout, .. } =
-            &state.session.wiring;
+        let SessionConfig { request_completions, receive_completions, timeout, .. } =
+            &state.session.config;
         if let Some(timeout) = timeout {
             // The kernel starts to count at its first retransmission.
             socket
@@ -442,8 +446,12 @@ impl Link {
                 .map_err(|cause| Error::os("set a timeout", cause))?;
         }
         for queue in [receive_completions, request_completions].into_iter().flatten() {
-            if !state.enrolments.iter().any(|enrolment| Arc::ptr_eq(&enrolment.queue, queue)) {
-                state.enrolments.push(queue.enrol(this.clone(), socket)?);
+            if !state
+                .poll_registrations
+                .iter()
+                .any(|registration| Arc::ptr_eq(&registration.queue, queue))
+            {
+                state.poll_registrations.push(queue.register(this.clone(), socket)?);
             }
         }
         state.arrival_watch = Some(self.arrivals.watch(self.this.clone(), socket)?);
@@ -467,8 +475,8 @@ impl Link {
     }
 
     fn close(&self, state: &mut State, is_orderly: bool) {
-        (state.phase, state.timer, state.borrower) = (Phase::Ended, None, None);
-        state.enrolments.clear();
+        (state.phase, state.timer, state.poller) = (Phase::Ended, None, None);
+        state.poll_registrations.clear();
         state.arrival_watch = None;
         let socket = state.socket.take().map(|(socket, _watch)| socket);
         if let Some(socket) = socket.filter(|_| is_orderly) {
@@ -487,14 +495,14 @@ impl Link {
 
 impl State {
     fn update_watch(&self) {
-        let interest = if self.borrower.is_some() { Interest::empty() } else { self.interest };
+        let interest = if self.poller.is_some() { Interest::empty() } else { self.interest };
         self.socket.iter().for_each(|(_, watch)| watch.set_interest(interest));
     }
 }
 
 /// Forgets links that are gone before the list has to grow, or they would pile up in it.
-pub fn make_room_among(links: &mut VecDeque<Weak<Link>>) {
-    if links.len() == links.capacity() {
-        links.retain(|link| link.strong_count() > 0);
+pub fn make_room_among(streams: &mut VecDeque<Weak<Stream>>) {
+    if streams.len() == streams.capacity() {
+        streams.retain(|stream| stream.strong_count() > 0);
     }
 }

@@ -4,31 +4,31 @@ use super::{
     cancellation,
     error::{Error, Result},
 };
-use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::eventfd::{self, EfdFlags};
 use std::os::fd::{AsFd, BorrowedFd};
 
-pub struct Doorbell(EventFd);
+pub struct EventFd(eventfd::EventFd);
 
-impl Doorbell {
+impl EventFd {
     pub fn new() -> Result<Self> {
-        EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
+        eventfd::EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
             .map(Self)
             .map_err(|errno| Error::os("create an eventfd", errno))
     }
 
-    pub fn ring(&self) {
+    pub fn signal(&self) {
         let _postponed = cancellation::postpone();
         // This fails only when the counter is full, and then it is ringing already.
         self.0.write(1).ok();
     }
 
-    pub fn silence(&self) {
+    pub fn clear(&self) {
         let _postponed = cancellation::postpone();
         self.0.read().ok();
     }
 }
 
-impl AsFd for Doorbell {
+impl AsFd for EventFd {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
@@ -36,5 +36,5 @@ impl AsFd for Doorbell {
 
 /// For before a search. Without descriptors, files and devices would only seem to be absent.
 pub fn check_spare_descriptors(count: usize) -> Result<()> {
-    (0..count).map(|_| Doorbell::new()).collect::<Result<Vec<_>>>().map(drop)
+    (0..count).map(|_| EventFd::new()).collect::<Result<Vec<_>>>().map(drop)
 }
