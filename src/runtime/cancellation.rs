@@ -12,7 +12,7 @@ unsafe extern "C" {
     fn pthread_setcancelstate(state: c_int, before: *mut c_int) -> c_int;
 }
 
-/// Stays on its thread.
+/// Restores the thread's cancellation state when dropped, and so cannot be sent to another thread.
 #[must_use]
 pub struct Postponed(c_int, PhantomData<*const ()>);
 

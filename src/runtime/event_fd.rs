@@ -18,7 +18,7 @@ impl EventFd {
 
     pub fn signal(&self) {
         let _postponed = cancellation::postpone();
-        // This fails only when the counter is full, and then it is ringing already.
+        // This fails only when the counter is full, and then the descriptor is readable already.
         self.0.write(1).ok();
     }
 
@@ -34,7 +34,8 @@ impl AsFd for EventFd {
     }
 }
 
-/// For before a search. Without descriptors, files and devices would only seem to be absent.
+/// Fails unless `count` more descriptors can be opened. It precedes a search for files or devices,
+/// which a shortage of descriptors would make look absent.
 pub fn check_spare_descriptors(count: usize) -> Result<()> {
     (0..count).map(|_| EventFd::new()).collect::<Result<Vec<_>>>().map(drop)
 }

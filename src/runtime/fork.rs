@@ -7,6 +7,7 @@ use super::{
     cancellation,
     sync::{self, RwLock, RwLockReadGuard, RwLockWriteGuard},
 };
+use once_cell::race::OnceBox;
 use std::{
     cell::Cell,
     marker::PhantomData,
@@ -22,7 +23,8 @@ use std::{
     time::Duration,
 };
 
-/// A box that is made once and never freed, and that can be abandoned.
+/// A box that is made once and never freed. Unlike a `OnceBox` it can be emptied again, which a
+/// forked child does to the handle tables.
 pub struct LeakedOnce<T>(AtomicPtr<T>, PhantomData<Box<T>>);
 
 impl<T: Send + Sync + 'static> LeakedOnce<T> {
@@ -52,7 +54,7 @@ impl<T: Send + Sync + 'static> LeakedOnce<T> {
         })
     }
 
-    /// Whether there was anything to forget.
+    /// Empties the cell and leaks its box. Returns false if it was empty.
     pub fn forget(&self) -> bool {
         self.get().inspect(|_| self.0.store(ptr::null_mut(), Release)).is_some()
     }
@@ -62,28 +64,39 @@ impl<T: Send + Sync + 'static> LeakedOnce<T> {
 static GENERATION: AtomicUsize = AtomicUsize::new(0);
 
 /// A global that starts afresh in each child: a list with one value for each generation.
-pub struct PerProcess<T>(LeakedOnce<(T, PerProcess<T>)>);
+pub struct PerProcess<T>(OnceBox<(T, PerProcess<T>)>);
 
 impl<T: Default + Send + Sync + 'static> PerProcess<T> {
     pub const fn new() -> Self {
-        Self(LeakedOnce::new())
+        Self(OnceBox::new())
     }
 
-    pub fn get(&self) -> &'static T {
-        let node = |link: &Self| link.0.get_or_init(|| Box::new((T::default(), Self::new())));
-        &(0..GENERATION.load(Relaxed)).fold(node(self), |(_, next), _| node(next)).0
+    pub fn get(&'static self) -> &'static T {
+        let mut node = self.node();
+        for _ in 0..GENERATION.load(Relaxed) {
+            node = node.1.node();
+        }
+        &node.0
+    }
+
+    /// A `OnceBox` takes no lock, so a fork cannot interrupt its initialisation for good.
+    fn node(&self) -> &(T, Self) {
+        self.0.get_or_init(|| Box::new((T::default(), Self::new())))
     }
 }
 
+/// Keeps a fork and certain calls into other libraries apart. Such a call holds the lock for
+/// reading, and a fork for writing.
 #[derive(Default)]
 struct Gate {
     lock: RwLock<()>,
-    /// The fork that has closed it is taking too long to wait for.
+    /// The fork that holds the lock has exceeded `GATE_TIMEOUT`, so further calls do not wait for it.
     is_overdue: AtomicBool,
 }
 
 static GATE: PerProcess<Gate> = PerProcess::new();
-/// Then either side goes ahead: the program's own handlers and locks may make each wait for the other.
+/// How long a fork and a call wait for each other before going ahead. The program's own fork handlers
+/// and locks can otherwise deadlock the two.
 const GATE_TIMEOUT: Duration = Duration::from_secs(2);
 
 thread_local! {
@@ -101,10 +114,12 @@ pub fn hold_off() -> Option<RwLockReadGuard<'static, ()>> {
     held
 }
 
-/// A child would wait for ever for one that was under way.
+/// `Once::call_once` with forks held off: a child would wait for ever for an initialisation that was
+/// under way in its parent.
 pub fn call_once(once: &Once, act: impl FnOnce()) {
     if !once.is_completed() {
-        let (_postponed, _no_fork) = (cancellation::postpone(), hold_off());
+        let _postponed = cancellation::postpone();
+        let _no_fork = hold_off();
         once.call_once(act);
     }
 }

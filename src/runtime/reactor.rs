@@ -22,7 +22,7 @@ use std::{
 pub type Interest = EpollFlags;
 
 const EVENT_FD_TOKEN: u64 = 0;
-/// They mostly sleep, in calls to an adapter's firmware.
+/// The workers that set up QPs mostly sleep in calls to firmware, so there can be more than CPUs.
 const SETUP_THREADS: usize = 8;
 
 struct Handler {
@@ -185,7 +185,7 @@ impl Reactor {
                 let handler = self.state.lock().handlers.get(&event.data()).cloned();
                 match handler {
                     Some(handler) => {
-                        // A device that has been removed says this for ever.
+                        // The descriptor of a removed device reports EPOLLERR for ever.
                         if event.events() == EpollFlags::EPOLLERR {
                             self.epoll.delete(&*handler.source).ok();
                         }
@@ -223,6 +223,7 @@ impl Reactor {
     }
 }
 
+/// Keeps a descriptor in the reactor's epoll set until it is dropped.
 #[must_use]
 pub struct Watch {
     reactor: Arc<Reactor>,
@@ -231,7 +232,7 @@ pub struct Watch {
 }
 
 impl Watch {
-    /// Errors and hang-ups are reported whatever this is.
+    /// Chooses the events that call the handler. Errors and hang-ups always do.
     pub fn set_interest(&self, interest: Interest) {
         self.reactor.epoll.modify(&*self.source, &mut EpollEvent::new(interest, self.token)).ok();
     }
@@ -245,6 +246,7 @@ impl Drop for Watch {
     }
 }
 
+/// Cancels its task when it is dropped.
 #[must_use]
 pub struct Timer {
     reactor: Arc<Reactor>,

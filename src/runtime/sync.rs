@@ -1,12 +1,10 @@
-//! The library's locks. Each is a bare futex.
+//! The library's locks: parking_lot's `lock_api` over bare futexes.
 //!
-//! parking_lot's would not do: they queue their sleepers in one table for the whole process, which a
-//! forked child inherits with links into the stacks of threads that it does not have.
+//! parking_lot's own locks queue their sleepers in one table for the whole process. A forked child
+//! inherits that table with pointers into the stacks of threads that it does not have.
 
-use rustix_futex_sync::{
-    RawMutex,
-    lock_api::{self, GetThreadId},
-};
+use lock_api::GetThreadId;
+use rustix_futex_sync::RawMutex;
 use std::{
     num::NonZeroUsize,
     thread,
@@ -19,6 +17,7 @@ pub use rustix_futex_sync::{
 
 pub type ReentrantMutex<T> = lock_api::ReentrantMutex<RawMutex, ThisThread, T>;
 
+/// Identifies the owner of a `ReentrantMutex` by its `pthread_t`.
 pub struct ThisThread;
 
 // SAFETY: no two living threads have one `pthread_t`, and it is an address, so it is not 0.
@@ -30,7 +29,8 @@ unsafe impl GetThreadId for ThisThread {
     }
 }
 
-/// For a lock that this very thread may hold, as when a signal handler exits or forks.
+/// Repeats `lock` until it succeeds or `timeout` has passed. It is for a wait that may never end, as
+/// when a signal handler calls `exit` or `fork` while its own thread holds the lock.
 pub fn try_for<T>(timeout: Duration, mut lock: impl FnMut() -> Option<T>) -> Option<T> {
     let start = Instant::now();
     loop {

@@ -23,14 +23,15 @@ pub fn spawn_without_signals(
     thread.map_err(|cause| Error::os("start a thread", cause))
 }
 
-/// A proxy agent may close the last adapter from one of the library's threads.
+/// Joins `thread` unless it is the caller, as it is when a proxy agent closes the last adapter.
 pub fn join_unless_current(thread: JoinHandle<()>) {
     if thread.as_pthread_t() != nix::sys::pthread::pthread_self() {
         thread.join().ok();
     }
 }
 
-/// A bug in one handler must not end every connection of the process. The hook logs it.
+/// Runs `task` and catches its panic, which the panic hook logs. A bug in one handler must not end
+/// every connection of the process.
 pub fn survive(task: impl FnOnce()) {
     catch_unwind(AssertUnwindSafe(task)).ok();
 }

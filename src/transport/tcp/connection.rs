@@ -11,8 +11,8 @@ use super::{
 };
 use crate::config::{Qos, Settings};
 use crate::transport::{
-    self, Access, ConnectParams, ConnectionSpec, Memory, Offer, Operation, PathSpec, Progress, QueueSpec,
-    Region, Request, Result, Sge, downcast, downcast_box, downcast_shared,
+    self, Access, ConnectParams, ConnectionSpec, Memory, Offer, Operation, PathSpec, Progress,
+    QueueSpec, Region, Request, Result, Sge, downcast, downcast_box, downcast_shared,
 };
 use std::sync::{
     Arc,
