@@ -13,12 +13,12 @@ pub struct ConnectBackoff {
 }
 
 impl ConnectBackoff {
-    pub fn new(dial: &ConnectParams, settings: &Settings) -> Self {
+    pub fn new(params: &ConnectParams, settings: &Settings) -> Self {
         // The library's own listeners are never late.
         let allowed =
-            if dial.paths == Paths::Join { Duration::ZERO } else { settings.listener_wait };
+            if params.paths == Paths::Join { Duration::ZERO } else { settings.listener_wait };
         let now = Instant::now();
-        let cutoff = dial.deadline.map(|end| now + end.saturating_duration_since(now) * 3 / 4);
+        let cutoff = params.deadline.map(|end| now + end.saturating_duration_since(now) * 3 / 4);
         Self { remaining: allowed, next: Duration::from_millis(2), cutoff }
     }
 

@@ -28,9 +28,8 @@ pub fn locate(name: &str) -> Option<Entry> {
     });
     let (provider, device, port) = by_netdev.or_else(|| {
         // Stock's own dat.conf ends the names of ucm lines with u, and of some scm lines with s.
-        let without_class_bit = name.strip_suffix(['u', 's']).unwrap_or(name);
-        let port =
-            verbs::ports().into_iter().find(|port| port.adapter_name() == without_class_bit)?;
+        let without_suffix = name.strip_suffix(['u', 's']).unwrap_or(name);
+        let port = verbs::ports().into_iter().find(|port| port.adapter_name() == without_suffix)?;
         Some((Provider::Sockets, port.device, port.number))
     })?;
     Some(Entry {

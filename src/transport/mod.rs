@@ -209,8 +209,8 @@ pub trait Connection: Send {
     /// What `Completion::connection` holds for this connection's completions.
     fn number(&self) -> u32;
     fn local_port(&self) -> u16;
-    fn connect(&mut self, dial: ConnectParams) -> Result<()>;
-    fn accept(&mut self, incoming: Box<dyn ConnectRequest>, private_data: &[u8]) -> Result<()>;
+    fn connect(&mut self, params: ConnectParams) -> Result<()>;
+    fn accept(&mut self, request: Box<dyn ConnectRequest>, private_data: &[u8]) -> Result<()>;
     fn post_request(&mut self, request: &Request<'_>) -> Result<()>;
     fn post_receive(&mut self, id: u64, segments: &[Sge]) -> Result<()>;
     /// Memory that this connection's peer alone may reach, once `Operation::Bind` has been

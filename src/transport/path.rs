@@ -40,7 +40,7 @@ pub struct Progress {
 pub trait Path: Connection {
     fn accept_with_offer(
         &mut self,
-        incoming: Box<dyn ConnectRequest>,
+        request: Box<dyn ConnectRequest>,
         private_data: &[u8],
         offer: Offer,
     ) -> Result<()>;

@@ -108,7 +108,7 @@ impl Acceptor {
                 Ok((socket, peer)) => {
                     if let Some(serial) = peer.as_socket().and_then(|peer| self.admit(socket, peer))
                     {
-                        self.hear(serial);
+                        self.read_request(serial);
                     }
                 }
                 Err(cause) if cause.kind() == ErrorKind::WouldBlock => return,
@@ -147,7 +147,7 @@ impl Acceptor {
         state.accepted += 1;
         let (serial, socket) = (state.accepted, Arc::new(socket));
         let watch = reactor
-            .watch(socket.clone(), self.callback(move |acceptor| acceptor.hear(serial)))
+            .watch(socket.clone(), self.callback(move |acceptor| acceptor.read_request(serial)))
             .ok()?;
         let give_up =
             self.callback(move |acceptor| drop(acceptor.state.lock().embryonic.remove(&serial)));
@@ -161,7 +161,7 @@ impl Acceptor {
         Some(serial)
     }
 
-    fn hear(&self, serial: u64) {
+    fn read_request(&self, serial: u64) {
         let mut state = self.state.lock();
         let Some(embryonic) = state.embryonic.get_mut(&serial) else { return };
         let Some(outcome) = (embryonic.parser)(&embryonic.socket, embryonic.peer).transpose()

@@ -4,7 +4,7 @@
 //! While a thread polls densely the queue borrows those sockets from the reactor, which would
 //! otherwise wake for every message only to find it gone.
 
-use super::stream::{Driver, EXIT_TIMEOUT, Stream, make_room_among};
+use super::stream::{Driver, EXIT_TIMEOUT, Stream, prune_dropped_streams};
 use crate::{
     runtime::{
         allocator, cancellation,
@@ -33,9 +33,9 @@ use std::{
 const EVENT_FD_TOKEN: u64 = u64::MAX;
 const READY_BATCH: usize = 16;
 /// How often a loan is reviewed, and so how long work can lie undone after the last poll.
-const REVIEW: Duration = Duration::from_millis(1);
+const REVIEW_INTERVAL: Duration = Duration::from_millis(1);
 /// Polls between two reviews that make a loan worth keeping.
-const DENSE: u32 = 4;
+const MIN_POLLS_PER_REVIEW: u32 = 4;
 
 #[derive(Default)]
 struct State {
@@ -143,7 +143,7 @@ impl CompletionQueue {
     /// Takes over from the reactor, until `Stream::return_to_reactor`.
     pub fn hand_to_poller(&self, stream: Weak<Stream>) {
         let mut state = self.state.lock();
-        make_room_among(&mut state.polled_streams);
+        prune_dropped_streams(&mut state.polled_streams);
         state.polled_streams.push_back(stream);
         if !mem::replace(&mut state.is_under_review, true) {
             self.review_later();
@@ -157,13 +157,14 @@ impl CompletionQueue {
 
     fn review_later(&self) {
         let (queue, drives) = (self.this.clone(), self.drives.load(Relaxed));
-        self.reactor
-            .defer_by(REVIEW, move || queue.upgrade().iter().for_each(|q| q.review(drives)));
+        self.reactor.defer_by(REVIEW_INTERVAL, move || {
+            queue.upgrade().iter().for_each(|q| q.review(drives))
+        });
     }
 
     fn review(&self, drives_before: u32) {
         let mut state = self.state.lock();
-        if self.drives.load(Relaxed).wrapping_sub(drives_before) >= DENSE {
+        if self.drives.load(Relaxed).wrapping_sub(drives_before) >= MIN_POLLS_PER_REVIEW {
             return self.review_later();
         }
         state.is_under_review = false;
@@ -257,9 +258,9 @@ impl PollRegistration {
     }
 
     /// Whether the queue has been polled densely since this was last asked.
-    pub fn is_busy(&mut self) -> bool {
+    pub fn is_polled_often(&mut self) -> bool {
         let drives = self.queue.drives.load(Relaxed);
-        drives.wrapping_sub(mem::replace(&mut self.drives_seen, drives)) >= DENSE
+        drives.wrapping_sub(mem::replace(&mut self.drives_seen, drives)) >= MIN_POLLS_PER_REVIEW
     }
 }
 

@@ -29,7 +29,7 @@ pub struct Connection {
     qos: Qos,
     settings: Arc<Settings>,
     /// Once it is fenced: how many requests had been posted, and the report.
-    cut: Option<(u32, u64)>,
+    quiesced: Option<(u32, u64)>,
 }
 
 impl Connection {
@@ -38,8 +38,8 @@ impl Connection {
         spec: ConnectionSpec<'_>,
         timeout: Option<Duration>,
     ) -> Result<Self> {
-        static MADE: AtomicU32 = AtomicU32::new(0);
-        let number = MADE.fetch_add(1, Relaxed);
+        static NEXT_NUMBER: AtomicU32 = AtomicU32::new(0);
+        let number = NEXT_NUMBER.fetch_add(1, Relaxed);
         let queue = |queue: &QueueSpec<'_>| {
             queue
                 .completions
@@ -69,19 +69,19 @@ impl Connection {
             keys: keys.clone(),
             qos: spec.qos,
             settings: adapter.settings.clone(),
-            cut: None,
+            quiesced: None,
         })
     }
 
-    fn answer(
+    fn send_accept(
         &self,
-        incoming: Box<dyn transport::ConnectRequest>,
+        request: Box<dyn transport::ConnectRequest>,
         data: &[u8],
         offer: Option<Offer>,
     ) -> Result<()> {
-        let incoming: ConnectRequest = downcast_box(incoming)?;
-        let tos = self.settings.traffic_class_to_answer(incoming.tos, self.qos).tos;
-        self.stream.accept(incoming.accept(data, offer, tos)?)
+        let request: ConnectRequest = downcast_box(request)?;
+        let tos = self.settings.traffic_class_to_answer(request.tos, self.qos).tos;
+        self.stream.accept(request.accept(data, offer, tos)?)
     }
 }
 
@@ -89,11 +89,11 @@ impl Connection {
 impl transport::Path for Connection {
     fn accept_with_offer(
         &mut self,
-        incoming: Box<dyn transport::ConnectRequest>,
+        request: Box<dyn transport::ConnectRequest>,
         private_data: &[u8],
         offer: Offer,
     ) -> Result<()> {
-        self.answer(incoming, private_data, Some(offer))
+        self.send_accept(request, private_data, Some(offer))
     }
 
     fn offer(&self) -> Option<Offer> {
@@ -113,17 +113,17 @@ impl transport::Path for Connection {
 
     fn quiesce(&mut self, receive_id: u64, request_id: u64) -> Result<()> {
         let (posted, expected, landed) = self.stream.quiesce();
-        self.cut = Some((posted, u64::from(expected) << 32 | u64::from(landed)));
+        self.quiesced = Some((posted, u64::from(expected) << 32 | u64::from(landed)));
         self.stream.post_receive(Receive::new(receive_id, &[])?);
         self.stream.post_request(&Request::drain_wr(request_id), None)
     }
 
     fn report(&self) -> Option<u64> {
-        self.cut.map(|(_, report)| report)
+        self.quiesced.map(|(_, report)| report)
     }
 
     fn resolve(&self, report: u64, requests: &[(Operation, u32)]) -> Option<Progress> {
-        let missing = self.cut?.0.wrapping_sub((report >> 32) as u32);
+        let missing = self.quiesced?.0.wrapping_sub((report >> 32) as u32);
         Some(Progress {
             whole: requests.len().checked_sub(missing as usize)?,
             bytes: report as u32,
@@ -140,16 +140,16 @@ impl transport::Connection for Connection {
         self.stream.local_port()
     }
 
-    fn connect(&mut self, dial: ConnectParams) -> Result<()> {
-        self.stream.connect(dial, self.settings.traffic_class(self.qos).tos)
+    fn connect(&mut self, params: ConnectParams) -> Result<()> {
+        self.stream.connect(params, self.settings.traffic_class(self.qos).tos)
     }
 
     fn accept(
         &mut self,
-        incoming: Box<dyn transport::ConnectRequest>,
+        request: Box<dyn transport::ConnectRequest>,
         private_data: &[u8],
     ) -> Result<()> {
-        self.answer(incoming, private_data, None)
+        self.send_accept(request, private_data, None)
     }
 
     fn post_request(&mut self, request: &Request<'_>) -> Result<()> {

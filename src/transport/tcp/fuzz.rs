@@ -25,17 +25,17 @@ const BYTES: usize = 256;
 #[repr(C, align(256))]
 struct Guarded([[AtomicU64; BYTES / 8]; 3]);
 
-fn substitute(bytes: &mut [u8], drain_wr: &[u8], value: &[u8]) {
+fn substitute(bytes: &mut [u8], placeholder: &[u8], value: &[u8]) {
     for at in 0..bytes.len() {
-        if bytes[at..].starts_with(drain_wr) {
-            bytes[at..at + drain_wr.len()].copy_from_slice(value);
+        if bytes[at..].starts_with(placeholder) {
+            bytes[at..at + placeholder.len()].copy_from_slice(value);
         }
     }
 }
 
 fn run(bytes: &[u8]) {
-    let mut handshake_frame = HandshakeReader::default();
-    trickle(bytes, |socket| matches!(handshake_frame.read(socket), Ok(None)));
+    let mut reader = HandshakeReader::default();
+    trickle(bytes, |socket| matches!(reader.read(socket), Ok(None)));
 
     let memory = Guarded([(); 3].map(|()| [(); BYTES / 8].map(|()| AtomicU64::new(0))));
     let (keys, address) = (Arc::<Keys>::default(), memory.0[1].as_ptr() as u64);

@@ -58,41 +58,41 @@ pub enum Progress {
 
 /// The side that connects.
 pub struct Connector {
-    dial: ConnectParams,
+    params: ConnectParams,
     tos: u8,
     backoff: ConnectBackoff,
-    has_asked: bool,
-    answer: HandshakeReader,
+    has_sent_request: bool,
+    reader: HandshakeReader,
     pub offer: Option<Offer>,
 }
 
 impl Connector {
-    pub fn new(dial: ConnectParams, tos: u8, adapter: &AdapterCore) -> Self {
-        let backoff = ConnectBackoff::new(&dial, &adapter.settings);
+    pub fn new(params: ConnectParams, tos: u8, adapter: &AdapterCore) -> Self {
+        let backoff = ConnectBackoff::new(&params, &adapter.settings);
         Self {
-            dial,
+            params,
             tos,
             backoff,
-            has_asked: false,
-            answer: HandshakeReader::default(),
+            has_sent_request: false,
+            reader: HandshakeReader::default(),
             offer: None,
         }
     }
 
     pub fn start(&mut self, adapter: &AdapterCore) -> Result<Socket> {
-        (self.has_asked, self.answer) = (false, HandshakeReader::default());
+        (self.has_sent_request, self.reader) = (false, HandshakeReader::default());
         let local = adapter.info.address;
-        let peer = destination(local, self.dial.address.ip(), tcp_port(self.dial.qualifier));
+        let peer = destination(local, self.params.address.ip(), tcp_port(self.params.qualifier));
         socket::connecting(local, peer, self.tos, &adapter.settings)
     }
 
     /// Whether it waits for the socket to be writable, and not readable.
     pub fn is_connecting(&self) -> bool {
-        !self.has_asked
+        !self.has_sent_request
     }
 
     pub fn advance(&mut self, socket: &Socket) -> Progress {
-        let cause = match self.converse(socket) {
+        let cause = match self.exchange_frames(socket) {
             Ok(None) => return Progress::Pending,
             Ok(Some(outcome)) => return Progress::Done(outcome),
             Err(cause) => cause,
@@ -100,7 +100,7 @@ impl Connector {
         if let Some(pause) = self.backoff.next_pause().filter(|_| socket::nothing_listens(&cause)) {
             return Progress::TryAgain(pause);
         }
-        let ConnectParams { address, qualifier, .. } = &self.dial;
+        let ConnectParams { address, qualifier, .. } = &self.params;
         log::warn!(
             "cannot connect to {}, TCP port {}: {cause}",
             address.ip(),
@@ -109,23 +109,23 @@ impl Connector {
         Progress::Done(socket::failure(&cause, ConnectionEvent::Refused))
     }
 
-    fn converse(&mut self, socket: &Socket) -> io::Result<Option<ConnectionEvent>> {
-        if !self.has_asked {
-            let request = Header::connect(self.dial.qualifier, self.dial.paths, self.tos)
-                .handshake_frame(&self.dial.private_data, None);
+    fn exchange_frames(&mut self, socket: &Socket) -> io::Result<Option<ConnectionEvent>> {
+        if !self.has_sent_request {
+            let request = Header::connect(self.params.qualifier, self.params.paths, self.tos)
+                .handshake_frame(&self.params.private_data, None);
             match socket::send_whole(socket, &request) {
                 Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Ok(None),
                 outcome => outcome?,
             }
-            self.has_asked = true;
+            self.has_sent_request = true;
         }
-        let Some((answer, private_data)) = self.answer.read(socket)? else { return Ok(None) };
-        match answer.kind {
-            Kind::Accept if self.dial.paths == Paths::Required && answer.offer().is_none() => {
+        let Some((reply, private_data)) = self.reader.read(socket)? else { return Ok(None) };
+        match reply.kind {
+            Kind::Accept if self.params.paths == Paths::Required && reply.offer().is_none() => {
                 Ok(Some(ConnectionEvent::Refused))
             }
             Kind::Accept => {
-                self.offer = answer.offer();
+                self.offer = reply.offer();
                 socket::send_whole(
                     socket,
                     &Header::new(Kind::Ready, 0, 0).handshake_frame(&[], None),

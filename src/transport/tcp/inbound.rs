@@ -259,8 +259,8 @@ impl Session {
     /// The peer has paused itself, so it needs a resume and no pause.
     fn answer_probe(&mut self, probe: &Header) -> Result<(), End> {
         if self.is_due(probe)? {
-            self.owes_stall_notice = self.find_receive().is_some();
-            if self.owes_stall_notice {
+            self.is_rnr_notice_pending = self.find_receive().is_some();
+            if self.is_rnr_notice_pending {
                 self.stall = Stall::RnrCleared;
             }
         }
@@ -330,7 +330,7 @@ impl Session {
             self.receives.extend(shared.take(&self.config.stream));
         }
         if self.receives.is_empty() {
-            (self.stall, self.owes_stall_notice) = (Stall::Rnr, true);
+            (self.stall, self.is_rnr_notice_pending) = (Stall::Rnr, true);
         }
         self.receives.front().map(|receive| receive.capacity)
     }

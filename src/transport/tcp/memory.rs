@@ -328,7 +328,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_range_needs_its_rights_in_every_area_and_no_hole() {
+    fn a_range_must_be_mapped_throughout_with_the_requested_rights() {
         let maps = "1000-2000 rw-p 0\n2000-3000 rw-s 0\n3000-4000 r--p 0\n5000-6000 rw-p 0\n";
         assert!(maps_allow(maps, 0x1000..0x3000, "rw"));
         assert!(maps_allow(maps, 0x1000..0x4000, "r"));

@@ -84,7 +84,7 @@ fn request_header(request: &Pending, sequence: u32) -> Header {
 }
 
 impl Session {
-    pub fn owes_acknowledgement(&self) -> bool {
+    pub fn has_unsent_ack(&self) -> bool {
         self.outbound.acknowledged != self.acknowledgeable()
     }
 
@@ -125,7 +125,7 @@ impl Session {
 
     /// Before the stream ends: a message that the program has seen must not look flushed.
     pub fn acknowledge_last(&mut self, socket: &Socket) {
-        if self.outbound.frame.is_none() && self.owes_acknowledgement() {
+        if self.outbound.frame.is_none() && self.has_unsent_ack() {
             let mut header = Header::new(Kind::Acknowledge, 0, 0);
             self.outbound.acknowledged = self.acknowledgeable();
             header.acknowledged = self.outbound.acknowledged.into();
@@ -136,7 +136,7 @@ impl Session {
     }
 
     fn next_frame(&mut self, must_acknowledge: bool) -> Result<Option<Frame>, End> {
-        let (mut header, payload) = if mem::take(&mut self.owes_stall_notice) {
+        let (mut header, payload) = if mem::take(&mut self.is_rnr_notice_pending) {
             let receives = if self.stall == Stall::Rnr { 0 } else { self.receives.len().max(1) };
             (Header::notice(self.expected, receives as u32), Payload::Zeros)
         } else if let Some(request_or_probe) = self.next_request()? {
@@ -151,7 +151,7 @@ impl Session {
             let mut fault = Header::new(Kind::Fault, 0, 0);
             fault.detail = refusal as u8;
             (fault, Payload::Zeros)
-        } else if must_acknowledge && self.owes_acknowledgement() {
+        } else if must_acknowledge && self.has_unsent_ack() {
             (Header::new(Kind::Acknowledge, 0, 0), Payload::Zeros)
         } else {
             return Ok(None);
@@ -248,7 +248,7 @@ impl Session {
         }
         // Nothing from this read on is acknowledged, so the fault is taken for the read's.
         self.replies.clear();
-        (self.expected, self.owes_stall_notice, self.stall) = (sequence, false, Stall::None);
+        (self.expected, self.is_rnr_notice_pending, self.stall) = (sequence, false, Stall::None);
         self.refusal = Some((Refusal::Access, ConnectionEvent::QpFatal));
         Ok(Frame { payload: Payload::Zeros, ..frame })
     }

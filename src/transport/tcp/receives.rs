@@ -3,7 +3,7 @@
 use super::{
     SgeList, copy_segments,
     memory::Keys,
-    stream::{Stream, make_room_among},
+    stream::{Stream, prune_dropped_streams},
 };
 use crate::{
     runtime::sync::Mutex,
@@ -50,7 +50,7 @@ impl SharedQueue {
         let mut pool = self.pool.lock();
         let receive = pool.receives.pop_front();
         if receive.is_none() {
-            make_room_among(&mut pool.rnr_waiters);
+            prune_dropped_streams(&mut pool.rnr_waiters);
             pool.rnr_waiters.push_back(stream.clone());
         }
         let left = pool.receives.len();

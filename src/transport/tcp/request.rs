@@ -62,9 +62,9 @@ pub fn listen(
     let mut address = adapter.info.address;
     address.set_port(tcp_port(qualifier));
     let new_parser = move || -> RequestParser {
-        let mut handshake_frame = HandshakeReader::default();
+        let mut reader = HandshakeReader::default();
         Box::new(move |socket, peer| {
-            let Some((request, private_data)) = handshake_frame.read(socket)? else {
+            let Some((request, private_data)) = reader.read(socket)? else {
                 return Ok(None);
             };
             if request.kind != Kind::Connect || request.address.get() != qualifier {

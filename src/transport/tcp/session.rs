@@ -102,7 +102,7 @@ pub struct Session {
     /// The number of the peer's next request.
     pub expected: u32,
     pub stall: Stall,
-    pub owes_stall_notice: bool,
+    pub is_rnr_notice_pending: bool,
     /// Request `expected` was refused. The peer is told after the replies before it.
     pub refusal: Option<(Refusal, ConnectionEvent)>,
 }
@@ -132,7 +132,7 @@ impl Session {
             replies: VecDeque::new(),
             expected: 0,
             stall: Stall::None,
-            owes_stall_notice: false,
+            is_rnr_notice_pending: false,
             refusal: None,
         }
     }
@@ -179,7 +179,7 @@ impl Session {
     pub fn add_receive(&mut self, receive: Receive) {
         self.receives.push_back(receive);
         if self.stall == Stall::Rnr {
-            (self.stall, self.owes_stall_notice) = (Stall::RnrCleared, true);
+            (self.stall, self.is_rnr_notice_pending) = (Stall::RnrCleared, true);
         }
     }
 

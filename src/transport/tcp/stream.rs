@@ -112,10 +112,10 @@ impl Stream {
         self.state.lock().socket.as_ref().map_or(0, |(socket, _)| socket::local_port(socket))
     }
 
-    pub fn connect(&self, dial: ConnectParams, tos: u8) -> Result<()> {
+    pub fn connect(&self, params: ConnectParams, tos: u8) -> Result<()> {
         let state = &mut *self.state.lock();
-        state.phase = Phase::Connecting(Box::new(Connector::new(dial, tos, &self.adapter)));
-        self.dial(state)
+        state.phase = Phase::Connecting(Box::new(Connector::new(params, tos, &self.adapter)));
+        self.start_connect(state)
     }
 
     /// Takes over a socket on which an accept has been sent.
@@ -243,7 +243,7 @@ impl Stream {
                     self.end(state, end);
                 }
             }
-            _ => self.shake_hands(state),
+            _ => self.advance_handshake(state),
         }
     }
 
@@ -336,7 +336,7 @@ impl Stream {
         let mut is_polling = state.poll_registrations.iter_mut().filter_map(|registration| {
             let is_polling = match driver {
                 Driver::Poller(queue) => std::ptr::eq(queue, &*registration.queue),
-                Driver::Reactor => registration.is_busy(),
+                Driver::Reactor => registration.is_polled_often(),
             };
             is_polling.then_some(&registration.queue)
         });
@@ -356,7 +356,10 @@ impl Stream {
             state.keep_on_reactor_until = Some(Instant::now() + KEEP_ON_REACTOR);
         }
         state.poller = None;
-        state.poll_registrations.iter_mut().for_each(|registration| _ = registration.is_busy());
+        state
+            .poll_registrations
+            .iter_mut()
+            .for_each(|registration| _ = registration.is_polled_often());
         state.update_watch();
     }
 
@@ -367,7 +370,7 @@ impl Stream {
             return Some(receive);
         }
         state.session.add_receive(receive);
-        if state.session.owes_stall_notice {
+        if state.session.is_rnr_notice_pending {
             state.timer = None;
             self.watch_shared_receive(state);
             self.write(state, false);
@@ -385,16 +388,16 @@ impl Stream {
         Ok(())
     }
 
-    fn dial(&self, state: &mut State) -> Result<()> {
+    fn start_connect(&self, state: &mut State) -> Result<()> {
         let Phase::Connecting(connector) = &mut state.phase else { return Ok(()) };
         let socket = Arc::new(connector.start(&self.adapter)?);
         self.attach(state, socket, Interest::EPOLLOUT)?;
         // On loopback it has connected already.
-        self.shake_hands(state);
+        self.advance_handshake(state);
         Ok(())
     }
 
-    fn shake_hands(&self, state: &mut State) {
+    fn advance_handshake(&self, state: &mut State) {
         let Some((socket, _)) = &state.socket else { return };
         let progress = match &mut state.phase {
             Phase::Connecting(connector) => {
@@ -420,7 +423,7 @@ impl Stream {
             Progress::TryAgain(pause) => {
                 state.socket = None;
                 self.set_timer(state, pause, |stream, state| {
-                    if let Err(error) = stream.dial(state) {
+                    if let Err(error) = stream.start_connect(state) {
                         stream.fail(state, &error);
                     }
                 });
@@ -501,7 +504,7 @@ impl State {
 }
 
 /// Forgets links that are gone before the list has to grow, or they would pile up in it.
-pub fn make_room_among(streams: &mut VecDeque<Weak<Stream>>) {
+pub fn prune_dropped_streams(streams: &mut VecDeque<Weak<Stream>>) {
     if streams.len() == streams.capacity() {
         streams.retain(|stream| stream.strong_count() > 0);
     }
