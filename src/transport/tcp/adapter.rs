@@ -1,7 +1,7 @@
 //! A netdev's address, as an adapter.
 
 use super::{
-    MAX_MESSAGE_BYTES, MAX_READS, MAX_SEGMENTS, arrivals::Arrivals,
+    MAX_MESSAGE_BYTES, MAX_READS, MAX_SEGMENTS, adapter_core::AdapterCore, arrivals::Arrivals,
     completion_queue::CompletionQueue, connection::Connection, frame::MAX_PRIVATE_DATA,
     memory::Domain, request,
 };
@@ -19,12 +19,6 @@ use std::sync::{Arc, Weak};
 /// Only memory and descriptors limit these. Programs size their tables by what they are told.
 const NOMINAL_LIMIT: u32 = 1 << 20;
 const QUEUE_DEPTH: u32 = 1 << 16;
-
-pub struct AdapterCore {
-    pub info: AdapterInfo,
-    pub settings: Arc<Settings>,
-    pub reactor: Arc<Reactor>,
-}
 
 pub struct TcpAdapter {
     core: Arc<AdapterCore>,

@@ -1,7 +1,7 @@
 //! A link, as the layer above holds it.
 
 use super::{
-    adapter::AdapterCore,
+    adapter_core::AdapterCore,
     completion_queue::CompletionQueue,
     memory::{Domain, Keys},
     receives::{Receive, SharedQueue},

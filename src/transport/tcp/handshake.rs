@@ -1,7 +1,7 @@
 //! The three frames that open a connection: connect, accept or reject, and ready.
 
 use super::{
-    adapter::AdapterCore,
+    adapter_core::AdapterCore,
     frame::{HEADER_BYTES, Header, Kind},
 };
 use crate::transport::{

@@ -5,6 +5,7 @@
 //! queue's, a completion queue's.
 
 mod adapter;
+mod adapter_core;
 mod arrivals;
 mod completion_queue;
 mod connection;

@@ -1,7 +1,7 @@
 //! Listening, and the requests that come.
 
 use super::{
-    adapter::AdapterCore,
+    adapter_core::AdapterCore,
     frame::{Header, Kind},
     handshake::{HandshakeReader, tcp_port},
 };

@@ -1,7 +1,7 @@
 //! One connection's socket, from the handshake to the close, and who drives it.
 
 use super::{
-    adapter::AdapterCore,
+    adapter_core::AdapterCore,
     arrivals::{ArrivalWatch, Arrivals},
     completion_queue::{CompletionQueue, PollRegistration},
     frame::{Header, Kind},
