@@ -99,8 +99,8 @@ pub fn find_home(entry: &Entry, settings: &Settings) -> Result<Interface> {
     if entry.provider != Provider::Sockets {
         return netdev::resolve(&entry.device, settings.ip_version);
     }
-    let (port, known) =
-        (PortName { device: entry.device.clone(), number: entry.port }, verbs::ports());
+    let port = PortName { device: entry.device.clone(), number: entry.port };
+    let known = verbs::ports();
     if !known.contains(&port) {
         let known: Vec<_> = known.iter().map(PortName::to_string).collect();
         let why =
@@ -175,7 +175,9 @@ pub fn find_rails(provider: &Provider, home: &Interface, settings: &Settings) ->
 fn rails_for_sockets(home: &Interface, settings: &Settings) -> Vec<Interface> {
     let mut addressed = netdev::interfaces().unwrap_or_default();
     addressed.retain(|known| known.address.is_ipv4() && !known.address.ip().is_loopback());
-    addressed.iter_mut().for_each(|known| known.serves = verbs::port_behind(known));
+    for known in &mut addressed {
+        known.serves = verbs::port_behind(known);
+    }
     let ports = verbs::ports();
     let named = |name: &String| {
         let by_address = || verbs::port_behind(&netdev::resolve(name, IpVersion::V4).ok()?);

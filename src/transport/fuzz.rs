@@ -11,5 +11,9 @@ pub fn trickle(bytes: &[u8], mut act: impl FnMut(&Socket) -> bool) {
     let Ok((near, far)) = Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None) else {
         return;
     };
-    _ = bytes.chunks(usize::from(size) * 4 + 1).all(|piece| far.send(piece).is_ok() && act(&near));
+    for piece in bytes.chunks(usize::from(size) * 4 + 1) {
+        if far.send(piece).is_err() || !act(&near) {
+            break;
+        }
+    }
 }

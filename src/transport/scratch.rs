@@ -18,7 +18,8 @@ impl Scratch {
     }
 
     pub fn segment(&self, offset: u32, length: u32) -> Sge {
-        let (address, key) = (self.bytes.as_ptr() as u64, self.region.local_key());
+        let address = self.bytes.as_ptr() as u64;
+        let key = self.region.local_key();
         Sge { address, length: self.bytes.len() as u32, key }.part(offset, length)
     }
 

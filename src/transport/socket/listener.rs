@@ -29,7 +29,8 @@ pub type RequestParser =
     Box<dyn FnMut(&Arc<Socket>, SocketAddr) -> io::Result<Option<Box<dyn ConnectRequest>>> + Send>;
 
 struct Embryonic {
-    _alarms: (Watch, Timer),
+    _watch: Watch,
+    _timeout: Timer,
     socket: Arc<Socket>,
     peer: SocketAddr,
     parser: RequestParser,
@@ -47,8 +48,9 @@ struct State {
 impl State {
     /// Resets the oldest silent socket, so that a client that was only slow dials again.
     fn evict(&mut self) -> bool {
-        let oldest = self.embryonic.pop_first();
-        oldest.map(|(_, embryonic)| embryonic.socket.set_linger(Some(Duration::ZERO))).is_some()
+        let Some((_, oldest)) = self.embryonic.pop_first() else { return false };
+        oldest.socket.set_linger(Some(Duration::ZERO)).ok();
+        true
     }
 }
 
@@ -99,7 +101,11 @@ impl Drop for Listener {
 impl Acceptor {
     fn callback<F: Fn(&Arc<Self>) + Send + Sync>(self: &Arc<Self>, act: F) -> impl Fn() + use<F> {
         let acceptor: Weak<Self> = Arc::downgrade(self);
-        move || acceptor.upgrade().iter().for_each(&act)
+        move || {
+            if let Some(acceptor) = acceptor.upgrade() {
+                act(&acceptor);
+            }
+        }
     }
 
     fn accept(self: &Arc<Self>) {
@@ -129,32 +135,31 @@ impl Acceptor {
             log::warn!("{error}");
             watch.set_interest(Interest::empty());
             let resume = self.callback(|acceptor| {
-                acceptor
-                    .state
-                    .lock()
-                    .watch
-                    .iter()
-                    .for_each(|watch| watch.set_interest(Interest::EPOLLIN));
+                if let Some(watch) = &acceptor.state.lock().watch {
+                    watch.set_interest(Interest::EPOLLIN);
+                }
             });
             state.pause = Some(self.reactor.after(ACCEPT_PAUSE, resume));
         }
     }
 
     fn admit(self: &Arc<Self>, socket: Socket, peer: SocketAddr) -> Option<u64> {
-        let (mut state, reactor) = (self.state.lock(), &self.reactor);
+        let mut state = self.state.lock();
+        let reactor = &self.reactor;
         // Until it is accepted, closing it is a refusal, and no reason to dial again.
         socket.set_linger(None).ok()?;
         state.accepted += 1;
-        let (serial, socket) = (state.accepted, Arc::new(socket));
+        let serial = state.accepted;
+        let socket = Arc::new(socket);
         let watch = reactor
             .watch(socket.clone(), self.callback(move |acceptor| acceptor.read_request(serial)))
             .ok()?;
         let give_up =
             self.callback(move |acceptor| drop(acceptor.state.lock().embryonic.remove(&serial)));
-        let _alarms = (watch, reactor.after(EMBRYONIC_TIMEOUT, give_up));
-        state
-            .embryonic
-            .insert(serial, Embryonic { _alarms, socket, peer, parser: (self.new_parser)() });
+        let timeout = reactor.after(EMBRYONIC_TIMEOUT, give_up);
+        let parser = (self.new_parser)();
+        let embryonic = Embryonic { _watch: watch, _timeout: timeout, socket, peer, parser };
+        state.embryonic.insert(serial, embryonic);
         if state.embryonic.len() > MAX_EMBRYONIC {
             state.evict();
         }

@@ -78,7 +78,9 @@ extern "C" fn send_acks_at_exit() {
         // All of them: one that is just being paid has left `acks_pending`.
         let streams = sync::try_for(EXIT_TIMEOUT, || queue.state.try_lock())
             .map(|state| state.streams.clone());
-        streams.iter().flatten().for_each(|(_, stream)| stream.send_acks_at_exit());
+        for (_, stream) in streams.iter().flatten() {
+            stream.send_acks_at_exit();
+        }
     }
 }
 
@@ -156,9 +158,12 @@ impl CompletionQueue {
     }
 
     fn review_later(&self) {
-        let (queue, drives) = (self.this.clone(), self.drives.load(Relaxed));
+        let queue = self.this.clone();
+        let drives = self.drives.load(Relaxed);
         self.reactor.defer_by(REVIEW_INTERVAL, move || {
-            queue.upgrade().iter().for_each(|q| q.review(drives))
+            if let Some(queue) = queue.upgrade() {
+                queue.review(drives);
+            }
         });
     }
 
@@ -171,10 +176,9 @@ impl CompletionQueue {
         state.acks_pending.clear();
         let polled_streams = mem::take(&mut state.polled_streams);
         drop(state);
-        polled_streams
-            .iter()
-            .filter_map(Weak::upgrade)
-            .for_each(|stream| stream.return_to_reactor());
+        for stream in polled_streams.iter().filter_map(Weak::upgrade) {
+            stream.return_to_reactor();
+        }
     }
 
     fn drive(&self, only_stream: Option<Arc<Stream>>) {
@@ -190,7 +194,9 @@ impl CompletionQueue {
             events[..count].iter().filter_map(|event| state.streams.get(event.data() as usize));
         let ready: ArrayVec<_, READY_BATCH> = ready.cloned().collect();
         drop(state);
-        ready.iter().for_each(|stream| stream.service(Driver::Poller(self)));
+        for stream in &ready {
+            stream.service(Driver::Poller(self));
+        }
     }
 }
 
@@ -201,7 +207,9 @@ impl transport::CompletionQueue for CompletionQueue {
             let _postponed = cancellation::postpone();
             while let Some(stream) = state.acks_pending.pop() {
                 MutexGuard::unlocked(&mut state, || {
-                    stream.upgrade().iter().for_each(|stream| stream.send_delayed_ack());
+                    if let Some(stream) = stream.upgrade() {
+                        stream.send_delayed_ack();
+                    }
                 });
             }
             state.is_driven = true;
@@ -210,10 +218,9 @@ impl transport::CompletionQueue for CompletionQueue {
             state.is_driven = false;
         }
         let count = batch.len().min(state.completions.len());
-        batch
-            .iter_mut()
-            .zip(state.completions.drain(..count))
-            .for_each(|(slot, next)| *slot = next);
+        for (slot, next) in batch.iter_mut().zip(state.completions.drain(..count)) {
+            *slot = next;
+        }
         // What a drive adds is silent, on the promise that this call returns it.
         if !state.completions.is_empty() {
             self.notify(&mut state);

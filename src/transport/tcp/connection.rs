@@ -7,7 +7,7 @@ use super::{
     receives::{Receive, SharedQueue},
     request::ConnectRequest,
     session::SessionConfig,
-    stream::Stream,
+    stream::{Position, Stream},
 };
 use crate::config::{Qos, Settings};
 use crate::transport::{
@@ -29,7 +29,7 @@ pub struct Connection {
     qos: Qos,
     settings: Arc<Settings>,
     /// Once it is fenced: how many requests had been posted, and the report.
-    quiesced: Option<(u32, u64)>,
+    quiesced: Option<Position>,
 }
 
 impl Connection {
@@ -46,8 +46,8 @@ impl Connection {
                 .map(|queue| downcast_shared::<CompletionQueue>(queue.clone()))
                 .transpose()
         };
-        let (request_completions, receive_completions) =
-            (queue(&spec.requests)?, queue(&spec.receives)?);
+        let request_completions = queue(&spec.requests)?;
+        let receive_completions = queue(&spec.receives)?;
         let shared =
             spec.shared_receives.map(|queue| downcast_shared::<SharedQueue>(queue.clone()));
         let shared = shared.transpose()?;
@@ -112,18 +112,18 @@ impl transport::Path for Connection {
     }
 
     fn quiesce(&mut self, receive_id: u64, request_id: u64) -> Result<()> {
-        let (posted, expected, landed) = self.stream.quiesce();
-        self.quiesced = Some((posted, u64::from(expected) << 32 | u64::from(landed)));
+        self.quiesced = Some(self.stream.quiesce());
         self.stream.post_receive(Receive::new(receive_id, &[])?);
         self.stream.post_request(&Request::drain_wr(request_id), None)
     }
 
     fn report(&self) -> Option<u64> {
-        self.quiesced.map(|(_, report)| report)
+        let Position { expected, landed, .. } = self.quiesced?;
+        Some(u64::from(expected) << 32 | u64::from(landed))
     }
 
     fn resolve(&self, report: u64, requests: &[(Operation, u32)]) -> Option<Progress> {
-        let missing = self.quiesced?.0.wrapping_sub((report >> 32) as u32);
+        let missing = self.quiesced?.posted.wrapping_sub((report >> 32) as u32);
         Some(Progress {
             whole: requests.len().checked_sub(missing as usize)?,
             bytes: report as u32,

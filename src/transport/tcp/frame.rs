@@ -206,8 +206,10 @@ mod tests {
     #[test]
     fn version_1_keeps_its_layout() {
         let mut header = Header::new(Kind::WriteImmediate, 0x0302, 0x0100);
-        (header.acknowledged, header.key) = (4.into(), 5.into());
-        (header.immediate, header.address) = (6.into(), 7.into());
+        header.acknowledged = 4.into();
+        header.key = 5.into();
+        header.immediate = 6.into();
+        header.address = 7.into();
         let bytes =
             b"\xDA\x01\x12\0\0\x01\0\0\x02\x03\0\0\x04\0\0\0\x05\0\0\0\x06\0\0\0\x07\0\0\0\0\0\0\0";
         assert_eq!(header.as_bytes(), bytes);

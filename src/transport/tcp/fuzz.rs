@@ -38,15 +38,15 @@ fn run(bytes: &[u8]) {
     trickle(bytes, |socket| matches!(reader.read(socket), Ok(None)));
 
     let memory = Guarded([(); 3].map(|()| [(); BYTES / 8].map(|()| AtomicU64::new(0))));
-    let (keys, address) = (Arc::<Keys>::default(), memory.0[1].as_ptr() as u64);
+    let keys = Arc::<Keys>::default();
+    let address = memory.0[1].as_ptr() as u64;
     let access =
         Access { local_write: true, remote_read: true, remote_write: true, remote_atomic: true };
-    // SAFETY: the words may change at any time, and outlive the region.
-    let Ok(region) = keys.add(unsafe { Memory::new(address, BYTES as u64) }, access, Some(1))
-    else {
-        return;
-    };
-    let (mut bytes, key) = (bytes.to_vec(), region.remote_key());
+    // SAFETY: the words are atomics, so they may change at any time, and they outlive `region`.
+    let middle = unsafe { Memory::new(address, BYTES as u64) };
+    let Ok(region) = keys.add(middle, access, Some(1)) else { return };
+    let mut bytes = bytes.to_vec();
+    let key = region.remote_key();
     substitute(&mut bytes, &KEY, &key.to_le_bytes());
     substitute(&mut bytes, &PLACE, &address.to_le_bytes()[1..]);
 
@@ -69,7 +69,11 @@ fn run(bytes: &[u8]) {
             )
             .ok();
     }
-    (0..2).filter_map(|id| Receive::new(id, segments).ok()).for_each(|it| session.add_receive(it));
+    for id in 0..2 {
+        if let Ok(receive) = Receive::new(id, segments) {
+            session.add_receive(receive);
+        }
+    }
     trickle(&bytes, |socket| {
         session
             .write(socket, true)
@@ -95,8 +99,8 @@ fn seed() -> Vec<u8> {
     ];
     let frame = |(kind, sequence, length)| {
         let mut header = Header::new(kind, sequence, length);
-        (header.key, header.immediate) =
-            (u32::from_le_bytes(KEY).into(), u32::from_le_bytes(KEY).into());
+        header.key = u32::from_le_bytes(KEY).into();
+        header.immediate = u32::from_le_bytes(KEY).into();
         header.address = u64::from_le_bytes(*b"\0ADDRESS").into();
         [header.as_bytes(), &vec![7; header.payload_length() as usize]].concat()
     };

@@ -80,7 +80,8 @@ impl Connector {
     }
 
     pub fn start(&mut self, adapter: &AdapterCore) -> Result<Socket> {
-        (self.has_sent_request, self.reader) = (false, HandshakeReader::default());
+        self.has_sent_request = false;
+        self.reader = HandshakeReader::default();
         let local = adapter.info.address;
         let peer = destination(local, self.params.address.ip(), tcp_port(self.params.qualifier));
         socket::connecting(local, peer, self.tos, &adapter.settings)

@@ -4,7 +4,7 @@ use super::{
     MAX_READS,
     frame::{HEADER_BYTES, Header, Kind, MAX_SHORT_FRAME, OPERAND_BYTES, Refusal},
     memory::{Denied, Grant, Need},
-    session::{End, Reply, ReplySource, Session, Stall, violation},
+    session::{End, PendingFault, Reply, ReplySource, Session, Stall, violation},
 };
 use crate::transport::{Arrival, ConnectionEvent, Sge, Status};
 use nix::{
@@ -65,6 +65,13 @@ pub struct Activity {
     pub has_served_memory: bool,
 }
 
+/// The outcome of one `recv` or `recvmsg`.
+struct SocketRead {
+    received: nix::Result<usize>,
+    /// How many bytes the call had room for. If it returned fewer, the socket is empty.
+    room: usize,
+}
+
 fn target(header: &Header, length: u32) -> Sge {
     Sge { address: header.address.get(), length, key: header.key.get() }
 }
@@ -73,7 +80,7 @@ impl Session {
     /// Reads what is there, up to a fair share, and acts on all that it has read.
     pub fn read(&mut self, socket: &Socket, activity: &mut Activity) -> Result<(), End> {
         for _ in 0..READS_PER_TURN {
-            let (received, room) = self.receive(socket)?;
+            let SocketRead { received, room } = self.receive(socket)?;
             match received {
                 Ok(0) => return Err(self.lose_socket(self.outbound.failure)),
                 Ok(count) => {
@@ -92,7 +99,7 @@ impl Session {
     }
 
     /// One system call. Also returns how much it could have brought.
-    fn receive(&mut self, socket: &Socket) -> Result<(nix::Result<usize>, usize), End> {
+    fn receive(&mut self, socket: &Socket) -> Result<SocketRead, End> {
         let Inbound { buffer, buffered, body, .. } = &mut self.inbound;
         buffer.copy_within(buffered.clone(), 0);
         *buffered = 0..buffered.len();
@@ -104,7 +111,7 @@ impl Session {
             let room = &mut buffer[buffered.end..];
             let received = recv(socket.as_raw_fd(), room, MsgFlags::empty());
             buffered.end += received.unwrap_or(0);
-            return Ok((received, room.len()));
+            return Ok(SocketRead { received, room: room.len() });
         };
 
         let mut overflow = [0; MAX_SHORT_FRAME];
@@ -124,14 +131,16 @@ impl Session {
         };
         let count = received.unwrap_or(0);
         self.inbound.body = Some(Body { done: body.done + count.min(direct) as u32, ..body });
-        (self.inbound.buffer, self.inbound.buffered) = (overflow, 0..count.saturating_sub(direct));
-        Ok((received, room))
+        self.inbound.buffer = overflow;
+        self.inbound.buffered = 0..count.saturating_sub(direct);
+        Ok(SocketRead { received, room })
     }
 
     /// Acts on the buffer, and says whether there may be more to do before the next read.
     fn step(&mut self, activity: &mut Activity) -> Result<bool, End> {
         let Some(body) = self.inbound.body else { return self.start_frame(activity) };
-        let (start, available) = (self.inbound.buffered.start, self.inbound.buffered.len() as u32);
+        let start = self.inbound.buffered.start;
+        let available = self.inbound.buffered.len() as u32;
         let remaining = body.header.payload_length() - body.done;
         let count = match remaining <= available {
             true => remaining,
@@ -182,18 +191,24 @@ impl Session {
             kind if kind.is_send() => self.fail_receive(Status::LocalProtection),
             _ => self.refuse(Refusal::Access),
         }
-        self.inbound.body.iter_mut().for_each(|body| body.is_dropped = true);
+        if let Some(body) = &mut self.inbound.body {
+            body.is_dropped = true;
+        }
         Ok(())
     }
 
     fn refuse(&mut self, refusal: Refusal) {
         log::warn!("a peer's request was refused: {refusal:?}");
-        self.refusal.get_or_insert((refusal, ConnectionEvent::QpFatal));
+        self.refusal
+            .get_or_insert(PendingFault { reason: refusal, event: ConnectionEvent::QpFatal });
     }
 
     fn fail_receive(&mut self, status: Status) {
         self.complete_receive(status, |_| ());
-        self.refusal.get_or_insert((Refusal::Operation, ConnectionEvent::Broken));
+        self.refusal.get_or_insert(PendingFault {
+            reason: Refusal::Operation,
+            event: ConnectionEvent::Broken,
+        });
     }
 
     fn start_frame(&mut self, activity: &mut Activity) -> Result<bool, End> {
@@ -237,7 +252,9 @@ impl Session {
         {
             return Err(violation("an acknowledgement of a read that has no reply"));
         }
-        (0..count).for_each(|_| self.complete_oldest(Status::Success));
+        for _ in 0..count {
+            self.complete_oldest(Status::Success);
+        }
         Ok(())
     }
 
@@ -330,7 +347,8 @@ impl Session {
             self.receives.extend(shared.take(&self.config.stream));
         }
         if self.receives.is_empty() {
-            (self.stall, self.is_rnr_notice_pending) = (Stall::Rnr, true);
+            self.stall = Stall::Rnr;
+            self.is_rnr_notice_pending = true;
         }
         self.receives.front().map(|receive| receive.capacity)
     }
@@ -350,7 +368,8 @@ impl Session {
                 .map(|_| ReplySource::Memory(source));
         }
         let operands = u128::from_le_bytes(operands);
-        let (first, second) = (operands as u64, (operands >> 64) as u64);
+        let first = operands as u64;
+        let second = (operands >> 64) as u64;
         let old =
             grant(&target(request, 8), Need::RemoteAtomic(self.config.number))?.update(|old| {
                 match request.kind {
@@ -366,7 +385,10 @@ impl Session {
     fn finish_frame(&mut self, header: &Header, activity: &mut Activity) {
         let arrival = match header.kind {
             Kind::Reply => {
-                return self.requests.iter_mut().take(1).for_each(|r| r.is_answered = true);
+                if let Some(request) = self.requests.front_mut() {
+                    request.is_answered = true;
+                }
+                return;
             }
             Kind::Send => Some(Arrival::Send),
             Kind::SendImmediate => Some(Arrival::SendImmediate),
@@ -383,9 +405,10 @@ impl Session {
         if let Some(arrival) = arrival {
             activity.has_filled_receive = true;
             self.complete_receive(Status::Success, |completion| {
-                (completion.arrival, completion.is_quiet) = (arrival, header.detail & 1 == 0);
-                (completion.length, completion.immediate) =
-                    (header.length.get(), header.immediate.get());
+                completion.arrival = arrival;
+                completion.is_quiet = header.detail & 1 == 0;
+                completion.length = header.length.get();
+                completion.immediate = header.immediate.get();
             });
         }
     }

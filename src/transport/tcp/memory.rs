@@ -94,9 +94,10 @@ impl Keys {
     pub fn invalidate(&self, key: u32, connection: u32) -> bool {
         let mut regions = self.0.write();
         let window = regions.get_mut(&key).filter(|record| record.connection == Some(connection));
-        window
-            .map(|record| (record.access, record.connection) = (Access::default(), None))
-            .is_some()
+        let Some(window) = window else { return false };
+        window.access = Access::default();
+        window.connection = None;
+        true
     }
 
     /// Copies an inline payload to `out`, which is as long. False if it cannot be read.
@@ -125,7 +126,9 @@ impl Keys {
         need: Need,
     ) -> std::result::Result<Grant<'_>, Denied> {
         let regions = self.0.read();
-        let (mut pieces, mut skip, mut wanted) = (ArrayVec::new(), range.start, range.len() as u32);
+        let mut pieces = ArrayVec::new();
+        let mut skip = range.start;
+        let mut wanted = range.len() as u32;
         for segment in segments {
             let piece = segment.part(skip, wanted);
             skip = skip.saturating_sub(segment.length);
@@ -161,8 +164,10 @@ impl Grant<'_> {
     pub fn send(mut self, socket: BorrowedFd<'_>, header: &[u8], flags: i32) -> nix::Result<usize> {
         self.pieces
             .insert(0, libc::iovec { iov_base: header.as_ptr() as _, iov_len: header.len() });
-        // SAFETY: each piece is the header or registered memory, and is only read.
-        let sent = unsafe { libc::sendmsg(socket.as_raw_fd(), &self.message(), flags) };
+        let message = self.message();
+        // SAFETY: each iovec is `header`, or memory that stays registered while `self` holds the
+        // key table's read lock. The kernel only reads them.
+        let sent = unsafe { libc::sendmsg(socket.as_raw_fd(), &message, flags) };
         Errno::result(sent).map(|sent| sent as usize)
     }
 
@@ -171,23 +176,26 @@ impl Grant<'_> {
         self.assert_writable();
         self.pieces
             .push(libc::iovec { iov_base: overflow.as_mut_ptr() as _, iov_len: overflow.len() });
-        // SAFETY: each piece is `overflow` or memory that was registered for writing.
-        let received = unsafe { libc::recvmsg(socket.as_raw_fd(), &mut self.message(), 0) };
+        let mut message = self.message();
+        // SAFETY: each iovec is `overflow`, or memory that is registered for writing (asserted
+        // above) and stays so while `self` holds the key table's read lock.
+        let received = unsafe { libc::recvmsg(socket.as_raw_fd(), &mut message, 0) };
         Errno::result(received).map(|received| received as usize)
     }
 
     fn message(&mut self) -> libc::msghdr {
         // SAFETY: the structure is plain data.
         let mut message: libc::msghdr = unsafe { mem::zeroed() };
-        (message.msg_iov, message.msg_iovlen) = (self.pieces.as_mut_ptr(), self.pieces.len() as _);
+        message.msg_iov = self.pieces.as_mut_ptr();
+        message.msg_iovlen = self.pieces.len() as _;
         message
     }
 
     /// Copies the memory to `out`, which is as long.
     pub fn load(&self, mut out: &mut [u8]) {
         for piece in &self.pieces {
-            let part;
-            (part, out) = out.split_at_mut(piece.iov_len);
+            let (part, rest) = out.split_at_mut(piece.iov_len);
+            out = rest;
             // SAFETY: the piece is registered memory, and `part` is as long.
             unsafe { ptr::copy(piece.iov_base.cast(), part.as_mut_ptr(), part.len()) };
         }
@@ -198,26 +206,27 @@ impl Grant<'_> {
     pub fn store_in_order(&self, mut bytes: &[u8]) {
         self.assert_writable();
         for piece in &self.pieces {
-            let (mut part, mut target) = (&bytes[..piece.iov_len], piece.iov_base.cast::<u8>());
+            let mut part = &bytes[..piece.iov_len];
+            let mut target = piece.iov_base.cast::<u8>();
             bytes = &bytes[piece.iov_len..];
             while let Some(&byte) = part.first() {
-                // SAFETY: `target` has `part.len()` bytes of memory that was registered for
-                // writing, and a word is stored only where it is aligned.
-                unsafe {
-                    let stored =
-                        match part.first_chunk().filter(|_| target.cast::<u64>().is_aligned()) {
-                            Some(word) => {
-                                AtomicU64::from_ptr(target.cast())
-                                    .store(u64::from_ne_bytes(*word), Release);
-                                word.len()
-                            }
-                            None => {
-                                AtomicU8::from_ptr(target).store(byte, Release);
-                                1
-                            }
-                        };
-                    (part, target) = (&part[stored..], target.add(stored));
-                }
+                let stored = if let Some(word) = part.first_chunk()
+                    && target.cast::<u64>().is_aligned()
+                {
+                    // SAFETY: `target` is aligned, and points to `part.len()` bytes, here at least
+                    // 8, that are registered for writing.
+                    let cell = unsafe { AtomicU64::from_ptr(target.cast()) };
+                    cell.store(u64::from_ne_bytes(*word), Release);
+                    word.len()
+                } else {
+                    // SAFETY: `target` points to `part.len()` bytes, here at least 1, that are
+                    // registered for writing.
+                    let cell = unsafe { AtomicU8::from_ptr(target) };
+                    cell.store(byte, Release);
+                    1
+                };
+                part = &part[stored..];
+                target = target.wrapping_add(stored);
             }
         }
     }
@@ -226,11 +235,11 @@ impl Grant<'_> {
     pub fn update(&self, new_value: impl Fn(u64) -> u64) -> Option<u64> {
         self.assert_writable();
         let [libc::iovec { iov_base, iov_len: 8 }] = self.pieces[..] else { return None };
-        // SAFETY: the word is aligned, and was registered for writing.
-        let word = iov_base
-            .cast::<u64>()
-            .is_aligned()
-            .then(|| unsafe { AtomicU64::from_ptr(iov_base.cast()) })?;
+        if !iov_base.cast::<u64>().is_aligned() {
+            return None;
+        }
+        // SAFETY: the 8 bytes are aligned, and stay registered for writing while `self` lives.
+        let word = unsafe { AtomicU64::from_ptr(iov_base.cast()) };
         word.fetch_update(AcqRel, Acquire, |old| Some(new_value(old))).ok()
     }
 }
@@ -243,7 +252,8 @@ pub struct Domain {
 impl transport::Domain for Domain {
     fn register(&self, memory: Memory, access: Access) -> Result<Box<dyn transport::Region>> {
         check_mapped(memory, access.is_written()).map_err(|errno| {
-            let (length, address) = (memory.length(), memory.address());
+            let length = memory.length();
+            let address = memory.address();
             Error::os(format_args!("register {length} bytes at {address:#x}"), errno).with_advice(
                 Fault::NoResources,
                 "check that the range is mapped, with those privileges",

@@ -5,7 +5,7 @@ use super::{
     flow_control::Admission,
     frame::{HEADER_BYTES, Header, Kind, Refusal},
     memory::Need,
-    session::{End, Pending, ReplySource, Session, Stall},
+    session::{End, Pending, PendingFault, ReplySource, Session, Stall},
 };
 use crate::transport::{ConnectionEvent, Operation, Status};
 use arrayvec::ArrayVec;
@@ -78,8 +78,10 @@ fn request_header(request: &Pending, sequence: u32) -> Header {
     let length =
         if request.inline.is_empty() { request.length } else { request.inline.len() as u32 };
     let mut header = Header::new(kind, sequence, length);
-    (header.key, header.address) = (request.remote.key.into(), request.remote.address.into());
-    (header.immediate, header.detail) = (immediate.into(), request.solicited.into());
+    header.key = request.remote.key.into();
+    header.address = request.remote.address.into();
+    header.immediate = immediate.into();
+    header.detail = request.solicited.into();
     header
 }
 
@@ -116,7 +118,8 @@ impl Session {
                 // The kernel holds the reply's end back for this.
                 must_acknowledge = true;
             } else if is_whole && frame.header.kind == Kind::Fault {
-                let event = self.refusal.take().map_or(ConnectionEvent::Broken, |(_, event)| event);
+                let event =
+                    self.refusal.take().map_or(ConnectionEvent::Broken, |fault| fault.event);
                 return Err(End::Orderly(event));
             }
         }
@@ -147,9 +150,9 @@ impl Session {
                 ReplySource::OldValue(value) => value.len() as u32,
             };
             (Header::new(Kind::Reply, reply.sequence, length), Payload::Reply)
-        } else if let Some((refusal, _)) = self.refusal {
+        } else if let Some(PendingFault { reason, .. }) = self.refusal {
             let mut fault = Header::new(Kind::Fault, 0, 0);
-            fault.detail = refusal as u8;
+            fault.detail = reason as u8;
             (fault, Payload::Zeros)
         } else if must_acknowledge && self.has_unsent_ack() {
             (Header::new(Kind::Acknowledge, 0, 0), Payload::Zeros)
@@ -248,8 +251,11 @@ impl Session {
         }
         // Nothing from this read on is acknowledged, so the fault is taken for the read's.
         self.replies.clear();
-        (self.expected, self.is_rnr_notice_pending, self.stall) = (sequence, false, Stall::None);
-        self.refusal = Some((Refusal::Access, ConnectionEvent::QpFatal));
+        self.expected = sequence;
+        self.is_rnr_notice_pending = false;
+        self.stall = Stall::None;
+        self.refusal =
+            Some(PendingFault { reason: Refusal::Access, event: ConnectionEvent::QpFatal });
         Ok(Frame { payload: Payload::Zeros, ..frame })
     }
 }

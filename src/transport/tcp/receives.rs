@@ -32,7 +32,13 @@ struct Pool {
     receives: VecDeque<Receive>,
     /// Links on which a message waits, longest first.
     rnr_waiters: VecDeque<Weak<Stream>>,
-    low_watermark: Option<(u32, Observer<()>)>,
+    low_watermark: Option<LowWatermark>,
+}
+
+/// An armed SRQ limit: `on_low` is called once, when fewer than `limit` receives are left.
+struct LowWatermark {
+    limit: u32,
+    on_low: Observer<()>,
 }
 
 pub struct SharedQueue {
@@ -54,8 +60,8 @@ impl SharedQueue {
             pool.rnr_waiters.push_back(stream.clone());
         }
         let left = pool.receives.len();
-        if let Some((_, on_low)) = pool.low_watermark.take_if(|(mark, _)| left < *mark as usize) {
-            on_low(());
+        if let Some(mark) = pool.low_watermark.take_if(|mark| left < mark.limit as usize) {
+            (mark.on_low)(());
         }
         receive
     }
@@ -79,7 +85,7 @@ impl transport::SharedQueue for SharedQueue {
     }
 
     fn watch(&self, low_watermark: u32, on_low: Observer<()>) -> Result<()> {
-        self.pool.lock().low_watermark = Some((low_watermark, on_low));
+        self.pool.lock().low_watermark = Some(LowWatermark { limit: low_watermark, on_low });
         Ok(())
     }
 

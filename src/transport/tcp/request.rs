@@ -70,8 +70,13 @@ pub fn listen(
             if request.kind != Kind::Connect || request.address.get() != qualifier {
                 return Err(io::Error::other(format!("it did not ask for qualifier {qualifier}")));
             }
-            let (socket, paths, tos) = (socket.clone(), request.paths(), request.tos());
-            Ok(Some(Box::new(ConnectRequest { socket, peer, private_data, paths, tos })))
+            Ok(Some(Box::new(ConnectRequest {
+                socket: socket.clone(),
+                peer,
+                private_data,
+                paths: request.paths(),
+                tos: request.tos(),
+            })))
         })
     };
     Listener::open(address, &adapter.settings, &adapter.reactor, new_parser, on_request)

@@ -104,7 +104,14 @@ pub struct Session {
     pub stall: Stall,
     pub is_rnr_notice_pending: bool,
     /// Request `expected` was refused. The peer is told after the replies before it.
-    pub refusal: Option<(Refusal, ConnectionEvent)>,
+    pub refusal: Option<PendingFault>,
+}
+
+/// A `Fault` frame that has yet to be sent. It ends the connection, as a fatal NAK would.
+pub struct PendingFault {
+    pub reason: Refusal,
+    /// What this side reports once the frame has been sent.
+    pub event: ConnectionEvent,
 }
 
 /// Whether request `expected` has found no receive.
@@ -179,7 +186,8 @@ impl Session {
     pub fn add_receive(&mut self, receive: Receive) {
         self.receives.push_back(receive);
         if self.stall == Stall::Rnr {
-            (self.stall, self.is_rnr_notice_pending) = (Stall::RnrCleared, true);
+            self.stall = Stall::RnrCleared;
+            self.is_rnr_notice_pending = true;
         }
     }
 

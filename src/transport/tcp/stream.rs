@@ -50,11 +50,27 @@ enum Phase {
     Ended,
 }
 
+/// A socket, and its registration with the reactor.
+struct WatchedSocket {
+    socket: Arc<Socket>,
+    watch: Watch,
+}
+
+/// How far each direction of a stream had got when it was quiesced.
+#[derive(Clone, Copy)]
+pub struct Position {
+    /// How many work requests this side had posted, modulo 2^32.
+    pub posted: u32,
+    /// The sequence number of the peer's first request that was not executed in full.
+    pub expected: u32,
+    /// How many bytes of that request were placed, if it is an RDMA write.
+    pub landed: u32,
+}
+
 struct State {
     phase: Phase,
     session: Session,
-    /// The socket and the reactor's watch on it.
-    socket: Option<(Arc<Socket>, Watch)>,
+    socket: Option<WatchedSocket>,
     /// For a redial, or for a peer that owes something and may never send it.
     timer: Option<Timer>,
     watchdog: Watchdog,
@@ -109,7 +125,7 @@ impl Stream {
     }
 
     pub fn local_port(&self) -> u16 {
-        self.state.lock().socket.as_ref().map_or(0, |(socket, _)| socket::local_port(socket))
+        self.state.lock().socket.as_ref().map_or(0, |watched| socket::local_port(&watched.socket))
     }
 
     pub fn connect(&self, params: ConnectParams, tos: u8) -> Result<()> {
@@ -133,7 +149,7 @@ impl Stream {
     pub fn post_request(&self, request: &Request<'_>, bytes: Option<&[u8]>) -> Result<()> {
         let state = &mut *self.state.lock();
         state.session.add_request(request, bytes)?;
-        if let (Some(timeout), Phase::Open, Some((socket, _))) =
+        if let (Some(timeout), Phase::Open, Some(WatchedSocket { socket, .. })) =
             (state.session.config.timeout, &state.phase, &state.socket)
             && state.watchdog.has_expired(socket, state.session.outbound.written, timeout * 3 / 4)
         {
@@ -162,29 +178,35 @@ impl Stream {
 
     /// Stops it without a word to the peer. Returns how many requests were posted, the number
     /// of the peer's next one, and how much of that has landed.
-    pub fn quiesce(&self) -> (u32, u32, u32) {
+    pub fn quiesce(&self) -> Position {
         let state = &mut *self.state.lock();
         // The peer's reason for failing, if it has given one, is waiting here.
-        if let (Phase::Open, Some((socket, _))) = (&state.phase, &state.socket)
+        if let (Phase::Open, Some(WatchedSocket { socket, .. })) = (&state.phase, &state.socket)
             && let Err(end) = self.read(&mut state.session, socket, &mut Activity::default())
         {
             self.end(state, end);
         }
         if !matches!(state.phase, Phase::Ended) {
-            (state.phase, state.timer, state.poller) = (Phase::Quiesced, None, None);
+            state.phase = Phase::Quiesced;
+            state.timer = None;
+            state.poller = None;
             state.poll_registrations.clear();
             state.arrival_watch = None;
             state.interest = Interest::EPOLLIN;
             state.update_watch();
         }
         state.session.flush();
-        (state.session.oldest, state.session.expected, state.session.inbound.landed())
+        Position {
+            posted: state.session.oldest,
+            expected: state.session.expected,
+            landed: state.session.inbound.landed(),
+        }
     }
 
     /// Disconnects. What has arrived still counts, and nothing new is sent.
     pub fn stop(&self) {
         let state = &mut *self.state.lock();
-        if let (Phase::Open, Some((socket, _))) = (&state.phase, &state.socket) {
+        if let (Phase::Open, Some(WatchedSocket { socket, .. })) = (&state.phase, &state.socket) {
             self.read(&mut state.session, socket, &mut Activity::default()).ok();
             state.session.is_paused = true;
             state.session.write(socket, true).ok();
@@ -237,7 +259,7 @@ impl Stream {
             Phase::Open => drop(self.exchange(state, driver)),
             Phase::Quiesced => {
                 if let Some(ending) =
-                    state.socket.as_ref().and_then(|(socket, _)| socket::discard(socket))
+                    state.socket.as_ref().and_then(|watched| socket::discard(&watched.socket))
                 {
                     let end = state.session.lose_socket(ending.err());
                     self.end(state, end);
@@ -250,7 +272,7 @@ impl Stream {
     /// Carries out what is in the socket now. What arrives meanwhile does not prolong this.
     pub fn read_arrived(&self) {
         let state = &mut *self.state.lock();
-        let Some((socket, _)) = &state.socket else { return };
+        let Some(WatchedSocket { socket, .. }) = &state.socket else { return };
         let end = state.session.inbound.received + ioctl_fionread(socket).unwrap_or(0);
         while state.session.inbound.received < end && self.exchange(state, Driver::Reactor).has_read
         {
@@ -269,7 +291,8 @@ impl Stream {
 
     fn exchange(&self, state: &mut State, driver: Driver<'_>) -> Activity {
         let mut activity = Activity::default();
-        let (Phase::Open, Some((socket, _))) = (&state.phase, &state.socket) else {
+        let (Phase::Open, Some(WatchedSocket { socket, .. })) = (&state.phase, &state.socket)
+        else {
             return activity;
         };
         if let Err(end) = self.read(&mut state.session, socket, &mut activity) {
@@ -295,17 +318,19 @@ impl Stream {
     }
 
     fn write(&self, state: &mut State, must_acknowledge: bool) {
-        let (Phase::Open, Some((socket, _))) = (&state.phase, &state.socket) else { return };
+        let (Phase::Open, Some(WatchedSocket { socket, .. })) = (&state.phase, &state.socket)
+        else {
+            return;
+        };
         if let Err(end) = state.session.write(socket, must_acknowledge) {
             return self.end(state, end);
         }
         let mut interest = Interest::EPOLLIN;
         interest.set(Interest::EPOLLOUT, state.session.outbound.is_blocked());
         if mem::replace(&mut state.interest, interest) != interest {
-            state
-                .poll_registrations
-                .iter()
-                .for_each(|registration| registration.set_interest(interest));
+            for registration in &state.poll_registrations {
+                registration.set_interest(interest);
+            }
             if state.poller.is_none() {
                 state.update_watch();
             }
@@ -322,7 +347,7 @@ impl Stream {
     /// As `send_delayed_ack`, while the process exits, when this very thread may hold the lock.
     pub fn send_acks_at_exit(&self) {
         if let Some(mut state) = sync::try_for(EXIT_TIMEOUT, || self.state.try_lock())
-            && let Some(socket) = state.socket.as_ref().map(|(socket, _)| socket.clone())
+            && let Some(socket) = state.socket.as_ref().map(|watched| watched.socket.clone())
         {
             state.session.acknowledge_last(&socket);
             // The kernel then ends the stream with a FIN, which the peer takes for a disconnect, as
@@ -356,10 +381,10 @@ impl Stream {
             state.keep_on_reactor_until = Some(Instant::now() + KEEP_ON_REACTOR);
         }
         state.poller = None;
-        state
-            .poll_registrations
-            .iter_mut()
-            .for_each(|registration| _ = registration.is_polled_often());
+        for registration in &mut state.poll_registrations {
+            // Restarts the count of polls, so that old ones do not cause another handover.
+            registration.is_polled_often();
+        }
         state.update_watch();
     }
 
@@ -380,9 +405,13 @@ impl Stream {
 
     fn attach(&self, state: &mut State, socket: Arc<Socket>, interest: Interest) -> Result<()> {
         let stream = self.this.clone();
-        let on_ready =
-            move || stream.upgrade().iter().for_each(|stream| stream.service(Driver::Reactor));
-        state.socket = Some((socket.clone(), self.adapter.reactor.watch(socket, on_ready)?));
+        let on_ready = move || {
+            if let Some(stream) = stream.upgrade() {
+                stream.service(Driver::Reactor);
+            }
+        };
+        let watch = self.adapter.reactor.watch(socket.clone(), on_ready)?;
+        state.socket = Some(WatchedSocket { socket, watch });
         state.interest = interest;
         state.update_watch();
         Ok(())
@@ -398,7 +427,7 @@ impl Stream {
     }
 
     fn advance_handshake(&self, state: &mut State) {
-        let Some((socket, _)) = &state.socket else { return };
+        let Some(WatchedSocket { socket, .. }) = &state.socket else { return };
         let progress = match &mut state.phase {
             Phase::Connecting(connector) => {
                 let progress = connector.advance(socket);
@@ -437,7 +466,8 @@ impl Stream {
     }
 
     fn open(&self, state: &mut State) -> Result<()> {
-        let (Some((socket, _)), Some(this)) = (&state.socket, self.this.upgrade()) else {
+        let (Some(WatchedSocket { socket, .. }), Some(this)) = (&state.socket, self.this.upgrade())
+        else {
             return Ok(());
         };
         let SessionConfig { request_completions, receive_completions, timeout, .. } =
@@ -458,7 +488,8 @@ impl Stream {
             }
         }
         state.arrival_watch = Some(self.arrivals.watch(self.this.clone(), socket)?);
-        (state.phase, state.timer) = (Phase::Open, None);
+        state.phase = Phase::Open;
+        state.timer = None;
         Ok(())
     }
 
@@ -478,10 +509,12 @@ impl Stream {
     }
 
     fn close(&self, state: &mut State, is_orderly: bool) {
-        (state.phase, state.timer, state.poller) = (Phase::Ended, None, None);
+        state.phase = Phase::Ended;
+        state.timer = None;
+        state.poller = None;
         state.poll_registrations.clear();
         state.arrival_watch = None;
-        let socket = state.socket.take().map(|(socket, _watch)| socket);
+        let socket = state.socket.take().map(|watched| watched.socket);
         if let Some(socket) = socket.filter(|_| is_orderly) {
             state.session.acknowledge_last(&socket);
             socket::close_in_order(socket, &self.adapter.reactor);
@@ -499,7 +532,9 @@ impl Stream {
 impl State {
     fn update_watch(&self) {
         let interest = if self.poller.is_some() { Interest::empty() } else { self.interest };
-        self.socket.iter().for_each(|(_, watch)| watch.set_interest(interest));
+        if let Some(WatchedSocket { watch, .. }) = &self.socket {
+            watch.set_interest(interest);
+        }
     }
 }
 

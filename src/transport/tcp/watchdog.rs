@@ -12,8 +12,13 @@ use std::{
 
 #[derive(Default)]
 pub struct Watchdog {
-    /// How many bytes had been acknowledged at the last progress, and when that was seen.
-    progress: Option<(u64, Instant)>,
+    last_progress: Option<Progress>,
+}
+
+/// How many bytes the peer had acknowledged, and when that count was first seen.
+struct Progress {
+    acknowledged: u64,
+    seen_at: Instant,
 }
 
 impl Watchdog {
@@ -23,7 +28,10 @@ impl Watchdog {
         // SAFETY: the call writes one integer, or fails and leaves it zero.
         unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut unacknowledged) };
         let acknowledged = written.wrapping_sub(unacknowledged as u64);
-        self.progress.take_if(|(before, _)| unacknowledged == 0 || *before != acknowledged);
-        self.progress.get_or_insert_with(|| (acknowledged, Instant::now())).1.elapsed() > limit
+        self.last_progress.take_if(|last| unacknowledged == 0 || last.acknowledged != acknowledged);
+        let last = self
+            .last_progress
+            .get_or_insert_with(|| Progress { acknowledged, seen_at: Instant::now() });
+        last.seen_at.elapsed() > limit
     }
 }
