@@ -4,17 +4,18 @@ use super::{ConnectParams, Paths};
 use crate::config::Settings;
 use std::time::{Duration, Instant};
 
-/// Pauses that double, and add up to the time allowed.
+/// Exponential backoff between connect attempts. The pauses add up to at most `listener_wait`.
 pub struct ConnectBackoff {
     remaining: Duration,
     next: Duration,
-    /// The last attempt starts by then, so that its refusal comes before the program's timeout.
+    /// The latest start of an attempt, so that its refusal is reported before the program's
+    /// timeout.
     cutoff: Option<Instant>,
 }
 
 impl ConnectBackoff {
     pub fn new(params: &ConnectParams, settings: &Settings) -> Self {
-        // The library's own listeners are never late.
+        // A further path connects to a listener of the library's own, which is already open.
         let allowed =
             if params.paths == Paths::Join { Duration::ZERO } else { settings.listener_wait };
         let now = Instant::now();
@@ -22,6 +23,7 @@ impl ConnectBackoff {
         Self { remaining: allowed, next: Duration::from_millis(2), cutoff }
     }
 
+    /// How long to wait before the next attempt, or `None` to give up.
     pub fn next_pause(&mut self) -> Option<Duration> {
         let left = self.cutoff.map(|cutoff| cutoff.saturating_duration_since(Instant::now()));
         let pause = self.next.min(self.remaining).min(left.unwrap_or(Duration::MAX));

@@ -1,4 +1,5 @@
-//! From adapter names and dat.conf entries to ports.
+//! Finds this host's adapters and rails, and opens the transport that a name or a dat.conf entry
+//! selects.
 
 use super::{
     Adapter, AdapterEvent, Error, Fault, Observer, PortName, Result,
@@ -13,7 +14,7 @@ use std::sync::Arc;
 
 const RDMA_PREFIX: &str = "ofa-v2-";
 const TCP_PREFIX: &str = "tcp-";
-/// The names that open a netdev with no dat.conf line.
+/// An adapter name made of one of these prefixes and a netdev needs no dat.conf line.
 const PREFIXES: [(&str, Provider); 3] = [
     (RDMA_PREFIX, Provider::RdmaCm),
     ("ofa-v2-cma-roe-", Provider::RdmaCm),
@@ -43,14 +44,14 @@ pub fn locate(name: &str) -> Option<Entry> {
 }
 
 impl PortName {
-    /// The name that opens it through the socket manager.
+    /// The adapter name that opens this port with the socket connection manager.
     pub fn adapter_name(&self) -> String {
         format!("{RDMA_PREFIX}{}-{}", self.device, self.number)
     }
 }
 
-/// `configured` and the adapters that need no line, each name once. Those that work come
-/// first, because some programs look at the first few only.
+/// Lists the `configured` entries and the adapters that need no dat.conf line, each name once.
+/// Those that work come first, because some programs look at the first few only.
 pub fn discover(configured: Vec<Entry>) -> Vec<Entry> {
     // Programs take the first that opens, and on a host with RDMA that must not be TCP.
     let prefix = if verbs::has_devices() { RDMA_PREFIX } else { TCP_PREFIX };
@@ -94,7 +95,7 @@ fn works(entry: &Entry) -> bool {
     })
 }
 
-/// The address of an entry's adapter.
+/// The interface that an entry's adapter is opened on, which is also the IA's own rail.
 pub fn find_home(entry: &Entry, settings: &Settings) -> Result<Interface> {
     if entry.provider != Provider::Sockets {
         return netdev::resolve(&entry.device, settings.ip_version);
@@ -132,7 +133,8 @@ pub fn open_interface(
     })
 }
 
-/// `home`, and the other ports that the setting `rails` names or, by default, that are active.
+/// The rails for multipath: first `home`, the IA's own interface, and then the other ports that the
+/// setting `rails` names or, by default, that are active.
 pub fn find_rails(provider: &Provider, home: &Interface, settings: &Settings) -> Vec<Interface> {
     if *provider == Provider::Sockets {
         return rails_for_sockets(home, settings);
@@ -171,7 +173,8 @@ pub fn find_rails(provider: &Provider, home: &Interface, settings: &Settings) ->
     rails
 }
 
-/// A port's handshakes go through its own address if it has one, and else through `home`'s.
+/// `find_rails` for the socket connection manager. An RDMA port's handshakes use its own IPv4
+/// address if it has one, and otherwise that of `home`.
 fn rails_for_sockets(home: &Interface, settings: &Settings) -> Vec<Interface> {
     let mut addressed = netdev::interfaces().unwrap_or_default();
     addressed.retain(|known| known.address.is_ipv4() && !known.address.ip().is_loopback());

@@ -1,7 +1,8 @@
-//! Reliable connections on one port, whatever carries them.
+//! The traits that every transport implements: `verbs` on an RDMA port, `tcp` in software.
 //!
-//! The interface has the shape of verbs: domains, registered memory, queues of work and
-//! queues of completions. Observers are called on the library's threads, with no lock held.
+//! They follow the objects of verbs. An `Adapter` is an open port, a `Domain` a PD, a `Region` an
+//! MR, a `CompletionQueue` a CQ, a `SharedQueue` an SRQ, and a `Connection` a QP together with its
+//! connection manager. A "request" is a work request on the send queue.
 
 mod backoff;
 mod discovery;
@@ -35,12 +36,14 @@ use std::{
     sync::Arc,
 };
 
+/// A callback for asynchronous events. It runs on one of the library's threads with no lock held,
+/// unless the function that takes it says otherwise.
 pub type Observer<Event> = Arc<dyn Fn(Event) + Send + Sync>;
 
 /// An open port with one IP address.
 pub trait Adapter: Send + Sync {
     fn info(&self) -> &AdapterInfo;
-    /// Facts for the provider-specific attributes, as they are now.
+    /// The names and current values of the provider-specific attributes of `dat_ia_query`.
     fn describe(&self) -> Vec<(&'static str, String)>;
     /// The port and its state, for the log when a peer cannot be reached.
     fn condition(&self) -> String;
@@ -51,15 +54,16 @@ pub trait Adapter: Send + Sync {
         wake: Wake,
         on_overflow: Observer<()>,
     ) -> Result<Arc<dyn CompletionQueue>>;
-    /// A connection that takes receives at once, and requests when it is established.
+    /// Creates an RC QP. Receives may be posted at once, and requests when it is established.
     fn create_connection(&self, spec: ConnectionSpec<'_>) -> Result<Box<dyn Connection>>;
+    /// Creates an RC QP that can serve as one path of a multipath connection.
     fn create_path(&self, spec: ConnectionSpec<'_>, path: PathSpec) -> Result<Box<dyn Path>>;
-    /// An endpoint for datagrams. It takes requests at once, and each connect or accept on it
-    /// ends in one event.
+    /// Creates a UD QP. Requests may be posted at once, and each connect or accept on it ends in
+    /// one event.
     fn create_datagrams(&self, _spec: ConnectionSpec<'_>) -> Result<Box<dyn Connection>> {
         Err(Error::unsupported("datagrams"))
     }
-    /// Listens until the result is dropped.
+    /// Listens on a connection qualifier until the returned `Listener` is dropped.
     fn listen(
         &self,
         qualifier: u64,
@@ -69,31 +73,35 @@ pub trait Adapter: Send + Sync {
 
 pub type Listener = Box<dyn Any + Send>;
 
+/// The fixed properties of an adapter.
 #[derive(Clone, Debug)]
 pub struct AdapterInfo {
     pub device: String,
-    /// Adapters for which this is the same can use each other's domains.
+    /// Names the owner of the adapter's PDs. Adapters with the same owner, such as two ports of one
+    /// device, can use each other's PDs and MRs.
     pub memory_owner: String,
     pub interface: netdev::Interface,
-    /// Whether a completion means that the peer has the data, as several paths need.
+    /// Whether the adapter can carry multipath, which needs a send completion to mean that the peer
+    /// has the data. On iWARP it does not.
     pub has_paths: bool,
-    /// Whether it pays to make a connection before it is needed.
+    /// Whether creating a QP is slow enough to be worth doing before the connect or accept.
     pub is_slow_to_connect: bool,
-    /// The port number is zero.
+    /// The adapter's IP address, with a port number of zero.
     pub address: SocketAddr,
     pub hardware_version: u32,
     pub has_immediate: bool,
     pub has_atomics: bool,
-    /// Whether it can open memory to one connection alone.
+    /// Whether it has memory windows that are bound to one QP.
     pub has_windows: bool,
-    /// Whether it can close a window of the peer's.
+    /// Whether it can post a send with invalidate.
     pub can_invalidate: bool,
-    /// The longest datagram, if it has datagrams.
+    /// The longest UD message, or `None` if the adapter has no UD QPs.
     pub datagram_bytes: Option<u32>,
     pub limits: Limits,
     pub private_data: PrivateDataLimits,
 }
 
+/// The adapter's maxima, as in `ibv_device_attr`. Segments are SGEs per work request.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub connections: u32,
@@ -113,7 +121,7 @@ pub struct Limits {
     pub shared_segments: u32,
 }
 
-/// Bytes of the program's own that each step of a handshake can carry.
+/// How many bytes of the program's private data each message of a handshake can carry.
 #[derive(Clone, Copy, Debug)]
 pub struct PrivateDataLimits {
     pub request: usize,
@@ -121,6 +129,7 @@ pub struct PrivateDataLimits {
     pub reject: usize,
 }
 
+/// An asynchronous event of the port or its device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AdapterEvent {
     PortDown,
@@ -129,61 +138,66 @@ pub enum AdapterEvent {
     Failed,
 }
 
-/// Memory and connections that may be used together.
+/// A protection domain (PD): the MRs, QPs and SRQs that may be used together.
 pub trait Domain: Any + Send + Sync {
     fn register(&self, memory: Memory, access: Access) -> Result<Box<dyn Region>>;
-    /// Stores the data that has reached this host for the domain's regions, as an adapter would
-    /// have done on its arrival. The caller holds no lock.
+    /// Places data that has reached this host but not yet the PD's MRs, so that an MR can be
+    /// deregistered without losing it. Only TCP has such data. The caller must hold no lock.
     fn place_arrived_data(&self) {}
-    /// Copies what an inline request would send, if that is allowed. `out` is as long.
+    /// Gathers `segments` into `out`, whose length is their total, as an inline send would: no lkey
+    /// is needed. Returns false if the transport can tell that the memory is unreadable.
     fn load_inline(&self, segments: &[Sge], out: &mut [u8]) -> bool;
     fn create_shared_queue(&self, depth: u32, segments: u32) -> Result<Arc<dyn SharedQueue>>;
 }
 
-/// Registered memory. Nothing touches it once this has been dropped.
+/// An MR or a memory window. Once it is dropped, its keys give no access to the memory.
 pub trait Region: Send + Sync {
     fn local_key(&self) -> u32;
     fn remote_key(&self) -> u32;
 }
 
-/// Receives that any of several connections may consume.
+/// A shared receive queue (SRQ).
 pub trait SharedQueue: Any + Send + Sync {
     fn post_receive(&self, id: u64, segments: &[Sge]) -> Result<()>;
     fn grow(&self, depth: u32) -> Result<()>;
-    /// Calls `on_low` once, when a message leaves fewer receives than that. It may be called
-    /// under any lock.
+    /// Arms the SRQ limit event: `on_low` is called once, when a message leaves fewer than
+    /// `low_watermark` receives. It may be called under any lock.
     fn watch(&self, low_watermark: u32, on_low: Observer<()>) -> Result<()>;
 }
 
-/// Which completions make an armed queue's descriptor readable.
+/// Which completions make an armed CQ's descriptor readable, as in `ibv_req_notify_cq`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wake {
     Any,
-    /// Failures, and messages whose sender has asked for it.
+    /// Failed completions, and receives of messages that were sent as solicited.
     Solicited,
 }
 
-/// To sleep without missing a completion: `arm`, `poll` until it is empty, and then wait
-/// for the descriptor to be readable.
+/// A completion queue (CQ). To sleep without missing a completion: `arm`, `poll` until it is empty,
+/// and then wait for the descriptor to be readable.
 pub trait CompletionQueue: Any + AsFd + Send + Sync {
-    /// Fills the start of `batch`, and returns how much of it.
+    /// Moves completions to the start of `batch`, and returns their number.
     fn poll(&self, batch: &mut Batch) -> usize;
-    /// Clears the descriptor, and has the next completion make it readable. True if a solicited
-    /// message has come since the last time, whose completion may say `is_quiet` all the same.
+    /// Clears the descriptor, and has the next completion make it readable. Returns true if a
+    /// solicited message has arrived since the last call; that message's completion may still have
+    /// `is_quiet` set.
     fn arm(&self) -> bool;
     fn grow(&self, depth: u32) -> Result<()>;
 }
 
+/// What a QP is created with, as in `ibv_qp_init_attr`.
 pub struct ConnectionSpec<'a> {
     pub domain: &'a Arc<dyn Domain>,
     pub requests: QueueSpec<'a>,
     pub receives: QueueSpec<'a>,
     pub shared_receives: Option<&'a Arc<dyn SharedQueue>>,
-    /// The side that accepts uses this only if the request is unmarked.
+    /// Selects the traffic class. The passive side uses it only if the connection request carries
+    /// no traffic class.
     pub qos: Qos,
     pub observer: Observer<ConnectionEvent>,
 }
 
+/// The CQ and the size of a QP's send queue or receive queue.
 pub struct QueueSpec<'a> {
     /// `None` promises that nothing is posted in this direction.
     pub completions: Option<&'a Arc<dyn CompletionQueue>>,
@@ -191,9 +205,10 @@ pub struct QueueSpec<'a> {
     pub segments: u32,
 }
 
+/// What the active side needs to start a connection.
 #[derive(Clone, Debug)]
 pub struct ConnectParams {
-    /// The port number is ignored.
+    /// The peer's IP address. Its port number is ignored: the port follows from `qualifier`.
     pub address: SocketAddr,
     pub qualifier: u64,
     pub private_data: Vec<u8>,
@@ -204,62 +219,65 @@ pub struct ConnectParams {
     pub deadline: Option<std::time::Instant>,
 }
 
-/// One reliable connection. Once it is dropped, it touches no buffer and adds no completion.
+/// A QP and its connection. Once it is dropped, it touches no buffer and adds no completion.
 pub trait Connection: Send {
-    /// What `Completion::connection` holds for this connection's completions.
+    /// The QP number, which `Completion::connection` holds for this QP's completions.
     fn number(&self) -> u32;
     fn local_port(&self) -> u16;
     fn connect(&mut self, params: ConnectParams) -> Result<()>;
     fn accept(&mut self, request: Box<dyn ConnectRequest>, private_data: &[u8]) -> Result<()>;
     fn post_request(&mut self, request: &Request<'_>) -> Result<()>;
     fn post_receive(&mut self, id: u64, segments: &[Sge]) -> Result<()>;
-    /// Memory that this connection's peer alone may reach, once `Operation::Bind` has been
-    /// posted for its remote key. It must be kept until that has completed, and be dropped before
-    /// the connection is.
+    /// Allocates a memory window that only this QP's peer may access, once `Operation::Bind` has
+    /// been posted for its rkey. The window must be kept until the bind has completed, and be
+    /// dropped before the connection is.
     fn open_window(&mut self, _memory: Memory, _access: Access) -> Result<Box<dyn Region>> {
         Err(Error::unsupported("windows"))
     }
-    /// Tells the peer, and starts to flush whatever is or will be posted. An error means
-    /// that no flush will come.
+    /// Disconnects: tells the peer, and starts to flush every work request that is or will be
+    /// posted. An error means that no flush completions will come.
     fn stop(&mut self) -> Result<()>;
-    /// A cheaper way to post, where the cost of this one would show.
+    /// A handle that posts to the verbs QP without dynamic dispatch, if the transport has one.
     fn express(&self) -> Option<ExpressConnection> {
         None
     }
-    /// The paths of a connection that has several.
+    /// The state and counters of each path of a multipath connection. Empty for any other.
     fn path_statistics(&self) -> Vec<PathStatistics> {
         Vec::new()
     }
 }
 
+/// A change in a connection's state, from the connection manager or the QP.
 #[derive(Debug, PartialEq, Eq)]
 pub enum ConnectionEvent {
-    /// With the private data of the accept, on the side that connected.
+    /// The connection is up. On the active side this holds the private data of the accept.
     Established(Vec<u8>),
-    /// A peer for datagrams has been found.
+    /// A connect or accept on a UD QP has found the peer's address.
     Resolved(Box<Resolution>),
-    /// The peer's program said no, with this private data.
+    /// The peer's program rejected the connection request, with this private data.
     Rejected(Vec<u8>),
     /// Nothing listens, or the peer gave up the handshake.
     Refused,
-    /// The peer does not answer, or no longer.
+    /// The peer never answered, or has stopped answering.
     Unreachable,
     Disconnected,
     /// The handshake or the path failed.
     Broken,
-    /// The peer did what this side's adapter had to refuse.
+    /// The QP is in error because it refused a request of the peer's, such as one with a bad rkey.
     QpFatal,
-    /// A connection with several paths has only one left, or has more again.
+    /// A multipath connection has only one working path left.
     DownToOnePath,
+    /// A multipath connection has more than one working path again.
     UpToSeveralPaths,
 }
 
+/// The outcome of a connect or accept on a UD QP.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Resolution {
-    /// Good for every endpoint of the domain, for as long as that lasts.
+    /// The peer's address handle and QP number, valid on every UD QP of the PD while the PD lives.
     pub destination: Remote,
     pub peer: SocketAddr,
-    /// What the peer sent, on either side.
+    /// The private data of the peer's connection request or accept.
     pub private_data: Vec<u8>,
     pub is_passive: bool,
 }
@@ -274,7 +292,7 @@ impl Resolution {
 pub trait ConnectRequest: Any + Send {
     fn peer(&self) -> SocketAddr;
     fn private_data(&self) -> &[u8];
-    /// A join looks like a request for one path.
+    /// Whether the peer asks for multipath. A `Paths::Join` is reported as `Paths::One`.
     fn paths(&self) -> Paths;
     fn is_datagram(&self) -> bool {
         false
@@ -282,13 +300,14 @@ pub trait ConnectRequest: Any + Send {
     fn reject(self: Box<Self>, private_data: &[u8]);
 }
 
-/// The port for a qualifier. Large ones fold as stock folds them, or the two could not meet.
+/// The port number for a connection qualifier. Qualifiers above 65535 are folded into range by the
+/// same formula as in stock uDAPL, so that the two libraries can connect to each other.
 pub fn port_of(qualifier: u64) -> u16 {
     u16::try_from(qualifier).unwrap_or((qualifier % 32001) as u16 + 33534)
 }
 
-/// The address to dial from `local`: a link-local peer is on our own link, whatever
-/// interface number its own host gave it.
+/// The socket address at which to reach `peer` from `local`. An IPv6 address takes the scope id of
+/// `local`, since the one that the peer's host gave it means nothing on this host.
 fn destination(local: SocketAddr, peer: IpAddr, port: u16) -> SocketAddr {
     let mut destination = SocketAddr::new(peer, port);
     if let (SocketAddr::V6(destination), SocketAddr::V6(local)) = (&mut destination, local) {
@@ -297,7 +316,7 @@ fn destination(local: SocketAddr, peer: IpAddr, port: u16) -> SocketAddr {
     destination
 }
 
-/// The transport's own type behind one of these traits.
+/// The concrete type behind one of these traits. Fails for another transport's object.
 pub fn downcast<T: Any>(object: &dyn Any) -> Result<&T> {
     object.downcast_ref().ok_or_else(Error::foreign_object)
 }

@@ -19,10 +19,11 @@ pub struct Interface {
     pub name: String,
     pub address: SocketAddr,
     pub netmask: IpAddr,
-    /// For the socket manager: the RDMA port whose handshakes go through this address.
+    /// With the socket connection manager (scm): the RDMA port whose handshakes use this address.
     pub serves: Option<PortName>,
 }
 
+/// An RDMA device and one of its ports, written as `mlx5_0:1`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PortName {
     pub device: String,
@@ -36,7 +37,7 @@ impl fmt::Display for PortName {
 }
 
 impl Interface {
-    /// What the setting `rails` would call it.
+    /// The name of this interface in the setting `rails`: its RDMA port if set, or else its netdev.
     pub fn label(&self) -> String {
         self.serves.as_ref().map_or(self.name.clone(), PortName::to_string)
     }
@@ -45,6 +46,7 @@ impl Interface {
         matches!(self.address.ip(), IpAddr::V6(address) if address.is_unicast_link_local())
     }
 
+    /// Whether `other` is in this interface's subnet.
     pub fn is_on_link(&self, other: IpAddr) -> bool {
         let bits = |ip| match ip {
             IpAddr::V4(ip) => u128::from(ip.to_bits()),
@@ -60,7 +62,7 @@ pub fn socket_address(storage: &SockaddrStorage) -> Option<SocketAddr> {
     v4.or_else(|| storage.as_sockaddr_in6().map(|&address| SocketAddr::V6(address.into())))
 }
 
-/// Every address: IPv4 first, and link-local IPv6 last.
+/// Every IP address of this host: IPv4 first, and link-local IPv6 last.
 pub fn interfaces() -> Result<Vec<Interface>> {
     let mut interfaces: Vec<_> = getifaddrs()
         .map_err(|errno| Error::os("list the network interfaces", errno))?
@@ -81,7 +83,8 @@ pub fn is_running(name: &str) -> bool {
     })
 }
 
-/// The address for the socket manager's handshakes, which stock's peers expect to be IPv4.
+/// The address for the socket connection manager's handshakes: that of `named`, or the best of this
+/// host's if `named` is empty. It is IPv4, because stock uDAPL peers expect that.
 pub fn for_sockets(named: &str) -> Result<Interface> {
     let mut candidates = match named {
         "" => interfaces()?.into_iter().filter(|known| !known.address.ip().is_loopback()).collect(),

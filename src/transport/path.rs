@@ -1,42 +1,47 @@
-//! A connection that can be one path of several: it can be cut, and tell how far it got.
+//! What multipath needs of a transport: a QP that can be quiesced, and can then report how many of
+//! the peer's requests it executed, so that a failover replays only the rest.
 
 use super::{ConnectRequest, Connection, Operation, Request, Result};
 use std::{net::IpAddr, time::Duration};
 
-/// `Path::post_bytes` takes this much on every adapter.
+/// The bytes of inline data that `Path::post_bytes` takes on every adapter.
 pub const MIN_INLINE: u32 = 64;
 
-/// What a listener that agrees to several paths adds to its accept.
+/// The bytes that the passive side adds to its accept when it agrees to multipath.
 pub type Offer = [u8; 24];
 
-/// What a request to connect asks for.
+/// Whether a connection request asks for multipath.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Paths {
     #[default]
     One,
     Requested,
-    /// An accept without an offer is taken for a refusal.
+    /// As `Requested`, but an accept without an `Offer` counts as a refusal.
     Required,
-    /// A further path, to a listener of the library's own.
+    /// A further path of an existing connection, to a listener of the library's own.
     Join,
 }
 
+/// What a QP needs beyond a `ConnectionSpec` to serve as a path.
 #[derive(Clone, Copy)]
 pub struct PathSpec {
-    /// How long the peer may be silent, once it has agreed to several paths.
+    /// How long the peer may leave a request unacknowledged, once it has agreed to multipath.
     pub timeout: Duration,
-    /// It carries only a few small messages, so that silence cannot mean congestion.
+    /// Whether this is a control QP. That carries only a few small messages, so a late
+    /// acknowledgement means failure and not congestion.
     pub is_control: bool,
 }
 
-/// How far the peer has carried out a list of requests.
+/// How far the peer has executed a list of work requests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Progress {
+    /// How many of the requests were executed in full.
     pub whole: usize,
-    /// What has landed of the next one, if that is a write.
+    /// How many bytes of the next request were placed, if it is an RDMA write.
     pub bytes: u32,
 }
 
+/// A QP that can be one path of a multipath connection.
 pub trait Path: Connection {
     fn accept_with_offer(
         &mut self,
@@ -44,24 +49,26 @@ pub trait Path: Connection {
         private_data: &[u8],
         offer: Offer,
     ) -> Result<()>;
-    /// What came with the accept, once the connection is established.
+    /// The offer that came with the peer's accept, once the connection is established.
     fn offer(&self) -> Option<Offer>;
-    /// The most that `post_bytes` takes.
+    /// The most bytes that `post_bytes` takes.
     fn max_inline(&self) -> u32;
-    /// Posts a send or write of `bytes`, in place of the request's segments.
+    /// Posts a send or RDMA write with `bytes` as inline data, in place of the request's SGEs.
     fn post_bytes(&mut self, request: &Request<'_>, bytes: &[u8]) -> Result<()>;
-    /// Cuts the path without telling the peer. Once a receive and a request have been
-    /// flushed under the two ids, nothing more lands. An error means that no flush will come.
+    /// Stops the QP without telling the peer, and posts a drain work request to each of its queues
+    /// under the given ids. Once both have been flushed, no more data is placed. An error means
+    /// that no flush completions will come.
     fn quiesce(&mut self, receive_id: u64, request_id: u64) -> Result<()>;
-    /// After the fence: how far the peer's requests got, for the peer's `resolve`. `None` if
-    /// this device cannot be trusted to know.
+    /// After `quiesce`: how far this QP executed the peer's requests, encoded for the peer's
+    /// `resolve`. `None` if this device cannot be trusted to know.
     fn report(&self) -> Option<u64>;
-    /// Applies the peer's report to the last requests that were posted before the fence,
-    /// given with their lengths. `None` if the report does not fit them.
+    /// Works out from the peer's `report` how far it executed `requests`: the opcodes and lengths
+    /// of the last work requests posted before `quiesce`. `None` if the report does not fit them.
     fn resolve(&self, report: u64, requests: &[(Operation, u32)]) -> Option<Progress>;
 }
 
-/// Counted where the library sees them: a peer's writes and reads pass unseen.
+/// The counters of one path. The peer's RDMA writes and reads are not counted, because they yield
+/// no completion on this side.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Traffic {
     pub operations_out: u64,
@@ -74,7 +81,7 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    /// A read brings bytes in, and everything else takes them out.
+    /// Counts a work request: an RDMA read as inbound traffic, and any other as outbound.
     pub fn count(&mut self, operation: Operation, length: u32) {
         let (operations, bytes) = match operation {
             Operation::Read => (&mut self.operations_in, &mut self.bytes_in),
@@ -101,12 +108,14 @@ impl std::ops::Add for Traffic {
     }
 }
 
+/// The addresses, state and counters of one path.
 #[derive(Clone, Copy, Debug)]
 pub struct PathStatistics {
     pub rail: u8,
     pub local: IpAddr,
     pub remote: IpAddr,
     pub is_up: bool,
+    /// Whether this is the primary path.
     pub is_lead: bool,
     pub traffic: Traffic,
 }

@@ -1,7 +1,16 @@
-//! What is posted to a connection, and what comes back.
+//! Work requests, their scatter/gather lists and their completions, for every transport.
 
-/// A range of local memory with its key, laid out as both `DAT_LMR_TRIPLET` and `ibv_sge`,
-/// so that a program's list reaches the driver uncopied. Safe code cannot make one up.
+/// A scatter/gather element: a range of local memory with its lkey. It is laid out as both
+/// `DAT_LMR_TRIPLET` and `ibv_sge`, so that a program's list reaches the driver uncopied.
+///
+/// Outside `transport`, safe code cannot choose an address (except with `made_up`, in tests and
+/// fuzzing). It can only make an empty `Sge`, or copy, narrow or change the lkey of one that came
+/// from the program or from `Scratch::segment`.
+///
+/// That does not make an `Sge` proof of valid memory. It is `Copy` and has no lifetime, so safe
+/// code can keep one after its buffer is freed. On verbs, `Domain::load_inline` and an inline
+/// `Connection::post_request` are safe functions that read the address and check no lkey. So every
+/// caller, even under `forbid(unsafe_code)`, must use an `Sge` only while its buffer lives.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Sge {
@@ -40,7 +49,7 @@ impl Sge {
     }
 }
 
-/// A copy of a posted list. The usual sizes need no allocation.
+/// An owned copy of a scatter/gather list. Up to four elements need no allocation.
 pub type SgeList = smallvec::SmallVec<[Sge; 4]>;
 
 #[inline]
@@ -60,7 +69,7 @@ pub fn total_length(segments: &[Sge]) -> Option<u32> {
     }
 }
 
-/// Memory that its owner has handed over for registration.
+/// A range of addresses that its owner has allowed to be registered as an MR.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Memory {
     address: u64,
@@ -72,8 +81,9 @@ impl Memory {
     pub const NOTHING: Self = Self { address: 0, length: 0 };
 
     /// # Safety
-    /// The owner must allow the range to be read and written, at any time, until the regions
-    /// made from it are dropped. A range that is not mapped is refused, and does no harm.
+    /// The owner must allow the range to be read and written, at any time, until every MR made from
+    /// this value or a copy of it is dropped. The range need not be mapped: registration then
+    /// fails.
     pub unsafe fn new(address: u64, length: u64) -> Self {
         Self { address, length }
     }
@@ -91,7 +101,7 @@ impl Memory {
         self.part(segment.address, segment.length.into()).is_some()
     }
 
-    /// `None` unless all of that range lies inside it.
+    /// The subrange of `length` bytes at `address`, or `None` unless all of it lies inside `self`.
     #[inline]
     pub fn part(self, address: u64, length: u64) -> Option<Self> {
         let room = self.length.checked_sub(address.checked_sub(self.address)?)?;
@@ -99,7 +109,7 @@ impl Memory {
     }
 }
 
-/// What a region allows besides local reads.
+/// An MR's access flags. Local reads are always allowed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Access {
     pub local_write: bool,
@@ -109,24 +119,27 @@ pub struct Access {
 }
 
 impl Access {
-    /// What peers may write, the adapter may write too: verbs insists on it.
+    /// Whether the MR needs `IBV_ACCESS_LOCAL_WRITE`, which verbs also requires for remote writes
+    /// and atomics.
     pub fn is_written(self) -> bool {
         self.local_write || self.remote_write || self.remote_atomic
     }
 }
 
-/// A place in the peer's memory; for a datagram, an address handle and a queue pair.
+/// The remote address and rkey of an RDMA or atomic request. For a UD send, the two fields hold the
+/// address handle and the remote QP number.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Remote {
     pub address: u64,
     pub key: u32,
 }
 
+/// The opcode of a work request, with its immediate data or atomic operands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
     Send,
     SendImmediate(u32),
-    /// Closes the peer's window with this key.
+    /// A send that invalidates the peer's memory window with this rkey.
     SendInvalidate(u32),
     Datagram,
     Write,
@@ -137,7 +150,8 @@ pub enum Operation {
         compare: u64,
         swap: u64,
     },
-    /// Has the window with this key take effect, if there is one. It has no bytes.
+    /// Binds the memory window with this rkey. With `None` it binds nothing, and only completes in
+    /// order. It carries no data.
     Bind(Option<u32>),
 }
 
@@ -152,13 +166,14 @@ impl Operation {
         self.is_send() || matches!(self, Self::WriteImmediate(_))
     }
 
-    /// Whether its segments are filled by the peer, and not sent.
+    /// Whether it is an RDMA read or an atomic, whose SGEs receive the peer's response.
     #[inline]
     pub fn has_answer(self) -> bool {
         matches!(self, Self::Read | Self::FetchAdd(_) | Self::CompareSwap { .. })
     }
 }
 
+/// A work request for the send queue, as in `ibv_send_wr`.
 #[derive(Clone, Copy, Debug)]
 pub struct Request<'a> {
     pub id: u64,
@@ -170,14 +185,14 @@ pub struct Request<'a> {
     pub remote: Remote,
     /// Whether success yields a completion. Failure always does.
     pub signalled: bool,
-    /// Whether it waits for earlier reads and atomics.
+    /// Whether it waits for earlier RDMA reads and atomics to complete (`IBV_SEND_FENCE`).
     pub fenced: bool,
     pub solicited: bool,
 }
 
 impl Request<'_> {
-    /// A write of nothing, unseen by the peer, whose completion proves that all earlier
-    /// requests have ended.
+    /// A signalled RDMA write of zero bytes, which the peer's program does not see. Its completion
+    /// proves that all earlier requests on the QP have completed, as in `ib_drain_qp`.
     pub fn drain_wr(id: u64) -> Self {
         Self {
             id,
@@ -192,6 +207,7 @@ impl Request<'_> {
     }
 }
 
+/// How a work request ended: `ibv_wc_status`, reduced to the cases that DAT tells apart.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Status {
     #[default]
@@ -215,20 +231,20 @@ pub enum Arrival {
     #[default]
     Send,
     SendImmediate,
-    /// The key is in `immediate`.
+    /// The invalidated rkey is in `Completion::immediate`.
     SendInvalidate,
     WriteImmediate,
 }
 
-/// The end of a request or receive. Completions of one queue come in posting order.
+/// A work completion, as in `ibv_wc`. Those of one work queue come in posting order.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Completion {
     pub id: u64,
     pub connection: u32,
     pub status: Status,
-    /// This and the rest hold for a successful receive only.
+    /// This field and those below it are valid only for a successful receive.
     pub arrival: Arrival,
-    /// It is on a queue that wakes for solicited messages, and is not known to be one.
+    /// The CQ wakes only for solicited messages, and this message is not known to be solicited.
     pub is_quiet: bool,
     pub length: u32,
     pub immediate: u32,
@@ -241,5 +257,6 @@ impl From<&Self> for Completion {
     }
 }
 
+/// The most completions that one poll of a CQ returns.
 pub const BATCH: usize = 32;
 pub type Batch = [Completion; BATCH];

@@ -1,4 +1,5 @@
-//! Accepts sockets, and turns those that ask properly into connection requests.
+//! A listening socket, for the TCP transport and the socket connection manager. It accepts sockets,
+//! and reports each one that sends a valid connection request.
 
 use crate::{
     config::Settings,
@@ -17,17 +18,18 @@ use std::{
     time::Duration,
 };
 
-/// Sockets that have not yet sent their request. One more pushes the oldest out.
+/// The most accepted sockets that may have yet to send their request. One more evicts the oldest.
 const MAX_EMBRYONIC: usize = 256;
 const EMBRYONIC_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long to stop accepting when the process has no descriptor left.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const ACCEPTS_PER_WAKE: usize = 32;
 
-/// Reads what one socket has sent, and returns its request once that is whole.
+/// Reads what one socket has sent, and returns its connection request once that is complete.
 pub type RequestParser =
     Box<dyn FnMut(&Arc<Socket>, SocketAddr) -> io::Result<Option<Box<dyn ConnectRequest>>> + Send>;
 
+/// An accepted socket whose connection request has not yet arrived in full.
 struct Embryonic {
     _watch: Watch,
     _timeout: Timer,
@@ -40,13 +42,14 @@ struct Embryonic {
 struct State {
     watch: Option<Watch>,
     pause: Option<Timer>,
-    /// In the order of their arrival.
+    /// Keyed by serial number, so the first is the oldest.
     embryonic: BTreeMap<u64, Embryonic>,
     accepted: u64,
 }
 
 impl State {
-    /// Resets the oldest silent socket, so that a client that was only slow dials again.
+    /// Closes the oldest embryonic socket, or returns false if there is none. The close is a reset,
+    /// which makes a client that was only slow connect again.
     fn evict(&mut self) -> bool {
         let Some((_, oldest)) = self.embryonic.pop_first() else { return false };
         oldest.socket.set_linger(Some(Duration::ZERO)).ok();
@@ -91,7 +94,8 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        // The watch goes first: a socket that is shut down stays readable, and the reactor would spin.
+        // Drop the reactor's watch first: a socket that is shut down stays readable, so the reactor
+        // would spin on it.
         *self.0.state.lock() = State::default();
         // This frees the port at once, though the reactor may hold the socket a moment longer.
         self.0.socket.shutdown(Shutdown::Both).ok();
@@ -99,6 +103,7 @@ impl Drop for Listener {
 }
 
 impl Acceptor {
+    /// Wraps `act` as a reactor callback that does not keep the acceptor alive.
     fn callback<F: Fn(&Arc<Self>) + Send + Sync>(self: &Arc<Self>, act: F) -> impl Fn() + use<F> {
         let acceptor: Weak<Self> = Arc::downgrade(self);
         move || {
@@ -126,7 +131,8 @@ impl Acceptor {
         }
     }
 
-    /// The listener stays readable after a failed accept, and would have the reactor spin.
+    /// Handles a failed accept, usually for lack of descriptors, by evicting an embryonic socket or
+    /// else pausing. The listening socket stays readable, so the reactor would otherwise spin.
     fn make_room(self: &Arc<Self>, error: Error) {
         let mut state = self.state.lock();
         if !state.evict()
@@ -143,10 +149,12 @@ impl Acceptor {
         }
     }
 
+    /// Starts to wait for a new socket's connection request, and returns its serial number.
     fn admit(self: &Arc<Self>, socket: Socket, peer: SocketAddr) -> Option<u64> {
         let mut state = self.state.lock();
         let reactor = &self.reactor;
-        // Until it is accepted, closing it is a refusal, and no reason to dial again.
+        // Until the program accepts the request, closing the socket must send a FIN. The client
+        // takes that for a refusal, whereas a reset would make it connect again.
         socket.set_linger(None).ok()?;
         state.accepted += 1;
         let serial = state.accepted;

@@ -29,10 +29,10 @@ use std::{
     time::Duration,
 };
 
-/// How long a peer gets to close its side, before what it still sends is refused.
+/// How long `close_in_order` waits for the peer's FIN before it closes the socket anyway.
 const LINGER: Duration = Duration::from_secs(2);
 
-/// A socket at `address`. Sockets that it accepts inherit its options.
+/// A non-blocking socket bound to `address`. Sockets that it accepts inherit its options.
 pub fn bound(address: SocketAddr, tos: u8, settings: &Settings) -> Result<Socket> {
     let open = || -> io::Result<Socket> {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
@@ -44,11 +44,11 @@ pub fn bound(address: SocketAddr, tos: u8, settings: &Settings) -> Result<Socket
         socket.set_tcp_user_timeout(Some(settings.peer_timeout))?;
         mark(&socket, address, tos)?;
         if address.ip().is_loopback() {
-            // There is no congestion here, and a default that paces, such as BBR, only slows it.
+            // Loopback has no congestion, and an algorithm that paces, such as BBR, only slows it.
             socket.set_tcp_congestion(b"reno").ok();
         }
         if address.port() == 0 {
-            // Chosen at connect, a port need only be free towards that peer.
+            // Leave the choice of port to connect, when it need only be unused towards that peer.
             nix::sys::socket::setsockopt(
                 &socket,
                 nix::sys::socket::sockopt::IpBindAddressNoPort,
@@ -77,12 +77,13 @@ pub fn connecting(
     }
 }
 
-/// A listener that is closed resets the connections that it had not yet accepted.
+/// Whether a connect failed for lack of a listener. A reset counts, because a listener that is
+/// closed resets the connections that it had not yet accepted.
 pub fn nothing_listens(cause: &io::Error) -> bool {
     matches!(cause.kind(), ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset)
 }
 
-/// `Unreachable` if that is the cause.
+/// The event for a socket error: `Unreachable` for a timeout or a missing route, else `otherwise`.
 pub fn failure(cause: &io::Error, otherwise: ConnectionEvent) -> ConnectionEvent {
     match cause.kind() {
         ErrorKind::TimedOut | ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => {
@@ -96,6 +97,7 @@ pub fn local_port(socket: &Socket) -> u16 {
     socket.local_addr().ok().and_then(|own| own.as_socket()).map_or(0, |own| own.port())
 }
 
+/// Sets the IPv4 type of service or the IPv6 traffic class, unless `tos` is zero.
 pub fn mark(socket: &Socket, address: SocketAddr, tos: u8) -> io::Result<()> {
     match (tos, address) {
         (0, _) => Ok(()),
@@ -110,14 +112,15 @@ pub fn send_whole(socket: &Socket, frame: &[u8]) -> io::Result<()> {
     if sent == frame.len() { Ok(()) } else { Err(ErrorKind::WriteZero.into()) }
 }
 
-/// Ends the stream after what has been sent. The socket stays open until the peer has done
-/// the same, since closing it with data unread would reset the connection after all.
+/// Sends a FIN after the data already written. The socket stays open until the peer's FIN or for
+/// `LINGER`, since closing it with data unread would reset the connection after all.
 pub fn close_in_order(socket: Arc<Socket>, reactor: &Arc<Reactor>) {
     socket.set_linger(None).ok();
     if socket.shutdown(Shutdown::Write).is_err() || discard(&socket).is_some() {
         return;
     }
-    // The reactor owns both closures, and they own this.
+    // The reactor owns both closures, and they keep the watch and the timer alive through `holders`
+    // until either of them calls `release`.
     let holders = Arc::new(Mutex::new(None::<(Watch, Timer)>));
     let release = {
         let holders = holders.clone();
@@ -133,7 +136,8 @@ pub fn close_in_order(socket: Arc<Socket>, reactor: &Arc<Reactor>) {
     *slot = watch.ok().map(|watch| (watch, timer));
 }
 
-/// Discards some of what has arrived. If nothing more can, says how the stream ended.
+/// Reads and discards some input. Returns `None` while the stream is open, `Ok` at its end, and the
+/// error if it has failed.
 pub fn discard(socket: &Socket) -> Option<nix::Result<()>> {
     match recv(socket.as_raw_fd(), &mut [0; 16384], MsgFlags::empty()) {
         Ok(1..) | Err(Errno::EAGAIN) => None,

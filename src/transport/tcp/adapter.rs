@@ -1,4 +1,4 @@
-//! A netdev's address, as an adapter.
+//! The TCP adapter: one IP address of a netdev, presented as a port that creates PDs, CQs and QPs.
 
 use super::{
     MAX_MESSAGE_BYTES, MAX_READS, MAX_SEGMENTS, adapter_core::AdapterCore, arrivals::Arrivals,
@@ -16,13 +16,14 @@ use crate::{
 };
 use std::sync::{Arc, Weak};
 
-/// Only memory and descriptors limit these. Programs size their tables by what they are told.
+/// The limit reported for QPs, CQs, PDs, MRs and SRQs. Only memory and descriptors really limit
+/// them, but programs size their tables by this number.
 const NOMINAL_LIMIT: u32 = 1 << 20;
 const QUEUE_DEPTH: u32 = 1 << 16;
 
 pub struct TcpAdapter {
     core: Arc<AdapterCore>,
-    /// Shared by its domains, so that many of them take one descriptor.
+    /// Shared by the adapter's PDs, so that together they take one epoll descriptor.
     arrivals: Mutex<Weak<Arrivals>>,
 }
 

@@ -1,7 +1,7 @@
-//! Storing the data that has arrived for an adapter, before a region is freed.
+//! Places the data that waits in an adapter's sockets, before an MR is deregistered.
 //!
-//! An RDMA adapter stores data when it arrives. Here it can wait in a socket, and would be refused
-//! if the program freed its region first. An epoll set finds those sockets in one system call,
+//! An RDMA adapter places data when it arrives. Here it can wait in a socket, and would be refused
+//! if the program deregistered its MR first. An epoll set finds those sockets in one system call,
 //! however many connections there are.
 
 use super::stream::Stream;
@@ -24,11 +24,11 @@ pub struct Arrivals {
 #[derive(Default)]
 struct Watched {
     streams: Slab<Weak<Stream>>,
-    /// Has room for an event from every link.
+    /// The buffer for `epoll_wait`, with room for an event from every stream.
     events: Vec<EpollEvent>,
 }
 
-/// Keeps a socket in the set.
+/// Keeps a socket in the epoll set of `Arrivals` until it is dropped.
 pub struct ArrivalWatch {
     arrivals: Arc<Arrivals>,
     socket: Arc<Socket>,
@@ -57,17 +57,19 @@ impl Arrivals {
         Ok(ArrivalWatch { arrivals: self.clone(), socket: socket.clone(), token })
     }
 
-    /// To be held from reading a socket until its data has been stored.
+    /// A guard to hold from reading a socket until its data is placed, so that `place` waits for
+    /// it.
     pub fn reading(&self) -> RwLockReadGuard<'_, ()> {
         self.readers.read()
     }
 
-    /// Carries out the requests that have reached the sockets.
+    /// Executes the peers' requests that have reached the sockets.
     pub fn place(&self) {
         for stream in self.readable_streams() {
             stream.read_arrived();
         }
-        // A socket that looked empty may just have been read by another thread.
+        // Wait for other readers: a socket may have looked empty only because another thread has
+        // read its data and not yet placed it.
         drop(self.readers.write());
     }
 

@@ -1,8 +1,9 @@
-//! A completion queue whose poller does the work.
+//! A software CQ. Polling it reads and writes the sockets of the QPs that complete on it.
 //!
-//! Its descriptor is an epoll set of its links' sockets, so a waiter wakes for them itself.
-//! While a thread polls densely the queue borrows those sockets from the reactor, which would
-//! otherwise wake for every message only to find it gone.
+//! Its descriptor is an epoll set of those sockets and an eventfd, so a waiting thread wakes for
+//! incoming data directly. While a thread polls often, the reactor hands the sockets over to the CQ
+//! and stops watching them; it would otherwise wake for every message only to find it already read.
+//! A periodic review returns them to the reactor once the polling stops.
 
 use super::stream::{Driver, EXIT_TIMEOUT, Stream, prune_dropped_streams};
 use crate::{
@@ -32,9 +33,10 @@ use std::{
 
 const EVENT_FD_TOKEN: u64 = u64::MAX;
 const READY_BATCH: usize = 16;
-/// How often a loan is reviewed, and so how long work can lie undone after the last poll.
+/// How often the CQ checks that it is still being polled. This bounds how long its sockets go
+/// unserved after the last poll.
 const REVIEW_INTERVAL: Duration = Duration::from_millis(1);
-/// Polls between two reviews that make a loan worth keeping.
+/// The fewest polls between two reviews for which the CQ keeps its sockets from the reactor.
 const MIN_POLLS_PER_REVIEW: u32 = 4;
 
 #[derive(Default)]
@@ -43,17 +45,21 @@ struct State {
     streams: Slab<Arc<Stream>>,
     is_armed: bool,
     is_signalled: bool,
-    /// A poll is under way, and will return what is added meanwhile.
+    /// A poll is serving the sockets and will return the completions added meanwhile, so `push`
+    /// need not signal the eventfd.
     is_driven: bool,
+    /// The streams that the reactor has handed over to this CQ's poller.
     polled_streams: VecDeque<Weak<Stream>>,
     is_under_review: bool,
-    /// Borrowed links that hold back an acknowledgement, for an answer to carry it.
+    /// Streams that are delaying an acknowledgement, in case the program's next request can carry
+    /// it.
     acks_pending: Vec<Weak<Stream>>,
 }
 
 pub struct CompletionQueue {
     state: Mutex<State>,
     wake: Wake,
+    /// Counts the polls that served the sockets.
     drives: AtomicU32,
     epoll: Epoll,
     event_fd: EventFd,
@@ -61,10 +67,11 @@ pub struct CompletionQueue {
     this: Weak<Self>,
 }
 
-/// Every queue, by address.
+/// Every CQ of this process, by address, for `send_acks_at_exit`.
 static LIVE: PerProcess<Mutex<BTreeMap<usize, Weak<CompletionQueue>>>> = PerProcess::new();
 
-/// A program may take its last message and exit at once. An adapter would have acknowledged it.
+/// Sends the delayed acknowledgements when the process exits. A program may exit as soon as it has
+/// its last message, which an RDMA adapter would already have acknowledged.
 extern "C" fn send_acks_at_exit() {
     let _postponed = cancellation::postpone();
     // A signal handler may have called `exit` while this thread held any of these locks.
@@ -75,7 +82,8 @@ extern "C" fn send_acks_at_exit() {
     let queues: Vec<_> = live.values().filter_map(Weak::upgrade).collect();
     drop(live);
     for queue in &queues {
-        // All of them: one that is just being paid has left `acks_pending`.
+        // Visit every stream, and not only `acks_pending`: another thread may have taken a stream
+        // off that list and not yet sent its acknowledgement.
         let streams = sync::try_for(EXIT_TIMEOUT, || queue.state.try_lock())
             .map(|state| state.streams.clone());
         for (_, stream) in streams.iter().flatten() {
@@ -106,7 +114,7 @@ impl CompletionQueue {
             this: this.clone(),
         });
         static AT_EXIT: Once = Once::new();
-        // SAFETY: the library is never unloaded, so the function outlives the process's exit.
+        // SAFETY: the library is never unloaded, so the handler is still mapped at exit.
         fork::call_once(&AT_EXIT, || _ = unsafe { libc::atexit(send_acks_at_exit) });
         LIVE.get().lock().insert(Arc::as_ptr(&queue) as usize, queue.this.clone());
         Ok(queue)
@@ -128,6 +136,7 @@ impl CompletionQueue {
         }
     }
 
+    /// Adds a stream's socket to those that a poll of this CQ serves.
     pub fn register(
         self: &Arc<Self>,
         stream: Arc<Stream>,
@@ -142,7 +151,8 @@ impl CompletionQueue {
         Ok(registration)
     }
 
-    /// Takes over from the reactor, until `Stream::return_to_reactor`.
+    /// Records that this CQ's poller serves `stream` in place of the reactor, until a review calls
+    /// `Stream::return_to_reactor`.
     pub fn hand_to_poller(&self, stream: Weak<Stream>) {
         let mut state = self.state.lock();
         prune_dropped_streams(&mut state.polled_streams);
@@ -152,7 +162,8 @@ impl CompletionQueue {
         }
     }
 
-    /// The next poll, or else the next review, has `stream` send what it owes.
+    /// Has `stream` send its delayed acknowledgement at the next poll that finds the CQ empty, or
+    /// else when it returns to the reactor.
     pub fn note_ack_pending(&self, stream: Weak<Stream>) {
         self.state.lock().acks_pending.push(stream);
     }
@@ -167,6 +178,7 @@ impl CompletionQueue {
         });
     }
 
+    /// Returns the streams to the reactor, unless the CQ is still being polled often.
     fn review(&self, drives_before: u32) {
         let mut state = self.state.lock();
         if self.drives.load(Relaxed).wrapping_sub(drives_before) >= MIN_POLLS_PER_REVIEW {
@@ -181,9 +193,11 @@ impl CompletionQueue {
         }
     }
 
+    /// Serves the sockets that are ready. `only_stream` is the CQ's stream if it has just one.
     fn drive(&self, only_stream: Option<Arc<Stream>>) {
         self.drives.fetch_add(1, Relaxed);
-        // Asking epoll first would cost a system call on the way to every message.
+        // With one socket, read it directly: asking epoll first would add a system call per
+        // message.
         if let Some(stream) = only_stream {
             return stream.service(Driver::Poller(self));
         }
@@ -221,7 +235,7 @@ impl transport::CompletionQueue for CompletionQueue {
         for (slot, next) in batch.iter_mut().zip(state.completions.drain(..count)) {
             *slot = next;
         }
-        // What a drive adds is silent, on the promise that this call returns it.
+        // `push` did not signal during `drive`, so signal now for completions that did not fit.
         if !state.completions.is_empty() {
             self.notify(&mut state);
         }
@@ -248,7 +262,7 @@ impl AsFd for CompletionQueue {
     }
 }
 
-/// A link's place among those that a queue's poller drives.
+/// Keeps a stream's socket in a CQ's epoll set until it is dropped.
 pub struct PollRegistration {
     pub queue: Arc<CompletionQueue>,
     socket: Arc<Socket>,
@@ -264,7 +278,7 @@ impl PollRegistration {
             .ok();
     }
 
-    /// Whether the queue has been polled densely since this was last asked.
+    /// Whether the CQ has been polled `MIN_POLLS_PER_REVIEW` times or more since the last call.
     pub fn is_polled_often(&mut self) -> bool {
         let drives = self.queue.drives.load(Relaxed);
         drives.wrapping_sub(mem::replace(&mut self.drives_seen, drives)) >= MIN_POLLS_PER_REVIEW

@@ -1,4 +1,4 @@
-//! A link, as the layer above holds it.
+//! The TCP transport's QP: implements `Connection` and `Path` on top of a `Stream`.
 
 use super::{
     adapter_core::AdapterCore,
@@ -28,7 +28,7 @@ pub struct Connection {
     keys: Arc<Keys>,
     qos: Qos,
     settings: Arc<Settings>,
-    /// Once it is fenced: how many requests had been posted, and the report.
+    /// Where the stream stopped, once `quiesce` has been called.
     quiesced: Option<Position>,
 }
 
@@ -85,7 +85,8 @@ impl Connection {
     }
 }
 
-/// A report is the number of the next request, above how much of it has landed.
+/// A report has the sequence number of the next expected request in its upper 32 bits, and how many
+/// bytes of that request were placed in its lower 32.
 impl transport::Path for Connection {
     fn accept_with_offer(
         &mut self,

@@ -1,12 +1,12 @@
-//! How much a sender puts on the wire while its peer may have no receive.
+//! RNR flow control: limits how much a sender puts on the wire while its peer may have no receive.
 //!
 //! The peer drops a message that finds no receive, and every request behind it, and all of that is
 //! sent again. So the bytes that could be dropped are limited to a window. It shrinks by what is
-//! dropped and grows by a fraction of what is delivered, which bounds the waste by that fraction.
-//! A message that is larger than the window is preceded by a probe, which asks for a receive.
+//! dropped and grows by a fraction of what is delivered, which bounds the waste by that fraction. A
+//! message that is larger than the window is preceded by a probe, which asks for a receive.
 
 const INITIAL_WINDOW: u64 = 256 << 10;
-/// Beyond what a socket's buffers hold.
+/// More than a socket's buffers hold, so that a window of this size limits nothing.
 const MAX_WINDOW: u64 = 64 << 20;
 /// So many bytes must be delivered to widen the window by one.
 const DELIVERED_PER_WINDOW_BYTE: u64 = 16;
@@ -22,7 +22,8 @@ pub struct FlowControl {
     peer_answers_probes: bool,
 }
 
-/// What a request on the wire counts as.
+/// Whether an RNR at the peer could drop a request: because it was sent with no credit for a
+/// receive, or because it follows one that was.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Risk {
     #[default]
@@ -31,6 +32,7 @@ pub enum Risk {
     BehindUncredited,
 }
 
+/// What the sender may do about its next request.
 pub enum Admission {
     Send(Risk),
     AwaitAcknowledgement,
@@ -81,7 +83,7 @@ impl FlowControl {
         self.window = self.window.saturating_sub(bytes);
     }
 
-    /// The peer has said how many receives it has, for the requests that are not on the wire.
+    /// Records a `Pause` or `Resume`. Its `receives` are credits for the requests not yet sent.
     pub fn on_notice(&mut self, receives: u32, answers_probes: bool) {
         self.credits = receives;
         self.peer_answers_probes = answers_probes;

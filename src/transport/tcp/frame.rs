@@ -1,4 +1,4 @@
-//! The header that starts every frame, in little-endian order.
+//! The wire format: the little-endian header that starts every frame. See `docs/tcp.md`.
 
 use super::MAX_MESSAGE_BYTES;
 use crate::transport::{Offer, Paths, Status};
@@ -11,12 +11,12 @@ pub const HEADER_BYTES: usize = size_of::<Header>();
 pub const MAX_PRIVATE_DATA: usize = 256;
 /// The longest frame that is read whole before it is acted on.
 pub const MAX_SHORT_FRAME: usize = HEADER_BYTES + MAX_PRIVATE_DATA;
-/// An atomic's two operands.
+/// The size of an atomic's payload: two 64-bit operands.
 pub const OPERAND_BYTES: usize = 16;
 
-/// By the `detail` of a connect.
+/// What a connect frame asks for, indexed by its `detail`.
 const PATHS: [Paths; 3] = [Paths::One, Paths::Requested, Paths::Required];
-/// In the `detail` of a pause or a resume.
+/// The bit in the `detail` of a pause or a resume which says that its sender answers probes.
 const ANSWERS_PROBES: u8 = 1;
 const MAGIC: u8 = 0xDA;
 const VERSION: u8 = 1;
@@ -40,15 +40,15 @@ pub enum Kind {
     FetchAdd = 20,
     CompareSwap = 21,
     SendImmediate = 22,
-    /// `immediate` is the key of a window.
+    /// `immediate` is the rkey of the memory window to invalidate.
     SendInvalidate = 23,
 
     /// Carries `acknowledged` and nothing else.
     Acknowledge = 32,
     /// The data for the read or atomic `sequence`.
     Reply = 33,
-    /// Request `sequence` found no receive. It and all after it are being dropped. In this frame
-    /// and the next, a `detail` of 1 says that probes are answered.
+    /// An RNR NAK: request `sequence` found no receive, so it and all later ones are being dropped.
+    /// In `Pause` and `Resume`, a `detail` of 1 says that the sender answers probes.
     Pause = 34,
     /// There is a receive now: send again from `sequence`. With a `detail` of 1, `immediate`
     /// says how many receives there are.
@@ -74,7 +74,8 @@ pub struct Header {
     pub detail: u8,
     pub length: U32,
     pub sequence: U32,
-    /// Every request of the peer's below this number has been carried out and answered.
+    /// A cumulative acknowledgement: every request of the peer's below this sequence number has
+    /// been executed, and its reply sent if it needs one.
     pub acknowledged: U32,
     pub key: U32,
     pub immediate: U32,
@@ -141,7 +142,7 @@ impl Header {
         }
     }
 
-    /// A pause, or a resume if there are `receives`.
+    /// An RNR notice for request `sequence`: `Pause` if `receives` is zero, and otherwise `Resume`.
     pub fn notice(sequence: u32, receives: u32) -> Self {
         let kind = if receives == 0 { Kind::Pause } else { Kind::Resume };
         Self { detail: ANSWERS_PROBES, immediate: receives.into(), ..Self::new(kind, sequence, 0) }
@@ -173,7 +174,7 @@ impl Header {
         self.as_bytes().last_chunk().copied().filter(|_| self.detail == 1)
     }
 
-    /// A frame of the handshake. An offer takes the place of the fields after the length.
+    /// Encodes a whole handshake frame. A multipath offer overwrites the fields after `length`.
     pub fn handshake_frame(mut self, private_data: &[u8], offer: Option<Offer>) -> Vec<u8> {
         self.length = (private_data.len() as u32).into();
         self.detail |= u8::from(offer.is_some());
@@ -185,7 +186,7 @@ impl Header {
     }
 }
 
-/// Why a request was refused.
+/// Why the responder refused a request: the `detail` of a `Fault` frame, like a NAK code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
     Access = 1,
@@ -193,7 +194,7 @@ pub enum Refusal {
 }
 
 impl Refusal {
-    /// What the requester reports for a fault's `detail`.
+    /// The status with which the requester completes its work request, for a fault's `detail`.
     pub fn status(detail: u8) -> Status {
         if detail == Self::Access as u8 { Status::RemoteAccess } else { Status::RemoteOperation }
     }

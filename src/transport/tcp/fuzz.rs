@@ -1,3 +1,6 @@
+//! A fuzz target that feeds arbitrary bytes to the handshake reader and to a `Session`, and checks
+//! that no frame writes outside its MR.
+
 use super::{
     frame::{Header, Kind},
     handshake::HandshakeReader,
@@ -16,12 +19,13 @@ use std::sync::{
 };
 use zerocopy::IntoBytes;
 
-/// In an input, these stand for the region's key and for the upper bytes of its address.
+/// Placeholders in a fuzz input, which `run` replaces with the MR's key and the upper seven bytes
+/// of its address.
 const KEY: [u8; 4] = *b"KEY!";
 const PLACE: [u8; 7] = *b"ADDRESS";
 const BYTES: usize = 256;
 
-/// A region, between two that no frame may touch.
+/// The MR's memory, between two guard areas that no frame may touch.
 #[repr(C, align(256))]
 struct Guarded([[AtomicU64; BYTES / 8]; 3]);
 

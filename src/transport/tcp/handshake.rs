@@ -1,4 +1,6 @@
-//! The three frames that open a connection: connect, accept or reject, and ready.
+//! The handshake that opens a connection: connect, accept or reject, and ready, like the REQ, REP
+//! or REJ, and RTU of InfiniBand. This has the frame reader and the active side; `request` has the
+//! passive side.
 
 use super::{
     adapter_core::AdapterCore,
@@ -14,18 +16,19 @@ use std::{
     time::Duration,
 };
 
-/// Unlike rdma_cm, this needs no privilege: low qualifiers fold as large ones do.
+/// The TCP port for a connection qualifier. Qualifiers below 1024 are folded to high ports as large
+/// ones are, so that listening on them needs no privilege, unlike with rdma_cm.
 pub fn tcp_port(qualifier: u64) -> u16 {
     const FOLDS_ALIKE: u64 = 3 * 32001;
     port_of(if qualifier < 1024 { qualifier + FOLDS_ALIKE } else { qualifier })
 }
 
-/// One frame of the handshake, as it trickles in. Nothing after it is read.
+/// Collects one handshake frame from a non-blocking socket, and reads nothing beyond its end.
 #[derive(Default)]
 pub struct HandshakeReader(Vec<u8>);
 
 impl HandshakeReader {
-    /// The header and the private data, once all of them are there.
+    /// Returns the header and the private data, or `None` until the whole frame has arrived.
     pub fn read(&mut self, socket: &Socket) -> io::Result<Option<(Header, Vec<u8>)>> {
         loop {
             let header = (self.0.len() >= HEADER_BYTES).then(|| Header::parse(&self.0));
@@ -49,6 +52,7 @@ impl HandshakeReader {
     }
 }
 
+/// The outcome of one step of a handshake.
 pub enum Progress {
     Pending,
     /// Nothing listens yet: start again, with a new socket, after this pause.
@@ -56,7 +60,7 @@ pub enum Progress {
     Done(ConnectionEvent),
 }
 
-/// The side that connects.
+/// The active side of a handshake.
 pub struct Connector {
     params: ConnectParams,
     tos: u8,
@@ -79,6 +83,7 @@ impl Connector {
         }
     }
 
+    /// Starts an attempt, on a new socket.
     pub fn start(&mut self, adapter: &AdapterCore) -> Result<Socket> {
         self.has_sent_request = false;
         self.reader = HandshakeReader::default();
@@ -87,7 +92,7 @@ impl Connector {
         socket::connecting(local, peer, self.tos, &adapter.settings)
     }
 
-    /// Whether it waits for the socket to be writable, and not readable.
+    /// Whether the connect frame is still unsent, so that the socket must be watched for writing.
     pub fn is_connecting(&self) -> bool {
         !self.has_sent_request
     }
@@ -134,7 +139,8 @@ impl Connector {
                 Ok(Some(ConnectionEvent::Established(private_data)))
             }
             Kind::Reject => Ok(Some(ConnectionEvent::Rejected(private_data))),
-            // With no listener, a socket that is given the port that it dials reaches itself.
+            // Anything else counts as a refusal. With no listener, a socket whose ephemeral port
+            // equals its destination port connects to itself, and reads its own connect frame.
             _ => Err(ErrorKind::ConnectionRefused.into()),
         }
     }

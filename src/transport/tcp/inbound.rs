@@ -1,4 +1,5 @@
-//! Reading frames, and carrying out what they ask.
+//! The receive path of a QP: reads frames, executes the peer's requests, and completes this side's
+//! work requests as they are acknowledged.
 
 use super::{
     MAX_READS,
@@ -19,9 +20,10 @@ use std::{
     slice,
 };
 
-/// The kernel copies in no promised order, so a payload's last bytes are stored from here.
+/// How many of a payload's last bytes go through `Inbound::buffer` and `Grant::store_in_order`.
+/// Programs poll those bytes to detect an RDMA write, and the kernel copies in no promised order.
 const TAIL_BYTES: u32 = 64;
-/// So that one busy peer does not keep a thread from the others.
+/// The most system calls in one `Session::read`, so that a busy peer cannot starve the others.
 const READS_PER_TURN: usize = 8;
 
 pub struct Inbound {
@@ -29,7 +31,7 @@ pub struct Inbound {
     buffer: [u8; MAX_SHORT_FRAME],
     buffered: Range<usize>,
     body: Option<Body>,
-    /// The bytes that have been read from the socket.
+    /// How many bytes have been read from the socket in all.
     pub received: u64,
 }
 
@@ -40,28 +42,31 @@ impl Default for Inbound {
 }
 
 impl Inbound {
-    /// How much has been stored of a write that is on its way in.
+    /// How many bytes have been placed of a partly received RDMA write, or 0 if there is none.
     pub fn landed(&self) -> u32 {
-        // Without a real branch, the result depends on the unset bytes of `None` as valgrind sees it.
+        // `black_box` forces a branch. Without one, valgrind reports that the result depends on the
+        // uninitialised bytes of `None`.
         let Some(body) = self.body.as_ref().map(hint::black_box) else { return 0 };
         if body.header.kind == Kind::Write && !body.is_dropped { body.done } else { 0 }
     }
 }
 
-/// A payload that is on its way in.
+/// The frame whose payload is being received.
 #[derive(Clone, Copy)]
 struct Body {
     header: Header,
+    /// How many bytes of the payload have been consumed.
     done: u32,
+    /// Whether the payload is discarded and not placed.
     is_dropped: bool,
 }
 
-/// What a turn at reading came upon.
+/// What happened during one `Session::read`.
 #[derive(Clone, Copy, Default)]
 pub struct Activity {
     pub has_read: bool,
     pub has_filled_receive: bool,
-    /// A write, read or atomic, of which the program hears nothing.
+    /// The peer sent an RDMA write, read or atomic, which yields no completion on this side.
     pub has_served_memory: bool,
 }
 
@@ -72,12 +77,13 @@ struct SocketRead {
     room: usize,
 }
 
+/// The local memory that an RDMA or atomic request names by address and rkey.
 fn target(header: &Header, length: u32) -> Sge {
     Sge { address: header.address.get(), length, key: header.key.get() }
 }
 
 impl Session {
-    /// Reads what is there, up to a fair share, and acts on all that it has read.
+    /// Reads from the socket, at most `READS_PER_TURN` times, and processes all that it has read.
     pub fn read(&mut self, socket: &Socket, activity: &mut Activity) -> Result<(), End> {
         for _ in 0..READS_PER_TURN {
             let SocketRead { received, room } = self.receive(socket)?;
@@ -98,7 +104,8 @@ impl Session {
         Ok(())
     }
 
-    /// One system call. Also returns how much it could have brought.
+    /// Reads from the socket once. The bulk of a payload goes straight to registered memory, and
+    /// headers and payload tails go to the buffer.
     fn receive(&mut self, socket: &Socket) -> Result<SocketRead, End> {
         let Inbound { buffer, buffered, body, .. } = &mut self.inbound;
         buffer.copy_within(buffered.clone(), 0);
@@ -136,7 +143,8 @@ impl Session {
         Ok(SocketRead { received, room })
     }
 
-    /// Acts on the buffer, and says whether there may be more to do before the next read.
+    /// Processes one header or piece of payload from the buffer. Returns whether to call it again
+    /// before the next read.
     fn step(&mut self, activity: &mut Activity) -> Result<bool, End> {
         let Some(body) = self.inbound.body else { return self.start_frame(activity) };
         let start = self.inbound.buffered.start;
@@ -156,7 +164,8 @@ impl Session {
         self.inbound.buffered.start += count as usize;
         let is_whole = count == remaining;
         self.inbound.body = (!is_whole).then_some(Body { done: body.done + count, ..body });
-        // A refusal of an earlier read may have come in the meantime.
+        // Do not complete a request if an earlier RDMA read was refused while this one arrived (see
+        // `deny_payload`). Replies to this side's requests still count.
         if is_whole
             && !body.is_dropped
             && (self.refusal.is_none() || body.header.kind == Kind::Reply)
@@ -166,6 +175,8 @@ impl Session {
         Ok(is_whole)
     }
 
+    /// The memory for the bytes `range` of a payload: the oldest receive for a send, the oldest
+    /// request's SGEs for a reply, and the memory named by the rkey for an RDMA write.
     fn destination(&self, header: &Header, range: Range<u32>) -> Result<Grant<'_>, Denied> {
         let keys = &self.config.keys;
         match header.kind {
@@ -184,7 +195,8 @@ impl Session {
         }
     }
 
-    /// The memory for the payload under way may not be written.
+    /// Handles a protection error on the destination of the current payload: fails the work request
+    /// or refuses the peer's, and discards the rest of the payload.
     fn deny(&mut self, header: &Header) -> Result<(), End> {
         match header.kind {
             Kind::Reply => return Err(self.fail_oldest(Status::LocalProtection)),
@@ -211,6 +223,7 @@ impl Session {
         });
     }
 
+    /// Consumes and acts on the next header. Returns false if more bytes are needed first.
     fn start_frame(&mut self, activity: &mut Activity) -> Result<bool, End> {
         let buffered = &self.inbound.buffer[self.inbound.buffered.clone()];
         let Some((header, rest)) = buffered.split_at_checked(HEADER_BYTES) else {
@@ -242,6 +255,7 @@ impl Session {
         Ok(true)
     }
 
+    /// Completes this side's requests whose sequence numbers are below `acknowledged`.
     fn acknowledge(&mut self, acknowledged: u32) -> Result<(), End> {
         let count = acknowledged.wrapping_sub(self.oldest) as usize;
         let is_leaving = |sequence: u32| (sequence.wrapping_sub(self.oldest) as usize) < count;
@@ -258,6 +272,7 @@ impl Session {
         Ok(())
     }
 
+    /// Handles a `Pause` or `Resume`: the requests from its sequence number on must be sent again.
     fn rewind(&mut self, notice: &Header) -> Result<(), End> {
         let index = notice.sequence.get().wrapping_sub(self.oldest) as usize;
         if index > self.unsent {
@@ -273,7 +288,8 @@ impl Session {
         Ok(())
     }
 
-    /// The peer has paused itself, so it needs a resume and no pause.
+    /// Answers a probe with a `Resume`, now or when a receive is posted. No `Pause` is sent, since
+    /// the peer paused itself when it sent the probe.
     fn answer_probe(&mut self, probe: &Header) -> Result<(), End> {
         if self.is_due(probe)? {
             self.is_rnr_notice_pending = self.find_receive().is_some();
@@ -284,7 +300,8 @@ impl Session {
         Ok(())
     }
 
-    /// A reply's own header acknowledges all before it, so it answers the oldest request.
+    /// Checks that a reply matches the oldest request. It can answer no other, because its header
+    /// has already acknowledged all earlier ones.
     fn check_reply(&self, reply: &Header) -> Result<(), End> {
         let is_awaited = self.requests.front().is_some_and(|request| {
             request.needs_reply() && !request.is_answered && request.length == reply.length.get()
@@ -295,7 +312,8 @@ impl Session {
         Err(violation("a reply that nothing asked for"))
     }
 
-    /// Whether a request is the one to carry out now, and not one to drop.
+    /// Whether to execute a request now. Requests are dropped after a refusal, and after an RNR
+    /// until the peer resends the one that found no receive.
     fn is_due(&mut self, request: &Header) -> Result<bool, End> {
         match (self.stall, request.sequence.get() == self.expected) {
             _ if self.refusal.is_some() => Ok(false),
@@ -308,7 +326,7 @@ impl Session {
         }
     }
 
-    /// Says whether the request's payload is to be stored.
+    /// Starts to execute a request of the peer's, and returns whether to place its payload.
     fn start_request(
         &mut self,
         request: &Header,
@@ -341,7 +359,8 @@ impl Session {
         }
     }
 
-    /// The capacity of the next receive. With none, the peer is asked to pause.
+    /// The capacity of the next receive, taken from the SRQ if need be. With none, the QP enters
+    /// the RNR state, and a `Pause` becomes due.
     fn find_receive(&mut self) -> Option<u32> {
         if let (true, Some(shared)) = (self.receives.is_empty(), &self.config.shared) {
             self.receives.extend(shared.take(&self.config.stream));
@@ -353,6 +372,8 @@ impl Session {
         self.receives.front().map(|receive| receive.capacity)
     }
 
+    /// Checks the rkey of an RDMA read, or executes an atomic, and returns what the reply will
+    /// carry.
     fn answer(
         &self,
         request: &Header,
@@ -381,7 +402,7 @@ impl Session {
         Ok(ReplySource::OldValue(old.ok_or(Refusal::Operation)?.to_le_bytes()))
     }
 
-    /// All of a payload has been stored.
+    /// Finishes a frame whose payload has been placed, and completes the receive if it took one.
     fn finish_frame(&mut self, header: &Header, activity: &mut Activity) {
         let arrival = match header.kind {
             Kind::Reply => {

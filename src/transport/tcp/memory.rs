@@ -1,7 +1,7 @@
-//! Registered memory, and the only code that touches it.
+//! Software PDs and MRs, and the only code in the TCP transport that touches registered memory.
 //!
-//! Every access holds its domain's keys for reading and checks them afresh. Freeing a region
-//! takes them for writing, so it waits for a copy under way and stops all later ones.
+//! Every access read-locks its PD's key table and checks its lkey or rkey afresh. Deregistering an
+//! MR write-locks the table, so it waits for a copy under way and makes all later ones fail.
 
 use super::{MAX_SEGMENTS, arrivals::Arrivals, receives::SharedQueue};
 use crate::{
@@ -30,11 +30,12 @@ use std::{
     },
 };
 
+/// The access right that an operation needs of an MR.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Need {
     LocalRead,
     LocalWrite,
-    /// For the peer of the connection with this number.
+    /// Each remote access carries the number of the QP on which the request arrived.
     RemoteRead(u32),
     RemoteWrite(u32),
     RemoteAtomic(u32),
@@ -47,7 +48,7 @@ pub struct Denied;
 struct Record {
     memory: Memory,
     access: Access,
-    /// For a window: the one connection that it admits.
+    /// For a memory window: the number of the only QP whose peer may use it.
     connection: Option<u32>,
 }
 
@@ -66,12 +67,13 @@ impl Record {
 
 type Regions = HashMap<u32, Record>;
 
-/// The regions of one domain, by key.
+/// A PD's MRs and memory windows, by key. One key serves as both lkey and rkey.
 #[derive(Default)]
 pub struct Keys(RwLock<Regions>);
 
 impl Keys {
-    /// Gives a key to memory that is known to be mapped.
+    /// Registers `memory`, which the caller knows to be mapped, under a random key. With a
+    /// `connection`, the result is a memory window for that QP.
     pub fn add(
         self: &Arc<Self>,
         memory: Memory,
@@ -90,7 +92,7 @@ impl Keys {
         }
     }
 
-    /// Closes a window of that connection's. False if it has none with this key.
+    /// Invalidates a memory window. Returns false if that QP has no window with this rkey.
     pub fn invalidate(&self, key: u32, connection: u32) -> bool {
         let mut regions = self.0.write();
         let window = regions.get_mut(&key).filter(|record| record.connection == Some(connection));
@@ -100,10 +102,12 @@ impl Keys {
         true
     }
 
-    /// Copies an inline payload to `out`, which is as long. False if it cannot be read.
+    /// Gathers an inline payload into `out`, whose length is the total of `segments`. Returns false
+    /// if the memory cannot be read.
     ///
     /// Verbs ignores the lkey of an inline request, so programs send from memory that they have not
-    /// registered. The kernel copies that, since it may not be mapped either.
+    /// registered. `process_vm_readv` copies that, so that an unmapped address is an error and not
+    /// a crash.
     pub fn load_inline(&self, segments: &[Sge], out: &mut [u8]) -> bool {
         let length = out.len();
         if let Ok(memory) = self.grant(segments, 0..length as u32, Need::LocalRead) {
@@ -118,7 +122,8 @@ impl Keys {
         process_vm_readv(Pid::this(), &mut [IoSliceMut::new(out)], &ranges) == Ok(length)
     }
 
-    /// The bytes `range` of `segments`, if all of the segments that they lie in allow `need`.
+    /// Grants access to the bytes `range` of the message that `segments` describe. Every SGE that
+    /// the range touches must lie within the MR of its key, and that MR must allow `need`.
     pub fn grant(
         &self,
         segments: &[Sge],
@@ -149,7 +154,7 @@ impl Keys {
 
 /// Ranges of registered memory, which stay registered while this lives.
 pub struct Grant<'a> {
-    /// With room for one buffer of the library's own.
+    /// Has room for one more iovec than a work request has SGEs: a header or an overflow buffer.
     pieces: ArrayVec<libc::iovec, { MAX_SEGMENTS + 1 }>,
     need: Need,
     _regions: RwLockReadGuard<'a, Regions>,
@@ -184,25 +189,27 @@ impl Grant<'_> {
     }
 
     fn message(&mut self) -> libc::msghdr {
-        // SAFETY: the structure is plain data.
+        // SAFETY: `msghdr` holds only integers and raw pointers, for which zero is valid.
         let mut message: libc::msghdr = unsafe { mem::zeroed() };
         message.msg_iov = self.pieces.as_mut_ptr();
         message.msg_iovlen = self.pieces.len() as _;
         message
     }
 
-    /// Copies the memory to `out`, which is as long.
+    /// Copies the granted memory to `out`, which must have the same length.
     pub fn load(&self, mut out: &mut [u8]) {
         for piece in &self.pieces {
             let (part, rest) = out.split_at_mut(piece.iov_len);
             out = rest;
-            // SAFETY: the piece is registered memory, and `part` is as long.
+            // SAFETY: the source is `iov_len` bytes that stay registered while `self` lives, and
+            // `part` has that length.
             unsafe { ptr::copy(piece.iov_base.cast(), part.as_mut_ptr(), part.len()) };
         }
     }
 
-    /// Fills the memory from `bytes`, which is as long, such that whoever sees one byte
-    /// also sees all that was written before it.
+    /// Copies `bytes`, which must have the same length, to the granted memory. The stores are in
+    /// order and have release semantics, because programs poll the last byte of an RDMA write to
+    /// learn that all of it has been placed.
     pub fn store_in_order(&self, mut bytes: &[u8]) {
         self.assert_writable();
         for piece in &self.pieces {
@@ -231,7 +238,8 @@ impl Grant<'_> {
         }
     }
 
-    /// Replaces the memory, if it is one aligned word, and returns its old value.
+    /// Applies an atomic operation to the granted memory, and returns the old value. `None` unless
+    /// the memory is one aligned 64-bit word.
     pub fn update(&self, new_value: impl Fn(u64) -> u64) -> Option<u64> {
         self.assert_writable();
         let [libc::iovec { iov_base, iov_len: 8 }] = self.pieces[..] else { return None };
@@ -279,17 +287,18 @@ impl transport::Domain for Domain {
     }
 }
 
-/// Faults the pages in, as an adapter's driver would, but locks none.
+/// Checks that `memory` is mapped with the rights needed, by faulting its pages in as `ibv_reg_mr`
+/// would. It pins none.
 fn check_mapped(memory: Memory, is_written: bool) -> nix::Result<()> {
-    // SAFETY: the call has no preconditions.
+    // SAFETY: `sysconf` takes no pointer, and has no preconditions.
     let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64;
     let start = memory.address() / page * page;
     let end = memory.address().checked_add(memory.length()).ok_or(Errno::EFAULT)?;
     let advice = if is_written { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
-    // SAFETY: the advice changes nothing that the memory holds.
+    // SAFETY: `MADV_POPULATE_*` changes no contents, and fails on a range that is not mapped.
     let advise =
         |start: u64, length: u64| unsafe { libc::madvise(start as _, length as _, advice) };
-    // Kernels before 5.14 lack it.
+    // An empty range tests for `MADV_POPULATE_*`, which kernels before 5.14 lack.
     if advise(0, 0) == 0 {
         return Errno::result(advise(start, end - start)).map(drop);
     }

@@ -1,8 +1,8 @@
-//! The transport on TCP: what an RDMA adapter does, done in software. `docs/tcp.md` has the
-//! protocol.
+//! The TCP transport: RC QPs, CQs and MRs, implemented in software on one socket per connection.
 //!
-//! Locks are taken in this order: a link's, those of `Arrivals`, a domain's keys or a shared
-//! queue's, a completion queue's.
+//! A work request is posted through `connection`, queued in `session` and written by `outbound`.
+//! The peer executes it in `inbound`, and its acknowledgement completes it. `stream` owns the
+//! socket. `docs/tcp.md` has the wire protocol, and `docs/architecture.md` the lock order.
 
 mod adapter;
 mod adapter_core;
@@ -29,7 +29,8 @@ use super::{Error, Fault, Result, Sge, SgeList};
 
 const MAX_SEGMENTS: usize = 32;
 const MAX_MESSAGE_BYTES: u32 = 1 << 31;
-/// Reads and atomics that may await their answers. It bounds what a peer can make us hold.
+/// The most RDMA reads and atomics that may be outstanding in each direction (`max_rd_atomic`). It
+/// bounds the replies that a peer can make this side queue.
 const MAX_READS: usize = 64;
 
 fn copy_segments(segments: &[Sge]) -> Result<SgeList> {

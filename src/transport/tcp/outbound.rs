@@ -1,4 +1,5 @@
-//! Choosing the next frame, and writing it.
+//! The send path of a QP: chooses the next frame among RNR notices, work requests, replies, faults
+//! and acknowledgements, and writes it to the socket.
 
 use super::{
     MAX_READS,
@@ -21,15 +22,18 @@ use std::{
 };
 use zerocopy::IntoBytes;
 
-/// A header and as much of a payload that is not in registered memory as goes with it.
+/// The size of the stack buffer that joins a header to an inline payload, for a single `send`.
 const STAGING_BYTES: usize = HEADER_BYTES + 1024;
 
 #[derive(Default)]
 pub struct Outbound {
+    /// The frame that is being written.
     frame: Option<Frame>,
+    /// The last acknowledgement that was put in a frame.
     acknowledged: u32,
+    /// How many bytes have been written to the socket in all.
     pub written: u64,
-    /// Replies and requests take turns, so that neither starves the other.
+    /// Whether the last frame was a reply. Replies and requests alternate, so that neither starves.
     was_reply: bool,
     /// Why writing has failed. What the peer sent before is still read, to the end.
     pub failure: Option<Errno>,
@@ -41,6 +45,7 @@ impl Outbound {
         self.frame.is_some() && self.failure.is_none()
     }
 
+    /// The sequence number of the request whose frame is being written, if any.
     pub fn request_under_way(&self) -> Option<u32> {
         self.frame
             .filter(|frame| frame.payload == Payload::Request)
@@ -55,9 +60,10 @@ struct Frame {
     sent: usize,
 }
 
+/// Where a frame's payload comes from.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Payload {
-    /// Also the rest of a reply whose memory has been freed: the frame must be finished.
+    /// No payload, or zeros that pad out a reply whose MR was deregistered while it was being sent.
     Zeros,
     Request,
     Reply,
@@ -68,7 +74,8 @@ fn request_header(request: &Pending, sequence: u32) -> Header {
         Operation::Send | Operation::Datagram => (Kind::Send, 0),
         Operation::SendImmediate(value) => (Kind::SendImmediate, value),
         Operation::SendInvalidate(key) => (Kind::SendInvalidate, key),
-        // A window is open from the start, so a bind only takes its turn.
+        // A memory window here is valid as soon as it is created. So a bind goes as an RDMA write
+        // of zero bytes, only to complete in order.
         Operation::Write | Operation::Bind(_) => (Kind::Write, 0),
         Operation::WriteImmediate(value) => (Kind::WriteImmediate, value),
         Operation::Read => (Kind::Read, 0),
@@ -90,8 +97,8 @@ impl Session {
         self.outbound.acknowledged != self.acknowledgeable()
     }
 
-    /// Writes until nothing is left, or the socket is full. Every frame acknowledges; one
-    /// that does nothing else goes only if `must_acknowledge`.
+    /// Writes frames until none is left or the socket is full. Every frame carries an
+    /// acknowledgement; a bare `Acknowledge` frame is sent only if `must_acknowledge`.
     pub fn write(&mut self, socket: &Socket, mut must_acknowledge: bool) -> Result<(), End> {
         while self.outbound.failure.is_none() {
             if self.outbound.frame.is_none() {
@@ -105,7 +112,7 @@ impl Session {
                 }
                 Err(Errno::EAGAIN | Errno::EINTR) => break,
                 Err(Errno::EFAULT) => frame = self.deny_payload(frame)?,
-                // The socket lives on after these, so reading would never find its end.
+                // These errors leave the socket open, so the receive path would never see it end.
                 Err(errno @ (Errno::ENOBUFS | Errno::ENOMEM)) => {
                     return Err(self.lose_socket(Some(errno)));
                 }
@@ -115,7 +122,8 @@ impl Session {
             self.outbound.frame = (!is_whole).then_some(frame);
             if is_whole && frame.payload == Payload::Reply {
                 self.replies.pop_front();
-                // The kernel holds the reply's end back for this.
+                // A reply is sent with `MSG_MORE`, so the kernel holds its end back until the next
+                // frame: the acknowledgement that completes the peer's request.
                 must_acknowledge = true;
             } else if is_whole && frame.header.kind == Kind::Fault {
                 let event =
@@ -126,7 +134,8 @@ impl Session {
         Ok(())
     }
 
-    /// Before the stream ends: a message that the program has seen must not look flushed.
+    /// Sends a final acknowledgement before the socket closes, so that the peer does not complete
+    /// as flushed a message that this side's program has received.
     pub fn acknowledge_last(&mut self, socket: &Socket) {
         if self.outbound.frame.is_none() && self.has_unsent_ack() {
             let mut header = Header::new(Kind::Acknowledge, 0, 0);
@@ -165,6 +174,8 @@ impl Session {
         Ok(Some(Frame { header, payload, sent: 0 }))
     }
 
+    /// The frame for the next work request, or a probe in its place. `None` if the request must
+    /// wait: for RNR, a fence, the limit on reads, flow control or a reply's turn.
     fn next_request(&mut self) -> Result<Option<(Header, Payload)>, End> {
         let is_turn = !self.is_paused
             && self.refusal.is_none()
@@ -181,7 +192,7 @@ impl Session {
         if is_from_memory
             && keys.grant(&request.segments, 0..request.length, Need::LocalRead).is_err()
         {
-            // It fails in its turn, when those before it have completed.
+            // Completions are in order, so a bad lkey fails only once earlier requests have ended.
             return if self.unsent == 0 {
                 Err(self.fail_oldest(Status::LocalProtection))
             } else {
@@ -204,7 +215,8 @@ impl Session {
         Ok(Some((header, Payload::Request)))
     }
 
-    /// One system call for the rest of `frame`. `EFAULT` means that its memory is denied.
+    /// Writes what it can of the rest of `frame`, in one system call. `EFAULT` means that the
+    /// payload's memory failed its key check or is not mapped.
     fn send(&self, socket: &Socket, frame: &Frame) -> nix::Result<usize> {
         let header = frame.header.as_bytes().get(frame.sent..).unwrap_or_default();
         let rest = frame.sent.saturating_sub(HEADER_BYTES) as u32..frame.header.payload_length();
@@ -240,7 +252,8 @@ impl Session {
         }
     }
 
-    /// The memory behind `frame` has been freed since the frame was chosen.
+    /// Handles a payload whose MR was deregistered after `frame` was chosen. A work request fails,
+    /// and ends the connection. A reply is padded with zeros, and followed by a fault.
     fn deny_payload(&mut self, frame: Frame) -> Result<Frame, End> {
         let sequence = frame.header.sequence.get();
         if frame.payload == Payload::Request {
@@ -249,7 +262,7 @@ impl Session {
             }
             return Err(self.fail_oldest(Status::LocalProtection));
         }
-        // Nothing from this read on is acknowledged, so the fault is taken for the read's.
+        // Acknowledge nothing from this RDMA read on, so that the peer applies the fault to it.
         self.replies.clear();
         self.expected = sequence;
         self.is_rnr_notice_pending = false;

@@ -1,4 +1,4 @@
-//! Posted receives: a connection's own, or a queue that several share.
+//! Receive work requests, and the SRQ from which several QPs can take them.
 
 use super::{
     SgeList, copy_segments,
@@ -30,7 +30,7 @@ impl Receive {
 #[derive(Default)]
 struct Pool {
     receives: VecDeque<Receive>,
-    /// Links on which a message waits, longest first.
+    /// The streams that found the SRQ empty (RNR), oldest first. New receives go to them.
     rnr_waiters: VecDeque<Weak<Stream>>,
     low_watermark: Option<LowWatermark>,
 }
@@ -51,7 +51,8 @@ impl SharedQueue {
         Self { keys, pool: Mutex::default() }
     }
 
-    /// A receive, or else the promise that `stream` will be fed one.
+    /// Takes the next receive. If the SRQ is empty, queues `stream` to be given one that is posted
+    /// later, through `Stream::add_receive`.
     pub fn take(&self, stream: &Weak<Stream>) -> Option<Receive> {
         let mut pool = self.pool.lock();
         let receive = pool.receives.pop_front();

@@ -1,4 +1,4 @@
-//! Listening, and the requests that come.
+//! The passive side of the handshake: listens for connect frames, and accepts or rejects them.
 
 use super::{
     adapter_core::AdapterCore,
@@ -21,6 +21,7 @@ pub struct ConnectRequest {
 }
 
 impl ConnectRequest {
+    /// Sends the accept frame, and gives up the socket. From now on a plain close resets it.
     pub fn accept(self, private_data: &[u8], offer: Option<Offer>, tos: u8) -> Result<Arc<Socket>> {
         let answer = Header::new(Kind::Accept, 0, 0).handshake_frame(private_data, offer);
         let sent = self

@@ -1,6 +1,6 @@
-//! The state of a reliable connection: what has been posted, asked and answered.
+//! The protocol state of one RC QP: its send and receive queues, sequence numbers and RNR state.
 //!
-//! `inbound` and `outbound` move it along as bytes come and go.
+//! `inbound` and `outbound` add the methods of `Session` that read and write frames.
 
 use super::{
     SgeList,
@@ -23,7 +23,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
-/// A request of ours that the peer has not acknowledged.
+/// A work request on the send queue, which the peer has not yet acknowledged.
 pub struct Pending {
     pub id: u64,
     pub operation: Operation,
@@ -35,8 +35,9 @@ pub struct Pending {
     pub signalled: bool,
     pub fenced: bool,
     pub solicited: bool,
+    /// Whether the reply to this RDMA read or atomic has been placed in full.
     pub is_answered: bool,
-    /// Set when it goes on the wire.
+    /// How flow control counted the request when it was sent.
     pub risk: Risk,
 }
 
@@ -45,19 +46,20 @@ impl Pending {
         self.operation.has_answer()
     }
 
-    /// Its size on the wire, but for an atomic's operands.
+    /// The size of the request's frame, not counting an atomic's operands.
     pub fn frame_bytes(&self) -> u64 {
         HEADER_BYTES as u64 + if self.needs_reply() { 0 } else { u64::from(self.length) }
     }
 }
 
-/// What we owe for a read or an atomic of the peer's.
+/// A response to the peer's RDMA read or atomic that has not yet been sent in full.
 pub struct Reply {
     pub sequence: u32,
     pub source: ReplySource,
 }
 
 pub enum ReplySource {
+    /// The target of an RDMA read. Its rkey is checked again as the reply is sent.
     Memory(Sge),
     OldValue([u8; 8]),
 }
@@ -70,7 +72,7 @@ pub enum End {
     Unreachable,
 }
 
-/// What a session is wired to.
+/// What a QP was created with: its number, its PD's keys, its SRQ and its CQs.
 pub struct SessionConfig {
     pub stream: Weak<Stream>,
     pub number: u32,
@@ -79,7 +81,7 @@ pub struct SessionConfig {
     pub request_completions: Option<Arc<CompletionQueue>>,
     pub receive_completions: Option<Arc<CompletionQueue>>,
     pub max_inline: u32,
-    /// In place of `peer_timeout`, once the connection is open.
+    /// For a control QP of multipath: replaces `peer_timeout` once the connection is open.
     pub timeout: Option<std::time::Duration>,
 }
 
@@ -88,22 +90,26 @@ pub struct Session {
     pub inbound: Inbound,
     pub outbound: Outbound,
 
-    /// The first has the number `oldest`. Those before `unsent` are on the wire.
+    /// The send queue, oldest first.
     pub requests: VecDeque<Pending>,
+    /// The sequence number of the first of `requests`.
     pub oldest: u32,
+    /// The index in `requests` of the next one to send. Those before it are on the wire.
     pub unsent: usize,
-    /// How many of those on the wire need a reply.
+    /// How many of the requests on the wire are RDMA reads or atomics.
     pub replies_awaited: usize,
+    /// No new request may be sent: the QP is waiting for a `Resume`, or is disconnecting.
     pub is_paused: bool,
     pub flow_control: FlowControl,
 
     pub receives: VecDeque<Receive>,
     pub replies: VecDeque<Reply>,
-    /// The number of the peer's next request.
+    /// The sequence number of the peer's next request, like a responder's expected PSN.
     pub expected: u32,
     pub stall: Stall,
+    /// A `Pause` or `Resume` frame has yet to be sent.
     pub is_rnr_notice_pending: bool,
-    /// Request `expected` was refused. The peer is told after the replies before it.
+    /// Set once request `expected` is refused. The fault frame follows the replies queued earlier.
     pub refusal: Option<PendingFault>,
 }
 
@@ -114,7 +120,7 @@ pub struct PendingFault {
     pub event: ConnectionEvent,
 }
 
-/// Whether request `expected` has found no receive.
+/// The responder's RNR state: whether request `expected` has found no receive.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stall {
     None,
@@ -160,7 +166,8 @@ impl Session {
             _ if bytes.is_some() => {}
             _ if length <= self.config.max_inline => {
                 inline.resize(length as usize, 0);
-                // A request whose memory cannot be read fails in its turn.
+                // With no inline copy, `next_request` checks the lkeys and fails the request, in
+                // posting order.
                 if !self.config.keys.load_inline(&segments, &mut inline) {
                     inline.clear();
                 }
@@ -191,11 +198,14 @@ impl Session {
         }
     }
 
-    /// What the peer may be told has been done. A read is not done until its reply has left.
+    /// The sequence number below which the peer's requests may be acknowledged. An RDMA read or
+    /// atomic does not count until its reply has been sent.
     pub fn acknowledgeable(&self) -> u32 {
         self.replies.front().map_or(self.expected, |reply| reply.sequence)
     }
 
+    /// Removes the oldest request from the send queue, with a completion if it is signalled or has
+    /// failed.
     pub fn complete_oldest(&mut self, status: Status) {
         let Some(request) = self.requests.pop_front() else { return };
         self.oldest = self.oldest.wrapping_add(1);
@@ -217,7 +227,7 @@ impl Session {
         End::Orderly(ConnectionEvent::Broken)
     }
 
-    /// Completes the first receive. `describe` adds what arrived.
+    /// Completes the oldest receive. `describe` fills in the fields that describe the message.
     pub fn complete_receive(&mut self, status: Status, describe: impl FnOnce(&mut Completion)) {
         if let (Some(receive), Some(queue)) =
             (self.receives.pop_front(), &self.config.receive_completions)
@@ -232,6 +242,7 @@ impl Session {
         Completion { id, connection: self.config.number, status, ..Completion::default() }
     }
 
+    /// Completes every posted work request as flushed, as a QP in the error state does.
     pub fn flush(&mut self) {
         while !self.requests.is_empty() {
             self.complete_oldest(Status::Flushed);
@@ -241,10 +252,11 @@ impl Session {
         }
     }
 
-    /// The socket has failed with `errno`, or ended if there is none.
+    /// Decides how the connection ends, after a socket error or, with `None`, the end of the
+    /// stream.
     pub fn lose_socket(&mut self, errno: Option<nix::Error>) -> End {
         match errno {
-            // The second is a reset that came after the end of the stream.
+            // `EPIPE` means a reset that came after the peer's FIN, so it too is a disconnect.
             None | Some(nix::Error::EPIPE) => return End::Orderly(ConnectionEvent::Disconnected),
             Some(nix::Error::ECONNRESET) => log::warn!("a peer has died, or reset its connection"),
             Some(errno) => {
@@ -257,7 +269,7 @@ impl Session {
     }
 }
 
-/// The peer has broken the protocol.
+/// Logs that the peer has violated the protocol, and returns the `End` that resets the connection.
 #[cold]
 pub fn violation(what: &str) -> End {
     log::warn!("a connection is dropped, because of what its peer sent: {what}");

@@ -1,4 +1,7 @@
-//! One connection's socket, from the handshake to the close, and who drives it.
+//! One connection's socket, from the handshake to the close.
+//!
+//! A `Stream` puts the socket and its `Session` under one lock, and decides which thread reads and
+//! writes it: the reactor, or a thread that polls one of the QP's CQs.
 
 use super::{
     adapter_core::AdapterCore,
@@ -27,12 +30,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// How long the reactor keeps a socket after a poller has left a peer's write waiting on it.
+/// How long the reactor keeps a socket after a poller has left a peer's RDMA request waiting on it.
 /// Such a program polls for a while and then spins on its memory, and will do so again.
 const KEEP_ON_REACTOR: Duration = Duration::from_millis(100);
 
+/// How long the exit handler waits for each lock.
 pub const EXIT_TIMEOUT: Duration = Duration::from_millis(10);
 
+/// The thread that is serving a socket: the reactor, or one that polls this CQ.
 #[derive(Clone, Copy)]
 pub enum Driver<'a> {
     Reactor,
@@ -45,7 +50,7 @@ enum Phase {
     /// The accept has been sent.
     AwaitingReady(HandshakeReader),
     Open,
-    /// What arrives is discarded, until the peer closes.
+    /// Stopped by `quiesce`. Input is discarded until the peer closes the socket.
     Quiesced,
     Ended,
 }
@@ -71,18 +76,21 @@ struct State {
     phase: Phase,
     session: Session,
     socket: Option<WatchedSocket>,
-    /// For a redial, or for a peer that owes something and may never send it.
+    /// Times the next connect attempt, the wait for the ready frame, or the wait for the rest of a
+    /// message that holds a receive of the SRQ.
     timer: Option<Timer>,
     watchdog: Watchdog,
+    /// Counts the times that data was read, so that a timer can tell whether the peer has stalled.
     reads: u64,
     offer: Option<Offer>,
     poll_registrations: Vec<PollRegistration>,
-    /// Set while it is open.
+    /// Set while the phase is `Open`.
     arrival_watch: Option<ArrivalWatch>,
     interest: Interest,
-    /// The completion queue that has borrowed the socket from the reactor.
+    /// The CQ whose poller serves the socket. While this is set, the reactor does not watch it.
     poller: Option<Arc<CompletionQueue>>,
     keep_on_reactor_until: Option<Instant>,
+    /// Whether the stream is on its poller's list of delayed acknowledgements.
     is_ack_pending: bool,
 }
 
@@ -146,6 +154,8 @@ impl Stream {
         self.attach(state, socket, Interest::EPOLLIN)
     }
 
+    /// Queues a work request, with `bytes` as inline data if given, and writes what the socket
+    /// takes. On a stream that has stopped, the request is flushed.
     pub fn post_request(&self, request: &Request<'_>, bytes: Option<&[u8]>) -> Result<()> {
         let state = &mut *self.state.lock();
         state.session.add_request(request, bytes)?;
@@ -164,6 +174,7 @@ impl Stream {
         Ok(())
     }
 
+    /// Posts a receive. On a stream that has stopped, it is flushed.
     pub fn post_receive(&self, receive: Receive) {
         if let Some(refused) = self.add_receive(receive) {
             let session = &mut self.state.lock().session;
@@ -176,11 +187,11 @@ impl Stream {
         self.state.lock().offer
     }
 
-    /// Stops it without a word to the peer. Returns how many requests were posted, the number
-    /// of the peer's next one, and how much of that has landed.
+    /// Stops the QP without telling the peer, flushes its work requests, and returns how far each
+    /// direction had got.
     pub fn quiesce(&self) -> Position {
         let state = &mut *self.state.lock();
-        // The peer's reason for failing, if it has given one, is waiting here.
+        // Read first: a fault frame may be waiting, with the status for a failed request.
         if let (Phase::Open, Some(WatchedSocket { socket, .. })) = (&state.phase, &state.socket)
             && let Err(end) = self.read(&mut state.session, socket, &mut Activity::default())
         {
@@ -203,7 +214,8 @@ impl Stream {
         }
     }
 
-    /// Disconnects. What has arrived still counts, and nothing new is sent.
+    /// Disconnects. Frames that have already arrived are executed and acknowledged, but no further
+    /// request is sent.
     pub fn stop(&self) {
         let state = &mut *self.state.lock();
         if let (Phase::Open, Some(WatchedSocket { socket, .. })) = (&state.phase, &state.socket) {
@@ -214,7 +226,7 @@ impl Stream {
         self.close(state, true);
     }
 
-    /// Closes it without a completion for what is posted.
+    /// Closes the stream, and discards its posted work requests with no completions.
     pub fn abandon(&self) {
         let state = &mut *self.state.lock();
         state.session.requests.clear();
@@ -236,7 +248,8 @@ impl Stream {
         }));
     }
 
-    /// A peer that stops within a message must not keep a receive from the other endpoints.
+    /// While the stream holds a receive of the SRQ, ends the connection if nothing arrives for
+    /// `peer_timeout`. A peer that stalls within a message must not keep that receive for ever.
     fn watch_shared_receive(&self, state: &mut State) {
         let session = &state.session;
         if state.timer.is_none() && session.config.shared.is_some() && !session.receives.is_empty()
@@ -252,7 +265,8 @@ impl Stream {
         }
     }
 
-    /// Does what the socket is ready for.
+    /// Serves the socket as the phase requires: moves frames, discards input, or advances the
+    /// handshake.
     pub fn service(&self, driver: Driver<'_>) {
         let state = &mut *self.state.lock();
         match state.phase {
@@ -269,7 +283,8 @@ impl Stream {
         }
     }
 
-    /// Carries out what is in the socket now. What arrives meanwhile does not prolong this.
+    /// Executes the frames that are in the socket now. Data that arrives meanwhile does not prolong
+    /// the call.
     pub fn read_arrived(&self) {
         let state = &mut *self.state.lock();
         let Some(WatchedSocket { socket, .. }) = &state.socket else { return };
@@ -289,6 +304,7 @@ impl Stream {
         session.read(socket, activity)
     }
 
+    /// Reads and executes the frames that have arrived, and then writes what is due.
     fn exchange(&self, state: &mut State, driver: Driver<'_>) -> Activity {
         let mut activity = Activity::default();
         let (Phase::Open, Some(WatchedSocket { socket, .. })) = (&state.phase, &state.socket)
@@ -306,7 +322,8 @@ impl Stream {
                 self.offer_to_poller(state, driver);
             }
         }
-        // The program is about to see a message, and its answer can carry the acknowledgement.
+        // If a poller has just completed a receive, delay the acknowledgement: the program is about
+        // to see the message, and its response can carry it.
         let is_polled = matches!(driver, Driver::Poller(_));
         let ack_queue = state.poller.as_ref().filter(|_| is_polled && activity.has_filled_receive);
         let must_acknowledge = ack_queue.is_none();
@@ -337,7 +354,7 @@ impl Stream {
         }
     }
 
-    /// Sends an acknowledgement that no answer has carried.
+    /// Sends the delayed acknowledgement, unless another frame has already carried it.
     pub fn send_delayed_ack(&self) {
         let state = &mut *self.state.lock();
         state.is_ack_pending = false;
@@ -356,6 +373,7 @@ impl Stream {
         }
     }
 
+    /// Hands the socket over from the reactor to one of the QP's CQs, if that is being polled.
     fn offer_to_poller(&self, state: &mut State, driver: Driver<'_>) {
         state.keep_on_reactor_until.take_if(|until| *until <= Instant::now());
         let mut is_polling = state.poll_registrations.iter_mut().filter_map(|registration| {
@@ -372,11 +390,11 @@ impl Stream {
         }
     }
 
-    /// Ends the loan to a completion queue that is no longer polled.
+    /// Has the reactor serve the socket again, because its CQ is no longer polled.
     pub fn return_to_reactor(&self) {
         let state = &mut *self.state.lock();
         state.is_ack_pending = false;
-        // While it is still on loan, so that this cannot lend it again.
+        // Serve the socket before clearing `poller`, so that `exchange` cannot hand it over again.
         if self.exchange(state, Driver::Reactor).has_served_memory {
             state.keep_on_reactor_until = Some(Instant::now() + KEEP_ON_REACTOR);
         }
@@ -388,7 +406,8 @@ impl Stream {
         state.update_watch();
     }
 
-    /// Gives it a receive. One that has ended hands the receive back.
+    /// Adds a receive, and tells the peer to resume if it was paused by RNR. A stream that has
+    /// stopped returns the receive, so that an SRQ can give it to another.
     pub fn add_receive(&self, receive: Receive) -> Option<Receive> {
         let state = &mut *self.state.lock();
         if matches!(state.phase, Phase::Quiesced | Phase::Ended) {
@@ -403,6 +422,7 @@ impl Stream {
         None
     }
 
+    /// Makes `socket` the stream's socket, and has the reactor watch it.
     fn attach(&self, state: &mut State, socket: Arc<Socket>, interest: Interest) -> Result<()> {
         let stream = self.this.clone();
         let on_ready = move || {
@@ -421,7 +441,7 @@ impl Stream {
         let Phase::Connecting(connector) = &mut state.phase else { return Ok(()) };
         let socket = Arc::new(connector.start(&self.adapter)?);
         self.attach(state, socket, Interest::EPOLLOUT)?;
-        // On loopback it has connected already.
+        // On loopback the TCP connect has already finished, so do not wait for the reactor.
         self.advance_handshake(state);
         Ok(())
     }
@@ -465,6 +485,7 @@ impl Stream {
         }
     }
 
+    /// Finishes the handshake: registers the socket with the QP's CQs and with `Arrivals`.
     fn open(&self, state: &mut State) -> Result<()> {
         let (Some(WatchedSocket { socket, .. }), Some(this)) = (&state.socket, self.this.upgrade())
         else {
@@ -473,7 +494,7 @@ impl Stream {
         let SessionConfig { request_completions, receive_completions, timeout, .. } =
             &state.session.config;
         if let Some(timeout) = timeout {
-            // The kernel starts to count at its first retransmission.
+            // Half, because `TCP_USER_TIMEOUT` only starts to count at the first retransmission.
             socket
                 .set_tcp_user_timeout(Some(*timeout / 2))
                 .map_err(|cause| Error::os("set a timeout", cause))?;
@@ -522,7 +543,8 @@ impl Stream {
         state.session.flush();
     }
 
-    /// Whichever thread drives the link holds locks of the layer above.
+    /// Reports `event` from the reactor, since the calling thread may hold locks of the layer
+    /// above.
     fn report(&self, event: ConnectionEvent) {
         let observer = self.observer.clone();
         self.adapter.reactor.defer(move || observer(event));
@@ -538,7 +560,7 @@ impl State {
     }
 }
 
-/// Forgets links that are gone before the list has to grow, or they would pile up in it.
+/// Removes dropped streams from a list that is about to reallocate, so that they cannot pile up.
 pub fn prune_dropped_streams(streams: &mut VecDeque<Weak<Stream>>) {
     if streams.len() == streams.capacity() {
         streams.retain(|stream| stream.strong_count() > 0);

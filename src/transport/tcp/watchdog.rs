@@ -1,7 +1,7 @@
-//! Notices that the peer's kernel has stopped acknowledging.
+//! Detects a failed path by noticing that the peer's kernel has stopped acknowledging data.
 //!
-//! `TCP_USER_TIMEOUT` counts from the first retransmission, which a spell of congestion can put
-//! off by longer than a path may be silent.
+//! `TCP_USER_TIMEOUT` is not enough. It counts from the first retransmission, which earlier
+//! congestion can delay by more than the path's timeout.
 
 use socket2::Socket;
 use std::{
@@ -22,10 +22,11 @@ struct Progress {
 }
 
 impl Watchdog {
-    /// To be called before each request, with how many bytes have been written so far.
+    /// Whether sent data has waited longer than `limit` with no TCP acknowledgement. Call it before
+    /// each request, with the total of bytes `written` to the socket so far.
     pub fn has_expired(&mut self, socket: &Socket, written: u64, limit: Duration) -> bool {
         let mut unacknowledged: c_int = 0;
-        // SAFETY: the call writes one integer, or fails and leaves it zero.
+        // SAFETY: `TIOCOUTQ` writes one `c_int`, to a live local. On failure that stays zero.
         unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut unacknowledged) };
         let acknowledged = written.wrapping_sub(unacknowledged as u64);
         self.last_progress.take_if(|last| unacknowledged == 0 || last.acknowledged != acknowledged);
