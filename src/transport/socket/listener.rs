@@ -1,4 +1,5 @@
-//! Accepts sockets, and turns those that ask properly into connection requests.
+//! A listening socket, for the TCP transport and the socket connection manager. It accepts sockets,
+//! and reports each one that sends a valid connection request.
 
 use crate::{
     config::Settings,
@@ -17,19 +18,21 @@ use std::{
     time::Duration,
 };
 
-/// Sockets that have not yet sent their request. One more pushes the oldest out.
+/// The most accepted sockets that may have yet to send their request. One more evicts the oldest.
 const MAX_EMBRYONIC: usize = 256;
 const EMBRYONIC_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long to stop accepting when the process has no descriptor left.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const ACCEPTS_PER_WAKE: usize = 32;
 
-/// Reads what one socket has sent, and returns its request once that is whole.
+/// Reads what one socket has sent, and returns its connection request once that is complete.
 pub type RequestParser =
     Box<dyn FnMut(&Arc<Socket>, SocketAddr) -> io::Result<Option<Box<dyn ConnectRequest>>> + Send>;
 
+/// An accepted socket whose connection request has not yet arrived in full.
 struct Embryonic {
-    _alarms: (Watch, Timer),
+    _watch: Watch,
+    _timeout: Timer,
     socket: Arc<Socket>,
     peer: SocketAddr,
     parser: RequestParser,
@@ -39,16 +42,18 @@ struct Embryonic {
 struct State {
     watch: Option<Watch>,
     pause: Option<Timer>,
-    /// In the order of their arrival.
+    /// Keyed by serial number, so the first is the oldest.
     embryonic: BTreeMap<u64, Embryonic>,
     accepted: u64,
 }
 
 impl State {
-    /// Resets the oldest silent socket, so that a client that was only slow dials again.
+    /// Closes the oldest embryonic socket, or returns false if there is none. The close is a reset,
+    /// which makes a client that was only slow connect again.
     fn evict(&mut self) -> bool {
-        let oldest = self.embryonic.pop_first();
-        oldest.map(|(_, embryonic)| embryonic.socket.set_linger(Some(Duration::ZERO))).is_some()
+        let Some((_, oldest)) = self.embryonic.pop_first() else { return false };
+        oldest.socket.set_linger(Some(Duration::ZERO)).ok();
+        true
     }
 }
 
@@ -89,7 +94,8 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        // The watch goes first: a socket that is shut down stays readable, and the reactor would spin.
+        // Drop the reactor's watch first: a socket that is shut down stays readable, so the reactor
+        // would spin on it.
         *self.0.state.lock() = State::default();
         // This frees the port at once, though the reactor may hold the socket a moment longer.
         self.0.socket.shutdown(Shutdown::Both).ok();
@@ -97,9 +103,14 @@ impl Drop for Listener {
 }
 
 impl Acceptor {
+    /// Wraps `act` as a reactor callback that does not keep the acceptor alive.
     fn callback<F: Fn(&Arc<Self>) + Send + Sync>(self: &Arc<Self>, act: F) -> impl Fn() + use<F> {
         let acceptor: Weak<Self> = Arc::downgrade(self);
-        move || acceptor.upgrade().iter().for_each(&act)
+        move || {
+            if let Some(acceptor) = acceptor.upgrade() {
+                act(&acceptor);
+            }
+        }
     }
 
     fn accept(self: &Arc<Self>) {
@@ -108,7 +119,7 @@ impl Acceptor {
                 Ok((socket, peer)) => {
                     if let Some(serial) = peer.as_socket().and_then(|peer| self.admit(socket, peer))
                     {
-                        self.hear(serial);
+                        self.read_request(serial);
                     }
                 }
                 Err(cause) if cause.kind() == ErrorKind::WouldBlock => return,
@@ -120,7 +131,8 @@ impl Acceptor {
         }
     }
 
-    /// The listener stays readable after a failed accept, and would have the reactor spin.
+    /// Handles a failed accept, usually for lack of descriptors, by evicting an embryonic socket or
+    /// else pausing. The listening socket stays readable, so the reactor would otherwise spin.
     fn make_room(self: &Arc<Self>, error: Error) {
         let mut state = self.state.lock();
         if !state.evict()
@@ -129,39 +141,40 @@ impl Acceptor {
             log::warn!("{error}");
             watch.set_interest(Interest::empty());
             let resume = self.callback(|acceptor| {
-                acceptor
-                    .state
-                    .lock()
-                    .watch
-                    .iter()
-                    .for_each(|watch| watch.set_interest(Interest::EPOLLIN));
+                if let Some(watch) = &acceptor.state.lock().watch {
+                    watch.set_interest(Interest::EPOLLIN);
+                }
             });
             state.pause = Some(self.reactor.after(ACCEPT_PAUSE, resume));
         }
     }
 
+    /// Starts to wait for a new socket's connection request, and returns its serial number.
     fn admit(self: &Arc<Self>, socket: Socket, peer: SocketAddr) -> Option<u64> {
-        let (mut state, reactor) = (self.state.lock(), &self.reactor);
-        // Until it is accepted, closing it is a refusal, and no reason to dial again.
+        let mut state = self.state.lock();
+        let reactor = &self.reactor;
+        // Until the program accepts the request, closing the socket must send a FIN. The client
+        // takes that for a refusal, whereas a reset would make it connect again.
         socket.set_linger(None).ok()?;
         state.accepted += 1;
-        let (serial, socket) = (state.accepted, Arc::new(socket));
+        let serial = state.accepted;
+        let socket = Arc::new(socket);
         let watch = reactor
-            .watch(socket.clone(), self.callback(move |acceptor| acceptor.hear(serial)))
+            .watch(socket.clone(), self.callback(move |acceptor| acceptor.read_request(serial)))
             .ok()?;
         let give_up =
             self.callback(move |acceptor| drop(acceptor.state.lock().embryonic.remove(&serial)));
-        let _alarms = (watch, reactor.after(EMBRYONIC_TIMEOUT, give_up));
-        state
-            .embryonic
-            .insert(serial, Embryonic { _alarms, socket, peer, parser: (self.new_parser)() });
+        let timeout = reactor.after(EMBRYONIC_TIMEOUT, give_up);
+        let parser = (self.new_parser)();
+        let embryonic = Embryonic { _watch: watch, _timeout: timeout, socket, peer, parser };
+        state.embryonic.insert(serial, embryonic);
         if state.embryonic.len() > MAX_EMBRYONIC {
             state.evict();
         }
         Some(serial)
     }
 
-    fn hear(&self, serial: u64) {
+    fn read_request(&self, serial: u64) {
         let mut state = self.state.lock();
         let Some(embryonic) = state.embryonic.get_mut(&serial) else { return };
         let Some(outcome) = (embryonic.parser)(&embryonic.socket, embryonic.peer).transpose()

@@ -1,13 +1,13 @@
-//! A link, as the layer above holds it.
+//! The TCP transport's QP: implements `Connection` and `Path` on top of a `Stream`.
 
 use super::{
-    adapter::AdapterCore,
+    adapter_core::AdapterCore,
     completion_queue::CompletionQueue,
     memory::{Domain, Keys},
     receives::{Receive, SharedQueue},
     request::ConnectRequest,
     session::SessionConfig,
-    stream::Stream,
+    stream::{Position, Stream},
 };
 use crate::config::{Qos, Settings};
 use crate::transport::{
@@ -25,8 +25,8 @@ pub struct Connection {
     keys: Arc<Keys>,
     qos: Qos,
     settings: Arc<Settings>,
-    /// Once it is fenced: how many requests had been posted, and the report.
-    cut: Option<(u32, u64)>,
+    /// Where the stream stopped, once `quiesce` has been called.
+    quiesced: Option<Position>,
 }
 
 impl Connection {
@@ -35,16 +35,16 @@ impl Connection {
         spec: ConnectionSpec<'_>,
         path: Option<PathSpec>,
     ) -> Result<Self> {
-        static MADE: AtomicU32 = AtomicU32::new(0);
-        let number = MADE.fetch_add(1, Relaxed);
+        static NEXT_NUMBER: AtomicU32 = AtomicU32::new(0);
+        let number = NEXT_NUMBER.fetch_add(1, Relaxed);
         let queue = |queue: &QueueSpec<'_>| {
             queue
                 .completions
                 .map(|queue| downcast_shared::<CompletionQueue>(queue.clone()))
                 .transpose()
         };
-        let (request_completions, receive_completions) =
-            (queue(&spec.requests)?, queue(&spec.receives)?);
+        let request_completions = queue(&spec.requests)?;
+        let receive_completions = queue(&spec.receives)?;
         let shared =
             spec.shared_receives.map(|queue| downcast_shared::<SharedQueue>(queue.clone()));
         let shared = shared.transpose()?;
@@ -69,31 +69,32 @@ impl Connection {
             keys: keys.clone(),
             qos: spec.qos,
             settings: adapter.settings.clone(),
-            cut: None,
+            quiesced: None,
         })
     }
 
-    fn answer(
+    fn send_accept(
         &self,
-        incoming: Box<dyn transport::ConnectRequest>,
+        request: Box<dyn transport::ConnectRequest>,
         data: &[u8],
         offer: Option<Offer>,
     ) -> Result<()> {
-        let incoming: ConnectRequest = downcast_box(incoming)?;
-        let tos = self.settings.traffic_class_to_answer(incoming.tos, self.qos).tos;
-        self.stream.accept(incoming.accept(data, offer, tos)?)
+        let request: ConnectRequest = downcast_box(request)?;
+        let tos = self.settings.traffic_class_to_answer(request.tos, self.qos).tos;
+        self.stream.accept(request.accept(data, offer, tos)?)
     }
 }
 
-/// A report is the number of the next request, above how much of it has landed.
+/// A report has the sequence number of the next expected request in its upper 32 bits, and how many
+/// bytes of that request were placed in its lower 32.
 impl transport::Path for Connection {
     fn accept_with_offer(
         &mut self,
-        incoming: Box<dyn transport::ConnectRequest>,
+        request: Box<dyn transport::ConnectRequest>,
         private_data: &[u8],
         offer: Offer,
     ) -> Result<()> {
-        self.answer(incoming, private_data, Some(offer))
+        self.send_accept(request, private_data, Some(offer))
     }
 
     fn offer(&self) -> Option<Offer> {
@@ -112,18 +113,18 @@ impl transport::Path for Connection {
     }
 
     fn quiesce(&mut self, receive_id: u64, request_id: u64) -> Result<()> {
-        let (posted, expected, landed) = self.stream.quiesce();
-        self.cut = Some((posted, u64::from(expected) << 32 | u64::from(landed)));
+        self.quiesced = Some(self.stream.quiesce());
         self.stream.post_receive(Receive::new(receive_id, &[])?);
         self.stream.post_request(&Request::drain_wr(request_id), None)
     }
 
     fn report(&self) -> Option<u64> {
-        self.cut.map(|(_, report)| report)
+        let Position { expected, landed, .. } = self.quiesced?;
+        Some(u64::from(expected) << 32 | u64::from(landed))
     }
 
     fn resolve(&self, report: u64, requests: &[(Operation, u32)]) -> Option<Progress> {
-        let missing = self.cut?.0.wrapping_sub((report >> 32) as u32);
+        let missing = self.quiesced?.posted.wrapping_sub((report >> 32) as u32);
         Some(Progress {
             whole: requests.len().checked_sub(missing as usize)?,
             bytes: report as u32,
@@ -140,16 +141,16 @@ impl transport::Connection for Connection {
         self.stream.local_port()
     }
 
-    fn connect(&mut self, dial: ConnectParams) -> Result<()> {
-        self.stream.connect(dial, self.settings.traffic_class(self.qos).tos)
+    fn connect(&mut self, params: ConnectParams) -> Result<()> {
+        self.stream.connect(params, self.settings.traffic_class(self.qos).tos)
     }
 
     fn accept(
         &mut self,
-        incoming: Box<dyn transport::ConnectRequest>,
+        request: Box<dyn transport::ConnectRequest>,
         private_data: &[u8],
     ) -> Result<()> {
-        self.answer(incoming, private_data, None)
+        self.send_accept(request, private_data, None)
     }
 
     fn post_request(&mut self, request: &Request<'_>) -> Result<()> {

@@ -1,3 +1,6 @@
+//! A fuzz target that feeds arbitrary bytes to the handshake reader and to a `Session`, and checks
+//! that no frame writes outside its MR.
+
 use super::{
     frame::{Header, Kind},
     handshake::HandshakeReader,
@@ -16,37 +19,38 @@ use std::sync::{
 };
 use zerocopy::IntoBytes;
 
-/// In an input, these stand for the region's key and for the upper bytes of its address.
+/// Placeholders in a fuzz input, which `run` replaces with the MR's key and the upper seven bytes
+/// of its address.
 const KEY: [u8; 4] = *b"KEY!";
 const PLACE: [u8; 7] = *b"ADDRESS";
 const BYTES: usize = 256;
 
-/// A region, between two that no frame may touch.
+/// The MR's memory, between two guard areas that no frame may touch.
 #[repr(C, align(256))]
 struct Guarded([[AtomicU64; BYTES / 8]; 3]);
 
-fn substitute(bytes: &mut [u8], drain_wr: &[u8], value: &[u8]) {
+fn substitute(bytes: &mut [u8], placeholder: &[u8], value: &[u8]) {
     for at in 0..bytes.len() {
-        if bytes[at..].starts_with(drain_wr) {
-            bytes[at..at + drain_wr.len()].copy_from_slice(value);
+        if bytes[at..].starts_with(placeholder) {
+            bytes[at..at + placeholder.len()].copy_from_slice(value);
         }
     }
 }
 
 fn run(bytes: &[u8]) {
-    let mut handshake_frame = HandshakeReader::default();
-    trickle(bytes, |socket| matches!(handshake_frame.read(socket), Ok(None)));
+    let mut reader = HandshakeReader::default();
+    trickle(bytes, |socket| matches!(reader.read(socket), Ok(None)));
 
     let memory = Guarded([(); 3].map(|()| [(); BYTES / 8].map(|()| AtomicU64::new(0))));
-    let (keys, address) = (Arc::<Keys>::default(), memory.0[1].as_ptr() as u64);
+    let keys = Arc::<Keys>::default();
+    let address = memory.0[1].as_ptr() as u64;
     let access =
         Access { local_write: true, remote_read: true, remote_write: true, remote_atomic: true };
-    // SAFETY: the words may change at any time, and outlive the region.
-    let Ok(region) = keys.add(unsafe { Memory::new(address, BYTES as u64) }, access, Some(1))
-    else {
-        return;
-    };
-    let (mut bytes, key) = (bytes.to_vec(), region.remote_key());
+    // SAFETY: the words are atomics, so they may change at any time, and they outlive `region`.
+    let middle = unsafe { Memory::new(address, BYTES as u64) };
+    let Ok(region) = keys.add(middle, access, Some(1)) else { return };
+    let mut bytes = bytes.to_vec();
+    let key = region.remote_key();
     substitute(&mut bytes, &KEY, &key.to_le_bytes());
     substitute(&mut bytes, &PLACE, &address.to_le_bytes()[1..]);
 
@@ -69,7 +73,11 @@ fn run(bytes: &[u8]) {
             )
             .ok();
     }
-    (0..2).filter_map(|id| Receive::new(id, segments).ok()).for_each(|it| session.add_receive(it));
+    for id in 0..2 {
+        if let Ok(receive) = Receive::new(id, segments) {
+            session.add_receive(receive);
+        }
+    }
     trickle(&bytes, |socket| {
         session
             .write(socket, true)
@@ -95,8 +103,8 @@ fn seed() -> Vec<u8> {
     ];
     let frame = |(kind, sequence, length)| {
         let mut header = Header::new(kind, sequence, length);
-        (header.key, header.immediate) =
-            (u32::from_le_bytes(KEY).into(), u32::from_le_bytes(KEY).into());
+        header.key = u32::from_le_bytes(KEY).into();
+        header.immediate = u32::from_le_bytes(KEY).into();
         header.address = u64::from_le_bytes(*b"\0ADDRESS").into();
         [header.as_bytes(), &vec![7; header.payload_length() as usize]].concat()
     };

@@ -1,7 +1,9 @@
-//! The three frames that open a connection: connect, accept or reject, and ready.
+//! The handshake that opens a connection: connect, accept or reject, and ready, like the REQ, REP
+//! or REJ, and RTU of InfiniBand. This has the frame reader and the active side; `request` has the
+//! passive side.
 
 use super::{
-    adapter::AdapterCore,
+    adapter_core::AdapterCore,
     frame::{HEADER_BYTES, Header, Kind},
 };
 use crate::transport::{
@@ -14,18 +16,19 @@ use std::{
     time::Duration,
 };
 
-/// Unlike rdma_cm, this needs no privilege: low qualifiers fold as large ones do.
+/// The TCP port for a connection qualifier. Qualifiers below 1024 are folded to high ports as large
+/// ones are, so that listening on them needs no privilege, unlike with rdma_cm.
 pub fn tcp_port(qualifier: u64) -> u16 {
     const FOLDS_ALIKE: u64 = 3 * 32001;
     port_of(if qualifier < 1024 { qualifier + FOLDS_ALIKE } else { qualifier })
 }
 
-/// One frame of the handshake, as it trickles in. Nothing after it is read.
+/// Collects one handshake frame from a non-blocking socket, and reads nothing beyond its end.
 #[derive(Default)]
 pub struct HandshakeReader(Vec<u8>);
 
 impl HandshakeReader {
-    /// The header and the private data, once all of them are there.
+    /// Returns the header and the private data, or `None` until the whole frame has arrived.
     pub fn read(&mut self, socket: &Socket) -> io::Result<Option<(Header, Vec<u8>)>> {
         loop {
             let header = (self.0.len() >= HEADER_BYTES).then(|| Header::parse(&self.0));
@@ -49,6 +52,7 @@ impl HandshakeReader {
     }
 }
 
+/// The outcome of one step of a handshake.
 pub enum Progress {
     Pending,
     /// Nothing listens yet: start again, with a new socket, after this pause.
@@ -56,43 +60,45 @@ pub enum Progress {
     Done(ConnectionEvent),
 }
 
-/// The side that connects.
+/// The active side of a handshake.
 pub struct Connector {
-    dial: ConnectParams,
+    params: ConnectParams,
     tos: u8,
     backoff: ConnectBackoff,
-    has_asked: bool,
-    answer: HandshakeReader,
+    has_sent_request: bool,
+    reader: HandshakeReader,
     pub offer: Option<Offer>,
 }
 
 impl Connector {
-    pub fn new(dial: ConnectParams, tos: u8, adapter: &AdapterCore) -> Self {
-        let backoff = ConnectBackoff::new(&dial, &adapter.settings);
+    pub fn new(params: ConnectParams, tos: u8, adapter: &AdapterCore) -> Self {
+        let backoff = ConnectBackoff::new(&params, &adapter.settings);
         Self {
-            dial,
+            params,
             tos,
             backoff,
-            has_asked: false,
-            answer: HandshakeReader::default(),
+            has_sent_request: false,
+            reader: HandshakeReader::default(),
             offer: None,
         }
     }
 
+    /// Starts an attempt, on a new socket.
     pub fn start(&mut self, adapter: &AdapterCore) -> Result<Socket> {
-        (self.has_asked, self.answer) = (false, HandshakeReader::default());
+        self.has_sent_request = false;
+        self.reader = HandshakeReader::default();
         let local = adapter.info.address;
-        let peer = destination(local, self.dial.address.ip(), tcp_port(self.dial.qualifier));
+        let peer = destination(local, self.params.address.ip(), tcp_port(self.params.qualifier));
         socket::connecting(local, peer, self.tos, &adapter.settings)
     }
 
-    /// Whether it waits for the socket to be writable, and not readable.
+    /// Whether the connect frame is still unsent, so that the socket must be watched for writing.
     pub fn is_connecting(&self) -> bool {
-        !self.has_asked
+        !self.has_sent_request
     }
 
     pub fn advance(&mut self, socket: &Socket) -> Progress {
-        let cause = match self.converse(socket) {
+        let cause = match self.exchange_frames(socket) {
             Ok(None) => return Progress::Pending,
             Ok(Some(outcome)) => return Progress::Done(outcome),
             Err(cause) => cause,
@@ -100,7 +106,7 @@ impl Connector {
         if let Some(pause) = self.backoff.next_pause().filter(|_| socket::nothing_listens(&cause)) {
             return Progress::TryAgain(pause);
         }
-        let ConnectParams { address, qualifier, .. } = &self.dial;
+        let ConnectParams { address, qualifier, .. } = &self.params;
         log::warn!(
             "cannot connect to {}, TCP port {}: {cause}",
             address.ip(),
@@ -109,23 +115,23 @@ impl Connector {
         Progress::Done(socket::failure(&cause, ConnectionEvent::Refused))
     }
 
-    fn converse(&mut self, socket: &Socket) -> io::Result<Option<ConnectionEvent>> {
-        if !self.has_asked {
-            let request = Header::connect(self.dial.qualifier, self.dial.paths, self.tos)
-                .handshake_frame(&self.dial.private_data, None);
+    fn exchange_frames(&mut self, socket: &Socket) -> io::Result<Option<ConnectionEvent>> {
+        if !self.has_sent_request {
+            let request = Header::connect(self.params.qualifier, self.params.paths, self.tos)
+                .handshake_frame(&self.params.private_data, None);
             match socket::send_whole(socket, &request) {
                 Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Ok(None),
                 outcome => outcome?,
             }
-            self.has_asked = true;
+            self.has_sent_request = true;
         }
-        let Some((answer, private_data)) = self.answer.read(socket)? else { return Ok(None) };
-        match answer.kind {
-            Kind::Accept if self.dial.paths == Paths::Required && answer.offer().is_none() => {
+        let Some((reply, private_data)) = self.reader.read(socket)? else { return Ok(None) };
+        match reply.kind {
+            Kind::Accept if self.params.paths == Paths::Required && reply.offer().is_none() => {
                 Ok(Some(ConnectionEvent::Refused))
             }
             Kind::Accept => {
-                self.offer = answer.offer();
+                self.offer = reply.offer();
                 socket::send_whole(
                     socket,
                     &Header::new(Kind::Ready, 0, 0).handshake_frame(&[], None),
@@ -133,7 +139,8 @@ impl Connector {
                 Ok(Some(ConnectionEvent::Established(private_data)))
             }
             Kind::Reject => Ok(Some(ConnectionEvent::Rejected(private_data))),
-            // With no listener, a socket that is given the port that it dials reaches itself.
+            // Anything else counts as a refusal. With no listener, a socket whose ephemeral port
+            // equals its destination port connects to itself, and reads its own connect frame.
             _ => Err(ErrorKind::ConnectionRefused.into()),
         }
     }

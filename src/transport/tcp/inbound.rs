@@ -1,10 +1,11 @@
-//! Reading frames, and carrying out what they ask.
+//! The receive path of a QP: reads frames, executes the peer's requests, and completes this side's
+//! work requests as they are acknowledged.
 
 use super::{
     MAX_READS,
     frame::{HEADER_BYTES, Header, Kind, MAX_SHORT_FRAME, OPERAND_BYTES, Refusal},
     memory::{Denied, Grant, Need},
-    session::{End, Reply, ReplySource, Session, Stall, violation},
+    session::{End, PendingFault, Reply, ReplySource, Session, Stall, violation},
 };
 use crate::transport::{Arrival, ConnectionEvent, Sge, Status};
 use nix::{
@@ -19,9 +20,10 @@ use std::{
     slice,
 };
 
-/// The kernel copies in no promised order, so a payload's last bytes are stored from here.
+/// How many of a payload's last bytes go through `Inbound::buffer` and `Grant::store_in_order`.
+/// Programs poll those bytes to detect an RDMA write, and the kernel copies in no promised order.
 const TAIL_BYTES: u32 = 64;
-/// So that one busy peer does not keep a thread from the others.
+/// The most system calls in one `Session::read`, so that a busy peer cannot starve the others.
 const READS_PER_TURN: usize = 8;
 
 pub struct Inbound {
@@ -29,7 +31,7 @@ pub struct Inbound {
     buffer: [u8; MAX_SHORT_FRAME],
     buffered: Range<usize>,
     body: Option<Body>,
-    /// The bytes that have been read from the socket.
+    /// How many bytes have been read from the socket in all.
     pub received: u64,
 }
 
@@ -40,40 +42,51 @@ impl Default for Inbound {
 }
 
 impl Inbound {
-    /// How much has been stored of a write that is on its way in.
+    /// How many bytes have been placed of a partly received RDMA write, or 0 if there is none.
     pub fn landed(&self) -> u32 {
-        // Without a real branch, the result depends on the unset bytes of `None` as valgrind sees it.
+        // `black_box` forces a branch. Without one, valgrind reports that the result depends on the
+        // uninitialised bytes of `None`.
         let Some(body) = self.body.as_ref().map(hint::black_box) else { return 0 };
         if body.header.kind == Kind::Write && !body.is_dropped { body.done } else { 0 }
     }
 }
 
-/// A payload that is on its way in.
+/// The frame whose payload is being received.
 #[derive(Clone, Copy)]
 struct Body {
     header: Header,
+    /// How many bytes of the payload have been consumed.
     done: u32,
+    /// Whether the payload is discarded and not placed.
     is_dropped: bool,
 }
 
-/// What a turn at reading came upon.
+/// What happened during one `Session::read`.
 #[derive(Clone, Copy, Default)]
 pub struct Activity {
     pub has_read: bool,
     pub has_filled_receive: bool,
-    /// A write, read or atomic, of which the program hears nothing.
+    /// The peer sent an RDMA write, read or atomic, which yields no completion on this side.
     pub has_served_memory: bool,
 }
 
+/// The outcome of one `recv` or `recvmsg`.
+struct SocketRead {
+    received: nix::Result<usize>,
+    /// How many bytes the call had room for. If it returned fewer, the socket is empty.
+    room: usize,
+}
+
+/// The local memory that an RDMA or atomic request names by address and rkey.
 fn target(header: &Header, length: u32) -> Sge {
     Sge { address: header.address.get(), length, key: header.key.get() }
 }
 
 impl Session {
-    /// Reads what is there, up to a fair share, and acts on all that it has read.
+    /// Reads from the socket, at most `READS_PER_TURN` times, and processes all that it has read.
     pub fn read(&mut self, socket: &Socket, activity: &mut Activity) -> Result<(), End> {
         for _ in 0..READS_PER_TURN {
-            let (received, room) = self.receive(socket)?;
+            let SocketRead { received, room } = self.receive(socket)?;
             match received {
                 Ok(0) => return Err(self.lose_socket(self.outbound.failure)),
                 Ok(count) => {
@@ -91,8 +104,9 @@ impl Session {
         Ok(())
     }
 
-    /// One system call. Also returns how much it could have brought.
-    fn receive(&mut self, socket: &Socket) -> Result<(nix::Result<usize>, usize), End> {
+    /// Reads from the socket once. The bulk of a payload goes straight to registered memory, and
+    /// headers and payload tails go to the buffer.
+    fn receive(&mut self, socket: &Socket) -> Result<SocketRead, End> {
         let Inbound { buffer, buffered, body, .. } = &mut self.inbound;
         buffer.copy_within(buffered.clone(), 0);
         *buffered = 0..buffered.len();
@@ -104,7 +118,7 @@ impl Session {
             let room = &mut buffer[buffered.end..];
             let received = recv(socket.as_raw_fd(), room, MsgFlags::empty());
             buffered.end += received.unwrap_or(0);
-            return Ok((received, room.len()));
+            return Ok(SocketRead { received, room: room.len() });
         };
 
         let mut overflow = [0; MAX_SHORT_FRAME];
@@ -124,14 +138,17 @@ impl Session {
         };
         let count = received.unwrap_or(0);
         self.inbound.body = Some(Body { done: body.done + count.min(direct) as u32, ..body });
-        (self.inbound.buffer, self.inbound.buffered) = (overflow, 0..count.saturating_sub(direct));
-        Ok((received, room))
+        self.inbound.buffer = overflow;
+        self.inbound.buffered = 0..count.saturating_sub(direct);
+        Ok(SocketRead { received, room })
     }
 
-    /// Acts on the buffer, and says whether there may be more to do before the next read.
+    /// Processes one header or piece of payload from the buffer. Returns whether to call it again
+    /// before the next read.
     fn step(&mut self, activity: &mut Activity) -> Result<bool, End> {
         let Some(body) = self.inbound.body else { return self.start_frame(activity) };
-        let (start, available) = (self.inbound.buffered.start, self.inbound.buffered.len() as u32);
+        let start = self.inbound.buffered.start;
+        let available = self.inbound.buffered.len() as u32;
         let remaining = body.header.payload_length() - body.done;
         let count = match remaining <= available {
             true => remaining,
@@ -147,7 +164,8 @@ impl Session {
         self.inbound.buffered.start += count as usize;
         let is_whole = count == remaining;
         self.inbound.body = (!is_whole).then_some(Body { done: body.done + count, ..body });
-        // A refusal of an earlier read may have come in the meantime.
+        // Do not complete a request if an earlier RDMA read was refused while this one arrived (see
+        // `deny_payload`). Replies to this side's requests still count.
         if is_whole
             && !body.is_dropped
             && (self.refusal.is_none() || body.header.kind == Kind::Reply)
@@ -157,6 +175,8 @@ impl Session {
         Ok(is_whole)
     }
 
+    /// The memory for the bytes `range` of a payload: the oldest receive for a send, the oldest
+    /// request's SGEs for a reply, and the memory named by the rkey for an RDMA write.
     fn destination(&self, header: &Header, range: Range<u32>) -> Result<Grant<'_>, Denied> {
         let keys = &self.config.keys;
         match header.kind {
@@ -175,27 +195,35 @@ impl Session {
         }
     }
 
-    /// The memory for the payload under way may not be written.
+    /// Handles a protection error on the destination of the current payload: fails the work request
+    /// or refuses the peer's, and discards the rest of the payload.
     fn deny(&mut self, header: &Header) -> Result<(), End> {
         match header.kind {
             Kind::Reply => return Err(self.fail_oldest(Status::LocalProtection)),
             kind if kind.is_send() => self.fail_receive(Status::LocalProtection),
             _ => self.refuse(Refusal::Access),
         }
-        self.inbound.body.iter_mut().for_each(|body| body.is_dropped = true);
+        if let Some(body) = &mut self.inbound.body {
+            body.is_dropped = true;
+        }
         Ok(())
     }
 
     fn refuse(&mut self, refusal: Refusal) {
         log::warn!("a peer's request was refused: {refusal:?}");
-        self.refusal.get_or_insert((refusal, ConnectionEvent::QpFatal));
+        self.refusal
+            .get_or_insert(PendingFault { reason: refusal, event: ConnectionEvent::QpFatal });
     }
 
     fn fail_receive(&mut self, status: Status) {
         self.complete_receive(status, |_| ());
-        self.refusal.get_or_insert((Refusal::Operation, ConnectionEvent::Broken));
+        self.refusal.get_or_insert(PendingFault {
+            reason: Refusal::Operation,
+            event: ConnectionEvent::Broken,
+        });
     }
 
+    /// Consumes and acts on the next header. Returns false if more bytes are needed first.
     fn start_frame(&mut self, activity: &mut Activity) -> Result<bool, End> {
         let buffered = &self.inbound.buffer[self.inbound.buffered.clone()];
         let Some((header, rest)) = buffered.split_at_checked(HEADER_BYTES) else {
@@ -227,6 +255,7 @@ impl Session {
         Ok(true)
     }
 
+    /// Completes this side's requests whose sequence numbers are below `acknowledged`.
     fn acknowledge(&mut self, acknowledged: u32) -> Result<(), End> {
         let count = acknowledged.wrapping_sub(self.oldest) as usize;
         let is_leaving = |sequence: u32| (sequence.wrapping_sub(self.oldest) as usize) < count;
@@ -237,10 +266,13 @@ impl Session {
         {
             return Err(violation("an acknowledgement of a read that has no reply"));
         }
-        (0..count).for_each(|_| self.complete_oldest(Status::Success));
+        for _ in 0..count {
+            self.complete_oldest(Status::Success);
+        }
         Ok(())
     }
 
+    /// Handles a `Pause` or `Resume`: the requests from its sequence number on must be sent again.
     fn rewind(&mut self, notice: &Header) -> Result<(), End> {
         let index = notice.sequence.get().wrapping_sub(self.oldest) as usize;
         if index > self.unsent {
@@ -256,18 +288,20 @@ impl Session {
         Ok(())
     }
 
-    /// The peer has paused itself, so it needs a resume and no pause.
+    /// Answers a probe with a `Resume`, now or when a receive is posted. No `Pause` is sent, since
+    /// the peer paused itself when it sent the probe.
     fn answer_probe(&mut self, probe: &Header) -> Result<(), End> {
         if self.is_due(probe)? {
-            self.owes_stall_notice = self.find_receive().is_some();
-            if self.owes_stall_notice {
+            self.is_rnr_notice_pending = self.find_receive().is_some();
+            if self.is_rnr_notice_pending {
                 self.stall = Stall::RnrCleared;
             }
         }
         Ok(())
     }
 
-    /// A reply's own header acknowledges all before it, so it answers the oldest request.
+    /// Checks that a reply matches the oldest request. It can answer no other, because its header
+    /// has already acknowledged all earlier ones.
     fn check_reply(&self, reply: &Header) -> Result<(), End> {
         let is_awaited = self.requests.front().is_some_and(|request| {
             request.needs_reply() && !request.is_answered && request.length == reply.length.get()
@@ -278,7 +312,8 @@ impl Session {
         Err(violation("a reply that nothing asked for"))
     }
 
-    /// Whether a request is the one to carry out now, and not one to drop.
+    /// Whether to execute a request now. Requests are dropped after a refusal, and after an RNR
+    /// until the peer resends the one that found no receive.
     fn is_due(&mut self, request: &Header) -> Result<bool, End> {
         match (self.stall, request.sequence.get() == self.expected) {
             _ if self.refusal.is_some() => Ok(false),
@@ -291,7 +326,7 @@ impl Session {
         }
     }
 
-    /// Says whether the request's payload is to be stored.
+    /// Starts to execute a request of the peer's, and returns whether to place its payload.
     fn start_request(
         &mut self,
         request: &Header,
@@ -324,17 +359,21 @@ impl Session {
         }
     }
 
-    /// The capacity of the next receive. With none, the peer is asked to pause.
+    /// The capacity of the next receive, taken from the SRQ if need be. With none, the QP enters
+    /// the RNR state, and a `Pause` becomes due.
     fn find_receive(&mut self) -> Option<u32> {
         if let (true, Some(shared)) = (self.receives.is_empty(), &self.config.shared) {
             self.receives.extend(shared.take(&self.config.stream));
         }
         if self.receives.is_empty() {
-            (self.stall, self.owes_stall_notice) = (Stall::Rnr, true);
+            self.stall = Stall::Rnr;
+            self.is_rnr_notice_pending = true;
         }
         self.receives.front().map(|receive| receive.capacity)
     }
 
+    /// Checks the rkey of an RDMA read, or executes an atomic, and returns what the reply will
+    /// carry.
     fn answer(
         &self,
         request: &Header,
@@ -350,7 +389,8 @@ impl Session {
                 .map(|_| ReplySource::Memory(source));
         }
         let operands = u128::from_le_bytes(operands);
-        let (first, second) = (operands as u64, (operands >> 64) as u64);
+        let first = operands as u64;
+        let second = (operands >> 64) as u64;
         let old =
             grant(&target(request, 8), Need::RemoteAtomic(self.config.number))?.update(|old| {
                 match request.kind {
@@ -362,11 +402,14 @@ impl Session {
         Ok(ReplySource::OldValue(old.ok_or(Refusal::Operation)?.to_le_bytes()))
     }
 
-    /// All of a payload has been stored.
+    /// Finishes a frame whose payload has been placed, and completes the receive if it took one.
     fn finish_frame(&mut self, header: &Header, activity: &mut Activity) {
         let arrival = match header.kind {
             Kind::Reply => {
-                return self.requests.iter_mut().take(1).for_each(|r| r.is_answered = true);
+                if let Some(request) = self.requests.front_mut() {
+                    request.is_answered = true;
+                }
+                return;
             }
             Kind::Send => Some(Arrival::Send),
             Kind::SendImmediate => Some(Arrival::SendImmediate),
@@ -383,9 +426,10 @@ impl Session {
         if let Some(arrival) = arrival {
             activity.has_filled_receive = true;
             self.complete_receive(Status::Success, |completion| {
-                (completion.arrival, completion.is_quiet) = (arrival, header.detail & 1 == 0);
-                (completion.length, completion.immediate) =
-                    (header.length.get(), header.immediate.get());
+                completion.arrival = arrival;
+                completion.is_quiet = header.detail & 1 == 0;
+                completion.length = header.length.get();
+                completion.immediate = header.immediate.get();
             });
         }
     }

@@ -1,7 +1,7 @@
-//! Registered memory, and the only code that touches it.
+//! Software PDs and MRs, and the only code in the TCP transport that touches registered memory.
 //!
-//! Every access holds its domain's keys for reading and checks them afresh. Freeing a region
-//! takes them for writing, so it waits for a copy under way and stops all later ones.
+//! Every access read-locks its PD's key table and checks its lkey or rkey afresh. Deregistering an
+//! MR write-locks the table, so it waits for a copy under way and makes all later ones fail.
 
 use super::{MAX_SEGMENTS, arrivals::Arrivals, receives::SharedQueue};
 use crate::{
@@ -30,11 +30,12 @@ use std::{
     },
 };
 
+/// The access right that an operation needs of an MR.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Need {
     LocalRead,
     LocalWrite,
-    /// For the peer of the connection with this number.
+    /// Each remote access carries the number of the QP on which the request arrived.
     RemoteRead(u32),
     RemoteWrite(u32),
     RemoteAtomic(u32),
@@ -47,7 +48,7 @@ pub struct Denied;
 struct Record {
     memory: Memory,
     access: Access,
-    /// For a window: the one connection that it admits.
+    /// For a memory window: the number of the only QP whose peer may use it.
     connection: Option<u32>,
 }
 
@@ -66,12 +67,13 @@ impl Record {
 
 type Regions = HashMap<u32, Record>;
 
-/// The regions of one domain, by key.
+/// A PD's MRs and memory windows, by key. One key serves as both lkey and rkey.
 #[derive(Default)]
 pub struct Keys(RwLock<Regions>);
 
 impl Keys {
-    /// Gives a key to memory that is known to be mapped.
+    /// Registers `memory`, which the caller knows to be mapped, under a random key. With a
+    /// `connection`, the result is a memory window for that QP.
     pub fn add(
         self: &Arc<Self>,
         memory: Memory,
@@ -90,19 +92,22 @@ impl Keys {
         }
     }
 
-    /// Closes a window of that connection's. False if it has none with this key.
+    /// Invalidates a memory window. Returns false if that QP has no window with this rkey.
     pub fn invalidate(&self, key: u32, connection: u32) -> bool {
         let mut regions = self.0.write();
         let window = regions.get_mut(&key).filter(|record| record.connection == Some(connection));
-        window
-            .map(|record| (record.access, record.connection) = (Access::default(), None))
-            .is_some()
+        let Some(window) = window else { return false };
+        window.access = Access::default();
+        window.connection = None;
+        true
     }
 
-    /// Copies an inline payload to `out`, which is as long. False if it cannot be read.
+    /// Gathers an inline payload into `out`, whose length is the total of `segments`. Returns false
+    /// if the memory cannot be read.
     ///
     /// Verbs ignores the lkey of an inline request, so programs send from memory that they have not
-    /// registered. The kernel copies that, since it may not be mapped either.
+    /// registered. `process_vm_readv` copies that, so that an unmapped address is an error and not
+    /// a crash.
     pub fn load_inline(&self, segments: &[Sge], out: &mut [u8]) -> bool {
         let length = out.len();
         if let Ok(memory) = self.grant(segments, 0..length as u32, Need::LocalRead) {
@@ -117,7 +122,8 @@ impl Keys {
         process_vm_readv(Pid::this(), &mut [IoSliceMut::new(out)], &ranges) == Ok(length)
     }
 
-    /// The bytes `range` of `segments`, if all of the segments that they lie in allow `need`.
+    /// Grants access to the bytes `range` of the message that `segments` describe. Every SGE that
+    /// the range touches must lie within the MR of its key, and that MR must allow `need`.
     pub fn grant(
         &self,
         segments: &[Sge],
@@ -125,7 +131,9 @@ impl Keys {
         need: Need,
     ) -> std::result::Result<Grant<'_>, Denied> {
         let regions = self.0.read();
-        let (mut pieces, mut skip, mut wanted) = (ArrayVec::new(), range.start, range.len() as u32);
+        let mut pieces = ArrayVec::new();
+        let mut skip = range.start;
+        let mut wanted = range.len() as u32;
         for segment in segments {
             let piece = segment.part(skip, wanted);
             skip = skip.saturating_sub(segment.length);
@@ -146,7 +154,7 @@ impl Keys {
 
 /// Ranges of registered memory, which stay registered while this lives.
 pub struct Grant<'a> {
-    /// With room for one buffer of the library's own.
+    /// Has room for one more iovec than a work request has SGEs: a header or an overflow buffer.
     pieces: ArrayVec<libc::iovec, { MAX_SEGMENTS + 1 }>,
     need: Need,
     _regions: RwLockReadGuard<'a, Regions>,
@@ -161,8 +169,10 @@ impl Grant<'_> {
     pub fn send(mut self, socket: BorrowedFd<'_>, header: &[u8], flags: i32) -> nix::Result<usize> {
         self.pieces
             .insert(0, libc::iovec { iov_base: header.as_ptr() as _, iov_len: header.len() });
-        // SAFETY: each piece is the header or registered memory, and is only read.
-        let sent = unsafe { libc::sendmsg(socket.as_raw_fd(), &self.message(), flags) };
+        let message = self.message();
+        // SAFETY: each iovec is `header`, or memory that stays registered while `self` holds the
+        // key table's read lock. The kernel only reads them.
+        let sent = unsafe { libc::sendmsg(socket.as_raw_fd(), &message, flags) };
         Errno::result(sent).map(|sent| sent as usize)
     }
 
@@ -171,66 +181,73 @@ impl Grant<'_> {
         self.assert_writable();
         self.pieces
             .push(libc::iovec { iov_base: overflow.as_mut_ptr() as _, iov_len: overflow.len() });
-        // SAFETY: each piece is `overflow` or memory that was registered for writing.
-        let received = unsafe { libc::recvmsg(socket.as_raw_fd(), &mut self.message(), 0) };
+        let mut message = self.message();
+        // SAFETY: each iovec is `overflow`, or memory that is registered for writing (asserted
+        // above) and stays so while `self` holds the key table's read lock.
+        let received = unsafe { libc::recvmsg(socket.as_raw_fd(), &mut message, 0) };
         Errno::result(received).map(|received| received as usize)
     }
 
     fn message(&mut self) -> libc::msghdr {
-        // SAFETY: the structure is plain data.
+        // SAFETY: `msghdr` holds only integers and raw pointers, for which zero is valid.
         let mut message: libc::msghdr = unsafe { mem::zeroed() };
-        (message.msg_iov, message.msg_iovlen) = (self.pieces.as_mut_ptr(), self.pieces.len() as _);
+        message.msg_iov = self.pieces.as_mut_ptr();
+        message.msg_iovlen = self.pieces.len() as _;
         message
     }
 
-    /// Copies the memory to `out`, which is as long.
+    /// Copies the granted memory to `out`, which must have the same length.
     pub fn load(&self, mut out: &mut [u8]) {
         for piece in &self.pieces {
-            let part;
-            (part, out) = out.split_at_mut(piece.iov_len);
-            // SAFETY: the piece is registered memory, and `part` is as long.
+            let (part, rest) = out.split_at_mut(piece.iov_len);
+            out = rest;
+            // SAFETY: the source is `iov_len` bytes that stay registered while `self` lives, and
+            // `part` has that length.
             unsafe { ptr::copy(piece.iov_base.cast(), part.as_mut_ptr(), part.len()) };
         }
     }
 
-    /// Fills the memory from `bytes`, which is as long, such that whoever sees one byte
-    /// also sees all that was written before it.
+    /// Copies `bytes`, which must have the same length, to the granted memory. The stores are in
+    /// order and have release semantics, because programs poll the last byte of an RDMA write to
+    /// learn that all of it has been placed.
     pub fn store_in_order(&self, mut bytes: &[u8]) {
         self.assert_writable();
         for piece in &self.pieces {
-            let (mut part, mut target) = (&bytes[..piece.iov_len], piece.iov_base.cast::<u8>());
+            let mut part = &bytes[..piece.iov_len];
+            let mut target = piece.iov_base.cast::<u8>();
             bytes = &bytes[piece.iov_len..];
             while let Some(&byte) = part.first() {
-                // SAFETY: `target` has `part.len()` bytes of memory that was registered for
-                // writing, and a word is stored only where it is aligned.
-                unsafe {
-                    let stored =
-                        match part.first_chunk().filter(|_| target.cast::<u64>().is_aligned()) {
-                            Some(word) => {
-                                AtomicU64::from_ptr(target.cast())
-                                    .store(u64::from_ne_bytes(*word), Release);
-                                word.len()
-                            }
-                            None => {
-                                AtomicU8::from_ptr(target).store(byte, Release);
-                                1
-                            }
-                        };
-                    (part, target) = (&part[stored..], target.add(stored));
-                }
+                let stored = if let Some(word) = part.first_chunk()
+                    && target.cast::<u64>().is_aligned()
+                {
+                    // SAFETY: `target` is aligned, and points to `part.len()` bytes, here at least
+                    // 8, that are registered for writing.
+                    let cell = unsafe { AtomicU64::from_ptr(target.cast()) };
+                    cell.store(u64::from_ne_bytes(*word), Release);
+                    word.len()
+                } else {
+                    // SAFETY: `target` points to `part.len()` bytes, here at least 1, that are
+                    // registered for writing.
+                    let cell = unsafe { AtomicU8::from_ptr(target) };
+                    cell.store(byte, Release);
+                    1
+                };
+                part = &part[stored..];
+                target = target.wrapping_add(stored);
             }
         }
     }
 
-    /// Replaces the memory, if it is one aligned word, and returns its old value.
+    /// Applies an atomic operation to the granted memory, and returns the old value. `None` unless
+    /// the memory is one aligned 64-bit word.
     pub fn update(&self, new_value: impl Fn(u64) -> u64) -> Option<u64> {
         self.assert_writable();
         let [libc::iovec { iov_base, iov_len: 8 }] = self.pieces[..] else { return None };
-        // SAFETY: the word is aligned, and was registered for writing.
-        let word = iov_base
-            .cast::<u64>()
-            .is_aligned()
-            .then(|| unsafe { AtomicU64::from_ptr(iov_base.cast()) })?;
+        if !iov_base.cast::<u64>().is_aligned() {
+            return None;
+        }
+        // SAFETY: the 8 bytes are aligned, and stay registered for writing while `self` lives.
+        let word = unsafe { AtomicU64::from_ptr(iov_base.cast()) };
         word.fetch_update(AcqRel, Acquire, |old| Some(new_value(old))).ok()
     }
 }
@@ -243,7 +260,8 @@ pub struct Domain {
 impl transport::Domain for Domain {
     fn register(&self, memory: Memory, access: Access) -> Result<Box<dyn transport::Region>> {
         check_mapped(memory, access.is_written()).map_err(|errno| {
-            let (length, address) = (memory.length(), memory.address());
+            let length = memory.length();
+            let address = memory.address();
             Error::os(format_args!("register {length} bytes at {address:#x}"), errno).with_advice(
                 Fault::NoResources,
                 "check that the range is mapped, with those privileges",
@@ -269,17 +287,18 @@ impl transport::Domain for Domain {
     }
 }
 
-/// Faults the pages in, as an adapter's driver would, but locks none.
+/// Checks that `memory` is mapped with the rights needed, by faulting its pages in as `ibv_reg_mr`
+/// would. It pins none.
 fn check_mapped(memory: Memory, is_written: bool) -> nix::Result<()> {
-    // SAFETY: the call has no preconditions.
+    // SAFETY: `sysconf` takes no pointer, and has no preconditions.
     let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64;
     let start = memory.address() / page * page;
     let end = memory.address().checked_add(memory.length()).ok_or(Errno::EFAULT)?;
     let advice = if is_written { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
-    // SAFETY: the advice changes nothing that the memory holds.
+    // SAFETY: `MADV_POPULATE_*` changes no contents, and fails on a range that is not mapped.
     let advise =
         |start: u64, length: u64| unsafe { libc::madvise(start as _, length as _, advice) };
-    // Kernels before 5.14 lack it.
+    // An empty range tests for `MADV_POPULATE_*`, which kernels before 5.14 lack.
     if advise(0, 0) == 0 {
         return Errno::result(advise(start, end - start)).map(drop);
     }
@@ -328,7 +347,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_range_needs_its_rights_in_every_area_and_no_hole() {
+    fn a_range_must_be_mapped_throughout_with_the_requested_rights() {
         let maps = "1000-2000 rw-p 0\n2000-3000 rw-s 0\n3000-4000 r--p 0\n5000-6000 rw-p 0\n";
         assert!(maps_allow(maps, 0x1000..0x3000, "rw"));
         assert!(maps_allow(maps, 0x1000..0x4000, "r"));

@@ -1,9 +1,9 @@
-//! Posted receives: a connection's own, or a queue that several share.
+//! Receive work requests, and the SRQ from which several QPs can take them.
 
 use super::{
     SgeList, copy_segments,
     memory::Keys,
-    stream::{Stream, make_room_among},
+    stream::{Stream, prune_dropped_streams},
 };
 use crate::{
     runtime::sync::Mutex,
@@ -30,9 +30,15 @@ impl Receive {
 #[derive(Default)]
 struct Pool {
     receives: VecDeque<Receive>,
-    /// Links on which a message waits, longest first.
+    /// The streams that found the SRQ empty (RNR), oldest first. New receives go to them.
     rnr_waiters: VecDeque<Weak<Stream>>,
-    low_watermark: Option<(u32, Observer<()>)>,
+    low_watermark: Option<LowWatermark>,
+}
+
+/// An armed SRQ limit: `on_low` is called once, when fewer than `limit` receives are left.
+struct LowWatermark {
+    limit: u32,
+    on_low: Observer<()>,
 }
 
 pub struct SharedQueue {
@@ -45,17 +51,18 @@ impl SharedQueue {
         Self { keys, pool: Mutex::default() }
     }
 
-    /// A receive, or else the promise that `stream` will be fed one.
+    /// Takes the next receive. If the SRQ is empty, queues `stream` to be given one that is posted
+    /// later, through `Stream::add_receive`.
     pub fn take(&self, stream: &Weak<Stream>) -> Option<Receive> {
         let mut pool = self.pool.lock();
         let receive = pool.receives.pop_front();
         if receive.is_none() {
-            make_room_among(&mut pool.rnr_waiters);
+            prune_dropped_streams(&mut pool.rnr_waiters);
             pool.rnr_waiters.push_back(stream.clone());
         }
         let left = pool.receives.len();
-        if let Some((_, on_low)) = pool.low_watermark.take_if(|(mark, _)| left < *mark as usize) {
-            on_low(());
+        if let Some(mark) = pool.low_watermark.take_if(|mark| left < mark.limit as usize) {
+            (mark.on_low)(());
         }
         receive
     }
@@ -79,7 +86,7 @@ impl transport::SharedQueue for SharedQueue {
     }
 
     fn watch(&self, low_watermark: u32, on_low: Observer<()>) -> Result<()> {
-        self.pool.lock().low_watermark = Some((low_watermark, on_low));
+        self.pool.lock().low_watermark = Some(LowWatermark { limit: low_watermark, on_low });
         Ok(())
     }
 

@@ -1,7 +1,7 @@
-//! Listening, and the requests that come.
+//! The passive side of the handshake: listens for connect frames, and accepts or rejects them.
 
 use super::{
-    adapter::AdapterCore,
+    adapter_core::AdapterCore,
     frame::{Header, Kind},
     handshake::{HandshakeReader, tcp_port},
 };
@@ -21,6 +21,7 @@ pub struct ConnectRequest {
 }
 
 impl ConnectRequest {
+    /// Sends the accept frame, and gives up the socket. From now on a plain close resets it.
     pub fn accept(self, private_data: &[u8], offer: Option<Offer>, tos: u8) -> Result<Arc<Socket>> {
         let answer = Header::new(Kind::Accept, 0, 0).handshake_frame(private_data, offer);
         let sent = self
@@ -62,16 +63,21 @@ pub fn listen(
     let mut address = adapter.info.address;
     address.set_port(tcp_port(qualifier));
     let new_parser = move || -> RequestParser {
-        let mut handshake_frame = HandshakeReader::default();
+        let mut reader = HandshakeReader::default();
         Box::new(move |socket, peer| {
-            let Some((request, private_data)) = handshake_frame.read(socket)? else {
+            let Some((request, private_data)) = reader.read(socket)? else {
                 return Ok(None);
             };
             if request.kind != Kind::Connect || request.address.get() != qualifier {
                 return Err(io::Error::other(format!("it did not ask for qualifier {qualifier}")));
             }
-            let (socket, paths, tos) = (socket.clone(), request.paths(), request.tos());
-            Ok(Some(Box::new(ConnectRequest { socket, peer, private_data, paths, tos })))
+            Ok(Some(Box::new(ConnectRequest {
+                socket: socket.clone(),
+                peer,
+                private_data,
+                paths: request.paths(),
+                tos: request.tos(),
+            })))
         })
     };
     Listener::open(address, &adapter.settings, &adapter.reactor, new_parser, on_request)

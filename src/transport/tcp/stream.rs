@@ -1,7 +1,10 @@
-//! One connection's socket, from the handshake to the close, and who drives it.
+//! One connection's socket, from the handshake to the close.
+//!
+//! A `Stream` puts the socket and its `Session` under one lock, and decides which thread reads and
+//! writes it: the reactor, or a thread that polls one of the QP's CQs.
 
 use super::{
-    adapter::AdapterCore,
+    adapter_core::AdapterCore,
     arrivals::{ArrivalWatch, Arrivals},
     completion_queue::{CompletionQueue, PollRegistration},
     frame::{Header, Kind},
@@ -27,12 +30,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// How long the reactor keeps a socket after a poller has left a peer's write waiting on it.
+/// How long the reactor keeps a socket after a poller has left a peer's RDMA request waiting on it.
 /// Such a program polls for a while and then spins on its memory, and will do so again.
 const KEEP_ON_REACTOR: Duration = Duration::from_millis(100);
 
+/// How long the exit handler waits for each lock.
 pub const EXIT_TIMEOUT: Duration = Duration::from_millis(10);
 
+/// The thread that is serving a socket: the reactor, or one that polls this CQ.
 #[derive(Clone, Copy)]
 pub enum Driver<'a> {
     Reactor,
@@ -45,28 +50,47 @@ enum Phase {
     /// The accept has been sent.
     AwaitingReady(HandshakeReader),
     Open,
-    /// What arrives is discarded, until the peer closes.
+    /// Stopped by `quiesce`. Input is discarded until the peer closes the socket.
     Quiesced,
     Ended,
+}
+
+/// A socket, and its registration with the reactor.
+struct WatchedSocket {
+    socket: Arc<Socket>,
+    watch: Watch,
+}
+
+/// How far each direction of a stream had got when it was quiesced.
+#[derive(Clone, Copy)]
+pub struct Position {
+    /// How many work requests this side had posted, modulo 2^32.
+    pub posted: u32,
+    /// The sequence number of the peer's first request that was not executed in full.
+    pub expected: u32,
+    /// How many bytes of that request were placed, if it is an RDMA write.
+    pub landed: u32,
 }
 
 struct State {
     phase: Phase,
     session: Session,
-    /// The socket and the reactor's watch on it.
-    socket: Option<(Arc<Socket>, Watch)>,
-    /// For a redial, or for a peer that owes something and may never send it.
+    socket: Option<WatchedSocket>,
+    /// Times the next connect attempt, the wait for the ready frame, or the wait for the rest of a
+    /// message that holds a receive of the SRQ.
     timer: Option<Timer>,
     watchdog: Watchdog,
+    /// Counts the times that data was read, so that a timer can tell whether the peer has stalled.
     reads: u64,
     offer: Option<Offer>,
     poll_registrations: Vec<PollRegistration>,
-    /// Set while it is open.
+    /// Set while the phase is `Open`.
     arrival_watch: Option<ArrivalWatch>,
     interest: Interest,
-    /// The completion queue that has borrowed the socket from the reactor.
+    /// The CQ whose poller serves the socket. While this is set, the reactor does not watch it.
     poller: Option<Arc<CompletionQueue>>,
     keep_on_reactor_until: Option<Instant>,
+    /// Whether the stream is on its poller's list of delayed acknowledgements.
     is_ack_pending: bool,
 }
 
@@ -109,13 +133,13 @@ impl Stream {
     }
 
     pub fn local_port(&self) -> u16 {
-        self.state.lock().socket.as_ref().map_or(0, |(socket, _)| socket::local_port(socket))
+        self.state.lock().socket.as_ref().map_or(0, |watched| socket::local_port(&watched.socket))
     }
 
-    pub fn connect(&self, dial: ConnectParams, tos: u8) -> Result<()> {
+    pub fn connect(&self, params: ConnectParams, tos: u8) -> Result<()> {
         let state = &mut *self.state.lock();
-        state.phase = Phase::Connecting(Box::new(Connector::new(dial, tos, &self.adapter)));
-        self.dial(state)
+        state.phase = Phase::Connecting(Box::new(Connector::new(params, tos, &self.adapter)));
+        self.start_connect(state)
     }
 
     /// Takes over a socket on which an accept has been sent.
@@ -130,10 +154,12 @@ impl Stream {
         self.attach(state, socket, Interest::EPOLLIN)
     }
 
+    /// Queues a work request, with `bytes` as inline data if given, and writes what the socket
+    /// takes. On a stream that has stopped, the request is flushed.
     pub fn post_request(&self, request: &Request<'_>, bytes: Option<&[u8]>) -> Result<()> {
         let state = &mut *self.state.lock();
         state.session.add_request(request, bytes)?;
-        if let (Some(timeout), Phase::Open, Some((socket, _))) =
+        if let (Some(timeout), Phase::Open, Some(WatchedSocket { socket, .. })) =
             (state.session.config.timeout, &state.phase, &state.socket)
             && state.watchdog.has_expired(socket, state.session.outbound.written, timeout * 3 / 4)
         {
@@ -148,6 +174,7 @@ impl Stream {
         Ok(())
     }
 
+    /// Posts a receive. On a stream that has stopped, it is flushed.
     pub fn post_receive(&self, receive: Receive) {
         if let Some(refused) = self.add_receive(receive) {
             let session = &mut self.state.lock().session;
@@ -160,31 +187,38 @@ impl Stream {
         self.state.lock().offer
     }
 
-    /// Stops it without a word to the peer. Returns how many requests were posted, the number
-    /// of the peer's next one, and how much of that has landed.
-    pub fn quiesce(&self) -> (u32, u32, u32) {
+    /// Stops the QP without telling the peer, flushes its work requests, and returns how far each
+    /// direction had got.
+    pub fn quiesce(&self) -> Position {
         let state = &mut *self.state.lock();
-        // The peer's reason for failing, if it has given one, is waiting here.
-        if let (Phase::Open, Some((socket, _))) = (&state.phase, &state.socket)
+        // Read first: a fault frame may be waiting, with the status for a failed request.
+        if let (Phase::Open, Some(WatchedSocket { socket, .. })) = (&state.phase, &state.socket)
             && let Err(end) = self.read(&mut state.session, socket, &mut Activity::default())
         {
             self.end(state, end);
         }
         if !matches!(state.phase, Phase::Ended) {
-            (state.phase, state.timer, state.poller) = (Phase::Quiesced, None, None);
+            state.phase = Phase::Quiesced;
+            state.timer = None;
+            state.poller = None;
             state.poll_registrations.clear();
             state.arrival_watch = None;
             state.interest = Interest::EPOLLIN;
             state.update_watch();
         }
         state.session.flush();
-        (state.session.oldest, state.session.expected, state.session.inbound.landed())
+        Position {
+            posted: state.session.oldest,
+            expected: state.session.expected,
+            landed: state.session.inbound.landed(),
+        }
     }
 
-    /// Disconnects. What has arrived still counts, and nothing new is sent.
+    /// Disconnects. Frames that have already arrived are executed and acknowledged, but no further
+    /// request is sent.
     pub fn stop(&self) {
         let state = &mut *self.state.lock();
-        if let (Phase::Open, Some((socket, _))) = (&state.phase, &state.socket) {
+        if let (Phase::Open, Some(WatchedSocket { socket, .. })) = (&state.phase, &state.socket) {
             self.read(&mut state.session, socket, &mut Activity::default()).ok();
             state.session.is_paused = true;
             state.session.write(socket, true).ok();
@@ -192,7 +226,7 @@ impl Stream {
         self.close(state, true);
     }
 
-    /// Closes it without a completion for what is posted.
+    /// Closes the stream, and discards its posted work requests with no completions.
     pub fn abandon(&self) {
         let state = &mut *self.state.lock();
         state.session.requests.clear();
@@ -214,7 +248,8 @@ impl Stream {
         }));
     }
 
-    /// A peer that stops within a message must not keep a receive from the other endpoints.
+    /// While the stream holds a receive of the SRQ, ends the connection if nothing arrives for
+    /// `peer_timeout`. A peer that stalls within a message must not keep that receive for ever.
     fn watch_shared_receive(&self, state: &mut State) {
         let session = &state.session;
         if state.timer.is_none() && session.config.shared.is_some() && !session.receives.is_empty()
@@ -230,27 +265,29 @@ impl Stream {
         }
     }
 
-    /// Does what the socket is ready for.
+    /// Serves the socket as the phase requires: moves frames, discards input, or advances the
+    /// handshake.
     pub fn service(&self, driver: Driver<'_>) {
         let state = &mut *self.state.lock();
         match state.phase {
             Phase::Open => drop(self.exchange(state, driver)),
             Phase::Quiesced => {
                 if let Some(ending) =
-                    state.socket.as_ref().and_then(|(socket, _)| socket::discard(socket))
+                    state.socket.as_ref().and_then(|watched| socket::discard(&watched.socket))
                 {
                     let end = state.session.lose_socket(ending.err());
                     self.end(state, end);
                 }
             }
-            _ => self.shake_hands(state),
+            _ => self.advance_handshake(state),
         }
     }
 
-    /// Carries out what is in the socket now. What arrives meanwhile does not prolong this.
+    /// Executes the frames that are in the socket now. Data that arrives meanwhile does not prolong
+    /// the call.
     pub fn read_arrived(&self) {
         let state = &mut *self.state.lock();
-        let Some((socket, _)) = &state.socket else { return };
+        let Some(WatchedSocket { socket, .. }) = &state.socket else { return };
         let end = state.session.inbound.received + ioctl_fionread(socket).unwrap_or(0);
         while state.session.inbound.received < end && self.exchange(state, Driver::Reactor).has_read
         {
@@ -267,9 +304,11 @@ impl Stream {
         session.read(socket, activity)
     }
 
+    /// Reads and executes the frames that have arrived, and then writes what is due.
     fn exchange(&self, state: &mut State, driver: Driver<'_>) -> Activity {
         let mut activity = Activity::default();
-        let (Phase::Open, Some((socket, _))) = (&state.phase, &state.socket) else {
+        let (Phase::Open, Some(WatchedSocket { socket, .. })) = (&state.phase, &state.socket)
+        else {
             return activity;
         };
         if let Err(end) = self.read(&mut state.session, socket, &mut activity) {
@@ -283,7 +322,8 @@ impl Stream {
                 self.offer_to_poller(state, driver);
             }
         }
-        // The program is about to see a message, and its answer can carry the acknowledgement.
+        // If a poller has just completed a receive, delay the acknowledgement: the program is about
+        // to see the message, and its response can carry it.
         let is_polled = matches!(driver, Driver::Poller(_));
         let ack_queue = state.poller.as_ref().filter(|_| is_polled && activity.has_filled_receive);
         let must_acknowledge = ack_queue.is_none();
@@ -295,24 +335,26 @@ impl Stream {
     }
 
     fn write(&self, state: &mut State, must_acknowledge: bool) {
-        let (Phase::Open, Some((socket, _))) = (&state.phase, &state.socket) else { return };
+        let (Phase::Open, Some(WatchedSocket { socket, .. })) = (&state.phase, &state.socket)
+        else {
+            return;
+        };
         if let Err(end) = state.session.write(socket, must_acknowledge) {
             return self.end(state, end);
         }
         let mut interest = Interest::EPOLLIN;
         interest.set(Interest::EPOLLOUT, state.session.outbound.is_blocked());
         if mem::replace(&mut state.interest, interest) != interest {
-            state
-                .poll_registrations
-                .iter()
-                .for_each(|registration| registration.set_interest(interest));
+            for registration in &state.poll_registrations {
+                registration.set_interest(interest);
+            }
             if state.poller.is_none() {
                 state.update_watch();
             }
         }
     }
 
-    /// Sends an acknowledgement that no answer has carried.
+    /// Sends the delayed acknowledgement, unless another frame has already carried it.
     pub fn send_delayed_ack(&self) {
         let state = &mut *self.state.lock();
         state.is_ack_pending = false;
@@ -322,7 +364,7 @@ impl Stream {
     /// As `send_delayed_ack`, while the process exits, when this very thread may hold the lock.
     pub fn send_acks_at_exit(&self) {
         if let Some(mut state) = sync::try_for(EXIT_TIMEOUT, || self.state.try_lock())
-            && let Some(socket) = state.socket.as_ref().map(|(socket, _)| socket.clone())
+            && let Some(socket) = state.socket.as_ref().map(|watched| watched.socket.clone())
         {
             state.session.acknowledge_last(&socket);
             // The kernel then ends the stream with a FIN, which the peer takes for a disconnect, as
@@ -331,12 +373,13 @@ impl Stream {
         }
     }
 
+    /// Hands the socket over from the reactor to one of the QP's CQs, if that is being polled.
     fn offer_to_poller(&self, state: &mut State, driver: Driver<'_>) {
         state.keep_on_reactor_until.take_if(|until| *until <= Instant::now());
         let mut is_polling = state.poll_registrations.iter_mut().filter_map(|registration| {
             let is_polling = match driver {
                 Driver::Poller(queue) => std::ptr::eq(queue, &*registration.queue),
-                Driver::Reactor => registration.is_busy(),
+                Driver::Reactor => registration.is_polled_often(),
             };
             is_polling.then_some(&registration.queue)
         });
@@ -347,27 +390,31 @@ impl Stream {
         }
     }
 
-    /// Ends the loan to a completion queue that is no longer polled.
+    /// Has the reactor serve the socket again, because its CQ is no longer polled.
     pub fn return_to_reactor(&self) {
         let state = &mut *self.state.lock();
         state.is_ack_pending = false;
-        // While it is still on loan, so that this cannot lend it again.
+        // Serve the socket before clearing `poller`, so that `exchange` cannot hand it over again.
         if self.exchange(state, Driver::Reactor).has_served_memory {
             state.keep_on_reactor_until = Some(Instant::now() + KEEP_ON_REACTOR);
         }
         state.poller = None;
-        state.poll_registrations.iter_mut().for_each(|registration| _ = registration.is_busy());
+        for registration in &mut state.poll_registrations {
+            // Restarts the count of polls, so that old ones do not cause another handover.
+            registration.is_polled_often();
+        }
         state.update_watch();
     }
 
-    /// Gives it a receive. One that has ended hands the receive back.
+    /// Adds a receive, and tells the peer to resume if it was paused by RNR. A stream that has
+    /// stopped returns the receive, so that an SRQ can give it to another.
     pub fn add_receive(&self, receive: Receive) -> Option<Receive> {
         let state = &mut *self.state.lock();
         if matches!(state.phase, Phase::Quiesced | Phase::Ended) {
             return Some(receive);
         }
         state.session.add_receive(receive);
-        if state.session.owes_stall_notice {
+        if state.session.is_rnr_notice_pending {
             state.timer = None;
             self.watch_shared_receive(state);
             self.write(state, false);
@@ -375,27 +422,32 @@ impl Stream {
         None
     }
 
+    /// Makes `socket` the stream's socket, and has the reactor watch it.
     fn attach(&self, state: &mut State, socket: Arc<Socket>, interest: Interest) -> Result<()> {
         let stream = self.this.clone();
-        let on_ready =
-            move || stream.upgrade().iter().for_each(|stream| stream.service(Driver::Reactor));
-        state.socket = Some((socket.clone(), self.adapter.reactor.watch(socket, on_ready)?));
+        let on_ready = move || {
+            if let Some(stream) = stream.upgrade() {
+                stream.service(Driver::Reactor);
+            }
+        };
+        let watch = self.adapter.reactor.watch(socket.clone(), on_ready)?;
+        state.socket = Some(WatchedSocket { socket, watch });
         state.interest = interest;
         state.update_watch();
         Ok(())
     }
 
-    fn dial(&self, state: &mut State) -> Result<()> {
+    fn start_connect(&self, state: &mut State) -> Result<()> {
         let Phase::Connecting(connector) = &mut state.phase else { return Ok(()) };
         let socket = Arc::new(connector.start(&self.adapter)?);
         self.attach(state, socket, Interest::EPOLLOUT)?;
-        // On loopback it has connected already.
-        self.shake_hands(state);
+        // On loopback the TCP connect has already finished, so do not wait for the reactor.
+        self.advance_handshake(state);
         Ok(())
     }
 
-    fn shake_hands(&self, state: &mut State) {
-        let Some((socket, _)) = &state.socket else { return };
+    fn advance_handshake(&self, state: &mut State) {
+        let Some(WatchedSocket { socket, .. }) = &state.socket else { return };
         let progress = match &mut state.phase {
             Phase::Connecting(connector) => {
                 let progress = connector.advance(socket);
@@ -420,7 +472,7 @@ impl Stream {
             Progress::TryAgain(pause) => {
                 state.socket = None;
                 self.set_timer(state, pause, |stream, state| {
-                    if let Err(error) = stream.dial(state) {
+                    if let Err(error) = stream.start_connect(state) {
                         stream.fail(state, &error);
                     }
                 });
@@ -433,14 +485,16 @@ impl Stream {
         }
     }
 
+    /// Finishes the handshake: registers the socket with the QP's CQs and with `Arrivals`.
     fn open(&self, state: &mut State) -> Result<()> {
-        let (Some((socket, _)), Some(this)) = (&state.socket, self.this.upgrade()) else {
+        let (Some(WatchedSocket { socket, .. }), Some(this)) = (&state.socket, self.this.upgrade())
+        else {
             return Ok(());
         };
         let SessionConfig { request_completions, receive_completions, timeout, .. } =
             &state.session.config;
         if let Some(timeout) = timeout {
-            // The kernel starts to count at its first retransmission.
+            // Half, because `TCP_USER_TIMEOUT` only starts to count at the first retransmission.
             socket
                 .set_tcp_user_timeout(Some(*timeout / 2))
                 .map_err(|cause| Error::os("set a timeout", cause))?;
@@ -455,7 +509,8 @@ impl Stream {
             }
         }
         state.arrival_watch = Some(self.arrivals.watch(self.this.clone(), socket)?);
-        (state.phase, state.timer) = (Phase::Open, None);
+        state.phase = Phase::Open;
+        state.timer = None;
         Ok(())
     }
 
@@ -475,10 +530,12 @@ impl Stream {
     }
 
     fn close(&self, state: &mut State, is_orderly: bool) {
-        (state.phase, state.timer, state.poller) = (Phase::Ended, None, None);
+        state.phase = Phase::Ended;
+        state.timer = None;
+        state.poller = None;
         state.poll_registrations.clear();
         state.arrival_watch = None;
-        let socket = state.socket.take().map(|(socket, _watch)| socket);
+        let socket = state.socket.take().map(|watched| watched.socket);
         if let Some(socket) = socket.filter(|_| is_orderly) {
             state.session.acknowledge_last(&socket);
             socket::close_in_order(socket, &self.adapter.reactor);
@@ -486,7 +543,8 @@ impl Stream {
         state.session.flush();
     }
 
-    /// Whichever thread drives the link holds locks of the layer above.
+    /// Reports `event` from the reactor, since the calling thread may hold locks of the layer
+    /// above.
     fn report(&self, event: ConnectionEvent) {
         let observer = self.observer.clone();
         self.adapter.reactor.defer(move || observer(event));
@@ -496,12 +554,14 @@ impl Stream {
 impl State {
     fn update_watch(&self) {
         let interest = if self.poller.is_some() { Interest::empty() } else { self.interest };
-        self.socket.iter().for_each(|(_, watch)| watch.set_interest(interest));
+        if let Some(WatchedSocket { watch, .. }) = &self.socket {
+            watch.set_interest(interest);
+        }
     }
 }
 
-/// Forgets links that are gone before the list has to grow, or they would pile up in it.
-pub fn make_room_among(streams: &mut VecDeque<Weak<Stream>>) {
+/// Removes dropped streams from a list that is about to reallocate, so that they cannot pile up.
+pub fn prune_dropped_streams(streams: &mut VecDeque<Weak<Stream>>) {
     if streams.len() == streams.capacity() {
         streams.retain(|stream| stream.strong_count() > 0);
     }

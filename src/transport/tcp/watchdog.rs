@@ -1,7 +1,7 @@
-//! Notices that the peer's kernel has stopped acknowledging.
+//! Detects a failed path by noticing that the peer's kernel has stopped acknowledging data.
 //!
-//! `TCP_USER_TIMEOUT` counts from the first retransmission, which a spell of congestion can put
-//! off by longer than a path may be silent.
+//! `TCP_USER_TIMEOUT` is not enough. It counts from the first retransmission, which earlier
+//! congestion can delay by more than the path's timeout.
 
 use socket2::Socket;
 use std::{
@@ -12,18 +12,27 @@ use std::{
 
 #[derive(Default)]
 pub struct Watchdog {
-    /// How many bytes had been acknowledged at the last progress, and when that was seen.
-    progress: Option<(u64, Instant)>,
+    last_progress: Option<Progress>,
+}
+
+/// How many bytes the peer had acknowledged, and when that count was first seen.
+struct Progress {
+    acknowledged: u64,
+    seen_at: Instant,
 }
 
 impl Watchdog {
-    /// To be called before each request, with how many bytes have been written so far.
+    /// Whether sent data has waited longer than `limit` with no TCP acknowledgement. Call it before
+    /// each request, with the total of bytes `written` to the socket so far.
     pub fn has_expired(&mut self, socket: &Socket, written: u64, limit: Duration) -> bool {
         let mut unacknowledged: c_int = 0;
-        // SAFETY: the call writes one integer, or fails and leaves it zero.
+        // SAFETY: `TIOCOUTQ` writes one `c_int`, to a live local. On failure that stays zero.
         unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut unacknowledged) };
         let acknowledged = written.wrapping_sub(unacknowledged as u64);
-        self.progress.take_if(|(before, _)| unacknowledged == 0 || *before != acknowledged);
-        self.progress.get_or_insert_with(|| (acknowledged, Instant::now())).1.elapsed() > limit
+        self.last_progress.take_if(|last| unacknowledged == 0 || last.acknowledged != acknowledged);
+        let last = self
+            .last_progress
+            .get_or_insert_with(|| Progress { acknowledged, seen_at: Instant::now() });
+        last.seen_at.elapsed() > limit
     }
 }
