@@ -1,7 +1,8 @@
-//! The completion queue that a dispatcher sees of its multipath connections.
+//! The software CQ that an EVD polls for its multipath connections.
 //!
-//! Behind it is a real queue on each rail, which the program's polls drain. The reactor drains
-//! them only while the program sleeps, or a connection cannot go on without a completion.
+//! Behind it is a real CQ on each rail. Polling drains those, hands each completion to its
+//! connection's engine, and returns what the engines complete for the program. The reactor polls
+//! only while the program sleeps, or while a connection cannot go on without a completion.
 
 use super::{
     connection::Shared,

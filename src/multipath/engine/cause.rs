@@ -10,23 +10,26 @@ pub enum Cause {
     WorkFailed,
     /// Too few paths were made within `reconnect_timeout`.
     SlowStart,
+    /// Multipath is required, but the two hosts' rails make only one pair.
     OnlyOnePair,
     /// No path that can do the work has been up for `reconnect_timeout`.
     NoPath,
     /// A request has failed on path after path, or has a segment that no LMR allows.
     NoOtherPath,
-    /// The lead could not be fenced, so completions of receives may be lost.
+    /// The primary path could not be quiesced, so completions of receives may have been lost.
     DeviceFailed,
-    /// The peer's report does not tell whether a write or an atomic has run.
+    /// The peer's report does not tell whether a write or an atomic was executed.
     InDoubt,
+    /// An atomic was executed, and its response was lost with its path.
     AtomicAnswerLost,
+    /// The peer refuses joins, so it no longer has the connection.
     PeerForgot,
     /// The peer has broken the protocol, in the way described.
     Protocol(&'static str),
 }
 
 impl Cause {
-    /// What to log, unless the program's completion or event says it all.
+    /// The warning to log. `None` if the program's completion or event already tells the cause.
     pub(super) fn warning(self) -> Option<&'static str> {
         Some(match self {
             Self::Event | Self::OnlyPathLost | Self::WorkFailed => return None,

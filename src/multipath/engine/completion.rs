@@ -1,4 +1,4 @@
-//! How pieces end, and ops with them.
+//! Handles the completions of work requests on data QPs, and completes ops in the order of posting.
 
 use super::{
     Cause, Engine, Guard, Io, Op, Role, Tag,
@@ -6,11 +6,13 @@ use super::{
 };
 use crate::transport::{ConnectionEvent, Status};
 
-/// An op whose pieces have failed more often, and for longer than `reconnect_timeout`, is at fault.
+/// An op whose work requests have failed more often than this, and for longer than
+/// `reconnect_timeout`, is itself taken to be at fault and is not replayed again.
 const REPLAYS: usize = 3;
 
 impl Engine {
-    /// The piece with this number has ended, and so all before it have succeeded.
+    /// Handles the completion of work request `number` on `paths[index]`. A QP completes in order,
+    /// so all earlier work requests on it have succeeded.
     pub(super) fn finish_wrs(
         &mut self,
         io: &mut impl Io,
@@ -18,7 +20,8 @@ impl Engine {
         number: u32,
         status: Status,
     ) {
-        // Those that follow can stay as they are, or a busy endpoint would never be express again.
+        // Express records behind a successful work request stay as they are. Otherwise a busy
+        // endpoint would never return to the express path.
         let path = &self.paths[index];
         let before = (number.wrapping_sub(path.wrs_retired) & Tag::NUMBER_MASK) as usize;
         if status != Status::Success || before >= path.wrs.len() {
@@ -35,23 +38,25 @@ impl Engine {
             return self.retire(index, before + 1);
         }
         path.has_failed_wr = Guard::FailureIsFinal.is_on();
-        // The flush of a fence is nobody's fault.
+        // A flush on a QP that this side is quiescing is expected, and counts against no op.
         let is_news = status != Status::Flushed || path.state == PathState::Live;
         let op = path.wrs[before].op.map(|number| (number - self.first_op) as usize);
-        // A write off the lead is done only once its placement read has succeeded: an adapter
-        // can acknowledge a write and die before placing it. If the lead's adapter dies, the
-        // peer breaks the connection, so there the acknowledgement is enough.
+        // A write off the primary path is done only once its placement read has succeeded: a device
+        // can acknowledge a write and die before placing it. If the primary path's device dies, the
+        // peer breaks the connection, so there the ACK is enough.
         let is_unplaced = before > 0
             && path.wrs[before].part == Part::PlacementRead
             && op.is_some_and(|op| !self.ops[op].is_on_primary)
             && Guard::UnplacedWriteStays.is_on();
         self.retire(index, before - usize::from(is_unplaced));
-        // Soft-RoCE says the last when a packet has no route.
+        // These statuses blame the path and not the op. Soft-RoCE reports a local QP operation
+        // error when a packet has no route.
         let is_the_path =
             matches!(status, Status::Flushed | Status::Transport | Status::LocalOperation);
         match op {
             _ if !is_news => {}
-            // With one path, an event will explain a flush that a wrong key does not.
+            // On a plain connection a flush comes from a disconnect, whose event will follow, or
+            // from a wrong lkey, which `count_retry` detects.
             Some(op) if status == Status::Flushed && self.role == Role::Plain => {
                 return self.count_retry(io, op, status);
             }
@@ -65,12 +70,14 @@ impl Engine {
         self.lose(io, index, "a request failed");
     }
 
+    /// Counts a failure of one of an op's work requests. Breaks the connection if a replay cannot
+    /// help: the op keeps failing, or has a segment that no LMR allows.
     pub(super) fn count_retry(&mut self, io: &mut impl Io, index: usize, status: Status) {
         let op = &mut self.ops[index];
         let (failures, since) = op.failures.get_or_insert((0, io.now()));
         *failures += 1;
         let is_hopeless = *failures > REPLAYS && io.now() - *since > self.config.reconnect_timeout;
-        // Soft-RoCE reports a wrong local key or range as a flush.
+        // Soft-RoCE reports a wrong lkey or local range as a flush, so check the segments here.
         op.is_denied = !op.is_registered(io);
         let status = if op.is_denied { Status::LocalProtection } else { status };
         // Earlier ops may have been lost with the same path, and are replayed first.
@@ -81,6 +88,7 @@ impl Engine {
         }
     }
 
+    /// Removes the oldest `count` work requests of `paths[index]`, which have succeeded.
     pub(super) fn retire(&mut self, index: usize, count: usize) {
         let path = &mut self.paths[index];
         path.wrs_retired = path.wrs_retired.wrapping_add(count as u32);
@@ -96,8 +104,11 @@ impl Engine {
         }
     }
 
+    /// As the connection ends, lets writes succeed whose tails were acknowledged on the primary
+    /// path.
+    ///
     /// A peer may disconnect as soon as it sees a tail, before it has answered the placement read.
-    /// That read serves only later chunks, and on one path the acknowledgement would be enough.
+    /// That read serves only later chunks, and on a plain connection the ACK would be enough.
     pub(super) fn retire_reads_after_tails(&mut self) {
         for index in 0..self.paths.len() {
             let oldest = self.paths[index].wrs.front().filter(|wr| wr.part == Part::PlacementRead);
@@ -109,6 +120,8 @@ impl Engine {
         }
     }
 
+    /// Removes finished ops from the front of the queue, and gives the program a completion for
+    /// each that is signalled.
     pub(super) fn complete_ops(&mut self, io: &mut impl Io) {
         while let Some(op) = self.ops.front().filter(|op| op.is_done()) {
             if op.signalled {
@@ -132,11 +145,12 @@ impl Engine {
         } else if let Some(primary) = self.primary_index().filter(|&primary| {
             self.paths[primary].has_unplaced_writes && self.paths[primary].is_fully_up()
         }) {
-            // They may be suppressed, and would then never be seen to end.
+            // The earlier ops may be unsignalled. The completion of a barrier retires them.
             self.post_placement_read(io, primary, None);
         }
     }
 
+    /// Breaks the connection. The oldest unfinished op gets `status`, and the others are flushed.
     pub(super) fn fail_oldest(&mut self, io: &mut impl Io, status: Status, cause: Cause) {
         self.leave_express();
         if let Some(op) = self.ops.iter_mut().find(|op| !op.is_done()) {

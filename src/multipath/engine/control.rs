@@ -1,5 +1,7 @@
-//! Control messages. Each goes on every path until it is acknowledged, and is acted on once
-//! and in order, so the rest of the protocol never sees one lost, repeated or overtaken.
+//! Sends and receives control messages, and sends heartbeats.
+//!
+//! Each message goes on every control QP until it is acknowledged, and is acted on once and in
+//! order. So the rest of the engine never sees one lost, repeated or reordered.
 
 use super::{
     CONTROL_SENDS, Cause, Engine, Guard, Io, Phase, Primary, QpId, Role, Tag, path::PathState,
@@ -10,30 +12,35 @@ use crate::{
 };
 use std::{any::Any, collections::VecDeque, sync::Arc};
 
-/// Kept until the peer has acted on a message.
+/// A value that is kept alive until the peer has acknowledged a message, such as the quarantine of
+/// revoked rkeys.
 pub type AckGuard = Arc<dyn Any + Send + Sync>;
 
-/// Heartbeats stop at this many, so that they never crowd out a message.
+/// No heartbeat is posted while this many sends are outstanding, so that messages always have room.
 const HEARTBEATS: u32 = CONTROL_SENDS / 2;
-/// More than the deepest queue can ask.
+/// Bounds the rkey replies that a peer can leave unacknowledged. It is more than the deepest send
+/// queue can cause.
 const MAX_UNACKNOWLEDGED: usize = 1 << 18;
 
+/// The reliable, ordered stream of control messages that all of a connection's control QPs share.
 #[derive(Default)]
 pub struct Channel {
     unacknowledged: VecDeque<(Message, Option<AckGuard>)>,
-    /// The number of the first of those.
+    /// The sequence number of `unacknowledged[0]`.
     first: u32,
+    /// How many of the peer's messages have been acted on, and so the next number expected.
     received: u32,
 }
 
 impl Channel {
-    /// Returns the message's number.
+    /// Queues a message for `send_messages` to post, and returns its sequence number.
     pub fn send(&mut self, message: Message) -> u32 {
         self.unacknowledged.push_back((message, None));
         self.first.wrapping_add(self.unacknowledged.len() as u32 - 1)
     }
 
-    /// A new control lane starts with this message.
+    /// The sequence number of the oldest unacknowledged message, with which a new control QP
+    /// starts.
     pub fn oldest(&self) -> u32 {
         self.first
     }
@@ -44,7 +51,7 @@ impl Channel {
 }
 
 impl Engine {
-    /// A region whose keys were lent has been freed.
+    /// Tells the peer to forget the rkeys of a freed region, and keeps `ack_guard` until it has.
     pub fn revoke(&mut self, key: u32, ack_guard: AckGuard) {
         if self.phase != Phase::Ending {
             self.channel.unacknowledged.push_back((Message::RkeyRevoke(key), Some(ack_guard)));
@@ -55,7 +62,7 @@ impl Engine {
         let Some(index) = self.path_with(qp_id).filter(|_| self.phase != Phase::Ending) else {
             return;
         };
-        // It stands in for the handshake's last message, if that was lost.
+        // A message proves that the QP is connected, even if the handshake's RTU was lost.
         if self.role == Role::Acceptor && !self.paths[index].has_control {
             self.handle_event(io, qp_id, ConnectionEvent::Established(Vec::new()));
         }
@@ -92,7 +99,8 @@ impl Engine {
                     self.take_report(io, index, report);
                 }
             }
-            // If that path has been lost here, the connector will hear of it and choose again.
+            // If the path has been lost on this side, the active side will get the report and
+            // choose again.
             Message::SetPrimary(path) if self.role == Role::Acceptor => {
                 let is_live = self
                     .path_named(path)
@@ -141,7 +149,7 @@ impl Engine {
                 let content = next.map(|(message, _)| (path.next_message, *message));
                 let envelope = Envelope { acknowledged: channel.received, content };
                 let is_news = content.is_some() || path.acknowledged != Some(channel.received);
-                // A lane that refuses work fails its next heartbeat.
+                // A refused post needs no handling here: the QP's next heartbeat fails too.
                 if !is_news || !io.post_message(qp_id, &envelope.encode()) {
                     break;
                 }
@@ -152,7 +160,8 @@ impl Engine {
         }
     }
 
-    /// Empty writes, which the peer's adapter answers even while its process is stopped.
+    /// Posts an RDMA write of no bytes on each control QP. The peer's device acknowledges it even
+    /// while the peer's process is stopped.
     pub(super) fn send_heartbeats(&mut self, io: &mut impl Io) {
         for index in (0..self.paths.len()).rev() {
             let path = &mut self.paths[index];

@@ -1,7 +1,9 @@
-//! The common case: small ops of one segment that go onto the home rails as they are, and succeed.
+//! The fast path for small unstriped ops with one SGE, while the primary path is on rail 0 of both
+//! sides and nothing fails.
 //!
-//! They are kept in short records, which follow all of `ops`. Whatever else is about to touch ops
-//! or pieces first turns the records into those, with `leave_express`.
+//! Such an op is posted as it is, and kept as a short record in place of an `Op` and a
+//! `WorkRequest`. The records are newer than all of `Engine::ops`. Code that touches ops or work
+//! requests first calls `leave_express`, which converts the records.
 
 use super::{
     Engine, Guard, Io, Op, Phase, QpId, Tag,

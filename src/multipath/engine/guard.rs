@@ -18,89 +18,98 @@ macro_rules! guards {
 }
 
 guards! {
-    /// Striped ops whose targets overlap are not on their way together, unless one repeats the other.
+    /// Striped ops whose destinations overlap are not outstanding together, unless one repeats the
+    /// other.
     NoOverlap,
-    /// Nor are a read and a write.
+    /// A striped read and a striped write are not outstanding together.
     SameOperation,
-    /// Nor are two ops of which the earlier may be denied.
+    /// No op overlaps in time with an earlier one that may cause a protection error.
     EarlierIsValid,
-    /// Nor two of which the later may be.
+    /// An op that may cause a protection error does not overlap in time with an earlier one.
     LaterIsValid,
-    /// An op is valid only inside the range that its rkey is known to open.
+    /// An op counts as valid only inside the range that its rkey is known to allow.
     KnownRange,
-    /// And only if its segments are inside their LMRs.
+    /// An op counts as valid only if its local segments are inside their LMRs.
     KnownSegments,
     /// A repeated chunk follows the earlier one on its QP.
     RepeatFollows,
     /// A chunk ends where one that it repeats begins on another QP.
     RepeatIsCut,
-    /// A placement read follows ordered work before any chunk starts.
+    /// A placement read, the barrier, follows unstriped work before any chunk starts.
     BarrierIsPosted,
-    /// Chunks wait for that read.
+    /// Chunks wait for the barrier to complete.
     BarrierIsAwaited,
-    /// If the lead is lost before that read, they wait for the peer's report.
+    /// If the primary path is lost before the barrier, chunks wait for the peer's report.
     LostWritesAreAwaited,
+    /// A tail is posted only after its op's chunks have been placed.
     TailFollowsBody,
+    /// A tail is posted only after all earlier ops have been.
     TailFollowsEarlierOps,
-    /// A tail off the lead also waits for earlier ops that are still on the lead.
+    /// A tail off the primary path also waits for earlier ops to complete.
     OffPrimaryTailWaits,
     /// A work request keeps its op's fence flag.
     FenceFlag,
+    /// No work request is posted to a full send queue.
     SendQueueRoom,
-    /// Some suppressed work requests are signalled, so that the send queue empties.
+    /// Some work requests of unsignalled ops are signalled, so that the send queue empties.
     SomeAreSignalled,
+    /// Atomics go only to the peer's rail 0.
     AtomicsOnRail0,
     /// A bind waits until the peer has the RMR's rkeys.
     BindAwaitsKeys,
     /// An RMR's rkeys serve no op after the one that invalidates it.
     InvalidationCloses,
+    /// A revoked rkey is not used again.
     RevokedKeysAreForgotten,
-    /// So is the answer that a key names no region, for ops that came after the question.
+    /// A reply that an rkey names no region does not hold for ops posted after the query.
     RefusalIsForgotten,
     /// A replay takes an inline payload from the engine's copy.
     InlinePayload,
+    /// An express record keeps a copy of an inline payload too.
     ExpressPayload,
-    /// The express way is shut while any op waits to be posted.
+    /// The express path is not taken while any op waits to be posted.
     ExpressKeepsTurn,
-    /// And while the peer has RMRs, whose keys need translating.
+    /// The express path is not taken while the peer has RMRs, whose rkeys need translating.
     ExpressAvoidsRmrs,
     /// An express completion waits for earlier ops.
     ExpressCompletesInTurn,
-    /// A write off the lead is not retired if its placement read fails.
+    /// A write off the primary path is not retired if its placement read fails.
     UnplacedWriteStays,
-    /// Nor if that read is refused.
+    /// A write is not retired if its placement read could not be posted.
     RefusedReadProvesNothing,
-    /// When the connection ends, a write whose tail was acknowledged on the lead has succeeded.
+    /// When the connection ends, a write whose tail was acknowledged on the primary path has
+    /// succeeded.
     AcknowledgedTailSucceeds,
     /// A chunk is replayed whole, whatever the peer reports.
     ChunkIsReplayed,
     /// A QP that has not been drained reports no PSN.
     NoPsnWithoutDrain,
-    /// Flushes after a failed work request do not retire it.
+    /// Flushed completions that follow a failed work request do not retire it.
     FailureIsFinal,
     /// An op that cannot succeed fails only after those before it.
     FailsInTurn,
-    /// So does one with a bad segment that is lost with its path.
+    /// An op with a bad segment that is lost with its path also fails only after those before it.
     DeniedInTurn,
-    /// A read is replayed even if it has run.
+    /// A read is replayed even if the peer has executed it.
     ReadIsReplayed,
-    /// An atomic that has run is not taken for answered.
+    /// An atomic that was executed, and whose response is lost, breaks the connection.
     LostAtomicBreaks,
-    /// Without a PSN, a write that may be watched is not replayed.
+    /// Without a PSN, a write that the peer's program may have seen breaks the connection, and is
+    /// not replayed.
     DoubtBreaks,
-    /// Losing a lead that cannot be fenced breaks the connection.
+    /// Losing a primary path that cannot be quiesced breaks the connection.
     UnquiescedPrimaryBreaks,
     /// A replayed op is signalled.
     ReplayIsSignalled,
-    /// A new lead carries nothing while work on the old one is in doubt.
+    /// A new primary path carries nothing while work on the old one is in doubt.
     NewPrimaryAwaitsReport,
-    /// Nor before the peer has agreed to it.
+    /// A new primary path carries nothing until the peer's receives are on it.
     NewPrimaryIsAgreed,
-    /// Receives move only once the old lead has been drained.
+    /// Receives move only once the old primary path has been drained.
     ReceivesAwaitDrain,
     /// A lost path is closed only once both reports have arrived.
     CloseAwaitsReports,
-    /// The acceptor reports a lost path even if it has not heard that the connector uses it.
+    /// The passive side reports a lost path even if its `PathUp` has not arrived.
     UnannouncedPathIsReported,
     /// A data QP that the peer closes ends the connection only if no path is left.
     OneCloseIsNoDisconnect,
@@ -108,15 +117,15 @@ guards! {
     ReplayStartsAtOldest,
     /// A control message is acted on once, though it comes on every path.
     MessagesOnce,
-    /// A fence that never completes is given up after `reconnect_timeout`.
+    /// A quiesce that never completes is given up after `reconnect_timeout`.
     QuiescesExpire,
-    /// So is a connection with no path.
+    /// A connection with no path is given up after `reconnect_timeout`.
     ReconnectTimeout,
 }
 
 #[cfg(test)]
 thread_local! {
-    /// A bit for each guard that the engines on this thread go without.
+    /// A bit for each guard that is disabled for the engines on this thread.
     static REMOVED: std::cell::Cell<u64> = const { std::cell::Cell::new(0) };
 }
 
@@ -132,7 +141,7 @@ impl Guard {
         REMOVED.get() & 1 << self as u32 == 0
     }
 
-    /// Has the engines on this thread go without `guards`, and with all others.
+    /// Disables `guards` for the engines on this thread, and enables all others.
     #[cfg(test)]
     pub fn remove(guards: &[Self]) {
         REMOVED.set(guards.iter().fold(0, |bits, &guard| bits | 1 << guard as u32));

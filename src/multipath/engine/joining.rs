@@ -1,4 +1,6 @@
-//! Making paths: which rails to pair, dialling and redialling, and taking joins.
+//! Sets up paths: pairs the two sides' rails, sends and retries joins on the active side, admits
+//! them on the passive side, and handles connection events. See "Setting up paths" in
+//! `docs/protocol.md`.
 
 use super::{
     Cause, Engine, Io, Phase, QpId, Role,
@@ -16,17 +18,21 @@ use std::{
     time::Duration,
 };
 
-/// How long a dial gets. A lost request would otherwise wait for the kernel's slow retries.
+/// How long the active side waits for one QP to connect. A lost connect request would otherwise
+/// wait for the kernel's slow retries.
 const DIAL_LIMIT: Duration = Duration::from_millis(1200);
+/// How long the passive side keeps a path whose join has not finished.
 const JOIN_LIMIT: Duration = Duration::from_secs(30);
-/// Live and lost paths together. A peer that reports its losses stays far below this.
+/// The limit on live and lost paths together. A peer that reports its losses stays far below it.
 const MAX_INCARNATIONS: usize = 32 * MAX_RAILS;
+/// The pause before joining again starts at this, and doubles with each failure.
 const MIN_PAUSE: Duration = Duration::from_millis(50);
 const MAX_PAUSE: Duration = Duration::from_millis(800);
 /// A path that has lived this long is not flapping.
 const STEADY: Duration = Duration::from_secs(5);
 
-/// A pair of rails, through all its incarnations.
+/// A local rail and one of the peer's, with what outlasts each incarnation of the path between
+/// them.
 pub struct RailPair {
     pub rail: u8,
     peer_rail: u8,
@@ -34,7 +40,7 @@ pub struct RailPair {
     incarnation: u32,
     next_dial: Duration,
     pause: Duration,
-    /// Dials in a row that have run out of time. Each gets longer, in case the host is slow.
+    /// Connects in a row that have timed out. Each gets a longer timeout, in case the host is slow.
     slow_dials: u32,
     has_been_up: bool,
     /// Joins in a row that were refused.
@@ -63,7 +69,8 @@ impl RailPair {
         self.traffic.failovers += 1;
     }
 
-    /// The time that a failed dial has taken counts towards the pause.
+    /// Sets the time of the next join, after `path` has failed. The time that a failed connect has
+    /// taken counts towards the pause.
     pub fn back_off(&mut self, now: Duration, path: &Path) {
         let is_steady = now - path.born > STEADY;
         self.pause = if is_steady { MIN_PAUSE } else { (self.pause * 2).min(MAX_PAUSE) };
@@ -71,8 +78,10 @@ impl RailPair {
     }
 }
 
-/// The pairs besides that of the two home rails. Rails on one subnet pair first, one to one
-/// and then with those that are taken; what is left is paired in order, in case it is routed.
+/// Pairs local rails with the peer's, and returns all pairs but that of the two rails 0.
+///
+/// Rails on one subnet are paired first: one to one, and then with rails that already have a
+/// partner. The rest are paired in order, in case there is a route between them.
 fn pair(rails: &[Interface], join_addresses: &[JoinAddress]) -> Vec<(usize, usize)> {
     let mut pairs = vec![(0, 0)];
     let all = || {
@@ -97,13 +106,14 @@ fn pair(rails: &[Interface], join_addresses: &[JoinAddress]) -> Vec<(usize, usiz
 }
 
 impl Engine {
+    /// Takes a connection event of any of the connection's QPs.
     pub fn handle_event(&mut self, io: &mut impl Io, qp_id: QpId, event: ConnectionEvent) {
         let Some(index) = self.path_with(qp_id).filter(|_| self.phase != Phase::Ending) else {
             return;
         };
         let path = &self.paths[index];
         let is_data = path.data == Some(qp_id);
-        // The library closes a data lane only after its loss has been reported, or for good.
+        // The peer closes a data QP only after reporting its path lost, or to disconnect.
         let is_final = is_data && path.is_announced && path.peer_report.is_none();
         match event {
             ConnectionEvent::Established(_) if path.state != PathState::Live => {}
@@ -129,8 +139,10 @@ impl Engine {
         }
     }
 
-    /// A peer that has the connection takes any new incarnation. One refusal may be of an old
-    /// one, and while another path works, the address may be another host's.
+    /// Counts a refused join, and returns whether the peer must have dropped the connection.
+    ///
+    /// A peer that has the connection admits any new incarnation. But a single refusal may be of an
+    /// old incarnation, and while another path works, the address may have passed to another host.
     fn peer_forgot_us(&mut self, refused: usize) -> bool {
         let slot = &mut self.rail_pairs[usize::from(self.paths[refused].id.slot)];
         slot.refusals += 1;
@@ -149,6 +161,7 @@ impl Engine {
         }
     }
 
+    /// Handles the established event of a data QP.
     pub(super) fn open_data(&mut self, io: &mut impl Io, index: usize) {
         let path = &mut self.paths[index];
         path.has_data = true;
@@ -163,6 +176,8 @@ impl Engine {
         self.count_paths(io);
     }
 
+    /// Handles the established event of a control QP. On the active side, the first join reply
+    /// supplies the peer's rails.
     fn open_control(&mut self, io: &mut impl Io, index: usize, join_reply: &[u8]) {
         let path = &mut self.paths[index];
         (path.has_control, path.next_message) = (true, self.channel.oldest());
@@ -188,7 +203,8 @@ impl Engine {
         self.count_paths(io);
     }
 
-    /// Takes each slot's next step: a new incarnation, its control lane, and then its data lane.
+    /// On the active side, takes the next step for each pair of rails: starts a new incarnation,
+    /// connects its control QP, connects its data QP, or gives up a connect that has timed out.
     pub(super) fn dial(&mut self, io: &mut impl Io) {
         let (Role::Connector(token), now) = (self.role, io.now()) else { return };
         for number in 0..self.rail_pairs.len() {
@@ -225,7 +241,8 @@ impl Engine {
                 (path.data, path.born) = (io.dial(slot.join_address, join(QpRole::Data)), now);
                 path.data.is_none()
             } else {
-                // Time runs out for a rail that is down, too, and that must not slow its return.
+                // A rail that has been up keeps the short timeout. Its connects time out because it
+                // is down, and a longer timeout would only delay its return.
                 let timeout =
                     DIAL_LIMIT * if slot.has_been_up { 1 } else { 1 + slot.slow_dials.min(8) };
                 let is_late = now - path.born > timeout;
@@ -238,7 +255,8 @@ impl Engine {
         }
     }
 
-    /// The connector gives up a dial long before this, and its word of that can be lost.
+    /// On the passive side, drops paths whose join never finished. The active side gives up much
+    /// sooner, but its disconnect can be lost.
     pub(super) fn expire_joins(&mut self, io: &mut impl Io) {
         for index in 0..self.paths.len() {
             let path = &self.paths[index];
@@ -251,7 +269,8 @@ impl Engine {
         }
     }
 
-    /// Whether a join is one to accept. An incarnation that it replaces is lost.
+    /// Whether to accept a join that has arrived on `rail`. A join for a new incarnation adds its
+    /// path, and loses the earlier incarnations.
     pub fn admits(&mut self, io: &mut impl Io, join: &Join, rail: u8, peer: IpAddr) -> bool {
         if self.role != Role::Acceptor || self.phase == Phase::Ending {
             return false;
@@ -285,7 +304,7 @@ impl Engine {
         })
     }
 
-    /// A join that `admits` has agreed to has been accepted on `qp_id`.
+    /// Attaches `qp_id` to its path, once a join that `admits` allowed has been accepted on it.
     pub fn add_qp(&mut self, io: &mut impl Io, join: &Join, qp_id: QpId) {
         let Some(index) = self.path_named(join.path) else { return io.close(qp_id) };
         let path = &mut self.paths[index];
@@ -297,7 +316,8 @@ impl Engine {
         }
     }
 
-    /// Tells the program what the number of paths means for it.
+    /// Gives the program the event, if any, that the number of paths now calls for: established,
+    /// down to one path, or up to several.
     pub(super) fn count_paths(&mut self, io: &mut impl Io) {
         let has_several = self.paths.iter().filter(|path| path.is_fully_up()).count() > 1;
         let has_enough =
@@ -319,7 +339,7 @@ impl Engine {
         self.has_had_several |= has_several;
     }
 
-    /// Whether the acceptor has been given a later incarnation of this path.
+    /// Whether a later incarnation of this path has begun to join.
     pub(super) fn is_superseded(&self, id: PathId) -> bool {
         self.rail_pairs
             .get(usize::from(id.slot))

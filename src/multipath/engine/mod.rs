@@ -1,7 +1,12 @@
-//! The protocol, as a state machine with no I/O and no clock.
+//! The multipath protocol of `docs/protocol.md`, as a state machine with no I/O and no clock.
 //!
-//! Tell it what has happened through `post_*` and `handle_*`, then call `advance`, which does
-//! all that has become possible. Call `tick` at a steady rate.
+//! The caller reports what has happened through `add_request`, `post_receive` and `handle_*`, and
+//! then calls `advance`, which does all that has become possible. It also calls `tick` at a steady
+//! rate. The engine acts only through the `Io` trait.
+//!
+//! An *op* is one operation that the program has posted. `schedule` turns ops into work requests,
+//! `completion` retires them, `recovery` replays those of a lost path, and `joining` connects
+//! paths.
 
 mod cause;
 mod completion;
@@ -38,27 +43,31 @@ use peer_keys::PeerKeys;
 use std::{collections::VecDeque, net::IpAddr, time::Duration};
 use windows::Windows;
 
-/// Requests that a path takes beyond the program's own, for chunks and their flushes.
+/// Send queue entries that a data QP has beyond the program's depth, for chunks, placement reads
+/// and the drain WR.
 pub const EXTRA_REQUESTS: u32 = 64;
-/// Control messages and heartbeats that may be on their way on one path.
+/// Control messages and heartbeats that may be outstanding on one control QP.
 pub const CONTROL_SENDS: u32 = 16;
 
-/// A flush may come just before the event that explains it. With none, the path has failed.
+/// How long a flushed completion waits for the connection event that explains it, such as a
+/// disconnect. If none comes, the path has failed.
 pub const FLUSH_EXPLANATION_WAIT: Duration = Duration::from_millis(500);
 
 pub struct Config {
     pub rails: Vec<Interface>,
     pub request_depth: u32,
     pub reconnect_timeout: Duration,
-    /// The connection is not established before it has two paths.
+    /// Multipath is required: the connection is not established before two paths are up.
     pub is_required: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
-    /// The peer has not agreed to several paths, or not yet.
+    /// Multipath has not been negotiated, or not yet. There is one data QP and no control QP.
     Plain,
+    /// The side that connects. It joins further paths with the token from the peer's offer.
     Connector(Token),
+    /// The side that accepts.
     Acceptor,
 }
 
@@ -66,51 +75,60 @@ enum Role {
 enum Phase {
     Starting,
     Running,
-    /// Waiting for the paths to let go of the program's buffers.
+    /// The data QPs are being quiesced. Until then they may still touch the program's buffers.
     Ending,
 }
 
-/// The path that holds the receives and keeps the order.
+/// The primary path, which holds the posted receives and carries all ordered work.
 #[derive(Clone, Copy)]
 struct Primary {
     path: PathId,
-    /// Whether the peer has its receives there too.
+    /// Whether the peer has posted its receives on this path too.
     is_agreed: bool,
 }
 
+/// One side of one connection.
 pub struct Engine {
     config: Config,
     role: Role,
     phase: Phase,
+    /// When the offer was made or received.
     started: Duration,
 
-    /// Live ones, and lost ones that the two ends have not finished with.
+    /// Live paths, and lost paths whose reports have yet to be exchanged.
     paths: Vec<Path>,
     rail_pairs: Vec<RailPair>,
     primary: Option<Primary>,
     channel: Channel,
-    /// Since when nothing can be done for want of a path, or a plain one has been flushing.
+    /// Since when work has been waiting for a path. On a plain connection, when the first flushed
+    /// completion came.
     stuck_since: Option<Duration>,
+    /// Two or more paths have been up at once.
     has_had_several: bool,
+    /// The program has been told `DownToOnePath`, and not yet `UpToSeveralPaths`.
     is_degraded: bool,
 
-    /// The first has the number `first_op`. Those before `cursor` hold up no later one.
+    /// The ops that have not completed, oldest first.
     ops: VecDeque<Op>,
+    /// The number of `ops[0]`. Ops are numbered in the order of posting.
     first_op: u64,
+    /// The index in `ops` at which scheduling resumes. The ops before it hold up no later op.
     cursor: usize,
     express: Express,
     /// Whether the op at the cursor waits for a path that is down.
     awaits_path: bool,
+    /// The program's unfilled receives, oldest first, kept to be posted again after a failover.
     receives: VecDeque<(u64, SgeList)>,
     peer_keys: PeerKeys,
     windows: Windows,
-    /// Why it has ended the connection, if it has.
+    /// Why the engine has ended the connection, if it has.
     #[cfg(test)]
     pub cause: Option<Cause>,
 }
 
 impl Engine {
-    /// `first` is the ordinary connection, on rail 0, which has yet to be established.
+    /// `first` is the data QP of the first path: the ordinary connection on rail 0, which has yet
+    /// to be established.
     pub fn new(config: Config, first: QpId) -> Self {
         let mut path = Path::new(PathId::FIRST, 0, 0, Duration::ZERO);
         (path.data, path.is_announced, path.holds_receives) = (Some(first), true, true);
@@ -139,13 +157,13 @@ impl Engine {
         }
     }
 
-    /// The peer has made an offer.
+    /// Takes the active role, because the peer has accepted with an offer.
     pub fn become_connector(&mut self, io: &impl Io, token: Token, join_address: JoinAddress) {
         (self.role, self.started) = (Role::Connector(token), io.now());
         self.rail_pairs = vec![RailPair::new(0, 0, join_address)];
     }
 
-    /// An offer has been made to `peer`.
+    /// Takes the passive role, because this side is accepting `peer` with an offer.
     pub fn become_acceptor(&mut self, io: &impl Io, peer: IpAddr) {
         (self.role, self.started) = (Role::Acceptor, io.now());
         self.rail_pairs = vec![RailPair::new(0, 0, JoinAddress { address: peer, qualifier: 0 })];
@@ -155,12 +173,14 @@ impl Engine {
         (self.role != Role::Plain || self.stuck_since.is_some()) && self.phase != Phase::Ending
     }
 
-    /// Whether nothing would move before the next completion, be the program polling or not.
+    /// Whether ops or a quiesce are waiting for a completion. The CQs must then be polled even if
+    /// the program does not poll.
     pub fn awaits_completions(&self) -> bool {
         self.cursor < self.ops.len()
             || self.paths.iter().any(|path| matches!(path.state, PathState::Fencing { .. }))
     }
 
+    /// Queues an op, which the next `advance` schedules.
     pub fn add_request(&mut self, request: &Request<'_>) -> &mut Op {
         self.leave_express();
         let index = self.ops.len();
@@ -171,7 +191,8 @@ impl Engine {
         &mut self.ops[index]
     }
 
-    /// If this returns true, `advance` has nothing to do.
+    /// Queues a receive, and posts it if a live path holds the receives. Returns whether it was
+    /// posted; if not, the caller must call `advance`.
     #[inline]
     pub fn post_receive(&mut self, io: &mut impl Io, id: u64, segments: &[Sge]) -> bool {
         let holder =
@@ -185,6 +206,7 @@ impl Engine {
         is_posted
     }
 
+    /// Takes a work completion from any of the connection's QPs.
     pub fn handle_completion(&mut self, io: &mut impl Io, completion: &Completion) {
         let (qp_id, tag) = Tag::of(completion.id);
         let Some(index) = self.path_with(qp_id) else { return };
@@ -193,9 +215,10 @@ impl Engine {
             self.stuck_since.get_or_insert(io.now());
         }
         match tag {
-            // Only a path that could not be fenced has any, and it has been accounted for.
+            // Completions come this late only if the QP could not be drained. Its work requests are
+            // settled by the peer's report instead.
             _ if matches!(path.state, PathState::Quiesced { .. }) => {}
-            // The event that explains it will follow.
+            // A connection event will follow and explain the flush; see `FLUSH_EXPLANATION_WAIT`.
             Tag::Receive if status == Status::Flushed && self.role == Role::Plain => {}
             Tag::WorkRequest(number) => self.finish_wrs(io, index, number, status),
             Tag::Receive if status == Status::Flushed => self.lose(io, index, "it was flushed"),
@@ -228,7 +251,8 @@ impl Engine {
         }
         if let Some((id, _)) = self.receives.pop_front() {
             let arrival = match completion.arrival {
-                // That is how an invalidation travels. The layer above closes the window.
+                // A send with invalidate travels as a send with immediate data. The DAT layer
+                // invalidates the RMR.
                 Arrival::SendImmediate if self.is_agreed() => Arrival::SendInvalidate,
                 arrival => arrival,
             };
@@ -236,6 +260,7 @@ impl Engine {
         }
     }
 
+    /// Posts the work requests, completes the ops and sends the control messages that are now due.
     pub fn advance(&mut self, io: &mut impl Io) {
         if self.phase == Phase::Ending {
             return self.flush_when_let_go(io);
@@ -253,6 +278,7 @@ impl Engine {
         self.find_express_way();
     }
 
+    /// Sends heartbeats, retries joins and checks the timeouts.
     pub fn tick(&mut self, io: &mut impl Io) {
         if !self.needs_ticks() {
             return;
@@ -279,7 +305,7 @@ impl Engine {
         }
     }
 
-    /// Ends the connection for the program, which will then call `stop`.
+    /// Stops the connection and reports `event` to the program, unless it is already ending.
     fn end(&mut self, io: &mut impl Io, event: ConnectionEvent, cause: Cause) {
         if self.phase != Phase::Ending {
             if let Some(warning) = cause.warning() {
@@ -292,17 +318,21 @@ impl Engine {
         }
     }
 
-    /// Disconnects every path. All work is completed or flushed once they have let go.
+    /// Disconnects and quiesces every data QP. Once all are quiesced, `advance` completes or
+    /// flushes the remaining work.
     pub fn stop(&mut self, io: &mut impl Io) {
         if std::mem::replace(&mut self.phase, Phase::Ending) == Phase::Ending {
             return;
         }
         self.leave_express();
-        // The data lanes go first: their disconnect is what tells the peer.
+        // The data QPs are disconnected before the control QPs are closed, so that the peer sees a
+        // disconnect and not a lost path.
         self.paths.iter().filter_map(|path| path.data).for_each(|qp_id| io.disconnect(qp_id));
         self.paths.iter_mut().for_each(|path| path.quiesce(io));
     }
 
+    /// Once no QP can touch the program's buffers, completes the ops that are done and flushes all
+    /// other work.
     fn flush_when_let_go(&mut self, io: &mut impl Io) {
         if self.paths.iter().any(|path| matches!(path.state, PathState::Fencing { .. })) {
             return;
@@ -329,7 +359,7 @@ impl Engine {
         self.paths.iter().position(|path| path.id == id)
     }
 
-    /// The lead, if ordered work can be posted to it.
+    /// The index in `paths` of the primary path, if ordered work can be posted to it.
     fn primary_index(&self) -> Option<usize> {
         let primary = self
             .primary

@@ -1,4 +1,4 @@
-//! One request of the program's, and how it divides.
+//! An op: one operation that the program has posted, and its division into chunks and a tail.
 
 use super::{
     Guard, Io,
@@ -8,9 +8,11 @@ use crate::transport::{MIN_INLINE, Operation, Remote, Request, SgeList, Status, 
 use smallvec::SmallVec;
 use std::{ops::Range, time::Duration};
 
+/// The end of a striped write that is posted last, since the peer's program may poll it.
 const TAIL_BYTES: u32 = 64;
 
-/// A payload whose buffer was free again when the post returned.
+/// The engine's copy of an inline payload. The program may reuse its buffer as soon as the post
+/// returns, so a replay needs the copy.
 pub type Inline = SmallVec<[u8; MIN_INLINE as usize]>;
 
 pub struct Op {
@@ -24,24 +26,31 @@ pub struct Op {
     pub(super) fenced: bool,
     pub(super) solicited: bool,
 
-    /// A control message that the peer must have acted on first.
+    /// The sequence number of a control message that the peer must acknowledge before this op is
+    /// posted.
     pub(super) awaited_message: Option<u32>,
     pub(super) is_striped: bool,
-    /// Its segments and its target are known to be within their regions and rights.
+    /// The op's local segments and remote range are known to lie in regions that allow the access.
     pub(super) is_valid: bool,
-    /// Its segments are known not to be. It fails once the ops before it have ended.
+    /// A local segment is known to lie in no LMR that allows the access. The op fails once the ops
+    /// before it have completed.
     pub(super) is_denied: bool,
-    /// The later ops, whose completions would have told of its own, may be done already.
+    /// The op is being replayed, and so must be signalled: the later ops whose completions would
+    /// have retired it may be done already.
     pub(super) is_replay: bool,
-    /// What has not been posted: parts of the body, last first, and the ordered rest.
+    /// The byte ranges that have yet to be posted as chunks. The last entry goes first.
     pub(super) body: Vec<Range<u32>>,
+    /// The bytes that have yet to be posted as one ordered work request: the whole of an unstriped
+    /// op, or the tail of a striped one.
     pub(super) rest: Option<Range<u32>>,
-    /// How many of its pieces are on paths.
+    /// How many of the op's work requests are outstanding.
     pub(super) wrs: u32,
-    /// Its last piece is on the lead, so later ordered work may follow it there.
+    /// The op's last work request went on the primary path, so later ordered work may follow it
+    /// there without waiting.
     pub(super) is_on_primary: bool,
-    /// How often its pieces have failed with none succeeding, and since when.
+    /// Set while the op's work requests have been failing with no success in between.
     pub(super) failures: Option<(usize, Duration)>,
+    /// The error status with which the op will complete.
     pub(super) failure: Option<Status>,
 }
 
@@ -72,7 +81,7 @@ impl Op {
         }
     }
 
-    /// Keeps the payload, if `load` can fetch it.
+    /// Makes the op inline, if `load` can copy its payload.
     #[inline]
     pub fn copy_payload(&mut self, load: impl FnOnce(&mut [u8]) -> bool) {
         let bytes = self.inline.insert(Inline::from_elem(0, self.length as usize));
@@ -97,12 +106,12 @@ impl Op {
         !self.operation.is_send() && self.length > 0
     }
 
-    /// The addresses that it reads or writes at the peer.
+    /// The addresses that the op reads or writes at the peer.
     pub(super) fn target(&self) -> Range<u64> {
         self.remote.address..self.remote.address.saturating_add(self.length.into())
     }
 
-    /// Whether the local device will admit its segments.
+    /// Whether every local segment lies in an LMR that allows the access.
     pub(super) fn is_registered(&self, io: &impl Io) -> bool {
         let is_written = self.operation.has_answer();
         let mut used = self.segments.iter().filter(|segment| segment.length() > 0);
@@ -114,7 +123,7 @@ impl Op {
         self.inline.is_some() || used.all(|segment| io.local_key(segment.key(), rail).is_some())
     }
 
-    /// This part was lost with its path.
+    /// Queues `range` to be replayed, because its work request was lost with its path.
     pub(super) fn redo(&mut self, part: Part, range: Range<u32>) {
         if part == Part::Chunk {
             self.body.push(range);
@@ -125,6 +134,8 @@ impl Op {
         }
     }
 
+    /// Divides what has yet to be posted into a body of chunks and an ordered rest. A read is all
+    /// body, a write keeps its tail, and any other op stays whole.
     pub(super) fn stripe(&mut self) {
         self.is_striped = true;
         let Some(Range { start, end }) = self.rest else { return };
@@ -137,13 +148,15 @@ impl Op {
         self.rest = (tail < end).then_some(tail..end);
     }
 
-    /// Whether both move the same buffers to or from the same place, as benchmarks do.
+    /// Whether this op and `earlier` have the same local segments and remote address, as in a
+    /// benchmark's loop.
     pub(super) fn repeats(&self, earlier: &Self) -> bool {
         self.segments == earlier.segments && self.remote == earlier.remote
     }
 
-    /// Whether its chunks may travel while `earlier` is unfinished: neither can change what
-    /// the other leaves behind, or it is a repeat, whose chunks `next_chunk` keeps in order.
+    /// Whether this op's chunks may be posted while `earlier` is unfinished. Either their
+    /// destinations do not overlap, or this op is a repeat, whose chunks `next_chunk` keeps in
+    /// order.
     pub(super) fn may_overtake(&self, earlier: &Self) -> bool {
         let overlap = |a: Range<u64>, b: Range<u64>| a.start < b.end && b.start < a.end;
         let collides = match self.operation {
@@ -162,7 +175,7 @@ impl Op {
             && (self.repeats(earlier) || !collides || Guard::NoOverlap.is_off())
     }
 
-    /// The segments for `range`, with their keys on `rail`.
+    /// The SGEs for the bytes `range` of the op, with their lkeys on `rail`.
     pub(super) fn cut(&self, io: &impl Io, range: &Range<u32>, rail: u8) -> SgeList {
         let (mut skip, mut wanted) = (range.start, range.len() as u32);
         let parts = self.segments.iter().map(|segment| {

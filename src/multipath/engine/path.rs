@@ -1,4 +1,4 @@
-//! One incarnation of a path, and what is on its way over it.
+//! One incarnation of a path: its two QPs, its outstanding work requests and its congestion window.
 
 use super::io::{Io, QpId};
 use crate::{
@@ -10,13 +10,13 @@ use std::{collections::VecDeque, ops::Range, time::Duration};
 pub const MIN_CHUNK: u32 = 64 * 1024;
 const MIN_CWND: u64 = 2 * MIN_CHUNK as u64;
 const MAX_CWND: u64 = 4 << 20;
-/// A window should drain in about this time: long enough to keep the rail busy while this
-/// side reacts, and short enough that acknowledgements do not queue behind it for long.
+/// A congestion window should drain in about this time: long enough to keep the rail busy while
+/// this side reacts, and short enough that ACKs do not queue behind the data for long.
 const CWND_DRAIN_TIME: Duration = Duration::from_millis(30);
-/// No adapter has this key, so work that bears it fails when it is carried out.
+/// An lkey that no device has, so a work request that bears it fails with a protection error.
 const NO_KEY: u32 = 0xFFFF_FF00;
 
-/// The segment with its key on `rail`.
+/// Returns `segment` with the lkey that its region has on `rail`.
 pub fn on_rail(io: &impl Io, segment: Sge, rail: u8) -> Sge {
     if rail == 0 {
         segment
@@ -27,31 +27,39 @@ pub fn on_rail(io: &impl Io, segment: Sge, rail: u8) -> Sge {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PathState {
+    /// Joining or up.
     Live,
+    /// The data QP is in the error state, and this many drain WRs have yet to complete.
     Fencing {
         drain_wrs: u8,
     },
-    /// With the number of the control message that reports it, once there is one.
+    /// Nothing more arrives. `report` is the sequence number of this side's `PathLost`, once that
+    /// is queued.
     Quiesced {
         report: Option<u32>,
     },
 }
 
+/// What a work request does for its op.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Part {
-    /// Work whose bytes the peer may be watching: a whole ordered op, or a tail.
+    /// A whole unstriped op, or the tail of a striped write. The peer's program may be polling
+    /// these bytes, so they are never written twice.
     Ordered,
     Chunk,
     PlacementRead,
 }
 
-/// One request on a path.
+/// A work request that is outstanding on a data QP.
 pub struct WorkRequest {
-    /// The op's number. A flush that belongs to none is a barrier.
+    /// The number of its op. `None` for a barrier: a placement read that proves earlier unstriped
+    /// work, so that chunks may start.
     pub op: Option<u64>,
     pub part: Part,
     pub operation: Operation,
+    /// The bytes of the op that this work request transfers.
     pub range: Range<u32>,
+    /// When a chunk was posted, for the congestion window. Zero for other parts.
     pub posted: Duration,
 }
 
@@ -66,45 +74,57 @@ pub struct Path {
     pub rail: u8,
     pub peer_rail: u8,
     pub state: PathState,
-    /// When its latest step began: a dial, or its fence.
+    /// When the path began to connect its latest QP, or to quiesce.
     pub born: Duration,
 
     pub data: Option<QpId>,
     pub control: Option<QpId>,
+    /// The data QP has been connected.
     pub has_data: bool,
+    /// The control QP is connected.
     pub has_control: bool,
-    /// A signal has been acknowledged. A rail may pass a handshake and nothing else.
+    /// A heartbeat or message on the control QP has been acknowledged. A faulty rail may pass the
+    /// connection manager's handshake and no RDMA traffic.
     pub has_answered: bool,
-    /// The connector has said that it uses the path.
+    /// The active side has sent `PathUp`, or this is the first path.
     pub is_announced: bool,
+    /// The byte of the peer's that placement reads fetch.
     pub peer_probe_address: Remote,
 
+    /// The outstanding work requests, oldest first.
     pub wrs: VecDeque<WorkRequest>,
+    /// How many work requests have been retired, and so the number of `wrs[0]`.
     pub wrs_retired: u32,
     pub bytes_outstanding: u64,
+    /// The congestion window: the path takes no further chunk while this many bytes are
+    /// outstanding.
     pub cwnd: u64,
-    /// It has carried ordered work since its last flush.
+    /// The path has carried unstriped work since its last barrier.
     pub has_unplaced_writes: bool,
-    /// Once one has failed, no later completion says anything about a piece.
+    /// A work request has failed. The flushed completions that follow do not tell whether their
+    /// work requests were executed.
     pub has_failed_wr: bool,
-    /// Its last piece is a write whose placement read was refused. Only the peer's report can
-    /// tell what became of that.
+    /// The last work request is a write whose placement read could not be posted. Only the peer's
+    /// report can tell what became of that write.
     pub lacks_placement_read: bool,
-    /// Its fence has completed, so all that its QP had acknowledged has been placed.
+    /// Both drain WRs have completed, so every write that the data QP acknowledged has been placed.
     pub is_drained: bool,
 
+    /// The program's receives have been posted on this path: it is or was the primary path.
     pub holds_receives: bool,
+    /// How many receives have completed on this path. It goes into this side's report.
     pub receives_filled: u32,
-    /// How many of the peer's receives the retired pieces have filled.
+    /// How many of the peer's receives the retired work requests have filled.
     pub peer_receives_filled: u32,
     pub peer_report: Option<Report>,
-    /// How its data lane ended while no report had come, and whether it was in use then.
+    /// Set if the data QP was closed from outside before the peer had reported the path lost.
     pub peer_close: Option<(ConnectionEvent, bool)>,
 
-    /// The number of the next control message to send here, and how many are on their way.
+    /// The sequence number of the next control message to send on this path.
     pub next_message: u32,
+    /// How many messages and heartbeats are outstanding on the control QP.
     pub control_sends: u32,
-    /// The last acknowledgement that was sent here.
+    /// The last acknowledgement that was sent on this path's control QP.
     pub acknowledged: Option<u32>,
 }
 
@@ -142,17 +162,18 @@ impl Path {
         }
     }
 
-    /// It can carry ordered work. The first path can before it has its control lane.
+    /// Whether the path can carry ordered work. The first path can before it has its control QP.
     pub fn is_usable(&self) -> bool {
         self.state == PathState::Live && self.has_data && self.is_announced
     }
 
-    /// It can carry anything.
+    /// Whether the path can carry chunks too. Their placement reads need the address that comes
+    /// with the control QP's join.
     pub fn is_fully_up(&self) -> bool {
         self.is_usable() && self.has_control
     }
 
-    /// The number that the next piece gets.
+    /// The number that the next work request gets.
     #[inline]
     pub fn next_wr(&self) -> u32 {
         self.wrs_retired.wrapping_add(self.wrs.len() as u32)
@@ -175,12 +196,13 @@ impl Path {
         io.post_receive(qp_id, &segments)
     }
 
-    /// Up to `share`, so that one op alone still goes over every path.
+    /// The length of the next chunk. It is limited to `share`, so that a single op still uses every
+    /// path.
     pub fn chunk_size(&self, share: u32) -> u32 {
         MIN_CHUNK.max(share.min((self.cwnd / 2) as u32))
     }
 
-    /// A chunk has taken this long.
+    /// Grows or shrinks the congestion window, after a chunk that took `latency` to complete.
     pub fn adapt_cwnd(&mut self, latency: Duration) {
         let step = u64::from(MIN_CHUNK);
         if latency < CWND_DRAIN_TIME {
@@ -195,6 +217,7 @@ impl Path {
         (self.has_control, self.control_sends, self.acknowledged) = (false, 0, None);
     }
 
+    /// Closes the control QP, moves the data QP to the error state and posts its drain WRs.
     pub fn quiesce(&mut self, io: &mut impl Io) {
         if self.state == PathState::Live {
             self.close_control(io);

@@ -1,19 +1,20 @@
-//! What the peer's regions are called on each of its rails.
+//! A cache of the rkeys that the peer's regions have on each of its rails, filled by rkey queries.
 
 use super::{Guard, peer_region::PeerRegion};
 use crate::memory::RailKeys;
 use std::{collections::HashMap, ops::Range};
 
-/// More than the deepest queue can be asking for.
+/// The size at which the cache drops its replies. It is more than the deepest send queue can be
+/// waiting for.
 const MOST: usize = 1 << 17;
 
 struct Question {
-    /// The number of the first op that was posted after it was asked.
+    /// The number of the first op that was posted after the query.
     next_op: u64,
     answer: Option<PeerRegion>,
 }
 
-/// By the key that the program knows.
+/// Queries and their replies, by the rkey that the program knows.
 #[derive(Default)]
 pub struct PeerKeys(HashMap<u32, Question>);
 
@@ -26,16 +27,16 @@ impl PeerKeys {
         self.0.get_mut(&key)?.answer.as_mut()
     }
 
-    /// The keys for the first of `ops`, which are the numbers of all from it to the newest. `ask`
-    /// is called if the peer has yet to be asked.
+    /// The rkeys for op number `ops.start`, where `ops.end` is the number of the next op to be
+    /// posted. Calls `ask` if a query has to be sent.
     pub fn get_or_ask(
         &mut self,
         key: u32,
         ops: Range<u64>,
         ask: impl FnOnce(),
     ) -> Option<&RailKeys> {
-        // Keys are reused, and nothing revokes the answer that a key names no region. So that
-        // answer holds only for ops that were posted before the question.
+        // Drivers reuse rkeys, and nothing revokes a reply that an rkey names no region. So that
+        // reply holds only for ops that were posted before the query.
         if self.get(key) == Some(&RailKeys::default())
             && self.0[&key].next_op <= ops.start
             && Guard::RefusalIsForgotten.is_on()
@@ -43,7 +44,7 @@ impl PeerKeys {
             self.0.remove(&key);
         }
         if self.0.len() >= MOST && !self.0.contains_key(&key) {
-            // They are asked for again when they are needed.
+            // Dropped rkeys are queried again when they are needed.
             self.0.retain(|_, question| question.answer.is_none());
         }
         let question = self.0.entry(key).or_insert_with(|| {
@@ -53,14 +54,15 @@ impl PeerKeys {
         Some(&question.answer.as_ref()?.keys)
     }
 
-    /// An answer that nobody has asked for is dropped.
+    /// Stores a reply. One that answers no query is dropped.
     pub fn learn(&mut self, key: u32, region: PeerRegion) {
         if let Some(question) = self.0.get_mut(&key) {
             question.answer = Some(region);
         }
     }
 
-    /// A question that is under way will be answered for whatever has the key now.
+    /// Drops a revoked rkey. A query that is still open stays, since its reply will describe
+    /// whichever region has the rkey now.
     pub fn forget(&mut self, key: u32) {
         if self.get(key).is_some() {
             self.0.remove(&key);

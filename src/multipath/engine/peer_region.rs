@@ -1,15 +1,15 @@
-//! A region or window of the peer's: its rkeys, and what it is known to allow.
+//! A region or RMR of the peer's: its rkeys, and the range that it is known to allow.
 //!
-//! The peer tells neither bounds nor access rights. But a region is contiguous, so all that lies
-//! between two transfers that have succeeded lies inside it.
+//! The peer discloses neither bounds nor access rights. But a region is contiguous, so all that
+//! lies between two transfers that have succeeded lies inside it.
 
 use crate::{memory::RailKeys, transport::Operation};
 use std::ops::Range;
 
 pub struct PeerRegion {
     pub keys: RailKeys,
-    /// Ops before this one were posted before the peer told of the region, and may have reached
-    /// an earlier one with the same rkey.
+    /// Ops with lower numbers were posted before the rkeys arrived, and may have reached an earlier
+    /// region with the same rkey.
     first_op: u64,
     writable: Range<u64>,
     readable: Range<u64>,
@@ -26,10 +26,11 @@ impl PeerRegion {
         known.start <= addresses.start && addresses.end <= known.end
     }
 
-    /// The op with this number has succeeded.
+    /// Extends the known range by `addresses`, which op `number` has read or written successfully.
     pub fn note_success(&mut self, number: u64, operation: Operation, addresses: Range<u64>) {
         let known = match operation {
-            // With no rkey it will never be revoked, so nothing may be remembered of it.
+            // The peer had no such region and will send no revocation, so a known range could go
+            // stale.
             _ if self.keys[0].is_none() => return,
             _ if number < self.first_op => return,
             Operation::Read => &mut self.readable,

@@ -1,4 +1,5 @@
-//! Losing a path: fence it, exchange reports, work out what landed, and choose a new lead.
+//! Failover: quiesces a lost path, exchanges reports with the peer, replays the work requests that
+//! were not executed, and chooses a new primary path. See "Failover" in `docs/protocol.md`.
 
 use super::{
     Cause, Engine, Guard, Io, Phase, Primary, Role,
@@ -10,14 +11,17 @@ use crate::{
 };
 
 impl Engine {
-    /// The first path is the program's connection, and does not depend on being joined.
+    /// Handles the failure of a control QP, which loses its path. The exception is the first path
+    /// before its control QP has connected: its data QP works without one, so the join is only
+    /// retried.
     pub(super) fn lose_control(&mut self, io: &mut impl Io, index: usize, why: &str) {
         let path = &mut self.paths[index];
         if path.id == PathId::FIRST && !path.has_control {
             self.rail_pairs[0].back_off(io.now(), path);
             path.close_control(io);
         } else {
-            // Its join has shown that the peer is connected, though that news may not have come.
+            // The join proves that the peer has connected the data QP, even if that QP's
+            // established event has not arrived yet.
             if path.id == PathId::FIRST && path.state == PathState::Live && !path.has_data {
                 self.open_data(io, index);
             }
@@ -25,7 +29,8 @@ impl Engine {
         }
     }
 
-    /// A false alarm is harmless: both ends fence the path, and it is dialled again.
+    /// Declares a path lost and starts to quiesce it. A false alarm is harmless: both sides quiesce
+    /// the path, and it is joined again.
     pub(super) fn lose(&mut self, io: &mut impl Io, index: usize, why: &str) {
         self.leave_express();
         let path = &mut self.paths[index];
@@ -51,8 +56,9 @@ impl Engine {
         self.check_peer_close(io);
     }
 
-    /// A disconnect or a death closes every data lane, and a firewall or an unplugged adapter
-    /// only one. So the connection ends if no path is left before the peer has reported.
+    /// Handles a data QP that was closed from outside. A peer that disconnects or dies closes every
+    /// data QP, but a firewall or a removed adapter closes only one. So the connection ends only if
+    /// no usable path is left before the peer has reported this one lost.
     pub(super) fn take_peer_close(
         &mut self,
         io: &mut impl Io,
@@ -73,6 +79,7 @@ impl Engine {
         }
     }
 
+    /// Handles the peer's `PathLost`. That also shows that a closed data QP was not a disconnect.
     pub(super) fn take_report(&mut self, io: &mut impl Io, index: usize, report: Report) {
         let path = &mut self.paths[index];
         path.peer_report.get_or_insert(report);
@@ -86,7 +93,8 @@ impl Engine {
         self.lose(io, index, "the peer has lost it");
     }
 
-    /// A device that dies during a fence never flushes its markers.
+    /// Gives up on quiesces that take too long. A device that dies meanwhile never completes the
+    /// drain WRs.
     pub(super) fn expire_quiesces(&mut self, io: &mut impl Io) {
         for index in 0..self.paths.len() {
             let path = &mut self.paths[index];
@@ -100,7 +108,8 @@ impl Engine {
         }
     }
 
-    /// Without its markers, a path may have filled receives whose completions are lost.
+    /// Breaks the connection if the path held the receives and could not be drained. It may have
+    /// filled receives whose completions are lost.
     fn check_unquiesced(&mut self, io: &mut impl Io, index: usize) {
         let path = &self.paths[index];
         if matches!(path.state, PathState::Quiesced { .. })
@@ -119,20 +128,22 @@ impl Engine {
             state => state,
         };
         path.is_drained = matches!(path.state, PathState::Quiesced { .. });
-        // Every piece that had not succeeded would have been flushed before the markers.
+        // A work request that failed would have completed in error before the drain WRs. None did,
+        // so those that are left were unsignalled and have succeeded.
         if path.is_drained && !path.has_failed_wr {
             let count = path.wrs.len().saturating_sub(path.lacks_placement_read.into());
             self.retire(index, count);
         }
     }
 
-    /// Takes fenced paths through reporting and resolving, and drops those that are done with.
+    /// For each quiesced path: sends this side's report, replays once the peer's has arrived, and
+    /// closes the path when both sides have both reports.
     pub(super) fn reap_paths(&mut self, io: &mut impl Io) {
         for index in (0..self.paths.len()).rev() {
             let PathState::Quiesced { report } = self.paths[index].state else { continue };
             let is_superseded = self.is_superseded(self.paths[index].id);
             let path = &mut self.paths[index];
-            // The connector may have used a path whose announcement has yet to arrive.
+            // The active side may have used a path whose `PathUp` has yet to arrive.
             let may_be_used = path.is_announced
                 || (self.role == Role::Acceptor && Guard::UnannouncedPathIsReported.is_on());
             let is_finished = match (path.data.filter(|_| may_be_used), report) {
@@ -147,7 +158,8 @@ impl Engine {
                     path.state = PathState::Quiesced { report };
                     false
                 }
-                // Only now will the peer not take the lane's closing for a disconnect.
+                // The data QP stays open until the peer has acknowledged the report. Before that,
+                // the peer could take its closing for a disconnect.
                 (Some(_), Some(report)) => {
                     let is_settled =
                         path.peer_report.is_some() || (is_superseded && !path.is_announced);
@@ -166,6 +178,8 @@ impl Engine {
         }
     }
 
+    /// Settles a lost path's outstanding work requests by the peer's report: each has either
+    /// succeeded or is queued for replay. See "What is replayed" in `docs/protocol.md`.
     fn resolve(&mut self, io: &mut impl Io, index: usize, report: Report) {
         let Some(progress) = progress(io, &self.paths[index], report) else {
             return self.fail_oldest(io, Status::Transport, Cause::InDoubt);
@@ -173,7 +187,8 @@ impl Engine {
         let path = &mut self.paths[index];
         let slot = usize::from(path.id.slot);
         path.bytes_outstanding = 0;
-        // Its own failure goes unseen if a flushed receive has had the path fenced first.
+        // The first work request that the peer saw nothing of may be what failed the QP. Its error
+        // goes unseen if a flushed receive started the quiesce, so it is counted below.
         let suspect =
             path.wrs.get(progress.whole).filter(|_| progress.bytes == 0).and_then(|wr| wr.op);
         for (position, wr) in std::mem::take(&mut path.wrs).into_iter().enumerate() {
@@ -192,10 +207,11 @@ impl Engine {
                     op.failure = Some(Status::Transport);
                     return self.end(io, ConnectionEvent::Broken, Cause::AtomicAnswerLost);
                 }
-                // Its data may not have come back.
+                // The read may have been executed, but its response may be lost.
                 Operation::Read if Guard::ReadIsReplayed.is_on() => 0,
-                // Only its placement read proves a chunk, and repeating one does no harm. A peer
-                // of release 0.2.0 reports a PSN even for a device that has died.
+                // Only its placement read proves that a chunk was placed, and repeating a chunk
+                // does no harm. A peer of release 0.2.0 reports a PSN even for a device that has
+                // died.
                 _ if wr.part == Part::Chunk && Guard::ChunkIsReplayed.is_on() => 0,
                 _ if has_run => continue,
                 Operation::Write if position == progress.whole => progress.bytes,
@@ -213,9 +229,10 @@ impl Engine {
         }
     }
 
-    /// Has the connector choose a lead if there is none, and moves the receives to the lead.
+    /// Moves the receives to the new primary path, and tells the peer. If there is none, the active
+    /// side first chooses one.
     pub(super) fn settle_primary(&mut self, io: &mut impl Io) {
-        // Until the old holder is fenced, it may still fill a receive.
+        // Until the old primary path is quiesced, it may still fill a receive.
         let may_fill = |path: &Path| match path.state {
             PathState::Live => true,
             PathState::Fencing { .. } => Guard::ReceivesAwaitDrain.is_on(),
@@ -225,7 +242,8 @@ impl Engine {
             return;
         }
         if self.primary.is_none() && matches!(self.role, Role::Connector(_)) {
-            // The acceptor must have heard of the old lead's loss before it hears of the new.
+            // Queues `PathLost` for the old primary path, which the passive side must get before
+            // `SetPrimary`.
             self.reap_paths(io);
             let best =
                 self.paths.iter().filter(|path| path.is_fully_up()).min_by_key(|path| path.id.slot);
@@ -250,7 +268,8 @@ impl Engine {
     }
 }
 
-/// How far the path's pieces got. `None` if it cannot be known, for this never guesses.
+/// How much of the path's outstanding work the peer has executed. `None` if the report leaves that
+/// in doubt, or contradicts itself.
 fn progress(io: &impl Io, path: &Path, report: Report) -> Option<Progress> {
     let receives = report.receives.wrapping_sub(path.peer_receives_filled) as usize;
     let fillers = || path.wrs.iter().enumerate().filter(|(_, wr)| wr.fills_a_receive());
@@ -261,7 +280,9 @@ fn progress(io: &impl Io, path: &Path, report: Report) -> Option<Progress> {
         let agrees = fillers().filter(|(index, _)| *index < progress.whole).count() == receives;
         return agrees.then_some(progress);
     }
-    // All up to the last message that arrived has run, and nothing from the next one on.
+    // With no PSN, only the count of receives is known. Everything up to the last message received
+    // was executed, and nothing from the next message on. The work requests between the two must be
+    // safe to repeat.
     let whole = match receives.checked_sub(1) {
         Some(last) => fillers().nth(last)?.0 + 1,
         None => 0,

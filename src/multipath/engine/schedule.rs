@@ -1,7 +1,8 @@
-//! Turning the program's operations into pieces on paths, in an order that keeps the promises.
+//! Turns ops into work requests and posts them, in an order that looks like that of a single QP.
 //!
-//! An ordered op goes whole onto the lead. A spread op has a body, whose chunks go wherever
-//! there is room, and for a write a tail, which follows the body and every earlier op.
+//! An unstriped op goes whole on the primary path. A striped op has a body, whose chunks go on
+//! whichever path has room. A striped write also has a tail, which follows the body and every
+//! earlier op. See "Data transfer" in `docs/protocol.md`.
 
 use super::{
     EXTRA_REQUESTS, Engine, Guard, Io, Op, Phase, Role, Tag,
@@ -15,12 +16,15 @@ use crate::{
 };
 use std::{ops::Range, time::Duration};
 
+/// RDMA writes and reads of at least this length are striped.
 const STRIPE_FROM: u32 = 2 * MIN_CHUNK;
 /// How long a large op waits for the first join, which a firewall may never let through.
 const FIRST_JOIN_WAIT: Duration = Duration::from_secs(1);
-/// Keeps what is unconfirmed on a path well within the range of packet sequence numbers.
+/// Limits a QP's outstanding bytes, so that their packets stay well within the 24-bit PSN space and
+/// a reported PSN is unambiguous.
 const MAX_OUTSTANDING: u64 = 1 << 30;
-/// One ordered piece in this many is signalled, so that suppressed ones are retired.
+/// One unstriped work request in this many is signalled, so that unsignalled ones leave the send
+/// queue.
 const SIGNAL_EVERY: u32 = 16;
 
 #[inline]
@@ -32,10 +36,11 @@ pub(super) fn is_signalled_anyway(length: u32, sequence: u32) -> bool {
 /// Whether a path can carry an op.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Fit {
-    /// With this remote key.
+    /// The path can, with this rkey.
     Yes(u32),
-    /// The peer has been asked for its keys.
+    /// The peer has been asked for the region's rkeys, and has yet to reply.
     Unknown,
+    /// The path cannot. The op fails with this status if no other path can.
     No(Status),
 }
 
@@ -47,6 +52,8 @@ struct Chunk {
 }
 
 impl Engine {
+    /// Posts as much of the waiting ops as ordering, the send queues and the congestion windows
+    /// allow.
     pub(super) fn schedule(&mut self, io: &mut impl Io) {
         self.awaits_path = false;
         let mut index = self.cursor;
@@ -71,7 +78,8 @@ impl Engine {
         }
     }
 
-    /// The lead, unless ordered work that was lost with an earlier one is still in doubt.
+    /// The index of the primary path, unless work on an earlier primary path still awaits the
+    /// peer's report.
     pub(super) fn open_primary(&self) -> Option<usize> {
         let is_in_doubt = |path: &Path| {
             path.state != PathState::Live && path.holds_receives && !path.wrs.is_empty()
@@ -81,13 +89,14 @@ impl Engine {
         })
     }
 
+    /// Whether the send queue can take a work request, its placement read and a drain WR.
     fn has_room(&self, path: &Path) -> bool {
         let depth = (self.config.request_depth + EXTRA_REQUESTS) as usize;
         (path.wrs.len() + 3 <= depth || Guard::SendQueueRoom.is_off())
             && path.bytes_outstanding < MAX_OUTSTANDING
     }
 
-    /// Posts an op on the lead, or else marks it as one to spread.
+    /// Posts an op whole on the primary path, marks it as striped, or leaves it waiting.
     fn place(&mut self, io: &mut impl Io, index: usize) {
         let op = &self.ops[index];
         if op.awaited_message.is_some_and(|number| !self.channel.is_acknowledged(number)) {
@@ -97,7 +106,8 @@ impl Engine {
         let is_large =
             op.length >= STRIPE_FROM && matches!(op.operation, Operation::Write | Operation::Read);
         let Some(primary) = self.open_primary() else { return };
-        // Even while only one path is up, so that the next shares the work once it is.
+        // A large op is striped even while only one path is up, so that a path that joins later
+        // takes some of its chunks.
         if is_large
             && self.role != Role::Plain
             && self.rail_pairs.len().max(self.config.rails.len()) > 1
@@ -114,7 +124,7 @@ impl Engine {
         match self.fit(io, index, primary) {
             Fit::Yes(key) => self.post_rest(io, index, primary, key),
             Fit::Unknown => {}
-            // The peer's receives are on the lead, so these have no other way.
+            // The peer's receives are on the primary path, so no other path can carry this op.
             Fit::No(status) if self.ops[index].operation.fills_a_receive() => {
                 self.fail_in_turn(io, index, status);
             }
@@ -122,6 +132,7 @@ impl Engine {
         }
     }
 
+    /// Whether `paths[path]` can carry `ops[index]`, and with which rkey.
     fn fit(&mut self, io: &impl Io, index: usize, path: usize) -> Fit {
         let (op, path) = (&self.ops[index], &self.paths[path]);
         if path.rail != 0 && !op.has_local_keys(io, path.rail) {
@@ -137,7 +148,7 @@ impl Engine {
         if !op.has_remote() || (path.peer_rail == 0 && window.is_none()) {
             return Fit::Yes(op.remote.key);
         }
-        // Adapters are not atomic towards each other.
+        // Devices are not atomic towards each other, so every atomic goes to the peer's rail 0.
         if op.is_atomic() && path.peer_rail != 0 && Guard::AtomicsOnRail0.is_on() {
             return Fit::No(Status::Transport);
         }
@@ -147,13 +158,15 @@ impl Engine {
         self.keys_or_ask(index).map_or(Fit::Unknown, on_rail)
     }
 
-    /// The rkeys of the region that an op names, once the peer has answered.
+    /// The rkeys of the region that an op names. Returns `None` until the peer has replied, and
+    /// sends the query if that has not been done.
     fn keys_or_ask(&mut self, index: usize) -> Option<&RailKeys> {
         let key = self.ops[index].remote.key;
         let ops = self.first_op + index as u64..self.first_op + self.ops.len() as u64;
         self.peer_keys.get_or_ask(key, ops, || _ = self.channel.send(Message::RkeyQuery(key)))
     }
 
+    /// Posts the chunks of a striped op for which there is room, and its tail once that is due.
     fn post_stripes(&mut self, io: &mut impl Io, index: usize) {
         if !self.is_clear_to_stripe(io, index) {
             return;
@@ -176,7 +189,8 @@ impl Engine {
         let is_next = index == self.cursor || Guard::TailFollowsEarlierOps.is_off();
         if self.ops[index].rest.is_some() && is_body_placed && is_next {
             let primary = self.open_primary();
-            // Off the lead, nothing but waiting keeps it behind earlier ops.
+            // On the primary path, the QP keeps the tail behind earlier ops. On any other path, the
+            // tail has to wait until they are done.
             let is_first =
                 self.ops.range(..index).all(Op::is_done) || Guard::OffPrimaryTailWaits.is_off();
             if let Some((path, key)) = self
@@ -192,7 +206,8 @@ impl Engine {
         }
     }
 
-    /// Whether everything earlier has been placed, or cannot be affected.
+    /// Whether an op's chunks may start: all earlier work has been placed, or may overlap with
+    /// them. Posts a barrier if unstriped work is not yet known to be placed.
     fn is_clear_to_stripe(&mut self, io: &mut impl Io, index: usize) -> bool {
         if let Some(primary) = self
             .paths
@@ -215,14 +230,16 @@ impl Engine {
                 .all(|earlier| self.ops[earlier].is_done() || self.may_overlap(io, earlier, index))
     }
 
-    /// Whether two ops may be on their way together. A protection error ends the connection at
-    /// once, so it must neither cut an earlier op short nor come after a later one has landed.
+    /// Whether two ops may be outstanding together. Both must be known to be valid: a protection
+    /// error ends the connection at once, so it must neither cut an earlier op short nor come after
+    /// a later one has been placed.
     fn may_overlap(&mut self, io: &impl Io, earlier: usize, later: usize) -> bool {
         self.ops[later].may_overtake(&self.ops[earlier])
             && (self.is_valid(io, earlier) || Guard::EarlierIsValid.is_off())
             && (self.is_valid(io, later) || Guard::LaterIsValid.is_off())
     }
 
+    /// Whether an op is certain not to cause a local or remote protection error.
     fn is_valid(&mut self, io: &impl Io, index: usize) -> bool {
         let op = &self.ops[index];
         if op.is_valid {
@@ -231,7 +248,8 @@ impl Engine {
         let operation = op.operation;
         let target = op.target();
         let Some(region) = self.peer_region(index).filter(|region| region.keys[0].is_some()) else {
-            // The home rails need no rkeys, but only a peer that was asked will revoke them.
+            // Rail 0 needs no translated rkey. But the peer revokes only rkeys that it was asked
+            // for, and without that the known range could outlive the region.
             self.keys_or_ask(index);
             return false;
         };
@@ -241,29 +259,31 @@ impl Engine {
         is_valid
     }
 
-    /// For rkeys that the peer has just told. They name that region until it revokes them, so
-    /// an op that has yet to post a piece will reach it.
+    /// Makes the record of a region whose rkeys have just arrived. They name that region until the
+    /// peer revokes them, so only ops that are not yet fully posted are sure to reach it.
     pub(super) fn new_peer_region(&self, keys: RailKeys) -> PeerRegion {
         let posted = self.ops.iter().rposition(Op::is_posted).map_or(0, |last| last + 1);
         PeerRegion::new(keys, self.first_op + posted as u64)
     }
 
-    /// The window or region that an op's rkey names, if the peer has told of it.
+    /// The peer's RMR or region that an op's rkey names, if its rkeys are known.
     pub(super) fn peer_region(&mut self, index: usize) -> Option<&mut PeerRegion> {
         let key = self.ops[index].remote.key;
         let window = self.windows.region(key, self.first_op + index as u64);
         window.or_else(|| self.peer_keys.region(key))
     }
 
-    /// The front of `range` and a path for it, unless it has to wait.
+    /// Cuts the next chunk from the front of `range` and chooses its path. `None` if it has to
+    /// wait.
     ///
     /// Only a QP orders two transfers of the same bytes. So while a chunk of an op that this one
-    /// repeats is on a path, those bytes either follow it there or wait for it.
+    /// repeats is outstanding, the same bytes either follow it on its QP or wait for it.
     fn next_chunk(&mut self, io: &mut impl Io, index: usize, range: &Range<u32>) -> Option<Chunk> {
         let (mut path, mut key) = self.choose_path(io, index, None)?;
         let ahead = self.repeated_chunks(index).find(|(_, bytes)| bytes.contains(&range.start));
         if let Some(ahead) = ahead.map(|(path, _)| path).filter(|&ahead| ahead != path) {
-            // Waiting is what lets the bytes move to an idle path.
+            // The best path is idle. Wait for the earlier chunk, or these bytes would stay on their
+            // old path for ever.
             if self.paths[path].bytes_outstanding == 0 {
                 return None;
             }
@@ -280,7 +300,8 @@ impl Engine {
                 *other != path && bytes.end > range.start && Guard::RepeatIsCut.is_on()
             })
             .fold(wanted, |end, (_, bytes)| end.min(bytes.start));
-        // Each repeat inherits the cuts of the last, which would add up to ever smaller chunks.
+        // Each repeat inherits the chunk boundaries of the one before, so without a lower limit
+        // chunks would become ever smaller.
         let is_worthwhile = end == wanted || end.saturating_sub(range.start) >= MIN_CHUNK / 2;
         is_worthwhile.then_some(Chunk { path, key, range: range.start..end })
     }
@@ -299,8 +320,9 @@ impl Engine {
         })
     }
 
-    /// `preferred` if it fits, or else the path with the most room. If no path ever can
-    /// carry the op, it fails.
+    /// Chooses `preferred` if that can carry the op, or else the path whose congestion window is
+    /// least full. Returns `None` if the op has to wait, and fails the op if no path can ever carry
+    /// it.
     fn choose_path(
         &mut self,
         io: &mut impl Io,
@@ -328,7 +350,8 @@ impl Engine {
             }
         }
         if let Some(status) = refusal.filter(|_| !has_hope) {
-            // A region that exists, and an atomic, can wait for the home rails to return.
+            // No path that is up can carry the op. If it is an atomic, or its regions exist on rail
+            // 0, it can wait for that rail to return.
             let op = &self.ops[index];
             let is_known = |keys: &RailKeys| keys[0].is_some();
             let can_wait = match status {
@@ -344,6 +367,7 @@ impl Engine {
         best.map(|(_, path, key)| (path, key))
     }
 
+    /// Posts a whole unstriped op, or the tail of a striped one.
     fn post_rest(&mut self, io: &mut impl Io, index: usize, path: usize, key: u32) {
         if let Some(range) = self.ops[index].rest.clone()
             && self.post_wr(io, index, path, key, Part::Ordered, range)
@@ -355,6 +379,8 @@ impl Engine {
         }
     }
 
+    /// Posts the bytes `range` of an op as one work request, with the rkey `key`. Returns whether
+    /// it was posted. If the QP refuses it, the path is lost.
     fn post_wr(
         &mut self,
         io: &mut impl Io,
@@ -379,7 +405,7 @@ impl Engine {
             segments: if is_as_given { &op.segments } else { &segments },
             length,
             remote: Remote { address: op.remote.address.wrapping_add(range.start.into()), key },
-            // A spread write's flush is signalled in its place.
+            // A striped write is unsignalled, because the placement read behind it is signalled.
             signalled: match op.is_striped {
                 true => op.operation != Operation::Write,
                 false => op.signalled || op.is_replay || is_signalled_anyway(length, sequence),
@@ -408,7 +434,8 @@ impl Engine {
         true
     }
 
-    /// An acknowledgement does not prove that a write is visible to another adapter. A read does.
+    /// Posts a placement read for the op with index `op`, or as a barrier if there is none. An ACK
+    /// does not prove that a write is visible to another device. A read response does.
     pub(super) fn post_placement_read(
         &mut self,
         io: &mut impl Io,

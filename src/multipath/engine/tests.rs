@@ -1,5 +1,5 @@
-//! Rules that the simulation does not reach: they need gigabytes, a peer that reports wrongly, or
-//! one exact order of joins.
+//! Tests of rules that the simulation does not reach: they need gigabytes, a peer that reports
+//! wrongly, or one exact order of joins.
 
 use super::{Cause, Engine, Op, QpId, Tag, path::PathState};
 use crate::{

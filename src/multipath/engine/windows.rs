@@ -1,7 +1,8 @@
-//! Windows that admit this connection alone, on whichever path.
+//! RMRs that are bound for one endpoint, which must work on every path of its connection and on no
+//! other connection. A device's memory window cannot do that, since it is tied to one QP.
 //!
-//! The program's key for one opens nothing on any device. The peer is told the keys that do,
-//! before the bind completes, and no other peer ever is.
+//! The rkey that the program gets is an alias, which grants no access on any device. The peer is
+//! sent the real rkeys before the bind completes, and no other peer ever is.
 
 use super::{Cause, Engine, Guard, Io, Role, peer_region::PeerRegion};
 use crate::{
@@ -11,12 +12,13 @@ use crate::{
 };
 use std::collections::HashMap;
 
-/// More than a device has regions for.
+/// Bounds the RMRs that a peer can announce. It is more than a device has MRs for.
 const MAX_PEER_WINDOWS: usize = 1 << 20;
 
 struct PeerWindow {
     region: PeerRegion,
-    /// The number of the op that invalidates it. Earlier ops may yet be replayed.
+    /// The number of the op that invalidates the RMR. Earlier ops may yet be replayed, and need its
+    /// rkeys.
     closed_by: Option<u64>,
 }
 
@@ -28,9 +30,9 @@ impl PeerWindow {
 
 #[derive(Default)]
 pub struct Windows {
-    /// By the key that the program knows.
+    /// The peer's RMRs, by the alias rkey that the program knows.
     of_peer: HashMap<u32, PeerWindow>,
-    /// The control message that told of our latest one.
+    /// The sequence number of the last `RmrRkeys` that this side has queued.
     last_announcement: Option<u32>,
 }
 
@@ -39,13 +41,14 @@ impl Windows {
         !self.of_peer.is_empty()
     }
 
-    /// `None` unless `key` names a window that is open to the op with this number.
+    /// The real rkeys for the alias `key`. `None` unless that names an RMR that op number `op` may
+    /// use.
     pub fn keys(&self, key: u32, op: u64) -> Option<&RailKeys> {
         let window = self.of_peer.get(&key)?;
         window.is_open_to(op).then_some(&window.region.keys)
     }
 
-    /// As `keys`.
+    /// Like `keys`, but returns the RMR's whole record.
     pub fn region(&mut self, key: u32, op: u64) -> Option<&mut PeerRegion> {
         let window = self.of_peer.get_mut(&key)?;
         window.is_open_to(op).then_some(&mut window.region)
@@ -57,7 +60,7 @@ impl Windows {
 }
 
 impl Engine {
-    /// Whether the peer has agreed to several paths. If not, windows are the device's own.
+    /// Whether multipath has been negotiated. If not, RMRs are the device's own memory windows.
     pub fn is_agreed(&self) -> bool {
         self.role != Role::Plain
     }
@@ -78,8 +81,9 @@ impl Engine {
         }
     }
 
-    /// Turns the newest op into what goes on a path. An invalidation that names no window stays
-    /// as it is, and fails in its turn.
+    /// Rewrites the newest op if it is a bind or a send with invalidate. A bind becomes an empty
+    /// write, which waits until the peer has the rkeys. An invalidation becomes a send with
+    /// immediate data; if it names no RMR, it stays as it is and fails in its turn.
     pub(super) fn translate_window_op(&mut self) {
         let number = self.first_op + self.ops.len() as u64 - 1;
         let Some(op) = self.ops.back_mut() else { return };
