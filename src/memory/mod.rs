@@ -1,10 +1,12 @@
-//! Protection and registered memory, with one entry for each rail's device.
+//! A protection zone across devices: one PD on each rail's device, and for each region one MR in
+//! each PD. Every PZ is a `MultiPd`; until a multipath connection needs more, it has a single PD.
 //!
-//! A program knows a region by its keys on the adapter's own device. The other devices' keys
-//! are lent to peers on request, and taken back when the region is freed.
+//! A program knows a region by its lkey and rkey on the IA's own device. The rkeys on the other
+//! devices are exported to peers on request, and revoked when the region is freed.
 //!
-//! `dat_lmr_create` and `dat_lmr_free` need the zone's state, so no MR is registered or
-//! deregistered under its lock: the driver would call the host's allocator, whose hooks call those.
+//! No MR is registered or deregistered while `MultiPd::state` is locked. The driver would call the
+//! process's allocator, whose hooks may call `dat_lmr_create` or `dat_lmr_free`, which need that
+//! lock.
 
 use crate::{
     runtime::sync::{Mutex, RwLock},
@@ -24,29 +26,31 @@ pub const MAX_RAILS: usize = 8;
 /// A region's rkey on each rail where it has one.
 pub type RailKeys = [Option<u32>; MAX_RAILS];
 
-/// How often a registration is repeated to get a key that no peer still holds.
+/// How often a registration is repeated to get an rkey that is not in quarantine.
 const KEY_ATTEMPTS: usize = 256;
-/// How many withdrawn keys of windows are kept from coming back. Each can cost a registration.
+/// How many freed RMRs keep their rkeys in quarantine. Each can cost an extra registration.
 const RECENT_WINDOWS: usize = 8;
 
-/// A connection whose peer has been told a region's keys.
+/// A connection whose peer has been told a region's rkeys.
 pub trait RkeyHolder: Send + Sync {
-    /// Has the peer forget `key`, and keeps `quarantine` until it has.
+    /// Tells the peer to forget `key`, and keeps `quarantine` alive until the peer has
+    /// acknowledged.
     fn revoke(&self, key: u32, quarantine: Arc<Quarantine>);
 }
 
-/// The remote keys of a freed region, by domain. Drivers reuse values, and these must not
-/// come to mean another region while a peer still takes them for this one.
+/// The rkeys of a freed region, one for each PD. No new MR gets one of them while this is alive:
+/// drivers reuse rkeys, and a peer may still take them for the old region's.
 pub struct Quarantine(Vec<Option<u32>>);
 
+/// One region of the PZ.
 struct Record {
     /// Tells the record from a later one with the same lkey and range.
     serial: u64,
     memory: Memory,
     access: Access,
-    /// By domain. The first is always there.
+    /// The region's MR in each of `State::domains`. The first is always there.
     regions: Vec<Option<Box<dyn Region>>>,
-    /// A key of another device has been handed out, so those registrations must stay.
+    /// An lkey or rkey of another device has been handed out, so the MRs there must not be evicted.
     is_used_on_rails: AtomicBool,
     /// The MRs that are missing on other devices are to be registered when they are next needed.
     needs_registering: bool,
@@ -61,11 +65,13 @@ impl Record {
 
 #[derive(Default)]
 struct State {
+    /// One PD for each device, beginning with the IA's own.
     domains: Vec<Arc<dyn Domain>>,
-    /// For each rail, which of the domains serves it.
+    /// For each rail, the index of its PD in `domains`. `None` if that could not be created.
     rails: Vec<Option<usize>>,
-    /// By local key, and the local key of each remote one.
+    /// The regions, by their lkey on rail 0.
     records: HashMap<u32, Record>,
+    /// The lkey for each rkey, both on rail 0.
     local_keys: HashMap<u32, u32>,
     last_serial: u64,
     quarantines: Vec<Weak<Quarantine>>,
@@ -74,7 +80,7 @@ struct State {
 
 pub struct MultiPd {
     ia_rail: Arc<dyn Domain>,
-    /// Held while domains are added.
+    /// Held while PDs are added, so that only one thread does it.
     adding_rails: Mutex<()>,
     state: RwLock<State>,
 }
@@ -92,7 +98,7 @@ impl MultiPd {
         }
     }
 
-    /// The domain on the adapter's own port.
+    /// The PD on the IA's own device.
     pub fn ia_rail(&self) -> &Arc<dyn Domain> {
         &self.ia_rail
     }
@@ -102,7 +108,8 @@ impl MultiPd {
         Some(state.domains[(*state.rails.get(usize::from(rail))?)?].clone())
     }
 
-    /// Extends the zone, and all its regions, to every rail. Only the first call does anything.
+    /// Creates a PD on every rail's device, and registers every region there. Only the first call
+    /// does anything.
     pub fn register_on_rails(&self, rails: &[Arc<dyn Adapter>]) {
         let _adding_rails = self.adding_rails.lock();
         let known = self.state.read().rails.len();
@@ -122,7 +129,7 @@ impl MultiPd {
         }
     }
 
-    /// Creates a domain on `rail`'s device, with no MRs yet, and returns its index.
+    /// Creates a PD on `rail`'s device, with no MRs yet, and returns its index.
     fn add_domain(&self, rail: &dyn Adapter) -> Option<usize> {
         let domain = rail.create_domain().inspect_err(|error| log::warn!("{error}")).ok()?;
         let mut state = self.state.write();
@@ -134,6 +141,7 @@ impl MultiPd {
         Some(state.domains.len() - 1)
     }
 
+    /// Registers a region in every PD. Only a failure on the IA's own device is an error.
     pub fn register(self: &Arc<Self>, memory: Memory, access: Access) -> Result<Registration> {
         let ia_rail = self.register_in(0, memory, access).or_else(|error| {
             if error.fault() == Fault::NoResources && self.evict_idle_mrs() {
@@ -144,7 +152,8 @@ impl MultiPd {
         })?;
         let (local_key, remote_key) = (ia_rail.local_key(), ia_rail.remote_key());
         let mut regions = vec![Some(ia_rail)];
-        // Registering is slow, so it is done without the lock, and the zone may spread meanwhile.
+        // MRs are registered without the lock, so another thread may add PDs meanwhile. Go on until
+        // there is an entry for each.
         loop {
             let mut state = self.state.write();
             if regions.len() == state.domains.len() {
@@ -172,7 +181,8 @@ impl MultiPd {
         }
     }
 
-    /// For a key that a peer may still try after it has been withdrawn.
+    /// Registers a region for an RMR. A peer may still try its rkey after the RMR is unbound, so
+    /// the rkey is not reused soon.
     pub fn register_window(
         self: &Arc<Self>,
         memory: Memory,
@@ -183,6 +193,8 @@ impl MultiPd {
         Ok(registration)
     }
 
+    /// Registers one MR whose rkey is not in quarantine. Unsuitable MRs are held until then, so
+    /// that the driver does not hand out their rkeys again.
     fn register_in(
         &self,
         domain: usize,
@@ -204,7 +216,8 @@ impl MultiPd {
         Err(Error::new(Fault::NoResources, "every key on offer is still held by a peer"))
     }
 
-    /// Frees the locked memory of registrations that no path has used. Were there any?
+    /// Deregisters the MRs on other devices that no path has used, to free locked memory. Returns
+    /// whether there were any.
     fn evict_idle_mrs(&self) -> bool {
         let mut state = self.state.write();
         let unused =
@@ -258,6 +271,7 @@ impl MultiPd {
         }
     }
 
+    /// Registers the two regions that stand in for a memory window on a multipath connection.
     pub fn open_window(self: &Arc<Self>, memory: Memory, access: Access) -> Result<VirtualMw> {
         let byte = memory.part(memory.address(), 1).unwrap_or(memory);
         Ok(VirtualMw {
@@ -266,19 +280,22 @@ impl MultiPd {
         })
     }
 
-    /// The local key of the region that has this remote key, and what it is of.
+    /// The lkey, memory and access rights of the region that has this rkey.
     pub fn find(&self, remote_key: u32) -> Option<(u32, Memory, Access)> {
         let state = self.state.read();
         let local_key = *state.local_keys.get(&remote_key)?;
         state.records.get(&local_key).map(|record| (local_key, record.memory, record.access))
     }
 
+    /// Whether the segment's lkey names a region that contains it, and that allows local writes if
+    /// `is_written`.
     pub fn holds(&self, segment: Sge, is_written: bool) -> bool {
         self.state.read().records.get(&segment.key()).is_some_and(|record| {
             record.memory.holds(segment) && (!is_written || record.access.is_written())
         })
     }
 
+    /// Translates an lkey of rail 0 into that of the same region on `rail`.
     pub fn local_key(&self, key: u32, rail: u8) -> Option<u32> {
         self.use_on_rails(key);
         let state = self.state.read();
@@ -286,6 +303,8 @@ impl MultiPd {
         Some(record.regions[(*state.rails.get(usize::from(rail))?)?].as_ref()?.local_key())
     }
 
+    /// A region's rkey on each rail, given that on rail 0. `holder` is told when the region is
+    /// freed.
     pub fn export_rkeys(&self, key: u32, holder: &Weak<dyn RkeyHolder>) -> RailKeys {
         let local_key = self.state.read().local_keys.get(&key).copied();
         if let Some(local_key) = local_key {
@@ -303,12 +322,13 @@ impl MultiPd {
     }
 }
 
-/// A failure on another device only takes that rail away from that region.
+/// Logs a failed registration on another device. The region then only goes without that rail.
 fn spare(region: Result<Box<dyn Region>>) -> Option<Box<dyn Region>> {
     region.inspect_err(|error| log::warn!("a region will not use one of the rails: {error}")).ok()
 }
 
-/// No rail admits access once this has been dropped.
+/// A registered region, with its keys on rail 0. Dropping it deregisters its MR on every device,
+/// and revokes the rkeys that were exported.
 pub struct Registration {
     multi_pd: Arc<MultiPd>,
     pub local_key: u32,
@@ -326,10 +346,10 @@ impl Region for Registration {
     }
 }
 
-/// A window of a multipath connection.
+/// What stands in for a memory window on a multipath connection; see `multipath/engine/windows.rs`.
 pub struct VirtualMw {
-    /// It allows nothing, and lends the program a key that no other region has. Revoked first,
-    /// so that the peer forgets the real keys before their quarantine ends.
+    /// An MR with no access rights, which gives the program an rkey that no other region has. It is
+    /// dropped first, so that the peer forgets the real rkeys before their quarantine ends.
     pub alias: Registration,
     pub real: Registration,
 }
@@ -374,7 +394,7 @@ mod tests {
     use super::*;
     use crate::transport::SharedQueue;
 
-    /// Gives out the key that was freed last, as a driver's cache does.
+    /// A PD that gives out the key that was freed last, as a driver's cache does.
     #[derive(Clone)]
     struct Stack(Arc<Mutex<Vec<u32>>>);
 

@@ -1,4 +1,7 @@
-//! A connection that may have several paths, behind the interface of one that has one.
+//! A multipath connection, which the DAT layer uses like any other `transport::Connection`.
+//!
+//! It keeps an `Engine` and its `Network` under one lock, and passes the engine the program's
+//! posts, work completions, connection events, joins and timer ticks.
 
 use super::{
     Hub, Rails,
@@ -24,11 +27,11 @@ use std::{
     sync::{Arc, Weak},
 };
 
-/// Heartbeats within one `path_timeout`.
+/// How many ticks, and so heartbeats, there are in one `path_timeout`.
 const TICKS: u32 = 6;
 
 pub struct Spec<'a> {
-    /// Its completion queues are hubs.
+    /// The CQs in this must be `Hub`s.
     pub connection: ConnectionSpec<'a>,
     pub rails: &'a Arc<Rails>,
     pub multi_pd: &'a Arc<MultiPd>,
@@ -38,12 +41,14 @@ pub struct Spec<'a> {
 struct State {
     engine: Engine,
     network: Network,
+    /// The data QP of the first path.
     first: QpId,
-    /// Set on the side that connects.
+    /// The peer's address, on the active side only.
     peer: Option<IpAddr>,
     ticker: Option<Timer>,
 }
 
+/// The part of a connection that CQs, timers, join listeners and the PZ call back into.
 pub(super) struct Shared {
     /// `None` once the connection has been dropped.
     state: Mutex<Option<State>>,
@@ -53,7 +58,8 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    /// Tells the engine something, and lets it act on that.
+    /// Runs `act` under the lock, and then advances the engine. `None` if the connection has been
+    /// dropped.
     fn with<T>(&self, act: impl FnOnce(&mut State) -> T) -> Option<T> {
         let mut state = self.state.lock();
         let state = state.as_mut()?;
@@ -84,6 +90,7 @@ impl Shared {
         });
     }
 
+    /// Takes work completions that a hub has polled from this connection's QPs.
     pub fn on_completions(&self, mut completions: &[Completion]) {
         if let Some(State { engine, network, .. }) = &mut *self.state.lock() {
             while let [first, rest @ ..] = completions
@@ -116,6 +123,8 @@ impl Shared {
         });
     }
 
+    /// Takes a connection event. The active side learns from the first QP's established event
+    /// whether the peer offers multipath.
     pub fn on_event(&self, qp_id: QpId, mut event: ConnectionEvent) {
         self.with(|State { engine, network, first, peer, .. }| {
             if let (true, Some(address), ConnectionEvent::Established(data)) =
@@ -173,8 +182,9 @@ fn accept_join(
 }
 
 impl RkeyHolder for Shared {
-    /// The reactor does it: the connection's lock is held across driver calls, so `dat_lmr_free`
-    /// must not wait for it. The quarantine keeps the rkeys from being reused meanwhile.
+    /// Defers the work to the reactor: the connection's lock is held across driver calls, so
+    /// `dat_lmr_free` must not wait for it. The quarantine keeps the rkeys from being reused
+    /// meanwhile.
     fn revoke(&self, key: u32, quarantine: Arc<Quarantine>) {
         let this = self.this.clone();
         self.reactor.defer(move || {
@@ -199,7 +209,7 @@ impl Connection {
         let direction = |queue: &QueueSpec<'_>| -> Result<_> {
             let hub =
                 queue.completions.map(|hub| downcast_shared::<Hub>(hub.clone())).transpose()?;
-            // Drivers round up, and programs rely on it.
+            // Drivers round a QP's SGE limit up, and programs rely on that.
             Ok(Direction {
                 hub,
                 outbox: Vec::new(),
@@ -353,7 +363,7 @@ impl transport::Connection for Connection {
 impl Drop for Connection {
     fn drop(&mut self) {
         self.rails.forget(&self.shared.token);
-        // Under the lock, so that no other thread is left holding a lane.
+        // The state is dropped under the lock, so that no other thread is left holding a QP.
         *self.shared.state.lock() = None;
     }
 }

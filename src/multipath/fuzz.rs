@@ -1,3 +1,6 @@
+//! A fuzz target that gives an engine arbitrary joins and control messages, and checks that every
+//! op still completes once and in order.
+
 use super::{
     engine::{Engine, QpId, Tag},
     null_io::{NullIo, new_engine},
@@ -9,7 +12,8 @@ use super::{
 use crate::{fuzzing::Target, transport::*};
 use std::{net::Ipv4Addr, time::Duration};
 
-/// A byte that says which side this is, and then steps: a byte that says what happens, and a message.
+/// The first byte chooses the active or passive side. Each step after it is one byte, with an
+/// action in its low half and a QP in its high half, and then one message.
 fn run(bytes: &[u8]) {
     let Some((side, steps)) = bytes.split_first() else { return };
     let (io, ip) = (&mut NullIo::default(), Ipv4Addr::LOCALHOST.into());
@@ -66,6 +70,7 @@ fn run(bytes: &[u8]) {
     assert_eq!(io.completed, posted);
 }
 
+/// Advances the engine, and completes the drain WRs of every QP that it quiesces.
 fn settle(engine: &mut Engine, io: &mut NullIo) {
     engine.advance(io);
     while let Some(qp_id) = io.fenced.pop() {

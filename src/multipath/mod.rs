@@ -1,8 +1,11 @@
-//! One connection over several paths. `docs/multipath.md` has the promises and the protocol.
+//! Carries one DAT connection over several paths, with striping and failover.
 //!
-//! `engine` is the protocol, with no I/O and no clock. The rest joins it to the transport.
-//! Locks are taken in this order: a hub's drive, a connection, a zone or a hub's
-//! sources, its output, the transport's.
+//! `docs/protocol.md` specifies the protocol and defines its terms. `docs/multipath.md` says what a
+//! program can rely on, and `docs/architecture.md` gives the lock order.
+//!
+//! `engine` is the protocol, with no I/O and no clock, and `wire` encodes its messages.
+//! `connection` drives an engine for one endpoint, and `network` gives that engine real QPs.
+//! `rails` opens an adapter's other ports and listens for joins. `hub` is the CQ that an EVD polls.
 
 mod connection;
 mod engine;

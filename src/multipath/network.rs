@@ -1,4 +1,5 @@
-//! The engine's view of the world, made of real adapters.
+//! The engine's `Io` on real adapters: creates and owns a connection's QPs, posts to them, and
+//! passes the engine's completions and events on to the DAT layer.
 
 use super::{
     Hub, Rails,
@@ -24,26 +25,28 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// Reads in flight on a data lane, whatever the program asked for: flushes are reads.
+/// The RDMA reads that a data QP allows in flight, even if the program asked for fewer. Placement
+/// reads need them.
 pub const READS: u32 = 16;
 const CONTROL_RECV_SLOTS: u32 = CONTROL_SENDS;
 
-/// One direction of the program's endpoint.
+/// The request side or the receive side of the program's endpoint.
 pub struct Direction {
     pub hub: Option<Arc<Hub>>,
     pub depth: u32,
     pub segments: u32,
-    /// Completions on their way to the hub.
+    /// Completions for the program, until `pass_completions_on` gives them to the hub.
     pub outbox: Vec<Completion>,
 }
 
+/// A data QP or a control QP, with the resources that it needs.
 pub struct OpenQp {
-    // Dropped first: it uses the other two.
+    // Dropped first, since the QP uses the receive buffers and the CQs.
     pub path: Box<dyn transport::Path>,
-    /// The slots for control messages, on a control lane.
+    /// The receive buffers of a control QP.
     control_recv: Option<Scratch>,
     berths: Vec<Berth>,
-    /// No program polls for a control lane.
+    /// Keeps the reactor polling the CQ of a control QP, which no program polls.
     _demand: Option<Demand>,
     is_used: bool,
     qp_id: QpId,
@@ -52,13 +55,14 @@ pub struct OpenQp {
 
 pub struct Network {
     qp_ids: Vec<OpenQp>,
-    /// For each rail, a byte for the peer's flushes to read, and one for ours to fill.
+    /// Two registered bytes for each rail: the peer's placement reads fetch the first, and this
+    /// side's store into the second.
     probe_buffers: Vec<Option<Scratch>>,
     pub rails: Arc<Rails>,
     pub multi_pd: Arc<MultiPd>,
     pub requests: Direction,
     pub receives: Direction,
-    /// That of the accept, for the event that the connection is established.
+    /// The private data of the peer's accept, kept until the program gets the established event.
     pub private_data: Vec<u8>,
     /// Sends and writes of up to this size are copied when posted. Every data QP can send them inline.
     pub max_inline: u32,
@@ -116,7 +120,7 @@ impl Network {
         }
     }
 
-    /// Has the reactor look for completions, or no longer.
+    /// Starts or stops the reactor's polling of the endpoint's CQs.
     pub fn demand_completions(&mut self, awaits_completions: bool) {
         if awaits_completions == self.demands.is_empty() {
             self.demands = self.hubs().filter(|_| awaits_completions).map(Hub::demand).collect();
@@ -133,6 +137,8 @@ impl Network {
         }
     }
 
+    /// The address and rkey for the peer's placement reads on `rail`. Registers the buffer on first
+    /// use.
     pub fn probe_address(&mut self, rail: u8) -> Result<Remote> {
         let domain = self.domain(rail)?;
         let probe_address = match &mut self.probe_buffers[usize::from(rail)] {
@@ -145,7 +151,7 @@ impl Network {
         Ok(probe_address.remote())
     }
 
-    /// A lane that has yet to connect or accept.
+    /// Creates a QP, which has yet to connect or accept.
     pub fn open_qp(&mut self, rail: u8, qp_role: QpRole) -> Result<QpId> {
         static OPENED: AtomicU32 = AtomicU32::new(0);
         let qp_id = OPENED.fetch_add(1, Relaxed);
@@ -158,10 +164,11 @@ impl Network {
                 self.rails.control_hub.get_or_init(|| hub)
             }
         };
-        // A direction with no dispatcher still has markers, and the reactor may wait for them.
+        // A queue with no EVD still needs a CQ, since the engine waits for its drain WR.
         let (requests, receives) = (&self.requests, &self.receives);
         let either = requests.hub.as_ref().or(receives.hub.as_ref());
-        // Each direction has one slot more, for the marker of a fence.
+        // Each queue of a data QP has room for a drain WR. `EXTRA_REQUESTS` includes that of the
+        // send queue.
         let shapes = match qp_role {
             QpRole::Control => [(None, CONTROL_SENDS, 1), (None, CONTROL_RECV_SLOTS, 1)],
             QpRole::Data => [
@@ -212,7 +219,7 @@ impl Network {
         Ok(qp_id)
     }
 
-    /// Takes a control message from its slot, and posts the slot again.
+    /// Copies a control message out of its receive buffer, and posts the buffer again.
     pub fn collect_control_recv(&mut self, qp_id: QpId, slot: u32) -> Option<[u8; MESSAGE_BYTES]> {
         let end = self.qp_ids.iter_mut().find(|end| end.qp_id == qp_id)?;
         let message = end.control_recv.as_ref()?.read(slot * MESSAGE_BYTES as u32);
@@ -282,8 +289,8 @@ impl Io for Network {
 
     fn close(&mut self, qp_id: QpId) {
         self.disconnect(qp_id);
-        // Soft-RoCE cannot destroy a queue pair while its packets wait for a neighbour that is
-        // gone, which takes 3 s. That would hold up the very failover that closes it.
+        // Soft-RoCE cannot destroy a QP while its packets wait for a neighbour that is gone, which
+        // takes 3 s. That would hold up the failover, so a worker destroys the QP.
         for end in self.qp_ids.extract_if(.., |end| end.qp_id == qp_id) {
             self.rails.reactor.dispose(end);
         }
@@ -365,7 +372,7 @@ impl Io for Network {
         if let ConnectionEvent::Established(data) = &mut event {
             *data = std::mem::take(&mut self.private_data);
         }
-        // Completions come before the event that follows them.
+        // The program must get earlier completions before this event.
         self.pass_completions_on();
         let observer = self.observer.clone();
         self.rails.reactor.defer(move || observer(event));

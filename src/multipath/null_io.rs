@@ -10,7 +10,8 @@ use crate::{
 };
 use std::{net::Ipv4Addr, time::Duration};
 
-/// A transport that takes everything, and flushes what is fenced.
+/// An `Io` that accepts every post and does nothing. It records drain WRs, for the caller to
+/// complete.
 #[derive(Default)]
 pub struct NullIo {
     pub now: Duration,

@@ -1,4 +1,5 @@
-//! An adapter's rails, and the listeners at which peers join further paths to a connection.
+//! An adapter's rails, which are the local ports that its connections may use, and the listeners at
+//! which peers join further paths to a connection.
 
 use super::{
     Hub, MAX_RAILS,
@@ -19,10 +20,11 @@ use std::{
     sync::{Arc, OnceLock, Weak},
 };
 
-/// Where the listeners look for a qualifier: below the ports that kernels hand out.
+/// The range in which a listener picks its qualifier: below the kernel's ephemeral ports.
 const JOIN_QUALIFIERS: Range<u16> = 20000..32000;
 
-/// Nothing but the home adapter is opened before a connection needs it.
+/// The rails of one IA. Rail 0 is the IA's own adapter; the others are opened only when a
+/// connection needs them.
 pub struct Rails {
     ia_rail: Arc<dyn Adapter>,
     provider: Provider,
@@ -30,10 +32,10 @@ pub struct Rails {
     pub reactor: Arc<Reactor>,
     interfaces: OnceLock<Vec<Interface>>,
     adapters: OnceLock<Vec<Arc<dyn Adapter>>>,
-    /// Takes the completions of control lanes, for which no program polls.
+    /// Takes the completions of control QPs, which no program polls.
     pub(super) control_hub: OnceLock<Arc<Hub>>,
     listeners: Mutex<Vec<Option<(u16, Listener)>>>,
-    /// The accepted ones are known to their peers by these tokens.
+    /// The IA's multipath connections, by the token that a join request must show.
     connections: Mutex<HashMap<Token, Weak<Shared>>>,
 }
 
@@ -68,7 +70,7 @@ impl Rails {
         self.settings.multipath != Multipath::Off && self.ia_rail.info().has_paths
     }
 
-    /// The home rail first.
+    /// The interface of each rail, beginning with the IA's own.
     pub fn interfaces(&self) -> &[Interface] {
         self.interfaces.get_or_init(|| {
             let ia_rail = &self.ia_rail.info().interface;
@@ -78,6 +80,7 @@ impl Rails {
         })
     }
 
+    /// The adapter of each rail that can be opened. The first call opens them.
     pub fn adapters(self: &Arc<Self>) -> &[Arc<dyn Adapter>] {
         self.adapters.get_or_init(|| {
             let mut adapters = vec![self.ia_rail.clone()];
@@ -106,6 +109,7 @@ impl Rails {
         !self.connections.lock().is_empty()
     }
 
+    /// Tells every connection that `rail` is down, unless the event says that its port is up.
     pub fn on_event(&self, rail: u8, event: AdapterEvent) {
         if event != AdapterEvent::PortUp {
             let connections: Vec<_> =
@@ -122,7 +126,8 @@ impl Rails {
         self.connections.lock().remove(token);
     }
 
-    /// Where each rail takes joins. A rail that could not listen before is tried again.
+    /// The address at which each rail listens for joins. Starts any listener that is missing, even
+    /// if it has failed before.
     pub(super) fn join_addresses(self: &Arc<Self>) -> Vec<JoinAddress> {
         let (adapters, mut listeners) = (self.adapters(), self.listeners.lock());
         listeners.resize_with(adapters.len(), || None);

@@ -1,4 +1,5 @@
-//! What two ends tell each other: offers, joins and control messages. All is little-endian.
+//! Encodes and decodes offers, joins and control messages. All integers are little-endian. See
+//! "Messages" in `docs/protocol.md` for the layouts.
 
 use super::MAX_RAILS;
 pub use crate::memory::RailKeys;
@@ -8,9 +9,10 @@ use std::net::{IpAddr, Ipv6Addr};
 const VERSION: u8 = 1;
 pub const MESSAGE_BYTES: usize = 64;
 
+/// A random value from the offer, which a join request must show to name its connection.
 pub type Token = [u8; 16];
 
-/// Names a path. A slot is a pair of rails, and each dial of it is a new incarnation.
+/// Names a path: the number of its pair of rails, and which attempt on that pair it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PathId {
     pub slot: u8,
@@ -52,7 +54,7 @@ impl Writer {
 struct Reader<'a>(&'a [u8]);
 
 impl<'a> Reader<'a> {
-    /// `None` for another version.
+    /// Checks and skips the version byte. `None` for any other version.
     fn new(bytes: &'a [u8]) -> Option<Self> {
         bytes.strip_prefix(&[VERSION]).map(Self)
     }
@@ -96,7 +98,7 @@ fn versioned() -> Writer {
     Writer::default().put([VERSION])
 }
 
-/// The token, and the qualifier at which the accepting adapter takes joins.
+/// Encodes an offer: the token, and the qualifier at which the passive side listens for joins.
 pub fn encode_offer(token: Token, qualifier: u16) -> Offer {
     versioned().put(token).put(qualifier.to_le_bytes()).padded()
 }
@@ -106,22 +108,22 @@ pub fn decode_offer(offer: &Offer) -> Option<(Token, u16)> {
     Some((reader.take()?, u16::from_le_bytes(reader.take()?)))
 }
 
-/// A path has two connections, so that control messages never wait behind data.
+/// A path has two QPs, so that control messages never wait behind data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum QpRole {
     Data,
     Control,
 }
 
-/// The private data of a request to join.
+/// A join request, which travels as the private data of a connect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Join {
     pub token: Token,
     pub path: PathId,
     pub qp_role: QpRole,
-    /// The number of the connector's rail.
+    /// The number of the active side's rail.
     pub rail: u8,
-    /// A byte that may be read, to prove that writes have been placed.
+    /// The byte that the passive side's placement reads fetch.
     pub probe_address: Remote,
 }
 
@@ -143,14 +145,14 @@ impl Join {
     }
 }
 
-/// Where a rail takes joins. The qualifier is 0 if it takes none.
+/// Where a rail listens for joins. The qualifier is 0 if it does not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct JoinAddress {
     pub address: IpAddr,
     pub qualifier: u16,
 }
 
-/// The private data of the answer to a join.
+/// A join reply, which travels as the private data of the accept.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct JoinReply {
     pub probe_address: Remote,
@@ -184,31 +186,39 @@ impl JoinReply {
     }
 }
 
-/// How far the peer's requests got on a path that has been fenced.
+/// How much of the peer's work was executed on a path that has been quiesced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Report {
-    /// The transport's, if its device can be trusted.
+    /// The data QP's `rq_psn`, or its equivalent on TCP. `None` if the device cannot be trusted to
+    /// tell.
     pub position: Option<u64>,
+    /// How many receives have completed on the path.
     pub receives: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Message {
-    /// The connector has both connections of the path.
+    /// The active side has connected both QPs of the path.
     PathUp(PathId),
+    /// The sender has quiesced the path.
     PathLost(PathId, Report),
-    /// The connector has moved its receives to the path, and asks the same of the acceptor.
+    /// The active side has moved its receives to the path, and asks the passive side to do the
+    /// same.
     SetPrimary(PathId),
+    /// The passive side has moved its receives to the path.
     PrimaryReady(PathId),
+    /// Asks for the rkey on each rail of the region that has this rkey on rail 0.
     RkeyQuery(u32),
-    /// With no key at all if the zone has no such region.
+    /// Answers a query. The list is empty if the PZ has no such region.
     RkeyReply(u32, RailKeys),
+    /// The region has been freed, and its rkeys must be forgotten.
     RkeyRevoke(u32),
-    /// The key by which the program knows a window, and those that open it.
+    /// The alias rkey by which the program knows an RMR, and its real rkey on each rail.
     RmrRkeys(u32, RailKeys),
 }
 
-/// A numbered message, or none, and how many of the peer's have been acted on.
+/// One send on a control QP: how many of the peer's messages have been acted on, and at most one
+/// message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Envelope {
     pub acknowledged: u32,

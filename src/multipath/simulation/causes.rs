@@ -11,7 +11,7 @@ use super::{
 use crate::{multipath::engine::Cause, transport::Operation};
 use std::time::Duration;
 
-/// A rail that has been healthy for so long has had time for a pause, a dial that times out and
+/// A rail that has been healthy for this long has had time for a pause, a join that times out and
 /// another that works.
 const REDIAL_TIME: Duration = Duration::from_secs(4);
 
@@ -58,7 +58,8 @@ impl Fabric {
             Cause::PeerForgot => has_peer_ended,
             Cause::WorkFailed => self.has_unfit_op(side, ops),
             Cause::NoOtherPath => {
-                // The wait for a fence that hangs counts towards the time that an op has failed for.
+                // The wait for a quiesce that hangs counts towards the time for which an op has
+                // been failing.
                 let has_waited = self.qps.iter().any(|qp| qp.quiesce == Quiesce::Hangs)
                     && lost_qps.filter(|qp| !qp.unconfirmed.is_empty()).count() > 1;
                 ops.iter().any(|op| op.flaw.is_some()) || self.has_had_outage(ops) || has_waited
@@ -87,7 +88,8 @@ impl Fabric {
         }
     }
 
-    /// An op is flawed, or has to go on a lead whose devices lack one of its regions.
+    /// Whether an op is flawed, or has to go on a primary path whose devices lack one of its
+    /// regions.
     fn has_unfit_op(&self, side: usize, ops: &[PostedOp]) -> bool {
         let has_primary_moved =
             self.qps.iter().any(|qp| qp.side() == side && qp.has_been_primary && qp.rail != 0);
@@ -95,8 +97,8 @@ impl Fabric {
         ops.iter().any(|op| op.flaw.is_some() || (has_primary_moved && is_stranded(op)))
     }
 
-    /// Faults began `RECONNECT_TIMEOUT` ago or earlier, and no rail that would do has had time
-    /// to return.
+    /// Whether faults began at least `RECONNECT_TIMEOUT` ago, and no suitable rail has had time to
+    /// return.
     fn has_had_outage(&self, ops: &[PostedOp]) -> bool {
         let useful = if ops.iter().any(needs_rail_0) { &self.rails[..1] } else { &self.rails };
         let has_had_time = |rail: &Rail| {

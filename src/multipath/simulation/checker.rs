@@ -9,7 +9,7 @@ use super::{
 use crate::transport::{Arrival, Completion, Operation, Remote, Sge, Status};
 use std::ops::Range;
 
-/// So many bytes at the end of a write or send appear after all else.
+/// This many bytes at the end of a write or send must become visible after all the others.
 pub const TAIL_BYTES: u32 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,13 +47,13 @@ pub struct PostedOp {
     pub length: u32,
     pub signalled: bool,
     pub fenced: bool,
-    /// Where its bytes come from. Empty if it reads what writes have left.
+    /// Where the op's bytes come from. Empty if it reads what writes have left.
     pub source: Extents,
     pub target: Extents,
-    /// The number of the first op of those that it repeats, or else its own. They share their
-    /// source, so each may carry the data of a later one.
+    /// The number of the first op in this op's series of repeats, or else its own. Repeats share
+    /// their source buffer, so each may carry the data of a later one.
     pub original: usize,
-    /// The status that it must fail with.
+    /// The status with which the op must fail, if it is flawed.
     pub flaw: Option<Status>,
 }
 
@@ -84,7 +84,8 @@ pub struct Checker {
     pub memory: Memory,
     /// Every op before this one that changes the peer has done so.
     pub landed: usize,
-    /// The writes whose tails the peer has acknowledged on the lead, while no fault has occurred.
+    /// The writes whose tails the peer has acknowledged on the primary path, while no fault has
+    /// occurred.
     pub acknowledged_tails: Vec<usize>,
     /// The status of each op that the program knows to have ended.
     pub statuses: Vec<Status>,
@@ -282,14 +283,16 @@ impl Checker {
         self.require(is_right, Promise::Data, || format!("{completion:?} is not what was sent"));
     }
 
-    /// For when nothing is left to be placed.
+    /// Checks that every op that succeeded has taken effect. Call it once nothing is left to be
+    /// placed.
     pub fn check_successes_have_landed(&mut self) {
         let lost = self.next_to_land(|_| true);
         let lost = lost.filter(|&number| self.statuses.get(number) == Some(&Status::Success));
         self.require(lost.is_none(), Promise::Once, || format!("op {lost:?} was lost"));
     }
 
-    /// For when nothing but the flawed op has ended the connection.
+    /// Checks that the flawed op was the first to fail, and with the right status. Call it if only
+    /// that op has ended the connection.
     pub fn check_only_the_flawed_op_failed(&mut self) {
         let Some(flawed) = self.flawed_op() else { return };
         let failed = self.statuses.iter().position(|&status| status != Status::Success);

@@ -35,12 +35,12 @@ pub struct Fabric {
     pub now: Duration,
     pub rails: Vec<Rail>,
     pub sides: [Side; 2],
-    /// By the side that posts the ops.
+    /// One checker for each side, which follows the ops that this side posts.
     pub checkers: [Checker; 2],
     pub history: History,
-    /// By lane.
+    /// Indexed by `QpId`.
     pub qps: Vec<Qp>,
-    /// The lanes that have not been closed.
+    /// The QPs that have not been closed.
     pub active: Vec<usize>,
 }
 
@@ -72,7 +72,8 @@ impl Fabric {
         }
     }
 
-    /// Returns the connector's lane. PSNs start shortly before they wrap.
+    /// Creates two QPs that face each other, and returns the active side's. PSNs start shortly
+    /// before they wrap.
     pub fn add_qp_pair(&mut self, path: PathId, rail: usize, qp_role: QpRole) -> usize {
         let first = self.qps.len();
         if self.qps.iter().all(|qp| qp.rail != rail) {
@@ -109,7 +110,7 @@ impl Fabric {
         }
     }
 
-    /// A message of the connection manager's to the peer of `from`. Returns whether it arrives.
+    /// Sends a connection manager's message to the peer of `from`. Returns whether it arrives.
     pub fn send(&mut self, from: usize, input: Input) -> bool {
         let qp = &self.qps[from];
         let arrives = self.passes(qp.side(), qp.rail);
@@ -129,7 +130,8 @@ impl Fabric {
         self.active.retain(|&other| other != qp_id);
     }
 
-    /// Each lane's inputs keep their order, and lanes overtake each other.
+    /// Picks the next input for a side. Each QP's inputs keep their order, but those of different
+    /// QPs do not.
     pub fn next_input(&mut self, side: usize) -> Option<(usize, Input)> {
         let start = self.random.usize(0..=self.active.len());
         let mut qp_ids = self.active[start..].iter().chain(&self.active[..start]);

@@ -25,7 +25,8 @@ pub struct Rail {
     state: RailState,
     /// When its latest fault ends, or has ended.
     pub healthy_from: Duration,
-    /// The connector learns of the other rails over rail 0, which may take long.
+    /// When the first join on this rail began. The active side learns of the other rails over rail
+    /// 0, which may take long.
     pub first_dial: Option<Duration>,
 }
 
@@ -45,7 +46,8 @@ impl Fabric {
         }
     }
 
-    /// Returns whether it has. It seldom picks a rail with none of the programs' work on it.
+    /// Tries to inject a fault, and returns whether it did. It seldom picks a rail with none of the
+    /// programs' work on it.
     pub fn inject_fault(&mut self) -> bool {
         let Some(&qp_id) = self.random.choice(&self.active) else { return false };
         let qp = &self.qps[qp_id];
@@ -57,14 +59,14 @@ impl Fabric {
         let is_lead = qp.has_been_primary;
         let side = self.random.usize(0..2);
         let kind = *self.random.choice(&self.scenario.fault_kinds).unwrap();
-        // The death of a lead's device ends the schedule, so it is the rarer.
+        // The death of the primary path's device ends the schedule, so it is made rarer.
         if kind == FaultKind::DeadDevice && is_lead && self.random.u8(0..8) > 0 {
             return false;
         }
         let mut length = Duration::from_millis(self.random.u64(1..2500));
         let mut rails = rail..rail + 1;
         self.history.first_fault.get_or_insert(self.now);
-        // The completions that tell of those acknowledgements may now be lost.
+        // After a fault, the completions for tails that were acknowledged may be lost.
         for checker in &mut self.checkers {
             checker.acknowledged_tails.clear();
         }

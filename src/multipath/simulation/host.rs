@@ -41,7 +41,7 @@ impl Host<'_> {
         let is_watched = matches!(operation, Operation::FetchAdd(_))
             || (operation == Operation::Write && ends_a_write);
         qp.unconfirmed.push_back(Unconfirmed { id, operation, is_watched });
-        // A data QP keeps one slot for the marker of its fence.
+        // A data QP keeps one send queue entry for its drain WR.
         let depth =
             if qp.is_control { CONTROL_SENDS } else { scenario.depth as u32 + EXTRA_REQUESTS - 1 };
         let has_room = qp.unconfirmed.len() <= depth as usize;
@@ -135,7 +135,7 @@ impl Io for Host<'_> {
 
     fn quiesce(&mut self, qp_id: QpId) -> bool {
         let fabric = &mut *self.fabric;
-        // The device goes on working while the engine makes up its mind.
+        // The device may go on working between the engine's decision and the QP's change of state.
         for _ in 0..fabric.random.u32(0..2) * 32 {
             fabric.step_qp(qp_id as usize);
         }

@@ -96,7 +96,8 @@ fn removing_any_guard_is_caught() {
     let mut missed = Vec::new();
     for &guard in Guard::ALL {
         let (promise, focus) = purpose(guard);
-        // This one matters only with a peer that lacks the other, as release 0.2.0 does.
+        // This guard matters only with a peer that reports a PSN without draining, as release 0.2.0
+        // does.
         let given: &[Guard] =
             if guard == Guard::ChunkIsReplayed { &[Guard::NoPsnWithoutDrain] } else { &[] };
         let mutation = Mutation { removed: &[given, &[guard]].concat(), defect: None };

@@ -19,11 +19,11 @@ use crate::{
 };
 use std::sync::{Arc, Weak};
 
-/// Receives that are kept posted.
+/// How many receives a program keeps posted.
 const RECEIVES: usize = 3;
 
 struct Rmr {
-    /// The key that programs know. It opens nothing.
+    /// The alias rkey that programs know. It grants no access.
     key: u32,
     real_key: u32,
     /// The number of the op that binds it.
@@ -133,8 +133,8 @@ impl Program {
         revocation
     }
 
-    /// Frees a region that the peer is not using, or registers it again. A zone gives its key
-    /// to no new region before the revocation is confirmed.
+    /// Frees a region that the peer is not using, or registers it again. As in `MultiPd`, no new
+    /// region gets its rkey before the peer has acknowledged the revocation.
     fn free_or_register(&mut self, fabric: &mut Fabric) -> bool {
         let key = TARGETS[fabric.random.usize(0..TARGETS.len())];
         let peer = &fabric.checkers[1 - self.side];

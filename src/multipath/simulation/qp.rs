@@ -1,4 +1,4 @@
-//! One end of a reliable connection: its queues, its PSNs and its error state.
+//! A modelled RC QP: its queues, its PSNs and its error state.
 
 use super::memory::{Placement, Run};
 use crate::{
@@ -45,51 +45,54 @@ pub struct WorkRequest {
 pub struct Unconfirmed {
     pub id: u64,
     pub operation: Operation,
-    /// It is an atomic, or writes the last byte of an op, which the peer may be watching.
+    /// The work request is an atomic, or writes the last byte of an op, which the peer may be
+    /// polling.
     pub is_watched: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Quiesce {
-    /// Or it has not been asked for.
+    /// The drain WRs complete, or no quiesce has been asked for.
     #[default]
     Works,
     Refused,
-    /// It was accepted, and its markers will never complete.
+    /// The quiesce was accepted, and its drain WRs will never complete.
     Hangs,
 }
 
 #[derive(Default)]
 pub struct Qp {
-    /// The peer's is this with the lowest bit flipped. Even ones are the connector's.
+    /// The peer QP's ID is this with the lowest bit flipped. Even IDs are the active side's.
     pub qp_id: QpId,
     pub path: Option<PathId>,
     pub rail: usize,
     pub is_control: bool,
     pub is_connected: bool,
     pub is_in_error: bool,
-    /// Its device or its CQ has failed, so it yields no completion any more.
+    /// The QP's device or CQ has failed, so it yields no more completions.
     pub is_silent: bool,
     pub inputs: VecDeque<Input>,
 
     pub send_queue: VecDeque<WorkRequest>,
-    /// How many of those the responder has carried out, and how many packets of the next.
+    /// How many entries of `send_queue` the responder has executed.
     pub executed: usize,
+    /// How many packets of the next entry the responder has taken.
     pub packets_sent: u32,
     pub next_psn: u32,
-    /// It is a data QP that the engine has posted a request to, and so counts on.
+    /// This is a data QP to which the engine has posted a work request.
     pub has_carried_work: bool,
     pub unconfirmed: VecDeque<Unconfirmed>,
-    /// It takes so many posts, and then refuses so many.
+    /// The QP accepts this many posts, and then refuses the next `refusals`.
     pub posts_before_refusal: u32,
     pub refusals: u32,
     pub has_refused: bool,
 
     pub expected_psn: u32,
-    /// Writes that it has acknowledged, or will, and that no CPU or other device sees yet.
+    /// Writes that this responder has acknowledged, or will, and that no CPU or other device sees
+    /// yet.
     pub unplaced: VecDeque<Placement>,
     pub receive_queue: VecDeque<Vec<Sge>>,
-    /// The engine has chosen it as the lead, at some time.
+    /// The engine has at some time made this QP's path the primary path.
     pub has_been_primary: bool,
     pub quiesce: Quiesce,
 }
@@ -121,7 +124,7 @@ impl Qp {
         }
     }
 
-    /// Completions that have not been polled are lost too.
+    /// Fails the CQ: completions that have not been polled are lost, and no more come.
     pub fn lose_completions(&mut self) {
         let is_drain_wr = |input: &Input| matches!(input, Input::Completion(completion) if Tag::of(completion.id).1 == Tag::DrainWr);
         if self.inputs.iter().any(is_drain_wr) {
@@ -139,8 +142,8 @@ impl Qp {
         refuses
     }
 
-    /// It works, and has nothing under way but heartbeats. A refused control message is not
-    /// posted again before the next tick.
+    /// Whether the QP works and has nothing outstanding but heartbeats. A QP that has refused a
+    /// post never counts, since a refused control message waits for the next tick.
     pub fn is_idle(&self) -> bool {
         let is_heartbeat =
             |work: &WorkRequest| self.is_control && matches!(work.content, Content::Nothing);
@@ -150,7 +153,8 @@ impl Qp {
             && self.send_queue.iter().all(is_heartbeat)
     }
 
-    /// The engine is about to see this completion.
+    /// Notes that the engine is about to see `completion`, which confirms all earlier work requests
+    /// too.
     pub fn confirm(&mut self, completion: &Completion) {
         if completion.status == Status::Success
             && let Some(index) = self.unconfirmed.iter().position(|work| work.id == completion.id)

@@ -10,11 +10,11 @@ const fn key_of(index: u32) -> u32 {
     index << 4
 }
 
-/// The program's own buffers.
+/// The region of the program's own buffers.
 pub const BUFFERS: u32 = key_of(0);
 /// Buffers that the other devices could not register.
 pub const IA_RAIL_BUFFERS: u32 = key_of(1);
-/// It can be neither written by the peer nor filled by a read.
+/// A region that can be neither written by the peer nor filled by a read.
 pub const READ_ONLY: u32 = key_of(2);
 /// A target that the other devices could not register.
 pub const IA_RAIL_TARGET: u32 = key_of(3);
@@ -35,7 +35,7 @@ struct Region {
     is_writable: bool,
     is_on_every_rail: bool,
     is_registered: bool,
-    /// The peer has been told its keys, and must be told when it is freed.
+    /// The peer has been told the region's rkeys, and must be told when it is freed.
     is_exported: bool,
     generation: u32,
 }
@@ -75,7 +75,7 @@ impl Regions {
         self.key_on(key, 0).is_some()
     }
 
-    /// Returns whether the peer holds its keys.
+    /// Frees a region, and returns whether the peer holds its rkeys.
     pub fn free(&mut self, key: u32) -> bool {
         let region = &mut self.0[Self::index(key)];
         region.is_registered = false;
@@ -106,7 +106,7 @@ impl Regions {
         std::array::from_fn(|rail| self.key_on(key, rail))
     }
 
-    /// What the device on `rail` checks.
+    /// The protection check that the device on `rail` makes.
     pub fn admits(&self, key: u32, rail: usize, addresses: Range<u64>, is_written: bool) -> bool {
         self.key_on(key, rail) == Some(key) && {
             let region = &self.0[Self::index(key)];

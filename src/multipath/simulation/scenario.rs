@@ -27,12 +27,12 @@ pub enum OpKind {
 pub enum FaultKind {
     RailDown,
     AllRailsDown,
-    /// As the last two, for about `RECONNECT_TIMEOUT` or longer.
+    /// An outage of either kind that lasts about `RECONNECT_TIMEOUT` or longer.
     LongOutage,
     OneWay,
     LostAcknowledgements,
     Lossy,
-    /// A data connection is closed under both ends, as a firewall does.
+    /// A data QP's connection is closed from outside, as by a firewall.
     Reset,
     RefusedPost,
     FailedQuiesce,
@@ -47,13 +47,14 @@ pub enum Focus {
     Striping,
     /// The same, with one that has to fail.
     FlawedStriping,
-    /// The same, on a deep queue and a fabric so fast that windows open fully.
+    /// Large ops of one kind, on a deep queue and a fabric so fast that congestion windows open
+    /// fully.
     DeepQueue,
     /// Writes to shared addresses while posts are refused.
     Refusals,
-    /// Writes that have to leave the lead, while devices die.
+    /// Writes that the primary path cannot carry, while devices die.
     DyingDevices,
-    /// Small ops while leads are lost.
+    /// Small ops while primary paths are lost.
     Failover,
     /// The same, with one that has to fail.
     FlawedFailover,
@@ -89,11 +90,11 @@ pub struct Scenario {
     pub reports_psn: [bool; 2],
     /// Soft-RoCE reports a wrong lkey as a flush.
     pub flushes_local_errors: bool,
-    /// Writes are placed only when a later read, message or fence forces it.
+    /// Writes are placed only when a later read, message or quiesce forces it.
     pub places_late: bool,
     /// For each side, how many times less often than the fastest it polls.
     pub polling_slowness: [u32; 2],
-    /// For so many steps at the start, almost no time passes.
+    /// For this many steps at the start, almost no time passes.
     pub fast_steps: u32,
     pub is_required: bool,
 
@@ -104,7 +105,7 @@ pub struct Scenario {
     pub op_kinds: Vec<OpKind>,
     /// Of eight ops, how many are long enough to be striped.
     pub large_eighths: u8,
-    /// After each so many ops, a program waits for all to complete.
+    /// A program waits for all its ops to complete each time it has posted this many.
     pub batch: usize,
     /// Every op but the last is suppressed, so the program posts without waiting.
     pub signals_last_only: bool,

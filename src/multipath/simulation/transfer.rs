@@ -171,7 +171,7 @@ impl Fabric {
                 checker.check_access(&source);
                 checker.memory.load(&source)
             }
-            // It is shorter than any MTU.
+            // An inline payload is shorter than any MTU.
             Content::Inline(payload) => payload.clone(),
             Content::Message(_) | Content::Nothing => return,
         };

@@ -48,7 +48,7 @@ pub struct Workload<'a> {
     pub earlier: &'a [PostedOp],
     /// The rkeys of the peer's regions and RMRs that may be used now.
     pub open_keys: Vec<u32>,
-    /// Those that have been withdrawn, as the engine knows.
+    /// The rkeys whose revocation the engine has received.
     pub closed_keys: Vec<u32>,
 }
 
@@ -109,7 +109,7 @@ impl Workload<'_> {
         self.transfer(if is_read { Operation::Read } else { Operation::Write })
     }
 
-    /// Up to four, with gaps between them. Some are empty.
+    /// Up to four SGEs, with gaps between them. Some are empty.
     fn segments(&mut self, start: u64, length: u32, key: u32, operation: Operation) -> Vec<Sge> {
         let count = match operation {
             Operation::Bind(_) => return Vec::new(),
@@ -174,7 +174,7 @@ impl Workload<'_> {
     fn read_back(&mut self) -> Option<PostedOp> {
         let write = self.recent().filter(PostedOp::is_write)?;
         let start = slot(BUFFERS, self.earlier.len());
-        // A longer one also reads what later writes are about to change.
+        // A longer read also covers bytes that later writes are about to change.
         let length = write.length + self.random.u32(0..2) * self.random.u32(0..STRIPED);
         let segments = self.segments(start, length, BUFFERS, Operation::Read);
         Some(PostedOp { source: Vec::new(), ..self.op(Operation::Read, segments, write.remote) })
@@ -183,7 +183,7 @@ impl Workload<'_> {
     fn repeat(&mut self) -> Option<PostedOp> {
         let is_plain = |op: &PostedOp| op.operation == Operation::Write || is_plain_read(op);
         let model = self.recent().filter(|op| is_plain(op) && !is_inline(op))?;
-        // The model may carry the new data, which an op between the two could then overwrite.
+        // The repeated op may carry the new data, which an op between the two could then overwrite.
         let is_crossed = self.earlier[model.original..]
             .iter()
             .any(|op| op.original != model.original && memory::overlap(&op.target, &model.target));

@@ -22,7 +22,7 @@ use std::time::Duration;
 const STEP: Duration = Duration::from_micros(250);
 const FAST_STEP: Duration = Duration::from_micros(2);
 const TICK: Duration = Duration::from_millis(100);
-/// How long it may take until the next op completes: twice what the longest series of faults and timeouts takes.
+/// How long the next op may take to complete: twice the longest series of faults and timeouts.
 const TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,7 +37,7 @@ pub struct World {
     fabric: Fabric,
     programs: [Program; 2],
     faults_left: u32,
-    /// In the order in which the engines have named them.
+    /// Why the engines have ended the connection, in the order in which they did.
     causes: Vec<Cause>,
     is_cause_checked: [bool; 2],
 }
@@ -126,8 +126,8 @@ impl World {
         }
     }
 
-    /// With every path up and nothing under way, no op may be waiting. `TIMEOUT` alone would miss
-    /// a stall that a tick, a later op or a later fault ends.
+    /// Checks that no op waits while every path is up and idle. `TIMEOUT` alone would miss a stall
+    /// that a tick, a later op or a later fault ends.
     fn check_for_stall(&mut self) {
         let fabric = &self.fabric;
         let is_idle = fabric.active.iter().all(|&qp_id| fabric.qps[qp_id].is_idle())
@@ -154,7 +154,7 @@ impl World {
         violation.map_or(Ok(()), Err)
     }
 
-    /// `None` while there is more to wait for.
+    /// How the schedule has ended. `None` while there is more to wait for.
     fn outcome(&self) -> Option<Outcome> {
         if self.programs.iter().any(Program::has_ended) {
             let is_over =
@@ -178,7 +178,8 @@ impl World {
         survives.then_some(Outcome::Survived)
     }
 
-    /// Whether all its work has completed. The DAT layer gives up on a fence that hangs.
+    /// Whether all of a side's work has completed. A quiesce that hangs counts as that, since the
+    /// DAT layer gives up on it.
     fn is_flushed(&self, side: usize) -> bool {
         let has_requests = self.fabric.checkers[side].open_ops().iter().any(|op| op.signalled);
         let has_receives =
@@ -193,8 +194,8 @@ impl World {
         for qp_id in 0..fabric.qps.len() {
             fabric.place(qp_id, usize::MAX);
         }
-        // A lost NAK or completion would cost good ops their success on one path too, and so
-        // would a lead whose device dies with writes that it has acknowledged.
+        // A lost NAK or completion would make good ops fail on a plain connection too, and so would
+        // a primary path whose device dies with writes that it has acknowledged.
         let is_flaw_alone = outcome != Outcome::Disconnected
             && self.causes.iter().all(|cause| {
                 matches!(cause, Cause::Event | Cause::WorkFailed | Cause::NoOtherPath)
