@@ -213,7 +213,7 @@ impl MultiPd {
             }
             held.push(region);
         }
-        Err(Error::new(Fault::NoResources, "every key on offer is still held by a peer"))
+        Err(Error::new(Fault::NoResources, "every rkey that the driver offers is in quarantine"))
     }
 
     /// Deregisters the MRs on other devices that no path has used, to free locked memory. Returns

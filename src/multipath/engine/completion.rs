@@ -67,7 +67,7 @@ impl Engine {
             }
             None => {}
         }
-        self.lose(io, index, "a request failed");
+        self.lose(io, index, "a work request failed");
     }
 
     /// Counts a failure of one of an op's work requests. Breaks the connection if a replay cannot

@@ -70,7 +70,7 @@ impl Engine {
             return self.end(
                 io,
                 ConnectionEvent::Broken,
-                Cause::Protocol("a peer sent a control message that makes no sense"),
+                Cause::Protocol("a peer sent a malformed control message"),
             );
         };
         let channel = &mut self.channel;
@@ -118,7 +118,7 @@ impl Engine {
                 self.end(
                     io,
                     ConnectionEvent::Broken,
-                    Cause::Protocol("a peer asks for keys, and does not acknowledge the answers"),
+                    Cause::Protocol("a peer queries rkeys, and does not acknowledge the replies"),
                 );
             }
             Message::RkeyQuery(key) => {

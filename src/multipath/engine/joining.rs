@@ -133,7 +133,7 @@ impl Engine {
             {
                 self.end(io, ConnectionEvent::Disconnected, Cause::PeerForgot);
             }
-            ConnectionEvent::Rejected(_) => self.lose(io, index, "the peer has given it up"),
+            ConnectionEvent::Rejected(_) => self.lose(io, index, "the peer has rejected its join"),
             _ if is_data => self.lose(io, index, "its connection has ended"),
             _ => self.lose_control(io, index, "its connection has ended"),
         }
@@ -184,7 +184,7 @@ impl Engine {
         if let Role::Connector(_) = self.role {
             let Some(JoinReply { probe_address, join_addresses }) = JoinReply::decode(join_reply)
             else {
-                return self.lose(io, index, "its answer makes no sense");
+                return self.lose(io, index, "its join reply is malformed");
             };
             path.peer_probe_address = probe_address;
             self.rail_pairs[usize::from(path.id.slot)].refusals = 0;
@@ -250,7 +250,7 @@ impl Engine {
                 is_late
             };
             if is_failure {
-                self.lose_control(io, index, "it cannot be made");
+                self.lose_control(io, index, "its QPs cannot be connected");
             }
         }
     }
@@ -293,7 +293,7 @@ impl Engine {
                 (join.path.incarnation, rail, peer);
             for index in (0..self.paths.len()).rev() {
                 if self.paths[index].id.slot == join.path.slot {
-                    self.lose(io, index, "the peer has dialled it again");
+                    self.lose(io, index, "the peer has joined a later incarnation");
                 }
             }
             self.paths.push(Path::new(join.path, rail, join.rail, io.now()));

@@ -221,7 +221,9 @@ impl Engine {
             // A connection event will follow and explain the flush; see `FLUSH_EXPLANATION_WAIT`.
             Tag::Receive if status == Status::Flushed && self.role == Role::Plain => {}
             Tag::WorkRequest(number) => self.finish_wrs(io, index, number, status),
-            Tag::Receive if status == Status::Flushed => self.lose(io, index, "it was flushed"),
+            Tag::Receive if status == Status::Flushed => {
+                self.lose(io, index, "a receive was flushed")
+            }
             Tag::Receive => {
                 self.finish_receive(io, index, completion);
                 if status != Status::Success {
@@ -236,7 +238,7 @@ impl Engine {
                 }
             }
             Tag::ControlSend | Tag::ControlRecv(_) => {
-                self.lose_control(io, index, "it does not answer")
+                self.lose_control(io, index, "its control QP has failed")
             }
         }
     }

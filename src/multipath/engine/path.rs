@@ -30,14 +30,10 @@ pub enum PathState {
     /// Joining or up.
     Live,
     /// The data QP is in the error state, and this many drain WRs have yet to complete.
-    Fencing {
-        drain_wrs: u8,
-    },
+    Fencing { drain_wrs: u8 },
     /// Nothing more arrives. `report` is the sequence number of this side's `PathLost`, once that
     /// is queued.
-    Quiesced {
-        report: Option<u32>,
-    },
+    Quiesced { report: Option<u32> },
 }
 
 /// What a work request does for its op.

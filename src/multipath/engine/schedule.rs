@@ -416,7 +416,7 @@ impl Engine {
         if !io.post(qp_id, &request, op.inline.as_ref().map(|bytes| &bytes[range.start as usize..]))
         {
             self.count_retry(io, index, Status::LocalOperation);
-            self.lose(io, number, "a request was refused");
+            self.lose(io, number, "a work request was refused");
             return false;
         }
         let posted = if part == Part::Chunk { io.now() } else { Default::default() };
@@ -451,7 +451,7 @@ impl Engine {
             path.peer_probe_address,
         ) {
             path.lacks_placement_read = op.is_some() && Guard::RefusedReadProvesNothing.is_on();
-            return self.lose(io, number, "a flush was refused");
+            return self.lose(io, number, "a placement read was refused");
         }
         let op =
             op.inspect(|&index| self.ops[index].wrs += 1).map(|index| self.first_op + index as u64);

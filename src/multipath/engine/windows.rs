@@ -76,7 +76,7 @@ impl Engine {
             self.end(
                 io,
                 ConnectionEvent::Broken,
-                Cause::Protocol("a peer opens window after window, and closes none"),
+                Cause::Protocol("a peer binds RMR after RMR, and revokes none"),
             );
         }
     }

@@ -218,7 +218,7 @@ impl World {
 /// Hands the engine one input, as `Shared` does. Returns whether the engine needs to advance.
 fn deliver(program: &mut Program, host: &mut Host<'_>) -> bool {
     let Some((index, input)) = host.fabric.next_input(host.side) else { return false };
-    log::trace!("{:?}: side {} lane {index}: {input:?}", host.fabric.now, host.side);
+    log::trace!("{:?}: side {} QP {index}: {input:?}", host.fabric.now, host.side);
     let engine = &mut program.engine;
     let qp_id = index as QpId;
     match input {
