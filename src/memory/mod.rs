@@ -40,7 +40,9 @@ pub trait RkeyHolder: Send + Sync {
 
 /// The rkeys of a freed region, one for each PD. No new MR gets one of them while this is alive:
 /// drivers reuse rkeys, and a peer may still take them for the old region's.
-pub struct Quarantine(Vec<Option<u32>>);
+pub struct Quarantine {
+    rkeys: Vec<Option<u32>>,
+}
 
 /// One region of the PZ.
 struct Record {
@@ -206,7 +208,7 @@ impl MultiPd {
         while held.len() < KEY_ATTEMPTS {
             let region = target.register(memory, access)?;
             let forbids = |quarantine: Arc<Quarantine>| {
-                quarantine.0.get(domain) == Some(&Some(region.remote_key()))
+                quarantine.rkeys.get(domain) == Some(&Some(region.remote_key()))
             };
             if !self.state.read().quarantines.iter().filter_map(Weak::upgrade).any(forbids) {
                 return Ok(region);
@@ -373,7 +375,7 @@ impl Drop for Registration {
             return;
         };
         let keys = regions.iter().map(|region| region.as_ref().map(|region| region.remote_key()));
-        let quarantine = Arc::new(Quarantine(keys.collect()));
+        let quarantine = Arc::new(Quarantine { rkeys: keys.collect() });
         if self.is_window {
             state.recent_windows.push_front(quarantine.clone());
             state.recent_windows.truncate(RECENT_WINDOWS);
@@ -382,7 +384,9 @@ impl Drop for Registration {
             state.quarantines.retain(|older| older.strong_count() > 0);
             state.quarantines.push(Arc::downgrade(&quarantine));
         }
-        drop((state, regions));
+        // The lock goes first: no MR is deregistered under it.
+        drop(state);
+        drop(regions);
         for holder in rkey_holders.iter().filter_map(Weak::upgrade) {
             holder.revoke(self.remote_key, quarantine.clone());
         }

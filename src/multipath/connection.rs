@@ -74,8 +74,13 @@ impl Shared {
         state.network.pass_completions_on();
         state.network.demand_completions(state.engine.awaits_completions());
         if state.ticker.is_none() && state.engine.needs_ticks() {
-            let (this, rails) = (self.this.clone(), &state.network.rails);
-            let tick = move || this.upgrade().iter().for_each(|this| this.tick());
+            let this = self.this.clone();
+            let rails = &state.network.rails;
+            let tick = move || {
+                if let Some(this) = this.upgrade() {
+                    this.tick();
+                }
+            };
             state.ticker = Some(rails.reactor.after(rails.settings.path_timeout / TICKS, tick));
         }
     }
@@ -83,7 +88,9 @@ impl Shared {
     fn tick(&self) {
         let hubs: Vec<_> =
             self.state.lock().iter().flat_map(|state| state.network.hubs()).cloned().collect();
-        hubs.iter().for_each(|hub| hub.check());
+        for hub in &hubs {
+            hub.check();
+        }
         self.with(|state| {
             state.ticker = None;
             state.engine.tick(&mut state.network);
@@ -127,8 +134,9 @@ impl Shared {
     /// whether the peer offers multipath.
     pub fn on_event(&self, qp_id: QpId, mut event: ConnectionEvent) {
         self.with(|State { engine, network, first, peer, .. }| {
-            if let (true, Some(address), ConnectionEvent::Established(data)) =
-                (qp_id == *first, *peer, &mut event)
+            if qp_id == *first
+                && let Some(address) = *peer
+                && let ConnectionEvent::Established(data) = &mut event
             {
                 network.private_data = std::mem::take(data);
                 match network

@@ -39,6 +39,13 @@ pub struct Direction {
     pub outbox: Vec<Completion>,
 }
 
+/// The size of a QP's send queue or receive queue, and the hub that takes its completions.
+struct QueueShape<'a> {
+    hub: &'a Arc<Hub>,
+    depth: u32,
+    segments: u32,
+}
+
 /// A data QP or a control QP, with the resources that it needs.
 pub struct OpenQp {
     // Dropped first, since the QP uses the receive buffers and the CQs.
@@ -114,7 +121,9 @@ impl Network {
     pub fn pass_completions_on(&mut self) {
         for Direction { hub, outbox, .. } in [&mut self.requests, &mut self.receives] {
             if !outbox.is_empty() {
-                hub.iter().for_each(|hub| hub.push(outbox));
+                if let Some(hub) = hub {
+                    hub.push(outbox);
+                }
                 outbox.clear();
             }
         }
@@ -155,8 +164,8 @@ impl Network {
     pub fn open_qp(&mut self, rail: u8, qp_role: QpRole) -> Result<QpId> {
         static OPENED: AtomicU32 = AtomicU32::new(0);
         let qp_id = OPENED.fetch_add(1, Relaxed);
-        let (adapter, domain) =
-            (self.rails.adapters()[usize::from(rail)].clone(), self.domain(rail)?);
+        let adapter = self.rails.adapters()[usize::from(rail)].clone();
+        let domain = self.domain(rail)?;
         let own_hub = match self.rails.control_hub.get() {
             Some(hub) => hub,
             None => {
@@ -166,24 +175,35 @@ impl Network {
         };
         // A queue with no EVD still needs a CQ, since the engine waits for its drain WR.
         let (requests, receives) = (&self.requests, &self.receives);
-        let either = requests.hub.as_ref().or(receives.hub.as_ref());
+        let either = requests.hub.as_ref().or(receives.hub.as_ref()).unwrap_or(own_hub);
         // Each queue of a data QP has room for a drain WR. `EXTRA_REQUESTS` includes that of the
         // send queue.
         let shapes = match qp_role {
-            QpRole::Control => [(None, CONTROL_SENDS, 1), (None, CONTROL_RECV_SLOTS, 1)],
+            QpRole::Control => [
+                QueueShape { hub: own_hub, depth: CONTROL_SENDS, segments: 1 },
+                QueueShape { hub: own_hub, depth: CONTROL_RECV_SLOTS, segments: 1 },
+            ],
             QpRole::Data => [
-                (either, requests.depth + EXTRA_REQUESTS, requests.segments),
-                (receives.hub.as_ref().or(either), receives.depth + 1, receives.segments),
+                QueueShape {
+                    hub: either,
+                    depth: requests.depth + EXTRA_REQUESTS,
+                    segments: requests.segments,
+                },
+                QueueShape {
+                    hub: receives.hub.as_ref().unwrap_or(either),
+                    depth: receives.depth + 1,
+                    segments: receives.segments,
+                },
             ],
         };
-        let berths = shapes.iter().map(|(hub, depth, _)| {
-            hub.unwrap_or(own_hub).berth((rail, &*adapter), qp_id, *depth, &self.connection)
-        });
+        let berths = shapes
+            .iter()
+            .map(|shape| shape.hub.berth((rail, &*adapter), qp_id, shape.depth, &self.connection));
         let berths = berths.collect::<Result<Vec<_>>>()?;
         let [requests, receives] = [0, 1].map(|side| QueueSpec {
             completions: Some(&berths[side].queue),
-            depth: shapes[side].1,
-            segments: shapes[side].2,
+            depth: shapes[side].depth,
+            segments: shapes[side].segments,
         });
         let connection = self.connection.clone();
         let observer = Arc::new(move |event| {
@@ -211,7 +231,9 @@ impl Network {
         )?;
         let _demand = is_control.then(|| own_hub.demand());
         let mut end = OpenQp { path, control_recv, berths, _demand, is_used: false, qp_id, rail };
-        (0..CONTROL_RECV_SLOTS).try_for_each(|slot| end.await_control_recv(slot))?;
+        for slot in 0..CONTROL_RECV_SLOTS {
+            end.await_control_recv(slot)?;
+        }
         if !is_control {
             self.max_inline = self.max_inline.min(end.path.max_inline());
         }
@@ -268,7 +290,9 @@ impl OpenQp {
     #[cold]
     fn note_use(&mut self) {
         self.is_used = true;
-        self.berths.iter().for_each(Berth::note_use);
+        for berth in &self.berths {
+            berth.note_use();
+        }
     }
 
     fn await_control_recv(&mut self, slot: u32) -> Result<()> {

@@ -23,6 +23,11 @@ use std::{
 /// The range in which a listener picks its qualifier: below the kernel's ephemeral ports.
 const JOIN_QUALIFIERS: Range<u16> = 20000..32000;
 
+struct JoinListener {
+    qualifier: u16,
+    _listener: Listener,
+}
+
 /// The rails of one IA. Rail 0 is the IA's own adapter; the others are opened only when a
 /// connection needs them.
 pub struct Rails {
@@ -34,7 +39,7 @@ pub struct Rails {
     adapters: OnceLock<Vec<Arc<dyn Adapter>>>,
     /// Takes the completions of control QPs, which no program polls.
     pub(super) control_hub: OnceLock<Arc<Hub>>,
-    listeners: Mutex<Vec<Option<(u16, Listener)>>>,
+    listeners: Mutex<Vec<Option<JoinListener>>>,
     /// The IA's multipath connections, by the token that a join request must show.
     connections: Mutex<HashMap<Token, Weak<Shared>>>,
 }
@@ -85,9 +90,12 @@ impl Rails {
         self.adapters.get_or_init(|| {
             let mut adapters = vec![self.ia_rail.clone()];
             for interface in &self.interfaces()[1..] {
-                let (rails, rail) = (Arc::downgrade(self), adapters.len() as u8);
+                let rails = Arc::downgrade(self);
+                let rail = adapters.len() as u8;
                 let observer = Arc::new(move |event| {
-                    rails.upgrade().iter().for_each(|rails| rails.on_event(rail, event))
+                    if let Some(rails) = rails.upgrade() {
+                        rails.on_event(rail, event);
+                    }
                 });
                 match transport::open_interface(
                     &self.provider,
@@ -114,7 +122,9 @@ impl Rails {
         if event != AdapterEvent::PortUp {
             let connections: Vec<_> =
                 self.connections.lock().values().filter_map(Weak::upgrade).collect();
-            connections.iter().for_each(|connection| connection.on_rail_down(rail));
+            for connection in &connections {
+                connection.on_rail_down(rail);
+            }
         }
     }
 
@@ -129,23 +139,25 @@ impl Rails {
     /// The address at which each rail listens for joins. Starts any listener that is missing, even
     /// if it has failed before.
     pub(super) fn join_addresses(self: &Arc<Self>) -> Vec<JoinAddress> {
-        let (adapters, mut listeners) = (self.adapters(), self.listeners.lock());
+        let adapters = self.adapters();
+        let mut listeners = self.listeners.lock();
         listeners.resize_with(adapters.len(), || None);
-        let join_address =
-            |(rail, (adapter, listener)): (usize, (&Arc<dyn Adapter>, &mut Option<_>))| {
-                if listener.is_none() {
-                    *listener = self
-                        .listen(&**adapter, rail as u8)
-                        .inspect_err(|error| log::warn!("{error}"))
-                        .ok();
-                }
-                let qualifier = listener.as_ref().map_or(0, |(qualifier, _)| *qualifier);
-                JoinAddress { address: adapter.info().address.ip(), qualifier }
-            };
-        adapters.iter().zip(listeners.iter_mut()).enumerate().map(join_address).collect()
+        let mut join_addresses = Vec::new();
+        for (rail, adapter) in adapters.iter().enumerate() {
+            let listener = &mut listeners[rail];
+            if listener.is_none() {
+                *listener = self
+                    .listen(&**adapter, rail as u8)
+                    .inspect_err(|error| log::warn!("{error}"))
+                    .ok();
+            }
+            let qualifier = listener.as_ref().map_or(0, |listener| listener.qualifier);
+            join_addresses.push(JoinAddress { address: adapter.info().address.ip(), qualifier });
+        }
+        join_addresses
     }
 
-    fn listen(self: &Arc<Self>, adapter: &dyn Adapter, rail: u8) -> Result<(u16, Listener)> {
+    fn listen(self: &Arc<Self>, adapter: &dyn Adapter, rail: u8) -> Result<JoinListener> {
         let rails = Arc::downgrade(self);
         let on_join: transport::Observer<Box<dyn ConnectRequest>> = Arc::new(move |incoming| {
             if let Some(rails) = rails.upgrade() {
@@ -158,7 +170,7 @@ impl Rails {
                 + u16::from_ne_bytes(random()?) % JOIN_QUALIFIERS.len() as u16;
             match adapter.listen(qualifier.into(), on_join.clone()) {
                 Err(error) if error.fault() == Fault::InUse && attempts < 100 => attempts += 1,
-                outcome => return outcome.map(|listener| (qualifier, listener)),
+                outcome => return outcome.map(|_listener| JoinListener { qualifier, _listener }),
             }
         }
     }

@@ -2,6 +2,7 @@
 
 use super::{
     Cause, Engine, Guard, Io, Op, Role, Tag,
+    op::Failures,
     path::{Part, PathState},
 };
 use crate::transport::{ConnectionEvent, Status};
@@ -74,9 +75,10 @@ impl Engine {
     /// help: the op keeps failing, or has a segment that no LMR allows.
     pub(super) fn count_retry(&mut self, io: &mut impl Io, index: usize, status: Status) {
         let op = &mut self.ops[index];
-        let (failures, since) = op.failures.get_or_insert((0, io.now()));
-        *failures += 1;
-        let is_hopeless = *failures > REPLAYS && io.now() - *since > self.config.reconnect_timeout;
+        let failures = op.failures.get_or_insert(Failures { count: 0, since: io.now() });
+        failures.count += 1;
+        let is_hopeless =
+            failures.count > REPLAYS && io.now() - failures.since > self.config.reconnect_timeout;
         // Soft-RoCE reports a wrong lkey or local range as a flush, so check the segments here.
         op.is_denied = !op.is_registered(io);
         let status = if op.is_denied { Status::LocalProtection } else { status };
@@ -99,7 +101,8 @@ impl Engine {
             if let Some(op) =
                 wr.op.and_then(|number| self.ops.get_mut((number - self.first_op) as usize))
             {
-                (op.wrs, op.failures) = (op.wrs - 1, None);
+                op.wrs -= 1;
+                op.failures = None;
             }
         }
     }
@@ -128,13 +131,16 @@ impl Engine {
                 io.complete_request(op.id, Status::Success);
             }
             if op.is_striped {
-                let (number, operation, target) = (self.first_op, op.operation, op.target());
+                let number = self.first_op;
+                let operation = op.operation;
+                let target = op.target();
                 if let Some(region) = self.peer_region(0) {
                     region.note_success(number, operation, target);
                 }
             }
             self.ops.pop_front();
-            (self.first_op, self.cursor) = (self.first_op + 1, self.cursor.saturating_sub(1));
+            self.first_op += 1;
+            self.cursor = self.cursor.saturating_sub(1);
         }
     }
 

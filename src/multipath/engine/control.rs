@@ -22,10 +22,16 @@ const HEARTBEATS: u32 = CONTROL_SENDS / 2;
 /// queue can cause.
 const MAX_UNACKNOWLEDGED: usize = 1 << 18;
 
+/// A message that the peer has yet to acknowledge.
+struct Outgoing {
+    message: Message,
+    _ack_guard: Option<AckGuard>,
+}
+
 /// The reliable, ordered stream of control messages that all of a connection's control QPs share.
 #[derive(Default)]
 pub struct Channel {
-    unacknowledged: VecDeque<(Message, Option<AckGuard>)>,
+    unacknowledged: VecDeque<Outgoing>,
     /// The sequence number of `unacknowledged[0]`.
     first: u32,
     /// How many of the peer's messages have been acted on, and so the next number expected.
@@ -35,7 +41,7 @@ pub struct Channel {
 impl Channel {
     /// Queues a message for `send_messages` to post, and returns its sequence number.
     pub fn send(&mut self, message: Message) -> u32 {
-        self.unacknowledged.push_back((message, None));
+        self.unacknowledged.push_back(Outgoing { message, _ack_guard: None });
         self.first.wrapping_add(self.unacknowledged.len() as u32 - 1)
     }
 
@@ -54,7 +60,10 @@ impl Engine {
     /// Tells the peer to forget the rkeys of a freed region, and keeps `ack_guard` until it has.
     pub fn revoke(&mut self, key: u32, ack_guard: AckGuard) {
         if self.phase != Phase::Ending {
-            self.channel.unacknowledged.push_back((Message::RkeyRevoke(key), Some(ack_guard)));
+            let message = Message::RkeyRevoke(key);
+            self.channel
+                .unacknowledged
+                .push_back(Outgoing { message, _ack_guard: Some(ack_guard) });
         }
     }
 
@@ -109,10 +118,11 @@ impl Engine {
             }
             Message::SetPrimary(_) => {}
             Message::PrimaryReady(path) => {
-                self.primary
-                    .iter_mut()
-                    .filter(|primary| primary.path == path)
-                    .for_each(|primary| primary.is_agreed = true);
+                if let Some(primary) = &mut self.primary
+                    && primary.path == path
+                {
+                    primary.is_agreed = true;
+                }
             }
             Message::RkeyQuery(_) if self.channel.unacknowledged.len() > MAX_UNACKNOWLEDGED => {
                 self.end(
@@ -146,7 +156,7 @@ impl Engine {
                 let next = channel
                     .unacknowledged
                     .get(path.next_message.wrapping_sub(channel.first) as usize);
-                let content = next.map(|(message, _)| (path.next_message, *message));
+                let content = next.map(|next| (path.next_message, next.message));
                 let envelope = Envelope { acknowledged: channel.received, content };
                 let is_news = content.is_some() || path.acknowledged != Some(channel.received);
                 // A refused post needs no handling here: the QP's next heartbeat fails too.
@@ -154,8 +164,8 @@ impl Engine {
                     break;
                 }
                 path.next_message = path.next_message.wrapping_add(content.is_some().into());
-                (path.control_sends, path.acknowledged) =
-                    (path.control_sends + 1, Some(channel.received));
+                path.control_sends += 1;
+                path.acknowledged = Some(channel.received);
             }
         }
     }

@@ -84,24 +84,23 @@ impl RailPair {
 /// partner. The rest are paired in order, in case there is a route between them.
 fn pair(rails: &[Interface], join_addresses: &[JoinAddress]) -> Vec<(usize, usize)> {
     let mut pairs = vec![(0, 0)];
-    let all = || {
-        (0..rails.len()).flat_map(|rail| {
-            (0..join_addresses.len()).map(move |join_address| (rail, join_address))
-        })
-    };
-    for (is_near, most_taken) in [(true, 0), (true, 1), (false, 0)] {
-        for (rail, join_address) in
-            all().filter(|&(_, join_address)| join_addresses[join_address].qualifier != 0)
-        {
-            let taken = usize::from(pairs.iter().any(|pair| pair.0 == rail))
-                + usize::from(pairs.iter().any(|pair| pair.1 == join_address));
-            if taken <= most_taken
-                && rails[rail].is_on_link(join_addresses[join_address].address) == is_near
-            {
-                pairs.push((rail, join_address));
+    let mut add_pairs = |on_one_subnet: bool, most_taken: usize| {
+        for (rail, interface) in rails.iter().enumerate() {
+            for (peer_rail, peer) in join_addresses.iter().enumerate() {
+                let taken = usize::from(pairs.iter().any(|&(ours, _)| ours == rail))
+                    + usize::from(pairs.iter().any(|&(_, theirs)| theirs == peer_rail));
+                if peer.qualifier != 0
+                    && taken <= most_taken
+                    && interface.is_on_link(peer.address) == on_one_subnet
+                {
+                    pairs.push((rail, peer_rail));
+                }
             }
         }
-    }
+    };
+    add_pairs(true, 0);
+    add_pairs(true, 1);
+    add_pairs(false, 0);
     pairs.into_iter().take(MAX_RAILS).skip(1).collect()
 }
 
@@ -167,7 +166,8 @@ impl Engine {
         path.has_data = true;
         if let Role::Connector(_) = self.role {
             let slot = &mut self.rail_pairs[usize::from(path.id.slot)];
-            (slot.has_been_up, slot.slow_dials) = (true, 0);
+            slot.has_been_up = true;
+            slot.slow_dials = 0;
             if !std::mem::replace(&mut path.is_announced, true) {
                 self.channel.send(Message::PathUp(path.id));
             }
@@ -180,7 +180,8 @@ impl Engine {
     /// supplies the peer's rails.
     fn open_control(&mut self, io: &mut impl Io, index: usize, join_reply: &[u8]) {
         let path = &mut self.paths[index];
-        (path.has_control, path.next_message) = (true, self.channel.oldest());
+        path.has_control = true;
+        path.next_message = self.channel.oldest();
         if let Role::Connector(_) = self.role {
             let Some(JoinReply { probe_address, join_addresses }) = JoinReply::decode(join_reply)
             else {
@@ -189,11 +190,10 @@ impl Engine {
             path.peer_probe_address = probe_address;
             self.rail_pairs[usize::from(path.id.slot)].refusals = 0;
             if self.rail_pairs.len() == 1 {
-                let slot = |(rail, join_address): (usize, usize)| {
-                    RailPair::new(rail as u8, join_address as u8, join_addresses[join_address])
-                };
-                self.rail_pairs
-                    .extend(pair(&self.config.rails, &join_addresses).into_iter().map(slot));
+                for (rail, peer_rail) in pair(&self.config.rails, &join_addresses) {
+                    let join_address = join_addresses[peer_rail];
+                    self.rail_pairs.push(RailPair::new(rail as u8, peer_rail as u8, join_address));
+                }
             }
             if self.config.is_required && self.rail_pairs.len() == 1 {
                 return self.end(io, ConnectionEvent::Refused, Cause::OnlyOnePair);
@@ -206,7 +206,8 @@ impl Engine {
     /// On the active side, takes the next step for each pair of rails: starts a new incarnation,
     /// connects its control QP, connects its data QP, or gives up a connect that has timed out.
     pub(super) fn dial(&mut self, io: &mut impl Io) {
-        let (Role::Connector(token), now) = (self.role, io.now()) else { return };
+        let Role::Connector(token) = self.role else { return };
+        let now = io.now();
         for number in 0..self.rail_pairs.len() {
             let slot = &mut self.rail_pairs[number];
             let is_current =
@@ -232,13 +233,15 @@ impl Engine {
             let is_failure = if path.is_fully_up() {
                 false
             } else if path.control.is_none() {
-                now >= slot.next_dial && {
-                    (path.control, path.born) =
-                        (io.dial(slot.join_address, join(QpRole::Control)), now);
-                    path.control.is_none()
+                if now < slot.next_dial {
+                    continue;
                 }
+                path.control = io.dial(slot.join_address, join(QpRole::Control));
+                path.born = now;
+                path.control.is_none()
             } else if path.has_answered && path.data.is_none() {
-                (path.data, path.born) = (io.dial(slot.join_address, join(QpRole::Data)), now);
+                path.data = io.dial(slot.join_address, join(QpRole::Data));
+                path.born = now;
                 path.data.is_none()
             } else {
                 // A rail that has been up keeps the short timeout. Its connects time out because it
@@ -289,8 +292,9 @@ impl Engine {
             .resize_with(self.rail_pairs.len().max(number + 1), || RailPair::new(0, 0, unknown));
         let slot = &mut self.rail_pairs[number];
         if join.qp_role == QpRole::Control && join.path.incarnation > slot.incarnation {
-            (slot.incarnation, slot.rail, slot.join_address.address) =
-                (join.path.incarnation, rail, peer);
+            slot.incarnation = join.path.incarnation;
+            slot.rail = rail;
+            slot.join_address.address = peer;
             for index in (0..self.paths.len()).rev() {
                 if self.paths[index].id.slot == join.path.slot {
                     self.lose(io, index, "the peer has joined a later incarnation");
@@ -312,7 +316,8 @@ impl Engine {
             path.data = Some(qp_id);
         } else {
             path.close_control(io);
-            (path.control, path.peer_probe_address) = (Some(qp_id), join.probe_address);
+            path.control = Some(qp_id);
+            path.peer_probe_address = join.probe_address;
         }
     }
 

@@ -87,6 +87,12 @@ struct Primary {
     is_agreed: bool,
 }
 
+/// A receive that the program has posted.
+struct Receive {
+    id: u64,
+    segments: SgeList,
+}
+
 /// One side of one connection.
 pub struct Engine {
     config: Config,
@@ -118,7 +124,7 @@ pub struct Engine {
     /// Whether the op at the cursor waits for a path that is down.
     awaits_path: bool,
     /// The program's unfilled receives, oldest first, kept to be posted again after a failover.
-    receives: VecDeque<(u64, SgeList)>,
+    receives: VecDeque<Receive>,
     peer_keys: PeerKeys,
     windows: Windows,
     /// Why the engine has ended the connection, if it has.
@@ -131,7 +137,9 @@ impl Engine {
     /// to be established.
     pub fn new(config: Config, first: QpId) -> Self {
         let mut path = Path::new(PathId::FIRST, 0, 0, Duration::ZERO);
-        (path.data, path.is_announced, path.holds_receives) = (Some(first), true, true);
+        path.data = Some(first);
+        path.is_announced = true;
+        path.holds_receives = true;
         Self {
             config,
             role: Role::Plain,
@@ -159,13 +167,15 @@ impl Engine {
 
     /// Takes the active role, because the peer has accepted with an offer.
     pub fn become_connector(&mut self, io: &impl Io, token: Token, join_address: JoinAddress) {
-        (self.role, self.started) = (Role::Connector(token), io.now());
+        self.role = Role::Connector(token);
+        self.started = io.now();
         self.rail_pairs = vec![RailPair::new(0, 0, join_address)];
     }
 
     /// Takes the passive role, because this side is accepting `peer` with an offer.
     pub fn become_acceptor(&mut self, io: &impl Io, peer: IpAddr) {
-        (self.role, self.started) = (Role::Acceptor, io.now());
+        self.role = Role::Acceptor;
+        self.started = io.now();
         self.rail_pairs = vec![RailPair::new(0, 0, JoinAddress { address: peer, qualifier: 0 })];
     }
 
@@ -197,7 +207,7 @@ impl Engine {
     pub fn post_receive(&mut self, io: &mut impl Io, id: u64, segments: &[Sge]) -> bool {
         let holder =
             self.paths.iter().position(|path| path.holds_receives && path.state == PathState::Live);
-        self.receives.push_back((id, copy_of(segments)));
+        self.receives.push_back(Receive { id, segments: copy_of(segments) });
         let Some(index) = holder else { return false };
         let is_posted = self.paths[index].post_receive(io, segments);
         if !is_posted {
@@ -210,7 +220,8 @@ impl Engine {
     pub fn handle_completion(&mut self, io: &mut impl Io, completion: &Completion) {
         let (qp_id, tag) = Tag::of(completion.id);
         let Some(index) = self.path_with(qp_id) else { return };
-        let (path, status) = (&mut self.paths[index], completion.status);
+        let path = &mut self.paths[index];
+        let status = completion.status;
         if status == Status::Flushed && self.role == Role::Plain {
             self.stuck_since.get_or_insert(io.now());
         }
@@ -251,7 +262,7 @@ impl Engine {
             slot.traffic.operations_in += 1;
             slot.traffic.bytes_in += u64::from(completion.length);
         }
-        if let Some((id, _)) = self.receives.pop_front() {
+        if let Some(Receive { id, .. }) = self.receives.pop_front() {
             let arrival = match completion.arrival {
                 // A send with invalidate travels as a send with immediate data. The DAT layer
                 // invalidates the RMR.
@@ -285,7 +296,8 @@ impl Engine {
         if !self.needs_ticks() {
             return;
         }
-        let (now, limit) = (io.now(), self.config.reconnect_timeout);
+        let now = io.now();
+        let limit = self.config.reconnect_timeout;
         if self.role == Role::Plain {
             if self.stuck_since.is_some_and(|since| now - since > FLUSH_EXPLANATION_WAIT) {
                 self.end(io, ConnectionEvent::Broken, Cause::OnlyPathLost);
@@ -329,8 +341,12 @@ impl Engine {
         self.leave_express();
         // The data QPs are disconnected before the control QPs are closed, so that the peer sees a
         // disconnect and not a lost path.
-        self.paths.iter().filter_map(|path| path.data).for_each(|qp_id| io.disconnect(qp_id));
-        self.paths.iter_mut().for_each(|path| path.quiesce(io));
+        for qp_id in self.paths.iter().filter_map(|path| path.data) {
+            io.disconnect(qp_id);
+        }
+        for path in &mut self.paths {
+            path.quiesce(io);
+        }
     }
 
     /// Once no QP can touch the program's buffers, completes the ops that are done and flushes all
@@ -344,7 +360,7 @@ impl Engine {
         for op in self.ops.drain(..) {
             io.complete_request(op.id, op.failure.unwrap_or(Status::Flushed));
         }
-        for (id, _) in self.receives.drain(..) {
+        for Receive { id, .. } in self.receives.drain(..) {
             io.complete_receive(Completion {
                 id,
                 status: Status::Flushed,
@@ -367,8 +383,8 @@ impl Engine {
             .primary
             .filter(|primary| primary.is_agreed || Guard::NewPrimaryIsAgreed.is_off())?;
         let index = self.path_named(primary.path)?;
-        Some(index)
-            .filter(|&index| self.paths[index].is_usable() && self.paths[index].holds_receives)
+        let path = &self.paths[index];
+        (path.is_usable() && path.holds_receives).then_some(index)
     }
 
     pub fn statistics(&self) -> Vec<PathStatistics> {

@@ -15,6 +15,12 @@ const TAIL_BYTES: u32 = 64;
 /// returns, so a replay needs the copy.
 pub type Inline = SmallVec<[u8; MIN_INLINE as usize]>;
 
+/// How often an op's work requests have failed in a row, and when the first did.
+pub struct Failures {
+    pub count: usize,
+    pub since: Duration,
+}
+
 pub struct Op {
     pub(super) id: u64,
     pub(super) operation: Operation,
@@ -49,7 +55,7 @@ pub struct Op {
     /// there without waiting.
     pub(super) is_on_primary: bool,
     /// Set while the op's work requests have been failing with no success in between.
-    pub(super) failures: Option<(usize, Duration)>,
+    pub(super) failures: Option<Failures>,
     /// The error status with which the op will complete.
     pub(super) failure: Option<Status>,
 }
@@ -144,7 +150,9 @@ impl Op {
             Operation::Write if self.inline.is_none() => end.saturating_sub(TAIL_BYTES).max(start),
             _ => start,
         };
-        self.body.extend((tail > start).then_some(start..tail));
+        if tail > start {
+            self.body.push(start..tail);
+        }
         self.rest = (tail < end).then_some(tail..end);
     }
 
@@ -177,10 +185,12 @@ impl Op {
 
     /// The SGEs for the bytes `range` of the op, with their lkeys on `rail`.
     pub(super) fn cut(&self, io: &impl Io, range: &Range<u32>, rail: u8) -> SgeList {
-        let (mut skip, mut wanted) = (range.start, range.len() as u32);
+        let mut skip = range.start;
+        let mut wanted = range.len() as u32;
         let parts = self.segments.iter().map(|segment| {
             let part = segment.part(skip, wanted);
-            (skip, wanted) = (skip.saturating_sub(segment.length()), wanted - part.length());
+            skip = skip.saturating_sub(segment.length());
+            wanted -= part.length();
             part
         });
         parts.filter(|part| part.length() > 0).map(|part| on_rail(io, part, rail)).collect()

@@ -65,6 +65,14 @@ impl WorkRequest {
     }
 }
 
+/// The closing of a data QP from outside, which may be a disconnect or the failure of one path.
+pub struct PeerClose {
+    /// The event for the program, if it turns out to be a disconnect.
+    pub event: ConnectionEvent,
+    /// The path was usable until then, so its loss counts as a failover.
+    pub was_usable: bool,
+}
+
 pub struct Path {
     pub id: PathId,
     pub rail: u8,
@@ -114,7 +122,7 @@ pub struct Path {
     pub peer_receives_filled: u32,
     pub peer_report: Option<Report>,
     /// Set if the data QP was closed from outside before the peer had reported the path lost.
-    pub peer_close: Option<(ConnectionEvent, bool)>,
+    pub peer_close: Option<PeerClose>,
 
     /// The sequence number of the next control message to send on this path.
     pub next_message: u32,
@@ -209,8 +217,12 @@ impl Path {
     }
 
     pub fn close_control(&mut self, io: &mut impl Io) {
-        self.control.take().into_iter().for_each(|qp_id| io.close(qp_id));
-        (self.has_control, self.control_sends, self.acknowledged) = (false, 0, None);
+        if let Some(qp_id) = self.control.take() {
+            io.close(qp_id);
+        }
+        self.has_control = false;
+        self.control_sends = 0;
+        self.acknowledged = None;
     }
 
     /// Closes the control QP, moves the data QP to the error state and posts its drain WRs.

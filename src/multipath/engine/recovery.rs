@@ -3,7 +3,7 @@
 
 use super::{
     Cause, Engine, Guard, Io, Phase, Primary, Role,
-    path::{Part, Path, PathState, WorkRequest},
+    path::{Part, Path, PathState, PeerClose, WorkRequest},
 };
 use crate::{
     multipath::wire::{Message, PathId, Report},
@@ -66,16 +66,16 @@ impl Engine {
         event: ConnectionEvent,
     ) {
         let path = &mut self.paths[index];
-        path.peer_close = Some((event, path.is_usable()));
+        path.peer_close = Some(PeerClose { event, was_usable: path.is_usable() });
         self.lose(io, index, "its connection has ended");
         self.check_peer_close(io);
     }
 
     fn check_peer_close(&mut self, io: &mut impl Io) {
         if (!self.paths.iter().any(Path::is_usable) || Guard::OneCloseIsNoDisconnect.is_off())
-            && let Some((event, _)) = self.paths.iter_mut().find_map(|path| path.peer_close.take())
+            && let Some(close) = self.paths.iter_mut().find_map(|path| path.peer_close.take())
         {
-            self.end(io, event, Cause::Event);
+            self.end(io, close.event, Cause::Event);
         }
     }
 
@@ -83,8 +83,8 @@ impl Engine {
     pub(super) fn take_report(&mut self, io: &mut impl Io, index: usize, report: Report) {
         let path = &mut self.paths[index];
         path.peer_report.get_or_insert(report);
-        if let Some((_, was_usable)) = path.peer_close.take() {
-            if was_usable {
+        if let Some(close) = path.peer_close.take() {
+            if close.was_usable {
                 self.rail_pairs[usize::from(path.id.slot)]
                     .note_failover("its connection has ended");
             }
@@ -173,7 +173,10 @@ impl Engine {
                 self.complete_ops(io);
             }
             if is_finished && self.phase != Phase::Ending {
-                self.paths.remove(index).data.into_iter().for_each(|qp_id| io.close(qp_id));
+                let path = self.paths.remove(index);
+                if let Some(qp_id) = path.data {
+                    io.close(qp_id);
+                }
             }
         }
     }
@@ -262,7 +265,7 @@ impl Engine {
         } else {
             Message::SetPrimary(path.id)
         });
-        if !self.receives.iter().all(|(_, segments)| path.post_receive(io, segments)) {
+        if !self.receives.iter().all(|receive| path.post_receive(io, &receive.segments)) {
             self.lose(io, index, "a receive was refused");
         }
     }
@@ -272,19 +275,20 @@ impl Engine {
 /// in doubt, or contradicts itself.
 fn progress(io: &impl Io, path: &Path, report: Report) -> Option<Progress> {
     let receives = report.receives.wrapping_sub(path.peer_receives_filled) as usize;
-    let fillers = || path.wrs.iter().enumerate().filter(|(_, wr)| wr.fills_a_receive());
+    // The indices of the work requests that consume a receive at the peer.
+    let fillers = || (0..path.wrs.len()).filter(|&index| path.wrs[index].fills_a_receive());
     if let Some(position) = report.position {
         let describe = |wr: &WorkRequest| (wr.operation, wr.range.len() as u32);
         let progress =
             io.resolve(path.data?, position, &path.wrs.iter().map(describe).collect::<Vec<_>>())?;
-        let agrees = fillers().filter(|(index, _)| *index < progress.whole).count() == receives;
+        let agrees = fillers().filter(|&index| index < progress.whole).count() == receives;
         return agrees.then_some(progress);
     }
     // With no PSN, only the count of receives is known. Everything up to the last message received
     // was executed, and nothing from the next message on. The work requests between the two must be
     // safe to repeat.
     let whole = match receives.checked_sub(1) {
-        Some(last) => fillers().nth(last)?.0 + 1,
+        Some(last) => fillers().nth(last)? + 1,
         None => 0,
     };
     let mut doubtful = path.wrs.range(whole..).take_while(|wr| !wr.fills_a_receive());

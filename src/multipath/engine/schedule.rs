@@ -44,10 +44,16 @@ enum Fit {
     No(Status),
 }
 
-/// A part of an op's body, with the path that is to carry it and the rkey there.
-struct Chunk {
+/// The path that is to carry a work request, and the op's rkey on that path.
+#[derive(Clone, Copy)]
+struct Carrier {
     path: usize,
     key: u32,
+}
+
+/// A part of an op's body that is ready to be posted.
+struct Chunk {
+    carrier: Carrier,
     range: Range<u32>,
 }
 
@@ -122,7 +128,7 @@ impl Engine {
             return;
         }
         match self.fit(io, index, primary) {
-            Fit::Yes(key) => self.post_rest(io, index, primary, key),
+            Fit::Yes(key) => self.post_rest(io, index, Carrier { path: primary, key }),
             Fit::Unknown => {}
             // The peer's receives are on the primary path, so no other path can carry this op.
             Fit::No(status) if self.ops[index].operation.fills_a_receive() => {
@@ -134,7 +140,8 @@ impl Engine {
 
     /// Whether `paths[path]` can carry `ops[index]`, and with which rkey.
     fn fit(&mut self, io: &impl Io, index: usize, path: usize) -> Fit {
-        let (op, path) = (&self.ops[index], &self.paths[path]);
+        let op = &self.ops[index];
+        let path = &self.paths[path];
         if path.rail != 0 && !op.has_local_keys(io, path.rail) {
             return Fit::No(Status::LocalProtection);
         }
@@ -163,7 +170,9 @@ impl Engine {
     fn keys_or_ask(&mut self, index: usize) -> Option<&RailKeys> {
         let key = self.ops[index].remote.key;
         let ops = self.first_op + index as u64..self.first_op + self.ops.len() as u64;
-        self.peer_keys.get_or_ask(key, ops, || _ = self.channel.send(Message::RkeyQuery(key)))
+        self.peer_keys.get_or_ask(key, ops, || {
+            self.channel.send(Message::RkeyQuery(key));
+        })
     }
 
     /// Posts the chunks of a striped op for which there is room, and its tail once that is due.
@@ -172,17 +181,19 @@ impl Engine {
             return;
         }
         while let Some(range) = self.ops[index].body.last().cloned() {
-            let Some(Chunk { path, key, range: chunk }) = self.next_chunk(io, index, &range) else {
+            let Some(Chunk { carrier, range: chunk }) = self.next_chunk(io, index, &range) else {
                 return;
             };
-            if !self.post_wr(io, index, path, key, Part::Chunk, chunk.clone()) {
+            if !self.post_wr(io, index, carrier, Part::Chunk, chunk.clone()) {
                 return;
             }
             let body = &mut self.ops[index].body;
             body.pop();
-            body.extend((chunk.end < range.end).then_some(chunk.end..range.end));
+            if chunk.end < range.end {
+                body.push(chunk.end..range.end);
+            }
             if self.ops[index].operation == Operation::Write {
-                self.post_placement_read(io, path, Some(index));
+                self.post_placement_read(io, carrier.path, Some(index));
             }
         }
         let is_body_placed = self.ops[index].wrs == 0 || Guard::TailFollowsBody.is_off();
@@ -193,14 +204,13 @@ impl Engine {
             // tail has to wait until they are done.
             let is_first =
                 self.ops.range(..index).all(Op::is_done) || Guard::OffPrimaryTailWaits.is_off();
-            if let Some((path, key)) = self
-                .choose_path(io, index, primary)
-                .filter(|(path, _)| is_first || Some(*path) == primary)
+            if let Some(carrier) = self.choose_path(io, index, primary)
+                && (is_first || Some(carrier.path) == primary)
             {
-                self.post_rest(io, index, path, key);
-                self.ops[index].is_on_primary = Some(path) == primary;
+                self.post_rest(io, index, carrier);
+                self.ops[index].is_on_primary = Some(carrier.path) == primary;
                 if self.ops[index].rest.is_none() && self.ops[index].operation == Operation::Write {
-                    self.post_placement_read(io, path, Some(index));
+                    self.post_placement_read(io, carrier.path, Some(index));
                 }
             }
         }
@@ -279,31 +289,35 @@ impl Engine {
     /// Only a QP orders two transfers of the same bytes. So while a chunk of an op that this one
     /// repeats is outstanding, the same bytes either follow it on its QP or wait for it.
     fn next_chunk(&mut self, io: &mut impl Io, index: usize, range: &Range<u32>) -> Option<Chunk> {
-        let (mut path, mut key) = self.choose_path(io, index, None)?;
+        let mut carrier = self.choose_path(io, index, None)?;
         let ahead = self.repeated_chunks(index).find(|(_, bytes)| bytes.contains(&range.start));
-        if let Some(ahead) = ahead.map(|(path, _)| path).filter(|&ahead| ahead != path) {
+        if let Some(ahead) = ahead.map(|(path, _)| path)
+            && ahead != carrier.path
+        {
             // The best path is idle. Wait for the earlier chunk, or these bytes would stay on their
             // old path for ever.
-            if self.paths[path].bytes_outstanding == 0 {
+            if self.paths[carrier.path].bytes_outstanding == 0 {
                 return None;
             }
-            (path, key) = self.choose_path(io, index, Some(ahead))?;
-            if path != ahead || self.paths[path].bytes_outstanding >= self.paths[path].cwnd {
+            carrier = self.choose_path(io, index, Some(ahead))?;
+            let path = &self.paths[carrier.path];
+            if carrier.path != ahead || path.bytes_outstanding >= path.cwnd {
                 return None;
             }
         }
         let share = self.ops[index].length.div_ceil(self.rail_pairs.len().max(1) as u32);
-        let wanted = range.end.min(range.start.saturating_add(self.paths[path].chunk_size(share)));
+        let size = self.paths[carrier.path].chunk_size(share);
+        let wanted = range.end.min(range.start.saturating_add(size));
         let end = self
             .repeated_chunks(index)
             .filter(|(other, bytes)| {
-                *other != path && bytes.end > range.start && Guard::RepeatIsCut.is_on()
+                *other != carrier.path && bytes.end > range.start && Guard::RepeatIsCut.is_on()
             })
             .fold(wanted, |end, (_, bytes)| end.min(bytes.start));
         // Each repeat inherits the chunk boundaries of the one before, so without a lower limit
         // chunks would become ever smaller.
         let is_worthwhile = end == wanted || end.saturating_sub(range.start) >= MIN_CHUNK / 2;
-        is_worthwhile.then_some(Chunk { path, key, range: range.start..end })
+        is_worthwhile.then_some(Chunk { carrier, range: range.start..end })
     }
 
     /// The path and the bytes of each unfinished chunk of the ops that this one repeats.
@@ -328,22 +342,29 @@ impl Engine {
         io: &mut impl Io,
         index: usize,
         preferred: Option<usize>,
-    ) -> Option<(usize, u32)> {
-        let (mut best, mut refusal, mut has_hope) = (None::<(u64, usize, u32)>, None, false);
+    ) -> Option<Carrier> {
+        let mut best = None;
+        let mut least_load = u64::MAX;
+        let mut refusal = None;
+        let mut has_hope = false;
         for number in 0..self.paths.len() {
             if !self.paths[number].is_fully_up() {
                 continue;
             }
-            let (fit, path) = (self.fit(io, index, number), &self.paths[number]);
+            let fit = self.fit(io, index, number);
+            let path = &self.paths[number];
             has_hope |= !matches!(fit, Fit::No(_));
             match fit {
                 Fit::Yes(key) if preferred == Some(number) => {
-                    return self.has_room(path).then_some((number, key));
+                    return self.has_room(path).then_some(Carrier { path: number, key });
                 }
                 Fit::Unknown if preferred == Some(number) => return None,
                 Fit::Yes(key) if self.has_room(path) && path.bytes_outstanding < path.cwnd => {
                     let load = path.bytes_outstanding * 1024 / path.cwnd;
-                    best = Some(best.unwrap_or((load, number, key)).min((load, number, key)));
+                    if load < least_load {
+                        least_load = load;
+                        best = Some(Carrier { path: number, key });
+                    }
                 }
                 Fit::No(status) => refusal = Some(status),
                 _ => {}
@@ -364,35 +385,37 @@ impl Engine {
             };
             if can_wait { self.awaits_path = true } else { self.fail_in_turn(io, index, status) }
         }
-        best.map(|(_, path, key)| (path, key))
+        best
     }
 
     /// Posts a whole unstriped op, or the tail of a striped one.
-    fn post_rest(&mut self, io: &mut impl Io, index: usize, path: usize, key: u32) {
+    fn post_rest(&mut self, io: &mut impl Io, index: usize, carrier: Carrier) {
         if let Some(range) = self.ops[index].rest.clone()
-            && self.post_wr(io, index, path, key, Part::Ordered, range)
+            && self.post_wr(io, index, carrier, Part::Ordered, range)
         {
             let op = &mut self.ops[index];
-            (op.rest, op.is_on_primary) = (None, true);
-            self.paths[path].has_unplaced_writes |=
+            op.rest = None;
+            op.is_on_primary = true;
+            self.paths[carrier.path].has_unplaced_writes |=
                 !op.is_striped && Guard::BarrierIsPosted.is_on();
         }
     }
 
-    /// Posts the bytes `range` of an op as one work request, with the rkey `key`. Returns whether
-    /// it was posted. If the QP refuses it, the path is lost.
+    /// Posts the bytes `range` of an op as one work request, and returns whether that worked. If
+    /// the QP refuses it, the path is lost.
     fn post_wr(
         &mut self,
         io: &mut impl Io,
         index: usize,
-        number: usize,
-        key: u32,
+        Carrier { path: number, key }: Carrier,
         part: Part,
         range: Range<u32>,
     ) -> bool {
-        let (op, path) = (&mut self.ops[index], &mut self.paths[number]);
+        let op = &mut self.ops[index];
+        let path = &mut self.paths[number];
         let Some(qp_id) = path.data.filter(|_| path.state == PathState::Live) else { return false };
-        let (sequence, length) = (path.next_wr(), range.len() as u32);
+        let sequence = path.next_wr();
+        let length = range.len() as u32;
         let is_as_given = path.rail == 0 && length == op.length;
         let segments = if is_as_given || op.inline.is_some() {
             SgeList::new()
@@ -453,11 +476,12 @@ impl Engine {
             path.lacks_placement_read = op.is_some() && Guard::RefusedReadProvesNothing.is_on();
             return self.lose(io, number, "a placement read was refused");
         }
-        let op =
-            op.inspect(|&index| self.ops[index].wrs += 1).map(|index| self.first_op + index as u64);
-        path.has_unplaced_writes &= op.is_some();
+        match op {
+            Some(index) => self.ops[index].wrs += 1,
+            None => path.has_unplaced_writes = false,
+        }
         path.add_wr(WorkRequest {
-            op,
+            op: op.map(|index| self.first_op + index as u64),
             part: Part::PlacementRead,
             operation: Operation::Read,
             range: 0..1,

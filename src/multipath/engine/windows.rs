@@ -97,8 +97,8 @@ impl Engine {
             Operation::SendInvalidate(key) => {
                 let window = self.windows.of_peer.get_mut(&key);
                 if let Some(window) = window.filter(|window| window.closed_by.is_none()) {
-                    (window.closed_by, op.operation) =
-                        (Some(number), Operation::SendImmediate(key));
+                    window.closed_by = Some(number);
+                    op.operation = Operation::SendImmediate(key);
                 }
             }
             _ => {}

@@ -126,7 +126,10 @@ impl Qp {
 
     /// Fails the CQ: completions that have not been polled are lost, and no more come.
     pub fn lose_completions(&mut self) {
-        let is_drain_wr = |input: &Input| matches!(input, Input::Completion(completion) if Tag::of(completion.id).1 == Tag::DrainWr);
+        let is_drain_wr = |input: &Input| match input {
+            Input::Completion(completion) => matches!(Tag::of(completion.id), (_, Tag::DrainWr)),
+            _ => false,
+        };
         if self.inputs.iter().any(is_drain_wr) {
             self.quiesce = Quiesce::Hangs;
         }
