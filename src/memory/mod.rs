@@ -145,15 +145,15 @@ impl MultiPd {
 
     /// Registers a region in every PD. Only a failure on the IA's own device is an error.
     pub fn register(self: &Arc<Self>, memory: Memory, access: Access) -> Result<Registration> {
-        let ia_rail = self.register_in(0, memory, access).or_else(|error| {
+        let first_mr = self.register_in(0, memory, access).or_else(|error| {
             if error.fault() == Fault::NoResources && self.evict_idle_mrs() {
                 self.register_in(0, memory, access)
             } else {
                 Err(error)
             }
         })?;
-        let (local_key, remote_key) = (ia_rail.local_key(), ia_rail.remote_key());
-        let mut regions = vec![Some(ia_rail)];
+        let (local_key, remote_key) = (first_mr.local_key(), first_mr.remote_key());
+        let mut regions = vec![Some(first_mr)];
         // MRs are registered without the lock, so another thread may add PDs meanwhile. Go on until
         // there is an entry for each.
         loop {
@@ -179,7 +179,7 @@ impl MultiPd {
                 });
             }
             drop(state);
-            regions.push(spare(self.register_in(regions.len(), memory, access)));
+            regions.push(warn_on_failure(self.register_in(regions.len(), memory, access)));
         }
     }
 
@@ -257,7 +257,7 @@ impl MultiPd {
             let missing = record.missing_domains();
             drop(state);
 
-            let register = |&domain| spare(self.register_in(domain, memory, access));
+            let register = |&domain| warn_on_failure(self.register_in(domain, memory, access));
             let mut regions: Vec<_> = missing.iter().map(register).collect();
 
             // Locked after `regions` was made, and so released before unused MRs are dropped.
@@ -325,7 +325,7 @@ impl MultiPd {
 }
 
 /// Logs a failed registration on another device. The region then only goes without that rail.
-fn spare(region: Result<Box<dyn Region>>) -> Option<Box<dyn Region>> {
+fn warn_on_failure(region: Result<Box<dyn Region>>) -> Option<Box<dyn Region>> {
     region.inspect_err(|error| log::warn!("a region will not use one of the rails: {error}")).ok()
 }
 
@@ -348,7 +348,7 @@ impl Region for Registration {
     }
 }
 
-/// What stands in for a memory window on a multipath connection; see `multipath/engine/windows.rs`.
+/// What stands in for a memory window on a multipath connection; see `multipath/engine/rmrs.rs`.
 pub struct VirtualMw {
     /// An MR with no access rights, which gives the program an rkey that no other region has. It is
     /// dropped first, so that the peer forgets the real rkeys before their quarantine ends.
@@ -435,7 +435,7 @@ mod tests {
     }
 
     #[test]
-    fn a_windows_key_does_not_come_straight_back() {
+    fn an_rmr_rkey_is_not_reused_soon() {
         let multi_pd =
             Arc::new(MultiPd::new(Arc::new(Stack(Arc::new(Mutex::new((1..99).collect()))))));
         let (memory, access) = (Memory::NOTHING, Access::default());

@@ -6,7 +6,7 @@
 use super::{
     Hub, Rails,
     engine::{Config, Engine, Io, QpId, Tag},
-    network::{Direction, Network, READS},
+    network::{Direction, Network, READ_DEPTH},
     rails::random,
     wire::{self, Join, JoinAddress, JoinReply, QpRole, Token},
 };
@@ -28,7 +28,7 @@ use std::{
 };
 
 /// How many ticks, and so heartbeats, there are in one `path_timeout`.
-const TICKS: u32 = 6;
+const TICKS_PER_TIMEOUT: u32 = 6;
 
 pub struct Spec<'a> {
     /// The CQs in this must be `Hub`s.
@@ -81,7 +81,8 @@ impl Shared {
                     this.tick();
                 }
             };
-            state.ticker = Some(rails.reactor.after(rails.settings.path_timeout / TICKS, tick));
+            state.ticker =
+                Some(rails.reactor.after(rails.settings.path_timeout / TICKS_PER_TIMEOUT, tick));
         }
     }
 
@@ -116,13 +117,13 @@ impl Shared {
     fn on_other_completions(&self, completions: &[Completion]) {
         self.with(|State { engine, network, .. }| {
             for completion in completions {
-                let control_recv = match Tag::of(completion.id) {
+                let control_message = match Tag::of(completion.id) {
                     (qp_id, Tag::ControlRecv(slot)) if completion.status == Status::Success => {
-                        network.collect_control_recv(qp_id, slot).map(|message| (qp_id, message))
+                        network.take_control_message(qp_id, slot).map(|message| (qp_id, message))
                     }
                     _ => None,
                 };
-                match control_recv {
+                match control_message {
                     Some((qp_id, message)) => engine.handle_message(network, qp_id, &message),
                     None => engine.handle_completion(network, completion),
                 }
@@ -146,7 +147,7 @@ impl Shared {
                 {
                     Some(Some((token, qualifier))) => {
                         network.multi_pd.register_on_rails(network.rails.adapters());
-                        engine.become_connector(network, token, JoinAddress { address, qualifier });
+                        engine.become_active(network, token, JoinAddress { address, qualifier });
                     }
                     Some(None) => event = ConnectionEvent::Refused,
                     None => log::info!("{address} offers one path only"),
@@ -160,12 +161,12 @@ impl Shared {
         self.with(|state| state.engine.handle_rail_down(&mut state.network, rail));
     }
 
-    pub fn on_join(&self, rail: u8, join: &Join, incoming: Box<dyn ConnectRequest>) {
+    pub fn on_join(&self, rail: u8, join: &Join, request: Box<dyn ConnectRequest>) {
         self.with(|State { engine, network, .. }| {
-            if !engine.admits(network, join, rail, incoming.peer().ip()) {
-                return incoming.reject(&[]);
+            if !engine.admits(network, join, rail, request.peer().ip()) {
+                return request.reject(&[]);
             }
-            match accept_join(network, rail, join.qp_role, incoming) {
+            match accept_join(network, rail, join.qp_role, request) {
                 Ok(qp_id) => engine.add_qp(network, join, qp_id),
                 Err(error) => log::warn!("a join failed: {error}"),
             }
@@ -177,7 +178,7 @@ fn accept_join(
     network: &mut Network,
     rail: u8,
     qp_role: QpRole,
-    incoming: Box<dyn ConnectRequest>,
+    request: Box<dyn ConnectRequest>,
 ) -> Result<QpId> {
     let join_reply = JoinReply {
         probe_address: network.probe_address(rail)?,
@@ -185,7 +186,7 @@ fn accept_join(
     };
     let qp_id = network.open_qp(rail, qp_role)?;
     let accepted =
-        network.path(qp_id).map_or(Ok(()), |path| path.accept(incoming, &join_reply.encode()));
+        network.path(qp_id).map_or(Ok(()), |path| path.accept(request, &join_reply.encode()));
     accepted.inspect_err(|_| network.close(qp_id)).map(|()| qp_id)
 }
 
@@ -254,7 +255,7 @@ impl Connection {
         };
         let engine = Engine::new(config, first);
         *shared.state.lock() = Some(State { engine, network, first, peer: None, ticker: None });
-        rails.enrol(token, &shared);
+        rails.add_connection(token, &shared);
         let max_length = rails.adapters()[0].info().limits.message_bytes;
         Ok(Self { shared, rails: rails.clone(), multi_pd: multi_pd.clone(), max_length })
     }
@@ -286,25 +287,25 @@ impl transport::Connection for Connection {
             .unwrap_or(0)
     }
 
-    fn connect(&mut self, mut dial: ConnectParams) -> Result<()> {
+    fn connect(&mut self, mut params: ConnectParams) -> Result<()> {
         let limits = self.rails.adapters()[0].info().limits;
-        dial.responder_resources =
-            dial.responder_resources.max(READS.min(limits.responder_resources));
-        dial.initiator_depth = dial.initiator_depth.max(READS.min(limits.initiator_depth));
+        params.responder_resources =
+            params.responder_resources.max(READ_DEPTH.min(limits.responder_resources));
+        params.initiator_depth = params.initiator_depth.max(READ_DEPTH.min(limits.initiator_depth));
         self.with(|state| {
-            state.peer = Some(dial.address.ip());
-            state.network.path(state.first).map_or(Ok(()), |path| path.connect(dial))
+            state.peer = Some(params.address.ip());
+            state.network.path(state.first).map_or(Ok(()), |path| path.connect(params))
         })
     }
 
-    fn accept(&mut self, incoming: Box<dyn ConnectRequest>, private_data: &[u8]) -> Result<()> {
+    fn accept(&mut self, request: Box<dyn ConnectRequest>, private_data: &[u8]) -> Result<()> {
         let offer = wire::encode_offer(self.shared.token, self.rails.join_addresses()[0].qualifier);
         self.with(|State { engine, network, first, .. }| {
             network.multi_pd.register_on_rails(network.rails.adapters());
-            engine.become_acceptor(network, incoming.peer().ip());
+            engine.become_passive(network, request.peer().ip());
             network
                 .path(*first)
-                .map_or(Ok(()), |path| path.accept_with_offer(incoming, private_data, offer))
+                .map_or(Ok(()), |path| path.accept_with_offer(request, private_data, offer))
         })
     }
 
@@ -341,7 +342,7 @@ impl transport::Connection for Connection {
 
     fn open_window(&mut self, memory: Memory, access: Access) -> Result<Box<dyn Region>> {
         let plain = self.shared.with(|State { engine, network, first, .. }| {
-            let path = network.path(*first).filter(|_| !engine.is_agreed())?;
+            let path = network.path(*first).filter(|_| !engine.is_multipath())?;
             Some(path.open_window(memory, access))
         });
         if let Some(window) = plain.flatten() {
@@ -350,7 +351,7 @@ impl transport::Connection for Connection {
         let window = self.multi_pd.open_window(memory, access)?;
         self.shared.with(|State { engine, network, .. }| {
             network.export_rkeys(window.alias.remote_key);
-            engine.announce_window(
+            engine.announce_rmr(
                 window.alias.remote_key,
                 network.export_rkeys(window.real.remote_key),
             );
@@ -370,7 +371,7 @@ impl transport::Connection for Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.rails.forget(&self.shared.token);
+        self.rails.remove_connection(&self.shared.token);
         // The state is dropped under the lock, so that no other thread is left holding a QP.
         *self.shared.state.lock() = None;
     }

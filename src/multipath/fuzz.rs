@@ -19,8 +19,8 @@ fn run(bytes: &[u8]) {
     let (io, ip) = (&mut NullIo::default(), Ipv4Addr::LOCALHOST.into());
     let (mut engine, mut posted) = (new_engine(), 0);
     match side % 2 {
-        0 => engine.become_acceptor(io, ip),
-        _ => engine.become_connector(io, [0; 16], JoinAddress { address: ip, qualifier: 1 }),
+        0 => engine.become_passive(io, ip),
+        _ => engine.become_active(io, [0; 16], JoinAddress { address: ip, qualifier: 1 }),
     }
     for (&what, message) in steps.chunks(1 + MESSAGE_BYTES).filter_map(<[u8]>::split_first) {
         let qp_id = QpId::from(what >> 4);
@@ -30,8 +30,8 @@ fn run(bytes: &[u8]) {
                 engine.handle_event(io, qp_id, ConnectionEvent::Established(message.to_vec()))
             }
             (1, Some(join)) if engine.admits(io, &join, qp_id as u8 % 2, ip) => {
-                io.qp_ids += 1;
-                engine.add_qp(io, &join, io.qp_ids);
+                io.last_qp_id += 1;
+                engine.add_qp(io, &join, io.last_qp_id);
             }
             (2, _) => {
                 let operations = [
@@ -73,7 +73,7 @@ fn run(bytes: &[u8]) {
 /// Advances the engine, and completes the drain WRs of every QP that it quiesces.
 fn settle(engine: &mut Engine, io: &mut NullIo) {
     engine.advance(io);
-    while let Some(qp_id) = io.fenced.pop() {
+    while let Some(qp_id) = io.drain_wrs.pop() {
         let drain_wr = Completion {
             id: Tag::DrainWr.id(qp_id),
             status: Status::Flushed,
@@ -85,7 +85,7 @@ fn settle(engine: &mut Engine, io: &mut NullIo) {
 }
 
 fn seed() -> Vec<u8> {
-    let second = PathId { slot: 1, incarnation: 1 };
+    let second = PathId { rail_pair: 1, incarnation: 1 };
     let join = |path, qp_role| {
         Join { token: [0; 16], path, qp_role, rail: 1, probe_address: Remote::default() }.encode()
     };

@@ -27,7 +27,7 @@ use std::{
 
 /// The RDMA reads that a data QP allows in flight, even if the program asked for fewer. Placement
 /// reads need them.
-pub const READS: u32 = 16;
+pub const READ_DEPTH: u32 = 16;
 const CONTROL_RECV_SLOTS: u32 = CONTROL_SENDS;
 
 /// The request side or the receive side of the program's endpoint.
@@ -51,7 +51,7 @@ pub struct OpenQp {
     // Dropped first, since the QP uses the receive buffers and the CQs.
     pub path: Box<dyn transport::Path>,
     /// The receive buffers of a control QP.
-    control_recv: Option<Scratch>,
+    control_buffers: Option<Scratch>,
     berths: Vec<Berth>,
     /// Keeps the reactor polling the CQ of a control QP, which no program polls.
     _demand: Option<Demand>,
@@ -61,7 +61,7 @@ pub struct OpenQp {
 }
 
 pub struct Network {
-    qp_ids: Vec<OpenQp>,
+    qps: Vec<OpenQp>,
     /// Two registered bytes for each rail: the peer's placement reads fetch the first, and this
     /// side's store into the second.
     probe_buffers: Vec<Option<Scratch>>,
@@ -90,7 +90,7 @@ impl Network {
         connection: Weak<Shared>,
     ) -> Self {
         Self {
-            qp_ids: Vec::new(),
+            qps: Vec::new(),
             probe_buffers: rails.adapters().iter().map(|_| None).collect(),
             rails: rails.clone(),
             multi_pd: multi_pd.clone(),
@@ -107,11 +107,11 @@ impl Network {
     }
 
     fn find(&self, qp_id: QpId) -> Option<&OpenQp> {
-        self.qp_ids.iter().find(|end| end.qp_id == qp_id)
+        self.qps.iter().find(|qp| qp.qp_id == qp_id)
     }
 
     pub fn path(&mut self, qp_id: QpId) -> Option<&mut dyn transport::Path> {
-        Some(&mut *self.qp_ids.iter_mut().find(|end| end.qp_id == qp_id)?.path)
+        Some(&mut *self.qps.iter_mut().find(|qp| qp.qp_id == qp_id)?.path)
     }
 
     pub fn hubs(&self) -> impl Iterator<Item = &Arc<Hub>> {
@@ -150,14 +150,14 @@ impl Network {
     /// use.
     pub fn probe_address(&mut self, rail: u8) -> Result<Remote> {
         let domain = self.domain(rail)?;
-        let probe_address = match &mut self.probe_buffers[usize::from(rail)] {
-            Some(probe_address) => probe_address,
+        let buffer = match &mut self.probe_buffers[usize::from(rail)] {
+            Some(buffer) => buffer,
             empty => {
                 let access = Access { local_write: true, remote_read: true, ..Access::default() };
                 empty.insert(Scratch::new(&*domain, 2, access)?)
             }
         };
-        Ok(probe_address.remote())
+        Ok(buffer.remote())
     }
 
     /// Creates a QP, which has yet to connect or accept.
@@ -222,7 +222,7 @@ impl Network {
             observer,
         };
         let access = Access { local_write: true, ..Access::default() };
-        let control_recv = is_control
+        let control_buffers = is_control
             .then(|| Scratch::new(&*domain, CONTROL_RECV_SLOTS * MESSAGE_BYTES as u32, access))
             .transpose()?;
         let path = adapter.create_path(
@@ -230,39 +230,39 @@ impl Network {
             PathSpec { timeout: self.rails.settings.path_timeout, is_control },
         )?;
         let _demand = is_control.then(|| own_hub.demand());
-        let mut end = OpenQp { path, control_recv, berths, _demand, is_used: false, qp_id, rail };
+        let mut qp = OpenQp { path, control_buffers, berths, _demand, is_used: false, qp_id, rail };
         for slot in 0..CONTROL_RECV_SLOTS {
-            end.await_control_recv(slot)?;
+            qp.post_control_recv(slot)?;
         }
         if !is_control {
-            self.max_inline = self.max_inline.min(end.path.max_inline());
+            self.max_inline = self.max_inline.min(qp.path.max_inline());
         }
-        self.qp_ids.push(end);
+        self.qps.push(qp);
         Ok(qp_id)
     }
 
     /// Copies a control message out of its receive buffer, and posts the buffer again.
-    pub fn collect_control_recv(&mut self, qp_id: QpId, slot: u32) -> Option<[u8; MESSAGE_BYTES]> {
-        let end = self.qp_ids.iter_mut().find(|end| end.qp_id == qp_id)?;
-        let message = end.control_recv.as_ref()?.read(slot * MESSAGE_BYTES as u32);
-        end.await_control_recv(slot).ok().map(|()| message)
+    pub fn take_control_message(&mut self, qp_id: QpId, slot: u32) -> Option<[u8; MESSAGE_BYTES]> {
+        let qp = self.qps.iter_mut().find(|qp| qp.qp_id == qp_id)?;
+        let message = qp.control_buffers.as_ref()?.read(slot * MESSAGE_BYTES as u32);
+        qp.post_control_recv(slot).ok().map(|()| message)
     }
 
-    fn try_dial(&mut self, join_address: JoinAddress, join: Join) -> Result<QpId> {
+    fn try_start_join(&mut self, join_address: JoinAddress, join: Join) -> Result<QpId> {
         let join = Join { probe_address: self.probe_address(join.rail)?, ..join };
         let limits = self.rails.adapters()[usize::from(join.rail)].info().limits;
         let qp_id = self.open_qp(join.rail, join.qp_role)?;
-        let dial = ConnectParams {
+        let params = ConnectParams {
             address: (join_address.address, 0).into(),
             qualifier: join_address.qualifier.into(),
             private_data: join.encode(),
-            responder_resources: READS.min(limits.responder_resources),
-            initiator_depth: READS.min(limits.initiator_depth),
+            responder_resources: READ_DEPTH.min(limits.responder_resources),
+            initiator_depth: READ_DEPTH.min(limits.initiator_depth),
             paths: Paths::Join,
             deadline: None,
         };
         self.path(qp_id)
-            .map_or(Ok(()), |path| path.connect(dial))
+            .map_or(Ok(()), |path| path.connect(params))
             .inspect_err(|_| self.close(qp_id))?;
         Ok(qp_id)
     }
@@ -273,16 +273,16 @@ impl Network {
         qp_id: QpId,
         act: impl FnOnce(&mut dyn transport::Path) -> Result<()>,
     ) -> bool {
-        let Some(end) = self.qp_ids.iter_mut().find(|end| end.qp_id == qp_id) else { return false };
-        if !end.is_used {
-            end.note_use();
+        let Some(qp) = self.qps.iter_mut().find(|qp| qp.qp_id == qp_id) else { return false };
+        if !qp.is_used {
+            qp.note_use();
         }
-        act(&mut *end.path).inspect_err(refused).is_ok()
+        act(&mut *qp.path).inspect_err(log_refusal).is_ok()
     }
 }
 
 #[cold]
-fn refused(error: &Error) {
+fn log_refusal(error: &Error) {
     log::warn!("{error}");
 }
 
@@ -295,9 +295,9 @@ impl OpenQp {
         }
     }
 
-    fn await_control_recv(&mut self, slot: u32) -> Result<()> {
-        let Some(control_recv) = &self.control_recv else { return Ok(()) };
-        let buffer = control_recv.segment(slot * MESSAGE_BYTES as u32, MESSAGE_BYTES as u32);
+    fn post_control_recv(&mut self, slot: u32) -> Result<()> {
+        let Some(control_buffers) = &self.control_buffers else { return Ok(()) };
+        let buffer = control_buffers.segment(slot * MESSAGE_BYTES as u32, MESSAGE_BYTES as u32);
         self.path.post_receive(Tag::ControlRecv(slot).id(self.qp_id), &[buffer])
     }
 }
@@ -307,22 +307,22 @@ impl Io for Network {
         self.epoch.elapsed()
     }
 
-    fn dial(&mut self, join_address: JoinAddress, join: Join) -> Option<QpId> {
-        self.try_dial(join_address, join).inspect_err(|error| log::debug!("{error}")).ok()
+    fn start_join(&mut self, join_address: JoinAddress, join: Join) -> Option<QpId> {
+        self.try_start_join(join_address, join).inspect_err(|error| log::debug!("{error}")).ok()
     }
 
     fn close(&mut self, qp_id: QpId) {
         self.disconnect(qp_id);
         // Soft-RoCE cannot destroy a QP while its packets wait for a neighbour that is gone, which
         // takes 3 s. That would hold up the failover, so a worker destroys the QP.
-        for end in self.qp_ids.extract_if(.., |end| end.qp_id == qp_id) {
-            self.rails.reactor.dispose(end);
+        for qp in self.qps.extract_if(.., |qp| qp.qp_id == qp_id) {
+            self.rails.reactor.dispose(qp);
         }
     }
 
     fn disconnect(&mut self, qp_id: QpId) {
         if let Some(Err(error)) = self.path(qp_id).map(|path| path.stop()) {
-            refused(&error);
+            log_refusal(&error);
         }
     }
 
@@ -335,12 +335,12 @@ impl Io for Network {
     }
 
     fn post_placement_read(&mut self, qp_id: QpId, id: u64, probe_address: Remote) -> bool {
-        let sink =
-            self.find(qp_id).and_then(|end| self.probe_buffers[usize::from(end.rail)].as_ref());
-        let Some(sink) = sink.map(|sink| sink.segment(1, 1)) else { return false };
+        let target =
+            self.find(qp_id).and_then(|qp| self.probe_buffers[usize::from(qp.rail)].as_ref());
+        let Some(target) = target.map(|target| target.segment(1, 1)) else { return false };
         let read = Request {
             operation: Operation::Read,
-            segments: &[sink],
+            segments: &[target],
             length: 1,
             remote: probe_address,
             ..Request::drain_wr(id)

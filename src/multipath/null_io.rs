@@ -15,8 +15,8 @@ use std::{net::Ipv4Addr, time::Duration};
 #[derive(Default)]
 pub struct NullIo {
     pub now: Duration,
-    pub qp_ids: QpId,
-    pub fenced: Vec<QpId>,
+    pub last_qp_id: QpId,
+    pub drain_wrs: Vec<QpId>,
     pub completed: u64,
     pub events: Vec<ConnectionEvent>,
 }
@@ -25,9 +25,9 @@ impl Io for NullIo {
     fn now(&self) -> Duration {
         self.now
     }
-    fn dial(&mut self, _: JoinAddress, _: Join) -> Option<QpId> {
-        self.qp_ids += 1;
-        Some(self.qp_ids)
+    fn start_join(&mut self, _: JoinAddress, _: Join) -> Option<QpId> {
+        self.last_qp_id += 1;
+        Some(self.last_qp_id)
     }
     fn close(&mut self, _: QpId) {}
     fn disconnect(&mut self, _: QpId) {}
@@ -45,7 +45,7 @@ impl Io for NullIo {
         true
     }
     fn quiesce(&mut self, qp_id: QpId) -> bool {
-        self.fenced.extend([qp_id; 2]);
+        self.drain_wrs.extend([qp_id; 2]);
         true
     }
     fn report(&self, _: QpId) -> Option<u64> {
@@ -95,13 +95,13 @@ mod tests {
     use crate::multipath::wire::{Message, PathId, QpRole};
 
     #[test]
-    fn an_accept_that_was_joined_is_established_though_its_end_is_heard_first() {
+    fn a_joined_accept_is_established_even_if_its_control_qp_closes_first() {
         let (io, mut engine, ip) =
             (&mut NullIo::default(), new_engine(), Ipv4Addr::LOCALHOST.into());
         let (path, qp_role, probe_address) = (PathId::FIRST, QpRole::Control, Remote::default());
         let join = Join { token: [0; 16], path, qp_role, rail: 0, probe_address };
         let established = || ConnectionEvent::Established(Vec::new());
-        engine.become_acceptor(io, ip);
+        engine.become_passive(io, ip);
         assert!(engine.admits(io, &join, 0, ip));
         engine.add_qp(io, &join, 1);
         engine.handle_event(io, 1, established());
@@ -113,7 +113,7 @@ mod tests {
 
     fn messages_until_broken(message: impl Fn(u32) -> Message) -> Option<u32> {
         let (io, mut engine) = (&mut NullIo::default(), new_engine());
-        engine.become_acceptor(io, Ipv4Addr::LOCALHOST.into());
+        engine.become_passive(io, Ipv4Addr::LOCALHOST.into());
         (0..2 << 20).find(|&number| {
             let envelope = Envelope { acknowledged: 0, content: Some((number, message(number))) };
             engine.handle_message(io, 0, &envelope.encode());
@@ -122,7 +122,7 @@ mod tests {
     }
 
     #[test]
-    fn a_peer_cannot_pile_up_windows_or_answers() {
+    fn a_peer_cannot_pile_up_rmrs_or_rkey_replies() {
         assert_eq!(messages_until_broken(|key| Message::RmrRkeys(key, [None; 8])), Some(1 << 20));
         assert_eq!(messages_until_broken(Message::RkeyQuery), Some((1 << 18) + 1));
     }

@@ -128,11 +128,11 @@ impl Rails {
         }
     }
 
-    pub(super) fn enrol(&self, token: Token, connection: &Arc<Shared>) {
+    pub(super) fn add_connection(&self, token: Token, connection: &Arc<Shared>) {
         self.connections.lock().insert(token, Arc::downgrade(connection));
     }
 
-    pub(super) fn forget(&self, token: &Token) {
+    pub(super) fn remove_connection(&self, token: &Token) {
         self.connections.lock().remove(token);
     }
 
@@ -159,9 +159,9 @@ impl Rails {
 
     fn listen(self: &Arc<Self>, adapter: &dyn Adapter, rail: u8) -> Result<JoinListener> {
         let rails = Arc::downgrade(self);
-        let on_join: transport::Observer<Box<dyn ConnectRequest>> = Arc::new(move |incoming| {
+        let on_join: transport::Observer<Box<dyn ConnectRequest>> = Arc::new(move |request| {
             if let Some(rails) = rails.upgrade() {
-                rails.on_join(rail, incoming);
+                rails.on_join(rail, request);
             }
         });
         let mut attempts = 0;
@@ -175,14 +175,14 @@ impl Rails {
         }
     }
 
-    fn on_join(&self, rail: u8, incoming: Box<dyn ConnectRequest>) {
-        let join = Join::decode(incoming.private_data());
+    fn on_join(&self, rail: u8, request: Box<dyn ConnectRequest>) {
+        let join = Join::decode(request.private_data());
         let connection = join.and_then(|join| self.connections.lock().get(&join.token)?.upgrade());
         match join.zip(connection) {
-            Some((join, connection)) => connection.on_join(rail, &join, incoming),
+            Some((join, connection)) => connection.on_join(rail, &join, request),
             None => {
-                log::warn!("{} was refused: its join names no connection", incoming.peer());
-                incoming.reject(&[]);
+                log::warn!("{} was refused: its join names no connection", request.peer());
+                request.reject(&[]);
             }
         }
     }

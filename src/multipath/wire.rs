@@ -15,12 +15,12 @@ pub type Token = [u8; 16];
 /// Names a path: the number of its pair of rails, and which attempt on that pair it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PathId {
-    pub slot: u8,
+    pub rail_pair: u8,
     pub incarnation: u32,
 }
 
 impl PathId {
-    pub const FIRST: Self = Self { slot: 0, incarnation: 0 };
+    pub const FIRST: Self = Self { rail_pair: 0, incarnation: 0 };
 }
 
 #[derive(Default)]
@@ -33,7 +33,7 @@ impl Writer {
     }
 
     fn path(self, path: PathId) -> Self {
-        self.put([path.slot]).put(path.incarnation.to_le_bytes())
+        self.put([path.rail_pair]).put(path.incarnation.to_le_bytes())
     }
 
     fn remote(self, remote: Remote) -> Self {
@@ -73,24 +73,24 @@ impl<'a> Reader<'a> {
         self.byte().filter(|&index| usize::from(index) < MAX_RAILS)
     }
 
-    fn word(&mut self) -> Option<u32> {
+    fn u32(&mut self) -> Option<u32> {
         self.take().map(u32::from_le_bytes)
     }
 
     fn path(&mut self) -> Option<PathId> {
-        Some(PathId { slot: self.index()?, incarnation: self.word()? })
+        Some(PathId { rail_pair: self.index()?, incarnation: self.u32()? })
     }
 
     fn keys(&mut self) -> Option<RailKeys> {
         let mut keys = RailKeys::default();
-        for slot in &mut keys {
-            *slot = (self.byte()? != 0).then_some(self.word()?);
+        for key in &mut keys {
+            *key = (self.byte()? != 0).then_some(self.u32()?);
         }
         Some(keys)
     }
 
     fn remote(&mut self) -> Option<Remote> {
-        Some(Remote { address: u64::from_le_bytes(self.take()?), key: self.word()? })
+        Some(Remote { address: u64::from_le_bytes(self.take()?), key: self.u32()? })
     }
 }
 
@@ -249,22 +249,22 @@ impl Envelope {
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let mut reader = Reader::new(bytes)?;
-        let (acknowledged, kind, number) = (reader.word()?, reader.byte()?, reader.word()?);
+        let (acknowledged, kind, number) = (reader.u32()?, reader.byte()?, reader.u32()?);
         let message = match kind {
             0 => return Some(Self { acknowledged, content: None }),
             1 => Message::PathUp(reader.path()?),
             2 => {
                 let (path, receives, is_known) =
-                    (reader.path()?, reader.word()?, reader.byte()? != 0);
+                    (reader.path()?, reader.u32()?, reader.byte()? != 0);
                 let position = is_known.then_some(u64::from_le_bytes(reader.take()?));
                 Message::PathLost(path, Report { position, receives })
             }
             3 => Message::SetPrimary(reader.path()?),
             4 => Message::PrimaryReady(reader.path()?),
-            5 => Message::RkeyQuery(reader.word()?),
-            6 => Message::RkeyReply(reader.word()?, reader.keys()?),
-            7 => Message::RkeyRevoke(reader.word()?),
-            8 => Message::RmrRkeys(reader.word()?, reader.keys()?),
+            5 => Message::RkeyQuery(reader.u32()?),
+            6 => Message::RkeyReply(reader.u32()?, reader.keys()?),
+            7 => Message::RkeyRevoke(reader.u32()?),
+            8 => Message::RmrRkeys(reader.u32()?, reader.keys()?),
             _ => return None,
         };
         Some(Self { acknowledged, content: Some((number, message)) })

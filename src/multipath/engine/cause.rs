@@ -21,7 +21,7 @@ pub enum Cause {
     /// The peer's report does not tell whether a write or an atomic was executed.
     InDoubt,
     /// An atomic was executed, and its response was lost with its path.
-    AtomicAnswerLost,
+    AtomicResponseLost,
     /// The peer refuses joins, so it no longer has the connection.
     PeerForgot,
     /// The peer has broken the protocol, in the way described.
@@ -41,7 +41,7 @@ impl Cause {
             Self::NoOtherPath => "an operation has failed, and no other path would carry it",
             Self::DeviceFailed => "a device has failed, and what it had received cannot be known",
             Self::InDoubt => "a path was lost, and what had landed cannot be known",
-            Self::AtomicAnswerLost => "an atomic ran, and its answer was lost with its path",
+            Self::AtomicResponseLost => "an atomic ran, and its answer was lost with its path",
             Self::PeerForgot => "a peer no longer knows its connection",
             Self::Protocol(description) => description,
         })

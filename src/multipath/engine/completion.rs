@@ -9,7 +9,7 @@ use crate::transport::{ConnectionEvent, Status};
 
 /// An op whose work requests have failed more often than this, and for longer than
 /// `reconnect_timeout`, is itself taken to be at fault and is not replayed again.
-const REPLAYS: usize = 3;
+const MAX_REPLAYS: usize = 3;
 
 impl Engine {
     /// Handles the completion of work request `number` on `paths[index]`. A QP completes in order,
@@ -40,7 +40,7 @@ impl Engine {
         }
         path.has_failed_wr = Guard::FailureIsFinal.is_on();
         // A flush on a QP that this side is quiescing is expected, and counts against no op.
-        let is_news = status != Status::Flushed || path.state == PathState::Live;
+        let is_unexpected = status != Status::Flushed || path.state == PathState::Live;
         let op = path.wrs[before].op.map(|number| (number - self.first_op) as usize);
         // A write off the primary path is done only once its placement read has succeeded: a device
         // can acknowledge a write and die before placing it. If the primary path's device dies, the
@@ -52,23 +52,25 @@ impl Engine {
         self.retire(index, before - usize::from(is_unplaced));
         // These statuses blame the path and not the op. Soft-RoCE reports a local QP operation
         // error when a packet has no route.
-        let is_the_path =
+        let is_path_error =
             matches!(status, Status::Flushed | Status::Transport | Status::LocalOperation);
         match op {
-            _ if !is_news => {}
+            _ if !is_unexpected => {}
             // On a plain connection a flush comes from a disconnect, whose event will follow, or
             // from a wrong lkey, which `count_retry` detects.
             Some(op) if status == Status::Flushed && self.role == Role::Plain => {
                 return self.count_retry(io, op, status);
             }
-            Some(op) if is_the_path && self.role != Role::Plain => self.count_retry(io, op, status),
+            Some(op) if is_path_error && self.role != Role::Plain => {
+                self.count_retry(io, op, status)
+            }
             Some(op) => {
                 self.ops[op].failure = Some(status);
                 self.end(io, ConnectionEvent::Broken, Cause::WorkFailed);
             }
             None => {}
         }
-        self.lose(io, index, "a work request failed");
+        self.lose_path(io, index, "a work request failed");
     }
 
     /// Counts a failure of one of an op's work requests. Breaks the connection if a replay cannot
@@ -77,8 +79,8 @@ impl Engine {
         let op = &mut self.ops[index];
         let failures = op.failures.get_or_insert(Failures { count: 0, since: io.now() });
         failures.count += 1;
-        let is_hopeless =
-            failures.count > REPLAYS && io.now() - failures.since > self.config.reconnect_timeout;
+        let is_hopeless = failures.count > MAX_REPLAYS
+            && io.now() - failures.since > self.config.reconnect_timeout;
         // Soft-RoCE reports a wrong lkey or local range as a flush, so check the segments here.
         op.is_denied = !op.is_registered(io);
         let status = if op.is_denied { Status::LocalProtection } else { status };

@@ -17,7 +17,7 @@ use std::{any::Any, collections::VecDeque, sync::Arc};
 pub type AckGuard = Arc<dyn Any + Send + Sync>;
 
 /// No heartbeat is posted while this many sends are outstanding, so that messages always have room.
-const HEARTBEATS: u32 = CONTROL_SENDS / 2;
+const MAX_HEARTBEATS: u32 = CONTROL_SENDS / 2;
 /// Bounds the rkey replies that a peer can leave unacknowledged. It is more than the deepest send
 /// queue can cause.
 const MAX_UNACKNOWLEDGED: usize = 1 << 18;
@@ -68,11 +68,11 @@ impl Engine {
     }
 
     pub fn handle_message(&mut self, io: &mut impl Io, qp_id: QpId, bytes: &[u8]) {
-        let Some(index) = self.path_with(qp_id).filter(|_| self.phase != Phase::Ending) else {
+        let Some(index) = self.path_with_qp(qp_id).filter(|_| self.phase != Phase::Ending) else {
             return;
         };
         // A message proves that the QP is connected, even if the handshake's RTU was lost.
-        if self.role == Role::Acceptor && !self.paths[index].has_control {
+        if self.role == Role::Passive && !self.paths[index].has_control {
             self.handle_event(io, qp_id, ConnectionEvent::Established(Vec::new()));
         }
         let Some(Envelope { acknowledged, content }) = Envelope::decode(bytes) else {
@@ -98,21 +98,21 @@ impl Engine {
     fn act_on(&mut self, io: &mut impl Io, message: Message) {
         match message {
             Message::PathUp(id) => {
-                if let Some(index) = self.path_named(id) {
+                if let Some(index) = self.path_with_id(id) {
                     self.paths[index].is_announced = true;
-                    self.count_paths(io);
+                    self.notify_path_count(io);
                 }
             }
             Message::PathLost(id, report) => {
-                if let Some(index) = self.path_named(id) {
+                if let Some(index) = self.path_with_id(id) {
                     self.take_report(io, index, report);
                 }
             }
             // If the path has been lost on this side, the active side will get the report and
             // choose again.
-            Message::SetPrimary(path) if self.role == Role::Acceptor => {
+            Message::SetPrimary(path) if self.role == Role::Passive => {
                 let is_live = self
-                    .path_named(path)
+                    .path_with_id(path)
                     .is_some_and(|index| self.paths[index].state == PathState::Live);
                 self.primary = is_live.then_some(Primary { path, is_agreed: true });
             }
@@ -135,10 +135,10 @@ impl Engine {
                 self.channel.send(Message::RkeyReply(key, io.export_rkeys(key)));
             }
             Message::RkeyReply(key, keys) => self.peer_keys.learn(key, self.new_peer_region(keys)),
-            Message::RmrRkeys(key, keys) => self.take_window(io, key, keys),
+            Message::RmrRkeys(key, keys) => self.take_rmr_rkeys(io, key, keys),
             Message::RkeyRevoke(_) if Guard::RevokedKeysAreForgotten.is_off() => {}
             Message::RkeyRevoke(key) => {
-                self.windows.forget(key);
+                self.rmrs.forget(key);
                 self.peer_keys.forget(key);
             }
         }
@@ -176,11 +176,11 @@ impl Engine {
         for index in (0..self.paths.len()).rev() {
             let path = &mut self.paths[index];
             if let Some(qp_id) =
-                path.control.filter(|_| path.has_control && path.control_sends < HEARTBEATS)
+                path.control.filter(|_| path.has_control && path.control_sends < MAX_HEARTBEATS)
             {
                 path.control_sends += 1;
                 if !io.post(qp_id, &Request::drain_wr(Tag::ControlSend.id(qp_id)), None) {
-                    self.lose_control(io, index, "a heartbeat was refused");
+                    self.lose_control_qp(io, index, "a heartbeat was refused");
                 }
             }
         }

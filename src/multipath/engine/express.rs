@@ -54,7 +54,7 @@ impl Engine {
     pub(super) fn find_express_way(&mut self) {
         let is_clear = self.phase == Phase::Running
             && (self.cursor == self.ops.len() || Guard::ExpressKeepsTurn.is_off())
-            && (!self.windows.peer_has_any() || Guard::ExpressAvoidsRmrs.is_off());
+            && (!self.rmrs.peer_has_any() || Guard::ExpressAvoidsRmrs.is_off());
         let is_ia_rail =
             |&primary: &usize| (self.paths[primary].rail, self.paths[primary].peer_rail) == (0, 0);
         let primary = self.open_primary().filter(|_| is_clear).filter(is_ia_rail);
@@ -111,8 +111,8 @@ impl Engine {
             has_payload,
         });
         self.paths[primary].has_unplaced_writes = true;
-        if let Some(slot) = self.rail_pairs.first_mut() {
-            slot.traffic.count(operation, length);
+        if let Some(pair) = self.rail_pairs.first_mut() {
+            pair.traffic.count(operation, length);
         }
         true
     }
@@ -153,7 +153,7 @@ impl Engine {
 
     pub(super) fn leave_express(&mut self) {
         self.express.way = None;
-        let Some(primary) = self.path_with(self.express.qp_id) else { return };
+        let Some(primary) = self.path_with_qp(self.express.qp_id) else { return };
         while let Some(record) = self.express.records.pop_front() {
             let Record {
                 id,

@@ -62,7 +62,7 @@ impl Tag {
 pub trait Io {
     fn now(&self) -> Duration;
     /// Creates a QP and starts to connect it with `join`, whose `probe_address` this fills in.
-    fn dial(&mut self, join_address: JoinAddress, join: Join) -> Option<QpId>;
+    fn start_join(&mut self, join_address: JoinAddress, join: Join) -> Option<QpId>;
     /// Disconnects the QP and destroys it.
     fn close(&mut self, qp_id: QpId);
     /// Disconnects the QP but keeps it, so that its flushed completions still arrive.

@@ -20,9 +20,9 @@ use std::{
 
 /// How long the active side waits for one QP to connect. A lost connect request would otherwise
 /// wait for the kernel's slow retries.
-const DIAL_LIMIT: Duration = Duration::from_millis(1200);
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(1200);
 /// How long the passive side keeps a path whose join has not finished.
-const JOIN_LIMIT: Duration = Duration::from_secs(30);
+const UNFINISHED_JOIN_TIMEOUT: Duration = Duration::from_secs(30);
 /// The limit on live and lost paths together. A peer that reports its losses stays far below it.
 const MAX_INCARNATIONS: usize = 32 * MAX_RAILS;
 /// The pause before joining again starts at this, and doubles with each failure.
@@ -38,10 +38,10 @@ pub struct RailPair {
     peer_rail: u8,
     pub join_address: JoinAddress,
     incarnation: u32,
-    next_dial: Duration,
+    next_join: Duration,
     pause: Duration,
     /// Connects in a row that have timed out. Each gets a longer timeout, in case the host is slow.
-    slow_dials: u32,
+    connect_timeouts: u32,
     has_been_up: bool,
     /// Joins in a row that were refused.
     refusals: u32,
@@ -55,9 +55,9 @@ impl RailPair {
             peer_rail,
             join_address,
             incarnation: 0,
-            next_dial: Duration::ZERO,
+            next_join: Duration::ZERO,
             pause: MIN_PAUSE,
-            slow_dials: 0,
+            connect_timeouts: 0,
             has_been_up: false,
             refusals: 0,
             traffic: Traffic::default(),
@@ -72,9 +72,9 @@ impl RailPair {
     /// Sets the time of the next join, after `path` has failed. The time that a failed connect has
     /// taken counts towards the pause.
     pub fn back_off(&mut self, now: Duration, path: &Path) {
-        let is_steady = now - path.born > STEADY;
+        let is_steady = now - path.step_started > STEADY;
         self.pause = if is_steady { MIN_PAUSE } else { (self.pause * 2).min(MAX_PAUSE) };
-        self.next_dial = self.pause + if path.has_control { now } else { path.born };
+        self.next_join = self.pause + if path.has_control { now } else { path.step_started };
     }
 }
 
@@ -82,7 +82,7 @@ impl RailPair {
 ///
 /// Rails on one subnet are paired first: one to one, and then with rails that already have a
 /// partner. The rest are paired in order, in case there is a route between them.
-fn pair(rails: &[Interface], join_addresses: &[JoinAddress]) -> Vec<(usize, usize)> {
+fn pair_rails(rails: &[Interface], join_addresses: &[JoinAddress]) -> Vec<(usize, usize)> {
     let mut pairs = vec![(0, 0)];
     let mut add_pairs = |on_one_subnet: bool, most_taken: usize| {
         for (rail, interface) in rails.iter().enumerate() {
@@ -107,7 +107,7 @@ fn pair(rails: &[Interface], join_addresses: &[JoinAddress]) -> Vec<(usize, usiz
 impl Engine {
     /// Takes a connection event of any of the connection's QPs.
     pub fn handle_event(&mut self, io: &mut impl Io, qp_id: QpId, event: ConnectionEvent) {
-        let Some(index) = self.path_with(qp_id).filter(|_| self.phase != Phase::Ending) else {
+        let Some(index) = self.path_with_qp(qp_id).filter(|_| self.phase != Phase::Ending) else {
             return;
         };
         let path = &self.paths[index];
@@ -116,8 +116,10 @@ impl Engine {
         let is_final = is_data && path.is_announced && path.peer_report.is_none();
         match event {
             ConnectionEvent::Established(_) if path.state != PathState::Live => {}
-            ConnectionEvent::Established(_) if is_data => self.open_data(io, index),
-            ConnectionEvent::Established(join_reply) => self.open_control(io, index, &join_reply),
+            ConnectionEvent::Established(_) if is_data => self.on_data_established(io, index),
+            ConnectionEvent::Established(join_reply) => {
+                self.on_control_established(io, index, &join_reply)
+            }
             _ if self.role == Role::Plain
                 || (path.id == PathId::FIRST && is_data && !path.has_data) =>
             {
@@ -132,9 +134,11 @@ impl Engine {
             {
                 self.end(io, ConnectionEvent::Disconnected, Cause::PeerForgot);
             }
-            ConnectionEvent::Rejected(_) => self.lose(io, index, "the peer has rejected its join"),
-            _ if is_data => self.lose(io, index, "its connection has ended"),
-            _ => self.lose_control(io, index, "its connection has ended"),
+            ConnectionEvent::Rejected(_) => {
+                self.lose_path(io, index, "the peer has rejected its join")
+            }
+            _ if is_data => self.lose_path(io, index, "its connection has ended"),
+            _ => self.lose_control_qp(io, index, "its connection has ended"),
         }
     }
 
@@ -143,10 +147,10 @@ impl Engine {
     /// A peer that has the connection admits any new incarnation. But a single refusal may be of an
     /// old incarnation, and while another path works, the address may have passed to another host.
     fn peer_forgot_us(&mut self, refused: usize) -> bool {
-        let slot = &mut self.rail_pairs[usize::from(self.paths[refused].id.slot)];
-        slot.refusals += 1;
-        slot.has_been_up &= !self.paths.iter().any(Path::is_usable);
-        slot.has_been_up && slot.refusals > 1
+        let pair = &mut self.rail_pairs[usize::from(self.paths[refused].id.rail_pair)];
+        pair.refusals += 1;
+        pair.has_been_up &= !self.paths.iter().any(Path::is_usable);
+        pair.has_been_up && pair.refusals > 1
     }
 
     pub fn handle_rail_down(&mut self, io: &mut impl Io, rail: u8) {
@@ -155,42 +159,42 @@ impl Engine {
                 && self.paths[index].rail == rail
                 && self.paths[index].has_data
             {
-                self.lose(io, index, "its port is down");
+                self.lose_path(io, index, "its port is down");
             }
         }
     }
 
     /// Handles the established event of a data QP.
-    pub(super) fn open_data(&mut self, io: &mut impl Io, index: usize) {
+    pub(super) fn on_data_established(&mut self, io: &mut impl Io, index: usize) {
         let path = &mut self.paths[index];
         path.has_data = true;
-        if let Role::Connector(_) = self.role {
-            let slot = &mut self.rail_pairs[usize::from(path.id.slot)];
-            slot.has_been_up = true;
-            slot.slow_dials = 0;
+        if let Role::Active(_) = self.role {
+            let pair = &mut self.rail_pairs[usize::from(path.id.rail_pair)];
+            pair.has_been_up = true;
+            pair.connect_timeouts = 0;
             if !std::mem::replace(&mut path.is_announced, true) {
                 self.channel.send(Message::PathUp(path.id));
             }
-            self.dial(io);
+            self.advance_joins(io);
         }
-        self.count_paths(io);
+        self.notify_path_count(io);
     }
 
     /// Handles the established event of a control QP. On the active side, the first join reply
     /// supplies the peer's rails.
-    fn open_control(&mut self, io: &mut impl Io, index: usize, join_reply: &[u8]) {
+    fn on_control_established(&mut self, io: &mut impl Io, index: usize, join_reply: &[u8]) {
         let path = &mut self.paths[index];
         path.has_control = true;
         path.next_message = self.channel.oldest();
-        if let Role::Connector(_) = self.role {
+        if let Role::Active(_) = self.role {
             let Some(JoinReply { probe_address, join_addresses }) = JoinReply::decode(join_reply)
             else {
-                return self.lose(io, index, "its join reply is malformed");
+                return self.lose_path(io, index, "its join reply is malformed");
             };
             path.peer_probe_address = probe_address;
-            self.rail_pairs[usize::from(path.id.slot)].refusals = 0;
+            self.rail_pairs[usize::from(path.id.rail_pair)].refusals = 0;
             if self.rail_pairs.len() == 1 {
-                for (rail, peer_rail) in pair(&self.config.rails, &join_addresses) {
+                for (rail, peer_rail) in pair_rails(&self.config.rails, &join_addresses) {
                     let join_address = join_addresses[peer_rail];
                     self.rail_pairs.push(RailPair::new(rail as u8, peer_rail as u8, join_address));
                 }
@@ -198,27 +202,28 @@ impl Engine {
             if self.config.is_required && self.rail_pairs.len() == 1 {
                 return self.end(io, ConnectionEvent::Refused, Cause::OnlyOnePair);
             }
-            self.dial(io);
+            self.advance_joins(io);
         }
-        self.count_paths(io);
+        self.notify_path_count(io);
     }
 
     /// On the active side, takes the next step for each pair of rails: starts a new incarnation,
     /// connects its control QP, connects its data QP, or gives up a connect that has timed out.
-    pub(super) fn dial(&mut self, io: &mut impl Io) {
-        let Role::Connector(token) = self.role else { return };
+    pub(super) fn advance_joins(&mut self, io: &mut impl Io) {
+        let Role::Active(token) = self.role else { return };
         let now = io.now();
         for number in 0..self.rail_pairs.len() {
-            let slot = &mut self.rail_pairs[number];
-            let is_current =
-                |path: &Path| usize::from(path.id.slot) == number && path.state == PathState::Live;
+            let pair = &mut self.rail_pairs[number];
+            let is_current = |path: &Path| {
+                usize::from(path.id.rail_pair) == number && path.state == PathState::Live
+            };
             let index = match self.paths.iter().position(is_current) {
                 Some(index) => index,
-                None if now < slot.next_dial => continue,
+                None if now < pair.next_join => continue,
                 None => {
-                    slot.incarnation += 1;
-                    let id = PathId { slot: number as u8, incarnation: slot.incarnation };
-                    self.paths.push(Path::new(id, slot.rail, slot.peer_rail, now));
+                    pair.incarnation += 1;
+                    let id = PathId { rail_pair: number as u8, incarnation: pair.incarnation };
+                    self.paths.push(Path::new(id, pair.rail, pair.peer_rail, now));
                     self.paths.len() - 1
                 }
             };
@@ -233,27 +238,27 @@ impl Engine {
             let is_failure = if path.is_fully_up() {
                 false
             } else if path.control.is_none() {
-                if now < slot.next_dial {
+                if now < pair.next_join {
                     continue;
                 }
-                path.control = io.dial(slot.join_address, join(QpRole::Control));
-                path.born = now;
+                path.control = io.start_join(pair.join_address, join(QpRole::Control));
+                path.step_started = now;
                 path.control.is_none()
-            } else if path.has_answered && path.data.is_none() {
-                path.data = io.dial(slot.join_address, join(QpRole::Data));
-                path.born = now;
+            } else if path.has_control_ack && path.data.is_none() {
+                path.data = io.start_join(pair.join_address, join(QpRole::Data));
+                path.step_started = now;
                 path.data.is_none()
             } else {
                 // A rail that has been up keeps the short timeout. Its connects time out because it
                 // is down, and a longer timeout would only delay its return.
-                let timeout =
-                    DIAL_LIMIT * if slot.has_been_up { 1 } else { 1 + slot.slow_dials.min(8) };
-                let is_late = now - path.born > timeout;
-                slot.slow_dials += u32::from(is_late);
+                let timeout = CONNECT_TIMEOUT
+                    * if pair.has_been_up { 1 } else { 1 + pair.connect_timeouts.min(8) };
+                let is_late = now - path.step_started > timeout;
+                pair.connect_timeouts += u32::from(is_late);
                 is_late
             };
             if is_failure {
-                self.lose_control(io, index, "its QPs cannot be connected");
+                self.lose_control_qp(io, index, "its QPs cannot be connected");
             }
         }
     }
@@ -265,9 +270,9 @@ impl Engine {
             let path = &self.paths[index];
             let is_stale = path.id != PathId::FIRST
                 && !path.is_fully_up()
-                && io.now() - path.born > JOIN_LIMIT;
-            if self.role == Role::Acceptor && is_stale {
-                self.lose(io, index, "its join was never finished");
+                && io.now() - path.step_started > UNFINISHED_JOIN_TIMEOUT;
+            if self.role == Role::Passive && is_stale {
+                self.lose_path(io, index, "its join was never finished");
             }
         }
     }
@@ -275,7 +280,7 @@ impl Engine {
     /// Whether to accept a join that has arrived on `rail`. A join for a new incarnation adds its
     /// path, and loses the earlier incarnations.
     pub fn admits(&mut self, io: &mut impl Io, join: &Join, rail: u8, peer: IpAddr) -> bool {
-        if self.role != Role::Acceptor || self.phase == Phase::Ending {
+        if self.role != Role::Passive || self.phase == Phase::Ending {
             return false;
         }
         if self.paths.len() >= MAX_INCARNATIONS {
@@ -286,23 +291,23 @@ impl Engine {
             );
             return false;
         }
-        let number = usize::from(join.path.slot);
+        let number = usize::from(join.path.rail_pair);
         let unknown = JoinAddress { address: Ipv4Addr::UNSPECIFIED.into(), qualifier: 0 };
         self.rail_pairs
             .resize_with(self.rail_pairs.len().max(number + 1), || RailPair::new(0, 0, unknown));
-        let slot = &mut self.rail_pairs[number];
-        if join.qp_role == QpRole::Control && join.path.incarnation > slot.incarnation {
-            slot.incarnation = join.path.incarnation;
-            slot.rail = rail;
-            slot.join_address.address = peer;
+        let pair = &mut self.rail_pairs[number];
+        if join.qp_role == QpRole::Control && join.path.incarnation > pair.incarnation {
+            pair.incarnation = join.path.incarnation;
+            pair.rail = rail;
+            pair.join_address.address = peer;
             for index in (0..self.paths.len()).rev() {
-                if self.paths[index].id.slot == join.path.slot {
-                    self.lose(io, index, "the peer has joined a later incarnation");
+                if self.paths[index].id.rail_pair == join.path.rail_pair {
+                    self.lose_path(io, index, "the peer has joined a later incarnation");
                 }
             }
             self.paths.push(Path::new(join.path, rail, join.rail, io.now()));
         }
-        self.path_named(join.path).map(|index| &self.paths[index]).is_some_and(|path| {
+        self.path_with_id(join.path).map(|index| &self.paths[index]).is_some_and(|path| {
             let is_open = join.qp_role == QpRole::Control || path.data.is_none();
             path.state == PathState::Live && path.rail == rail && is_open
         })
@@ -310,7 +315,7 @@ impl Engine {
 
     /// Attaches `qp_id` to its path, once a join that `admits` allowed has been accepted on it.
     pub fn add_qp(&mut self, io: &mut impl Io, join: &Join, qp_id: QpId) {
-        let Some(index) = self.path_named(join.path) else { return io.close(qp_id) };
+        let Some(index) = self.path_with_id(join.path) else { return io.close(qp_id) };
         let path = &mut self.paths[index];
         if join.qp_role == QpRole::Data {
             path.data = Some(qp_id);
@@ -323,7 +328,7 @@ impl Engine {
 
     /// Gives the program the event, if any, that the number of paths now calls for: established,
     /// down to one path, or up to several.
-    pub(super) fn count_paths(&mut self, io: &mut impl Io) {
+    pub(super) fn notify_path_count(&mut self, io: &mut impl Io) {
         let has_several = self.paths.iter().filter(|path| path.is_fully_up()).count() > 1;
         let has_enough =
             has_several || (!self.config.is_required && self.paths.iter().any(Path::is_usable));
@@ -347,8 +352,8 @@ impl Engine {
     /// Whether a later incarnation of this path has begun to join.
     pub(super) fn is_superseded(&self, id: PathId) -> bool {
         self.rail_pairs
-            .get(usize::from(id.slot))
-            .is_some_and(|slot| slot.incarnation > id.incarnation)
+            .get(usize::from(id.rail_pair))
+            .is_some_and(|pair| pair.incarnation > id.incarnation)
     }
 }
 
@@ -364,7 +369,7 @@ mod tests {
             netmask: "255.255.255.0".parse().unwrap(),
         };
         let join_address = |ip: &&str| JoinAddress { address: ip.parse().unwrap(), qualifier: 1 };
-        pair(
+        pair_rails(
             &ours.iter().map(rail).collect::<Vec<_>>(),
             &theirs.iter().map(join_address).collect::<Vec<_>>(),
         )

@@ -20,10 +20,10 @@ mod path;
 mod peer_keys;
 mod peer_region;
 mod recovery;
+mod rmrs;
 mod schedule;
 #[cfg(test)]
 mod tests;
-mod windows;
 
 pub use cause::Cause;
 pub(super) use guard::Guard;
@@ -40,8 +40,8 @@ use joining::RailPair;
 use op::Op;
 use path::{Path, PathState};
 use peer_keys::PeerKeys;
+use rmrs::Rmrs;
 use std::{collections::VecDeque, net::IpAddr, time::Duration};
-use windows::Windows;
 
 /// Send queue entries that a data QP has beyond the program's depth, for chunks, placement reads
 /// and the drain WR.
@@ -66,9 +66,9 @@ enum Role {
     /// Multipath has not been negotiated, or not yet. There is one data QP and no control QP.
     Plain,
     /// The side that connects. It joins further paths with the token from the peer's offer.
-    Connector(Token),
+    Active(Token),
     /// The side that accepts.
-    Acceptor,
+    Passive,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -126,7 +126,7 @@ pub struct Engine {
     /// The program's unfilled receives, oldest first, kept to be posted again after a failover.
     receives: VecDeque<Receive>,
     peer_keys: PeerKeys,
-    windows: Windows,
+    rmrs: Rmrs,
     /// Why the engine has ended the connection, if it has.
     #[cfg(test)]
     pub cause: Option<Cause>,
@@ -159,22 +159,22 @@ impl Engine {
             awaits_path: false,
             receives: VecDeque::new(),
             peer_keys: PeerKeys::default(),
-            windows: Windows::default(),
+            rmrs: Rmrs::default(),
             #[cfg(test)]
             cause: None,
         }
     }
 
     /// Takes the active role, because the peer has accepted with an offer.
-    pub fn become_connector(&mut self, io: &impl Io, token: Token, join_address: JoinAddress) {
-        self.role = Role::Connector(token);
+    pub fn become_active(&mut self, io: &impl Io, token: Token, join_address: JoinAddress) {
+        self.role = Role::Active(token);
         self.started = io.now();
         self.rail_pairs = vec![RailPair::new(0, 0, join_address)];
     }
 
     /// Takes the passive role, because this side is accepting `peer` with an offer.
-    pub fn become_acceptor(&mut self, io: &impl Io, peer: IpAddr) {
-        self.role = Role::Acceptor;
+    pub fn become_passive(&mut self, io: &impl Io, peer: IpAddr) {
+        self.role = Role::Passive;
         self.started = io.now();
         self.rail_pairs = vec![RailPair::new(0, 0, JoinAddress { address: peer, qualifier: 0 })];
     }
@@ -187,7 +187,7 @@ impl Engine {
     /// the program does not poll.
     pub fn awaits_completions(&self) -> bool {
         self.cursor < self.ops.len()
-            || self.paths.iter().any(|path| matches!(path.state, PathState::Fencing { .. }))
+            || self.paths.iter().any(|path| matches!(path.state, PathState::Quiescing { .. }))
     }
 
     /// Queues an op, which the next `advance` schedules.
@@ -195,8 +195,8 @@ impl Engine {
         self.leave_express();
         let index = self.ops.len();
         self.ops.push_back(Op::new(request));
-        if self.is_agreed() {
-            self.translate_window_op();
+        if self.is_multipath() {
+            self.translate_rmr_op();
         }
         &mut self.ops[index]
     }
@@ -211,7 +211,7 @@ impl Engine {
         let Some(index) = holder else { return false };
         let is_posted = self.paths[index].post_receive(io, segments);
         if !is_posted {
-            self.lose(io, index, "a receive was refused");
+            self.lose_path(io, index, "a receive was refused");
         }
         is_posted
     }
@@ -219,7 +219,7 @@ impl Engine {
     /// Takes a work completion from any of the connection's QPs.
     pub fn handle_completion(&mut self, io: &mut impl Io, completion: &Completion) {
         let (qp_id, tag) = Tag::of(completion.id);
-        let Some(index) = self.path_with(qp_id) else { return };
+        let Some(index) = self.path_with_qp(qp_id) else { return };
         let path = &mut self.paths[index];
         let status = completion.status;
         if status == Status::Flushed && self.role == Role::Plain {
@@ -233,7 +233,7 @@ impl Engine {
             Tag::Receive if status == Status::Flushed && self.role == Role::Plain => {}
             Tag::WorkRequest(number) => self.finish_wrs(io, index, number, status),
             Tag::Receive if status == Status::Flushed => {
-                self.lose(io, index, "a receive was flushed")
+                self.lose_path(io, index, "a receive was flushed")
             }
             Tag::Receive => {
                 self.finish_receive(io, index, completion);
@@ -244,12 +244,12 @@ impl Engine {
             Tag::DrainWr => self.finish_drain_wr(index),
             Tag::ControlSend if status == Status::Success => {
                 path.control_sends = path.control_sends.saturating_sub(1);
-                if !std::mem::replace(&mut path.has_answered, true) {
-                    self.dial(io);
+                if !std::mem::replace(&mut path.has_control_ack, true) {
+                    self.advance_joins(io);
                 }
             }
             Tag::ControlSend | Tag::ControlRecv(_) => {
-                self.lose_control(io, index, "its control QP has failed")
+                self.lose_control_qp(io, index, "its control QP has failed")
             }
         }
     }
@@ -258,15 +258,15 @@ impl Engine {
     fn finish_receive(&mut self, io: &mut impl Io, index: usize, completion: &Completion) {
         let path = &mut self.paths[index];
         path.receives_filled = path.receives_filled.wrapping_add(1);
-        if let Some(slot) = self.rail_pairs.get_mut(usize::from(path.id.slot)) {
-            slot.traffic.operations_in += 1;
-            slot.traffic.bytes_in += u64::from(completion.length);
+        if let Some(pair) = self.rail_pairs.get_mut(usize::from(path.id.rail_pair)) {
+            pair.traffic.operations_in += 1;
+            pair.traffic.bytes_in += u64::from(completion.length);
         }
         if let Some(Receive { id, .. }) = self.receives.pop_front() {
             let arrival = match completion.arrival {
                 // A send with invalidate travels as a send with immediate data. The DAT layer
                 // invalidates the RMR.
-                Arrival::SendImmediate if self.is_agreed() => Arrival::SendInvalidate,
+                Arrival::SendImmediate if self.is_multipath() => Arrival::SendInvalidate,
                 arrival => arrival,
             };
             io.complete_receive(Completion { id, arrival, ..*completion });
@@ -276,7 +276,7 @@ impl Engine {
     /// Posts the work requests, completes the ops and sends the control messages that are now due.
     pub fn advance(&mut self, io: &mut impl Io) {
         if self.phase == Phase::Ending {
-            return self.flush_when_let_go(io);
+            return self.flush_when_quiesced(io);
         }
         self.settle_primary(io);
         self.schedule(io);
@@ -286,7 +286,7 @@ impl Engine {
             self.send_messages(io);
         }
         if self.phase == Phase::Ending {
-            self.flush_when_let_go(io);
+            self.flush_when_quiesced(io);
         }
         self.find_express_way();
     }
@@ -305,7 +305,7 @@ impl Engine {
             return;
         }
         self.send_heartbeats(io);
-        self.dial(io);
+        self.advance_joins(io);
         self.expire_joins(io);
         self.expire_quiesces(io);
         let has_primary = self.primary_index().is_some() && !self.awaits_path;
@@ -351,8 +351,8 @@ impl Engine {
 
     /// Once no QP can touch the program's buffers, completes the ops that are done and flushes all
     /// other work.
-    fn flush_when_let_go(&mut self, io: &mut impl Io) {
-        if self.paths.iter().any(|path| matches!(path.state, PathState::Fencing { .. })) {
+    fn flush_when_quiesced(&mut self, io: &mut impl Io) {
+        if self.paths.iter().any(|path| matches!(path.state, PathState::Quiescing { .. })) {
             return;
         }
         self.retire_reads_after_tails();
@@ -369,11 +369,11 @@ impl Engine {
         }
     }
 
-    fn path_with(&self, qp_id: QpId) -> Option<usize> {
+    fn path_with_qp(&self, qp_id: QpId) -> Option<usize> {
         self.paths.iter().position(|path| path.data == Some(qp_id) || path.control == Some(qp_id))
     }
 
-    fn path_named(&self, id: PathId) -> Option<usize> {
+    fn path_with_id(&self, id: PathId) -> Option<usize> {
         self.paths.iter().position(|path| path.id == id)
     }
 
@@ -382,28 +382,28 @@ impl Engine {
         let primary = self
             .primary
             .filter(|primary| primary.is_agreed || Guard::NewPrimaryIsAgreed.is_off())?;
-        let index = self.path_named(primary.path)?;
+        let index = self.path_with_id(primary.path)?;
         let path = &self.paths[index];
         (path.is_usable() && path.holds_receives).then_some(index)
     }
 
     pub fn statistics(&self) -> Vec<PathStatistics> {
-        let primary = self.primary_index().map(|index| usize::from(self.paths[index].id.slot));
-        let describe = |(index, slot): (usize, &RailPair)| PathStatistics {
-            rail: slot.rail,
-            local: self.config.rails[usize::from(slot.rail)].address.ip(),
-            remote: slot.join_address.address,
+        let primary = self.primary_index().map(|index| usize::from(self.paths[index].id.rail_pair));
+        let describe = |(index, pair): (usize, &RailPair)| PathStatistics {
+            rail: pair.rail,
+            local: self.config.rails[usize::from(pair.rail)].address.ip(),
+            remote: pair.join_address.address,
             is_up: self
                 .paths
                 .iter()
-                .any(|path| usize::from(path.id.slot) == index && path.is_fully_up()),
+                .any(|path| usize::from(path.id.rail_pair) == index && path.is_fully_up()),
             is_lead: primary == Some(index),
-            traffic: slot.traffic,
+            traffic: pair.traffic,
         };
         self.rail_pairs
             .iter()
             .enumerate()
-            .filter(|(_, slot)| !slot.join_address.address.is_unspecified())
+            .filter(|(_, pair)| !pair.join_address.address.is_unspecified())
             .map(describe)
             .collect()
     }

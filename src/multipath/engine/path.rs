@@ -30,7 +30,7 @@ pub enum PathState {
     /// Joining or up.
     Live,
     /// The data QP is in the error state, and this many drain WRs have yet to complete.
-    Fencing { drain_wrs: u8 },
+    Quiescing { drain_wrs: u8 },
     /// Nothing more arrives. `report` is the sequence number of this side's `PathLost`, once that
     /// is queued.
     Quiesced { report: Option<u32> },
@@ -79,7 +79,7 @@ pub struct Path {
     pub peer_rail: u8,
     pub state: PathState,
     /// When the path began to connect its latest QP, or to quiesce.
-    pub born: Duration,
+    pub step_started: Duration,
 
     pub data: Option<QpId>,
     pub control: Option<QpId>,
@@ -89,7 +89,7 @@ pub struct Path {
     pub has_control: bool,
     /// A heartbeat or message on the control QP has been acknowledged. A faulty rail may pass the
     /// connection manager's handshake and no RDMA traffic.
-    pub has_answered: bool,
+    pub has_control_ack: bool,
     /// The active side has sent `PathUp`, or this is the first path.
     pub is_announced: bool,
     /// The byte of the peer's that placement reads fetch.
@@ -133,18 +133,18 @@ pub struct Path {
 }
 
 impl Path {
-    pub fn new(id: PathId, rail: u8, peer_rail: u8, born: Duration) -> Self {
+    pub fn new(id: PathId, rail: u8, peer_rail: u8, step_started: Duration) -> Self {
         Self {
             id,
             rail,
             peer_rail,
             state: PathState::Live,
-            born,
+            step_started,
             data: None,
             control: None,
             has_data: false,
             has_control: false,
-            has_answered: false,
+            has_control_ack: false,
             is_announced: false,
             peer_probe_address: Remote::default(),
             wrs: VecDeque::new(),
@@ -230,7 +230,7 @@ impl Path {
         if self.state == PathState::Live {
             self.close_control(io);
             self.state = match self.data.is_some_and(|qp_id| io.quiesce(qp_id)) {
-                true => PathState::Fencing { drain_wrs: 2 },
+                true => PathState::Quiescing { drain_wrs: 2 },
                 false => PathState::Quiesced { report: None },
             };
         }

@@ -6,25 +6,25 @@ use std::{collections::HashMap, ops::Range};
 
 /// The size at which the cache drops its replies. It is more than the deepest send queue can be
 /// waiting for.
-const MOST: usize = 1 << 17;
+const MAX_ENTRIES: usize = 1 << 17;
 
-struct Question {
+struct Query {
     /// The number of the first op that was posted after the query.
     next_op: u64,
-    answer: Option<PeerRegion>,
+    reply: Option<PeerRegion>,
 }
 
 /// Queries and their replies, by the rkey that the program knows.
 #[derive(Default)]
-pub struct PeerKeys(HashMap<u32, Question>);
+pub struct PeerKeys(HashMap<u32, Query>);
 
 impl PeerKeys {
     pub fn get(&self, key: u32) -> Option<&RailKeys> {
-        Some(&self.0.get(&key)?.answer.as_ref()?.keys)
+        Some(&self.0.get(&key)?.reply.as_ref()?.keys)
     }
 
     pub fn region(&mut self, key: u32) -> Option<&mut PeerRegion> {
-        self.0.get_mut(&key)?.answer.as_mut()
+        self.0.get_mut(&key)?.reply.as_mut()
     }
 
     /// The rkeys for op number `ops.start`, where `ops.end` is the number of the next op to be
@@ -43,21 +43,21 @@ impl PeerKeys {
         {
             self.0.remove(&key);
         }
-        if self.0.len() >= MOST && !self.0.contains_key(&key) {
+        if self.0.len() >= MAX_ENTRIES && !self.0.contains_key(&key) {
             // Dropped rkeys are queried again when they are needed.
-            self.0.retain(|_, question| question.answer.is_none());
+            self.0.retain(|_, query| query.reply.is_none());
         }
-        let question = self.0.entry(key).or_insert_with(|| {
+        let query = self.0.entry(key).or_insert_with(|| {
             ask();
-            Question { next_op: ops.end, answer: None }
+            Query { next_op: ops.end, reply: None }
         });
-        Some(&question.answer.as_ref()?.keys)
+        Some(&query.reply.as_ref()?.keys)
     }
 
     /// Stores a reply. One that answers no query is dropped.
     pub fn learn(&mut self, key: u32, region: PeerRegion) {
-        if let Some(question) = self.0.get_mut(&key) {
-            question.answer = Some(region);
+        if let Some(query) = self.0.get_mut(&key) {
+            query.reply = Some(region);
         }
     }
 
@@ -75,30 +75,30 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_refusal_holds_only_for_ops_that_were_posted_before_the_question() {
+    fn a_refusal_holds_only_for_ops_that_were_posted_before_the_query() {
         let mut keys = PeerKeys::default();
-        let mut questions = 0;
-        keys.get_or_ask(7, 0..2, || questions += 1);
-        assert_eq!(keys.get_or_ask(7, 2..3, || questions += 1), None);
+        let mut queries = 0;
+        keys.get_or_ask(7, 0..2, || queries += 1);
+        assert_eq!(keys.get_or_ask(7, 2..3, || queries += 1), None);
         keys.learn(7, PeerRegion::new(RailKeys::default(), 0));
-        assert_eq!(keys.get_or_ask(7, 1..3, || questions += 1), Some(&RailKeys::default()));
-        assert_eq!(questions, 1);
-        assert_eq!(keys.get_or_ask(7, 2..3, || questions += 1), None);
-        assert_eq!(questions, 2);
+        assert_eq!(keys.get_or_ask(7, 1..3, || queries += 1), Some(&RailKeys::default()));
+        assert_eq!(queries, 1);
+        assert_eq!(keys.get_or_ask(7, 2..3, || queries += 1), None);
+        assert_eq!(queries, 2);
     }
 
     #[test]
-    fn answers_are_forgotten_at_the_limit_and_questions_are_kept() {
-        let (mut keys, mut questions) = (PeerKeys::default(), 0);
-        keys.get_or_ask(0, 0..1, || questions += 1);
-        for key in 1..3 * MOST as u32 {
+    fn replies_are_dropped_at_the_limit_and_open_queries_are_kept() {
+        let (mut keys, mut queries) = (PeerKeys::default(), 0);
+        keys.get_or_ask(0, 0..1, || queries += 1);
+        for key in 1..3 * MAX_ENTRIES as u32 {
             keys.learn(!key, PeerRegion::new([Some(1); 8], 0));
-            assert_eq!(keys.get_or_ask(key, 0..1, || questions += 1), None);
+            assert_eq!(keys.get_or_ask(key, 0..1, || queries += 1), None);
             keys.learn(key, PeerRegion::new([Some(key); 8], 0));
-            assert_eq!(keys.get_or_ask(key, 0..1, || questions += 1), Some(&[Some(key); 8]));
-            assert!(keys.0.len() <= MOST);
+            assert_eq!(keys.get_or_ask(key, 0..1, || queries += 1), Some(&[Some(key); 8]));
+            assert!(keys.0.len() <= MAX_ENTRIES);
         }
-        assert_eq!((questions, keys.get(1)), (3 * MOST, None));
+        assert_eq!((queries, keys.get(1)), (3 * MAX_ENTRIES, None));
         keys.learn(0, PeerRegion::new([Some(7); 8], 0));
         assert_eq!(keys.get(0), Some(&[Some(7); 8]));
     }

@@ -14,7 +14,7 @@ impl Engine {
     /// Handles the failure of a control QP, which loses its path. The exception is the first path
     /// before its control QP has connected: its data QP works without one, so the join is only
     /// retried.
-    pub(super) fn lose_control(&mut self, io: &mut impl Io, index: usize, why: &str) {
+    pub(super) fn lose_control_qp(&mut self, io: &mut impl Io, index: usize, why: &str) {
         let path = &mut self.paths[index];
         if path.id == PathId::FIRST && !path.has_control {
             self.rail_pairs[0].back_off(io.now(), path);
@@ -23,15 +23,15 @@ impl Engine {
             // The join proves that the peer has connected the data QP, even if that QP's
             // established event has not arrived yet.
             if path.id == PathId::FIRST && path.state == PathState::Live && !path.has_data {
-                self.open_data(io, index);
+                self.on_data_established(io, index);
             }
-            self.lose(io, index, why);
+            self.lose_path(io, index, why);
         }
     }
 
     /// Declares a path lost and starts to quiesce it. A false alarm is harmless: both sides quiesce
     /// the path, and it is joined again.
-    pub(super) fn lose(&mut self, io: &mut impl Io, index: usize, why: &str) {
+    pub(super) fn lose_path(&mut self, io: &mut impl Io, index: usize, why: &str) {
         self.leave_express();
         let path = &mut self.paths[index];
         if path.state != PathState::Live {
@@ -40,18 +40,18 @@ impl Engine {
         if self.role == Role::Plain {
             return self.end(io, ConnectionEvent::Broken, Cause::OnlyPathLost);
         }
-        let slot = &mut self.rail_pairs[usize::from(path.id.slot)];
+        let pair = &mut self.rail_pairs[usize::from(path.id.rail_pair)];
         if path.is_usable() && path.peer_close.is_none() {
-            slot.note_failover(why);
+            pair.note_failover(why);
         } else {
-            log::debug!("no path to {}: {why}", slot.join_address.address);
+            log::debug!("no path to {}: {why}", pair.join_address.address);
         }
-        slot.traffic.errors += 1;
-        slot.back_off(io.now(), path);
+        pair.traffic.errors += 1;
+        pair.back_off(io.now(), path);
         path.quiesce(io);
-        path.born = io.now();
+        path.step_started = io.now();
         self.primary.take_if(|primary| primary.path == path.id);
-        self.count_paths(io);
+        self.notify_path_count(io);
         self.check_unquiesced(io, index);
         self.check_peer_close(io);
     }
@@ -67,7 +67,7 @@ impl Engine {
     ) {
         let path = &mut self.paths[index];
         path.peer_close = Some(PeerClose { event, was_usable: path.is_usable() });
-        self.lose(io, index, "its connection has ended");
+        self.lose_path(io, index, "its connection has ended");
         self.check_peer_close(io);
     }
 
@@ -85,12 +85,12 @@ impl Engine {
         path.peer_report.get_or_insert(report);
         if let Some(close) = path.peer_close.take() {
             if close.was_usable {
-                self.rail_pairs[usize::from(path.id.slot)]
+                self.rail_pairs[usize::from(path.id.rail_pair)]
                     .note_failover("its connection has ended");
             }
-            self.count_paths(io);
+            self.notify_path_count(io);
         }
-        self.lose(io, index, "the peer has lost it");
+        self.lose_path(io, index, "the peer has lost it");
     }
 
     /// Gives up on quiesces that take too long. A device that dies meanwhile never completes the
@@ -98,8 +98,8 @@ impl Engine {
     pub(super) fn expire_quiesces(&mut self, io: &mut impl Io) {
         for index in 0..self.paths.len() {
             let path = &mut self.paths[index];
-            if matches!(path.state, PathState::Fencing { .. })
-                && io.now() - path.born > self.config.reconnect_timeout
+            if matches!(path.state, PathState::Quiescing { .. })
+                && io.now() - path.step_started > self.config.reconnect_timeout
                 && Guard::QuiescesExpire.is_on()
             {
                 path.state = PathState::Quiesced { report: None };
@@ -123,8 +123,8 @@ impl Engine {
     pub(super) fn finish_drain_wr(&mut self, index: usize) {
         let path = &mut self.paths[index];
         path.state = match path.state {
-            PathState::Fencing { drain_wrs: 1 } => PathState::Quiesced { report: None },
-            PathState::Fencing { drain_wrs } => PathState::Fencing { drain_wrs: drain_wrs - 1 },
+            PathState::Quiescing { drain_wrs: 1 } => PathState::Quiesced { report: None },
+            PathState::Quiescing { drain_wrs } => PathState::Quiescing { drain_wrs: drain_wrs - 1 },
             state => state,
         };
         path.is_drained = matches!(path.state, PathState::Quiesced { .. });
@@ -145,7 +145,7 @@ impl Engine {
             let path = &mut self.paths[index];
             // The active side may have used a path whose `PathUp` has yet to arrive.
             let may_be_used = path.is_announced
-                || (self.role == Role::Acceptor && Guard::UnannouncedPathIsReported.is_on());
+                || (self.role == Role::Passive && Guard::UnannouncedPathIsReported.is_on());
             let is_finished = match (path.data.filter(|_| may_be_used), report) {
                 (None, _) => true,
                 (Some(qp_id), None) => {
@@ -188,7 +188,7 @@ impl Engine {
             return self.fail_oldest(io, Status::Transport, Cause::InDoubt);
         };
         let path = &mut self.paths[index];
-        let slot = usize::from(path.id.slot);
+        let pair_index = usize::from(path.id.rail_pair);
         path.bytes_outstanding = 0;
         // The first work request that the peer saw nothing of may be what failed the QP. Its error
         // goes unseen if a flushed receive started the quiesce, so it is counted below.
@@ -208,7 +208,7 @@ impl Engine {
                     if has_run && Guard::LostAtomicBreaks.is_on() =>
                 {
                     op.failure = Some(Status::Transport);
-                    return self.end(io, ConnectionEvent::Broken, Cause::AtomicAnswerLost);
+                    return self.end(io, ConnectionEvent::Broken, Cause::AtomicResponseLost);
                 }
                 // The read may have been executed, but its response may be lost.
                 Operation::Read if Guard::ReadIsReplayed.is_on() => 0,
@@ -221,7 +221,7 @@ impl Engine {
                 _ => 0,
             };
             let rest = wr.range.start.saturating_add(landed).min(wr.range.end)..wr.range.end;
-            self.rail_pairs[slot].traffic.replayed_bytes += rest.len() as u64;
+            self.rail_pairs[pair_index].traffic.replayed_bytes += rest.len() as u64;
             op.redo(wr.part, rest);
         }
         if Guard::ReplayStartsAtOldest.is_on() {
@@ -238,21 +238,24 @@ impl Engine {
         // Until the old primary path is quiesced, it may still fill a receive.
         let may_fill = |path: &Path| match path.state {
             PathState::Live => true,
-            PathState::Fencing { .. } => Guard::ReceivesAwaitDrain.is_on(),
+            PathState::Quiescing { .. } => Guard::ReceivesAwaitDrain.is_on(),
             PathState::Quiesced { .. } => false,
         };
         if self.paths.iter().any(|path| path.holds_receives && may_fill(path)) {
             return;
         }
-        if self.primary.is_none() && matches!(self.role, Role::Connector(_)) {
+        if self.primary.is_none() && matches!(self.role, Role::Active(_)) {
             // Queues `PathLost` for the old primary path, which the passive side must get before
             // `SetPrimary`.
             self.reap_paths(io);
-            let best =
-                self.paths.iter().filter(|path| path.is_fully_up()).min_by_key(|path| path.id.slot);
+            let best = self
+                .paths
+                .iter()
+                .filter(|path| path.is_fully_up())
+                .min_by_key(|path| path.id.rail_pair);
             self.primary = best.map(|path| Primary { path: path.id, is_agreed: false });
         }
-        let Some(index) = self.primary.and_then(|primary| self.path_named(primary.path)) else {
+        let Some(index) = self.primary.and_then(|primary| self.path_with_id(primary.path)) else {
             return;
         };
         let path = &mut self.paths[index];
@@ -260,13 +263,13 @@ impl Engine {
             return;
         }
         path.holds_receives = true;
-        self.channel.send(if self.role == Role::Acceptor {
+        self.channel.send(if self.role == Role::Passive {
             Message::PrimaryReady(path.id)
         } else {
             Message::SetPrimary(path.id)
         });
         if !self.receives.iter().all(|receive| path.post_receive(io, &receive.segments)) {
-            self.lose(io, index, "a receive was refused");
+            self.lose_path(io, index, "a receive was refused");
         }
     }
 }

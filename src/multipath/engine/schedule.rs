@@ -69,7 +69,7 @@ impl Engine {
                 return self.fail_in_turn(io, index, Status::LocalProtection);
             }
             if !op.is_posted() && !op.is_striped {
-                self.place(io, index);
+                self.post_or_stripe(io, index);
             }
             if !self.ops[index].is_posted() && self.ops[index].is_striped {
                 self.post_stripes(io, index);
@@ -103,7 +103,7 @@ impl Engine {
     }
 
     /// Posts an op whole on the primary path, marks it as striped, or leaves it waiting.
-    fn place(&mut self, io: &mut impl Io, index: usize) {
+    fn post_or_stripe(&mut self, io: &mut impl Io, index: usize) {
         let op = &self.ops[index];
         if op.awaited_message.is_some_and(|number| !self.channel.is_acknowledged(number)) {
             self.awaits_path |= !self.paths.iter().any(|path| path.has_control);
@@ -145,21 +145,21 @@ impl Engine {
         if path.rail != 0 && !op.has_local_keys(io, path.rail) {
             return Fit::No(Status::LocalProtection);
         }
-        if matches!(op.operation, Operation::SendInvalidate(_)) && self.is_agreed() {
+        if matches!(op.operation, Operation::SendInvalidate(_)) && self.is_multipath() {
             return Fit::No(Status::RemoteAccess);
         }
         let peer_rail = usize::from(path.peer_rail);
         let on_rail =
             |keys: &RailKeys| keys[peer_rail].map_or(Fit::No(Status::RemoteAccess), Fit::Yes);
-        let window = self.windows.keys(op.remote.key, self.first_op + index as u64);
-        if !op.has_remote() || (path.peer_rail == 0 && window.is_none()) {
+        let rmr = self.rmrs.keys(op.remote.key, self.first_op + index as u64);
+        if !op.has_remote() || (path.peer_rail == 0 && rmr.is_none()) {
             return Fit::Yes(op.remote.key);
         }
         // Devices are not atomic towards each other, so every atomic goes to the peer's rail 0.
         if op.is_atomic() && path.peer_rail != 0 && Guard::AtomicsOnRail0.is_on() {
             return Fit::No(Status::Transport);
         }
-        if let Some(keys) = window {
+        if let Some(keys) = rmr {
             return on_rail(keys);
         }
         self.keys_or_ask(index).map_or(Fit::Unknown, on_rail)
@@ -279,8 +279,8 @@ impl Engine {
     /// The peer's RMR or region that an op's rkey names, if its rkeys are known.
     pub(super) fn peer_region(&mut self, index: usize) -> Option<&mut PeerRegion> {
         let key = self.ops[index].remote.key;
-        let window = self.windows.region(key, self.first_op + index as u64);
-        window.or_else(|| self.peer_keys.region(key))
+        let rmr = self.rmrs.region(key, self.first_op + index as u64);
+        rmr.or_else(|| self.peer_keys.region(key))
     }
 
     /// Cuts the next chunk from the front of `range` and chooses its path. `None` if it has to
@@ -346,14 +346,14 @@ impl Engine {
         let mut best = None;
         let mut least_load = u64::MAX;
         let mut refusal = None;
-        let mut has_hope = false;
+        let mut may_fit = false;
         for number in 0..self.paths.len() {
             if !self.paths[number].is_fully_up() {
                 continue;
             }
             let fit = self.fit(io, index, number);
             let path = &self.paths[number];
-            has_hope |= !matches!(fit, Fit::No(_));
+            may_fit |= !matches!(fit, Fit::No(_));
             match fit {
                 Fit::Yes(key) if preferred == Some(number) => {
                     return self.has_room(path).then_some(Carrier { path: number, key });
@@ -370,7 +370,7 @@ impl Engine {
                 _ => {}
             }
         }
-        if let Some(status) = refusal.filter(|_| !has_hope) {
+        if let Some(status) = refusal.filter(|_| !may_fit) {
             // No path that is up can carry the op. If it is an atomic, or its regions exist on rail
             // 0, it can wait for that rail to return.
             let op = &self.ops[index];
@@ -378,7 +378,7 @@ impl Engine {
             let can_wait = match status {
                 Status::RemoteAccess => {
                     self.peer_keys.get(op.remote.key).is_some_and(is_known)
-                        || self.windows.keys(op.remote.key, self.first_op + index as u64).is_some()
+                        || self.rmrs.keys(op.remote.key, self.first_op + index as u64).is_some()
                 }
                 Status::LocalProtection => op.has_local_keys(io, 0),
                 _ => true,
@@ -439,7 +439,7 @@ impl Engine {
         if !io.post(qp_id, &request, op.inline.as_ref().map(|bytes| &bytes[range.start as usize..]))
         {
             self.count_retry(io, index, Status::LocalOperation);
-            self.lose(io, number, "a work request was refused");
+            self.lose_path(io, number, "a work request was refused");
             return false;
         }
         let posted = if part == Part::Chunk { io.now() } else { Default::default() };
@@ -451,8 +451,8 @@ impl Engine {
             posted,
         });
         op.wrs += 1;
-        if let Some(slot) = self.rail_pairs.get_mut(usize::from(path.id.slot)) {
-            slot.traffic.count(op.operation, length);
+        if let Some(pair) = self.rail_pairs.get_mut(usize::from(path.id.rail_pair)) {
+            pair.traffic.count(op.operation, length);
         }
         true
     }
@@ -474,7 +474,7 @@ impl Engine {
             path.peer_probe_address,
         ) {
             path.lacks_placement_read = op.is_some() && Guard::RefusedReadProvesNothing.is_on();
-            return self.lose(io, number, "a placement read was refused");
+            return self.lose_path(io, number, "a placement read was refused");
         }
         match op {
             Some(index) => self.ops[index].wrs += 1,

@@ -24,7 +24,7 @@ fn control_join(path: PathId) -> Join {
         token: [0; 16],
         path,
         qp_role: QpRole::Control,
-        rail: path.slot,
+        rail: path.rail_pair,
         probe_address: Remote::default(),
     }
 }
@@ -40,18 +40,18 @@ fn request(operation: Operation, segments: &[Sge], address: u64) -> Request<'_> 
 }
 
 /// An engine that has accepted a connection, and the control QP of its first path.
-struct Acceptor {
+struct PassiveSide {
     engine: Engine,
     io: NullIo,
     posted: u64,
     messages: u32,
 }
 
-impl Acceptor {
+impl PassiveSide {
     fn new() -> Self {
         let (mut engine, mut io) = (new_engine(), NullIo::default());
         let join = control_join(PathId::FIRST);
-        engine.become_acceptor(&io, PEER);
+        engine.become_passive(&io, PEER);
         assert!(engine.admits(&mut io, &join, 0, PEER));
         engine.add_qp(&mut io, &join, FIRST_CONTROL);
         for qp_id in [FIRST_DATA, FIRST_CONTROL] {
@@ -88,55 +88,55 @@ impl Acceptor {
 
 #[test]
 fn a_qp_holds_fewer_packets_than_there_are_psns() {
-    let mut acceptor = Acceptor::new();
+    let mut passive = PassiveSide::new();
     for _ in 0..8 {
-        acceptor.post(Operation::Send, 0, 1 << 30);
+        passive.post(Operation::Send, 0, 1 << 30);
     }
     let smallest_mtu = 256;
-    assert!((1..1 << 23).contains(&(acceptor.engine.paths[0].bytes_outstanding / smallest_mtu)));
+    assert!((1..1 << 23).contains(&(passive.engine.paths[0].bytes_outstanding / smallest_mtu)));
 }
 
 #[test]
 fn a_psn_that_disagrees_with_the_filled_receives_is_not_believed() {
     for (receives, cause) in [(1, None), (0, Some(Cause::InDoubt))] {
-        let mut acceptor = Acceptor::new();
-        acceptor.post(Operation::Send, 0, 100);
+        let mut passive = PassiveSide::new();
+        passive.post(Operation::Send, 0, 100);
         // To `NullIo`, this position says that every request has run.
-        acceptor.hear(Message::PathLost(PathId::FIRST, Report { position: Some(0), receives }));
+        passive.hear(Message::PathLost(PathId::FIRST, Report { position: Some(0), receives }));
         for tag in [Tag::WorkRequest(0), Tag::DrainWr, Tag::DrainWr] {
-            acceptor.complete(tag, Status::Flushed);
+            passive.complete(tag, Status::Flushed);
         }
-        assert_eq!(acceptor.engine.cause, cause);
+        assert_eq!(passive.engine.cause, cause);
     }
 }
 
 #[test]
 fn a_join_replaces_only_earlier_incarnations() {
-    let mut acceptor = Acceptor::new();
-    let join = |incarnation| control_join(PathId { slot: 1, incarnation });
-    let is_live = |acceptor: &Acceptor, incarnation| {
-        let index = acceptor.engine.path_named(PathId { slot: 1, incarnation });
-        index.is_some_and(|index| acceptor.engine.paths[index].state == PathState::Live)
+    let mut passive = PassiveSide::new();
+    let join = |incarnation| control_join(PathId { rail_pair: 1, incarnation });
+    let is_live = |passive: &PassiveSide, incarnation| {
+        let index = passive.engine.path_with_id(PathId { rail_pair: 1, incarnation });
+        index.is_some_and(|index| passive.engine.paths[index].state == PathState::Live)
     };
-    assert!(acceptor.admits(join(2), 1));
-    assert!(!acceptor.admits(join(1), 1));
-    assert!(is_live(&acceptor, 2));
-    assert!(acceptor.admits(join(3), 1));
-    assert!(!is_live(&acceptor, 2));
-    assert!(!acceptor.admits(join(2), 1));
+    assert!(passive.admits(join(2), 1));
+    assert!(!passive.admits(join(1), 1));
+    assert!(is_live(&passive, 2));
+    assert!(passive.admits(join(3), 1));
+    assert!(!is_live(&passive, 2));
+    assert!(!passive.admits(join(2), 1));
 }
 
 #[test]
 fn a_path_takes_one_data_qp_and_only_on_its_own_rail() {
-    let mut acceptor = Acceptor::new();
-    let control = control_join(PathId { slot: 1, incarnation: 1 });
+    let mut passive = PassiveSide::new();
+    let control = control_join(PathId { rail_pair: 1, incarnation: 1 });
     let data = Join { qp_role: QpRole::Data, ..control };
-    assert!(!acceptor.admits(data, 1));
-    assert!(acceptor.admits(control, 1));
-    assert!(!acceptor.admits(data, 0));
-    assert!(acceptor.admits(data, 1));
-    acceptor.engine.add_qp(&mut acceptor.io, &data, 2);
-    assert!(!acceptor.admits(data, 1));
+    assert!(!passive.admits(data, 1));
+    assert!(passive.admits(control, 1));
+    assert!(!passive.admits(data, 0));
+    assert!(passive.admits(data, 1));
+    passive.engine.add_qp(&mut passive.io, &data, 2);
+    assert!(!passive.admits(data, 1));
 }
 
 #[test]
@@ -147,14 +147,14 @@ fn a_peer_has_forgotten_the_connection_once_it_refuses_two_joins_with_no_path_le
         JoinReply { probe_address: Remote::default(), join_addresses: vec![join_address] }.encode();
     engine.config.rails.truncate(1);
     engine.config.reconnect_timeout = Duration::from_secs(60);
-    engine.become_connector(io, [0; 16], join_address);
+    engine.become_active(io, [0; 16], join_address);
     engine.handle_event(io, FIRST_DATA, ConnectionEvent::Established(Vec::new()));
     engine.handle_event(io, FIRST_CONTROL, ConnectionEvent::Established(join_reply));
     engine.handle_rail_down(io, 0);
     for cause in [None, Some(Cause::PeerForgot)] {
         io.now += Duration::from_secs(1);
         engine.tick(io);
-        engine.handle_event(io, io.qp_ids, ConnectionEvent::Rejected(Vec::new()));
+        engine.handle_event(io, io.last_qp_id, ConnectionEvent::Rejected(Vec::new()));
         assert_eq!(engine.cause, cause);
     }
 }
@@ -183,26 +183,26 @@ fn only_plain_striped_ops_overtake_each_other() {
 fn a_write_proves_nothing_about_a_later_region_with_its_rkey() {
     const LENGTH: u32 = 128 << 10;
     for is_freed in [false, true] {
-        let mut acceptor = Acceptor::new();
-        let tell_keys = |acceptor: &mut Acceptor| {
-            acceptor.engine.peer_keys.get_or_ask(RKEY, 0..1, || ());
-            acceptor.hear(Message::RkeyReply(RKEY, [Some(RKEY); 8]));
+        let mut passive = PassiveSide::new();
+        let tell_keys = |passive: &mut PassiveSide| {
+            passive.engine.peer_keys.get_or_ask(RKEY, 0..1, || ());
+            passive.hear(Message::RkeyReply(RKEY, [Some(RKEY); 8]));
         };
-        let complete_all = |acceptor: &mut Acceptor| {
-            let last = acceptor.engine.paths[0].next_wr() - 1;
-            acceptor.complete(Tag::WorkRequest(last), Status::Success);
+        let complete_all = |passive: &mut PassiveSide| {
+            let last = passive.engine.paths[0].next_wr() - 1;
+            passive.complete(Tag::WorkRequest(last), Status::Success);
         };
-        acceptor.post(Operation::Write, 0, LENGTH);
-        tell_keys(&mut acceptor);
-        complete_all(&mut acceptor);
-        assert!(acceptor.engine.ops[0].is_posted());
+        passive.post(Operation::Write, 0, LENGTH);
+        tell_keys(&mut passive);
+        complete_all(&mut passive);
+        assert!(passive.engine.ops[0].is_posted());
         if is_freed {
-            acceptor.hear(Message::RkeyRevoke(RKEY));
-            tell_keys(&mut acceptor);
+            passive.hear(Message::RkeyRevoke(RKEY));
+            tell_keys(&mut passive);
         }
-        complete_all(&mut acceptor);
-        assert_eq!(acceptor.io.completed, 1);
-        let region = acceptor.engine.peer_keys.region(RKEY).unwrap();
+        complete_all(&mut passive);
+        assert_eq!(passive.io.completed, 1);
+        let region = passive.engine.peer_keys.region(RKEY).unwrap();
         assert_eq!(region.admits(Operation::Write, 0..LENGTH.into()), !is_freed);
     }
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 /// A rail that has been healthy for this long has had time for a pause, a join that times out and
 /// another that works.
-const REDIAL_TIME: Duration = Duration::from_secs(4);
+const REJOIN_TIME: Duration = Duration::from_secs(4);
 
 /// What has happened and has left no trace on a QP.
 #[derive(Default)]
@@ -77,7 +77,7 @@ impl Fabric {
                     && self.qps[qp.qp_id as usize ^ 1].quiesce == Quiesce::Works;
                 !can_report && qp.unconfirmed.iter().any(|work| work.is_watched)
             }),
-            Cause::AtomicAnswerLost => lost_qps.flat_map(|qp| &qp.unconfirmed).any(|work| {
+            Cause::AtomicResponseLost => lost_qps.flat_map(|qp| &qp.unconfirmed).any(|work| {
                 let landed = self.checkers[side].landed as u64;
                 matches!(work.operation, Operation::FetchAdd(number) if number < landed)
             }),
@@ -102,7 +102,7 @@ impl Fabric {
     fn has_had_outage(&self, ops: &[PostedOp]) -> bool {
         let useful = if ops.iter().any(needs_rail_0) { &self.rails[..1] } else { &self.rails };
         let has_had_time = |rail: &Rail| {
-            rail.first_dial.is_some_and(|dial| self.now > dial.max(rail.healthy_from) + REDIAL_TIME)
+            rail.first_join.is_some_and(|join| self.now > join.max(rail.healthy_from) + REJOIN_TIME)
         };
         self.history.first_fault.is_some_and(|first| self.now - first > RECONNECT_TIMEOUT)
             && !useful.iter().any(has_had_time)

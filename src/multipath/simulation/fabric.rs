@@ -77,7 +77,7 @@ impl Fabric {
     pub fn add_qp_pair(&mut self, path: PathId, rail: usize, qp_role: QpRole) -> usize {
         let first = self.qps.len();
         if self.qps.iter().all(|qp| qp.rail != rail) {
-            self.rails[rail].first_dial = Some(self.now);
+            self.rails[rail].first_join = Some(self.now);
         }
         let psns = [(); 2].map(|()| PSN_MASK - self.random.u32(0..4000));
         for side in 0..2 {

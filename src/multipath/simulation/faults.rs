@@ -27,7 +27,7 @@ pub struct Rail {
     pub healthy_from: Duration,
     /// When the first join on this rail began. The active side learns of the other rails over rail
     /// 0, which may take long.
-    pub first_dial: Option<Duration>,
+    pub first_join: Option<Duration>,
 }
 
 impl Fabric {
@@ -56,11 +56,11 @@ impl Fabric {
             return false;
         }
         let rail = qp.rail;
-        let is_lead = qp.has_been_primary;
+        let is_primary = qp.has_been_primary;
         let side = self.random.usize(0..2);
         let kind = *self.random.choice(&self.scenario.fault_kinds).unwrap();
         // The death of the primary path's device ends the schedule, so it is made rarer.
-        if kind == FaultKind::DeadDevice && is_lead && self.random.u8(0..8) > 0 {
+        if kind == FaultKind::DeadDevice && is_primary && self.random.u8(0..8) > 0 {
             return false;
         }
         let mut length = Duration::from_millis(self.random.u64(1..2500));

@@ -65,7 +65,7 @@ impl Io for Host<'_> {
         self.fabric.now
     }
 
-    fn dial(&mut self, _join_address: JoinAddress, join: Join) -> Option<QpId> {
+    fn start_join(&mut self, _join_address: JoinAddress, join: Join) -> Option<QpId> {
         let qp_id = self.fabric.add_qp_pair(join.path, join.rail.into(), join.qp_role);
         if !self.fabric.send(qp_id, Input::Join(Join::decode(&join.encode())?)) {
             self.fabric.release(qp_id ^ 1);
@@ -87,7 +87,7 @@ impl Io for Host<'_> {
     }
 
     fn post(&mut self, qp_id: QpId, request: &Request<'_>, bytes: Option<&[u8]>) -> bool {
-        let inlines_anyway = self.fabric.defect == Some(Defect::InlinesShortPieces)
+        let inlines_anyway = self.fabric.defect == Some(Defect::InlinesShortWrs)
             && request.length <= MIN_INLINE
             && !request.operation.has_answer();
         let content = match bytes {

@@ -70,7 +70,7 @@ fn the_promises_hold_under_every_schedule() {
         Cause::NoOtherPath,
         Cause::DeviceFailed,
         Cause::InDoubt,
-        Cause::AtomicAnswerLost,
+        Cause::AtomicResponseLost,
     ];
     for outcome in
         [Outcome::Survived, Outcome::Disconnected].into_iter().chain(breaks.map(Outcome::Broken))

@@ -14,7 +14,7 @@ pub enum Defect {
     /// A placement read is answered before earlier writes have been placed.
     ReadPassesWrites,
     /// A short work request goes inline though the engine has not asked for that.
-    InlinesShortPieces,
+    InlinesShortWrs,
     QuiesceStopsNothing,
     ReportsNothingLanded,
 }
@@ -114,7 +114,7 @@ fn removing_any_guard_is_caught() {
 fn each_defect_of_a_transport_is_caught() {
     for (defect, promise, focus) in [
         (Defect::ReadPassesWrites, Promise::Order, Focus::Striping),
-        (Defect::InlinesShortPieces, Promise::Protection, Focus::FlawedStriping),
+        (Defect::InlinesShortWrs, Promise::Protection, Focus::FlawedStriping),
         (Defect::QuiesceStopsNothing, Promise::Once, Focus::Failover),
         (Defect::ReportsNothingLanded, Promise::Once, Focus::Failover),
     ] {

@@ -63,12 +63,12 @@ impl Program {
         let mut engine = Engine::new(config, first);
         let host = Host { fabric, side };
         match side {
-            0 => engine.become_connector(
+            0 => engine.become_active(
                 &host,
                 [0; 16],
                 JoinAddress { address: address(1, 0), qualifier: 1 },
             ),
-            _ => engine.become_acceptor(&host, address(0, 0)),
+            _ => engine.become_passive(&host, address(0, 0)),
         }
         Self {
             engine,
@@ -193,7 +193,7 @@ impl Program {
                 let key = regions.add(0..0);
                 let real_key = regions.add(regions::addresses(BOUND));
                 regions.export_rkeys(key);
-                self.engine.announce_window(key, regions.export_rkeys(real_key));
+                self.engine.announce_rmr(key, regions.export_rkeys(real_key));
                 self.rmrs.push(Rmr { key, real_key, bind: earlier.len() });
                 workload.transfer(Operation::Bind(Some(key)))
             }
