@@ -152,7 +152,8 @@ impl MultiPd {
                 Err(error)
             }
         })?;
-        let (local_key, remote_key) = (first_mr.local_key(), first_mr.remote_key());
+        let local_key = first_mr.local_key();
+        let remote_key = first_mr.remote_key();
         let mut regions = vec![Some(first_mr)];
         // MRs are registered without the lock, so another thread may add PDs meanwhile. Go on until
         // there is an entry for each.
@@ -233,7 +234,8 @@ impl MultiPd {
         !evicted.is_empty()
     }
 
-    /// Keeps a region's MRs on the other devices from being evicted, and then registers any that were.
+    /// Keeps a region's MRs on the other devices from being evicted, and then registers any that
+    /// were.
     fn use_on_rails(&self, local_key: u32) {
         let state = self.state.read();
         let Some(record) = state.records.get(&local_key) else { return };
@@ -438,7 +440,8 @@ mod tests {
     fn an_rmr_rkey_is_not_reused_soon() {
         let multi_pd =
             Arc::new(MultiPd::new(Arc::new(Stack(Arc::new(Mutex::new((1..99).collect()))))));
-        let (memory, access) = (Memory::NOTHING, Access::default());
+        let memory = Memory::NOTHING;
+        let access = Access::default();
         let plain = || multi_pd.register(memory, access).unwrap().remote_key;
         assert_eq!(plain(), plain());
         let keys: Vec<_> =

@@ -16,8 +16,10 @@ use std::{net::Ipv4Addr, time::Duration};
 /// action in its low half and a QP in its high half, and then one message.
 fn run(bytes: &[u8]) {
     let Some((side, steps)) = bytes.split_first() else { return };
-    let (io, ip) = (&mut NullIo::default(), Ipv4Addr::LOCALHOST.into());
-    let (mut engine, mut posted) = (new_engine(), 0);
+    let io = &mut NullIo::default();
+    let ip = Ipv4Addr::LOCALHOST.into();
+    let mut engine = new_engine();
+    let mut posted = 0;
     match side % 2 {
         0 => engine.become_passive(io, ip),
         _ => engine.become_active(io, [0; 16], JoinAddress { address: ip, qualifier: 1 }),
@@ -40,10 +42,10 @@ fn run(bytes: &[u8]) {
                     Operation::Read,
                     Operation::SendInvalidate(5),
                 ];
-                let (operation, length) =
-                    (operations[qp_id as usize % 4], 8 << (qp_id & 12) << (qp_id & 4));
-                let (segments, remote) =
-                    (&[Sge::made_up(0, length, 1)], Remote { address: 0, key: 5 });
+                let operation = operations[qp_id as usize % 4];
+                let length = 8 << (qp_id & 12) << (qp_id & 4);
+                let segments = &[Sge::made_up(0, length, 1)];
+                let remote = Remote { address: 0, key: 5 };
                 engine.add_request(&Request {
                     operation,
                     segments,

@@ -71,7 +71,8 @@ pub struct Network {
     pub receives: Direction,
     /// The private data of the peer's accept, kept until the program gets the established event.
     pub private_data: Vec<u8>,
-    /// Sends and writes of up to this size are copied when posted. Every data QP can send them inline.
+    /// Sends and writes of up to this size are copied when posted. Every data QP can send them
+    /// inline.
     pub max_inline: u32,
     demands: Vec<Demand>,
     qos: Qos,
@@ -174,7 +175,8 @@ impl Network {
             }
         };
         // A queue with no EVD still needs a CQ, since the engine waits for its drain WR.
-        let (requests, receives) = (&self.requests, &self.receives);
+        let requests = &self.requests;
+        let receives = &self.receives;
         let either = requests.hub.as_ref().or(receives.hub.as_ref()).unwrap_or(own_hub);
         // Each queue of a data QP has room for a drain WR. `EXTRA_REQUESTS` includes that of the
         // send queue.

@@ -96,9 +96,12 @@ mod tests {
 
     #[test]
     fn a_joined_accept_is_established_even_if_its_control_qp_closes_first() {
-        let (io, mut engine, ip) =
-            (&mut NullIo::default(), new_engine(), Ipv4Addr::LOCALHOST.into());
-        let (path, qp_role, probe_address) = (PathId::FIRST, QpRole::Control, Remote::default());
+        let io = &mut NullIo::default();
+        let mut engine = new_engine();
+        let ip = Ipv4Addr::LOCALHOST.into();
+        let path = PathId::FIRST;
+        let qp_role = QpRole::Control;
+        let probe_address = Remote::default();
         let join = Join { token: [0; 16], path, qp_role, rail: 0, probe_address };
         let established = || ConnectionEvent::Established(Vec::new());
         engine.become_passive(io, ip);
@@ -112,7 +115,8 @@ mod tests {
     }
 
     fn messages_until_broken(message: impl Fn(u32) -> Message) -> Option<u32> {
-        let (io, mut engine) = (&mut NullIo::default(), new_engine());
+        let io = &mut NullIo::default();
+        let mut engine = new_engine();
         engine.become_passive(io, Ipv4Addr::LOCALHOST.into());
         (0..2 << 20).find(|&number| {
             let envelope = Envelope { acknowledged: 0, content: Some((number, message(number))) };

@@ -139,7 +139,8 @@ impl Join {
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let mut reader = Reader::new(bytes)?;
-        let (token, path) = (reader.take()?, reader.path()?);
+        let token = reader.take()?;
+        let path = reader.path()?;
         let qp_role = *[QpRole::Data, QpRole::Control].get(usize::from(reader.byte()?))?;
         Some(Self { token, path, qp_role, rail: reader.index()?, probe_address: reader.remote()? })
     }
@@ -174,7 +175,8 @@ impl JoinReply {
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let mut reader = Reader::new(bytes)?;
-        let (probe_address, count) = (reader.remote()?, usize::from(reader.byte()?));
+        let probe_address = reader.remote()?;
+        let count = usize::from(reader.byte()?);
         let join_address = |_| {
             let address = Ipv6Addr::from(reader.take::<16>()?).to_canonical();
             Some(JoinAddress { address, qualifier: u16::from_le_bytes(reader.take()?) })
@@ -249,13 +251,16 @@ impl Envelope {
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let mut reader = Reader::new(bytes)?;
-        let (acknowledged, kind, number) = (reader.u32()?, reader.byte()?, reader.u32()?);
+        let acknowledged = reader.u32()?;
+        let kind = reader.byte()?;
+        let number = reader.u32()?;
         let message = match kind {
             0 => return Some(Self { acknowledged, content: None }),
             1 => Message::PathUp(reader.path()?),
             2 => {
-                let (path, receives, is_known) =
-                    (reader.path()?, reader.u32()?, reader.byte()? != 0);
+                let path = reader.path()?;
+                let receives = reader.u32()?;
+                let is_known = reader.byte()? != 0;
                 let position = is_known.then_some(u64::from_le_bytes(reader.take()?));
                 Message::PathLost(path, Report { position, receives })
             }

@@ -84,6 +84,7 @@ impl RailPair {
 /// partner. The rest are paired in order, in case there is a route between them.
 fn pair_rails(rails: &[Interface], join_addresses: &[JoinAddress]) -> Vec<(usize, usize)> {
     let mut pairs = vec![(0, 0)];
+    // `most_taken` is how many of the two rails may already have a partner.
     let mut add_pairs = |on_one_subnet: bool, most_taken: usize| {
         for (rail, interface) in rails.iter().enumerate() {
             for (peer_rail, peer) in join_addresses.iter().enumerate() {
@@ -377,7 +378,9 @@ mod tests {
 
     #[test]
     fn rails_pair_by_subnet_and_then_in_order() {
-        let (a, b, c) = ("198.18.0.1", "198.18.1.1", "198.18.2.1");
+        let a = "198.18.0.1";
+        let b = "198.18.1.1";
+        let c = "198.18.2.1";
         assert_eq!(pairs(&[a, b, c], &[a, c, b]), [(1, 2), (2, 1)]);
         assert_eq!(pairs(&[a, b, c], &[a, c]), [(2, 1)]);
         assert_eq!(pairs(&[a, a], &[a]), [(1, 0)]);

@@ -89,7 +89,8 @@ mod tests {
 
     #[test]
     fn replies_are_dropped_at_the_limit_and_open_queries_are_kept() {
-        let (mut keys, mut queries) = (PeerKeys::default(), 0);
+        let mut keys = PeerKeys::default();
+        let mut queries = 0;
         keys.get_or_ask(0, 0..1, || queries += 1);
         for key in 1..3 * MAX_ENTRIES as u32 {
             keys.learn(!key, PeerRegion::new([Some(1); 8], 0));

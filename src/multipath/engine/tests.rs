@@ -49,7 +49,8 @@ struct PassiveSide {
 
 impl PassiveSide {
     fn new() -> Self {
-        let (mut engine, mut io) = (new_engine(), NullIo::default());
+        let mut engine = new_engine();
+        let mut io = NullIo::default();
         let join = control_join(PathId::FIRST);
         engine.become_passive(&io, PEER);
         assert!(engine.admits(&mut io, &join, 0, PEER));
@@ -141,7 +142,8 @@ fn a_path_takes_one_data_qp_and_only_on_its_own_rail() {
 
 #[test]
 fn a_peer_has_forgotten_the_connection_once_it_refuses_two_joins_with_no_path_left() {
-    let (mut engine, io) = (new_engine(), &mut NullIo::default());
+    let mut engine = new_engine();
+    let io = &mut NullIo::default();
     let join_address = JoinAddress { address: PEER, qualifier: 1 };
     let join_reply =
         JoinReply { probe_address: Remote::default(), join_addresses: vec![join_address] }.encode();
