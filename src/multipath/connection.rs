@@ -1,9 +1,12 @@
-//! A connection that may have several paths, behind the interface of one that has one.
+//! A multipath connection, which the DAT layer uses like any other `transport::Connection`.
+//!
+//! It keeps an `Engine` and its `Network` under one lock, and passes the engine the program's
+//! posts, work completions, connection events, joins and timer ticks.
 
 use super::{
     Hub, Rails,
     engine::{Config, Engine, Io, QpId, Tag},
-    network::{Direction, Network, READS},
+    network::{Direction, Network, READ_DEPTH},
     rails::random,
     wire::{self, Join, JoinAddress, JoinReply, QpRole, Token},
 };
@@ -24,11 +27,11 @@ use std::{
     sync::{Arc, Weak},
 };
 
-/// Heartbeats within one `path_timeout`.
-const TICKS: u32 = 6;
+/// How many ticks, and so heartbeats, there are in one `path_timeout`.
+const TICKS_PER_TIMEOUT: u32 = 6;
 
 pub struct Spec<'a> {
-    /// Its completion queues are hubs.
+    /// The CQs in this must be `Hub`s.
     pub connection: ConnectionSpec<'a>,
     pub rails: &'a Arc<Rails>,
     pub multi_pd: &'a Arc<MultiPd>,
@@ -38,12 +41,14 @@ pub struct Spec<'a> {
 struct State {
     engine: Engine,
     network: Network,
+    /// The data QP of the first path.
     first: QpId,
-    /// Set on the side that connects.
+    /// The peer's address, on the active side only.
     peer: Option<IpAddr>,
     ticker: Option<Timer>,
 }
 
+/// The part of a connection that CQs, timers, join listeners and the PZ call back into.
 pub(super) struct Shared {
     /// `None` once the connection has been dropped.
     state: Mutex<Option<State>>,
@@ -53,7 +58,8 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    /// Tells the engine something, and lets it act on that.
+    /// Runs `act` under the lock, and then advances the engine. `None` if the connection has been
+    /// dropped.
     fn with<T>(&self, act: impl FnOnce(&mut State) -> T) -> Option<T> {
         let mut state = self.state.lock();
         let state = state.as_mut()?;
@@ -68,22 +74,31 @@ impl Shared {
         state.network.pass_completions_on();
         state.network.demand_completions(state.engine.awaits_completions());
         if state.ticker.is_none() && state.engine.needs_ticks() {
-            let (this, rails) = (self.this.clone(), &state.network.rails);
-            let tick = move || this.upgrade().iter().for_each(|this| this.tick());
-            state.ticker = Some(rails.reactor.after(rails.settings.path_timeout / TICKS, tick));
+            let this = self.this.clone();
+            let rails = &state.network.rails;
+            let tick = move || {
+                if let Some(this) = this.upgrade() {
+                    this.tick();
+                }
+            };
+            state.ticker =
+                Some(rails.reactor.after(rails.settings.path_timeout / TICKS_PER_TIMEOUT, tick));
         }
     }
 
     fn tick(&self) {
         let hubs: Vec<_> =
             self.state.lock().iter().flat_map(|state| state.network.hubs()).cloned().collect();
-        hubs.iter().for_each(|hub| hub.check());
+        for hub in &hubs {
+            hub.check();
+        }
         self.with(|state| {
             state.ticker = None;
             state.engine.tick(&mut state.network);
         });
     }
 
+    /// Takes work completions that a hub has polled from this connection's QPs.
     pub fn on_completions(&self, mut completions: &[Completion]) {
         if let Some(State { engine, network, .. }) = &mut *self.state.lock() {
             while let [first, rest @ ..] = completions
@@ -102,13 +117,13 @@ impl Shared {
     fn on_other_completions(&self, completions: &[Completion]) {
         self.with(|State { engine, network, .. }| {
             for completion in completions {
-                let control_recv = match Tag::of(completion.id) {
+                let control_message = match Tag::of(completion.id) {
                     (qp_id, Tag::ControlRecv(slot)) if completion.status == Status::Success => {
-                        network.collect_control_recv(qp_id, slot).map(|message| (qp_id, message))
+                        network.take_control_message(qp_id, slot).map(|message| (qp_id, message))
                     }
                     _ => None,
                 };
-                match control_recv {
+                match control_message {
                     Some((qp_id, message)) => engine.handle_message(network, qp_id, &message),
                     None => engine.handle_completion(network, completion),
                 }
@@ -116,10 +131,13 @@ impl Shared {
         });
     }
 
+    /// Takes a connection event. The active side learns from the first QP's established event
+    /// whether the peer offers multipath.
     pub fn on_event(&self, qp_id: QpId, mut event: ConnectionEvent) {
         self.with(|State { engine, network, first, peer, .. }| {
-            if let (true, Some(address), ConnectionEvent::Established(data)) =
-                (qp_id == *first, *peer, &mut event)
+            if qp_id == *first
+                && let Some(address) = *peer
+                && let ConnectionEvent::Established(data) = &mut event
             {
                 network.private_data = std::mem::take(data);
                 match network
@@ -129,7 +147,7 @@ impl Shared {
                 {
                     Some(Some((token, qualifier))) => {
                         network.multi_pd.register_on_rails(network.rails.adapters());
-                        engine.become_connector(network, token, JoinAddress { address, qualifier });
+                        engine.become_active(network, token, JoinAddress { address, qualifier });
                     }
                     Some(None) => event = ConnectionEvent::Refused,
                     None => log::info!("{address} offers one path only"),
@@ -143,12 +161,12 @@ impl Shared {
         self.with(|state| state.engine.handle_rail_down(&mut state.network, rail));
     }
 
-    pub fn on_join(&self, rail: u8, join: &Join, incoming: Box<dyn ConnectRequest>) {
+    pub fn on_join(&self, rail: u8, join: &Join, request: Box<dyn ConnectRequest>) {
         self.with(|State { engine, network, .. }| {
-            if !engine.admits(network, join, rail, incoming.peer().ip()) {
-                return incoming.reject(&[]);
+            if !engine.admits(network, join, rail, request.peer().ip()) {
+                return request.reject(&[]);
             }
-            match accept_join(network, rail, join.qp_role, incoming) {
+            match accept_join(network, rail, join.qp_role, request) {
                 Ok(qp_id) => engine.add_qp(network, join, qp_id),
                 Err(error) => log::warn!("a join failed: {error}"),
             }
@@ -160,7 +178,7 @@ fn accept_join(
     network: &mut Network,
     rail: u8,
     qp_role: QpRole,
-    incoming: Box<dyn ConnectRequest>,
+    request: Box<dyn ConnectRequest>,
 ) -> Result<QpId> {
     let join_reply = JoinReply {
         probe_address: network.probe_address(rail)?,
@@ -168,13 +186,14 @@ fn accept_join(
     };
     let qp_id = network.open_qp(rail, qp_role)?;
     let accepted =
-        network.path(qp_id).map_or(Ok(()), |path| path.accept(incoming, &join_reply.encode()));
+        network.path(qp_id).map_or(Ok(()), |path| path.accept(request, &join_reply.encode()));
     accepted.inspect_err(|_| network.close(qp_id)).map(|()| qp_id)
 }
 
 impl RkeyHolder for Shared {
-    /// The reactor does it: the connection's lock is held across driver calls, so `dat_lmr_free`
-    /// must not wait for it. The quarantine keeps the rkeys from being reused meanwhile.
+    /// Defers the work to the reactor: the connection's lock is held across driver calls, so
+    /// `dat_lmr_free` must not wait for it. The quarantine keeps the rkeys from being reused
+    /// meanwhile.
     fn revoke(&self, key: u32, quarantine: Arc<Quarantine>) {
         let this = self.this.clone();
         self.reactor.defer(move || {
@@ -199,7 +218,7 @@ impl Connection {
         let direction = |queue: &QueueSpec<'_>| -> Result<_> {
             let hub =
                 queue.completions.map(|hub| downcast_shared::<Hub>(hub.clone())).transpose()?;
-            // Drivers round up, and programs rely on it.
+            // Drivers round a QP's SGE limit up, and programs rely on that.
             Ok(Direction {
                 hub,
                 outbox: Vec::new(),
@@ -236,7 +255,7 @@ impl Connection {
         };
         let engine = Engine::new(config, first);
         *shared.state.lock() = Some(State { engine, network, first, peer: None, ticker: None });
-        rails.enrol(token, &shared);
+        rails.add_connection(token, &shared);
         let max_length = rails.adapters()[0].info().limits.message_bytes;
         Ok(Self { shared, rails: rails.clone(), multi_pd: multi_pd.clone(), max_length })
     }
@@ -268,25 +287,25 @@ impl transport::Connection for Connection {
             .unwrap_or(0)
     }
 
-    fn connect(&mut self, mut dial: ConnectParams) -> Result<()> {
+    fn connect(&mut self, mut params: ConnectParams) -> Result<()> {
         let limits = self.rails.adapters()[0].info().limits;
-        dial.responder_resources =
-            dial.responder_resources.max(READS.min(limits.responder_resources));
-        dial.initiator_depth = dial.initiator_depth.max(READS.min(limits.initiator_depth));
+        params.responder_resources =
+            params.responder_resources.max(READ_DEPTH.min(limits.responder_resources));
+        params.initiator_depth = params.initiator_depth.max(READ_DEPTH.min(limits.initiator_depth));
         self.with(|state| {
-            state.peer = Some(dial.address.ip());
-            state.network.path(state.first).map_or(Ok(()), |path| path.connect(dial))
+            state.peer = Some(params.address.ip());
+            state.network.path(state.first).map_or(Ok(()), |path| path.connect(params))
         })
     }
 
-    fn accept(&mut self, incoming: Box<dyn ConnectRequest>, private_data: &[u8]) -> Result<()> {
+    fn accept(&mut self, request: Box<dyn ConnectRequest>, private_data: &[u8]) -> Result<()> {
         let offer = wire::encode_offer(self.shared.token, self.rails.join_addresses()[0].qualifier);
         self.with(|State { engine, network, first, .. }| {
             network.multi_pd.register_on_rails(network.rails.adapters());
-            engine.become_acceptor(network, incoming.peer().ip());
+            engine.become_passive(network, request.peer().ip());
             network
                 .path(*first)
-                .map_or(Ok(()), |path| path.accept_with_offer(incoming, private_data, offer))
+                .map_or(Ok(()), |path| path.accept_with_offer(request, private_data, offer))
         })
     }
 
@@ -323,7 +342,7 @@ impl transport::Connection for Connection {
 
     fn open_window(&mut self, memory: Memory, access: Access) -> Result<Box<dyn Region>> {
         let plain = self.shared.with(|State { engine, network, first, .. }| {
-            let path = network.path(*first).filter(|_| !engine.is_agreed())?;
+            let path = network.path(*first).filter(|_| !engine.is_multipath())?;
             Some(path.open_window(memory, access))
         });
         if let Some(window) = plain.flatten() {
@@ -332,7 +351,7 @@ impl transport::Connection for Connection {
         let window = self.multi_pd.open_window(memory, access)?;
         self.shared.with(|State { engine, network, .. }| {
             network.export_rkeys(window.alias.remote_key);
-            engine.announce_window(
+            engine.announce_rmr(
                 window.alias.remote_key,
                 network.export_rkeys(window.real.remote_key),
             );
@@ -352,8 +371,8 @@ impl transport::Connection for Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.rails.forget(&self.shared.token);
-        // Under the lock, so that no other thread is left holding a lane.
+        self.rails.remove_connection(&self.shared.token);
+        // The state is dropped under the lock, so that no other thread is left holding a QP.
         *self.shared.state.lock() = None;
     }
 }

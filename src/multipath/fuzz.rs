@@ -1,3 +1,6 @@
+//! A fuzz target that gives an engine arbitrary joins and control messages, and checks that every
+//! op still completes once and in order.
+
 use super::{
     engine::{Engine, QpId, Tag},
     null_io::{NullIo, new_engine},
@@ -9,14 +12,17 @@ use super::{
 use crate::{fuzzing::Target, transport::*};
 use std::{net::Ipv4Addr, time::Duration};
 
-/// A byte that says which side this is, and then steps: a byte that says what happens, and a message.
+/// The first byte chooses the active or passive side. Each step after it is one byte, with an
+/// action in its low half and a QP in its high half, and then one message.
 fn run(bytes: &[u8]) {
     let Some((side, steps)) = bytes.split_first() else { return };
-    let (io, ip) = (&mut NullIo::default(), Ipv4Addr::LOCALHOST.into());
-    let (mut engine, mut posted) = (new_engine(), 0);
+    let io = &mut NullIo::default();
+    let ip = Ipv4Addr::LOCALHOST.into();
+    let mut engine = new_engine();
+    let mut posted = 0;
     match side % 2 {
-        0 => engine.become_acceptor(io, ip),
-        _ => engine.become_connector(io, [0; 16], JoinAddress { address: ip, qualifier: 1 }),
+        0 => engine.become_passive(io, ip),
+        _ => engine.become_active(io, [0; 16], JoinAddress { address: ip, qualifier: 1 }),
     }
     for (&what, message) in steps.chunks(1 + MESSAGE_BYTES).filter_map(<[u8]>::split_first) {
         let qp_id = QpId::from(what >> 4);
@@ -26,8 +32,8 @@ fn run(bytes: &[u8]) {
                 engine.handle_event(io, qp_id, ConnectionEvent::Established(message.to_vec()))
             }
             (1, Some(join)) if engine.admits(io, &join, qp_id as u8 % 2, ip) => {
-                io.qp_ids += 1;
-                engine.add_qp(io, &join, io.qp_ids);
+                io.last_qp_id += 1;
+                engine.add_qp(io, &join, io.last_qp_id);
             }
             (2, _) => {
                 let operations = [
@@ -36,10 +42,10 @@ fn run(bytes: &[u8]) {
                     Operation::Read,
                     Operation::SendInvalidate(5),
                 ];
-                let (operation, length) =
-                    (operations[qp_id as usize % 4], 8 << (qp_id & 12) << (qp_id & 4));
-                let (segments, remote) =
-                    (&[Sge::made_up(0, length, 1)], Remote { address: 0, key: 5 });
+                let operation = operations[qp_id as usize % 4];
+                let length = 8 << (qp_id & 12) << (qp_id & 4);
+                let segments = &[Sge::made_up(0, length, 1)];
+                let remote = Remote { address: 0, key: 5 };
                 engine.add_request(&Request {
                     operation,
                     segments,
@@ -66,9 +72,10 @@ fn run(bytes: &[u8]) {
     assert_eq!(io.completed, posted);
 }
 
+/// Advances the engine, and completes the drain WRs of every QP that it quiesces.
 fn settle(engine: &mut Engine, io: &mut NullIo) {
     engine.advance(io);
-    while let Some(qp_id) = io.fenced.pop() {
+    while let Some(qp_id) = io.drain_wrs.pop() {
         let drain_wr = Completion {
             id: Tag::DrainWr.id(qp_id),
             status: Status::Flushed,
@@ -80,7 +87,7 @@ fn settle(engine: &mut Engine, io: &mut NullIo) {
 }
 
 fn seed() -> Vec<u8> {
-    let second = PathId { slot: 1, incarnation: 1 };
+    let second = PathId { rail_pair: 1, incarnation: 1 };
     let join = |path, qp_role| {
         Join { token: [0; 16], path, qp_role, rail: 1, probe_address: Remote::default() }.encode()
     };

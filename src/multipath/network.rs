@@ -1,4 +1,5 @@
-//! The engine's view of the world, made of real adapters.
+//! The engine's `Io` on real adapters: creates and owns a connection's QPs, posts to them, and
+//! passes the engine's completions and events on to the DAT layer.
 
 use super::{
     Hub, Rails,
@@ -24,26 +25,35 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// Reads in flight on a data lane, whatever the program asked for: flushes are reads.
-pub const READS: u32 = 16;
+/// The RDMA reads that a data QP allows in flight, even if the program asked for fewer. Placement
+/// reads need them.
+pub const READ_DEPTH: u32 = 16;
 const CONTROL_RECV_SLOTS: u32 = CONTROL_SENDS;
 
-/// One direction of the program's endpoint.
+/// The request side or the receive side of the program's endpoint.
 pub struct Direction {
     pub hub: Option<Arc<Hub>>,
     pub depth: u32,
     pub segments: u32,
-    /// Completions on their way to the hub.
+    /// Completions for the program, until `pass_completions_on` gives them to the hub.
     pub outbox: Vec<Completion>,
 }
 
+/// The size of a QP's send queue or receive queue, and the hub that takes its completions.
+struct QueueShape<'a> {
+    hub: &'a Arc<Hub>,
+    depth: u32,
+    segments: u32,
+}
+
+/// A data QP or a control QP, with the resources that it needs.
 pub struct OpenQp {
-    // Dropped first: it uses the other two.
+    // Dropped first, since the QP uses the receive buffers and the CQs.
     pub path: Box<dyn transport::Path>,
-    /// The slots for control messages, on a control lane.
-    control_recv: Option<Scratch>,
+    /// The receive buffers of a control QP.
+    control_buffers: Option<Scratch>,
     berths: Vec<Berth>,
-    /// No program polls for a control lane.
+    /// Keeps the reactor polling the CQ of a control QP, which no program polls.
     _demand: Option<Demand>,
     is_used: bool,
     qp_id: QpId,
@@ -51,16 +61,18 @@ pub struct OpenQp {
 }
 
 pub struct Network {
-    qp_ids: Vec<OpenQp>,
-    /// For each rail, a byte for the peer's flushes to read, and one for ours to fill.
+    qps: Vec<OpenQp>,
+    /// Two registered bytes for each rail: the peer's placement reads fetch the first, and this
+    /// side's store into the second.
     probe_buffers: Vec<Option<Scratch>>,
     pub rails: Arc<Rails>,
     pub multi_pd: Arc<MultiPd>,
     pub requests: Direction,
     pub receives: Direction,
-    /// That of the accept, for the event that the connection is established.
+    /// The private data of the peer's accept, kept until the program gets the established event.
     pub private_data: Vec<u8>,
-    /// Sends and writes of up to this size are copied when posted. Every data QP can send them inline.
+    /// Sends and writes of up to this size are copied when posted. Every data QP can send them
+    /// inline.
     pub max_inline: u32,
     demands: Vec<Demand>,
     qos: Qos,
@@ -79,7 +91,7 @@ impl Network {
         connection: Weak<Shared>,
     ) -> Self {
         Self {
-            qp_ids: Vec::new(),
+            qps: Vec::new(),
             probe_buffers: rails.adapters().iter().map(|_| None).collect(),
             rails: rails.clone(),
             multi_pd: multi_pd.clone(),
@@ -96,11 +108,11 @@ impl Network {
     }
 
     fn find(&self, qp_id: QpId) -> Option<&OpenQp> {
-        self.qp_ids.iter().find(|end| end.qp_id == qp_id)
+        self.qps.iter().find(|qp| qp.qp_id == qp_id)
     }
 
     pub fn path(&mut self, qp_id: QpId) -> Option<&mut dyn transport::Path> {
-        Some(&mut *self.qp_ids.iter_mut().find(|end| end.qp_id == qp_id)?.path)
+        Some(&mut *self.qps.iter_mut().find(|qp| qp.qp_id == qp_id)?.path)
     }
 
     pub fn hubs(&self) -> impl Iterator<Item = &Arc<Hub>> {
@@ -110,13 +122,15 @@ impl Network {
     pub fn pass_completions_on(&mut self) {
         for Direction { hub, outbox, .. } in [&mut self.requests, &mut self.receives] {
             if !outbox.is_empty() {
-                hub.iter().for_each(|hub| hub.push(outbox));
+                if let Some(hub) = hub {
+                    hub.push(outbox);
+                }
                 outbox.clear();
             }
         }
     }
 
-    /// Has the reactor look for completions, or no longer.
+    /// Starts or stops the reactor's polling of the endpoint's CQs.
     pub fn demand_completions(&mut self, awaits_completions: bool) {
         if awaits_completions == self.demands.is_empty() {
             self.demands = self.hubs().filter(|_| awaits_completions).map(Hub::demand).collect();
@@ -133,24 +147,26 @@ impl Network {
         }
     }
 
+    /// The address and rkey for the peer's placement reads on `rail`. Registers the buffer on first
+    /// use.
     pub fn probe_address(&mut self, rail: u8) -> Result<Remote> {
         let domain = self.domain(rail)?;
-        let probe_address = match &mut self.probe_buffers[usize::from(rail)] {
-            Some(probe_address) => probe_address,
+        let buffer = match &mut self.probe_buffers[usize::from(rail)] {
+            Some(buffer) => buffer,
             empty => {
                 let access = Access { local_write: true, remote_read: true, ..Access::default() };
                 empty.insert(Scratch::new(&*domain, 2, access)?)
             }
         };
-        Ok(probe_address.remote())
+        Ok(buffer.remote())
     }
 
-    /// A lane that has yet to connect or accept.
+    /// Creates a QP, which has yet to connect or accept.
     pub fn open_qp(&mut self, rail: u8, qp_role: QpRole) -> Result<QpId> {
         static OPENED: AtomicU32 = AtomicU32::new(0);
         let qp_id = OPENED.fetch_add(1, Relaxed);
-        let (adapter, domain) =
-            (self.rails.adapters()[usize::from(rail)].clone(), self.domain(rail)?);
+        let adapter = self.rails.adapters()[usize::from(rail)].clone();
+        let domain = self.domain(rail)?;
         let own_hub = match self.rails.control_hub.get() {
             Some(hub) => hub,
             None => {
@@ -158,25 +174,38 @@ impl Network {
                 self.rails.control_hub.get_or_init(|| hub)
             }
         };
-        // A direction with no dispatcher still has markers, and the reactor may wait for them.
-        let (requests, receives) = (&self.requests, &self.receives);
-        let either = requests.hub.as_ref().or(receives.hub.as_ref());
-        // Each direction has one slot more, for the marker of a fence.
+        // A queue with no EVD still needs a CQ, since the engine waits for its drain WR.
+        let requests = &self.requests;
+        let receives = &self.receives;
+        let either = requests.hub.as_ref().or(receives.hub.as_ref()).unwrap_or(own_hub);
+        // Each queue of a data QP has room for a drain WR. `EXTRA_REQUESTS` includes that of the
+        // send queue.
         let shapes = match qp_role {
-            QpRole::Control => [(None, CONTROL_SENDS, 1), (None, CONTROL_RECV_SLOTS, 1)],
+            QpRole::Control => [
+                QueueShape { hub: own_hub, depth: CONTROL_SENDS, segments: 1 },
+                QueueShape { hub: own_hub, depth: CONTROL_RECV_SLOTS, segments: 1 },
+            ],
             QpRole::Data => [
-                (either, requests.depth + EXTRA_REQUESTS, requests.segments),
-                (receives.hub.as_ref().or(either), receives.depth + 1, receives.segments),
+                QueueShape {
+                    hub: either,
+                    depth: requests.depth + EXTRA_REQUESTS,
+                    segments: requests.segments,
+                },
+                QueueShape {
+                    hub: receives.hub.as_ref().unwrap_or(either),
+                    depth: receives.depth + 1,
+                    segments: receives.segments,
+                },
             ],
         };
-        let berths = shapes.iter().map(|(hub, depth, _)| {
-            hub.unwrap_or(own_hub).berth((rail, &*adapter), qp_id, *depth, &self.connection)
-        });
+        let berths = shapes
+            .iter()
+            .map(|shape| shape.hub.berth((rail, &*adapter), qp_id, shape.depth, &self.connection));
         let berths = berths.collect::<Result<Vec<_>>>()?;
         let [requests, receives] = [0, 1].map(|side| QueueSpec {
             completions: Some(&berths[side].queue),
-            depth: shapes[side].1,
-            segments: shapes[side].2,
+            depth: shapes[side].depth,
+            segments: shapes[side].segments,
         });
         let connection = self.connection.clone();
         let observer = Arc::new(move |event| {
@@ -195,7 +224,7 @@ impl Network {
             observer,
         };
         let access = Access { local_write: true, ..Access::default() };
-        let control_recv = is_control
+        let control_buffers = is_control
             .then(|| Scratch::new(&*domain, CONTROL_RECV_SLOTS * MESSAGE_BYTES as u32, access))
             .transpose()?;
         let path = adapter.create_path(
@@ -203,37 +232,39 @@ impl Network {
             PathSpec { timeout: self.rails.settings.path_timeout, is_control },
         )?;
         let _demand = is_control.then(|| own_hub.demand());
-        let mut end = OpenQp { path, control_recv, berths, _demand, is_used: false, qp_id, rail };
-        (0..CONTROL_RECV_SLOTS).try_for_each(|slot| end.await_control_recv(slot))?;
-        if !is_control {
-            self.max_inline = self.max_inline.min(end.path.max_inline());
+        let mut qp = OpenQp { path, control_buffers, berths, _demand, is_used: false, qp_id, rail };
+        for slot in 0..CONTROL_RECV_SLOTS {
+            qp.post_control_recv(slot)?;
         }
-        self.qp_ids.push(end);
+        if !is_control {
+            self.max_inline = self.max_inline.min(qp.path.max_inline());
+        }
+        self.qps.push(qp);
         Ok(qp_id)
     }
 
-    /// Takes a control message from its slot, and posts the slot again.
-    pub fn collect_control_recv(&mut self, qp_id: QpId, slot: u32) -> Option<[u8; MESSAGE_BYTES]> {
-        let end = self.qp_ids.iter_mut().find(|end| end.qp_id == qp_id)?;
-        let message = end.control_recv.as_ref()?.read(slot * MESSAGE_BYTES as u32);
-        end.await_control_recv(slot).ok().map(|()| message)
+    /// Copies a control message out of its receive buffer, and posts the buffer again.
+    pub fn take_control_message(&mut self, qp_id: QpId, slot: u32) -> Option<[u8; MESSAGE_BYTES]> {
+        let qp = self.qps.iter_mut().find(|qp| qp.qp_id == qp_id)?;
+        let message = qp.control_buffers.as_ref()?.read(slot * MESSAGE_BYTES as u32);
+        qp.post_control_recv(slot).ok().map(|()| message)
     }
 
-    fn try_dial(&mut self, join_address: JoinAddress, join: Join) -> Result<QpId> {
+    fn try_start_join(&mut self, join_address: JoinAddress, join: Join) -> Result<QpId> {
         let join = Join { probe_address: self.probe_address(join.rail)?, ..join };
         let limits = self.rails.adapters()[usize::from(join.rail)].info().limits;
         let qp_id = self.open_qp(join.rail, join.qp_role)?;
-        let dial = ConnectParams {
+        let params = ConnectParams {
             address: (join_address.address, 0).into(),
             qualifier: join_address.qualifier.into(),
             private_data: join.encode(),
-            responder_resources: READS.min(limits.responder_resources),
-            initiator_depth: READS.min(limits.initiator_depth),
+            responder_resources: READ_DEPTH.min(limits.responder_resources),
+            initiator_depth: READ_DEPTH.min(limits.initiator_depth),
             paths: Paths::Join,
             deadline: None,
         };
         self.path(qp_id)
-            .map_or(Ok(()), |path| path.connect(dial))
+            .map_or(Ok(()), |path| path.connect(params))
             .inspect_err(|_| self.close(qp_id))?;
         Ok(qp_id)
     }
@@ -244,16 +275,16 @@ impl Network {
         qp_id: QpId,
         act: impl FnOnce(&mut dyn transport::Path) -> Result<()>,
     ) -> bool {
-        let Some(end) = self.qp_ids.iter_mut().find(|end| end.qp_id == qp_id) else { return false };
-        if !end.is_used {
-            end.note_use();
+        let Some(qp) = self.qps.iter_mut().find(|qp| qp.qp_id == qp_id) else { return false };
+        if !qp.is_used {
+            qp.note_use();
         }
-        act(&mut *end.path).inspect_err(refused).is_ok()
+        act(&mut *qp.path).inspect_err(log_refusal).is_ok()
     }
 }
 
 #[cold]
-fn refused(error: &Error) {
+fn log_refusal(error: &Error) {
     log::warn!("{error}");
 }
 
@@ -261,12 +292,14 @@ impl OpenQp {
     #[cold]
     fn note_use(&mut self) {
         self.is_used = true;
-        self.berths.iter().for_each(Berth::note_use);
+        for berth in &self.berths {
+            berth.note_use();
+        }
     }
 
-    fn await_control_recv(&mut self, slot: u32) -> Result<()> {
-        let Some(control_recv) = &self.control_recv else { return Ok(()) };
-        let buffer = control_recv.segment(slot * MESSAGE_BYTES as u32, MESSAGE_BYTES as u32);
+    fn post_control_recv(&mut self, slot: u32) -> Result<()> {
+        let Some(control_buffers) = &self.control_buffers else { return Ok(()) };
+        let buffer = control_buffers.segment(slot * MESSAGE_BYTES as u32, MESSAGE_BYTES as u32);
         self.path.post_receive(Tag::ControlRecv(slot).id(self.qp_id), &[buffer])
     }
 }
@@ -276,22 +309,22 @@ impl Io for Network {
         self.epoch.elapsed()
     }
 
-    fn dial(&mut self, join_address: JoinAddress, join: Join) -> Option<QpId> {
-        self.try_dial(join_address, join).inspect_err(|error| log::debug!("{error}")).ok()
+    fn start_join(&mut self, join_address: JoinAddress, join: Join) -> Option<QpId> {
+        self.try_start_join(join_address, join).inspect_err(|error| log::debug!("{error}")).ok()
     }
 
     fn close(&mut self, qp_id: QpId) {
         self.disconnect(qp_id);
-        // Soft-RoCE cannot destroy a queue pair while its packets wait for a neighbour that is
-        // gone, which takes 3 s. That would hold up the very failover that closes it.
-        for end in self.qp_ids.extract_if(.., |end| end.qp_id == qp_id) {
-            self.rails.reactor.dispose(end);
+        // Soft-RoCE cannot destroy a QP while its packets wait for a neighbour that is gone, which
+        // takes 3 s. That would hold up the failover, so a worker destroys the QP.
+        for qp in self.qps.extract_if(.., |qp| qp.qp_id == qp_id) {
+            self.rails.reactor.dispose(qp);
         }
     }
 
     fn disconnect(&mut self, qp_id: QpId) {
         if let Some(Err(error)) = self.path(qp_id).map(|path| path.stop()) {
-            refused(&error);
+            log_refusal(&error);
         }
     }
 
@@ -304,12 +337,12 @@ impl Io for Network {
     }
 
     fn post_placement_read(&mut self, qp_id: QpId, id: u64, probe_address: Remote) -> bool {
-        let sink =
-            self.find(qp_id).and_then(|end| self.probe_buffers[usize::from(end.rail)].as_ref());
-        let Some(sink) = sink.map(|sink| sink.segment(1, 1)) else { return false };
+        let target =
+            self.find(qp_id).and_then(|qp| self.probe_buffers[usize::from(qp.rail)].as_ref());
+        let Some(target) = target.map(|target| target.segment(1, 1)) else { return false };
         let read = Request {
             operation: Operation::Read,
-            segments: &[sink],
+            segments: &[target],
             length: 1,
             remote: probe_address,
             ..Request::drain_wr(id)
@@ -365,7 +398,7 @@ impl Io for Network {
         if let ConnectionEvent::Established(data) = &mut event {
             *data = std::mem::take(&mut self.private_data);
         }
-        // Completions come before the event that follows them.
+        // The program must get earlier completions before this event.
         self.pass_completions_on();
         let observer = self.observer.clone();
         self.rails.reactor.defer(move || observer(event));

@@ -1,4 +1,5 @@
-//! An adapter's rails, and the listeners at which peers join further paths to a connection.
+//! An adapter's rails, which are the local ports that its connections may use, and the listeners at
+//! which peers join further paths to a connection.
 
 use super::{
     Hub, MAX_RAILS,
@@ -19,10 +20,16 @@ use std::{
     sync::{Arc, OnceLock, Weak},
 };
 
-/// Where the listeners look for a qualifier: below the ports that kernels hand out.
+/// The range in which a listener picks its qualifier: below the kernel's ephemeral ports.
 const JOIN_QUALIFIERS: Range<u16> = 20000..32000;
 
-/// Nothing but the home adapter is opened before a connection needs it.
+struct JoinListener {
+    qualifier: u16,
+    _listener: Listener,
+}
+
+/// The rails of one IA. Rail 0 is the IA's own adapter; the others are opened only when a
+/// connection needs them.
 pub struct Rails {
     ia_rail: Arc<dyn Adapter>,
     provider: Provider,
@@ -30,10 +37,10 @@ pub struct Rails {
     pub reactor: Arc<Reactor>,
     interfaces: OnceLock<Vec<Interface>>,
     adapters: OnceLock<Vec<Arc<dyn Adapter>>>,
-    /// Takes the completions of control lanes, for which no program polls.
+    /// Takes the completions of control QPs, which no program polls.
     pub(super) control_hub: OnceLock<Arc<Hub>>,
-    listeners: Mutex<Vec<Option<(u16, Listener)>>>,
-    /// The accepted ones are known to their peers by these tokens.
+    listeners: Mutex<Vec<Option<JoinListener>>>,
+    /// The IA's multipath connections, by the token that a join request must show.
     connections: Mutex<HashMap<Token, Weak<Shared>>>,
 }
 
@@ -68,7 +75,7 @@ impl Rails {
         self.settings.multipath != Multipath::Off && self.ia_rail.info().has_paths
     }
 
-    /// The home rail first.
+    /// The interface of each rail, beginning with the IA's own.
     pub fn interfaces(&self) -> &[Interface] {
         self.interfaces.get_or_init(|| {
             let ia_rail = &self.ia_rail.info().interface;
@@ -78,13 +85,17 @@ impl Rails {
         })
     }
 
+    /// The adapter of each rail that can be opened. The first call opens them.
     pub fn adapters(self: &Arc<Self>) -> &[Arc<dyn Adapter>] {
         self.adapters.get_or_init(|| {
             let mut adapters = vec![self.ia_rail.clone()];
             for interface in &self.interfaces()[1..] {
-                let (rails, rail) = (Arc::downgrade(self), adapters.len() as u8);
+                let rails = Arc::downgrade(self);
+                let rail = adapters.len() as u8;
                 let observer = Arc::new(move |event| {
-                    rails.upgrade().iter().for_each(|rails| rails.on_event(rail, event))
+                    if let Some(rails) = rails.upgrade() {
+                        rails.on_event(rail, event);
+                    }
                 });
                 match transport::open_interface(
                     &self.provider,
@@ -106,45 +117,51 @@ impl Rails {
         !self.connections.lock().is_empty()
     }
 
+    /// Tells every connection that `rail` is down, unless the event says that its port is up.
     pub fn on_event(&self, rail: u8, event: AdapterEvent) {
         if event != AdapterEvent::PortUp {
             let connections: Vec<_> =
                 self.connections.lock().values().filter_map(Weak::upgrade).collect();
-            connections.iter().for_each(|connection| connection.on_rail_down(rail));
+            for connection in &connections {
+                connection.on_rail_down(rail);
+            }
         }
     }
 
-    pub(super) fn enrol(&self, token: Token, connection: &Arc<Shared>) {
+    pub(super) fn add_connection(&self, token: Token, connection: &Arc<Shared>) {
         self.connections.lock().insert(token, Arc::downgrade(connection));
     }
 
-    pub(super) fn forget(&self, token: &Token) {
+    pub(super) fn remove_connection(&self, token: &Token) {
         self.connections.lock().remove(token);
     }
 
-    /// Where each rail takes joins. A rail that could not listen before is tried again.
+    /// The address at which each rail listens for joins. Starts any listener that is missing, even
+    /// if it has failed before.
     pub(super) fn join_addresses(self: &Arc<Self>) -> Vec<JoinAddress> {
-        let (adapters, mut listeners) = (self.adapters(), self.listeners.lock());
+        let adapters = self.adapters();
+        let mut listeners = self.listeners.lock();
         listeners.resize_with(adapters.len(), || None);
-        let join_address =
-            |(rail, (adapter, listener)): (usize, (&Arc<dyn Adapter>, &mut Option<_>))| {
-                if listener.is_none() {
-                    *listener = self
-                        .listen(&**adapter, rail as u8)
-                        .inspect_err(|error| log::warn!("{error}"))
-                        .ok();
-                }
-                let qualifier = listener.as_ref().map_or(0, |(qualifier, _)| *qualifier);
-                JoinAddress { address: adapter.info().address.ip(), qualifier }
-            };
-        adapters.iter().zip(listeners.iter_mut()).enumerate().map(join_address).collect()
+        let mut join_addresses = Vec::new();
+        for (rail, adapter) in adapters.iter().enumerate() {
+            let listener = &mut listeners[rail];
+            if listener.is_none() {
+                *listener = self
+                    .listen(&**adapter, rail as u8)
+                    .inspect_err(|error| log::warn!("{error}"))
+                    .ok();
+            }
+            let qualifier = listener.as_ref().map_or(0, |listener| listener.qualifier);
+            join_addresses.push(JoinAddress { address: adapter.info().address.ip(), qualifier });
+        }
+        join_addresses
     }
 
-    fn listen(self: &Arc<Self>, adapter: &dyn Adapter, rail: u8) -> Result<(u16, Listener)> {
+    fn listen(self: &Arc<Self>, adapter: &dyn Adapter, rail: u8) -> Result<JoinListener> {
         let rails = Arc::downgrade(self);
-        let on_join: transport::Observer<Box<dyn ConnectRequest>> = Arc::new(move |incoming| {
+        let on_join: transport::Observer<Box<dyn ConnectRequest>> = Arc::new(move |request| {
             if let Some(rails) = rails.upgrade() {
-                rails.on_join(rail, incoming);
+                rails.on_join(rail, request);
             }
         });
         let mut attempts = 0;
@@ -153,19 +170,19 @@ impl Rails {
                 + u16::from_ne_bytes(random()?) % JOIN_QUALIFIERS.len() as u16;
             match adapter.listen(qualifier.into(), on_join.clone()) {
                 Err(error) if error.fault() == Fault::InUse && attempts < 100 => attempts += 1,
-                outcome => return outcome.map(|listener| (qualifier, listener)),
+                outcome => return outcome.map(|_listener| JoinListener { qualifier, _listener }),
             }
         }
     }
 
-    fn on_join(&self, rail: u8, incoming: Box<dyn ConnectRequest>) {
-        let join = Join::decode(incoming.private_data());
+    fn on_join(&self, rail: u8, request: Box<dyn ConnectRequest>) {
+        let join = Join::decode(request.private_data());
         let connection = join.and_then(|join| self.connections.lock().get(&join.token)?.upgrade());
         match join.zip(connection) {
-            Some((join, connection)) => connection.on_join(rail, &join, incoming),
+            Some((join, connection)) => connection.on_join(rail, &join, request),
             None => {
-                log::warn!("{} was refused: its join names no connection", incoming.peer());
-                incoming.reject(&[]);
+                log::warn!("{} was refused: its join names no connection", request.peer());
+                request.reject(&[]);
             }
         }
     }

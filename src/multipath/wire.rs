@@ -1,4 +1,5 @@
-//! What two ends tell each other: offers, joins and control messages. All is little-endian.
+//! Encodes and decodes offers, joins and control messages. All integers are little-endian. See
+//! "Messages" in `docs/protocol.md` for the layouts.
 
 use super::MAX_RAILS;
 pub use crate::memory::RailKeys;
@@ -8,17 +9,18 @@ use std::net::{IpAddr, Ipv6Addr};
 const VERSION: u8 = 1;
 pub const MESSAGE_BYTES: usize = 64;
 
+/// A random value from the offer, which a join request must show to name its connection.
 pub type Token = [u8; 16];
 
-/// Names a path. A slot is a pair of rails, and each dial of it is a new incarnation.
+/// Names a path: the number of its pair of rails, and which attempt on that pair it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PathId {
-    pub slot: u8,
+    pub rail_pair: u8,
     pub incarnation: u32,
 }
 
 impl PathId {
-    pub const FIRST: Self = Self { slot: 0, incarnation: 0 };
+    pub const FIRST: Self = Self { rail_pair: 0, incarnation: 0 };
 }
 
 #[derive(Default)]
@@ -31,7 +33,7 @@ impl Writer {
     }
 
     fn path(self, path: PathId) -> Self {
-        self.put([path.slot]).put(path.incarnation.to_le_bytes())
+        self.put([path.rail_pair]).put(path.incarnation.to_le_bytes())
     }
 
     fn remote(self, remote: Remote) -> Self {
@@ -52,7 +54,7 @@ impl Writer {
 struct Reader<'a>(&'a [u8]);
 
 impl<'a> Reader<'a> {
-    /// `None` for another version.
+    /// Checks and skips the version byte. `None` for any other version.
     fn new(bytes: &'a [u8]) -> Option<Self> {
         bytes.strip_prefix(&[VERSION]).map(Self)
     }
@@ -71,24 +73,24 @@ impl<'a> Reader<'a> {
         self.byte().filter(|&index| usize::from(index) < MAX_RAILS)
     }
 
-    fn word(&mut self) -> Option<u32> {
+    fn u32(&mut self) -> Option<u32> {
         self.take().map(u32::from_le_bytes)
     }
 
     fn path(&mut self) -> Option<PathId> {
-        Some(PathId { slot: self.index()?, incarnation: self.word()? })
+        Some(PathId { rail_pair: self.index()?, incarnation: self.u32()? })
     }
 
     fn keys(&mut self) -> Option<RailKeys> {
         let mut keys = RailKeys::default();
-        for slot in &mut keys {
-            *slot = (self.byte()? != 0).then_some(self.word()?);
+        for key in &mut keys {
+            *key = (self.byte()? != 0).then_some(self.u32()?);
         }
         Some(keys)
     }
 
     fn remote(&mut self) -> Option<Remote> {
-        Some(Remote { address: u64::from_le_bytes(self.take()?), key: self.word()? })
+        Some(Remote { address: u64::from_le_bytes(self.take()?), key: self.u32()? })
     }
 }
 
@@ -96,7 +98,7 @@ fn versioned() -> Writer {
     Writer::default().put([VERSION])
 }
 
-/// The token, and the qualifier at which the accepting adapter takes joins.
+/// Encodes an offer: the token, and the qualifier at which the passive side listens for joins.
 pub fn encode_offer(token: Token, qualifier: u16) -> Offer {
     versioned().put(token).put(qualifier.to_le_bytes()).padded()
 }
@@ -106,22 +108,22 @@ pub fn decode_offer(offer: &Offer) -> Option<(Token, u16)> {
     Some((reader.take()?, u16::from_le_bytes(reader.take()?)))
 }
 
-/// A path has two connections, so that control messages never wait behind data.
+/// A path has two QPs, so that control messages never wait behind data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum QpRole {
     Data,
     Control,
 }
 
-/// The private data of a request to join.
+/// A join request, which travels as the private data of a connect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Join {
     pub token: Token,
     pub path: PathId,
     pub qp_role: QpRole,
-    /// The number of the connector's rail.
+    /// The number of the active side's rail.
     pub rail: u8,
-    /// A byte that may be read, to prove that writes have been placed.
+    /// The byte that the passive side's placement reads fetch.
     pub probe_address: Remote,
 }
 
@@ -137,20 +139,21 @@ impl Join {
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let mut reader = Reader::new(bytes)?;
-        let (token, path) = (reader.take()?, reader.path()?);
+        let token = reader.take()?;
+        let path = reader.path()?;
         let qp_role = *[QpRole::Data, QpRole::Control].get(usize::from(reader.byte()?))?;
         Some(Self { token, path, qp_role, rail: reader.index()?, probe_address: reader.remote()? })
     }
 }
 
-/// Where a rail takes joins. The qualifier is 0 if it takes none.
+/// Where a rail listens for joins. The qualifier is 0 if it does not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct JoinAddress {
     pub address: IpAddr,
     pub qualifier: u16,
 }
 
-/// The private data of the answer to a join.
+/// A join reply, which travels as the private data of the accept.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct JoinReply {
     pub probe_address: Remote,
@@ -172,7 +175,8 @@ impl JoinReply {
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let mut reader = Reader::new(bytes)?;
-        let (probe_address, count) = (reader.remote()?, usize::from(reader.byte()?));
+        let probe_address = reader.remote()?;
+        let count = usize::from(reader.byte()?);
         let join_address = |_| {
             let address = Ipv6Addr::from(reader.take::<16>()?).to_canonical();
             Some(JoinAddress { address, qualifier: u16::from_le_bytes(reader.take()?) })
@@ -184,31 +188,39 @@ impl JoinReply {
     }
 }
 
-/// How far the peer's requests got on a path that has been fenced.
+/// How much of the peer's work was executed on a path that has been quiesced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Report {
-    /// The transport's, if its device can be trusted.
+    /// The data QP's `rq_psn`, or its equivalent on TCP. `None` if the device cannot be trusted to
+    /// tell.
     pub position: Option<u64>,
+    /// How many receives have completed on the path.
     pub receives: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Message {
-    /// The connector has both connections of the path.
+    /// The active side has connected both QPs of the path.
     PathUp(PathId),
+    /// The sender has quiesced the path.
     PathLost(PathId, Report),
-    /// The connector has moved its receives to the path, and asks the same of the acceptor.
+    /// The active side has moved its receives to the path, and asks the passive side to do the
+    /// same.
     SetPrimary(PathId),
+    /// The passive side has moved its receives to the path.
     PrimaryReady(PathId),
+    /// Asks for the rkey on each rail of the region that has this rkey on rail 0.
     RkeyQuery(u32),
-    /// With no key at all if the zone has no such region.
+    /// Answers a query. The list is empty if the PZ has no such region.
     RkeyReply(u32, RailKeys),
+    /// The region has been freed, and its rkeys must be forgotten.
     RkeyRevoke(u32),
-    /// The key by which the program knows a window, and those that open it.
+    /// The alias rkey by which the program knows an RMR, and its real rkey on each rail.
     RmrRkeys(u32, RailKeys),
 }
 
-/// A numbered message, or none, and how many of the peer's have been acted on.
+/// One send on a control QP: how many of the peer's messages have been acted on, and at most one
+/// message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Envelope {
     pub acknowledged: u32,
@@ -239,22 +251,25 @@ impl Envelope {
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let mut reader = Reader::new(bytes)?;
-        let (acknowledged, kind, number) = (reader.word()?, reader.byte()?, reader.word()?);
+        let acknowledged = reader.u32()?;
+        let kind = reader.byte()?;
+        let number = reader.u32()?;
         let message = match kind {
             0 => return Some(Self { acknowledged, content: None }),
             1 => Message::PathUp(reader.path()?),
             2 => {
-                let (path, receives, is_known) =
-                    (reader.path()?, reader.word()?, reader.byte()? != 0);
+                let path = reader.path()?;
+                let receives = reader.u32()?;
+                let is_known = reader.byte()? != 0;
                 let position = is_known.then_some(u64::from_le_bytes(reader.take()?));
                 Message::PathLost(path, Report { position, receives })
             }
             3 => Message::SetPrimary(reader.path()?),
             4 => Message::PrimaryReady(reader.path()?),
-            5 => Message::RkeyQuery(reader.word()?),
-            6 => Message::RkeyReply(reader.word()?, reader.keys()?),
-            7 => Message::RkeyRevoke(reader.word()?),
-            8 => Message::RmrRkeys(reader.word()?, reader.keys()?),
+            5 => Message::RkeyQuery(reader.u32()?),
+            6 => Message::RkeyReply(reader.u32()?, reader.keys()?),
+            7 => Message::RkeyRevoke(reader.u32()?),
+            8 => Message::RmrRkeys(reader.u32()?, reader.keys()?),
             _ => return None,
         };
         Some(Self { acknowledged, content: Some((number, message)) })

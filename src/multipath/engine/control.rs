@@ -1,5 +1,7 @@
-//! Control messages. Each goes on every path until it is acknowledged, and is acted on once
-//! and in order, so the rest of the protocol never sees one lost, repeated or overtaken.
+//! Sends and receives control messages, and sends heartbeats.
+//!
+//! Each message goes on every control QP until it is acknowledged, and is acted on once and in
+//! order. So the rest of the engine never sees one lost, repeated or reordered.
 
 use super::{
     CONTROL_SENDS, Cause, Engine, Guard, Io, Phase, Primary, QpId, Role, Tag, path::PathState,
@@ -10,30 +12,41 @@ use crate::{
 };
 use std::{any::Any, collections::VecDeque, sync::Arc};
 
-/// Kept until the peer has acted on a message.
+/// A value that is kept alive until the peer has acknowledged a message, such as the quarantine of
+/// revoked rkeys.
 pub type AckGuard = Arc<dyn Any + Send + Sync>;
 
-/// Heartbeats stop at this many, so that they never crowd out a message.
-const HEARTBEATS: u32 = CONTROL_SENDS / 2;
-/// More than the deepest queue can ask.
+/// No heartbeat is posted while this many sends are outstanding, so that messages always have room.
+const MAX_HEARTBEATS: u32 = CONTROL_SENDS / 2;
+/// Bounds the rkey replies that a peer can leave unacknowledged. It is more than the deepest send
+/// queue can cause.
 const MAX_UNACKNOWLEDGED: usize = 1 << 18;
 
+/// A message that the peer has yet to acknowledge.
+struct Outgoing {
+    message: Message,
+    _ack_guard: Option<AckGuard>,
+}
+
+/// The reliable, ordered stream of control messages that all of a connection's control QPs share.
 #[derive(Default)]
 pub struct Channel {
-    unacknowledged: VecDeque<(Message, Option<AckGuard>)>,
-    /// The number of the first of those.
+    unacknowledged: VecDeque<Outgoing>,
+    /// The sequence number of `unacknowledged[0]`.
     first: u32,
+    /// How many of the peer's messages have been acted on, and so the next number expected.
     received: u32,
 }
 
 impl Channel {
-    /// Returns the message's number.
+    /// Queues a message for `send_messages` to post, and returns its sequence number.
     pub fn send(&mut self, message: Message) -> u32 {
-        self.unacknowledged.push_back((message, None));
+        self.unacknowledged.push_back(Outgoing { message, _ack_guard: None });
         self.first.wrapping_add(self.unacknowledged.len() as u32 - 1)
     }
 
-    /// A new control lane starts with this message.
+    /// The sequence number of the oldest unacknowledged message, with which a new control QP
+    /// starts.
     pub fn oldest(&self) -> u32 {
         self.first
     }
@@ -44,26 +57,29 @@ impl Channel {
 }
 
 impl Engine {
-    /// A region whose keys were lent has been freed.
+    /// Tells the peer to forget the rkeys of a freed region, and keeps `ack_guard` until it has.
     pub fn revoke(&mut self, key: u32, ack_guard: AckGuard) {
         if self.phase != Phase::Ending {
-            self.channel.unacknowledged.push_back((Message::RkeyRevoke(key), Some(ack_guard)));
+            let message = Message::RkeyRevoke(key);
+            self.channel
+                .unacknowledged
+                .push_back(Outgoing { message, _ack_guard: Some(ack_guard) });
         }
     }
 
     pub fn handle_message(&mut self, io: &mut impl Io, qp_id: QpId, bytes: &[u8]) {
-        let Some(index) = self.path_with(qp_id).filter(|_| self.phase != Phase::Ending) else {
+        let Some(index) = self.path_with_qp(qp_id).filter(|_| self.phase != Phase::Ending) else {
             return;
         };
-        // It stands in for the handshake's last message, if that was lost.
-        if self.role == Role::Acceptor && !self.paths[index].has_control {
+        // A message proves that the QP is connected, even if the handshake's RTU was lost.
+        if self.role == Role::Passive && !self.paths[index].has_control {
             self.handle_event(io, qp_id, ConnectionEvent::Established(Vec::new()));
         }
         let Some(Envelope { acknowledged, content }) = Envelope::decode(bytes) else {
             return self.end(
                 io,
                 ConnectionEvent::Broken,
-                Cause::Protocol("a peer sent a control message that makes no sense"),
+                Cause::Protocol("a peer sent a malformed control message"),
             );
         };
         let channel = &mut self.channel;
@@ -82,45 +98,47 @@ impl Engine {
     fn act_on(&mut self, io: &mut impl Io, message: Message) {
         match message {
             Message::PathUp(id) => {
-                if let Some(index) = self.path_named(id) {
+                if let Some(index) = self.path_with_id(id) {
                     self.paths[index].is_announced = true;
-                    self.count_paths(io);
+                    self.notify_path_count(io);
                 }
             }
             Message::PathLost(id, report) => {
-                if let Some(index) = self.path_named(id) {
+                if let Some(index) = self.path_with_id(id) {
                     self.take_report(io, index, report);
                 }
             }
-            // If that path has been lost here, the connector will hear of it and choose again.
-            Message::SetPrimary(path) if self.role == Role::Acceptor => {
+            // If the path has been lost on this side, the active side will get the report and
+            // choose again.
+            Message::SetPrimary(path) if self.role == Role::Passive => {
                 let is_live = self
-                    .path_named(path)
+                    .path_with_id(path)
                     .is_some_and(|index| self.paths[index].state == PathState::Live);
                 self.primary = is_live.then_some(Primary { path, is_agreed: true });
             }
             Message::SetPrimary(_) => {}
             Message::PrimaryReady(path) => {
-                self.primary
-                    .iter_mut()
-                    .filter(|primary| primary.path == path)
-                    .for_each(|primary| primary.is_agreed = true);
+                if let Some(primary) = &mut self.primary
+                    && primary.path == path
+                {
+                    primary.is_agreed = true;
+                }
             }
             Message::RkeyQuery(_) if self.channel.unacknowledged.len() > MAX_UNACKNOWLEDGED => {
                 self.end(
                     io,
                     ConnectionEvent::Broken,
-                    Cause::Protocol("a peer asks for keys, and does not acknowledge the answers"),
+                    Cause::Protocol("a peer queries rkeys, and does not acknowledge the replies"),
                 );
             }
             Message::RkeyQuery(key) => {
                 self.channel.send(Message::RkeyReply(key, io.export_rkeys(key)));
             }
             Message::RkeyReply(key, keys) => self.peer_keys.learn(key, self.new_peer_region(keys)),
-            Message::RmrRkeys(key, keys) => self.take_window(io, key, keys),
+            Message::RmrRkeys(key, keys) => self.take_rmr_rkeys(io, key, keys),
             Message::RkeyRevoke(_) if Guard::RevokedKeysAreForgotten.is_off() => {}
             Message::RkeyRevoke(key) => {
-                self.windows.forget(key);
+                self.rmrs.forget(key);
                 self.peer_keys.forget(key);
             }
         }
@@ -138,30 +156,31 @@ impl Engine {
                 let next = channel
                     .unacknowledged
                     .get(path.next_message.wrapping_sub(channel.first) as usize);
-                let content = next.map(|(message, _)| (path.next_message, *message));
+                let content = next.map(|next| (path.next_message, next.message));
                 let envelope = Envelope { acknowledged: channel.received, content };
                 let is_news = content.is_some() || path.acknowledged != Some(channel.received);
-                // A lane that refuses work fails its next heartbeat.
+                // A refused post needs no handling here: the QP's next heartbeat fails too.
                 if !is_news || !io.post_message(qp_id, &envelope.encode()) {
                     break;
                 }
                 path.next_message = path.next_message.wrapping_add(content.is_some().into());
-                (path.control_sends, path.acknowledged) =
-                    (path.control_sends + 1, Some(channel.received));
+                path.control_sends += 1;
+                path.acknowledged = Some(channel.received);
             }
         }
     }
 
-    /// Empty writes, which the peer's adapter answers even while its process is stopped.
+    /// Posts an RDMA write of no bytes on each control QP. The peer's device acknowledges it even
+    /// while the peer's process is stopped.
     pub(super) fn send_heartbeats(&mut self, io: &mut impl Io) {
         for index in (0..self.paths.len()).rev() {
             let path = &mut self.paths[index];
             if let Some(qp_id) =
-                path.control.filter(|_| path.has_control && path.control_sends < HEARTBEATS)
+                path.control.filter(|_| path.has_control && path.control_sends < MAX_HEARTBEATS)
             {
                 path.control_sends += 1;
                 if !io.post(qp_id, &Request::drain_wr(Tag::ControlSend.id(qp_id)), None) {
-                    self.lose_control(io, index, "a heartbeat was refused");
+                    self.lose_control_qp(io, index, "a heartbeat was refused");
                 }
             }
         }

@@ -1,4 +1,6 @@
-//! Making paths: which rails to pair, dialling and redialling, and taking joins.
+//! Sets up paths: pairs the two sides' rails, sends and retries joins on the active side, admits
+//! them on the passive side, and handles connection events. See "Setting up paths" in
+//! `docs/protocol.md`.
 
 use super::{
     Cause, Engine, Io, Phase, QpId, Role,
@@ -16,26 +18,30 @@ use std::{
     time::Duration,
 };
 
-/// How long a dial gets. A lost request would otherwise wait for the kernel's slow retries.
-const DIAL_LIMIT: Duration = Duration::from_millis(1200);
-const JOIN_LIMIT: Duration = Duration::from_secs(30);
-/// Live and lost paths together. A peer that reports its losses stays far below this.
+/// How long the active side waits for one QP to connect. A lost connect request would otherwise
+/// wait for the kernel's slow retries.
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(1200);
+/// How long the passive side keeps a path whose join has not finished.
+const UNFINISHED_JOIN_TIMEOUT: Duration = Duration::from_secs(30);
+/// The limit on live and lost paths together. A peer that reports its losses stays far below it.
 const MAX_INCARNATIONS: usize = 32 * MAX_RAILS;
+/// The pause before joining again starts at this, and doubles with each failure.
 const MIN_PAUSE: Duration = Duration::from_millis(50);
 const MAX_PAUSE: Duration = Duration::from_millis(800);
 /// A path that has lived this long is not flapping.
 const STEADY: Duration = Duration::from_secs(5);
 
-/// A pair of rails, through all its incarnations.
+/// A local rail and one of the peer's, with what outlasts each incarnation of the path between
+/// them.
 pub struct RailPair {
     pub rail: u8,
     peer_rail: u8,
     pub join_address: JoinAddress,
     incarnation: u32,
-    next_dial: Duration,
+    next_join: Duration,
     pause: Duration,
-    /// Dials in a row that have run out of time. Each gets longer, in case the host is slow.
-    slow_dials: u32,
+    /// Connects in a row that have timed out. Each gets a longer timeout, in case the host is slow.
+    connect_timeouts: u32,
     has_been_up: bool,
     /// Joins in a row that were refused.
     refusals: u32,
@@ -49,9 +55,9 @@ impl RailPair {
             peer_rail,
             join_address,
             incarnation: 0,
-            next_dial: Duration::ZERO,
+            next_join: Duration::ZERO,
             pause: MIN_PAUSE,
-            slow_dials: 0,
+            connect_timeouts: 0,
             has_been_up: false,
             refusals: 0,
             traffic: Traffic::default(),
@@ -63,52 +69,58 @@ impl RailPair {
         self.traffic.failovers += 1;
     }
 
-    /// The time that a failed dial has taken counts towards the pause.
+    /// Sets the time of the next join, after `path` has failed. The time that a failed connect has
+    /// taken counts towards the pause.
     pub fn back_off(&mut self, now: Duration, path: &Path) {
-        let is_steady = now - path.born > STEADY;
+        let is_steady = now - path.step_started > STEADY;
         self.pause = if is_steady { MIN_PAUSE } else { (self.pause * 2).min(MAX_PAUSE) };
-        self.next_dial = self.pause + if path.has_control { now } else { path.born };
+        self.next_join = self.pause + if path.has_control { now } else { path.step_started };
     }
 }
 
-/// The pairs besides that of the two home rails. Rails on one subnet pair first, one to one
-/// and then with those that are taken; what is left is paired in order, in case it is routed.
-fn pair(rails: &[Interface], join_addresses: &[JoinAddress]) -> Vec<(usize, usize)> {
+/// Pairs local rails with the peer's, and returns all pairs but that of the two rails 0.
+///
+/// Rails on one subnet are paired first: one to one, and then with rails that already have a
+/// partner. The rest are paired in order, in case there is a route between them.
+fn pair_rails(rails: &[Interface], join_addresses: &[JoinAddress]) -> Vec<(usize, usize)> {
     let mut pairs = vec![(0, 0)];
-    let all = || {
-        (0..rails.len()).flat_map(|rail| {
-            (0..join_addresses.len()).map(move |join_address| (rail, join_address))
-        })
-    };
-    for (is_near, most_taken) in [(true, 0), (true, 1), (false, 0)] {
-        for (rail, join_address) in
-            all().filter(|&(_, join_address)| join_addresses[join_address].qualifier != 0)
-        {
-            let taken = usize::from(pairs.iter().any(|pair| pair.0 == rail))
-                + usize::from(pairs.iter().any(|pair| pair.1 == join_address));
-            if taken <= most_taken
-                && rails[rail].is_on_link(join_addresses[join_address].address) == is_near
-            {
-                pairs.push((rail, join_address));
+    // `most_taken` is how many of the two rails may already have a partner.
+    let mut add_pairs = |on_one_subnet: bool, most_taken: usize| {
+        for (rail, interface) in rails.iter().enumerate() {
+            for (peer_rail, peer) in join_addresses.iter().enumerate() {
+                let taken = usize::from(pairs.iter().any(|&(ours, _)| ours == rail))
+                    + usize::from(pairs.iter().any(|&(_, theirs)| theirs == peer_rail));
+                if peer.qualifier != 0
+                    && taken <= most_taken
+                    && interface.is_on_link(peer.address) == on_one_subnet
+                {
+                    pairs.push((rail, peer_rail));
+                }
             }
         }
-    }
+    };
+    add_pairs(true, 0);
+    add_pairs(true, 1);
+    add_pairs(false, 0);
     pairs.into_iter().take(MAX_RAILS).skip(1).collect()
 }
 
 impl Engine {
+    /// Takes a connection event of any of the connection's QPs.
     pub fn handle_event(&mut self, io: &mut impl Io, qp_id: QpId, event: ConnectionEvent) {
-        let Some(index) = self.path_with(qp_id).filter(|_| self.phase != Phase::Ending) else {
+        let Some(index) = self.path_with_qp(qp_id).filter(|_| self.phase != Phase::Ending) else {
             return;
         };
         let path = &self.paths[index];
         let is_data = path.data == Some(qp_id);
-        // The library closes a data lane only after its loss has been reported, or for good.
+        // The peer closes a data QP only after reporting its path lost, or to disconnect.
         let is_final = is_data && path.is_announced && path.peer_report.is_none();
         match event {
             ConnectionEvent::Established(_) if path.state != PathState::Live => {}
-            ConnectionEvent::Established(_) if is_data => self.open_data(io, index),
-            ConnectionEvent::Established(join_reply) => self.open_control(io, index, &join_reply),
+            ConnectionEvent::Established(_) if is_data => self.on_data_established(io, index),
+            ConnectionEvent::Established(join_reply) => {
+                self.on_control_established(io, index, &join_reply)
+            }
             _ if self.role == Role::Plain
                 || (path.id == PathId::FIRST && is_data && !path.has_data) =>
             {
@@ -123,19 +135,23 @@ impl Engine {
             {
                 self.end(io, ConnectionEvent::Disconnected, Cause::PeerForgot);
             }
-            ConnectionEvent::Rejected(_) => self.lose(io, index, "the peer has given it up"),
-            _ if is_data => self.lose(io, index, "its connection has ended"),
-            _ => self.lose_control(io, index, "its connection has ended"),
+            ConnectionEvent::Rejected(_) => {
+                self.lose_path(io, index, "the peer has rejected its join")
+            }
+            _ if is_data => self.lose_path(io, index, "its connection has ended"),
+            _ => self.lose_control_qp(io, index, "its connection has ended"),
         }
     }
 
-    /// A peer that has the connection takes any new incarnation. One refusal may be of an old
-    /// one, and while another path works, the address may be another host's.
+    /// Counts a refused join, and returns whether the peer must have dropped the connection.
+    ///
+    /// A peer that has the connection admits any new incarnation. But a single refusal may be of an
+    /// old incarnation, and while another path works, the address may have passed to another host.
     fn peer_forgot_us(&mut self, refused: usize) -> bool {
-        let slot = &mut self.rail_pairs[usize::from(self.paths[refused].id.slot)];
-        slot.refusals += 1;
-        slot.has_been_up &= !self.paths.iter().any(Path::is_usable);
-        slot.has_been_up && slot.refusals > 1
+        let pair = &mut self.rail_pairs[usize::from(self.paths[refused].id.rail_pair)];
+        pair.refusals += 1;
+        pair.has_been_up &= !self.paths.iter().any(Path::is_usable);
+        pair.has_been_up && pair.refusals > 1
     }
 
     pub fn handle_rail_down(&mut self, io: &mut impl Io, rail: u8) {
@@ -144,64 +160,71 @@ impl Engine {
                 && self.paths[index].rail == rail
                 && self.paths[index].has_data
             {
-                self.lose(io, index, "its port is down");
+                self.lose_path(io, index, "its port is down");
             }
         }
     }
 
-    pub(super) fn open_data(&mut self, io: &mut impl Io, index: usize) {
+    /// Handles the established event of a data QP.
+    pub(super) fn on_data_established(&mut self, io: &mut impl Io, index: usize) {
         let path = &mut self.paths[index];
         path.has_data = true;
-        if let Role::Connector(_) = self.role {
-            let slot = &mut self.rail_pairs[usize::from(path.id.slot)];
-            (slot.has_been_up, slot.slow_dials) = (true, 0);
+        if let Role::Active(_) = self.role {
+            let pair = &mut self.rail_pairs[usize::from(path.id.rail_pair)];
+            pair.has_been_up = true;
+            pair.connect_timeouts = 0;
             if !std::mem::replace(&mut path.is_announced, true) {
                 self.channel.send(Message::PathUp(path.id));
             }
-            self.dial(io);
+            self.advance_joins(io);
         }
-        self.count_paths(io);
+        self.notify_path_count(io);
     }
 
-    fn open_control(&mut self, io: &mut impl Io, index: usize, join_reply: &[u8]) {
+    /// Handles the established event of a control QP. On the active side, the first join reply
+    /// supplies the peer's rails.
+    fn on_control_established(&mut self, io: &mut impl Io, index: usize, join_reply: &[u8]) {
         let path = &mut self.paths[index];
-        (path.has_control, path.next_message) = (true, self.channel.oldest());
-        if let Role::Connector(_) = self.role {
+        path.has_control = true;
+        path.next_message = self.channel.oldest();
+        if let Role::Active(_) = self.role {
             let Some(JoinReply { probe_address, join_addresses }) = JoinReply::decode(join_reply)
             else {
-                return self.lose(io, index, "its answer makes no sense");
+                return self.lose_path(io, index, "its join reply is malformed");
             };
             path.peer_probe_address = probe_address;
-            self.rail_pairs[usize::from(path.id.slot)].refusals = 0;
+            self.rail_pairs[usize::from(path.id.rail_pair)].refusals = 0;
             if self.rail_pairs.len() == 1 {
-                let slot = |(rail, join_address): (usize, usize)| {
-                    RailPair::new(rail as u8, join_address as u8, join_addresses[join_address])
-                };
-                self.rail_pairs
-                    .extend(pair(&self.config.rails, &join_addresses).into_iter().map(slot));
+                for (rail, peer_rail) in pair_rails(&self.config.rails, &join_addresses) {
+                    let join_address = join_addresses[peer_rail];
+                    self.rail_pairs.push(RailPair::new(rail as u8, peer_rail as u8, join_address));
+                }
             }
             if self.config.is_required && self.rail_pairs.len() == 1 {
                 return self.end(io, ConnectionEvent::Refused, Cause::OnlyOnePair);
             }
-            self.dial(io);
+            self.advance_joins(io);
         }
-        self.count_paths(io);
+        self.notify_path_count(io);
     }
 
-    /// Takes each slot's next step: a new incarnation, its control lane, and then its data lane.
-    pub(super) fn dial(&mut self, io: &mut impl Io) {
-        let (Role::Connector(token), now) = (self.role, io.now()) else { return };
+    /// On the active side, takes the next step for each pair of rails: starts a new incarnation,
+    /// connects its control QP, connects its data QP, or gives up a connect that has timed out.
+    pub(super) fn advance_joins(&mut self, io: &mut impl Io) {
+        let Role::Active(token) = self.role else { return };
+        let now = io.now();
         for number in 0..self.rail_pairs.len() {
-            let slot = &mut self.rail_pairs[number];
-            let is_current =
-                |path: &Path| usize::from(path.id.slot) == number && path.state == PathState::Live;
+            let pair = &mut self.rail_pairs[number];
+            let is_current = |path: &Path| {
+                usize::from(path.id.rail_pair) == number && path.state == PathState::Live
+            };
             let index = match self.paths.iter().position(is_current) {
                 Some(index) => index,
-                None if now < slot.next_dial => continue,
+                None if now < pair.next_join => continue,
                 None => {
-                    slot.incarnation += 1;
-                    let id = PathId { slot: number as u8, incarnation: slot.incarnation };
-                    self.paths.push(Path::new(id, slot.rail, slot.peer_rail, now));
+                    pair.incarnation += 1;
+                    let id = PathId { rail_pair: number as u8, incarnation: pair.incarnation };
+                    self.paths.push(Path::new(id, pair.rail, pair.peer_rail, now));
                     self.paths.len() - 1
                 }
             };
@@ -216,44 +239,49 @@ impl Engine {
             let is_failure = if path.is_fully_up() {
                 false
             } else if path.control.is_none() {
-                now >= slot.next_dial && {
-                    (path.control, path.born) =
-                        (io.dial(slot.join_address, join(QpRole::Control)), now);
-                    path.control.is_none()
+                if now < pair.next_join {
+                    continue;
                 }
-            } else if path.has_answered && path.data.is_none() {
-                (path.data, path.born) = (io.dial(slot.join_address, join(QpRole::Data)), now);
+                path.control = io.start_join(pair.join_address, join(QpRole::Control));
+                path.step_started = now;
+                path.control.is_none()
+            } else if path.has_control_ack && path.data.is_none() {
+                path.data = io.start_join(pair.join_address, join(QpRole::Data));
+                path.step_started = now;
                 path.data.is_none()
             } else {
-                // Time runs out for a rail that is down, too, and that must not slow its return.
-                let timeout =
-                    DIAL_LIMIT * if slot.has_been_up { 1 } else { 1 + slot.slow_dials.min(8) };
-                let is_late = now - path.born > timeout;
-                slot.slow_dials += u32::from(is_late);
+                // A rail that has been up keeps the short timeout. Its connects time out because it
+                // is down, and a longer timeout would only delay its return.
+                let timeout = CONNECT_TIMEOUT
+                    * if pair.has_been_up { 1 } else { 1 + pair.connect_timeouts.min(8) };
+                let is_late = now - path.step_started > timeout;
+                pair.connect_timeouts += u32::from(is_late);
                 is_late
             };
             if is_failure {
-                self.lose_control(io, index, "it cannot be made");
+                self.lose_control_qp(io, index, "its QPs cannot be connected");
             }
         }
     }
 
-    /// The connector gives up a dial long before this, and its word of that can be lost.
+    /// On the passive side, drops paths whose join never finished. The active side gives up much
+    /// sooner, but its disconnect can be lost.
     pub(super) fn expire_joins(&mut self, io: &mut impl Io) {
         for index in 0..self.paths.len() {
             let path = &self.paths[index];
             let is_stale = path.id != PathId::FIRST
                 && !path.is_fully_up()
-                && io.now() - path.born > JOIN_LIMIT;
-            if self.role == Role::Acceptor && is_stale {
-                self.lose(io, index, "its join was never finished");
+                && io.now() - path.step_started > UNFINISHED_JOIN_TIMEOUT;
+            if self.role == Role::Passive && is_stale {
+                self.lose_path(io, index, "its join was never finished");
             }
         }
     }
 
-    /// Whether a join is one to accept. An incarnation that it replaces is lost.
+    /// Whether to accept a join that has arrived on `rail`. A join for a new incarnation adds its
+    /// path, and loses the earlier incarnations.
     pub fn admits(&mut self, io: &mut impl Io, join: &Join, rail: u8, peer: IpAddr) -> bool {
-        if self.role != Role::Acceptor || self.phase == Phase::Ending {
+        if self.role != Role::Passive || self.phase == Phase::Ending {
             return false;
         }
         if self.paths.len() >= MAX_INCARNATIONS {
@@ -264,41 +292,44 @@ impl Engine {
             );
             return false;
         }
-        let number = usize::from(join.path.slot);
+        let number = usize::from(join.path.rail_pair);
         let unknown = JoinAddress { address: Ipv4Addr::UNSPECIFIED.into(), qualifier: 0 };
         self.rail_pairs
             .resize_with(self.rail_pairs.len().max(number + 1), || RailPair::new(0, 0, unknown));
-        let slot = &mut self.rail_pairs[number];
-        if join.qp_role == QpRole::Control && join.path.incarnation > slot.incarnation {
-            (slot.incarnation, slot.rail, slot.join_address.address) =
-                (join.path.incarnation, rail, peer);
+        let pair = &mut self.rail_pairs[number];
+        if join.qp_role == QpRole::Control && join.path.incarnation > pair.incarnation {
+            pair.incarnation = join.path.incarnation;
+            pair.rail = rail;
+            pair.join_address.address = peer;
             for index in (0..self.paths.len()).rev() {
-                if self.paths[index].id.slot == join.path.slot {
-                    self.lose(io, index, "the peer has dialled it again");
+                if self.paths[index].id.rail_pair == join.path.rail_pair {
+                    self.lose_path(io, index, "the peer has joined a later incarnation");
                 }
             }
             self.paths.push(Path::new(join.path, rail, join.rail, io.now()));
         }
-        self.path_named(join.path).map(|index| &self.paths[index]).is_some_and(|path| {
+        self.path_with_id(join.path).map(|index| &self.paths[index]).is_some_and(|path| {
             let is_open = join.qp_role == QpRole::Control || path.data.is_none();
             path.state == PathState::Live && path.rail == rail && is_open
         })
     }
 
-    /// A join that `admits` has agreed to has been accepted on `qp_id`.
+    /// Attaches `qp_id` to its path, once a join that `admits` allowed has been accepted on it.
     pub fn add_qp(&mut self, io: &mut impl Io, join: &Join, qp_id: QpId) {
-        let Some(index) = self.path_named(join.path) else { return io.close(qp_id) };
+        let Some(index) = self.path_with_id(join.path) else { return io.close(qp_id) };
         let path = &mut self.paths[index];
         if join.qp_role == QpRole::Data {
             path.data = Some(qp_id);
         } else {
             path.close_control(io);
-            (path.control, path.peer_probe_address) = (Some(qp_id), join.probe_address);
+            path.control = Some(qp_id);
+            path.peer_probe_address = join.probe_address;
         }
     }
 
-    /// Tells the program what the number of paths means for it.
-    pub(super) fn count_paths(&mut self, io: &mut impl Io) {
+    /// Gives the program the event, if any, that the number of paths now calls for: established,
+    /// down to one path, or up to several.
+    pub(super) fn notify_path_count(&mut self, io: &mut impl Io) {
         let has_several = self.paths.iter().filter(|path| path.is_fully_up()).count() > 1;
         let has_enough =
             has_several || (!self.config.is_required && self.paths.iter().any(Path::is_usable));
@@ -319,11 +350,11 @@ impl Engine {
         self.has_had_several |= has_several;
     }
 
-    /// Whether the acceptor has been given a later incarnation of this path.
+    /// Whether a later incarnation of this path has begun to join.
     pub(super) fn is_superseded(&self, id: PathId) -> bool {
         self.rail_pairs
-            .get(usize::from(id.slot))
-            .is_some_and(|slot| slot.incarnation > id.incarnation)
+            .get(usize::from(id.rail_pair))
+            .is_some_and(|pair| pair.incarnation > id.incarnation)
     }
 }
 
@@ -339,7 +370,7 @@ mod tests {
             netmask: "255.255.255.0".parse().unwrap(),
         };
         let join_address = |ip: &&str| JoinAddress { address: ip.parse().unwrap(), qualifier: 1 };
-        pair(
+        pair_rails(
             &ours.iter().map(rail).collect::<Vec<_>>(),
             &theirs.iter().map(join_address).collect::<Vec<_>>(),
         )
@@ -347,7 +378,9 @@ mod tests {
 
     #[test]
     fn rails_pair_by_subnet_and_then_in_order() {
-        let (a, b, c) = ("198.18.0.1", "198.18.1.1", "198.18.2.1");
+        let a = "198.18.0.1";
+        let b = "198.18.1.1";
+        let c = "198.18.2.1";
         assert_eq!(pairs(&[a, b, c], &[a, c, b]), [(1, 2), (2, 1)]);
         assert_eq!(pairs(&[a, b, c], &[a, c]), [(2, 1)]);
         assert_eq!(pairs(&[a, a], &[a]), [(1, 0)]);

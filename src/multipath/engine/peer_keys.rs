@@ -1,66 +1,68 @@
-//! What the peer's regions are called on each of its rails.
+//! A cache of the rkeys that the peer's regions have on each of its rails, filled by rkey queries.
 
 use super::{Guard, peer_region::PeerRegion};
 use crate::memory::RailKeys;
 use std::{collections::HashMap, ops::Range};
 
-/// More than the deepest queue can be asking for.
-const MOST: usize = 1 << 17;
+/// The size at which the cache drops its replies. It is more than the deepest send queue can be
+/// waiting for.
+const MAX_ENTRIES: usize = 1 << 17;
 
-struct Question {
-    /// The number of the first op that was posted after it was asked.
+struct Query {
+    /// The number of the first op that was posted after the query.
     next_op: u64,
-    answer: Option<PeerRegion>,
+    reply: Option<PeerRegion>,
 }
 
-/// By the key that the program knows.
+/// Queries and their replies, by the rkey that the program knows.
 #[derive(Default)]
-pub struct PeerKeys(HashMap<u32, Question>);
+pub struct PeerKeys(HashMap<u32, Query>);
 
 impl PeerKeys {
     pub fn get(&self, key: u32) -> Option<&RailKeys> {
-        Some(&self.0.get(&key)?.answer.as_ref()?.keys)
+        Some(&self.0.get(&key)?.reply.as_ref()?.keys)
     }
 
     pub fn region(&mut self, key: u32) -> Option<&mut PeerRegion> {
-        self.0.get_mut(&key)?.answer.as_mut()
+        self.0.get_mut(&key)?.reply.as_mut()
     }
 
-    /// The keys for the first of `ops`, which are the numbers of all from it to the newest. `ask`
-    /// is called if the peer has yet to be asked.
+    /// The rkeys for op number `ops.start`, where `ops.end` is the number of the next op to be
+    /// posted. Calls `ask` if a query has to be sent.
     pub fn get_or_ask(
         &mut self,
         key: u32,
         ops: Range<u64>,
         ask: impl FnOnce(),
     ) -> Option<&RailKeys> {
-        // Keys are reused, and nothing revokes the answer that a key names no region. So that
-        // answer holds only for ops that were posted before the question.
+        // Drivers reuse rkeys, and nothing revokes a reply that an rkey names no region. So that
+        // reply holds only for ops that were posted before the query.
         if self.get(key) == Some(&RailKeys::default())
             && self.0[&key].next_op <= ops.start
             && Guard::RefusalIsForgotten.is_on()
         {
             self.0.remove(&key);
         }
-        if self.0.len() >= MOST && !self.0.contains_key(&key) {
-            // They are asked for again when they are needed.
-            self.0.retain(|_, question| question.answer.is_none());
+        if self.0.len() >= MAX_ENTRIES && !self.0.contains_key(&key) {
+            // Dropped rkeys are queried again when they are needed.
+            self.0.retain(|_, query| query.reply.is_none());
         }
-        let question = self.0.entry(key).or_insert_with(|| {
+        let query = self.0.entry(key).or_insert_with(|| {
             ask();
-            Question { next_op: ops.end, answer: None }
+            Query { next_op: ops.end, reply: None }
         });
-        Some(&question.answer.as_ref()?.keys)
+        Some(&query.reply.as_ref()?.keys)
     }
 
-    /// An answer that nobody has asked for is dropped.
+    /// Stores a reply. One that answers no query is dropped.
     pub fn learn(&mut self, key: u32, region: PeerRegion) {
-        if let Some(question) = self.0.get_mut(&key) {
-            question.answer = Some(region);
+        if let Some(query) = self.0.get_mut(&key) {
+            query.reply = Some(region);
         }
     }
 
-    /// A question that is under way will be answered for whatever has the key now.
+    /// Drops a revoked rkey. A query that is still open stays, since its reply will describe
+    /// whichever region has the rkey now.
     pub fn forget(&mut self, key: u32) {
         if self.get(key).is_some() {
             self.0.remove(&key);
@@ -73,30 +75,31 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_refusal_holds_only_for_ops_that_were_posted_before_the_question() {
+    fn a_refusal_holds_only_for_ops_that_were_posted_before_the_query() {
         let mut keys = PeerKeys::default();
-        let mut questions = 0;
-        keys.get_or_ask(7, 0..2, || questions += 1);
-        assert_eq!(keys.get_or_ask(7, 2..3, || questions += 1), None);
+        let mut queries = 0;
+        keys.get_or_ask(7, 0..2, || queries += 1);
+        assert_eq!(keys.get_or_ask(7, 2..3, || queries += 1), None);
         keys.learn(7, PeerRegion::new(RailKeys::default(), 0));
-        assert_eq!(keys.get_or_ask(7, 1..3, || questions += 1), Some(&RailKeys::default()));
-        assert_eq!(questions, 1);
-        assert_eq!(keys.get_or_ask(7, 2..3, || questions += 1), None);
-        assert_eq!(questions, 2);
+        assert_eq!(keys.get_or_ask(7, 1..3, || queries += 1), Some(&RailKeys::default()));
+        assert_eq!(queries, 1);
+        assert_eq!(keys.get_or_ask(7, 2..3, || queries += 1), None);
+        assert_eq!(queries, 2);
     }
 
     #[test]
-    fn answers_are_forgotten_at_the_limit_and_questions_are_kept() {
-        let (mut keys, mut questions) = (PeerKeys::default(), 0);
-        keys.get_or_ask(0, 0..1, || questions += 1);
-        for key in 1..3 * MOST as u32 {
+    fn replies_are_dropped_at_the_limit_and_open_queries_are_kept() {
+        let mut keys = PeerKeys::default();
+        let mut queries = 0;
+        keys.get_or_ask(0, 0..1, || queries += 1);
+        for key in 1..3 * MAX_ENTRIES as u32 {
             keys.learn(!key, PeerRegion::new([Some(1); 8], 0));
-            assert_eq!(keys.get_or_ask(key, 0..1, || questions += 1), None);
+            assert_eq!(keys.get_or_ask(key, 0..1, || queries += 1), None);
             keys.learn(key, PeerRegion::new([Some(key); 8], 0));
-            assert_eq!(keys.get_or_ask(key, 0..1, || questions += 1), Some(&[Some(key); 8]));
-            assert!(keys.0.len() <= MOST);
+            assert_eq!(keys.get_or_ask(key, 0..1, || queries += 1), Some(&[Some(key); 8]));
+            assert!(keys.0.len() <= MAX_ENTRIES);
         }
-        assert_eq!((questions, keys.get(1)), (3 * MOST, None));
+        assert_eq!((queries, keys.get(1)), (3 * MAX_ENTRIES, None));
         keys.learn(0, PeerRegion::new([Some(7); 8], 0));
         assert_eq!(keys.get(0), Some(&[Some(7); 8]));
     }

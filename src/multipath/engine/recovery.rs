@@ -1,8 +1,9 @@
-//! Losing a path: fence it, exchange reports, work out what landed, and choose a new lead.
+//! Failover: quiesces a lost path, exchanges reports with the peer, replays the work requests that
+//! were not executed, and chooses a new primary path. See "Failover" in `docs/protocol.md`.
 
 use super::{
     Cause, Engine, Guard, Io, Phase, Primary, Role,
-    path::{Part, Path, PathState, WorkRequest},
+    path::{Part, Path, PathState, PeerClose, WorkRequest},
 };
 use crate::{
     multipath::wire::{Message, PathId, Report},
@@ -10,23 +11,27 @@ use crate::{
 };
 
 impl Engine {
-    /// The first path is the program's connection, and does not depend on being joined.
-    pub(super) fn lose_control(&mut self, io: &mut impl Io, index: usize, why: &str) {
+    /// Handles the failure of a control QP, which loses its path. The exception is the first path
+    /// before its control QP has connected: its data QP works without one, so the join is only
+    /// retried.
+    pub(super) fn lose_control_qp(&mut self, io: &mut impl Io, index: usize, why: &str) {
         let path = &mut self.paths[index];
         if path.id == PathId::FIRST && !path.has_control {
             self.rail_pairs[0].back_off(io.now(), path);
             path.close_control(io);
         } else {
-            // Its join has shown that the peer is connected, though that news may not have come.
+            // The join proves that the peer has connected the data QP, even if that QP's
+            // established event has not arrived yet.
             if path.id == PathId::FIRST && path.state == PathState::Live && !path.has_data {
-                self.open_data(io, index);
+                self.on_data_established(io, index);
             }
-            self.lose(io, index, why);
+            self.lose_path(io, index, why);
         }
     }
 
-    /// A false alarm is harmless: both ends fence the path, and it is dialled again.
-    pub(super) fn lose(&mut self, io: &mut impl Io, index: usize, why: &str) {
+    /// Declares a path lost and starts to quiesce it. A false alarm is harmless: both sides quiesce
+    /// the path, and it is joined again.
+    pub(super) fn lose_path(&mut self, io: &mut impl Io, index: usize, why: &str) {
         self.leave_express();
         let path = &mut self.paths[index];
         if path.state != PathState::Live {
@@ -35,24 +40,25 @@ impl Engine {
         if self.role == Role::Plain {
             return self.end(io, ConnectionEvent::Broken, Cause::OnlyPathLost);
         }
-        let slot = &mut self.rail_pairs[usize::from(path.id.slot)];
+        let pair = &mut self.rail_pairs[usize::from(path.id.rail_pair)];
         if path.is_usable() && path.peer_close.is_none() {
-            slot.note_failover(why);
+            pair.note_failover(why);
         } else {
-            log::debug!("no path to {}: {why}", slot.join_address.address);
+            log::debug!("no path to {}: {why}", pair.join_address.address);
         }
-        slot.traffic.errors += 1;
-        slot.back_off(io.now(), path);
+        pair.traffic.errors += 1;
+        pair.back_off(io.now(), path);
         path.quiesce(io);
-        path.born = io.now();
+        path.step_started = io.now();
         self.primary.take_if(|primary| primary.path == path.id);
-        self.count_paths(io);
+        self.notify_path_count(io);
         self.check_unquiesced(io, index);
         self.check_peer_close(io);
     }
 
-    /// A disconnect or a death closes every data lane, and a firewall or an unplugged adapter
-    /// only one. So the connection ends if no path is left before the peer has reported.
+    /// Handles a data QP that was closed from outside. A peer that disconnects or dies closes every
+    /// data QP, but a firewall or a removed adapter closes only one. So the connection ends only if
+    /// no usable path is left before the peer has reported this one lost.
     pub(super) fn take_peer_close(
         &mut self,
         io: &mut impl Io,
@@ -60,38 +66,40 @@ impl Engine {
         event: ConnectionEvent,
     ) {
         let path = &mut self.paths[index];
-        path.peer_close = Some((event, path.is_usable()));
-        self.lose(io, index, "its connection has ended");
+        path.peer_close = Some(PeerClose { event, was_usable: path.is_usable() });
+        self.lose_path(io, index, "its connection has ended");
         self.check_peer_close(io);
     }
 
     fn check_peer_close(&mut self, io: &mut impl Io) {
         if (!self.paths.iter().any(Path::is_usable) || Guard::OneCloseIsNoDisconnect.is_off())
-            && let Some((event, _)) = self.paths.iter_mut().find_map(|path| path.peer_close.take())
+            && let Some(close) = self.paths.iter_mut().find_map(|path| path.peer_close.take())
         {
-            self.end(io, event, Cause::Event);
+            self.end(io, close.event, Cause::Event);
         }
     }
 
+    /// Handles the peer's `PathLost`. That also shows that a closed data QP was not a disconnect.
     pub(super) fn take_report(&mut self, io: &mut impl Io, index: usize, report: Report) {
         let path = &mut self.paths[index];
         path.peer_report.get_or_insert(report);
-        if let Some((_, was_usable)) = path.peer_close.take() {
-            if was_usable {
-                self.rail_pairs[usize::from(path.id.slot)]
+        if let Some(close) = path.peer_close.take() {
+            if close.was_usable {
+                self.rail_pairs[usize::from(path.id.rail_pair)]
                     .note_failover("its connection has ended");
             }
-            self.count_paths(io);
+            self.notify_path_count(io);
         }
-        self.lose(io, index, "the peer has lost it");
+        self.lose_path(io, index, "the peer has lost it");
     }
 
-    /// A device that dies during a fence never flushes its markers.
+    /// Gives up on quiesces that take too long. A device that dies meanwhile never completes the
+    /// drain WRs.
     pub(super) fn expire_quiesces(&mut self, io: &mut impl Io) {
         for index in 0..self.paths.len() {
             let path = &mut self.paths[index];
-            if matches!(path.state, PathState::Fencing { .. })
-                && io.now() - path.born > self.config.reconnect_timeout
+            if matches!(path.state, PathState::Quiescing { .. })
+                && io.now() - path.step_started > self.config.reconnect_timeout
                 && Guard::QuiescesExpire.is_on()
             {
                 path.state = PathState::Quiesced { report: None };
@@ -100,7 +108,8 @@ impl Engine {
         }
     }
 
-    /// Without its markers, a path may have filled receives whose completions are lost.
+    /// Breaks the connection if the path held the receives and could not be drained. It may have
+    /// filled receives whose completions are lost.
     fn check_unquiesced(&mut self, io: &mut impl Io, index: usize) {
         let path = &self.paths[index];
         if matches!(path.state, PathState::Quiesced { .. })
@@ -114,27 +123,29 @@ impl Engine {
     pub(super) fn finish_drain_wr(&mut self, index: usize) {
         let path = &mut self.paths[index];
         path.state = match path.state {
-            PathState::Fencing { drain_wrs: 1 } => PathState::Quiesced { report: None },
-            PathState::Fencing { drain_wrs } => PathState::Fencing { drain_wrs: drain_wrs - 1 },
+            PathState::Quiescing { drain_wrs: 1 } => PathState::Quiesced { report: None },
+            PathState::Quiescing { drain_wrs } => PathState::Quiescing { drain_wrs: drain_wrs - 1 },
             state => state,
         };
         path.is_drained = matches!(path.state, PathState::Quiesced { .. });
-        // Every piece that had not succeeded would have been flushed before the markers.
+        // A work request that failed would have completed in error before the drain WRs. None did,
+        // so those that are left were unsignalled and have succeeded.
         if path.is_drained && !path.has_failed_wr {
             let count = path.wrs.len().saturating_sub(path.lacks_placement_read.into());
             self.retire(index, count);
         }
     }
 
-    /// Takes fenced paths through reporting and resolving, and drops those that are done with.
+    /// For each quiesced path: sends this side's report, replays once the peer's has arrived, and
+    /// closes the path when both sides have both reports.
     pub(super) fn reap_paths(&mut self, io: &mut impl Io) {
         for index in (0..self.paths.len()).rev() {
             let PathState::Quiesced { report } = self.paths[index].state else { continue };
             let is_superseded = self.is_superseded(self.paths[index].id);
             let path = &mut self.paths[index];
-            // The connector may have used a path whose announcement has yet to arrive.
+            // The active side may have used a path whose `PathUp` has yet to arrive.
             let may_be_used = path.is_announced
-                || (self.role == Role::Acceptor && Guard::UnannouncedPathIsReported.is_on());
+                || (self.role == Role::Passive && Guard::UnannouncedPathIsReported.is_on());
             let is_finished = match (path.data.filter(|_| may_be_used), report) {
                 (None, _) => true,
                 (Some(qp_id), None) => {
@@ -147,7 +158,8 @@ impl Engine {
                     path.state = PathState::Quiesced { report };
                     false
                 }
-                // Only now will the peer not take the lane's closing for a disconnect.
+                // The data QP stays open until the peer has acknowledged the report. Before that,
+                // the peer could take its closing for a disconnect.
                 (Some(_), Some(report)) => {
                     let is_settled =
                         path.peer_report.is_some() || (is_superseded && !path.is_announced);
@@ -161,19 +173,25 @@ impl Engine {
                 self.complete_ops(io);
             }
             if is_finished && self.phase != Phase::Ending {
-                self.paths.remove(index).data.into_iter().for_each(|qp_id| io.close(qp_id));
+                let path = self.paths.remove(index);
+                if let Some(qp_id) = path.data {
+                    io.close(qp_id);
+                }
             }
         }
     }
 
+    /// Settles a lost path's outstanding work requests by the peer's report: each has either
+    /// succeeded or is queued for replay. See "What is replayed" in `docs/protocol.md`.
     fn resolve(&mut self, io: &mut impl Io, index: usize, report: Report) {
         let Some(progress) = progress(io, &self.paths[index], report) else {
             return self.fail_oldest(io, Status::Transport, Cause::InDoubt);
         };
         let path = &mut self.paths[index];
-        let slot = usize::from(path.id.slot);
+        let pair_index = usize::from(path.id.rail_pair);
         path.bytes_outstanding = 0;
-        // Its own failure goes unseen if a flushed receive has had the path fenced first.
+        // The first work request that the peer saw nothing of may be what failed the QP. Its error
+        // goes unseen if a flushed receive started the quiesce, so it is counted below.
         let suspect =
             path.wrs.get(progress.whole).filter(|_| progress.bytes == 0).and_then(|wr| wr.op);
         for (position, wr) in std::mem::take(&mut path.wrs).into_iter().enumerate() {
@@ -190,19 +208,20 @@ impl Engine {
                     if has_run && Guard::LostAtomicBreaks.is_on() =>
                 {
                     op.failure = Some(Status::Transport);
-                    return self.end(io, ConnectionEvent::Broken, Cause::AtomicAnswerLost);
+                    return self.end(io, ConnectionEvent::Broken, Cause::AtomicResponseLost);
                 }
-                // Its data may not have come back.
+                // The read may have been executed, but its response may be lost.
                 Operation::Read if Guard::ReadIsReplayed.is_on() => 0,
-                // Only its placement read proves a chunk, and repeating one does no harm. A peer
-                // of release 0.2.0 reports a PSN even for a device that has died.
+                // Only its placement read proves that a chunk was placed, and repeating a chunk
+                // does no harm. A peer of release 0.2.0 reports a PSN even for a device that has
+                // died.
                 _ if wr.part == Part::Chunk && Guard::ChunkIsReplayed.is_on() => 0,
                 _ if has_run => continue,
                 Operation::Write if position == progress.whole => progress.bytes,
                 _ => 0,
             };
             let rest = wr.range.start.saturating_add(landed).min(wr.range.end)..wr.range.end;
-            self.rail_pairs[slot].traffic.replayed_bytes += rest.len() as u64;
+            self.rail_pairs[pair_index].traffic.replayed_bytes += rest.len() as u64;
             op.redo(wr.part, rest);
         }
         if Guard::ReplayStartsAtOldest.is_on() {
@@ -213,25 +232,30 @@ impl Engine {
         }
     }
 
-    /// Has the connector choose a lead if there is none, and moves the receives to the lead.
+    /// Moves the receives to the new primary path, and tells the peer. If there is none, the active
+    /// side first chooses one.
     pub(super) fn settle_primary(&mut self, io: &mut impl Io) {
-        // Until the old holder is fenced, it may still fill a receive.
+        // Until the old primary path is quiesced, it may still fill a receive.
         let may_fill = |path: &Path| match path.state {
             PathState::Live => true,
-            PathState::Fencing { .. } => Guard::ReceivesAwaitDrain.is_on(),
+            PathState::Quiescing { .. } => Guard::ReceivesAwaitDrain.is_on(),
             PathState::Quiesced { .. } => false,
         };
         if self.paths.iter().any(|path| path.holds_receives && may_fill(path)) {
             return;
         }
-        if self.primary.is_none() && matches!(self.role, Role::Connector(_)) {
-            // The acceptor must have heard of the old lead's loss before it hears of the new.
+        if self.primary.is_none() && matches!(self.role, Role::Active(_)) {
+            // Queues `PathLost` for the old primary path, which the passive side must get before
+            // `SetPrimary`.
             self.reap_paths(io);
-            let best =
-                self.paths.iter().filter(|path| path.is_fully_up()).min_by_key(|path| path.id.slot);
+            let best = self
+                .paths
+                .iter()
+                .filter(|path| path.is_fully_up())
+                .min_by_key(|path| path.id.rail_pair);
             self.primary = best.map(|path| Primary { path: path.id, is_agreed: false });
         }
-        let Some(index) = self.primary.and_then(|primary| self.path_named(primary.path)) else {
+        let Some(index) = self.primary.and_then(|primary| self.path_with_id(primary.path)) else {
             return;
         };
         let path = &mut self.paths[index];
@@ -239,31 +263,35 @@ impl Engine {
             return;
         }
         path.holds_receives = true;
-        self.channel.send(if self.role == Role::Acceptor {
+        self.channel.send(if self.role == Role::Passive {
             Message::PrimaryReady(path.id)
         } else {
             Message::SetPrimary(path.id)
         });
-        if !self.receives.iter().all(|(_, segments)| path.post_receive(io, segments)) {
-            self.lose(io, index, "a receive was refused");
+        if !self.receives.iter().all(|receive| path.post_receive(io, &receive.segments)) {
+            self.lose_path(io, index, "a receive was refused");
         }
     }
 }
 
-/// How far the path's pieces got. `None` if it cannot be known, for this never guesses.
+/// How much of the path's outstanding work the peer has executed. `None` if the report leaves that
+/// in doubt, or contradicts itself.
 fn progress(io: &impl Io, path: &Path, report: Report) -> Option<Progress> {
     let receives = report.receives.wrapping_sub(path.peer_receives_filled) as usize;
-    let fillers = || path.wrs.iter().enumerate().filter(|(_, wr)| wr.fills_a_receive());
+    // The indices of the work requests that consume a receive at the peer.
+    let fillers = || (0..path.wrs.len()).filter(|&index| path.wrs[index].fills_a_receive());
     if let Some(position) = report.position {
         let describe = |wr: &WorkRequest| (wr.operation, wr.range.len() as u32);
         let progress =
             io.resolve(path.data?, position, &path.wrs.iter().map(describe).collect::<Vec<_>>())?;
-        let agrees = fillers().filter(|(index, _)| *index < progress.whole).count() == receives;
+        let agrees = fillers().filter(|&index| index < progress.whole).count() == receives;
         return agrees.then_some(progress);
     }
-    // All up to the last message that arrived has run, and nothing from the next one on.
+    // With no PSN, only the count of receives is known. Everything up to the last message received
+    // was executed, and nothing from the next message on. The work requests between the two must be
+    // safe to repeat.
     let whole = match receives.checked_sub(1) {
-        Some(last) => fillers().nth(last)?.0 + 1,
+        Some(last) => fillers().nth(last)? + 1,
         None => 0,
     };
     let mut doubtful = path.wrs.range(whole..).take_while(|wr| !wr.fills_a_receive());

@@ -1,7 +1,8 @@
-//! Turning the program's operations into pieces on paths, in an order that keeps the promises.
+//! Turns ops into work requests and posts them, in an order that looks like that of a single QP.
 //!
-//! An ordered op goes whole onto the lead. A spread op has a body, whose chunks go wherever
-//! there is room, and for a write a tail, which follows the body and every earlier op.
+//! An unstriped op goes whole on the primary path. A striped op has a body, whose chunks go on
+//! whichever path has room. A striped write also has a tail, which follows the body and every
+//! earlier op. See "Data transfer" in `docs/protocol.md`.
 
 use super::{
     EXTRA_REQUESTS, Engine, Guard, Io, Op, Phase, Role, Tag,
@@ -15,12 +16,15 @@ use crate::{
 };
 use std::{ops::Range, time::Duration};
 
+/// RDMA writes and reads of at least this length are striped.
 const STRIPE_FROM: u32 = 2 * MIN_CHUNK;
 /// How long a large op waits for the first join, which a firewall may never let through.
 const FIRST_JOIN_WAIT: Duration = Duration::from_secs(1);
-/// Keeps what is unconfirmed on a path well within the range of packet sequence numbers.
+/// Limits a QP's outstanding bytes, so that their packets stay well within the 24-bit PSN space and
+/// a reported PSN is unambiguous.
 const MAX_OUTSTANDING: u64 = 1 << 30;
-/// One ordered piece in this many is signalled, so that suppressed ones are retired.
+/// One unstriped work request in this many is signalled, so that unsignalled ones leave the send
+/// queue.
 const SIGNAL_EVERY: u32 = 16;
 
 #[inline]
@@ -32,21 +36,30 @@ pub(super) fn is_signalled_anyway(length: u32, sequence: u32) -> bool {
 /// Whether a path can carry an op.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Fit {
-    /// With this remote key.
+    /// The path can, with this rkey.
     Yes(u32),
-    /// The peer has been asked for its keys.
+    /// The peer has been asked for the region's rkeys, and has yet to reply.
     Unknown,
+    /// The path cannot. The op fails with this status if no other path can.
     No(Status),
 }
 
-/// A part of an op's body, with the path that is to carry it and the rkey there.
-struct Chunk {
+/// The path that is to carry a work request, and the op's rkey on that path.
+#[derive(Clone, Copy)]
+struct Carrier {
     path: usize,
     key: u32,
+}
+
+/// A part of an op's body that is ready to be posted.
+struct Chunk {
+    carrier: Carrier,
     range: Range<u32>,
 }
 
 impl Engine {
+    /// Posts as much of the waiting ops as ordering, the send queues and the congestion windows
+    /// allow.
     pub(super) fn schedule(&mut self, io: &mut impl Io) {
         self.awaits_path = false;
         let mut index = self.cursor;
@@ -56,7 +69,7 @@ impl Engine {
                 return self.fail_in_turn(io, index, Status::LocalProtection);
             }
             if !op.is_posted() && !op.is_striped {
-                self.place(io, index);
+                self.post_or_stripe(io, index);
             }
             if !self.ops[index].is_posted() && self.ops[index].is_striped {
                 self.post_stripes(io, index);
@@ -71,7 +84,8 @@ impl Engine {
         }
     }
 
-    /// The lead, unless ordered work that was lost with an earlier one is still in doubt.
+    /// The index of the primary path, unless work on an earlier primary path still awaits the
+    /// peer's report.
     pub(super) fn open_primary(&self) -> Option<usize> {
         let is_in_doubt = |path: &Path| {
             path.state != PathState::Live && path.holds_receives && !path.wrs.is_empty()
@@ -81,14 +95,15 @@ impl Engine {
         })
     }
 
+    /// Whether the send queue can take a work request, its placement read and a drain WR.
     fn has_room(&self, path: &Path) -> bool {
         let depth = (self.config.request_depth + EXTRA_REQUESTS) as usize;
         (path.wrs.len() + 3 <= depth || Guard::SendQueueRoom.is_off())
             && path.bytes_outstanding < MAX_OUTSTANDING
     }
 
-    /// Posts an op on the lead, or else marks it as one to spread.
-    fn place(&mut self, io: &mut impl Io, index: usize) {
+    /// Posts an op whole on the primary path, marks it as striped, or leaves it waiting.
+    fn post_or_stripe(&mut self, io: &mut impl Io, index: usize) {
         let op = &self.ops[index];
         if op.awaited_message.is_some_and(|number| !self.channel.is_acknowledged(number)) {
             self.awaits_path |= !self.paths.iter().any(|path| path.has_control);
@@ -97,7 +112,8 @@ impl Engine {
         let is_large =
             op.length >= STRIPE_FROM && matches!(op.operation, Operation::Write | Operation::Read);
         let Some(primary) = self.open_primary() else { return };
-        // Even while only one path is up, so that the next shares the work once it is.
+        // A large op is striped even while only one path is up, so that a path that joins later
+        // takes some of its chunks.
         if is_large
             && self.role != Role::Plain
             && self.rail_pairs.len().max(self.config.rails.len()) > 1
@@ -112,9 +128,9 @@ impl Engine {
             return;
         }
         match self.fit(io, index, primary) {
-            Fit::Yes(key) => self.post_rest(io, index, primary, key),
+            Fit::Yes(key) => self.post_rest(io, index, Carrier { path: primary, key }),
             Fit::Unknown => {}
-            // The peer's receives are on the lead, so these have no other way.
+            // The peer's receives are on the primary path, so no other path can carry this op.
             Fit::No(status) if self.ops[index].operation.fills_a_receive() => {
                 self.fail_in_turn(io, index, status);
             }
@@ -122,77 +138,86 @@ impl Engine {
         }
     }
 
+    /// Whether `paths[path]` can carry `ops[index]`, and with which rkey.
     fn fit(&mut self, io: &impl Io, index: usize, path: usize) -> Fit {
-        let (op, path) = (&self.ops[index], &self.paths[path]);
+        let op = &self.ops[index];
+        let path = &self.paths[path];
         if path.rail != 0 && !op.has_local_keys(io, path.rail) {
             return Fit::No(Status::LocalProtection);
         }
-        if matches!(op.operation, Operation::SendInvalidate(_)) && self.is_agreed() {
+        if matches!(op.operation, Operation::SendInvalidate(_)) && self.is_multipath() {
             return Fit::No(Status::RemoteAccess);
         }
         let peer_rail = usize::from(path.peer_rail);
         let on_rail =
             |keys: &RailKeys| keys[peer_rail].map_or(Fit::No(Status::RemoteAccess), Fit::Yes);
-        let window = self.windows.keys(op.remote.key, self.first_op + index as u64);
-        if !op.has_remote() || (path.peer_rail == 0 && window.is_none()) {
+        let rmr = self.rmrs.keys(op.remote.key, self.first_op + index as u64);
+        if !op.has_remote() || (path.peer_rail == 0 && rmr.is_none()) {
             return Fit::Yes(op.remote.key);
         }
-        // Adapters are not atomic towards each other.
+        // Devices are not atomic towards each other, so every atomic goes to the peer's rail 0.
         if op.is_atomic() && path.peer_rail != 0 && Guard::AtomicsOnRail0.is_on() {
             return Fit::No(Status::Transport);
         }
-        if let Some(keys) = window {
+        if let Some(keys) = rmr {
             return on_rail(keys);
         }
         self.keys_or_ask(index).map_or(Fit::Unknown, on_rail)
     }
 
-    /// The rkeys of the region that an op names, once the peer has answered.
+    /// The rkeys of the region that an op names. Returns `None` until the peer has replied, and
+    /// sends the query if that has not been done.
     fn keys_or_ask(&mut self, index: usize) -> Option<&RailKeys> {
         let key = self.ops[index].remote.key;
         let ops = self.first_op + index as u64..self.first_op + self.ops.len() as u64;
-        self.peer_keys.get_or_ask(key, ops, || _ = self.channel.send(Message::RkeyQuery(key)))
+        self.peer_keys.get_or_ask(key, ops, || {
+            self.channel.send(Message::RkeyQuery(key));
+        })
     }
 
+    /// Posts the chunks of a striped op for which there is room, and its tail once that is due.
     fn post_stripes(&mut self, io: &mut impl Io, index: usize) {
         if !self.is_clear_to_stripe(io, index) {
             return;
         }
         while let Some(range) = self.ops[index].body.last().cloned() {
-            let Some(Chunk { path, key, range: chunk }) = self.next_chunk(io, index, &range) else {
+            let Some(Chunk { carrier, range: chunk }) = self.next_chunk(io, index, &range) else {
                 return;
             };
-            if !self.post_wr(io, index, path, key, Part::Chunk, chunk.clone()) {
+            if !self.post_wr(io, index, carrier, Part::Chunk, chunk.clone()) {
                 return;
             }
             let body = &mut self.ops[index].body;
             body.pop();
-            body.extend((chunk.end < range.end).then_some(chunk.end..range.end));
+            if chunk.end < range.end {
+                body.push(chunk.end..range.end);
+            }
             if self.ops[index].operation == Operation::Write {
-                self.post_placement_read(io, path, Some(index));
+                self.post_placement_read(io, carrier.path, Some(index));
             }
         }
         let is_body_placed = self.ops[index].wrs == 0 || Guard::TailFollowsBody.is_off();
         let is_next = index == self.cursor || Guard::TailFollowsEarlierOps.is_off();
         if self.ops[index].rest.is_some() && is_body_placed && is_next {
             let primary = self.open_primary();
-            // Off the lead, nothing but waiting keeps it behind earlier ops.
+            // On the primary path, the QP keeps the tail behind earlier ops. On any other path, the
+            // tail has to wait until they are done.
             let is_first =
                 self.ops.range(..index).all(Op::is_done) || Guard::OffPrimaryTailWaits.is_off();
-            if let Some((path, key)) = self
-                .choose_path(io, index, primary)
-                .filter(|(path, _)| is_first || Some(*path) == primary)
+            if let Some(carrier) = self.choose_path(io, index, primary)
+                && (is_first || Some(carrier.path) == primary)
             {
-                self.post_rest(io, index, path, key);
-                self.ops[index].is_on_primary = Some(path) == primary;
+                self.post_rest(io, index, carrier);
+                self.ops[index].is_on_primary = Some(carrier.path) == primary;
                 if self.ops[index].rest.is_none() && self.ops[index].operation == Operation::Write {
-                    self.post_placement_read(io, path, Some(index));
+                    self.post_placement_read(io, carrier.path, Some(index));
                 }
             }
         }
     }
 
-    /// Whether everything earlier has been placed, or cannot be affected.
+    /// Whether an op's chunks may start: all earlier work has been placed, or may overlap with
+    /// them. Posts a barrier if unstriped work is not yet known to be placed.
     fn is_clear_to_stripe(&mut self, io: &mut impl Io, index: usize) -> bool {
         if let Some(primary) = self
             .paths
@@ -215,14 +240,16 @@ impl Engine {
                 .all(|earlier| self.ops[earlier].is_done() || self.may_overlap(io, earlier, index))
     }
 
-    /// Whether two ops may be on their way together. A protection error ends the connection at
-    /// once, so it must neither cut an earlier op short nor come after a later one has landed.
+    /// Whether two ops may be outstanding together. Both must be known to be valid: a protection
+    /// error ends the connection at once, so it must neither cut an earlier op short nor come after
+    /// a later one has been placed.
     fn may_overlap(&mut self, io: &impl Io, earlier: usize, later: usize) -> bool {
         self.ops[later].may_overtake(&self.ops[earlier])
             && (self.is_valid(io, earlier) || Guard::EarlierIsValid.is_off())
             && (self.is_valid(io, later) || Guard::LaterIsValid.is_off())
     }
 
+    /// Whether an op is certain not to cause a local or remote protection error.
     fn is_valid(&mut self, io: &impl Io, index: usize) -> bool {
         let op = &self.ops[index];
         if op.is_valid {
@@ -231,7 +258,8 @@ impl Engine {
         let operation = op.operation;
         let target = op.target();
         let Some(region) = self.peer_region(index).filter(|region| region.keys[0].is_some()) else {
-            // The home rails need no rkeys, but only a peer that was asked will revoke them.
+            // Rail 0 needs no translated rkey. But the peer revokes only rkeys that it was asked
+            // for, and without that the known range could outlive the region.
             self.keys_or_ask(index);
             return false;
         };
@@ -241,48 +269,55 @@ impl Engine {
         is_valid
     }
 
-    /// For rkeys that the peer has just told. They name that region until it revokes them, so
-    /// an op that has yet to post a piece will reach it.
+    /// Makes the record of a region whose rkeys have just arrived. They name that region until the
+    /// peer revokes them, so only ops that are not yet fully posted are sure to reach it.
     pub(super) fn new_peer_region(&self, keys: RailKeys) -> PeerRegion {
         let posted = self.ops.iter().rposition(Op::is_posted).map_or(0, |last| last + 1);
         PeerRegion::new(keys, self.first_op + posted as u64)
     }
 
-    /// The window or region that an op's rkey names, if the peer has told of it.
+    /// The peer's RMR or region that an op's rkey names, if its rkeys are known.
     pub(super) fn peer_region(&mut self, index: usize) -> Option<&mut PeerRegion> {
         let key = self.ops[index].remote.key;
-        let window = self.windows.region(key, self.first_op + index as u64);
-        window.or_else(|| self.peer_keys.region(key))
+        let rmr = self.rmrs.region(key, self.first_op + index as u64);
+        rmr.or_else(|| self.peer_keys.region(key))
     }
 
-    /// The front of `range` and a path for it, unless it has to wait.
+    /// Cuts the next chunk from the front of `range` and chooses its path. `None` if it has to
+    /// wait.
     ///
     /// Only a QP orders two transfers of the same bytes. So while a chunk of an op that this one
-    /// repeats is on a path, those bytes either follow it there or wait for it.
+    /// repeats is outstanding, the same bytes either follow it on its QP or wait for it.
     fn next_chunk(&mut self, io: &mut impl Io, index: usize, range: &Range<u32>) -> Option<Chunk> {
-        let (mut path, mut key) = self.choose_path(io, index, None)?;
+        let mut carrier = self.choose_path(io, index, None)?;
         let ahead = self.repeated_chunks(index).find(|(_, bytes)| bytes.contains(&range.start));
-        if let Some(ahead) = ahead.map(|(path, _)| path).filter(|&ahead| ahead != path) {
-            // Waiting is what lets the bytes move to an idle path.
-            if self.paths[path].bytes_outstanding == 0 {
+        if let Some(ahead) = ahead.map(|(path, _)| path)
+            && ahead != carrier.path
+        {
+            // The best path is idle. Wait for the earlier chunk, or these bytes would stay on their
+            // old path for ever.
+            if self.paths[carrier.path].bytes_outstanding == 0 {
                 return None;
             }
-            (path, key) = self.choose_path(io, index, Some(ahead))?;
-            if path != ahead || self.paths[path].bytes_outstanding >= self.paths[path].cwnd {
+            carrier = self.choose_path(io, index, Some(ahead))?;
+            let path = &self.paths[carrier.path];
+            if carrier.path != ahead || path.bytes_outstanding >= path.cwnd {
                 return None;
             }
         }
         let share = self.ops[index].length.div_ceil(self.rail_pairs.len().max(1) as u32);
-        let wanted = range.end.min(range.start.saturating_add(self.paths[path].chunk_size(share)));
+        let size = self.paths[carrier.path].chunk_size(share);
+        let wanted = range.end.min(range.start.saturating_add(size));
         let end = self
             .repeated_chunks(index)
             .filter(|(other, bytes)| {
-                *other != path && bytes.end > range.start && Guard::RepeatIsCut.is_on()
+                *other != carrier.path && bytes.end > range.start && Guard::RepeatIsCut.is_on()
             })
             .fold(wanted, |end, (_, bytes)| end.min(bytes.start));
-        // Each repeat inherits the cuts of the last, which would add up to ever smaller chunks.
+        // Each repeat inherits the chunk boundaries of the one before, so without a lower limit
+        // chunks would become ever smaller.
         let is_worthwhile = end == wanted || end.saturating_sub(range.start) >= MIN_CHUNK / 2;
-        is_worthwhile.then_some(Chunk { path, key, range: range.start..end })
+        is_worthwhile.then_some(Chunk { carrier, range: range.start..end })
     }
 
     /// The path and the bytes of each unfinished chunk of the ops that this one repeats.
@@ -299,74 +334,88 @@ impl Engine {
         })
     }
 
-    /// `preferred` if it fits, or else the path with the most room. If no path ever can
-    /// carry the op, it fails.
+    /// Chooses `preferred` if that can carry the op, or else the path whose congestion window is
+    /// least full. Returns `None` if the op has to wait, and fails the op if no path can ever carry
+    /// it.
     fn choose_path(
         &mut self,
         io: &mut impl Io,
         index: usize,
         preferred: Option<usize>,
-    ) -> Option<(usize, u32)> {
-        let (mut best, mut refusal, mut has_hope) = (None::<(u64, usize, u32)>, None, false);
+    ) -> Option<Carrier> {
+        let mut best = None;
+        let mut least_load = u64::MAX;
+        let mut refusal = None;
+        let mut may_fit = false;
         for number in 0..self.paths.len() {
             if !self.paths[number].is_fully_up() {
                 continue;
             }
-            let (fit, path) = (self.fit(io, index, number), &self.paths[number]);
-            has_hope |= !matches!(fit, Fit::No(_));
+            let fit = self.fit(io, index, number);
+            let path = &self.paths[number];
+            may_fit |= !matches!(fit, Fit::No(_));
             match fit {
                 Fit::Yes(key) if preferred == Some(number) => {
-                    return self.has_room(path).then_some((number, key));
+                    return self.has_room(path).then_some(Carrier { path: number, key });
                 }
                 Fit::Unknown if preferred == Some(number) => return None,
                 Fit::Yes(key) if self.has_room(path) && path.bytes_outstanding < path.cwnd => {
                     let load = path.bytes_outstanding * 1024 / path.cwnd;
-                    best = Some(best.unwrap_or((load, number, key)).min((load, number, key)));
+                    if load < least_load {
+                        least_load = load;
+                        best = Some(Carrier { path: number, key });
+                    }
                 }
                 Fit::No(status) => refusal = Some(status),
                 _ => {}
             }
         }
-        if let Some(status) = refusal.filter(|_| !has_hope) {
-            // A region that exists, and an atomic, can wait for the home rails to return.
+        if let Some(status) = refusal.filter(|_| !may_fit) {
+            // No path that is up can carry the op. If it is an atomic, or its regions exist on rail
+            // 0, it can wait for that rail to return.
             let op = &self.ops[index];
             let is_known = |keys: &RailKeys| keys[0].is_some();
             let can_wait = match status {
                 Status::RemoteAccess => {
                     self.peer_keys.get(op.remote.key).is_some_and(is_known)
-                        || self.windows.keys(op.remote.key, self.first_op + index as u64).is_some()
+                        || self.rmrs.keys(op.remote.key, self.first_op + index as u64).is_some()
                 }
                 Status::LocalProtection => op.has_local_keys(io, 0),
                 _ => true,
             };
             if can_wait { self.awaits_path = true } else { self.fail_in_turn(io, index, status) }
         }
-        best.map(|(_, path, key)| (path, key))
+        best
     }
 
-    fn post_rest(&mut self, io: &mut impl Io, index: usize, path: usize, key: u32) {
+    /// Posts a whole unstriped op, or the tail of a striped one.
+    fn post_rest(&mut self, io: &mut impl Io, index: usize, carrier: Carrier) {
         if let Some(range) = self.ops[index].rest.clone()
-            && self.post_wr(io, index, path, key, Part::Ordered, range)
+            && self.post_wr(io, index, carrier, Part::Ordered, range)
         {
             let op = &mut self.ops[index];
-            (op.rest, op.is_on_primary) = (None, true);
-            self.paths[path].has_unplaced_writes |=
+            op.rest = None;
+            op.is_on_primary = true;
+            self.paths[carrier.path].has_unplaced_writes |=
                 !op.is_striped && Guard::BarrierIsPosted.is_on();
         }
     }
 
+    /// Posts the bytes `range` of an op as one work request, and returns whether that worked. If
+    /// the QP refuses it, the path is lost.
     fn post_wr(
         &mut self,
         io: &mut impl Io,
         index: usize,
-        number: usize,
-        key: u32,
+        Carrier { path: number, key }: Carrier,
         part: Part,
         range: Range<u32>,
     ) -> bool {
-        let (op, path) = (&mut self.ops[index], &mut self.paths[number]);
+        let op = &mut self.ops[index];
+        let path = &mut self.paths[number];
         let Some(qp_id) = path.data.filter(|_| path.state == PathState::Live) else { return false };
-        let (sequence, length) = (path.next_wr(), range.len() as u32);
+        let sequence = path.next_wr();
+        let length = range.len() as u32;
         let is_as_given = path.rail == 0 && length == op.length;
         let segments = if is_as_given || op.inline.is_some() {
             SgeList::new()
@@ -379,7 +428,7 @@ impl Engine {
             segments: if is_as_given { &op.segments } else { &segments },
             length,
             remote: Remote { address: op.remote.address.wrapping_add(range.start.into()), key },
-            // A spread write's flush is signalled in its place.
+            // A striped write is unsignalled, because the placement read behind it is signalled.
             signalled: match op.is_striped {
                 true => op.operation != Operation::Write,
                 false => op.signalled || op.is_replay || is_signalled_anyway(length, sequence),
@@ -390,7 +439,7 @@ impl Engine {
         if !io.post(qp_id, &request, op.inline.as_ref().map(|bytes| &bytes[range.start as usize..]))
         {
             self.count_retry(io, index, Status::LocalOperation);
-            self.lose(io, number, "a request was refused");
+            self.lose_path(io, number, "a work request was refused");
             return false;
         }
         let posted = if part == Part::Chunk { io.now() } else { Default::default() };
@@ -402,13 +451,14 @@ impl Engine {
             posted,
         });
         op.wrs += 1;
-        if let Some(slot) = self.rail_pairs.get_mut(usize::from(path.id.slot)) {
-            slot.traffic.count(op.operation, length);
+        if let Some(pair) = self.rail_pairs.get_mut(usize::from(path.id.rail_pair)) {
+            pair.traffic.count(op.operation, length);
         }
         true
     }
 
-    /// An acknowledgement does not prove that a write is visible to another adapter. A read does.
+    /// Posts a placement read for the op with index `op`, or as a barrier if there is none. An ACK
+    /// does not prove that a write is visible to another device. A read response does.
     pub(super) fn post_placement_read(
         &mut self,
         io: &mut impl Io,
@@ -424,13 +474,14 @@ impl Engine {
             path.peer_probe_address,
         ) {
             path.lacks_placement_read = op.is_some() && Guard::RefusedReadProvesNothing.is_on();
-            return self.lose(io, number, "a flush was refused");
+            return self.lose_path(io, number, "a placement read was refused");
         }
-        let op =
-            op.inspect(|&index| self.ops[index].wrs += 1).map(|index| self.first_op + index as u64);
-        path.has_unplaced_writes &= op.is_some();
+        match op {
+            Some(index) => self.ops[index].wrs += 1,
+            None => path.has_unplaced_writes = false,
+        }
         path.add_wr(WorkRequest {
-            op,
+            op: op.map(|index| self.first_op + index as u64),
             part: Part::PlacementRead,
             operation: Operation::Read,
             range: 0..1,
