@@ -9,9 +9,10 @@ use crate::{
     transport::{Remote, Sge, netdev},
 };
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
+use rdma_sys::ibv_sge;
 use std::{
     ffi::c_char,
-    mem::MaybeUninit,
+    mem::{MaybeUninit, offset_of},
     net::{Ipv4Addr, SocketAddr},
     slice,
 };
@@ -20,7 +21,21 @@ use std::{
 const MAX_SEGMENTS: u32 = 1024;
 const MAX_PRIVATE_DATA: u32 = 256;
 
-const _: () = assert!(size_of::<Sge>() == size_of::<DAT_LMR_TRIPLET>());
+// `segments` and `read_target` cast triplets to `Sge`. Its fields are private, so offsets are compared
+// with those of `ibv_sge`, which `transport::verbs` asserts to be those of `Sge`.
+const _: () = {
+    assert!(size_of::<DAT_LMR_TRIPLET>() == size_of::<Sge>());
+    assert!(align_of::<DAT_LMR_TRIPLET>() == align_of::<Sge>());
+    assert!(offset_of!(DAT_LMR_TRIPLET, virtual_address) == offset_of!(ibv_sge, addr));
+    assert!(offset_of!(DAT_LMR_TRIPLET, segment_length) == offset_of!(ibv_sge, length));
+    assert!(offset_of!(DAT_LMR_TRIPLET, lmr_context) == offset_of!(ibv_sge, lkey));
+
+    assert!(size_of::<DAT_RMR_TRIPLET>() == size_of::<Sge>());
+    assert!(align_of::<DAT_RMR_TRIPLET>() == align_of::<Sge>());
+    assert!(offset_of!(DAT_RMR_TRIPLET, virtual_address) == offset_of!(ibv_sge, addr));
+    assert!(offset_of!(DAT_RMR_TRIPLET, segment_length) == offset_of!(ibv_sge, length));
+    assert!(offset_of!(DAT_RMR_TRIPLET, rmr_context) == offset_of!(ibv_sge, lkey));
+};
 
 #[cold]
 fn null(argument: DAT_RETURN_SUBTYPE) -> Error {
@@ -31,7 +46,7 @@ fn null(argument: DAT_RETURN_SUBTYPE) -> Error {
 /// The pointer is null or readable.
 #[inline]
 pub unsafe fn input<'a, T>(pointer: *const T, argument: DAT_RETURN_SUBTYPE) -> Result<&'a T> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `pointer` is null or readable.
     unsafe { pointer.as_ref() }.ok_or_else(|| null(argument))
 }
 
@@ -42,7 +57,7 @@ pub unsafe fn output<'a, T>(
     pointer: *mut T,
     argument: DAT_RETURN_SUBTYPE,
 ) -> Result<&'a mut MaybeUninit<T>> {
-    // SAFETY: the caller's promise; what is there now is never read.
+    // SAFETY: `pointer` is null or writable, and `MaybeUninit` allows any contents.
     unsafe { pointer.cast::<MaybeUninit<T>>().as_mut() }.ok_or_else(|| null(argument))
 }
 
@@ -52,23 +67,9 @@ pub unsafe fn output<'a, T>(
 /// The pointer is null or writable.
 pub unsafe fn store<T>(pointer: *mut T, value: T) {
     if !pointer.is_null() {
-        // SAFETY: the caller's promise.
+        // SAFETY: `pointer` is not null, so it is writable.
         unsafe { pointer.write(value) };
     }
-}
-
-/// Makes an object and hands its handle out, if there is somewhere to put it.
-///
-/// # Safety
-/// `out` is null or writable.
-pub unsafe fn create<T: Object>(
-    out: *mut DAT_HANDLE,
-    argument: DAT_RETURN_SUBTYPE,
-    make: impl FnOnce() -> Result<Handle<T>>,
-) -> Result<()> {
-    // SAFETY: the caller's promise.
-    unsafe { output(out, argument) }?.write(make()?.raw());
-    Ok(())
 }
 
 /// Answers a query with all fields. Programs pass masks of the wrong family, so none is read.
@@ -81,7 +82,7 @@ pub unsafe fn query<T: Object, P>(
     parameters: impl FnOnce(&mut T) -> P,
 ) -> Result<()> {
     let mut object = Handle::<T>::from_raw(handle).lock()?;
-    // SAFETY: the caller's promise.
+    // SAFETY: `out` is null or writable.
     unsafe { output(out, DAT_INVALID_ARG3) }?.write(parameters(&mut object));
     Ok(())
 }
@@ -93,7 +94,7 @@ pub fn free<T: Object>(handle: DAT_HANDLE) -> Result<()> {
 
 #[inline]
 pub fn context_bits(context: DAT_CONTEXT) -> u64 {
-    // SAFETY: every member is eight plain bytes.
+    // SAFETY: every member of the union is eight bytes, and any bits are a valid `u64`.
     unsafe { context.as_64 }
 }
 
@@ -114,10 +115,10 @@ pub unsafe fn name(pointer: *const c_char, argument: DAT_RETURN_SUBTYPE) -> Resu
     if pointer.is_null() {
         return Err(null(argument));
     }
-    // SAFETY: the caller's promise.
-    let bytes = unsafe {
-        slice::from_raw_parts(pointer.cast(), libc::strnlen(pointer, DAT_NAME_MAX_LENGTH))
-    };
+    // SAFETY: `pointer` is readable up to a NUL or up to this limit, and `strnlen` stops at either.
+    let length = unsafe { libc::strnlen(pointer, DAT_NAME_MAX_LENGTH) };
+    // SAFETY: `strnlen` has just read these bytes.
+    let bytes = unsafe { slice::from_raw_parts(pointer.cast(), length) };
     ensure!(
         bytes.len() < DAT_NAME_MAX_LENGTH,
         DAT_INVALID_PARAMETER,
@@ -130,11 +131,12 @@ pub unsafe fn name(pointer: *const c_char, argument: DAT_RETURN_SUBTYPE) -> Resu
 /// A count, which is the call's second argument, and its list, the third.
 ///
 /// # Safety
-/// The list is null or holds `count` triplets, whose memory the program lends to the operation.
+/// The list is null or holds `count` triplets, whose memory stays valid until the operation
+/// completes.
 #[inline]
 pub unsafe fn segments<'a>(count: DAT_COUNT, list: *const DAT_LMR_TRIPLET) -> Result<&'a [Sge]> {
     if (count as u32).wrapping_sub(1) < MAX_SEGMENTS && !list.is_null() {
-        // SAFETY: the caller's promise; the two types have one layout.
+        // SAFETY: `list` holds `count` triplets, and a triplet has the layout of `Sge`.
         return Ok(unsafe { slice::from_raw_parts(list.cast(), count as usize) });
     }
     ensure!(
@@ -146,6 +148,15 @@ pub unsafe fn segments<'a>(count: DAT_COUNT, list: *const DAT_LMR_TRIPLET) -> Re
     if count == 0 { Ok(&[]) } else { Err(null(DAT_INVALID_ARG3)) }
 }
 
+/// The local buffer of `dat_ep_post_rdma_read_to_rmr`, as an SGE that holds an rkey for its lkey.
+///
+/// # Safety
+/// The triplet is null or readable, and its memory stays valid until the read completes.
+pub unsafe fn read_target(triplet: *const DAT_RMR_TRIPLET) -> Result<Sge> {
+    // SAFETY: `triplet` is null or readable, and has the layout of `Sge`.
+    unsafe { input(triplet.cast(), DAT_INVALID_ARG2) }.copied()
+}
+
 /// An operation with no segments has no remote side, and its triplet is not read.
 ///
 /// # Safety
@@ -155,7 +166,7 @@ pub unsafe fn remote(segments: &[Sge], triplet: *const DAT_RMR_TRIPLET) -> Resul
     if segments.is_empty() {
         return Ok(Remote::default());
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: there are segments, so `triplet` is null or readable.
     let triplet = unsafe { input(triplet, DAT_INVALID_ARG5) }?;
     Ok(Remote { address: triplet.virtual_address, key: triplet.rmr_context })
 }
@@ -178,7 +189,7 @@ pub unsafe fn private_data(
     match size {
         0 => Ok(Vec::new()),
         _ if data.is_null() => Err(null(size_argument + 1)),
-        // SAFETY: the caller's promise.
+        // SAFETY: `data` is not null, so it is readable for `size` bytes.
         _ => Ok(unsafe { slice::from_raw_parts(data.cast(), size as usize) }.to_vec()),
     }
 }
@@ -192,22 +203,21 @@ pub unsafe fn address(
     if pointer.is_null() {
         return Err(null(argument));
     }
-    let short = pointer.cast::<libc::sockaddr_in>();
-    // SAFETY: the caller's promise. Addresses come out of messages, so none is taken as aligned,
-    // and their padding may be unset.
-    let (family, ip, port) = unsafe {
-        (
-            (&raw const (*short).sin_family).read_unaligned(),
-            (&raw const (*short).sin_addr.s_addr).read_unaligned(),
-            (&raw const (*short).sin_port).read_unaligned(),
-        )
-    };
+    // Programs take addresses out of messages, so one may be unaligned and have uninitialised
+    // padding. The fields are therefore read one by one.
+    let v4 = pointer.cast::<libc::sockaddr_in>();
+    // SAFETY: an address of either family is at least as long as a `sockaddr_in`.
+    let family = unsafe { (&raw const (*v4).sin_family).read_unaligned() };
     // Stock's rdma_cm provider ignores the family, so some programs leave it unset.
     if i32::from(family) != libc::AF_INET6 {
+        // SAFETY: an address that is not IPv6 is a whole `sockaddr_in`.
+        let ip = unsafe { (&raw const (*v4).sin_addr.s_addr).read_unaligned() };
+        // SAFETY: the port is in the same `sockaddr_in`.
+        let port = unsafe { (&raw const (*v4).sin_port).read_unaligned() };
         return Ok((Ipv4Addr::from(u32::from_be(ip)), u16::from_be(port)).into());
     }
     let length = size_of::<libc::sockaddr_in6>() as libc::socklen_t;
-    // SAFETY: as above; this copies the bytes.
+    // SAFETY: an IPv6 address is readable for `length` bytes. They are copied, so need no alignment.
     let storage = unsafe { SockaddrStorage::from_raw(pointer, Some(length)) };
     storage.as_ref().and_then(netdev::socket_address).ok_or_else(|| {
         error!(DAT_INVALID_ADDRESS, DAT_INVALID_ADDRESS_MALFORMED, "the IPv6 address is unreadable")

@@ -1,7 +1,7 @@
 //! Consumer notification objects.
 
 use super::{
-    arguments::{create, output, query},
+    arguments::{output, query},
     call,
     foreign::forward,
     wait,
@@ -18,8 +18,9 @@ use crate::{
 /// # Safety
 /// The function, if there is one, can be called with that data from any thread.
 unsafe fn wrap(agent: DAT_OS_WAIT_PROXY_AGENT) -> Option<Agent> {
-    let (function, instance_data) = (agent.proxy_agent_func?, agent.instance_data as usize);
-    // SAFETY: the caller's promise.
+    let function = agent.proxy_agent_func?;
+    let instance_data = agent.instance_data as usize;
+    // SAFETY: the program allows `function` to be called with `instance_data` from any thread.
     let call = move |evd: Handle<_>| unsafe { function(instance_data as DAT_PVOID, evd.raw()) };
     Some(Agent { call: Box::new(call), function: Some(function), instance_data })
 }
@@ -32,9 +33,13 @@ pub unsafe extern "C" fn dat_cno_create(
     cno: *mut DAT_CNO_HANDLE,
 ) -> DAT_RETURN {
     forward!(cno_create_func(ia, agent, cno));
-    // SAFETY: the contract of every export.
-    call("dat_cno_create", || unsafe {
-        create(cno, DAT_INVALID_ARG3, || Cno::create(Handle::from_raw(ia), wrap(agent)))
+    call("dat_cno_create", || {
+        // SAFETY: `cno` is null or writable.
+        let cno = unsafe { output(cno, DAT_INVALID_ARG3) }?;
+        // SAFETY: the agent can be called from any thread for as long as the CNO has it.
+        let agent = unsafe { wrap(agent) };
+        cno.write(Cno::create(Handle::from_raw(ia), agent)?.raw());
+        Ok(())
     })
 }
 
@@ -47,14 +52,15 @@ pub unsafe extern "C" fn dat_cno_fd_create(
     cno: *mut DAT_CNO_HANDLE,
 ) -> DAT_RETURN {
     forward!(cno_fd_create_func(ia, fd, cno));
-    // SAFETY: the contract of every export.
-    call("dat_cno_fd_create", || unsafe {
-        let fd = output(fd, DAT_INVALID_ARG2)?;
-        create(cno, DAT_INVALID_ARG3, || {
-            let (handle, descriptor) = Cno::create_with_descriptor(Handle::from_raw(ia))?;
-            fd.write(descriptor);
-            Ok(handle)
-        })
+    call("dat_cno_fd_create", || {
+        // SAFETY: `fd` is null or writable.
+        let fd = unsafe { output(fd, DAT_INVALID_ARG2) }?;
+        // SAFETY: `cno` is null or writable.
+        let cno = unsafe { output(cno, DAT_INVALID_ARG3) }?;
+        let (handle, descriptor) = Cno::create_with_descriptor(Handle::from_raw(ia))?;
+        fd.write(descriptor);
+        cno.write(handle.raw());
+        Ok(())
     })
 }
 
@@ -66,8 +72,11 @@ pub unsafe extern "C" fn dat_cno_modify_agent(
     agent: DAT_OS_WAIT_PROXY_AGENT,
 ) -> DAT_RETURN {
     forward!(cno_modify_agent_func(cno, agent));
-    // SAFETY: the contract of every export.
-    call("dat_cno_modify_agent", || unsafe { Cno::set_agent(Handle::from_raw(cno), wrap(agent)) })
+    call("dat_cno_modify_agent", || {
+        // SAFETY: the agent can be called from any thread for as long as the CNO has it.
+        let agent = unsafe { wrap(agent) };
+        Cno::set_agent(Handle::from_raw(cno), agent)
+    })
 }
 
 /// Waits for a dispatcher that has an event. `*evd` is null after a timeout, which returns
@@ -79,8 +88,8 @@ pub unsafe extern "C-unwind" fn dat_cno_wait(
     evd: *mut DAT_EVD_HANDLE,
 ) -> DAT_RETURN {
     forward!(cno_wait_func(cno, timeout, evd));
-    // SAFETY: the contract of every export.
-    unsafe { next_notification("dat_cno_wait", cno, timeout, (evd, DAT_INVALID_ARG3)) }
+    // SAFETY: `evd` is null or writable. This export is "C-unwind", and has nothing to drop.
+    unsafe { next_notification("dat_cno_wait", cno, timeout, evd, DAT_INVALID_ARG3) }
 }
 
 /// As dat_cno_wait, without waiting.
@@ -90,8 +99,8 @@ pub unsafe extern "C-unwind" fn dat_cno_trigger(
     evd: *mut DAT_EVD_HANDLE,
 ) -> DAT_RETURN {
     forward!(cno_trigger_func(cno, evd));
-    // SAFETY: the contract of every export.
-    unsafe { next_notification("dat_cno_trigger", cno, 0, (evd, DAT_INVALID_ARG2)) }
+    // SAFETY: `evd` is null or writable. This export is "C-unwind", and has nothing to drop.
+    unsafe { next_notification("dat_cno_trigger", cno, 0, evd, DAT_INVALID_ARG2) }
 }
 
 /// # Safety
@@ -100,10 +109,11 @@ unsafe fn next_notification(
     name: &'static str,
     cno: DAT_CNO_HANDLE,
     timeout: DAT_TIMEOUT,
-    (evd, argument): (*mut DAT_EVD_HANDLE, DAT_RETURN_SUBTYPE),
+    evd: *mut DAT_EVD_HANDLE,
+    evd_argument: DAT_RETURN_SUBTYPE,
 ) -> DAT_RETURN {
-    // SAFETY: the caller's promise.
-    let out = || unsafe { output(evd, argument) };
+    // SAFETY: `evd` is null or writable.
+    let out = || unsafe { output(evd, evd_argument) };
     let begin = || out().and_then(|_| Cno::wait(Handle::from_raw(cno), duration(timeout)));
     let finish = |notification| {
         let (found, code) = match notification {
@@ -114,7 +124,7 @@ unsafe fn next_notification(
         out()?.write(found.raw());
         Ok(code)
     };
-    // SAFETY: the caller's promise, and there is nothing here to drop.
+    // SAFETY: the caller is a "C-unwind" export, and neither frame has anything to drop.
     unsafe { wait::run(name, begin, finish) }
 }
 
@@ -126,7 +136,7 @@ pub unsafe extern "C" fn dat_cno_query(
     param: *mut DAT_CNO_PARAM,
 ) -> DAT_RETURN {
     forward!(cno_query_func(cno, mask, param));
-    // SAFETY: the contract of every export.
+    // SAFETY: `param` is null or writable.
     call("dat_cno_query", || unsafe { query(cno, param, |cno: &mut Cno| cno.parameters()) })
 }
 

@@ -18,7 +18,7 @@ pub unsafe extern "C" fn dat_cr_query(
     param: *mut DAT_CR_PARAM,
 ) -> DAT_RETURN {
     forward!(cr_query_func(cr, mask, param));
-    // SAFETY: the contract of every export.
+    // SAFETY: `param` is null or writable.
     call("dat_cr_query", || unsafe { query(cr, param, |cr: &mut Cr| cr.parameters()) })
 }
 
@@ -32,9 +32,10 @@ pub unsafe extern "C" fn dat_cr_accept(
     private_data: DAT_PVOID,
 ) -> DAT_RETURN {
     forward!(cr_accept_func(cr, ep, private_data_size, private_data));
-    // SAFETY: the contract of every export.
-    call("dat_cr_accept", || unsafe {
-        let data = arguments::private_data(private_data_size, private_data, DAT_INVALID_ARG3)?;
+    call("dat_cr_accept", || {
+        // SAFETY: `private_data` is null or readable for `private_data_size` bytes.
+        let data =
+            unsafe { arguments::private_data(private_data_size, private_data, DAT_INVALID_ARG3) }?;
         Cr::accept(Handle::from_raw(cr), Handle::optional(ep), &data)
     })
 }
@@ -47,9 +48,10 @@ pub unsafe extern "C" fn dat_cr_reject(
     private_data: DAT_PVOID,
 ) -> DAT_RETURN {
     forward!(cr_reject_func(cr, private_data_size, private_data));
-    // SAFETY: the contract of every export.
-    call("dat_cr_reject", || unsafe {
-        let data = arguments::private_data(private_data_size, private_data, DAT_INVALID_ARG2)?;
+    call("dat_cr_reject", || {
+        // SAFETY: `private_data` is null or readable for `private_data_size` bytes.
+        let data =
+            unsafe { arguments::private_data(private_data_size, private_data, DAT_INVALID_ARG2) }?;
         Cr::reject(Handle::from_raw(cr), &data)
     })
 }

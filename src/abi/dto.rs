@@ -46,9 +46,10 @@ pub unsafe extern "C" fn dat_ep_post_recv(
     flags: DAT_COMPLETION_FLAGS,
 ) -> DAT_RETURN {
     forward!(ep_post_recv_func(ep, count, local, cookie, flags));
-    // SAFETY: the contract of every export.
-    hot_entry("dat_ep_post_recv", || unsafe {
-        let segments = arguments::segments(count, local)?;
+    hot_entry("dat_ep_post_recv", || {
+        // SAFETY: `local` is null or holds `count` triplets, whose memory stays valid until the
+        // operation completes.
+        let segments = unsafe { arguments::segments(count, local) }?;
         Handle::<Ep>::from_raw(ep).lock()?.post_receive(segments, context_bits(cookie), flags)?;
         Ok(DAT_SUCCESS)
     })
@@ -64,16 +65,11 @@ pub unsafe extern "C" fn dat_ep_post_send(
     flags: DAT_COMPLETION_FLAGS,
 ) -> DAT_RETURN {
     forward!(ep_post_send_func(ep, count, local, cookie, flags));
-    // SAFETY: the contract of every export.
-    hot_entry("dat_ep_post_send", || unsafe {
-        post(
-            ep,
-            Operation::Send,
-            arguments::segments(count, local)?,
-            Remote::default(),
-            cookie,
-            flags,
-        )
+    hot_entry("dat_ep_post_send", || {
+        // SAFETY: `local` is null or holds `count` triplets, whose memory stays valid until the
+        // operation completes.
+        let segments = unsafe { arguments::segments(count, local) }?;
+        post(ep, Operation::Send, segments, Remote::default(), cookie, flags)
     })
 }
 
@@ -98,10 +94,13 @@ pub unsafe extern "C" fn dat_ep_post_send_with_invalidate(
         invalidate,
         rmr_context
     ));
-    // SAFETY: the contract of every export.
-    call("dat_ep_post_send_with_invalidate", || unsafe {
-        let (segments, cookie) = (arguments::segments(count, local)?, context_bits(cookie));
-        let (ep, mut operation) = (Handle::<Ep>::from_raw(ep).lock()?, Operation::Send);
+    call("dat_ep_post_send_with_invalidate", || {
+        // SAFETY: `local` is null or holds `count` triplets, whose memory stays valid until the
+        // operation completes.
+        let segments = unsafe { arguments::segments(count, local) }?;
+        let cookie = context_bits(cookie);
+        let ep = Handle::<Ep>::from_raw(ep).lock()?;
+        let mut operation = Operation::Send;
         if invalidate != DAT_FALSE {
             operation = Operation::SendInvalidate(rmr_context);
             ep.check_offered(operation)?;
@@ -121,10 +120,13 @@ pub unsafe extern "C" fn dat_ep_post_rdma_write(
     flags: DAT_COMPLETION_FLAGS,
 ) -> DAT_RETURN {
     forward!(ep_post_rdma_write_func(ep, count, local, cookie, remote, flags));
-    // SAFETY: the contract of every export.
-    hot_entry("dat_ep_post_rdma_write", || unsafe {
-        let segments = arguments::segments(count, local)?;
-        post(ep, Operation::Write, segments, arguments::remote(segments, remote)?, cookie, flags)
+    hot_entry("dat_ep_post_rdma_write", || {
+        // SAFETY: `local` is null or holds `count` triplets, whose memory stays valid until the
+        // operation completes.
+        let segments = unsafe { arguments::segments(count, local) }?;
+        // SAFETY: `remote` is null or readable.
+        let remote = unsafe { arguments::remote(segments, remote) }?;
+        post(ep, Operation::Write, segments, remote, cookie, flags)
     })
 }
 
@@ -139,10 +141,13 @@ pub unsafe extern "C" fn dat_ep_post_rdma_read(
     flags: DAT_COMPLETION_FLAGS,
 ) -> DAT_RETURN {
     forward!(ep_post_rdma_read_func(ep, count, local, cookie, remote, flags));
-    // SAFETY: the contract of every export.
-    hot_entry("dat_ep_post_rdma_read", || unsafe {
-        let segments = arguments::segments(count, local)?;
-        post(ep, Operation::Read, segments, arguments::remote(segments, remote)?, cookie, flags)
+    hot_entry("dat_ep_post_rdma_read", || {
+        // SAFETY: `local` is null or holds `count` triplets, whose memory stays valid until the
+        // operation completes.
+        let segments = unsafe { arguments::segments(count, local) }?;
+        // SAFETY: `remote` is null or readable.
+        let remote = unsafe { arguments::remote(segments, remote) }?;
+        post(ep, Operation::Read, segments, remote, cookie, flags)
     })
 }
 
@@ -157,20 +162,15 @@ pub unsafe extern "C" fn dat_ep_post_rdma_read_to_rmr(
     flags: DAT_COMPLETION_FLAGS,
 ) -> DAT_RETURN {
     forward!(ep_post_rdma_read_to_rmr_func(ep, local, cookie, remote, flags));
-    // SAFETY: the contract of every export. The two kinds of triplet have one layout.
-    call("dat_ep_post_rdma_read_to_rmr", || unsafe {
+    call("dat_ep_post_rdma_read_to_rmr", || {
         let ep = Handle::<Ep>::from_raw(ep).lock()?;
-        let segments = &[ep.read_target(*arguments::input(local.cast(), DAT_INVALID_ARG2)?)?];
-        let remote = arguments::remote(segments, arguments::input(remote, DAT_INVALID_ARG4)?)?;
-        Ep::post_request(
-            ep,
-            Post {
-                operation: Operation::Read,
-                segments,
-                remote,
-                cookie: context_bits(cookie),
-                flags,
-            },
-        )
+        // SAFETY: `local` is null or readable, and its memory stays valid until the read completes.
+        let target = unsafe { arguments::read_target(local) }?;
+        let segments = &[ep.read_target(target)?];
+        // SAFETY: `remote` is null or readable.
+        let remote = unsafe { arguments::input(remote, DAT_INVALID_ARG4) }?;
+        let remote = Remote { address: remote.virtual_address, key: remote.rmr_context };
+        let cookie = context_bits(cookie);
+        Ep::post_request(ep, Post { operation: Operation::Read, segments, remote, cookie, flags })
     })
 }

@@ -1,7 +1,7 @@
 //! Endpoints and their connections.
 
 use super::{
-    arguments::{self, create, input, query, store},
+    arguments::{self, input, output, query, store},
     call,
     foreign::forward,
 };
@@ -14,7 +14,12 @@ use crate::{
     spec::*,
 };
 
-fn resources(pz: DAT_PZ_HANDLE, [receive, request, connect]: [DAT_EVD_HANDLE; 3]) -> PartHandles {
+fn resources(
+    pz: DAT_PZ_HANDLE,
+    receive: DAT_EVD_HANDLE,
+    request: DAT_EVD_HANDLE,
+    connect: DAT_EVD_HANDLE,
+) -> PartHandles {
     PartHandles {
         pz: Handle::optional(pz),
         receive_evd: Handle::optional(receive),
@@ -29,13 +34,14 @@ fn resources(pz: DAT_PZ_HANDLE, [receive, request, connect]: [DAT_EVD_HANDLE; 3]
 /// `data` is null or readable for `size` bytes.
 unsafe fn options(
     timeout: DAT_TIMEOUT,
-    (size, data): (DAT_COUNT, DAT_PVOID),
+    size: DAT_COUNT,
+    data: DAT_PVOID,
     size_argument: DAT_RETURN_SUBTYPE,
     qos: DAT_QOS,
     flags: DAT_CONNECT_FLAGS,
 ) -> Result<ConnectOptions> {
     ensure!(timeout != 0, DAT_INVALID_PARAMETER, size_argument - 1, "the timeout is 0");
-    // SAFETY: the caller's promise.
+    // SAFETY: `data` is null or readable for `size` bytes.
     let private_data = unsafe { arguments::private_data(size, data, size_argument) }?;
     Ok(ConnectOptions { timeout: duration(timeout), private_data, qos, flags, size_argument })
 }
@@ -53,13 +59,14 @@ pub unsafe extern "C" fn dat_ep_create(
     ep: *mut DAT_EP_HANDLE,
 ) -> DAT_RETURN {
     forward!(ep_create_func(ia, pz, recv_evd, request_evd, connect_evd, attr, ep));
-    // SAFETY: the contract of every export.
-    call("dat_ep_create", || unsafe {
-        let (resources, wanted) = (
-            resources(pz, [recv_evd, request_evd, connect_evd]),
-            attr.as_ref().map(Attributes::from_c),
-        );
-        create(ep, DAT_INVALID_ARG7, || Ep::create(Handle::from_raw(ia), resources, None, wanted))
+    call("dat_ep_create", || {
+        let resources = resources(pz, recv_evd, request_evd, connect_evd);
+        // SAFETY: `attr` is null or readable.
+        let wanted = unsafe { attr.as_ref() }.map(Attributes::from_c);
+        // SAFETY: `ep` is null or writable.
+        let ep = unsafe { output(ep, DAT_INVALID_ARG7) }?;
+        ep.write(Ep::create(Handle::from_raw(ia), resources, None, wanted)?.raw());
+        Ok(())
     })
 }
 
@@ -76,14 +83,15 @@ pub unsafe extern "C" fn dat_ep_create_with_srq(
     ep: *mut DAT_EP_HANDLE,
 ) -> DAT_RETURN {
     forward!(ep_create_with_srq_func(ia, pz, recv_evd, request_evd, connect_evd, srq, attr, ep));
-    // SAFETY: the contract of every export.
-    call("dat_ep_create_with_srq", || unsafe {
-        let (resources, wanted) = (
-            resources(pz, [recv_evd, request_evd, connect_evd]),
-            attr.as_ref().map(Attributes::from_c),
-        );
+    call("dat_ep_create_with_srq", || {
+        let resources = resources(pz, recv_evd, request_evd, connect_evd);
+        // SAFETY: `attr` is null or readable.
+        let wanted = unsafe { attr.as_ref() }.map(Attributes::from_c);
         let srq = Some(Handle::from_raw(srq));
-        create(ep, DAT_INVALID_ARG8, || Ep::create(Handle::from_raw(ia), resources, srq, wanted))
+        // SAFETY: `ep` is null or writable.
+        let ep = unsafe { output(ep, DAT_INVALID_ARG8) }?;
+        ep.write(Ep::create(Handle::from_raw(ia), resources, srq, wanted)?.raw());
+        Ok(())
     })
 }
 
@@ -95,7 +103,7 @@ pub unsafe extern "C" fn dat_ep_query(
     param: *mut DAT_EP_PARAM,
 ) -> DAT_RETURN {
     forward!(ep_query_func(ep, mask, param));
-    // SAFETY: the contract of every export.
+    // SAFETY: `param` is null or writable.
     call("dat_ep_query", || unsafe { query(ep, param, Ep::parameters) })
 }
 
@@ -107,9 +115,11 @@ pub unsafe extern "C" fn dat_ep_modify(
     param: *const DAT_EP_PARAM,
 ) -> DAT_RETURN {
     forward!(ep_modify_func(ep, mask, param));
-    // SAFETY: the contract of every export.
-    call("dat_ep_modify", || unsafe {
-        Handle::<Ep>::from_raw(ep).lock()?.modify(mask, input(param, DAT_INVALID_ARG3)?)
+    call("dat_ep_modify", || {
+        let mut ep = Handle::<Ep>::from_raw(ep).lock()?;
+        // SAFETY: `param` is null or readable.
+        let param = unsafe { input(param, DAT_INVALID_ARG3) }?;
+        ep.modify(mask, param)
     })
 }
 
@@ -123,12 +133,14 @@ pub unsafe extern "C" fn dat_ep_get_status(
     request_idle: *mut DAT_BOOLEAN,
 ) -> DAT_RETURN {
     forward!(ep_get_status_func(ep, state, recv_idle, request_idle));
-    // SAFETY: the contract of every export.
-    call("dat_ep_get_status", || unsafe {
+    call("dat_ep_get_status", || {
         let (current, [receives, requests]) = Handle::<Ep>::from_raw(ep).lock()?.status();
-        store(state, current);
-        store(recv_idle, receives);
-        store(request_idle, requests);
+        // SAFETY: each of the three outputs is null or writable.
+        unsafe {
+            store(state, current);
+            store(recv_idle, receives);
+            store(request_idle, requests);
+        }
         Ok(())
     })
 }
@@ -155,13 +167,16 @@ pub unsafe extern "C" fn dat_ep_connect(
         qos,
         flags
     ));
-    // SAFETY: the contract of every export.
-    call("dat_ep_connect", || unsafe {
+    call("dat_ep_connect", || {
         let mut ep = Handle::<Ep>::from_raw(ep).lock()?;
-        let (mut address, data) =
-            (arguments::address(address, DAT_INVALID_ARG2)?, (private_data_size, private_data));
+        // SAFETY: `address` is null or points to a whole socket address.
+        let mut address = unsafe { arguments::address(address, DAT_INVALID_ARG2) }?;
         address.set_port(0);
-        ep.connect(address, qualifier, options(timeout, data, DAT_INVALID_ARG5, qos, flags)?)
+        // SAFETY: `private_data` is null or readable for `private_data_size` bytes.
+        let options = unsafe {
+            options(timeout, private_data_size, private_data, DAT_INVALID_ARG5, qos, flags)
+        }?;
+        ep.connect(address, qualifier, options)
     })
 }
 
@@ -175,24 +190,22 @@ pub unsafe extern "C" fn dat_ep_common_connect(
     private_data: DAT_PVOID,
 ) -> DAT_RETURN {
     forward!(ep_common_connect_func(ep, address, timeout, private_data_size, private_data));
-    // SAFETY: the contract of every export.
-    call("dat_ep_common_connect", || unsafe {
+    call("dat_ep_common_connect", || {
         let mut ep = Handle::<Ep>::from_raw(ep).lock()?;
-        let (address, data) =
-            (arguments::address(address, DAT_INVALID_ARG2)?, (private_data_size, private_data));
+        // SAFETY: `address` is null or points to a whole socket address.
+        let address = unsafe { arguments::address(address, DAT_INVALID_ARG2) }?;
         ensure!(
             address.port() != 0,
             DAT_INVALID_ADDRESS,
             DAT_INVALID_ADDRESS_MALFORMED,
             "the port is 0"
         );
-        let options = options(
-            timeout,
-            data,
-            DAT_INVALID_ARG4,
-            DAT_QOS_BEST_EFFORT,
-            DAT_CONNECT_DEFAULT_FLAG,
-        )?;
+        let qos = DAT_QOS_BEST_EFFORT;
+        let flags = DAT_CONNECT_DEFAULT_FLAG;
+        // SAFETY: `private_data` is null or readable for `private_data_size` bytes.
+        let options = unsafe {
+            options(timeout, private_data_size, private_data, DAT_INVALID_ARG4, qos, flags)
+        }?;
         ep.connect(address, address.port().into(), options)
     })
 }
@@ -208,12 +221,13 @@ pub unsafe extern "C" fn dat_ep_dup_connect(
     qos: DAT_QOS,
 ) -> DAT_RETURN {
     forward!(ep_dup_connect_func(ep, connected, timeout, private_data_size, private_data, qos));
-    // SAFETY: the contract of every export.
-    call("dat_ep_dup_connect", || unsafe {
+    call("dat_ep_dup_connect", || {
         let (address, qualifier, flags) =
             Handle::<Ep>::from_raw(connected).lock()?.destination()?;
-        let data = (private_data_size, private_data);
-        let options = options(timeout, data, DAT_INVALID_ARG4, qos, flags)?;
+        // SAFETY: `private_data` is null or readable for `private_data_size` bytes.
+        let options = unsafe {
+            options(timeout, private_data_size, private_data, DAT_INVALID_ARG4, qos, flags)
+        }?;
         Handle::<Ep>::from_raw(ep).lock()?.connect(address, qualifier, options)
     })
 }
@@ -251,11 +265,13 @@ pub unsafe extern "C" fn dat_ep_recv_query(
     span: *mut DAT_COUNT,
 ) -> DAT_RETURN {
     forward!(ep_recv_query_func(ep, allocated, span));
-    // SAFETY: the contract of every export.
-    call("dat_ep_recv_query", || unsafe {
+    call("dat_ep_recv_query", || {
         let held = Handle::<Ep>::from_raw(ep).lock()?.receives_held().unwrap_or(DAT_VALUE_UNKNOWN);
-        store(allocated, held);
-        store(span, held);
+        // SAFETY: each of the two outputs is null or writable.
+        unsafe {
+            store(allocated, held);
+            store(span, held);
+        }
         Ok(())
     })
 }

@@ -1,11 +1,12 @@
 //! Event dispatchers.
 
 use super::{
-    arguments::{create, input, output, query},
+    arguments::{input, output, query},
     call, call_for_code,
     event::{deliver, deliver_transfer},
+    fast_path,
     foreign::forward,
-    shielded, wait,
+    wait,
 };
 use crate::{
     dat::{
@@ -28,11 +29,11 @@ pub unsafe extern "C" fn dat_evd_create(
     evd: *mut DAT_EVD_HANDLE,
 ) -> DAT_RETURN {
     forward!(evd_create_func(ia, qlen, cno, flags, evd));
-    // SAFETY: the contract of every export.
-    call("dat_evd_create", || unsafe {
-        create(evd, DAT_INVALID_ARG5, || {
-            Evd::create(Handle::from_raw(ia), qlen, Handle::optional(cno), flags)
-        })
+    call("dat_evd_create", || {
+        // SAFETY: `evd` is null or writable.
+        let evd = unsafe { output(evd, DAT_INVALID_ARG5) }?;
+        evd.write(Evd::create(Handle::from_raw(ia), qlen, Handle::optional(cno), flags)?.raw());
+        Ok(())
     })
 }
 
@@ -40,24 +41,29 @@ pub unsafe extern "C" fn dat_evd_create(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_evd_dequeue(evd: DAT_EVD_HANDLE, event: *mut DAT_EVENT) -> DAT_RETURN {
     forward!(evd_dequeue_func(evd, event));
-    #[inline(never)]
-    unsafe extern "C" fn in_general(evd: DAT_EVD_HANDLE, event: *mut DAT_EVENT) -> DAT_RETURN {
-        // SAFETY: the contract of every export.
-        call_for_code("dat_evd_dequeue", || unsafe {
-            let event = output(event, DAT_INVALID_ARG2)?;
-            let outcome = Handle::<Evd>::from_raw(evd).lock()?.dequeue()?;
-            Ok(deliver(outcome, evd, event))
-        })
-    }
-    let common = || {
-        // SAFETY: the contract of every export.
+    let dequeue_completion = || {
+        // SAFETY: `event` is null or writable.
         let out = unsafe { event.cast::<MaybeUninit<DAT_EVENT>>().as_mut() }?;
         Handle::<Evd>::from_raw(evd)
             .find()?
             .dequeue_transfer(|transfer| deliver_transfer(transfer, evd, out))
     };
-    // SAFETY: the contract of every export.
-    shielded(common).unwrap_or_else(|| unsafe { in_general(evd, event) })
+    // SAFETY: `event` is null or writable.
+    fast_path(dequeue_completion).unwrap_or_else(|| unsafe { dequeue_any(evd, event) })
+}
+
+/// The slow path of `dat_evd_dequeue`, which handles every kind of event and reports errors.
+///
+/// # Safety
+/// `event` is null or writable.
+#[inline(never)]
+unsafe extern "C" fn dequeue_any(evd: DAT_EVD_HANDLE, event: *mut DAT_EVENT) -> DAT_RETURN {
+    call_for_code("dat_evd_dequeue", || {
+        // SAFETY: `event` is null or writable.
+        let event = unsafe { output(event, DAT_INVALID_ARG2) }?;
+        let outcome = Handle::<Evd>::from_raw(evd).lock()?.dequeue()?;
+        Ok(deliver(outcome, evd, event))
+    })
 }
 
 /// Waits until `threshold` events are queued, and takes the first. `nmore` is how many are
@@ -72,17 +78,21 @@ pub unsafe extern "C-unwind" fn dat_evd_wait(
     nmore: *mut DAT_COUNT,
 ) -> DAT_RETURN {
     forward!(evd_wait_func(evd, timeout, threshold, event, nmore));
-    // SAFETY: the contract of every export.
-    let outputs =
-        || unsafe { Ok((output(event, DAT_INVALID_ARG4)?, output(nmore, DAT_INVALID_ARG5)?)) };
-    let begin =
-        || outputs().and_then(|_| Evd::wait(Handle::from_raw(evd), duration(timeout), threshold));
-    let finish = |waited: Waited| {
-        let (event, nmore) = outputs()?;
-        nmore.write(waited.still_queued);
-        Ok(deliver(waited.outcome, evd, event))
+    // SAFETY: `event` is null or writable.
+    let event = || unsafe { output(event, DAT_INVALID_ARG4) };
+    // SAFETY: `nmore` is null or writable.
+    let nmore = || unsafe { output(nmore, DAT_INVALID_ARG5) };
+    let begin = || {
+        // A null output is refused before the wait, so that no event is lost to it.
+        event()?;
+        nmore()?;
+        Evd::wait(Handle::from_raw(evd), duration(timeout), threshold)
     };
-    // SAFETY: there is nothing here to drop.
+    let finish = |waited: Waited| {
+        nmore()?.write(waited.still_queued);
+        Ok(deliver(waited.outcome, evd, event()?))
+    };
+    // SAFETY: this export is "C-unwind", and has nothing to drop.
     unsafe { wait::run("dat_evd_wait", begin, finish) }
 }
 
@@ -93,10 +103,11 @@ pub unsafe extern "C" fn dat_evd_post_se(
     event: *const DAT_EVENT,
 ) -> DAT_RETURN {
     forward!(evd_post_se_func(evd, event));
-    // SAFETY: the contract of every export.
-    call("dat_evd_post_se", || unsafe {
-        let event = input(event, DAT_INVALID_ARG2)?;
-        let pointer = event.event_data.software_event_data.pointer;
+    call("dat_evd_post_se", || {
+        // SAFETY: `event` is null or readable.
+        let event = unsafe { input(event, DAT_INVALID_ARG2) }?;
+        // SAFETY: any bits are a valid raw pointer, and this one is never dereferenced.
+        let pointer = unsafe { event.event_data.software_event_data.pointer };
         Evd::post_software(Handle::from_raw(evd), event.event_number, pointer as usize)
     })
 }
@@ -165,7 +176,7 @@ pub unsafe extern "C" fn dat_evd_query(
     param: *mut DAT_EVD_PARAM,
 ) -> DAT_RETURN {
     forward!(evd_query_func(evd, mask, param));
-    // SAFETY: the contract of every export.
+    // SAFETY: `param` is null or writable.
     call("dat_evd_query", || unsafe { query(evd, param, |evd: &mut Evd| evd.parameters()) })
 }
 

@@ -32,11 +32,11 @@ unsafe extern "C" fn datrail_post_extension(
     flags: DAT_COMPLETION_FLAGS,
 ) -> DAT_RETURN {
     call("dat_extension_op", || {
-        // SAFETY: the contract of every export.
-        let (segments, remote) = unsafe {
-            let segments = arguments::segments(count, local)?;
-            (segments, arguments::remote(segments, remote)?)
-        };
+        // SAFETY: `local` is null or holds `count` triplets, whose memory stays valid until the
+        // operation completes.
+        let segments = unsafe { arguments::segments(count, local) }?;
+        // SAFETY: `remote` is null or readable.
+        let remote = unsafe { arguments::remote(segments, remote) }?;
         let operation = match op {
             DAT_IB_FETCH_AND_ADD_OP => Operation::FetchAdd(operand),
             DAT_IB_CMP_AND_SWAP_OP => Operation::CompareSwap { compare: operand, swap },
@@ -72,12 +72,14 @@ unsafe extern "C" fn datrail_post_datagram(
     cookie: DAT_DTO_COOKIE,
     flags: DAT_COMPLETION_FLAGS,
 ) -> DAT_RETURN {
-    // SAFETY: the contract of every export.
-    call("dat_ib_post_send_ud", || unsafe {
-        let (segments, to) =
-            (arguments::segments(count, local)?, arguments::input(to, DAT_INVALID_ARG4)?);
-        let (remote, cookie) =
-            (Remote { address: to.ah as u64, key: to.qpn }, context_bits(cookie));
+    call("dat_ib_post_send_ud", || {
+        // SAFETY: `local` is null or holds `count` triplets, whose memory stays valid until the
+        // operation completes.
+        let segments = unsafe { arguments::segments(count, local) }?;
+        // SAFETY: `to` is null or readable.
+        let to = unsafe { arguments::input(to, DAT_INVALID_ARG4) }?;
+        let remote = Remote { address: to.ah as u64, key: to.qpn };
+        let cookie = context_bits(cookie);
         let post = Post { operation: Operation::Datagram, segments, remote, cookie, flags };
         Ep::post_datagram(Handle::<Ep>::from_raw(ep).lock()?, post)
     })
@@ -103,9 +105,10 @@ unsafe extern "C" fn datrail_open_query(
 ) -> DAT_RETURN {
     call("dat_ib_open_query", || {
         diagnostics::start();
-        // SAFETY: the contract of every export.
-        let (name, query) =
-            unsafe { (arguments::name(name, DAT_INVALID_ARG1)?, output(query, DAT_INVALID_ARG2)?) };
+        // SAFETY: `name` is null or a C string.
+        let name = unsafe { arguments::name(name, DAT_INVALID_ARG1) }?;
+        // SAFETY: `query` is null or writable.
+        let query = unsafe { output(query, DAT_INVALID_ARG2) }?;
         ensure!(
             !ia_attr.is_null() || !provider_attr.is_null(),
             DAT_INVALID_PARAMETER,
@@ -113,10 +116,13 @@ unsafe extern "C" fn datrail_open_query(
             "there is nowhere to put the attributes"
         );
         let handle = Query::open(&name, super::provider_table::address_for)?;
-        let ia = (if ia_attr.is_null() { 0 } else { ia_mask }, ia_attr);
-        let provider = (if provider_attr.is_null() { 0 } else { provider_mask }, provider_attr);
-        // SAFETY: the contract of every export.
-        let described = unsafe { describe(&handle.lock()?.ia, ia, provider) };
+        let ia_mask = if ia_attr.is_null() { 0 } else { ia_mask };
+        let provider_mask = if provider_attr.is_null() { 0 } else { provider_mask };
+        let locked = handle.lock()?;
+        // SAFETY: `ia_attr` and `provider_attr` are each null or writable.
+        let described =
+            unsafe { describe(&locked.ia, ia_mask, ia_attr, provider_mask, provider_attr) };
+        drop(locked);
         described.inspect_err(|_| drop(handle.remove()))?;
         query.write(handle.raw());
         Ok(())
@@ -159,10 +165,13 @@ unsafe extern "C" fn datrail_counters(
             counters::query(handle, counter, resets != 0)?.into_iter().enumerate()
         {
             if !prints {
-                // SAFETY: the output holds as many counters as were asked for.
+                // SAFETY: `values` is not null, and has room for as many counters as were asked for.
                 unsafe { values.add(index).write(value) };
-            } else if let (1.., Ok(line)) = (value, CString::new(format!("{name} = {value}"))) {
-                // SAFETY: the line is a C string. It goes through the program's own buffer, in turn.
+            } else if value > 0
+                && let Ok(line) = CString::new(format!("{name} = {value}"))
+            {
+                // C's stdout keeps the line in order with the program's own output.
+                // SAFETY: `line` is a C string.
                 unsafe { libc::puts(line.as_ptr()) };
             }
         }

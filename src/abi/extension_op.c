@@ -4,6 +4,14 @@
 #include <dat2/dat_ib_extensions.h>
 #include <dat2/dat_registry.h>
 #include <stdarg.h>
+#include <stddef.h>
+
+/* event.rs writes this structure through its own ExtensionData, and asserts the same numbers. */
+_Static_assert(sizeof(DAT_IB_EXTENSION_EVENT_DATA) == 64, "size");
+_Static_assert(offsetof(DAT_IB_EXTENSION_EVENT_DATA, status) == 4, "status");
+_Static_assert(offsetof(DAT_IB_EXTENSION_EVENT_DATA, val) == 8, "val");
+_Static_assert(offsetof(DAT_IB_EXTENSION_EVENT_DATA, remote_ah) == 16, "remote_ah");
+_Static_assert(offsetof(DAT_IB_EXTENSION_EVENT_DATA, context) == 56, "context");
 
 DAT_RETURN datrail_post_extension(DAT_EP_HANDLE ep, DAT_EXTENDED_OP op, DAT_UINT64 operand,
                                   DAT_UINT64 swap, DAT_COUNT count, const DAT_LMR_TRIPLET *local,

@@ -30,17 +30,28 @@ macro_rules! forward {
             let Some(function) = table.$function else {
                 return DAT_CLASS_ERROR | DAT_NOT_IMPLEMENTED;
             };
-            // SAFETY: the provider's function has the export's contract.
+            // SAFETY: the handle is this provider's, and DAT requires the same of the other arguments
+            // for its function as for the export, which passes them on unchanged.
             return unsafe { function($handle $(, $argument)*) };
         }
     };
 }
 pub(super) use forward;
 
+/// A version of the DAT API.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Version {
+    pub major: u32,
+    pub minor: u32,
+}
+
+const DAT_2_0: Version = Version { major: 2, minor: 0 };
+
+/// What a provider is registered under, and what `dat_ia_openv` looks it up by.
 #[derive(Clone, PartialEq)]
 pub struct Key {
     pub name: String,
-    pub version: (u32, u32),
+    pub version: Version,
     pub is_thread_safe: bool,
 }
 
@@ -65,9 +76,9 @@ thread_local! {
 impl Key {
     pub fn of(info: &DAT_PROVIDER_INFO) -> Result<Self> {
         Ok(Self {
-            // SAFETY: the field has `DAT_NAME_MAX_LENGTH` bytes.
+            // SAFETY: `ia_name` is readable for `DAT_NAME_MAX_LENGTH` bytes.
             name: unsafe { arguments::name(info.ia_name.as_ptr(), DAT_INVALID_ARG2) }?,
-            version: (info.dapl_version_major, info.dapl_version_minor),
+            version: Version { major: info.dapl_version_major, minor: info.dapl_version_minor },
             is_thread_safe: info.is_thread_safe != DAT_FALSE,
         })
     }
@@ -126,13 +137,13 @@ fn registered_table_of(handle: DAT_HANDLE) -> Option<&'static DAT_PROVIDER> {
     if handle.addr() < FIRST_PAGE || !first_word.is_aligned() || arena::contains(handle.addr()) {
         return None;
     }
-    // SAFETY: only its first word tells whose a handle is, so a process with a foreign provider must
-    // pass readable handles, as with stock. A registered table is valid, by the contract of `add`.
-    unsafe {
-        let table = first_word.read();
-        let all = REGISTRATIONS.get().read();
-        all.iter().any(|known| known.table == table.addr()).then(|| &*table)
-    }
+    // SAFETY: while a foreign provider is registered, the program must pass handles whose first word
+    // is readable, as with stock libdat2. Nothing else tells which provider has made a handle.
+    let table = unsafe { first_word.read() };
+    let all = REGISTRATIONS.get().read();
+    let is_registered = all.iter().any(|known| known.table == table.addr());
+    // SAFETY: the caller of `add` keeps a table valid for as long as it is registered.
+    is_registered.then(|| unsafe { &*table })
 }
 
 /// For `extension_op.c`.
@@ -178,7 +189,7 @@ pub unsafe fn open(
         return Ok(None);
     }
     OPENING.with_borrow_mut(|names| names.push(key.name.clone()));
-    // SAFETY: the caller's promise.
+    // SAFETY: `async_evd` and `ia` are writable.
     let outcome = unsafe { open_registered(key, async_evd_qlen, async_evd, ia) };
     OPENING.with_borrow_mut(Vec::pop);
     outcome
@@ -194,20 +205,22 @@ unsafe fn open_registered(
 ) -> Result<Option<DAT_RETURN>> {
     let table = match acquire(&key) {
         Some(table) => table,
-        None => match registry::foreign_line(&key.name).filter(|_| key.version == (2, 0)) {
+        None => match registry::foreign_line(&key.name).filter(|_| key.version == DAT_2_0) {
             Some(line) => load(&line, &key)?,
             None => return Ok(None),
         },
     };
     let mut name = name_field::<DAT_NAME_MAX_LENGTH>(&key.name);
-    // SAFETY: the table is registered, and counted as in use. The rest is the caller's promise.
-    let code = unsafe {
-        let open = (*ptr::with_exposed_provenance::<DAT_PROVIDER>(table)).ia_open_func;
-        open.map_or(DAT_CLASS_ERROR | DAT_NOT_IMPLEMENTED, |open| {
-            open(name.as_mut_ptr(), async_evd_qlen, async_evd, ia)
-        })
+    // SAFETY: the table is registered, and `acquire` has counted an IA, so it cannot be removed.
+    let open = unsafe { (*ptr::with_exposed_provenance::<DAT_PROVIDER>(table)).ia_open_func };
+    let code = match open {
+        // SAFETY: `name` is a C string, and `async_evd` and `ia` are writable.
+        Some(open) => unsafe { open(name.as_mut_ptr(), async_evd_qlen, async_evd, ia) },
+        None => DAT_CLASS_ERROR | DAT_NOT_IMPLEMENTED,
     };
-    // SAFETY: the provider has stored the handle. One of this library's is closed without `close`.
+    // A provider that wraps this library may return one of our IAs. `close` never releases the
+    // count for such a handle, so it is released here.
+    // SAFETY: on success the provider has stored a handle in `ia`.
     if code != DAT_SUCCESS || table_of(unsafe { ia.read() }).is_none() {
         release(table);
     }
@@ -217,7 +230,7 @@ unsafe fn open_registered(
 /// `None` if `ia` is no handle of a foreign provider.
 pub fn close(ia: DAT_IA_HANDLE, flags: DAT_CLOSE_FLAGS) -> Option<DAT_RETURN> {
     let table = table_of(ia)?;
-    // SAFETY: the handle is this provider's.
+    // SAFETY: `ia` is a handle of the provider whose function this is.
     let code = table.ia_close_func.map_or(DAT_SUCCESS, |close| unsafe { close(ia, flags) });
     if code == DAT_SUCCESS {
         release(ptr::from_ref(table).addr());
@@ -243,7 +256,7 @@ fn load(line: &Entry, key: &Key) -> Result<usize> {
             line.name
         )
     };
-    // SAFETY: the call has no preconditions.
+    // SAFETY: `getauxval` has no preconditions.
     if unsafe { libc::getauxval(libc::AT_SECURE) } != 0
         && std::env::var_os("DAT_OVERRIDE").is_some()
     {
@@ -254,28 +267,38 @@ fn load(line: &Entry, key: &Key) -> Result<usize> {
         return Ok(table);
     }
     let c_string = |text: &str| CString::new(text).map_err(|_| failure("the line holds a NUL"));
-    let (path, parameters) = (c_string(library)?, c_string(&line.device)?);
-    // A provider may keep both arguments, which stock's registry never frees.
+    let path = c_string(library)?;
+    let parameters = c_string(&line.device)?;
     let info = DAT_PROVIDER_INFO {
         ia_name: name_field(&line.name),
         dapl_version_major: 2,
         dapl_version_minor: 0,
         is_thread_safe: line.thread_safe.into(),
     };
-    // SAFETY: dat.conf vouches for the library, and the standard gives its entry point this type.
-    unsafe {
-        let loaded = {
-            let _no_fork = fork::hold_off();
-            libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL)
-        };
-        if loaded.is_null() {
-            let why = libc::dlerror().as_ref().map(|text| CStr::from_ptr(text).to_string_lossy());
-            return Err(failure(&why.unwrap_or_default()));
-        }
-        let symbol = libc::dlsym(loaded, c"dat_provider_init".as_ptr());
-        let init = mem::transmute::<*mut c_void, DAT_PROVIDER_INIT_FUNC>(symbol)
-            .ok_or_else(|| failure("it has no dat_provider_init"))?;
-        init(Box::into_raw(Box::new(info)), parameters.into_raw());
+    let loaded = {
+        let _no_fork = fork::hold_off();
+        // SAFETY: `path` is a C string, and a library that dat.conf names is trusted to run here.
+        unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL) }
+    };
+    if loaded.is_null() {
+        return Err(failure(&last_dl_error()));
     }
+    // SAFETY: `loaded` is a handle from `dlopen`, and is never closed.
+    let symbol = unsafe { libc::dlsym(loaded, c"dat_provider_init".as_ptr()) };
+    // SAFETY: DAT gives `dat_provider_init` this type, in which a null pointer is `None`.
+    let init = unsafe { mem::transmute::<*mut c_void, DAT_PROVIDER_INIT_FUNC>(symbol) };
+    let init = init.ok_or_else(|| failure("it has no dat_provider_init"))?;
+    // SAFETY: both arguments are leaked, as in stock libdat2, because a provider may keep them.
+    unsafe { init(Box::into_raw(Box::new(info)), parameters.into_raw()) };
     acquire(key).ok_or_else(|| failure("it has registered no provider"))
+}
+
+fn last_dl_error() -> String {
+    // SAFETY: `dlerror` has no preconditions.
+    let text = unsafe { libc::dlerror() };
+    if text.is_null() {
+        return String::new();
+    }
+    // SAFETY: `text` is a C string, and stays valid until this thread's next call into libdl.
+    unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
 }

@@ -24,10 +24,11 @@ pub unsafe extern "C" fn dat_get_consumer_context(
     context: *mut DAT_CONTEXT,
 ) -> DAT_RETURN {
     forward!(get_consumer_context_func(handle, context));
-    // SAFETY: the contract of every export.
-    call("dat_get_consumer_context", || unsafe {
+    call("dat_get_consumer_context", || {
         let as_64 = *objects::context(handle)?;
-        output(context, DAT_INVALID_ARG2)?.write(DAT_CONTEXT { as_64 });
+        // SAFETY: `context` is null or writable.
+        let context = unsafe { output(context, DAT_INVALID_ARG2) }?;
+        context.write(DAT_CONTEXT { as_64 });
         Ok(())
     })
 }
@@ -39,10 +40,11 @@ pub unsafe extern "C" fn dat_get_handle_type(
     kind: *mut DAT_HANDLE_TYPE,
 ) -> DAT_RETURN {
     forward!(get_handle_type_func(handle, kind));
-    // SAFETY: the contract of every export.
-    call("dat_get_handle_type", || unsafe {
+    call("dat_get_handle_type", || {
         let found = objects::kind(handle)?;
-        output(kind, DAT_INVALID_ARG2)?.write(found);
+        // SAFETY: `kind` is null or writable.
+        let kind = unsafe { output(kind, DAT_INVALID_ARG2) }?;
+        kind.write(found);
         Ok(())
     })
 }

@@ -3,7 +3,7 @@
 use super::{
     arguments::{self, output, store},
     call, call_for_code,
-    foreign::{self, Key, forward},
+    foreign::{self, Key, Version, forward},
 };
 use crate::{
     dat::{
@@ -27,7 +27,7 @@ pub unsafe extern "C" fn dat_registry_list_providers(
 ) -> DAT_RETURN {
     call_for_code("dat_registry_list_providers", || {
         diagnostics::start();
-        // SAFETY: the contract of every export.
+        // SAFETY: `listed` is null or writable.
         let listed = unsafe { output(listed, DAT_INVALID_ARG2) }?;
         let mut entries = registry::list();
         if capacity <= 0 {
@@ -36,7 +36,7 @@ pub unsafe extern "C" fn dat_registry_list_providers(
         }
         entries.truncate(capacity as usize);
         ensure!(!list.is_null(), DAT_INVALID_PARAMETER, DAT_INVALID_ARG3, "the list is null");
-        // SAFETY: the list holds `capacity` pointers.
+        // SAFETY: `list` is not null, so it holds `capacity` pointers, and there are no more entries.
         let slots = unsafe { std::slice::from_raw_parts(list, entries.len()) };
         let has_null = slots.iter().any(|slot| slot.is_null());
         ensure!(
@@ -52,7 +52,7 @@ pub unsafe extern "C" fn dat_registry_list_providers(
                 dapl_version_minor: 0,
                 is_thread_safe: entry.thread_safe.into(),
             };
-            // SAFETY: the contract of every export.
+            // SAFETY: each pointer in the list is writable.
             unsafe { store(slot, info) };
         }
         listed.write(count(entries.len()));
@@ -75,19 +75,16 @@ pub unsafe extern "C" fn dat_ia_openv(
     call_for_code("dat_ia_openv", || {
         diagnostics::start();
         ensure!(!ia.is_null(), DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_IA, "the IA pointer is null");
-        // SAFETY: the contract of every export.
-        let (name, given) = unsafe {
-            (
-                arguments::name(name, DAT_INVALID_ARG1)?,
-                *arguments::input(async_evd, DAT_INVALID_ARG3)?,
-            )
-        };
+        // SAFETY: `name` is null or a C string.
+        let name = unsafe { arguments::name(name, DAT_INVALID_ARG1) }?;
+        // SAFETY: `async_evd` is null or readable.
+        let given = *unsafe { arguments::input(async_evd, DAT_INVALID_ARG3) }?;
         let key = Key {
             name: name.clone(),
-            version: (major, minor),
+            version: Version { major, minor },
             is_thread_safe: thread_safe != DAT_FALSE,
         };
-        // SAFETY: neither pointer is null.
+        // SAFETY: `async_evd` and `ia` were found not to be null, so they are writable.
         if let Some(code) = unsafe { foreign::open(key, async_evd_qlen, async_evd, ia) }? {
             return Ok(code);
         }
@@ -95,7 +92,7 @@ pub unsafe extern "C" fn dat_ia_openv(
         let target = Handle::optional(given)
             .map_or(AsyncTarget::New { length: async_evd_qlen }, AsyncTarget::Shared);
         let (opened, evd) = Ia::open(&name, super::provider_table::address_for, target)?;
-        // SAFETY: the contract of every export.
+        // SAFETY: `async_evd` and `ia` are writable.
         unsafe {
             store(async_evd, evd.raw());
             store(ia, opened.raw());
@@ -118,11 +115,11 @@ pub unsafe extern "C" fn dat_ia_query(
     forward!(ia_query_func(ia, async_evd, ia_mask, ia_attr, provider_mask, provider_attr));
     call("dat_ia_query", || {
         let ia = Ia::core(Handle::from_raw(ia))?;
-        // SAFETY: the contract of every export.
-        unsafe {
-            describe(&ia, (ia_mask, ia_attr), (provider_mask, provider_attr))?;
-            store(async_evd, ia.async_evd.get().unwrap_or(&Handle::NULL).raw());
-        }
+        // SAFETY: `ia_attr` and `provider_attr` are each null or writable.
+        unsafe { describe(&ia, ia_mask, ia_attr, provider_mask, provider_attr) }?;
+        let evd = ia.async_evd.get().unwrap_or(&Handle::NULL).raw();
+        // SAFETY: `async_evd` is null or writable.
+        unsafe { store(async_evd, evd) };
         Ok(())
     })
 }
@@ -131,17 +128,19 @@ pub unsafe extern "C" fn dat_ia_query(
 /// Both pointers are null or writable.
 pub(super) unsafe fn describe(
     ia: &IaCore,
-    (ia_mask, ia_attr): (DAT_IA_ATTR_MASK, *mut DAT_IA_ATTR),
-    (provider_mask, provider_attr): (DAT_PROVIDER_ATTR_MASK, *mut DAT_PROVIDER_ATTR),
+    ia_mask: DAT_IA_ATTR_MASK,
+    ia_attr: *mut DAT_IA_ATTR,
+    provider_mask: DAT_PROVIDER_ATTR_MASK,
+    provider_attr: *mut DAT_PROVIDER_ATTR,
 ) -> Result<()> {
     ensure!(ia_mask <= DAT_IA_FIELD_ALL, DAT_INVALID_PARAMETER, DAT_INVALID_ARG3, "unknown bits");
-    // SAFETY: the caller's promise.
-    let (ia_attr, provider_attr) = unsafe {
-        (
-            (ia_mask != 0).then(|| output(ia_attr, DAT_INVALID_ARG4)).transpose()?,
-            (provider_mask != 0).then(|| output(provider_attr, DAT_INVALID_ARG6)).transpose()?,
-        )
-    };
+    // SAFETY: `ia_attr` is null or writable.
+    let ia_attr =
+        (ia_mask != 0).then(|| unsafe { output(ia_attr, DAT_INVALID_ARG4) }).transpose()?;
+    let provider_attr = (provider_mask != 0)
+        // SAFETY: `provider_attr` is null or writable.
+        .then(|| unsafe { output(provider_attr, DAT_INVALID_ARG6) })
+        .transpose()?;
     if let Some(out) = ia_attr {
         out.write(ia.attributes());
     }

@@ -47,15 +47,17 @@ pub unsafe extern "C" fn dat_lmr_create(
         registered_address
     ));
     call("dat_lmr_create", || {
-        // SAFETY: the contract of every export. To register memory is to lend it until it is freed.
+        // SAFETY: the program has set the member of `region` that `mem_type` selects, and keeps
+        // the memory valid until it frees the LMR.
+        let source = unsafe { source(mem_type, region, length) }?;
+        check_va_type(va_type)?;
+        // SAFETY: `lmr` is null or writable.
+        let lmr = unsafe { output(lmr, DAT_INVALID_ARG8) }?;
+        let handle = Lmr::create(Handle::from_raw(ia), Handle::from_raw(pz), source, privileges)?;
+        let made = handle.lock()?.parameters();
+        lmr.write(handle.raw());
+        // SAFETY: each of the four outputs is null or writable.
         unsafe {
-            let source = source(mem_type, region, length)?;
-            check_va_type(va_type)?;
-            let lmr = output(lmr, DAT_INVALID_ARG8)?;
-            let handle =
-                Lmr::create(Handle::from_raw(ia), Handle::from_raw(pz), source, privileges)?;
-            let made = handle.lock()?.parameters();
-            lmr.write(handle.raw());
             store(lmr_context, made.lmr_context);
             store(rmr_context, made.rmr_context);
             store(registered_size, made.registered_size);
@@ -66,25 +68,33 @@ pub unsafe extern "C" fn dat_lmr_create(
 }
 
 /// # Safety
-/// The member that `mem_type` selects is set, and the program lends the memory that it names.
+/// The member that `mem_type` selects is set, and the memory that it names stays valid until the
+/// LMR is freed.
 unsafe fn source(
     mem_type: DAT_MEM_TYPE,
     region: DAT_REGION_DESCRIPTION,
     length: DAT_VLEN,
 ) -> Result<Source> {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match mem_type {
-            DAT_MEM_TYPE_VIRTUAL => Ok(Source::Virtual(Memory::new(region.for_va as u64, length))),
-            DAT_MEM_TYPE_LMR => Ok(Source::Lmr(Handle::from_raw(region.for_lmr_handle))),
-            DAT_MEM_TYPE_SHARED_VIRTUAL => {
-                let DAT_SHARED_MEMORY { virtual_address, shared_memory_id } =
-                    region.for_shared_memory;
-                let id = *input(shared_memory_id.cast_const().cast(), DAT_INVALID_ARG3)?;
-                Ok(Source::Shared(Memory::new(virtual_address as u64, length), id))
-            }
-            _ => Err(error!(DAT_INVALID_PARAMETER, DAT_INVALID_ARG2, "unknown memory type")),
+    match mem_type {
+        DAT_MEM_TYPE_VIRTUAL => {
+            // SAFETY: `mem_type` selects this member.
+            let address = unsafe { region.for_va };
+            // SAFETY: the range stays valid until the LMR is freed.
+            Ok(Source::Virtual(unsafe { Memory::new(address as u64, length) }))
         }
+        // SAFETY: `mem_type` selects this member.
+        DAT_MEM_TYPE_LMR => Ok(Source::Lmr(Handle::from_raw(unsafe { region.for_lmr_handle }))),
+        DAT_MEM_TYPE_SHARED_VIRTUAL => {
+            // SAFETY: `mem_type` selects this member.
+            let shared = unsafe { region.for_shared_memory };
+            let id = shared.shared_memory_id.cast_const().cast();
+            // SAFETY: `id` is null or readable for `DAT_LMR_COOKIE_SIZE` bytes.
+            let id = *unsafe { input(id, DAT_INVALID_ARG3) }?;
+            // SAFETY: the range stays valid until the LMR is freed.
+            let memory = unsafe { Memory::new(shared.virtual_address as u64, length) };
+            Ok(Source::Shared(memory, id))
+        }
+        _ => Err(error!(DAT_INVALID_PARAMETER, DAT_INVALID_ARG2, "unknown memory type")),
     }
 }
 
@@ -96,7 +106,7 @@ pub unsafe extern "C" fn dat_lmr_query(
     param: *mut DAT_LMR_PARAM,
 ) -> DAT_RETURN {
     forward!(lmr_query_func(lmr, mask, param));
-    // SAFETY: the contract of every export.
+    // SAFETY: `param` is null or writable.
     call("dat_lmr_query", || unsafe { query(lmr, param, |lmr: &mut Lmr| lmr.parameters()) })
 }
 

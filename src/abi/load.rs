@@ -10,7 +10,7 @@ use crate::{
 static AT_LOAD: extern "C" fn() = at_load;
 
 extern "C" fn at_load() {
-    // SAFETY: the library is never unloaded.
+    // SAFETY: the library is never unloaded, so the three handlers stay callable.
     unsafe { libc::pthread_atfork(Some(fork::before), Some(fork::in_parent), Some(in_child)) };
 }
 

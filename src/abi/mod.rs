@@ -3,9 +3,26 @@
 //!
 //! # Safety
 //!
-//! One contract holds for all: a pointer is null, or valid for what its type and its
-//! companion count say, until the call returns. A handle may be any value, but one that is not this
-//! library's must be readable while a foreign provider is registered.
+//! Every export relies on the C program for the following. Each `unsafe` block names the part that
+//! it needs.
+//!
+//! - **Pointer arguments** are null, or valid for their type and their count until the call
+//!   returns. That includes a list of segments, but not the memory that the list describes.
+//! - **Registered memory** stays valid from `dat_lmr_create` until `dat_lmr_free` succeeds, or the
+//!   IA is closed. Until then the device, a peer or a library thread may read or write it at any
+//!   time, as far as the LMR's privileges allow.
+//! - **Posted memory** stays valid until the program has dequeued the operation's completion, or has
+//!   freed the EP (for `dat_srq_post_recv`, the SRQ) or closed the IA. If the completion is
+//!   suppressed, that of a later request on the same EP counts. Until then the program does not
+//!   change a buffer that is being sent, nor use one that is being filled. The exception is an
+//!   inline payload: the post copies it without checking its lkey, so it must be readable during
+//!   the call, registered or not, and is not needed afterwards.
+//! - **A CNO's agent** can be called with its instance data from any thread, until it is replaced
+//!   or the CNO is freed.
+//! - **A provider table** stays valid from `dat_registry_add_provider` until
+//!   `dat_registry_remove_provider` succeeds.
+//! - **A handle** may have any value. But while a foreign provider is registered, the first word of
+//!   a handle that is not this library's must be readable.
 
 #![allow(clippy::missing_safety_doc)]
 // Exports that take only handles stay safe for the command, whose handles are all this library's.
@@ -72,7 +89,7 @@ fn hot_entry(name: &'static str, body: impl FnOnce() -> Result<DAT_RETURN>) -> D
 
 /// Runs a short cut, which gives `None` if the call is to go the long way. It is a hot path too.
 #[inline(always)]
-fn shielded(body: impl FnOnce() -> Option<DAT_RETURN>) -> Option<DAT_RETURN> {
+fn fast_path(body: impl FnOnce() -> Option<DAT_RETURN>) -> Option<DAT_RETURN> {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or(Some(DAT_CLASS_ERROR | DAT_INTERNAL_ERROR))
 }
 

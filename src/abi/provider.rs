@@ -17,9 +17,14 @@ pub unsafe extern "C" fn dat_registry_add_provider(
     provider: *const DAT_PROVIDER,
     info: *const DAT_PROVIDER_INFO,
 ) -> DAT_RETURN {
-    // SAFETY: the contract of every export, and the one above.
-    call("dat_registry_add_provider", || unsafe {
-        foreign::add(input(provider, DAT_INVALID_ARG1)?, Key::of(input(info, DAT_INVALID_ARG2)?)?)
+    call("dat_registry_add_provider", || {
+        // SAFETY: `provider` is null or readable.
+        let provider = unsafe { input(provider, DAT_INVALID_ARG1) }?;
+        // SAFETY: `info` is null or readable.
+        let info = unsafe { input(info, DAT_INVALID_ARG2) }?;
+        let key = Key::of(info)?;
+        // SAFETY: the program keeps the table and its functions valid until it removes the provider.
+        unsafe { foreign::add(provider, key) }
     })
 }
 
@@ -29,10 +34,12 @@ pub unsafe extern "C" fn dat_registry_remove_provider(
     provider: *const DAT_PROVIDER,
     info: *const DAT_PROVIDER_INFO,
 ) -> DAT_RETURN {
-    // SAFETY: the contract of every export.
-    call("dat_registry_remove_provider", || unsafe {
-        input(provider, DAT_INVALID_ARG1)?;
-        foreign::remove(&Key::of(input(info, DAT_INVALID_ARG2)?)?)
+    call("dat_registry_remove_provider", || {
+        // SAFETY: `provider` is null or readable.
+        unsafe { input(provider, DAT_INVALID_ARG1) }?;
+        // SAFETY: `info` is null or readable.
+        let info = unsafe { input(info, DAT_INVALID_ARG2) }?;
+        foreign::remove(&Key::of(info)?)
     })
 }
 
@@ -42,12 +49,13 @@ pub unsafe extern "C" fn dats_get_ia_handle(
     ia: DAT_IA_HANDLE,
     copy: *mut DAT_IA_HANDLE,
 ) -> DAT_RETURN {
-    // SAFETY: the contract of every export.
-    call("dats_get_ia_handle", || unsafe {
+    call("dats_get_ia_handle", || {
         if foreign::table_of(ia).is_none() {
             Handle::<Ia>::from_raw(ia).lock().map(drop)?;
         }
-        output(copy, DAT_INVALID_ARG2)?.write(ia);
+        // SAFETY: `copy` is null or writable.
+        let copy = unsafe { output(copy, DAT_INVALID_ARG2) }?;
+        copy.write(ia);
         Ok(())
     })
 }
@@ -59,11 +67,14 @@ pub unsafe extern "C" fn dat_registry_providers_related(
     second: DAT_NAME_PTR,
     relationship: *mut DAT_HA_RELATIONSHIP,
 ) -> DAT_RETURN {
-    // SAFETY: the contract of every export.
-    call("dat_registry_providers_related", || unsafe {
-        let names = [name(first, DAT_INVALID_ARG1)?, name(second, DAT_INVALID_ARG2)?];
-        output(relationship, DAT_INVALID_ARG3)?
-            .write(registry::relationship(&names[0], &names[1])?);
+    call("dat_registry_providers_related", || {
+        // SAFETY: `first` is null or a C string.
+        let first = unsafe { name(first, DAT_INVALID_ARG1) }?;
+        // SAFETY: `second` is null or a C string.
+        let second = unsafe { name(second, DAT_INVALID_ARG2) }?;
+        // SAFETY: `relationship` is null or writable.
+        let relationship = unsafe { output(relationship, DAT_INVALID_ARG3) }?;
+        relationship.write(registry::relationship(&first, &second)?);
         Ok(())
     })
 }

@@ -44,7 +44,7 @@ unsafe extern "C" fn ia_open(
     async_evd: *mut DAT_EVD_HANDLE,
     ia: *mut DAT_IA_HANDLE,
 ) -> DAT_RETURN {
-    // SAFETY: the caller passes the pointers that `dat_ia_openv` asks for.
+    // SAFETY: `name` is null or a C string, and `async_evd` and `ia` are each null or writable.
     unsafe { dat_ia_openv(name, async_evd_qlen, async_evd, ia, 2, 0, DAT_FALSE) }
 }
 
@@ -56,9 +56,9 @@ unsafe extern "C" fn ia_ha_related(
 ) -> DAT_RETURN {
     call("DAT_IA_HA_RELATED", || {
         let own_name = Handle::<Ia>::from_raw(ia).lock()?.ia.name.clone();
-        // SAFETY: the name is null or a C string.
+        // SAFETY: `name` is null or a C string.
         let name = unsafe { arguments::name(name, DAT_INVALID_ARG2) }?;
-        // SAFETY: the output is null or writable.
+        // SAFETY: `is_related` is null or writable.
         let is_related = unsafe { output(is_related, DAT_INVALID_ARG3) }?;
         is_related.write((registry::relationship(&own_name, &name)? == DAT_HA_TRUE).into());
         Ok(())

@@ -1,7 +1,7 @@
 //! Protection zones.
 
 use super::{
-    arguments::{create, query},
+    arguments::{output, query},
     call,
     foreign::forward,
 };
@@ -14,9 +14,11 @@ use crate::{
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_pz_create(ia: DAT_IA_HANDLE, pz: *mut DAT_PZ_HANDLE) -> DAT_RETURN {
     forward!(pz_create_func(ia, pz));
-    // SAFETY: the contract of every export.
-    call("dat_pz_create", || unsafe {
-        create(pz, DAT_INVALID_ARG2, || Pz::create(Handle::from_raw(ia)))
+    call("dat_pz_create", || {
+        // SAFETY: `pz` is null or writable.
+        let pz = unsafe { output(pz, DAT_INVALID_ARG2) }?;
+        pz.write(Pz::create(Handle::from_raw(ia))?.raw());
+        Ok(())
     })
 }
 
@@ -28,7 +30,7 @@ pub unsafe extern "C" fn dat_pz_query(
     param: *mut DAT_PZ_PARAM,
 ) -> DAT_RETURN {
     forward!(pz_query_func(pz, mask, param));
-    // SAFETY: the contract of every export.
+    // SAFETY: `param` is null or writable.
     call("dat_pz_query", || unsafe { query(pz, param, |pz: &mut Pz| pz.parameters()) })
 }
 

@@ -1,7 +1,7 @@
 //! Remote memory regions.
 
 use super::{
-    arguments::{check_va_type, context_bits, create, free, input, query, store},
+    arguments::{check_va_type, context_bits, free, input, output, query, store},
     call,
     foreign::forward,
 };
@@ -17,9 +17,11 @@ use crate::{
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_rmr_create(pz: DAT_PZ_HANDLE, rmr: *mut DAT_RMR_HANDLE) -> DAT_RETURN {
     forward!(rmr_create_func(pz, rmr));
-    // SAFETY: the contract of every export.
-    call("dat_rmr_create", || unsafe {
-        create(rmr, DAT_INVALID_ARG2, || Rmr::create(Handle::from_raw(pz), DAT_RMR_SCOPE_PZ))
+    call("dat_rmr_create", || {
+        // SAFETY: `rmr` is null or writable.
+        let rmr = unsafe { output(rmr, DAT_INVALID_ARG2) }?;
+        rmr.write(Rmr::create(Handle::from_raw(pz), DAT_RMR_SCOPE_PZ)?.raw());
+        Ok(())
     })
 }
 
@@ -31,9 +33,11 @@ pub unsafe extern "C" fn dat_rmr_create_for_ep(
     rmr: *mut DAT_RMR_HANDLE,
 ) -> DAT_RETURN {
     forward!(rmr_create_for_ep_func(pz, rmr));
-    // SAFETY: the contract of every export.
-    call("dat_rmr_create_for_ep", || unsafe {
-        create(rmr, DAT_INVALID_ARG2, || Rmr::create(Handle::from_raw(pz), DAT_RMR_SCOPE_EP))
+    call("dat_rmr_create_for_ep", || {
+        // SAFETY: `rmr` is null or writable.
+        let rmr = unsafe { output(rmr, DAT_INVALID_ARG2) }?;
+        rmr.write(Rmr::create(Handle::from_raw(pz), DAT_RMR_SCOPE_EP)?.raw());
+        Ok(())
     })
 }
 
@@ -45,7 +49,7 @@ pub unsafe extern "C" fn dat_rmr_query(
     param: *mut DAT_RMR_PARAM,
 ) -> DAT_RETURN {
     forward!(rmr_query_func(rmr, mask, param));
-    // SAFETY: the contract of every export.
+    // SAFETY: `param` is null or writable.
     call("dat_rmr_query", || unsafe { query(rmr, param, Rmr::parameters) })
 }
 
@@ -65,14 +69,17 @@ pub unsafe extern "C" fn dat_rmr_bind(
     rmr_context: *mut DAT_RMR_CONTEXT,
 ) -> DAT_RETURN {
     forward!(rmr_bind_func(rmr, lmr, range, privileges, va_type, ep, cookie, flags, rmr_context));
-    // SAFETY: the contract of every export.
-    call("dat_rmr_bind", || unsafe {
+    call("dat_rmr_bind", || {
         let rmr = Handle::<Rmr>::from_raw(rmr);
         drop(rmr.lock()?);
         check_va_type(va_type)?;
-        let (lmr, range) = (Handle::optional(lmr), *input(range, DAT_INVALID_ARG3)?);
+        let lmr = Handle::optional(lmr);
+        // SAFETY: `range` is null or readable.
+        let range = *unsafe { input(range, DAT_INVALID_ARG3) }?;
         let options = BindOptions { lmr, range, privileges, cookie: context_bits(cookie), flags };
-        store(rmr_context, Rmr::bind(rmr, Handle::from_raw(ep), &options)?);
+        let rkey = Rmr::bind(rmr, Handle::from_raw(ep), &options)?;
+        // SAFETY: `rmr_context` is null or writable.
+        unsafe { store(rmr_context, rkey) };
         Ok(())
     })
 }

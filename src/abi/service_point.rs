@@ -1,7 +1,7 @@
 //! Public, reserved and common service points.
 
 use super::{
-    arguments::{self, create, free, input, output, query},
+    arguments::{self, free, input, output, query},
     call,
     foreign::forward,
 };
@@ -24,11 +24,13 @@ pub unsafe extern "C" fn dat_psp_create(
     psp: *mut DAT_PSP_HANDLE,
 ) -> DAT_RETURN {
     forward!(psp_create_func(ia, qualifier, evd, flags, psp));
-    // SAFETY: the contract of every export.
-    call("dat_psp_create", || unsafe {
-        create(psp, DAT_INVALID_ARG5, || {
-            Psp::create(Handle::from_raw(ia), Some(qualifier), Handle::from_raw(evd), flags)
-        })
+    call("dat_psp_create", || {
+        // SAFETY: `psp` is null or writable.
+        let psp = unsafe { output(psp, DAT_INVALID_ARG5) }?;
+        let handle =
+            Psp::create(Handle::from_raw(ia), Some(qualifier), Handle::from_raw(evd), flags)?;
+        psp.write(handle.raw());
+        Ok(())
     })
 }
 
@@ -42,14 +44,15 @@ pub unsafe extern "C" fn dat_psp_create_any(
     psp: *mut DAT_PSP_HANDLE,
 ) -> DAT_RETURN {
     forward!(psp_create_any_func(ia, qualifier, evd, flags, psp));
-    // SAFETY: the contract of every export.
-    call("dat_psp_create_any", || unsafe {
-        let qualifier = output(qualifier, DAT_INVALID_ARG2)?;
-        create(psp, DAT_INVALID_ARG5, || {
-            let handle = Psp::create(Handle::from_raw(ia), None, Handle::from_raw(evd), flags)?;
-            qualifier.write(handle.lock()?.parameters().conn_qual);
-            Ok(handle)
-        })
+    call("dat_psp_create_any", || {
+        // SAFETY: `qualifier` is null or writable.
+        let qualifier = unsafe { output(qualifier, DAT_INVALID_ARG2) }?;
+        // SAFETY: `psp` is null or writable.
+        let psp = unsafe { output(psp, DAT_INVALID_ARG5) }?;
+        let handle = Psp::create(Handle::from_raw(ia), None, Handle::from_raw(evd), flags)?;
+        qualifier.write(handle.lock()?.parameters().conn_qual);
+        psp.write(handle.raw());
+        Ok(())
     })
 }
 
@@ -61,7 +64,7 @@ pub unsafe extern "C" fn dat_psp_query(
     param: *mut DAT_PSP_PARAM,
 ) -> DAT_RETURN {
     forward!(psp_query_func(psp, mask, param));
-    // SAFETY: the contract of every export.
+    // SAFETY: `param` is null or writable.
     call("dat_psp_query", || unsafe { query(psp, param, |psp: &mut Psp| psp.parameters()) })
 }
 
@@ -82,16 +85,13 @@ pub unsafe extern "C" fn dat_rsp_create(
     rsp: *mut DAT_RSP_HANDLE,
 ) -> DAT_RETURN {
     forward!(rsp_create_func(ia, qualifier, ep, evd, rsp));
-    // SAFETY: the contract of every export.
-    call("dat_rsp_create", || unsafe {
-        create(rsp, DAT_INVALID_ARG5, || {
-            Rsp::create(
-                Handle::from_raw(ia),
-                qualifier,
-                Handle::from_raw(ep),
-                Handle::from_raw(evd),
-            )
-        })
+    call("dat_rsp_create", || {
+        // SAFETY: `rsp` is null or writable.
+        let rsp = unsafe { output(rsp, DAT_INVALID_ARG5) }?;
+        let ep = Handle::from_raw(ep);
+        let handle = Rsp::create(Handle::from_raw(ia), qualifier, ep, Handle::from_raw(evd))?;
+        rsp.write(handle.raw());
+        Ok(())
     })
 }
 
@@ -103,7 +103,7 @@ pub unsafe extern "C" fn dat_rsp_query(
     param: *mut DAT_RSP_PARAM,
 ) -> DAT_RETURN {
     forward!(rsp_query_func(rsp, mask, param));
-    // SAFETY: the contract of every export.
+    // SAFETY: `param` is null or writable.
     call("dat_rsp_query", || unsafe { query(rsp, param, |rsp: &mut Rsp| rsp.parameters()) })
 }
 
@@ -125,13 +125,16 @@ pub unsafe extern "C" fn dat_csp_create(
     csp: *mut DAT_CSP_HANDLE,
 ) -> DAT_RETURN {
     forward!(csp_create_func(ia, comm, address, evd, csp));
-    // SAFETY: the contract of every export.
-    call("dat_csp_create", || unsafe {
-        let (comm, address) =
-            (input(comm, DAT_INVALID_ARG2)?, arguments::address(address, DAT_INVALID_ARG3)?);
-        create(csp, DAT_INVALID_ARG5, || {
-            Csp::create(Handle::from_raw(ia), comm, address, Handle::from_raw(evd))
-        })
+    call("dat_csp_create", || {
+        // SAFETY: `comm` is null or readable.
+        let comm = unsafe { input(comm, DAT_INVALID_ARG2) }?;
+        // SAFETY: `address` is null or points to a whole socket address.
+        let address = unsafe { arguments::address(address, DAT_INVALID_ARG3) }?;
+        // SAFETY: `csp` is null or writable.
+        let csp = unsafe { output(csp, DAT_INVALID_ARG5) }?;
+        let handle = Csp::create(Handle::from_raw(ia), comm, address, Handle::from_raw(evd))?;
+        csp.write(handle.raw());
+        Ok(())
     })
 }
 
@@ -143,7 +146,7 @@ pub unsafe extern "C" fn dat_csp_query(
     param: *mut DAT_CSP_PARAM,
 ) -> DAT_RETURN {
     forward!(csp_query_func(csp, mask, param));
-    // SAFETY: the contract of every export.
+    // SAFETY: `param` is null or writable.
     call("dat_csp_query", || unsafe { query(csp, param, |csp: &mut Csp| csp.parameters()) })
 }
 

@@ -1,7 +1,7 @@
 //! Shared receive queues.
 
 use super::{
-    arguments::{context_bits, create, input, query, segments},
+    arguments::{self, context_bits, input, output, query},
     call,
     foreign::forward,
 };
@@ -28,12 +28,13 @@ pub unsafe extern "C" fn dat_srq_create(
     srq: *mut DAT_SRQ_HANDLE,
 ) -> DAT_RETURN {
     forward!(srq_create_func(ia, pz, attr, srq));
-    // SAFETY: the contract of every export.
-    call("dat_srq_create", || unsafe {
-        let wanted = *input(attr, DAT_INVALID_ARG3)?;
-        create(srq, DAT_INVALID_ARG4, || {
-            Srq::create(Handle::from_raw(ia), Handle::from_raw(pz), wanted)
-        })
+    call("dat_srq_create", || {
+        // SAFETY: `attr` is null or readable.
+        let wanted = *unsafe { input(attr, DAT_INVALID_ARG3) }?;
+        // SAFETY: `srq` is null or writable.
+        let srq = unsafe { output(srq, DAT_INVALID_ARG4) }?;
+        srq.write(Srq::create(Handle::from_raw(ia), Handle::from_raw(pz), wanted)?.raw());
+        Ok(())
     })
 }
 
@@ -46,9 +47,12 @@ pub unsafe extern "C" fn dat_srq_post_recv(
     cookie: DAT_DTO_COOKIE,
 ) -> DAT_RETURN {
     forward!(srq_post_recv_func(srq, count, local, cookie));
-    // SAFETY: the contract of every export.
-    call("dat_srq_post_recv", || unsafe {
-        named_by(srq).lock()?.post_receive(segments(count, local)?, context_bits(cookie))
+    call("dat_srq_post_recv", || {
+        let mut srq = named_by(srq).lock()?;
+        // SAFETY: `local` is null or holds `count` triplets, whose memory stays valid until the
+        // operation completes.
+        let segments = unsafe { arguments::segments(count, local) }?;
+        srq.post_receive(segments, context_bits(cookie))
     })
 }
 
@@ -60,9 +64,10 @@ pub unsafe extern "C" fn dat_srq_query(
     param: *mut DAT_SRQ_PARAM,
 ) -> DAT_RETURN {
     forward!(srq_query_func(srq, mask, param));
-    // SAFETY: the contract of every export.
-    call("dat_srq_query", || unsafe {
-        query(named_by(srq).raw(), param, |srq: &mut Srq| srq.parameters())
+    call("dat_srq_query", || {
+        let srq = named_by(srq).raw();
+        // SAFETY: `param` is null or writable.
+        unsafe { query(srq, param, |srq: &mut Srq| srq.parameters()) }
     })
 }
 

@@ -18,10 +18,12 @@ pub unsafe extern "C" fn dat_strerror(
             DAT_NO_SUBTYPE => Some(c""),
             subtype => RETURN_SUBTYPE_NAMES.c_name(subtype),
         };
-        // SAFETY: the contract of every export.
+        let major_text = major.unwrap_or(c"unknown error").as_ptr();
+        let minor_text = minor.unwrap_or(c"unknown minor error").as_ptr();
+        // SAFETY: each of the two outputs is null or writable.
         unsafe {
-            store(type_name, major.unwrap_or(c"unknown error").as_ptr());
-            store(subtype_name, minor.unwrap_or(c"unknown minor error").as_ptr());
+            store(type_name, major_text);
+            store(subtype_name, minor_text);
         }
         let is_known = major.is_some() && (minor.is_some() || subtype_name.is_null());
         Ok(if is_known { DAT_SUCCESS } else { DAT_INVALID_PARAMETER })

@@ -39,7 +39,7 @@ pub unsafe extern "C" fn datrail_query_traffic(
 ) -> DAT_RETURN {
     call("datrail_query_traffic", || {
         let found = counters::traffic(ia_or_ep)?;
-        // SAFETY: the contract of every export.
+        // SAFETY: `traffic` is null or writable.
         unsafe { output(traffic, DAT_INVALID_ARG2) }?.write(to_c(found));
         Ok(())
     })
@@ -63,7 +63,7 @@ pub unsafe extern "C" fn datrail_query_paths(
             DAT_INVALID_ARG3,
             "the list is null"
         );
-        // SAFETY: the contract of every export.
+        // SAFETY: `total` is null or writable.
         unsafe { output(total, DAT_INVALID_ARG4) }?.write(count(found.len()));
         for (index, path) in found.iter().take(capacity as usize).enumerate() {
             let path = DATRAIL_PATH {
@@ -73,7 +73,7 @@ pub unsafe extern "C" fn datrail_query_paths(
                 is_lead: path.is_lead.into(),
                 traffic: to_c(path.traffic),
             };
-            // SAFETY: the list holds `capacity` paths.
+            // SAFETY: `paths` has room for `capacity` entries, and `index` is less than that.
             unsafe { store(paths.add(index), path) };
         }
         Ok(())

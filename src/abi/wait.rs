@@ -39,31 +39,33 @@ pub unsafe fn run<T>(
     begin: impl FnOnce() -> Result<Step<T>> + Copy,
     finish: impl FnOnce(T) -> Result<DAT_RETURN> + Copy,
 ) -> DAT_RETURN {
-    // SAFETY: the caller's promise. A sleep is a leaked box, which either the handler or the next
-    // step takes back.
-    unsafe {
-        pthread_testcancel();
-        let mut next = step(name, begin, finish);
-        loop {
-            let sleep = match next {
-                Break(code) => return code,
-                Continue(sleep) => sleep,
-            };
-            let timeout = (*sleep).time_left().map(TimeSpec::from);
-            let error = datrail_sleep(
-                (*sleep).descriptors.as_mut_ptr(),
-                (*sleep).descriptors.len() as _,
-                timeout.as_ref().map_or(ptr::null(), |timeout| timeout.as_ref()),
-                on_cancel::<T>,
-                sleep.cast(),
-            );
-            let waking = match error {
-                0 => Waking::Due,
-                libc::EINTR => Waking::Signalled,
-                _ => Waking::Failed(Errno::from_raw(error)),
-            };
-            next = step(name, || Box::from_raw(sleep).resume(waking), finish);
-        }
+    // SAFETY: cancellation may unwind from here, and neither this frame nor the export's has
+    // anything to drop.
+    unsafe { pthread_testcancel() };
+    let mut next = step(name, begin, finish);
+    loop {
+        let sleep = match next {
+            Break(code) => return code,
+            Continue(sleep) => sleep,
+        };
+        // SAFETY: `sleep` is the box that `step` has just leaked, and nothing else points to it.
+        let state = unsafe { &mut *sleep };
+        let timeout = state.time_left().map(TimeSpec::from);
+        let timeout = timeout.as_ref().map_or(ptr::null(), |timeout| timeout.as_ref());
+        let count = state.descriptors.len() as _;
+        let descriptors = state.descriptors.as_mut_ptr();
+        // SAFETY: the descriptors and the timeout outlive the call. If the thread is cancelled,
+        // `on_cancel` frees the box, and the frames that are unwound have nothing to drop.
+        let error =
+            unsafe { datrail_sleep(descriptors, count, timeout, on_cancel::<T>, sleep.cast()) };
+        let waking = match error {
+            0 => Waking::Due,
+            libc::EINTR => Waking::Signalled,
+            _ => Waking::Failed(Errno::from_raw(error)),
+        };
+        // SAFETY: `datrail_sleep` has returned, so `on_cancel` has not freed the box.
+        let resume = || unsafe { Box::from_raw(sleep) }.resume(waking);
+        next = step(name, resume, finish);
     }
 }
 
@@ -87,7 +89,7 @@ fn step<T>(
 /// # Safety
 /// `sleep` is a leaked `Box<Sleep<T>>`.
 unsafe extern "C" fn on_cancel<T>(sleep: *mut c_void) {
-    // SAFETY: the caller's promise.
+    // SAFETY: `run` passes the box that `step` has leaked, and a cancelled thread never returns to it.
     let sleep = unsafe { Box::from_raw(sleep.cast::<Sleep<T>>()) };
     super::call("a cancelled wait", || sleep.resume(Waking::Cancelled).map(drop));
 }
