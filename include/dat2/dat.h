@@ -41,7 +41,7 @@ typedef enum dat_boolean {
     DAT_TRUE = 1
 } DAT_BOOLEAN;
 
-/* Whether closing cuts work short, or respects it. */
+/* Whether a close or a disconnect aborts outstanding work (abrupt), or does not (graceful). */
 typedef enum dat_close_flags {
     DAT_CLOSE_ABRUPT_FLAG = 0,
     DAT_CLOSE_GRACEFUL_FLAG = 1
@@ -52,7 +52,7 @@ typedef int DAT_EXTENDED_OP;
 
 typedef char *DAT_NAME_PTR;
 
-/* Names an object. It is a token, not an address: never dereference one. */
+/* Identifies an object. It is opaque: a program must not dereference it. */
 typedef DAT_PVOID DAT_HANDLE;
 
 typedef DAT_HANDLE DAT_CNO_HANDLE;
@@ -102,7 +102,7 @@ typedef DAT_UINT32 DAT_TIMEOUT;
 /* Points to a sockaddr_in or a sockaddr_in6, whose port is ignored. */
 typedef DAT_SOCK_ADDR *DAT_IA_ADDRESS_PTR;
 
-/* Picks a service at an address, as a TCP port would. */
+/* A connection qualifier, which selects a service at an address, as a TCP port does. */
 typedef DAT_UINT64 DAT_CONN_QUAL;
 
 /* The port at one end of a connection. */
@@ -165,7 +165,7 @@ typedef enum dat_lmr_param_mask {
     DAT_LMR_FIELD_ALL = 2047
 } DAT_LMR_PARAM_MASK;
 
-/* Which endpoints a remote memory region admits. */
+/* Through which EPs an RMR can be accessed. */
 typedef enum dat_rmr_scope {
     DAT_RMR_SCOPE_EP = 0,
     DAT_RMR_SCOPE_PZ = 1,
@@ -184,10 +184,10 @@ typedef enum dat_rmr_param_mask {
     DAT_RMR_FIELD_ALL = 127
 } DAT_RMR_PARAM_MASK;
 
-/* The key that a local segment presents. */
+/* An lkey, which names an LMR in a local segment. */
 typedef DAT_UINT32 DAT_LMR_CONTEXT;
 
-/* The key that a peer presents. */
+/* An rkey, with which a peer accesses an LMR or an RMR. */
 typedef DAT_UINT32 DAT_RMR_CONTEXT;
 
 typedef DAT_UINT64 DAT_VLEN;
@@ -196,14 +196,14 @@ typedef DAT_UINT64 DAT_VADDR;
 
 typedef DAT_UINT32 DAT_SEG_LENGTH;
 
-/* A range of registered local memory. */
+/* A range of registered local memory with its lkey, DAT's counterpart of an SGE. */
 typedef struct dat_lmr_triplet {
     DAT_VADDR virtual_address;
     DAT_SEG_LENGTH segment_length;
     DAT_LMR_CONTEXT lmr_context;
 } DAT_LMR_TRIPLET;
 
-/* A range of the peer's registered memory. */
+/* A range of the peer's registered memory, with its rkey. */
 typedef struct dat_rmr_triplet {
     DAT_VADDR virtual_address;
     DAT_SEG_LENGTH segment_length;
@@ -295,7 +295,7 @@ typedef enum dat_service_type {
     DAT_SERVICE_TYPE_EXTENSION_BASE = 1
 } DAT_SERVICE_TYPE;
 
-/* Where an endpoint is in the life of its connection. */
+/* The state of an endpoint's connection. */
 typedef enum dat_ep_state {
     DAT_EP_STATE_UNCONNECTED = 0,
     DAT_EP_STATE_UNCONFIGURED_UNCONNECTED = 1,
@@ -433,7 +433,7 @@ typedef struct dat_srq_param {
 #define DAT_HW_DEFAULT DAT_WATERMARK_INFINITE
 #define DAT_SRQ_LW_DEFAULT 0
 
-/* Stands in for a count that the adapter cannot give. */
+/* Reported in place of a count that the adapter cannot give. */
 #define DAT_VALUE_UNKNOWN -2
 
 #define DAT_CONNECT_MULTIPATH_REQUESTED_FLAG DAT_CONNECT_MULTIPATH_FLAG
@@ -652,7 +652,7 @@ typedef struct dat_provider_attr {
 
 /* ---- Service points ---- */
 
-/* Who supplies the endpoint for a request. */
+/* Whether the program or the library creates the EP for a connection request. */
 typedef enum dat_psp_flags {
     DAT_PSP_CONSUMER_FLAG = 0,
     DAT_PSP_PROVIDER_FLAG = 1
@@ -737,7 +737,7 @@ typedef union dat_sp_handle {
 
 /* ---- Event dispatchers ---- */
 
-/* The streams of events that a dispatcher takes. */
+/* The kinds of event that an EVD accepts. */
 typedef enum dat_evd_flags {
     DAT_EVD_SOFTWARE_FLAG = 1,
     DAT_EVD_CR_FLAG = 16,
@@ -749,7 +749,7 @@ typedef enum dat_evd_flags {
     DAT_EVD_EXTENSION_BASE = 512
 } DAT_EVD_FLAGS;
 
-/* Whether a dispatcher notifies and can be waited on, as ORed bits. */
+/* Whether an EVD triggers its CNO and can be waited on, as ORed bits. */
 typedef enum dat_evd_state {
     DAT_EVD_STATE_ENABLED = 1,
     DAT_EVD_STATE_DISABLED = 2,
@@ -794,16 +794,16 @@ typedef struct dat_evd_param {
     DAT_EVD_FLAGS evd_flags;
 } DAT_EVD_PARAM;
 
-/* Called with its instance data and the dispatcher that has an event. */
+/* A CNO's agent. It is called with its instance data and the EVD that has an event. */
 typedef void (*DAT_AGENT_FUNC)(DAT_PVOID, DAT_EVD_HANDLE);
 
-/* A function that a notification object calls once, on a library thread. */
+/* An agent and its instance data. A CNO calls the agent once, on a library thread. */
 typedef struct dat_os_wait_proxy_agent {
     DAT_PVOID instance_data;
     DAT_AGENT_FUNC proxy_agent_func;
 } DAT_OS_WAIT_PROXY_AGENT;
 
-/* How a notification object reaches the program, besides dat_cno_wait. */
+/* How a CNO notifies the program besides dat_cno_wait: by an agent or by a file descriptor. */
 typedef union dat_cno_proxy {
     DAT_OS_WAIT_PROXY_AGENT agent;
     DAT_FD fd;
@@ -867,7 +867,7 @@ typedef enum dat_dtos {
     DAT_DTO_EXTENSION_BASE = 8
 } DAT_DTOS;
 
-/* How an operation ended. */
+/* The status of a completion, DAT's counterpart of ibv_wc_status. */
 typedef enum dat_dto_completion_status {
     DAT_DTO_SUCCESS = 0,
     DAT_DTO_ERR_FLUSHED = 1,
@@ -925,7 +925,7 @@ typedef enum pz_async_error_reason {
     DAT_PZ_OTHER_ERROR = 0
 } DAT_PZ_ASYNC_ERROR_REASON;
 
-/* A send, receive, read or write has ended. */
+/* The completion of a send, a receive, an RDMA read or an RDMA write. */
 typedef struct dat_dto_completion_event_data {
     DAT_EP_HANDLE ep_handle;
     DAT_DTO_COOKIE user_cookie;
@@ -935,7 +935,7 @@ typedef struct dat_dto_completion_event_data {
     DAT_RMR_CONTEXT rmr_context;
 } DAT_DTO_COMPLETION_EVENT_DATA;
 
-/* A bind has ended. */
+/* The completion of dat_rmr_bind. */
 typedef struct dat_rmr_bind_completion_event_data {
     DAT_RMR_HANDLE rmr_handle;
     DAT_RMR_COOKIE user_cookie;
@@ -961,7 +961,10 @@ typedef struct dat_connection_event_data {
     DAT_PVOID private_data;
 } DAT_CONNECTION_EVENT_DATA;
 
-/* An object failed outside any call. The reason's type follows the object's. */
+/*
+ An asynchronous event. The kind of object in dat_handle decides which DAT_*_ASYNC_ERROR_REASON
+ the reason is.
+ */
 typedef struct dat_asynch_error_event_data {
     DAT_HANDLE dat_handle;
     DAT_COUNT reason;
@@ -1004,16 +1007,16 @@ typedef struct dat_event {
  */
 
 /*
- Fills the structures that `list` points to with up to `capacity` adapters, working ones
- first. A capacity of 0 stores how many there are, and returns DAT_INVALID_PARAMETER.
+ Describes up to `capacity` IAs, working ones first, in the structures that `list` points to.
+ With a capacity of 0, it stores the number of IAs and returns DAT_INVALID_PARAMETER.
  */
 DAT_RETURN dat_registry_list_providers(DAT_COUNT capacity,
                                        DAT_COUNT *listed,
                                        DAT_PROVIDER_INFO **list);
 
 /*
- Opens an adapter; programs call it through dat_ia_open. If `*async_evd` is null it gets
- a new dispatcher, which the adapter owns. Otherwise it names another adapter's, to share.
+ Opens an IA; programs call this through the macro dat_ia_open. If `*async_evd` is null, it gets
+ a new async EVD, which the IA owns. Otherwise it names another IA's async EVD, to share.
  */
 DAT_RETURN dat_ia_openv(DAT_NAME_PTR name,
                         DAT_COUNT async_evd_qlen,
@@ -1024,8 +1027,8 @@ DAT_RETURN dat_ia_openv(DAT_NAME_PTR name,
                         DAT_BOOLEAN thread_safe);
 
 /*
- Describes an adapter. A structure is filled whole unless its mask is 0, and its pointers
- are valid until the adapter is closed. `async_evd` may be null.
+ Describes an IA. Each structure is filled whole unless its mask is 0, and the pointers in it are
+ valid until the IA is closed. `async_evd` may be null.
  */
 DAT_RETURN dat_ia_query(DAT_IA_HANDLE ia,
                         DAT_EVD_HANDLE *async_evd,
@@ -1035,18 +1038,18 @@ DAT_RETURN dat_ia_query(DAT_IA_HANDLE ia,
                         DAT_PROVIDER_ATTR *provider_attr);
 
 /*
- Closes an adapter. An abrupt close frees all its objects and aborts their waiters; a
- graceful one fails while there are any.
+ Closes an IA. An abrupt close frees all its objects, and aborts the waits on them. A graceful
+ close fails while the IA has any objects.
  */
 DAT_RETURN dat_ia_close(DAT_IA_HANDLE ia, DAT_CLOSE_FLAGS flags);
 
-/* Keeps eight bytes of the program's with an object. */
+/* Stores eight bytes of the program's own data with an object. */
 DAT_RETURN dat_set_consumer_context(DAT_HANDLE handle, DAT_CONTEXT context);
 
-/* Returns those bytes, or zeros if none were set. */
+/* Returns what dat_set_consumer_context has stored with an object, or zeros. */
 DAT_RETURN dat_get_consumer_context(DAT_HANDLE handle, DAT_CONTEXT *context);
 
-/* Tells what kind of object a handle names. */
+/* Returns the kind of object that a handle names. */
 DAT_RETURN dat_get_handle_type(DAT_HANDLE handle, DAT_HANDLE_TYPE *kind);
 
 /*
@@ -1055,16 +1058,20 @@ DAT_RETURN dat_get_handle_type(DAT_HANDLE handle, DAT_HANDLE_TYPE *kind);
  */
 DAT_RETURN dat_strerror(DAT_RETURN code, const char **type_name, const char **subtype_name);
 
-/* Makes a protection zone. An endpoint reaches only the memory in its own zone. */
+/* Creates a PZ. An EP can use only the memory that is registered in its own PZ. */
 DAT_RETURN dat_pz_create(DAT_IA_HANDLE ia, DAT_PZ_HANDLE *pz);
 
-/* Describes a protection zone. Every field is filled, whatever the mask. */
+/* Describes a PZ. Every field is filled, whatever the mask. */
 DAT_RETURN dat_pz_query(DAT_PZ_HANDLE pz, DAT_PZ_PARAM_MASK mask, DAT_PZ_PARAM *param);
 
-/* Frees a zone that holds no endpoint, region or shared receive queue. */
+/* Frees a PZ that holds no EP, LMR, RMR or SRQ. */
 DAT_RETURN dat_pz_free(DAT_PZ_HANDLE pz);
 
-/* Registers memory. That of another LMR is taken whole, whatever the length. The last four outputs may be null. */
+/*
+ Registers memory, which must stay valid until the LMR is freed. With DAT_MEM_TYPE_LMR, all of
+ the other LMR's memory is registered, and `length` is ignored. `*lmr_context` gets the lkey and
+ `*rmr_context` the rkey. The last four outputs may be null.
+ */
 DAT_RETURN dat_lmr_create(DAT_IA_HANDLE ia,
                           DAT_MEM_TYPE mem_type,
                           DAT_REGION_DESCRIPTION region,
@@ -1078,10 +1085,13 @@ DAT_RETURN dat_lmr_create(DAT_IA_HANDLE ia,
                           DAT_VLEN *registered_size,
                           DAT_VADDR *registered_address);
 
-/* Describes a region. Every field is filled, whatever the mask. */
+/* Describes an LMR. Every field is filled, whatever the mask. */
 DAT_RETURN dat_lmr_query(DAT_LMR_HANDLE lmr, DAT_LMR_PARAM_MASK mask, DAT_LMR_PARAM *param);
 
-/* Deregisters memory that has no RMR bound to it. Operations that still name it fail; none touches it afterwards. */
+/*
+ Deregisters an LMR that has no RMR bound to it. Operations that still use its keys fail, and
+ none touches the memory after this call returns.
+ */
 DAT_RETURN dat_lmr_free(DAT_LMR_HANDLE lmr);
 
 /* Does nothing, as memory is coherent with the adapter. */
@@ -1094,12 +1104,12 @@ DAT_RETURN dat_lmr_sync_rdma_write(DAT_IA_HANDLE ia,
                                    const DAT_LMR_TRIPLET *segments,
                                    DAT_VLEN count);
 
-/* Makes an unbound RMR that will admit every endpoint of the zone. */
+/* Creates an unbound RMR. Once bound, it can be accessed through any EP of the PZ. */
 DAT_RETURN dat_rmr_create(DAT_PZ_HANDLE pz, DAT_RMR_HANDLE *rmr);
 
 /*
- Makes an unbound RMR that will admit only the connection on which it is bound, and whose
- peer can invalidate it.
+ Creates an unbound RMR. Once bound, it can be accessed only through the connection on which it
+ was bound, and that connection's peer can invalidate it.
  */
 DAT_RETURN dat_rmr_create_for_ep(DAT_PZ_HANDLE pz, DAT_RMR_HANDLE *rmr);
 
@@ -1107,9 +1117,9 @@ DAT_RETURN dat_rmr_create_for_ep(DAT_PZ_HANDLE pz, DAT_RMR_HANDLE *rmr);
 DAT_RETURN dat_rmr_query(DAT_RMR_HANDLE rmr, DAT_RMR_PARAM_MASK mask, DAT_RMR_PARAM *param);
 
 /*
- Opens a range of an LMR under a new key, and withdraws the old one. A length of 0 only
- withdraws. It completes among the endpoint's requests. If `lmr` is null, the range's key
- names it. `rmr_context` may be null.
+ Binds an RMR to a range of an LMR under a new rkey, and invalidates its old rkey. A length of 0
+ only unbinds it. The bind completes among the EP's requests. If `lmr` is null, the lkey in
+ `range` identifies the LMR. `rmr_context`, which gets the rkey, may be null.
  */
 DAT_RETURN dat_rmr_bind(DAT_RMR_HANDLE rmr,
                         DAT_LMR_HANDLE lmr,
@@ -1121,12 +1131,12 @@ DAT_RETURN dat_rmr_bind(DAT_RMR_HANDLE rmr,
                         DAT_COMPLETION_FLAGS flags,
                         DAT_RMR_CONTEXT *rmr_context);
 
-/* Withdraws an RMR's key, and frees it. */
+/* Invalidates an RMR's rkey, and frees the RMR. */
 DAT_RETURN dat_rmr_free(DAT_RMR_HANDLE rmr);
 
 /*
- Makes a dispatcher. `cno` may be null. Completions and connection events are never lost,
- whatever the length; it bounds software events and connection requests.
+ Creates an EVD. `cno` may be null. `qlen` limits software events and connection requests only:
+ completions and connection events are never lost.
  */
 DAT_RETURN dat_evd_create(DAT_IA_HANDLE ia,
                           DAT_COUNT qlen,
@@ -1134,13 +1144,13 @@ DAT_RETURN dat_evd_create(DAT_IA_HANDLE ia,
                           DAT_EVD_FLAGS flags,
                           DAT_EVD_HANDLE *evd);
 
-/* Takes the next event, or returns DAT_QUEUE_EMPTY. */
+/* Dequeues the next event, or returns DAT_QUEUE_EMPTY. */
 DAT_RETURN dat_evd_dequeue(DAT_EVD_HANDLE evd, DAT_EVENT *event);
 
 /*
- Waits until `threshold` events are queued, and takes the first. `nmore` is how many are
- left, also after a timeout or a signal. One thread at a time may wait. This is a
- cancellation point.
+ Waits until `threshold` events are queued, and dequeues the first. `*nmore` gets the number
+ still queued, also after a timeout or a signal. One thread at a time may wait on an EVD. This is
+ a cancellation point.
  */
 DAT_RETURN dat_evd_wait(DAT_EVD_HANDLE evd,
                         DAT_TIMEOUT timeout,
@@ -1151,63 +1161,64 @@ DAT_RETURN dat_evd_wait(DAT_EVD_HANDLE evd,
 /* Queues a DAT_SOFTWARE_EVENT. */
 DAT_RETURN dat_evd_post_se(DAT_EVD_HANDLE evd, const DAT_EVENT *event);
 
-/* Changes a dispatcher's length, keeping its events. */
+/* Changes an EVD's queue length, and keeps its events. */
 DAT_RETURN dat_evd_resize(DAT_EVD_HANDLE evd, DAT_COUNT qlen);
 
-/* Attaches a dispatcher to a notification object, or to none. */
+/* Attaches an EVD to a CNO, or detaches it if `cno` is null. */
 DAT_RETURN dat_evd_modify_cno(DAT_EVD_HANDLE evd, DAT_CNO_HANDLE cno);
 
-/* Lets a dispatcher trigger its notification object. */
+/* Lets an EVD trigger its CNO. */
 DAT_RETURN dat_evd_enable(DAT_EVD_HANDLE evd);
 
-/* Keeps a dispatcher from triggering its notification object. */
+/* Stops an EVD from triggering its CNO. */
 DAT_RETURN dat_evd_disable(DAT_EVD_HANDLE evd);
 
-/* Makes waits fail with DAT_INVALID_STATE, the one under way included. */
+/* Makes dat_evd_wait on this EVD fail with DAT_INVALID_STATE, including a wait in progress. */
 DAT_RETURN dat_evd_set_unwaitable(DAT_EVD_HANDLE evd);
 
-/* Allows waits again. */
+/* Undoes dat_evd_set_unwaitable. */
 DAT_RETURN dat_evd_clear_unwaitable(DAT_EVD_HANDLE evd);
 
-/* Describes a dispatcher. Every field is filled, whatever the mask. */
+/* Describes an EVD. Every field is filled, whatever the mask. */
 DAT_RETURN dat_evd_query(DAT_EVD_HANDLE evd, DAT_EVD_PARAM_MASK mask, DAT_EVD_PARAM *param);
 
-/* Frees a dispatcher that nothing reports to. Its waiter gets DAT_ABORT. */
+/* Frees an EVD that no other object uses. A thread that is waiting on it gets DAT_ABORT. */
 DAT_RETURN dat_evd_free(DAT_EVD_HANDLE evd);
 
-/* Makes a notification object, on which one thread can wait for several dispatchers. */
+/* Creates a CNO, on which one thread can wait for several EVDs. */
 DAT_RETURN dat_cno_create(DAT_IA_HANDLE ia, DAT_OS_WAIT_PROXY_AGENT agent, DAT_CNO_HANDLE *cno);
 
 /*
- Makes one with a descriptor for poll or epoll, which is readable while dat_cno_trigger has a
- dispatcher to name. The program neither reads nor closes it.
+ Creates a CNO with a file descriptor for poll or epoll. The descriptor is readable while
+ dat_cno_trigger has an EVD to return. The program must neither read nor close it.
  */
 DAT_RETURN dat_cno_fd_create(DAT_IA_HANDLE ia, DAT_FD *fd, DAT_CNO_HANDLE *cno);
 
 /*
- Sets the agent that the next event calls. An agent must not block. Clearing it, or freeing
- the notification object, waits for a call that is under way.
+ Sets the agent that the CNO calls at the next event. An agent must not block. Clearing the
+ agent, or freeing the CNO, waits for a call that is in progress.
  */
 DAT_RETURN dat_cno_modify_agent(DAT_CNO_HANDLE cno, DAT_OS_WAIT_PROXY_AGENT agent);
 
 /*
- Waits for a dispatcher that has an event. `*evd` is null after a timeout, which returns
- DAT_QUEUE_EMPTY, and when the last dispatcher or the adapter goes. This is a cancellation point.
+ Waits until one of the CNO's EVDs has an event. `*evd` is null after a timeout, which returns
+ DAT_QUEUE_EMPTY, and when the CNO loses its last EVD or the IA is closed. This is a cancellation
+ point.
  */
 DAT_RETURN dat_cno_wait(DAT_CNO_HANDLE cno, DAT_TIMEOUT timeout, DAT_EVD_HANDLE *evd);
 
 /* As dat_cno_wait, without waiting. */
 DAT_RETURN dat_cno_trigger(DAT_CNO_HANDLE cno, DAT_EVD_HANDLE *evd);
 
-/* Describes a notification object. Every field is filled, whatever the mask. */
+/* Describes a CNO. Every field is filled, whatever the mask. */
 DAT_RETURN dat_cno_query(DAT_CNO_HANDLE cno, DAT_CNO_PARAM_MASK mask, DAT_CNO_PARAM *param);
 
-/* Frees a notification object that has no dispatcher and no waiter. */
+/* Frees a CNO that has no EVD attached and no thread waiting. */
 DAT_RETURN dat_cno_free(DAT_CNO_HANDLE cno);
 
 /*
- Makes an endpoint. Null attributes give 16 slots and 4 segments each way. A direction
- without a dispatcher cannot be used.
+ Creates an EP. With null attributes, its send and receive queues each hold 16 operations of up
+ to 4 segments. A queue whose EVD is null cannot be posted to.
  */
 DAT_RETURN dat_ep_create(DAT_IA_HANDLE ia,
                          DAT_PZ_HANDLE pz,
@@ -1217,7 +1228,7 @@ DAT_RETURN dat_ep_create(DAT_IA_HANDLE ia,
                          const DAT_EP_ATTR *attr,
                          DAT_EP_HANDLE *ep);
 
-/* Makes an endpoint that takes its receives from a shared queue. */
+/* Creates an EP that takes its receives from an SRQ. */
 DAT_RETURN dat_ep_create_with_srq(DAT_IA_HANDLE ia,
                                   DAT_PZ_HANDLE pz,
                                   DAT_EVD_HANDLE recv_evd,
@@ -1227,14 +1238,14 @@ DAT_RETURN dat_ep_create_with_srq(DAT_IA_HANDLE ia,
                                   const DAT_EP_ATTR *attr,
                                   DAT_EP_HANDLE *ep);
 
-/* Describes an endpoint. Every field is filled, whatever the mask. */
+/* Describes an EP. Every field is filled, whatever the mask. */
 DAT_RETURN dat_ep_query(DAT_EP_HANDLE ep, DAT_EP_PARAM_MASK mask, DAT_EP_PARAM *param);
 
-/* Changes the zone, dispatchers or attributes of an endpoint that has not yet connected. */
+/* Changes the PZ, EVDs or attributes of an EP that has not yet connected. */
 DAT_RETURN dat_ep_modify(DAT_EP_HANDLE ep, DAT_EP_PARAM_MASK mask, const DAT_EP_PARAM *param);
 
 /*
- Tells an endpoint's state, and whether each direction has nothing outstanding. Any of the
+ Returns an EP's state, and whether it has no receives and no requests outstanding. Any of the
  outputs may be null.
  */
 DAT_RETURN dat_ep_get_status(DAT_EP_HANDLE ep,
@@ -1242,7 +1253,7 @@ DAT_RETURN dat_ep_get_status(DAT_EP_HANDLE ep,
                              DAT_BOOLEAN *recv_idle,
                              DAT_BOOLEAN *request_idle);
 
-/* Starts to connect. One event on the connect dispatcher tells the outcome. */
+/* Starts to connect. One event on the EP's connect EVD reports the outcome. */
 DAT_RETURN dat_ep_connect(DAT_EP_HANDLE ep,
                           DAT_IA_ADDRESS_PTR address,
                           DAT_CONN_QUAL qualifier,
@@ -1252,14 +1263,14 @@ DAT_RETURN dat_ep_connect(DAT_EP_HANDLE ep,
                           DAT_QOS qos,
                           DAT_CONNECT_FLAGS flags);
 
-/* As dat_ep_connect, where the address's port is the qualifier. */
+/* As dat_ep_connect, with the port of `address` as the connection qualifier. */
 DAT_RETURN dat_ep_common_connect(DAT_EP_HANDLE ep,
                                  DAT_IA_ADDRESS_PTR address,
                                  DAT_TIMEOUT timeout,
                                  DAT_COUNT private_data_size,
                                  DAT_PVOID private_data);
 
-/* Connects to the address and qualifier that `connected` is connected to, with its flags. */
+/* Connects `ep` to the same address and qualifier as the EP `connected`, with the same flags. */
 DAT_RETURN dat_ep_dup_connect(DAT_EP_HANDLE ep,
                               DAT_EP_HANDLE connected,
                               DAT_TIMEOUT timeout,
@@ -1268,32 +1279,34 @@ DAT_RETURN dat_ep_dup_connect(DAT_EP_HANDLE ep,
                               DAT_QOS qos);
 
 /*
- Ends a connection, or an attempt at one; gracefully, once the posted requests are done.
- What is left is flushed before the event. It succeeds on a disconnected endpoint.
+ Ends a connection, or an attempt to connect. A graceful disconnect first lets the posted
+ requests complete. Operations that remain complete as flushed, before the connection event. The
+ call also succeeds on an EP that is already disconnected.
  */
 DAT_RETURN dat_ep_disconnect(DAT_EP_HANDLE ep, DAT_CLOSE_FLAGS flags);
 
-/* Makes a disconnected endpoint ready for another connection. */
+/* Makes a disconnected EP ready for another connection. */
 DAT_RETURN dat_ep_reset(DAT_EP_HANDLE ep);
 
-/* Disconnects abruptly and frees an endpoint. Its events stay queued. */
+/* Disconnects an EP abruptly, and frees it. Its events stay queued on their EVDs. */
 DAT_RETURN dat_ep_free(DAT_EP_HANDLE ep);
 
 /*
- Tells how many receives the endpoint holds that have not completed, or DAT_VALUE_UNKNOWN
- while it is connected and on an SRQ. The span is the same. Either output may be null.
+ Returns how many of the EP's receives have not completed, or DAT_VALUE_UNKNOWN while it is
+ connected and uses an SRQ. `*span` gets the same value. Either output may be null.
  */
 DAT_RETURN dat_ep_recv_query(DAT_EP_HANDLE ep, DAT_COUNT *allocated, DAT_COUNT *span);
 
 /*
- When the endpoint holds more receives than `soft`, one event goes to the async dispatcher,
- with the reason DAT_SRQ_SOFT_HIGH_WATERMARK_EVENT. Above `hard`, its connection breaks.
+ Sets limits on the receives that an EP holds. Above `soft`, one event goes to the async EVD,
+ with the reason DAT_SRQ_SOFT_HIGH_WATERMARK_EVENT. Above `hard`, the connection breaks.
  */
 DAT_RETURN dat_ep_set_watermark(DAT_EP_HANDLE ep, DAT_COUNT soft, DAT_COUNT hard);
 
 /*
- Posts a buffer for the peer's next send, in any state. The list of segments, here and in
- every post, can be reused on return.
+ Posts a receive for the peer's next send. The EP may be in any state. In this and every other
+ post, the segment list can be reused on return, but the memory that it describes must stay valid
+ until the operation completes.
  */
 DAT_RETURN dat_ep_post_recv(DAT_EP_HANDLE ep,
                             DAT_COUNT count,
@@ -1301,7 +1314,7 @@ DAT_RETURN dat_ep_post_recv(DAT_EP_HANDLE ep,
                             DAT_DTO_COOKIE cookie,
                             DAT_COMPLETION_FLAGS flags);
 
-/* Sends a message, which waits until the peer has a receive for it. */
+/* Posts a send. If the peer has no receive posted, the send waits for one (RNR retry). */
 DAT_RETURN dat_ep_post_send(DAT_EP_HANDLE ep,
                             DAT_COUNT count,
                             DAT_LMR_TRIPLET *local,
@@ -1309,8 +1322,9 @@ DAT_RETURN dat_ep_post_send(DAT_EP_HANDLE ep,
                             DAT_COMPLETION_FLAGS flags);
 
 /*
- As dat_ep_post_send. If `invalidate` is true, the message also unbinds the RMR that the
- peer has made with dat_rmr_create_for_ep, and bound on this connection under that key.
+ As dat_ep_post_send. If `invalidate` is true, the send also unbinds the peer's RMR whose rkey is
+ `rmr_context`. The peer must have created that RMR with dat_rmr_create_for_ep, and bound it on
+ this connection.
  */
 DAT_RETURN dat_ep_post_send_with_invalidate(DAT_EP_HANDLE ep,
                                             DAT_COUNT count,
@@ -1320,7 +1334,10 @@ DAT_RETURN dat_ep_post_send_with_invalidate(DAT_EP_HANDLE ep,
                                             DAT_BOOLEAN invalidate,
                                             DAT_RMR_CONTEXT rmr_context);
 
-/* Writes the local segments to the peer's memory. Their lengths count, not the remote one. */
+/*
+ Posts an RDMA write. Its length is that of the local segments; the length in `remote` is
+ ignored.
+ */
 DAT_RETURN dat_ep_post_rdma_write(DAT_EP_HANDLE ep,
                                   DAT_COUNT count,
                                   DAT_LMR_TRIPLET *local,
@@ -1328,7 +1345,7 @@ DAT_RETURN dat_ep_post_rdma_write(DAT_EP_HANDLE ep,
                                   const DAT_RMR_TRIPLET *remote,
                                   DAT_COMPLETION_FLAGS flags);
 
-/* Fills the local segments from the peer's memory. Their lengths count, not the remote one. */
+/* Posts an RDMA read. Its length is that of the local segments; the length in `remote` is ignored. */
 DAT_RETURN dat_ep_post_rdma_read(DAT_EP_HANDLE ep,
                                  DAT_COUNT count,
                                  DAT_LMR_TRIPLET *local,
@@ -1337,8 +1354,8 @@ DAT_RETURN dat_ep_post_rdma_read(DAT_EP_HANDLE ep,
                                  DAT_COMPLETION_FLAGS flags);
 
 /*
- As dat_ep_post_rdma_read, into a range that is named by its remote key, and that allows
- remote writes.
+ As dat_ep_post_rdma_read, but the local buffer is named by its rkey instead of its lkey, and
+ must allow remote writes.
  */
 DAT_RETURN dat_ep_post_rdma_read_to_rmr(DAT_EP_HANDLE ep,
                                         const DAT_RMR_TRIPLET *local,
@@ -1346,36 +1363,36 @@ DAT_RETURN dat_ep_post_rdma_read_to_rmr(DAT_EP_HANDLE ep,
                                         const DAT_RMR_TRIPLET *remote,
                                         DAT_COMPLETION_FLAGS flags);
 
-/* Makes a queue of receives that several endpoints consume. */
+/* Creates an SRQ, from which several EPs take their receives. */
 DAT_RETURN dat_srq_create(DAT_IA_HANDLE ia,
                           DAT_PZ_HANDLE pz,
                           DAT_SRQ_ATTR *attr,
                           DAT_SRQ_HANDLE *srq);
 
-/* Posts a buffer. Its completion names the endpoint that consumed it. */
+/* Posts a receive to an SRQ. Its completion names the EP that consumed it. */
 DAT_RETURN dat_srq_post_recv(DAT_SRQ_HANDLE srq,
                              DAT_COUNT count,
                              DAT_LMR_TRIPLET *local,
                              DAT_DTO_COOKIE cookie);
 
-/* Describes a shared receive queue. Every field is filled, whatever the mask. */
+/* Describes an SRQ. Every field is filled, whatever the mask. */
 DAT_RETURN dat_srq_query(DAT_SRQ_HANDLE srq, DAT_SRQ_PARAM_MASK mask, DAT_SRQ_PARAM *param);
 
-/* Changes how many receives the queue holds, keeping those that are posted. */
+/* Changes how many receives an SRQ can hold, and keeps those that are posted. */
 DAT_RETURN dat_srq_resize(DAT_SRQ_HANDLE srq, DAT_COUNT max_recv_dtos);
 
 /*
- Has one event go to the async dispatcher when fewer receives than that are left. Its reason
- is DAT_SRQ_LOW_WATERMARK_EVENT.
+ Asks for one event on the async EVD when the SRQ has fewer than `low_watermark` receives left.
+ The event's reason is DAT_SRQ_LOW_WATERMARK_EVENT.
  */
 DAT_RETURN dat_srq_set_lw(DAT_SRQ_HANDLE srq, DAT_COUNT low_watermark);
 
-/* Frees a queue that feeds no endpoint. Its receives are dropped without events. */
+/* Frees an SRQ that no EP uses. Its posted receives are dropped without completions. */
 DAT_RETURN dat_srq_free(DAT_SRQ_HANDLE srq);
 
 /*
- Listens on a qualifier, at the adapter's address only. With DAT_PSP_PROVIDER_FLAG each
- request comes with an endpoint, which dat_ep_modify gives its zone and dispatchers.
+ Listens on a connection qualifier, at the IA's address only. With DAT_PSP_PROVIDER_FLAG each
+ request comes with a new EP, whose PZ and EVDs the program sets with dat_ep_modify.
  */
 DAT_RETURN dat_psp_create(DAT_IA_HANDLE ia,
                           DAT_CONN_QUAL qualifier,
@@ -1383,7 +1400,7 @@ DAT_RETURN dat_psp_create(DAT_IA_HANDLE ia,
                           DAT_PSP_FLAGS flags,
                           DAT_PSP_HANDLE *psp);
 
-/* Listens on a free qualifier below 65536, and tells which. */
+/* Listens on a free connection qualifier below 65536, and stores it in `*qualifier`. */
 DAT_RETURN dat_psp_create_any(DAT_IA_HANDLE ia,
                               DAT_CONN_QUAL *qualifier,
                               DAT_EVD_HANDLE evd,
@@ -1396,7 +1413,7 @@ DAT_RETURN dat_psp_query(DAT_PSP_HANDLE psp, DAT_PSP_PARAM_MASK mask, DAT_PSP_PA
 /* Stops listening. Connections, and requests that have arrived, are not affected. */
 DAT_RETURN dat_psp_free(DAT_PSP_HANDLE psp);
 
-/* Listens for one request, and reserves an unconnected endpoint for it. */
+/* Listens for one connection request, and reserves an unconnected EP for it. */
 DAT_RETURN dat_rsp_create(DAT_IA_HANDLE ia,
                           DAT_CONN_QUAL qualifier,
                           DAT_EP_HANDLE ep,
@@ -1406,12 +1423,12 @@ DAT_RETURN dat_rsp_create(DAT_IA_HANDLE ia,
 /* Describes a reserved service point. Every field is filled, whatever the mask. */
 DAT_RETURN dat_rsp_query(DAT_RSP_HANDLE rsp, DAT_RSP_PARAM_MASK mask, DAT_RSP_PARAM *param);
 
-/* Stops listening. If no request has come, the endpoint is unconnected again. */
+/* Stops listening. If no request has arrived, the reserved EP becomes unconnected again. */
 DAT_RETURN dat_rsp_free(DAT_RSP_HANDLE rsp);
 
 /*
- Listens on an address's port, or on a free one if that is 0. The address is the adapter's,
- or the wildcard.
+ Listens on the port of `address`, or on a free port if that is 0. The IP address must be the
+ IA's own or the wildcard.
  */
 DAT_RETURN dat_csp_create(DAT_IA_HANDLE ia,
                           DAT_COMM *comm,
@@ -1425,22 +1442,22 @@ DAT_RETURN dat_csp_query(DAT_CSP_HANDLE csp, DAT_CSP_PARAM_MASK mask, DAT_CSP_PA
 /* Stops listening. Connections, and requests that have arrived, are not affected. */
 DAT_RETURN dat_csp_free(DAT_CSP_HANDLE csp);
 
-/* Describes a request. Every field is filled, whatever the mask. */
+/* Describes a connection request. Every field is filled, whatever the mask. */
 DAT_RETURN dat_cr_query(DAT_CR_HANDLE cr, DAT_CR_PARAM_MASK mask, DAT_CR_PARAM *param);
 
 /*
- Accepts on an unconnected endpoint, or with a null one on the request's own, and ends the
- handle. One event on the endpoint's connect dispatcher tells the outcome.
+ Accepts a connection request, and frees its handle. `ep` is an unconnected EP, or null to use
+ the EP that came with the request. One event on the EP's connect EVD reports the outcome.
  */
 DAT_RETURN dat_cr_accept(DAT_CR_HANDLE cr,
                          DAT_EP_HANDLE ep,
                          DAT_COUNT private_data_size,
                          DAT_PVOID private_data);
 
-/* Rejects a request, and ends the handle. */
+/* Rejects a connection request, and frees its handle. */
 DAT_RETURN dat_cr_reject(DAT_CR_HANDLE cr, DAT_COUNT private_data_size, DAT_PVOID private_data);
 
-/* Passes a request to the adapter's service point at `qualifier`, and ends the handle. */
+/* Passes a connection request to the IA's service point at `qualifier`, and frees its handle. */
 DAT_RETURN dat_cr_handoff(DAT_CR_HANDLE cr, DAT_CONN_QUAL qualifier);
 
 /* Opens an adapter with the version that this header describes. */

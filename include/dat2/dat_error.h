@@ -147,8 +147,8 @@ typedef enum dat_return_subtype {
 } DAT_RETURN_SUBTYPE;
 
 /*
- A class, a type and a subtype, ORed. Compare DAT_GET_TYPE() of it: some
- failures come without the class bit.
+ A class, a type and a subtype, ORed. Test a result with DAT_GET_TYPE(), because some failures
+ are returned without DAT_CLASS_ERROR.
  */
 typedef DAT_UINT32 DAT_RETURN;
 

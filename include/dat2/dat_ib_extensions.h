@@ -340,14 +340,14 @@ typedef enum dat_ib_collective_reduce_data_op {
     DAT_IB_COLLECTIVE_REDUCE_OP_MINLOC = 11
 } DAT_IB_COLLECTIVE_REDUCE_DATA_OP;
 
-/* The destination of a datagram. */
+/* The destination of a UD send: an address handle and a QP number. */
 typedef struct dat_ib_addr_handle {
     struct ibv_ah *ah;
     DAT_UINT32 qpn;
     DAT_SOCK_ADDR6 ia_addr;
 } DAT_IB_ADDR_HANDLE;
 
-/* The 32 bits that travel with a write, in the sender's byte order. */
+/* The immediate data of an RDMA write, in the sender's byte order. */
 typedef struct dat_ib_immed_data {
     DAT_UINT32 data;
 } DAT_IB_IMMED_DATA;

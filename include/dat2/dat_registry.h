@@ -33,19 +33,22 @@ typedef void (*DAT_PROVIDER_INIT_FUNC)(const DAT_PROVIDER_INFO*, const char*);
 typedef void (*DAT_PROVIDER_FINI_FUNC)(const DAT_PROVIDER_INFO*);
 
 /*
- Registers another provider, whose adapter dat_ia_open then opens by the name in `info`. The
- table must stay valid until it is removed.
+ Registers another provider, whose IA dat_ia_open then opens by the name in `info`. The table
+ must stay valid until the provider is removed.
  */
 DAT_RETURN dat_registry_add_provider(const DAT_PROVIDER *provider, const DAT_PROVIDER_INFO *info);
 
-/* Undoes dat_registry_add_provider, unless an adapter of the provider is open. */
+/* Undoes dat_registry_add_provider, unless an IA of the provider is open. */
 DAT_RETURN dat_registry_remove_provider(const DAT_PROVIDER *provider,
                                         const DAT_PROVIDER_INFO *info);
 
-/* Checks an adapter's handle and copies it: there is only one form of it here. */
+/*
+ Checks an IA handle and copies it. Stock libdat2 translates between two forms of IA handle here;
+ this library has only one.
+ */
 DAT_RETURN dats_get_ia_handle(DAT_IA_HANDLE ia, DAT_IA_HANDLE *copy);
 
-/* Tells whether one adapter is a rail of the other. */
+/* Returns whether two IAs are rails of each other, so that multipath can use them together. */
 DAT_RETURN dat_registry_providers_related(DAT_NAME_PTR first,
                                           DAT_NAME_PTR second,
                                           DAT_HA_RELATIONSHIP *relationship);

@@ -16,8 +16,8 @@ extern "C" {
 #define DATRAIL_ADDRESS_LENGTH 48
 
 /*
- What an adapter, an endpoint or a path has carried. Sends, writes and atomics go out;
- receives and reads come in. A peer's writes and reads are counted by the peer alone.
+ The traffic of an IA, an EP or a path. Sends, RDMA writes and atomics count as out; receives and
+ RDMA reads count as in. RDMA writes and reads are counted only by the side that posts them.
  */
 typedef struct datrail_traffic {
     DAT_UINT64 operations_out;
@@ -25,7 +25,7 @@ typedef struct datrail_traffic {
     DAT_UINT64 operations_in;
     DAT_UINT64 bytes_in;
     /*
-     Failed operations; for a path, losses and failed dials.
+     Failed operations. For a path: how often it was lost or failed to connect.
      */
     DAT_UINT64 errors;
     /*
@@ -33,28 +33,31 @@ typedef struct datrail_traffic {
      */
     DAT_UINT64 failovers;
     /*
-     Bytes that were posted again after such a loss.
+     Bytes that were posted again after a failover.
      */
     DAT_UINT64 replayed_bytes;
 } DATRAIL_TRAFFIC;
 
-/* One pair of rails of a connection. Each chunk of a striped transfer counts as an operation. */
+/*
+ One path of a multipath connection: a local rail and a remote one. Each chunk of a striped
+ transfer counts as an operation.
+ */
 typedef struct datrail_path {
     char local_address[DATRAIL_ADDRESS_LENGTH];
     char remote_address[DATRAIL_ADDRESS_LENGTH];
     DAT_BOOLEAN is_up;
     /*
-     It carries the messages and the small transfers.
+     Whether this is the primary path, which carries the sends and the small RDMA transfers.
      */
     DAT_BOOLEAN is_lead;
     DATRAIL_TRAFFIC traffic;
 } DATRAIL_PATH;
 
-/* Tells what an adapter or an endpoint has carried since it was made. */
+/* Returns the traffic that an IA or an EP has carried since it was created. */
 DAT_RETURN datrail_query_traffic(DAT_HANDLE ia_or_ep, DATRAIL_TRAFFIC *traffic);
 
 /*
- Describes up to `capacity` of an endpoint's paths, and stores how many it has: at most 8,
+ Describes up to `capacity` of an EP's paths. `*total` gets the number that it has: at most 8,
  and 0 unless it has a multipath connection.
  */
 DAT_RETURN datrail_query_paths(DAT_EP_HANDLE ep,

@@ -1,4 +1,5 @@
-//! Reading and writing a caller's pointers.
+//! Checks the pointers that a C program passes to an export, and turns them into Rust values. An
+//! `argument` parameter is the `DAT_INVALID_ARGn` subtype with which a bad pointer is reported.
 
 use crate::{
     dat::{
@@ -17,7 +18,7 @@ use std::{
     slice,
 };
 
-/// More than any adapter takes, so that a wild count is refused before anything is read.
+/// More SGEs than any device accepts, so that a garbage count is refused before the list is read.
 const MAX_SEGMENTS: u32 = 1024;
 const MAX_PRIVATE_DATA: u32 = 256;
 
@@ -61,7 +62,7 @@ pub unsafe fn output<'a, T>(
     unsafe { pointer.cast::<MaybeUninit<T>>().as_mut() }.ok_or_else(|| null(argument))
 }
 
-/// Writes an output that the caller need not ask for.
+/// Writes an optional output, unless the pointer is null.
 ///
 /// # Safety
 /// The pointer is null or writable.
@@ -72,7 +73,8 @@ pub unsafe fn store<T>(pointer: *mut T, value: T) {
     }
 }
 
-/// Answers a query with all fields. Programs pass masks of the wrong family, so none is read.
+/// The body of a `dat_*_query`. It fills every field and ignores the mask, because existing
+/// programs pass masks that are meant for another kind of object.
 ///
 /// # Safety
 /// `out` is null or writable.
@@ -87,7 +89,7 @@ pub unsafe fn query<T: Object, P>(
     Ok(())
 }
 
-/// Frees an object that nothing can be using.
+/// Frees an object of a kind that no other object depends on, so that there is no use to check for.
 pub fn free<T: Object>(handle: DAT_HANDLE) -> Result<()> {
     Handle::<T>::from_raw(handle).remove_if(|_| Ok(())).map(drop)
 }
@@ -98,7 +100,7 @@ pub fn context_bits(context: DAT_CONTEXT) -> u64 {
     unsafe { context.as_64 }
 }
 
-/// Any type but the zero-based one means virtual addresses, as in stock.
+/// Refuses zero-based addressing. Any other value means virtual addresses, as in stock uDAPL.
 pub fn check_va_type(va_type: DAT_VA_TYPE) -> Result<()> {
     ensure!(
         va_type != DAT_VA_TYPE_ZB,
@@ -128,7 +130,8 @@ pub unsafe fn name(pointer: *const c_char, argument: DAT_RETURN_SUBTYPE) -> Resu
     Ok(String::from_utf8_lossy(bytes).into_owned())
 }
 
-/// A count, which is the call's second argument, and its list, the third.
+/// The program's segment list as SGEs, without a copy. Errors name `count` as the export's second
+/// argument, and `list` as its third.
 ///
 /// # Safety
 /// The list is null or holds `count` triplets, whose memory stays valid until the operation
@@ -157,7 +160,8 @@ pub unsafe fn read_target(triplet: *const DAT_RMR_TRIPLET) -> Result<Sge> {
     unsafe { input(triplet.cast(), DAT_INVALID_ARG2) }.copied()
 }
 
-/// An operation with no segments has no remote side, and its triplet is not read.
+/// The remote address and rkey of an RDMA operation. One with no local segments has neither, and
+/// its triplet is not read.
 ///
 /// # Safety
 /// If there are segments, the triplet is null or readable.
@@ -171,7 +175,7 @@ pub unsafe fn remote(segments: &[Sge], triplet: *const DAT_RMR_TRIPLET) -> Resul
     Ok(Remote { address: triplet.virtual_address, key: triplet.rmr_context })
 }
 
-/// A copy, since the data may be in a buffer that the call itself frees or moves.
+/// Copies private data, because it may be in a library buffer that this same call frees or moves.
 ///
 /// # Safety
 /// The pointer is null or readable for `size` bytes.
@@ -208,7 +212,7 @@ pub unsafe fn address(
     let v4 = pointer.cast::<libc::sockaddr_in>();
     // SAFETY: an address of either family is at least as long as a `sockaddr_in`.
     let family = unsafe { (&raw const (*v4).sin_family).read_unaligned() };
-    // Stock's rdma_cm provider ignores the family, so some programs leave it unset.
+    // Stock uDAPL's rdma_cm provider ignores the family, so some programs leave it unset.
     if i32::from(family) != libc::AF_INET6 {
         // SAFETY: an address that is not IPv6 is a whole `sockaddr_in`.
         let ip = unsafe { (&raw const (*v4).sin_addr.s_addr).read_unaligned() };

@@ -1,4 +1,5 @@
-//! Consumer notification objects.
+//! The `dat_cno_*` exports. A consumer notification object (CNO) lets a thread wait for several
+//! EVDs, as a completion channel does for several CQs.
 
 use super::{
     arguments::{output, query},
@@ -15,8 +16,10 @@ use crate::{
     spec::*,
 };
 
+/// Wraps the program's agent in a closure. Returns `None` if its function is null.
+///
 /// # Safety
-/// The function, if there is one, can be called with that data from any thread.
+/// The function can be called with its instance data from any thread, while the closure exists.
 unsafe fn wrap(agent: DAT_OS_WAIT_PROXY_AGENT) -> Option<Agent> {
     let function = agent.proxy_agent_func?;
     let instance_data = agent.instance_data as usize;
@@ -25,7 +28,7 @@ unsafe fn wrap(agent: DAT_OS_WAIT_PROXY_AGENT) -> Option<Agent> {
     Some(Agent { call: Box::new(call), function: Some(function), instance_data })
 }
 
-/// Makes a notification object, on which one thread can wait for several dispatchers.
+/// Creates a CNO, on which one thread can wait for several EVDs.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_cno_create(
     ia: DAT_IA_HANDLE,
@@ -43,8 +46,8 @@ pub unsafe extern "C" fn dat_cno_create(
     })
 }
 
-/// Makes one with a descriptor for poll or epoll, which is readable while dat_cno_trigger has a
-/// dispatcher to name. The program neither reads nor closes it.
+/// Creates a CNO with a file descriptor for poll or epoll. The descriptor is readable while
+/// dat_cno_trigger has an EVD to return. The program must neither read nor close it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_cno_fd_create(
     ia: DAT_IA_HANDLE,
@@ -64,8 +67,8 @@ pub unsafe extern "C" fn dat_cno_fd_create(
     })
 }
 
-/// Sets the agent that the next event calls. An agent must not block. Clearing it, or freeing
-/// the notification object, waits for a call that is under way.
+/// Sets the agent that the CNO calls at the next event. An agent must not block. Clearing the
+/// agent, or freeing the CNO, waits for a call that is in progress.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_cno_modify_agent(
     cno: DAT_CNO_HANDLE,
@@ -79,8 +82,9 @@ pub unsafe extern "C" fn dat_cno_modify_agent(
     })
 }
 
-/// Waits for a dispatcher that has an event. `*evd` is null after a timeout, which returns
-/// DAT_QUEUE_EMPTY, and when the last dispatcher or the adapter goes. This is a cancellation point.
+/// Waits until one of the CNO's EVDs has an event. `*evd` is null after a timeout, which returns
+/// DAT_QUEUE_EMPTY, and when the CNO loses its last EVD or the IA is closed. This is a cancellation
+/// point.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn dat_cno_wait(
     cno: DAT_CNO_HANDLE,
@@ -103,6 +107,8 @@ pub unsafe extern "C-unwind" fn dat_cno_trigger(
     unsafe { next_notification("dat_cno_trigger", cno, 0, evd, DAT_INVALID_ARG2) }
 }
 
+/// The body of `dat_cno_wait` and `dat_cno_trigger`.
+///
 /// # Safety
 /// As for `wait::run`, and `evd` is null or writable.
 unsafe fn next_notification(
@@ -128,7 +134,7 @@ unsafe fn next_notification(
     unsafe { wait::run(name, begin, finish) }
 }
 
-/// Describes a notification object. Every field is filled, whatever the mask.
+/// Describes a CNO. Every field is filled, whatever the mask.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_cno_query(
     cno: DAT_CNO_HANDLE,
@@ -140,7 +146,7 @@ pub unsafe extern "C" fn dat_cno_query(
     call("dat_cno_query", || unsafe { query(cno, param, |cno: &mut Cno| cno.parameters()) })
 }
 
-/// Frees a notification object that has no dispatcher and no waiter.
+/// Frees a CNO that has no EVD attached and no thread waiting.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_cno_free(cno: DAT_CNO_HANDLE) -> DAT_RETURN {
     forward!(cno_free_func(cno));

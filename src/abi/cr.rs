@@ -1,4 +1,4 @@
-//! Connection requests.
+//! The `dat_cr_*` exports, with which the passive side answers a connection request (CR).
 
 use super::{
     arguments::{self, query},
@@ -10,7 +10,7 @@ use crate::{
     spec::*,
 };
 
-/// Describes a request. Every field is filled, whatever the mask.
+/// Describes a connection request. Every field is filled, whatever the mask.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_cr_query(
     cr: DAT_CR_HANDLE,
@@ -22,8 +22,8 @@ pub unsafe extern "C" fn dat_cr_query(
     call("dat_cr_query", || unsafe { query(cr, param, |cr: &mut Cr| cr.parameters()) })
 }
 
-/// Accepts on an unconnected endpoint, or with a null one on the request's own, and ends the
-/// handle. One event on the endpoint's connect dispatcher tells the outcome.
+/// Accepts a connection request, and frees its handle. `ep` is an unconnected EP, or null to use
+/// the EP that came with the request. One event on the EP's connect EVD reports the outcome.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_cr_accept(
     cr: DAT_CR_HANDLE,
@@ -40,7 +40,7 @@ pub unsafe extern "C" fn dat_cr_accept(
     })
 }
 
-/// Rejects a request, and ends the handle.
+/// Rejects a connection request, and frees its handle.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_cr_reject(
     cr: DAT_CR_HANDLE,
@@ -56,7 +56,7 @@ pub unsafe extern "C" fn dat_cr_reject(
     })
 }
 
-/// Passes a request to the adapter's service point at `qualifier`, and ends the handle.
+/// Passes a connection request to the IA's service point at `qualifier`, and frees its handle.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_cr_handoff(cr: DAT_CR_HANDLE, qualifier: DAT_CONN_QUAL) -> DAT_RETURN {
     forward!(cr_handoff_func(cr, qualifier));

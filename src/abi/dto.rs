@@ -1,4 +1,4 @@
-//! Data transfer.
+//! The `dat_ep_post_*` exports. Each posts a data transfer operation (DTO), DAT's work request.
 
 use super::{
     arguments::{self, context_bits},
@@ -35,8 +35,9 @@ fn post(
     Ok(DAT_SUCCESS)
 }
 
-/// Posts a buffer for the peer's next send, in any state. The list of segments, here and in
-/// every post, can be reused on return.
+/// Posts a receive for the peer's next send. The EP may be in any state. In this and every other
+/// post, the segment list can be reused on return, but the memory that it describes must stay valid
+/// until the operation completes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_post_recv(
     ep: DAT_EP_HANDLE,
@@ -55,7 +56,7 @@ pub unsafe extern "C" fn dat_ep_post_recv(
     })
 }
 
-/// Sends a message, which waits until the peer has a receive for it.
+/// Posts a send. If the peer has no receive posted, the send waits for one (RNR retry).
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_post_send(
     ep: DAT_EP_HANDLE,
@@ -73,8 +74,9 @@ pub unsafe extern "C" fn dat_ep_post_send(
     })
 }
 
-/// As dat_ep_post_send. If `invalidate` is true, the message also unbinds the RMR that the
-/// peer has made with dat_rmr_create_for_ep, and bound on this connection under that key.
+/// As dat_ep_post_send. If `invalidate` is true, the send also unbinds the peer's RMR whose rkey is
+/// `rmr_context`. The peer must have created that RMR with dat_rmr_create_for_ep, and bound it on
+/// this connection.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_post_send_with_invalidate(
     ep: DAT_EP_HANDLE,
@@ -109,7 +111,8 @@ pub unsafe extern "C" fn dat_ep_post_send_with_invalidate(
     })
 }
 
-/// Writes the local segments to the peer's memory. Their lengths count, not the remote one.
+/// Posts an RDMA write. Its length is that of the local segments; the length in `remote` is
+/// ignored.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_post_rdma_write(
     ep: DAT_EP_HANDLE,
@@ -130,7 +133,7 @@ pub unsafe extern "C" fn dat_ep_post_rdma_write(
     })
 }
 
-/// Fills the local segments from the peer's memory. Their lengths count, not the remote one.
+/// Posts an RDMA read. Its length is that of the local segments; the length in `remote` is ignored.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_post_rdma_read(
     ep: DAT_EP_HANDLE,
@@ -151,8 +154,8 @@ pub unsafe extern "C" fn dat_ep_post_rdma_read(
     })
 }
 
-/// As dat_ep_post_rdma_read, into a range that is named by its remote key, and that allows
-/// remote writes.
+/// As dat_ep_post_rdma_read, but the local buffer is named by its rkey instead of its lkey, and
+/// must allow remote writes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_post_rdma_read_to_rmr(
     ep: DAT_EP_HANDLE,

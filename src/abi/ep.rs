@@ -1,4 +1,5 @@
-//! Endpoints and their connections.
+//! The `dat_ep_*` exports that create, connect and free an endpoint (EP), DAT's counterpart of a
+//! QP. Posting is in `dto`.
 
 use super::{
     arguments::{self, input, output, query, store},
@@ -28,7 +29,8 @@ fn resources(
     }
 }
 
-/// The arguments that both kinds of connect have. The timeout comes just before the size.
+/// Checks the arguments that all the connect calls share. `size_argument` is the position of `size`
+/// in the export's arguments; the timeout always comes just before it.
 ///
 /// # Safety
 /// `data` is null or readable for `size` bytes.
@@ -46,8 +48,8 @@ unsafe fn options(
     Ok(ConnectOptions { timeout: duration(timeout), private_data, qos, flags, size_argument })
 }
 
-/// Makes an endpoint. Null attributes give 16 slots and 4 segments each way. A direction
-/// without a dispatcher cannot be used.
+/// Creates an EP. With null attributes, its send and receive queues each hold 16 operations of up
+/// to 4 segments. A queue whose EVD is null cannot be posted to.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_create(
     ia: DAT_IA_HANDLE,
@@ -70,7 +72,7 @@ pub unsafe extern "C" fn dat_ep_create(
     })
 }
 
-/// Makes an endpoint that takes its receives from a shared queue.
+/// Creates an EP that takes its receives from an SRQ.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_create_with_srq(
     ia: DAT_IA_HANDLE,
@@ -95,7 +97,7 @@ pub unsafe extern "C" fn dat_ep_create_with_srq(
     })
 }
 
-/// Describes an endpoint. Every field is filled, whatever the mask.
+/// Describes an EP. Every field is filled, whatever the mask.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_query(
     ep: DAT_EP_HANDLE,
@@ -107,7 +109,7 @@ pub unsafe extern "C" fn dat_ep_query(
     call("dat_ep_query", || unsafe { query(ep, param, Ep::parameters) })
 }
 
-/// Changes the zone, dispatchers or attributes of an endpoint that has not yet connected.
+/// Changes the PZ, EVDs or attributes of an EP that has not yet connected.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_modify(
     ep: DAT_EP_HANDLE,
@@ -123,7 +125,7 @@ pub unsafe extern "C" fn dat_ep_modify(
     })
 }
 
-/// Tells an endpoint's state, and whether each direction has nothing outstanding. Any of the
+/// Returns an EP's state, and whether it has no receives and no requests outstanding. Any of the
 /// outputs may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_get_status(
@@ -145,7 +147,7 @@ pub unsafe extern "C" fn dat_ep_get_status(
     })
 }
 
-/// Starts to connect. One event on the connect dispatcher tells the outcome.
+/// Starts to connect. One event on the EP's connect EVD reports the outcome.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_connect(
     ep: DAT_EP_HANDLE,
@@ -180,7 +182,7 @@ pub unsafe extern "C" fn dat_ep_connect(
     })
 }
 
-/// As dat_ep_connect, where the address's port is the qualifier.
+/// As dat_ep_connect, with the port of `address` as the connection qualifier.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_common_connect(
     ep: DAT_EP_HANDLE,
@@ -210,7 +212,7 @@ pub unsafe extern "C" fn dat_ep_common_connect(
     })
 }
 
-/// Connects to the address and qualifier that `connected` is connected to, with its flags.
+/// Connects `ep` to the same address and qualifier as the EP `connected`, with the same flags.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_dup_connect(
     ep: DAT_EP_HANDLE,
@@ -232,8 +234,9 @@ pub unsafe extern "C" fn dat_ep_dup_connect(
     })
 }
 
-/// Ends a connection, or an attempt at one; gracefully, once the posted requests are done.
-/// What is left is flushed before the event. It succeeds on a disconnected endpoint.
+/// Ends a connection, or an attempt to connect. A graceful disconnect first lets the posted
+/// requests complete. Operations that remain complete as flushed, before the connection event. The
+/// call also succeeds on an EP that is already disconnected.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_ep_disconnect(ep: DAT_EP_HANDLE, flags: DAT_CLOSE_FLAGS) -> DAT_RETURN {
     forward!(ep_disconnect_func(ep, flags));
@@ -242,22 +245,22 @@ pub extern "C" fn dat_ep_disconnect(ep: DAT_EP_HANDLE, flags: DAT_CLOSE_FLAGS) -
     })
 }
 
-/// Makes a disconnected endpoint ready for another connection.
+/// Makes a disconnected EP ready for another connection.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_ep_reset(ep: DAT_EP_HANDLE) -> DAT_RETURN {
     forward!(ep_reset_func(ep));
     call("dat_ep_reset", || Handle::<Ep>::from_raw(ep).lock()?.reset())
 }
 
-/// Disconnects abruptly and frees an endpoint. Its events stay queued.
+/// Disconnects an EP abruptly, and frees it. Its events stay queued on their EVDs.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_ep_free(ep: DAT_EP_HANDLE) -> DAT_RETURN {
     forward!(ep_free_func(ep));
     call("dat_ep_free", || Ep::free(Handle::from_raw(ep)))
 }
 
-/// Tells how many receives the endpoint holds that have not completed, or DAT_VALUE_UNKNOWN
-/// while it is connected and on an SRQ. The span is the same. Either output may be null.
+/// Returns how many of the EP's receives have not completed, or DAT_VALUE_UNKNOWN while it is
+/// connected and uses an SRQ. `*span` gets the same value. Either output may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_recv_query(
     ep: DAT_EP_HANDLE,
@@ -276,8 +279,8 @@ pub unsafe extern "C" fn dat_ep_recv_query(
     })
 }
 
-/// When the endpoint holds more receives than `soft`, one event goes to the async dispatcher,
-/// with the reason DAT_SRQ_SOFT_HIGH_WATERMARK_EVENT. Above `hard`, its connection breaks.
+/// Sets limits on the receives that an EP holds. Above `soft`, one event goes to the async EVD,
+/// with the reason DAT_SRQ_SOFT_HIGH_WATERMARK_EVENT. Above `hard`, the connection breaks.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_ep_set_watermark(
     ep: DAT_EP_HANDLE,

@@ -1,4 +1,5 @@
-//! Event dispatchers.
+//! The `dat_evd_*` exports. An event dispatcher (EVD) is DAT's counterpart of a CQ, and also queues
+//! connection, asynchronous and software events.
 
 use super::{
     arguments::{input, output, query},
@@ -18,8 +19,8 @@ use crate::{
 };
 use std::mem::MaybeUninit;
 
-/// Makes a dispatcher. `cno` may be null. Completions and connection events are never lost,
-/// whatever the length; it bounds software events and connection requests.
+/// Creates an EVD. `cno` may be null. `qlen` limits software events and connection requests only:
+/// completions and connection events are never lost.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_evd_create(
     ia: DAT_IA_HANDLE,
@@ -37,7 +38,7 @@ pub unsafe extern "C" fn dat_evd_create(
     })
 }
 
-/// Takes the next event, or returns DAT_QUEUE_EMPTY.
+/// Dequeues the next event, or returns DAT_QUEUE_EMPTY.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_evd_dequeue(evd: DAT_EVD_HANDLE, event: *mut DAT_EVENT) -> DAT_RETURN {
     forward!(evd_dequeue_func(evd, event));
@@ -66,9 +67,9 @@ unsafe extern "C" fn dequeue_any(evd: DAT_EVD_HANDLE, event: *mut DAT_EVENT) -> 
     })
 }
 
-/// Waits until `threshold` events are queued, and takes the first. `nmore` is how many are
-/// left, also after a timeout or a signal. One thread at a time may wait. This is a
-/// cancellation point.
+/// Waits until `threshold` events are queued, and dequeues the first. `*nmore` gets the number
+/// still queued, also after a timeout or a signal. One thread at a time may wait on an EVD. This is
+/// a cancellation point.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn dat_evd_wait(
     evd: DAT_EVD_HANDLE,
@@ -112,14 +113,14 @@ pub unsafe extern "C" fn dat_evd_post_se(
     })
 }
 
-/// Changes a dispatcher's length, keeping its events.
+/// Changes an EVD's queue length, and keeps its events.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_evd_resize(evd: DAT_EVD_HANDLE, qlen: DAT_COUNT) -> DAT_RETURN {
     forward!(evd_resize_func(evd, qlen));
     call("dat_evd_resize", || Handle::<Evd>::from_raw(evd).lock()?.resize(qlen))
 }
 
-/// Attaches a dispatcher to a notification object, or to none.
+/// Attaches an EVD to a CNO, or detaches it if `cno` is null.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_evd_modify_cno(evd: DAT_EVD_HANDLE, cno: DAT_CNO_HANDLE) -> DAT_RETURN {
     forward!(evd_modify_cno_func(evd, cno));
@@ -128,7 +129,7 @@ pub extern "C" fn dat_evd_modify_cno(evd: DAT_EVD_HANDLE, cno: DAT_CNO_HANDLE) -
     })
 }
 
-/// Lets a dispatcher trigger its notification object.
+/// Lets an EVD trigger its CNO.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_evd_enable(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
     forward!(evd_enable_func(evd));
@@ -138,7 +139,7 @@ pub extern "C" fn dat_evd_enable(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
     })
 }
 
-/// Keeps a dispatcher from triggering its notification object.
+/// Stops an EVD from triggering its CNO.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_evd_disable(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
     forward!(evd_disable_func(evd));
@@ -148,7 +149,7 @@ pub extern "C" fn dat_evd_disable(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
     })
 }
 
-/// Makes waits fail with DAT_INVALID_STATE, the one under way included.
+/// Makes dat_evd_wait on this EVD fail with DAT_INVALID_STATE, including a wait in progress.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_evd_set_unwaitable(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
     forward!(evd_set_unwaitable_func(evd));
@@ -158,7 +159,7 @@ pub extern "C" fn dat_evd_set_unwaitable(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
     })
 }
 
-/// Allows waits again.
+/// Undoes dat_evd_set_unwaitable.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_evd_clear_unwaitable(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
     forward!(evd_clear_unwaitable_func(evd));
@@ -168,7 +169,7 @@ pub extern "C" fn dat_evd_clear_unwaitable(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
     })
 }
 
-/// Describes a dispatcher. Every field is filled, whatever the mask.
+/// Describes an EVD. Every field is filled, whatever the mask.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_evd_query(
     evd: DAT_EVD_HANDLE,
@@ -180,7 +181,7 @@ pub unsafe extern "C" fn dat_evd_query(
     call("dat_evd_query", || unsafe { query(evd, param, |evd: &mut Evd| evd.parameters()) })
 }
 
-/// Frees a dispatcher that nothing reports to. Its waiter gets DAT_ABORT.
+/// Frees an EVD that no other object uses. A thread that is waiting on it gets DAT_ABORT.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_evd_free(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
     forward!(evd_free_func(evd));

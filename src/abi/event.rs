@@ -1,4 +1,4 @@
-//! Writing an event in the layout of `DAT_EVENT`.
+//! Converts a dequeued event into the `DAT_EVENT` that the program receives.
 
 use crate::{
     dat::{
@@ -10,7 +10,7 @@ use crate::{
 };
 use std::mem::{MaybeUninit, offset_of};
 
-/// `DAT_IB_EXTENSION_EVENT_DATA`, with the members of an address handle spelt out.
+/// `DAT_IB_EXTENSION_EVENT_DATA`, with its `remote_ah` member flattened into fields.
 #[repr(C)]
 #[derive(Default)]
 struct ExtensionData {
@@ -217,7 +217,7 @@ fn completion_data(transfer: &Transfer) -> DAT_DTO_COMPLETION_EVENT_DATA {
         status: transfer.status,
         transfered_length: transfer.length,
         operation: transfer.operation,
-        // Outside the extensions, this is zero or the key that a message has invalidated.
+        // Except in IB extension events, `immediate` is 0 or the rkey that a send has invalidated.
         rmr_context: transfer.immediate,
     }
 }

@@ -1,4 +1,6 @@
-//! The operations of `dat_extension_op`. `extension_op.c` calls these; none is exported.
+//! The operations of `dat_extension_op`: atomics, RDMA write with immediate data, UD sends,
+//! counters and queries. `extension_op.c` unpacks the variadic arguments and calls these. The
+//! library exports none of them.
 
 use super::{
     arguments::{self, context_bits, free, output},
@@ -19,6 +21,8 @@ use crate::{
 };
 use std::ffi::{CString, c_char, c_int};
 
+/// Posts an atomic, or an RDMA write with immediate data. `operand` is the value to add, the value
+/// to compare with, or the immediate data.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn datrail_post_extension(
     ep: DAT_EP_HANDLE,
@@ -85,7 +89,8 @@ unsafe extern "C" fn datrail_post_datagram(
     })
 }
 
-/// Address handles go with their PZ, because programs free one and go on sending with it.
+/// `DAT_IB_UD_CM_FREE_OP` and `DAT_IB_UD_AH_FREE_OP`. The latter does nothing: an address handle
+/// lives as long as its PZ, because existing programs free one and go on sending with it.
 #[unsafe(no_mangle)]
 extern "C" fn datrail_free_peer(ep: DAT_EP_HANDLE, op: DAT_IB_OP, what: u64) -> DAT_RETURN {
     call("dat_extension_op", || {
@@ -142,6 +147,7 @@ extern "C" fn datrail_unknown_extension(op: DAT_EXTENDED_OP) -> DAT_RETURN {
     })
 }
 
+/// Queries or prints counters. They are always running, so start and stop only check the handle.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn datrail_counters(
     handle: DAT_HANDLE,

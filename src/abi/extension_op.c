@@ -76,7 +76,8 @@ static DAT_RETURN counters(DAT_HANDLE handle, DAT_EXTENDED_OP op, va_list args)
     return datrail_counters(handle, op, counter, values, is_read && va_arg(args, int));
 }
 
-/* The provider table's entry. As in stock's, the handle of DAT_IB_OPEN_QUERY_OP is the adapter's name. */
+/* The provider table's handle_extendedop_func. As in stock uDAPL, `handle` is the IA's name when
+ * the operation is DAT_IB_OPEN_QUERY_OP. */
 DAT_RETURN datrail_extension_entry(DAT_HANDLE handle, DAT_EXTENDED_OP op, va_list args)
 {
     DAT_RETURN code;

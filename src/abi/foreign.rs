@@ -1,5 +1,5 @@
-//! Providers other than this library: those that a program registers, and the libraries of
-//! dat.conf that this one does not replace.
+//! Passes calls on to foreign providers: those that a program registers itself, and the libraries
+//! in dat.conf that this one does not replace.
 //!
 //! Such a provider makes its own handles, whose first word points to its `DAT_PROVIDER` table. Each
 //! export starts with `forward!`, which calls through that table.
@@ -59,17 +59,19 @@ struct Registration {
     key: Key,
     /// The address of the provider's table.
     table: usize,
-    /// Its IAs that are open, or being opened.
+    /// How many of the provider's IAs are open, or being opened.
     open_count: usize,
 }
 
 static REGISTRATIONS: PerProcess<RwLock<Vec<Registration>>> = PerProcess::new();
-/// Keeps the lock of `REGISTRATIONS` off the data path of a process that has no foreign provider.
+/// Whether `REGISTRATIONS` has any entry, so that a process with no foreign provider never takes
+/// that lock on the data path.
 static HAS_ANY: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
-    /// The names that this thread is opening. A provider that wraps this library opens its own name
-    /// again, and must then get this library.
+    /// The IA names that this thread is opening through a foreign provider. A provider that wraps
+    /// this library calls `dat_ia_open` with the same name, and that call must not be forwarded
+    /// again.
     static OPENING: RefCell<Vec<String>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -107,8 +109,8 @@ pub fn remove(key: &Key) -> Result<()> {
     Ok(())
 }
 
-/// Runs `start_afresh` in a forked child, and keeps the providers that the parent has registered,
-/// with no IA open. They are lost only if another thread was changing them at the fork.
+/// Runs `start_afresh` in a forked child, and then restores the parent's registrations, each with
+/// no IA open. They are lost only if another thread was changing them at the fork.
 pub fn keep_across(start_afresh: impl FnOnce()) {
     let parents = HAS_ANY.load(Relaxed).then(|| REGISTRATIONS.get().try_read()).flatten();
     start_afresh();
@@ -146,14 +148,14 @@ fn registered_table_of(handle: DAT_HANDLE) -> Option<&'static DAT_PROVIDER> {
     is_registered.then(|| unsafe { &*table })
 }
 
-/// For `extension_op.c`.
+/// `table_of` for `extension_op.c`, with null for `None`.
 #[unsafe(no_mangle)]
 extern "C" fn datrail_foreign_table(handle: DAT_HANDLE) -> *const DAT_PROVIDER {
     table_of(handle).map_or(ptr::null(), ptr::from_ref)
 }
 
-/// Counts one more IA of the provider for `key`, and returns its table. As with this library's own
-/// adapters, the other kind of thread safety will do.
+/// Counts one more open IA of the provider for `key`, and returns the address of its table. A
+/// provider whose `is_thread_safe` matches is preferred but not required, as for our own IAs.
 fn acquire(key: &Key) -> Option<usize> {
     let mut all = REGISTRATIONS.get().write();
     let found = all
@@ -227,7 +229,7 @@ unsafe fn open_registered(
     Ok(Some(code))
 }
 
-/// `None` if `ia` is no handle of a foreign provider.
+/// Closes an IA of a foreign provider. Returns `None` if `ia` is not such a handle.
 pub fn close(ia: DAT_IA_HANDLE, flags: DAT_CLOSE_FLAGS) -> Option<DAT_RETURN> {
     let table = table_of(ia)?;
     // SAFETY: `ia` is a handle of the provider whose function this is.
@@ -238,10 +240,10 @@ pub fn close(ia: DAT_IA_HANDLE, flags: DAT_CLOSE_FLAGS) -> Option<DAT_RETURN> {
     Some(code)
 }
 
-/// Has the line's library register its provider, and acquires that. The library is never unloaded,
-/// since its threads and its stale handles may outlive its last IA.
+/// Loads the library of a dat.conf line, has it register its provider, and calls `acquire`. The
+/// library is never unloaded, since its threads and its stale handles may outlive its last IA.
 fn load(line: &Entry, key: &Key) -> Result<usize> {
-    // A provider may open another provider's name while it is being loaded.
+    // Reentrant, because a provider's `dat_provider_init` may open an IA of another provider.
     static LOADING: PerProcess<ReentrantMutex<()>> = PerProcess::new();
     let library = match &line.provider {
         Provider::Foreign(library) => library.as_str(),

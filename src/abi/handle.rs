@@ -1,4 +1,4 @@
-//! Calls that take a handle of any kind.
+//! The exports that take a handle of any kind of object.
 
 use super::{
     arguments::{context_bits, output},
@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{dat::objects, spec::*};
 
-/// Keeps eight bytes of the program's with an object.
+/// Stores eight bytes of the program's own data with an object.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_set_consumer_context(handle: DAT_HANDLE, context: DAT_CONTEXT) -> DAT_RETURN {
     forward!(set_consumer_context_func(handle, context));
@@ -17,7 +17,7 @@ pub extern "C" fn dat_set_consumer_context(handle: DAT_HANDLE, context: DAT_CONT
     })
 }
 
-/// Returns those bytes, or zeros if none were set.
+/// Returns what dat_set_consumer_context has stored with an object, or zeros.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_get_consumer_context(
     handle: DAT_HANDLE,
@@ -33,7 +33,7 @@ pub unsafe extern "C" fn dat_get_consumer_context(
     })
 }
 
-/// Tells what kind of object a handle names.
+/// Returns the kind of object that a handle names.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_get_handle_type(
     handle: DAT_HANDLE,

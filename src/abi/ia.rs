@@ -1,4 +1,5 @@
-//! The registry and interface adapters.
+//! The exports that list, open, query and close interface adapters. An open interface adapter (IA)
+//! is DAT's counterpart of a device context.
 
 use super::{
     arguments::{self, output, store},
@@ -17,8 +18,8 @@ use crate::{
     spec::*,
 };
 
-/// Fills the structures that `list` points to with up to `capacity` adapters, working ones
-/// first. A capacity of 0 stores how many there are, and returns DAT_INVALID_PARAMETER.
+/// Describes up to `capacity` IAs, working ones first, in the structures that `list` points to.
+/// With a capacity of 0, it stores the number of IAs and returns DAT_INVALID_PARAMETER.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_registry_list_providers(
     capacity: DAT_COUNT,
@@ -60,8 +61,8 @@ pub unsafe extern "C" fn dat_registry_list_providers(
     })
 }
 
-/// Opens an adapter; programs call it through dat_ia_open. If `*async_evd` is null it gets
-/// a new dispatcher, which the adapter owns. Otherwise it names another adapter's, to share.
+/// Opens an IA; programs call this through the macro dat_ia_open. If `*async_evd` is null, it gets
+/// a new async EVD, which the IA owns. Otherwise it names another IA's async EVD, to share.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ia_openv(
     name: DAT_NAME_PTR,
@@ -101,8 +102,8 @@ pub unsafe extern "C" fn dat_ia_openv(
     })
 }
 
-/// Describes an adapter. A structure is filled whole unless its mask is 0, and its pointers
-/// are valid until the adapter is closed. `async_evd` may be null.
+/// Describes an IA. Each structure is filled whole unless its mask is 0, and the pointers in it are
+/// valid until the IA is closed. `async_evd` may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ia_query(
     ia: DAT_IA_HANDLE,
@@ -124,6 +125,8 @@ pub unsafe extern "C" fn dat_ia_query(
     })
 }
 
+/// Fills each attribute structure whose mask is not 0.
+///
 /// # Safety
 /// Both pointers are null or writable.
 pub(super) unsafe fn describe(
@@ -150,8 +153,8 @@ pub(super) unsafe fn describe(
     Ok(())
 }
 
-/// Closes an adapter. An abrupt close frees all its objects and aborts their waiters; a
-/// graceful one fails while there are any.
+/// Closes an IA. An abrupt close frees all its objects, and aborts the waits on them. A graceful
+/// close fails while the IA has any objects.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_ia_close(ia: DAT_IA_HANDLE, flags: DAT_CLOSE_FLAGS) -> DAT_RETURN {
     if let Some(code) = foreign::close(ia, flags) {

@@ -1,4 +1,4 @@
-//! Local memory regions.
+//! The `dat_lmr_*` exports. A local memory region (LMR) is DAT's counterpart of an MR.
 
 use super::{
     arguments::{check_va_type, input, output, query, store},
@@ -16,7 +16,9 @@ use crate::{
     transport::Memory,
 };
 
-/// Registers memory. That of another LMR is taken whole, whatever the length. The last four outputs may be null.
+/// Registers memory, which must stay valid until the LMR is freed. With DAT_MEM_TYPE_LMR, all of
+/// the other LMR's memory is registered, and `length` is ignored. `*lmr_context` gets the lkey and
+/// `*rmr_context` the rkey. The last four outputs may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_lmr_create(
     ia: DAT_IA_HANDLE,
@@ -98,7 +100,7 @@ unsafe fn source(
     }
 }
 
-/// Describes a region. Every field is filled, whatever the mask.
+/// Describes an LMR. Every field is filled, whatever the mask.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_lmr_query(
     lmr: DAT_LMR_HANDLE,
@@ -110,7 +112,8 @@ pub unsafe extern "C" fn dat_lmr_query(
     call("dat_lmr_query", || unsafe { query(lmr, param, |lmr: &mut Lmr| lmr.parameters()) })
 }
 
-/// Deregisters memory that has no RMR bound to it. Operations that still name it fail; none touches it afterwards.
+/// Deregisters an LMR that has no RMR bound to it. Operations that still use its keys fail, and
+/// none touches the memory after this call returns.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_lmr_free(lmr: DAT_LMR_HANDLE) -> DAT_RETURN {
     forward!(lmr_free_func(lmr));

@@ -1,4 +1,5 @@
-//! What runs when the library is loaded. Done at first use, it could itself race with a fork.
+//! Installs the fork handlers when the library is loaded. Installing them at first use could race
+//! with a fork in another thread.
 
 use crate::{
     dat::objects,

@@ -25,7 +25,8 @@
 //!   a handle that is not this library's must be readable.
 
 #![allow(clippy::missing_safety_doc)]
-// Exports that take only handles stay safe for the command, whose handles are all this library's.
+// Exports that take only handles are safe functions, for the `datrail` command to call. It
+// registers no foreign provider, so none of its handles is dereferenced.
 #![allow(clippy::not_unsafe_ptr_arg_deref)]
 
 mod arguments;
@@ -51,7 +52,7 @@ mod strerror;
 mod traffic;
 mod wait;
 
-// For the command.
+// The `datrail` command calls these directly.
 pub use {cr::*, dto::*, ep::*, evd::*, ia::*, lmr::*, pz::*, service_point::*, traffic::*};
 
 use crate::{
@@ -61,20 +62,23 @@ use crate::{
 };
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-/// Runs the body of the export `name`, so that no panic crosses the ABI, and no cancellation enters.
+/// Runs the body of the export `name`. A panic becomes `DAT_INTERNAL_ERROR`, an error is logged,
+/// and `pthread_cancel` is held off until the body returns.
 #[inline(always)]
 fn call(name: &'static str, body: impl FnOnce() -> Result<()>) -> DAT_RETURN {
     call_for_code(name, || body().map(|()| DAT_SUCCESS))
 }
 
-/// As `call`, where a code such as `DAT_QUEUE_EMPTY` is an answer, and nothing to log.
+/// As `call`, for a body that chooses its return code. A code such as `DAT_QUEUE_EMPTY` is a normal
+/// result, and is not logged.
 #[inline(always)]
 fn call_for_code(name: &'static str, body: impl FnOnce() -> Result<DAT_RETURN>) -> DAT_RETURN {
     let _postponed = cancellation::postpone();
     hot_entry(name, body)
 }
 
-/// As `call_for_code`, for a hot path, which itself postpones cancellation before a system call.
+/// As `call_for_code`, for the posting calls. To save instructions it does not hold off
+/// `pthread_cancel`: the body must do that before any system call.
 #[inline(always)]
 fn hot_entry(name: &'static str, body: impl FnOnce() -> Result<DAT_RETURN>) -> DAT_RETURN {
     #[cold]
@@ -87,7 +91,8 @@ fn hot_entry(name: &'static str, body: impl FnOnce() -> Result<DAT_RETURN>) -> D
         .unwrap_or(DAT_CLASS_ERROR | DAT_INTERNAL_ERROR)
 }
 
-/// Runs a short cut, which gives `None` if the call is to go the long way. It is a hot path too.
+/// Runs an export's fast path, which returns `None` if the slow path must handle the call. As in
+/// `hot_entry`, a panic is caught and `pthread_cancel` is not held off.
 #[inline(always)]
 fn fast_path(body: impl FnOnce() -> Option<DAT_RETURN>) -> Option<DAT_RETURN> {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or(Some(DAT_CLASS_ERROR | DAT_INTERNAL_ERROR))

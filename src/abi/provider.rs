@@ -1,4 +1,4 @@
-//! The calls of dat_registry.h.
+//! The exports of dat_registry.h, with which other providers register themselves.
 
 use super::{
     arguments::{input, name, output},
@@ -10,8 +10,8 @@ use crate::{
     spec::*,
 };
 
-/// Registers another provider, whose adapter dat_ia_open then opens by the name in `info`. The
-/// table must stay valid until it is removed.
+/// Registers another provider, whose IA dat_ia_open then opens by the name in `info`. The table
+/// must stay valid until the provider is removed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_registry_add_provider(
     provider: *const DAT_PROVIDER,
@@ -28,7 +28,7 @@ pub unsafe extern "C" fn dat_registry_add_provider(
     })
 }
 
-/// Undoes dat_registry_add_provider, unless an adapter of the provider is open.
+/// Undoes dat_registry_add_provider, unless an IA of the provider is open.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_registry_remove_provider(
     provider: *const DAT_PROVIDER,
@@ -43,7 +43,8 @@ pub unsafe extern "C" fn dat_registry_remove_provider(
     })
 }
 
-/// Checks an adapter's handle and copies it: there is only one form of it here.
+/// Checks an IA handle and copies it. Stock libdat2 translates between two forms of IA handle here;
+/// this library has only one.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dats_get_ia_handle(
     ia: DAT_IA_HANDLE,
@@ -60,7 +61,7 @@ pub unsafe extern "C" fn dats_get_ia_handle(
     })
 }
 
-/// Tells whether one adapter is a rail of the other.
+/// Returns whether two IAs are rails of each other, so that multipath can use them together.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_registry_providers_related(
     first: DAT_NAME_PTR,

@@ -1,4 +1,5 @@
-//! The `DAT_PROVIDER` tables that handles point to. Intel MPI calls the library through them.
+//! Builds the `DAT_PROVIDER` tables that the first word of each handle points to. Intel MPI calls
+//! the library through these tables instead of through its exports.
 
 use super::{
     arguments::{self, output},
@@ -27,7 +28,7 @@ unsafe extern "C" {
     ) -> DAT_RETURN;
 }
 
-/// The address of the table for the adapter with this name. A table is never freed, because stale
+/// The address of the table for the IA with this name. A table is never freed, because stale
 /// handles still point to it.
 pub fn address_for(name: &str) -> usize {
     static TABLES: PerProcess<Mutex<BTreeMap<String, usize>>> = PerProcess::new();
@@ -37,7 +38,7 @@ pub fn address_for(name: &str) -> usize {
     })
 }
 
-/// What the macro `dat_ia_open` does.
+/// The table's `ia_open_func`, which does what the macro `dat_ia_open` does.
 unsafe extern "C" fn ia_open(
     name: DAT_NAME_PTR,
     async_evd_qlen: DAT_COUNT,
@@ -48,7 +49,7 @@ unsafe extern "C" fn ia_open(
     unsafe { dat_ia_openv(name, async_evd_qlen, async_evd, ia, 2, 0, DAT_FALSE) }
 }
 
-/// Tells whether the adapter called `name` and this one are rails of each other.
+/// Returns whether `ia` and the IA called `name` are rails of each other.
 unsafe extern "C" fn ia_ha_related(
     ia: DAT_IA_HANDLE,
     name: DAT_NAME_PTR,

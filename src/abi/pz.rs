@@ -1,4 +1,4 @@
-//! Protection zones.
+//! The `dat_pz_*` exports. A protection zone (PZ) is DAT's counterpart of a PD.
 
 use super::{
     arguments::{output, query},
@@ -10,7 +10,7 @@ use crate::{
     spec::*,
 };
 
-/// Makes a protection zone. An endpoint reaches only the memory in its own zone.
+/// Creates a PZ. An EP can use only the memory that is registered in its own PZ.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_pz_create(ia: DAT_IA_HANDLE, pz: *mut DAT_PZ_HANDLE) -> DAT_RETURN {
     forward!(pz_create_func(ia, pz));
@@ -22,7 +22,7 @@ pub unsafe extern "C" fn dat_pz_create(ia: DAT_IA_HANDLE, pz: *mut DAT_PZ_HANDLE
     })
 }
 
-/// Describes a protection zone. Every field is filled, whatever the mask.
+/// Describes a PZ. Every field is filled, whatever the mask.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_pz_query(
     pz: DAT_PZ_HANDLE,
@@ -34,7 +34,7 @@ pub unsafe extern "C" fn dat_pz_query(
     call("dat_pz_query", || unsafe { query(pz, param, |pz: &mut Pz| pz.parameters()) })
 }
 
-/// Frees a zone that holds no endpoint, region or shared receive queue.
+/// Frees a PZ that holds no EP, LMR, RMR or SRQ.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_pz_free(pz: DAT_PZ_HANDLE) -> DAT_RETURN {
     forward!(pz_free_func(pz));

@@ -1,4 +1,4 @@
-//! Remote memory regions.
+//! The `dat_rmr_*` exports. A remote memory region (RMR) is DAT's counterpart of a memory window.
 
 use super::{
     arguments::{check_va_type, context_bits, free, input, output, query, store},
@@ -13,7 +13,7 @@ use crate::{
     spec::*,
 };
 
-/// Makes an unbound RMR that will admit every endpoint of the zone.
+/// Creates an unbound RMR. Once bound, it can be accessed through any EP of the PZ.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_rmr_create(pz: DAT_PZ_HANDLE, rmr: *mut DAT_RMR_HANDLE) -> DAT_RETURN {
     forward!(rmr_create_func(pz, rmr));
@@ -25,8 +25,8 @@ pub unsafe extern "C" fn dat_rmr_create(pz: DAT_PZ_HANDLE, rmr: *mut DAT_RMR_HAN
     })
 }
 
-/// Makes an unbound RMR that will admit only the connection on which it is bound, and whose
-/// peer can invalidate it.
+/// Creates an unbound RMR. Once bound, it can be accessed only through the connection on which it
+/// was bound, and that connection's peer can invalidate it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_rmr_create_for_ep(
     pz: DAT_PZ_HANDLE,
@@ -53,9 +53,9 @@ pub unsafe extern "C" fn dat_rmr_query(
     call("dat_rmr_query", || unsafe { query(rmr, param, Rmr::parameters) })
 }
 
-/// Opens a range of an LMR under a new key, and withdraws the old one. A length of 0 only
-/// withdraws. It completes among the endpoint's requests. If `lmr` is null, the range's key
-/// names it. `rmr_context` may be null.
+/// Binds an RMR to a range of an LMR under a new rkey, and invalidates its old rkey. A length of 0
+/// only unbinds it. The bind completes among the EP's requests. If `lmr` is null, the lkey in
+/// `range` identifies the LMR. `rmr_context`, which gets the rkey, may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_rmr_bind(
     rmr: DAT_RMR_HANDLE,
@@ -84,7 +84,7 @@ pub unsafe extern "C" fn dat_rmr_bind(
     })
 }
 
-/// Withdraws an RMR's key, and frees it.
+/// Invalidates an RMR's rkey, and frees the RMR.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_rmr_free(rmr: DAT_RMR_HANDLE) -> DAT_RETURN {
     forward!(rmr_free_func(rmr));

@@ -1,4 +1,5 @@
-//! Public, reserved and common service points.
+//! The exports for service points, which listen for connection requests: public (PSP), reserved for
+//! one EP (RSP), and common (CSP), which is named by a socket address.
 
 use super::{
     arguments::{self, free, input, output, query},
@@ -13,8 +14,8 @@ use crate::{
     spec::*,
 };
 
-/// Listens on a qualifier, at the adapter's address only. With DAT_PSP_PROVIDER_FLAG each
-/// request comes with an endpoint, which dat_ep_modify gives its zone and dispatchers.
+/// Listens on a connection qualifier, at the IA's address only. With DAT_PSP_PROVIDER_FLAG each
+/// request comes with a new EP, whose PZ and EVDs the program sets with dat_ep_modify.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_psp_create(
     ia: DAT_IA_HANDLE,
@@ -34,7 +35,7 @@ pub unsafe extern "C" fn dat_psp_create(
     })
 }
 
-/// Listens on a free qualifier below 65536, and tells which.
+/// Listens on a free connection qualifier below 65536, and stores it in `*qualifier`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_psp_create_any(
     ia: DAT_IA_HANDLE,
@@ -75,7 +76,7 @@ pub extern "C" fn dat_psp_free(psp: DAT_PSP_HANDLE) -> DAT_RETURN {
     call("dat_psp_free", || free::<Psp>(psp))
 }
 
-/// Listens for one request, and reserves an unconnected endpoint for it.
+/// Listens for one connection request, and reserves an unconnected EP for it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_rsp_create(
     ia: DAT_IA_HANDLE,
@@ -107,15 +108,15 @@ pub unsafe extern "C" fn dat_rsp_query(
     call("dat_rsp_query", || unsafe { query(rsp, param, |rsp: &mut Rsp| rsp.parameters()) })
 }
 
-/// Stops listening. If no request has come, the endpoint is unconnected again.
+/// Stops listening. If no request has arrived, the reserved EP becomes unconnected again.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_rsp_free(rsp: DAT_RSP_HANDLE) -> DAT_RETURN {
     forward!(rsp_free_func(rsp));
     call("dat_rsp_free", || free::<Rsp>(rsp))
 }
 
-/// Listens on an address's port, or on a free one if that is 0. The address is the adapter's,
-/// or the wildcard.
+/// Listens on the port of `address`, or on a free port if that is 0. The IP address must be the
+/// IA's own or the wildcard.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_csp_create(
     ia: DAT_IA_HANDLE,

@@ -1,11 +1,12 @@
-/* A sleep in which the thread can be cancelled. Only C can have a handler run for that. */
+/* The ppoll of wait.rs, in which pthread_cancel may act. It is in C because pthread_cleanup_push,
+ * which has on_cancel run in that case, is a macro that Rust cannot use. */
 
 #define _GNU_SOURCE
 #include <errno.h>
 #include <poll.h>
 #include <pthread.h>
 
-/* Returns 0 or an error number. A null timeout is for ever. */
+/* Returns 0 or an error number. A null timeout waits for ever. */
 int datrail_sleep(struct pollfd *descriptors, nfds_t count, const struct timespec *timeout,
                   void (*on_cancel)(void *), void *argument)
 {

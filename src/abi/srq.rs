@@ -1,4 +1,4 @@
-//! Shared receive queues.
+//! The `dat_srq_*` exports, for shared receive queues (SRQs).
 
 use super::{
     arguments::{self, context_bits, input, output, query},
@@ -10,8 +10,9 @@ use crate::{
     spec::*,
 };
 
-/// Stock's completions have the SRQ in `ep_handle`, and programs pass that on. Here they have the
-/// EP, which therefore stands for its SRQ.
+/// The SRQ that `handle` names, or the SRQ of the EP that it names. Stock uDAPL puts the SRQ in a
+/// receive completion's `ep_handle`, and programs pass that to `dat_srq_*`. Our completions hold
+/// the EP there, so an EP must be accepted too.
 fn named_by(handle: DAT_HANDLE) -> Handle<Srq> {
     Handle::<Ep>::from_raw(handle)
         .find()
@@ -19,7 +20,7 @@ fn named_by(handle: DAT_HANDLE) -> Handle<Srq> {
         .unwrap_or(Handle::from_raw(handle))
 }
 
-/// Makes a queue of receives that several endpoints consume.
+/// Creates an SRQ, from which several EPs take their receives.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_srq_create(
     ia: DAT_IA_HANDLE,
@@ -38,7 +39,7 @@ pub unsafe extern "C" fn dat_srq_create(
     })
 }
 
-/// Posts a buffer. Its completion names the endpoint that consumed it.
+/// Posts a receive to an SRQ. Its completion names the EP that consumed it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_srq_post_recv(
     srq: DAT_SRQ_HANDLE,
@@ -56,7 +57,7 @@ pub unsafe extern "C" fn dat_srq_post_recv(
     })
 }
 
-/// Describes a shared receive queue. Every field is filled, whatever the mask.
+/// Describes an SRQ. Every field is filled, whatever the mask.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_srq_query(
     srq: DAT_SRQ_HANDLE,
@@ -71,22 +72,22 @@ pub unsafe extern "C" fn dat_srq_query(
     })
 }
 
-/// Changes how many receives the queue holds, keeping those that are posted.
+/// Changes how many receives an SRQ can hold, and keeps those that are posted.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_srq_resize(srq: DAT_SRQ_HANDLE, max_recv_dtos: DAT_COUNT) -> DAT_RETURN {
     forward!(srq_resize_func(srq, max_recv_dtos));
     call("dat_srq_resize", || named_by(srq).lock()?.resize(max_recv_dtos))
 }
 
-/// Has one event go to the async dispatcher when fewer receives than that are left. Its reason
-/// is DAT_SRQ_LOW_WATERMARK_EVENT.
+/// Asks for one event on the async EVD when the SRQ has fewer than `low_watermark` receives left.
+/// The event's reason is DAT_SRQ_LOW_WATERMARK_EVENT.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_srq_set_lw(srq: DAT_SRQ_HANDLE, low_watermark: DAT_COUNT) -> DAT_RETURN {
     forward!(srq_set_lw_func(srq, low_watermark));
     call("dat_srq_set_lw", || Srq::set_low_watermark(Handle::from_raw(srq), low_watermark))
 }
 
-/// Frees a queue that feeds no endpoint. Its receives are dropped without events.
+/// Frees an SRQ that no EP uses. Its posted receives are dropped without completions.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_srq_free(srq: DAT_SRQ_HANDLE) -> DAT_RETURN {
     forward!(srq_free_func(srq));

@@ -1,4 +1,4 @@
-//! The names of return codes.
+//! The export `dat_strerror`, which turns a return code into text.
 
 use super::{arguments::store, call_for_code};
 use crate::spec::*;

@@ -1,4 +1,5 @@
-//! Traffic and paths.
+//! This library's own exports, which report traffic counters and the paths of a multipath
+//! connection.
 
 use super::{
     arguments::{output, store},
@@ -31,7 +32,7 @@ fn to_c(traffic: Traffic) -> DATRAIL_TRAFFIC {
     }
 }
 
-/// Tells what an adapter or an endpoint has carried since it was made.
+/// Returns the traffic that an IA or an EP has carried since it was created.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn datrail_query_traffic(
     ia_or_ep: DAT_HANDLE,
@@ -45,7 +46,7 @@ pub unsafe extern "C" fn datrail_query_traffic(
     })
 }
 
-/// Describes up to `capacity` of an endpoint's paths, and stores how many it has: at most 8,
+/// Describes up to `capacity` of an EP's paths. `*total` gets the number that it has: at most 8,
 /// and 0 unless it has a multipath connection.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn datrail_query_paths(

@@ -1,7 +1,8 @@
-//! The body of the exports that wait, which are cancellation points.
+//! The wait loop of `dat_evd_wait` and `dat_cno_wait`, which are pthread cancellation points.
 //!
-//! Cancelling a thread discards its frames. So at both places where that can happen here, this
-//! frame and the export's own nothing, and are outside `catch_unwind`.
+//! `pthread_cancel` unwinds a thread's stack, which is sound only through Rust frames that have
+//! nothing to drop and are outside `catch_unwind`. It can act in `pthread_testcancel` and in
+//! `datrail_sleep`, so `run` calls both directly, and does all other work inside `step`.
 
 use super::call_for_code;
 use crate::{
@@ -29,10 +30,10 @@ unsafe extern "C-unwind" {
     ) -> c_int;
 }
 
-/// Takes a wait from `begin` through its sleeps to `finish`.
+/// Calls `begin`, sleeps for as long as the wait asks to, and passes its outcome to `finish`.
 ///
 /// # Safety
-/// The caller is an export of the kind "C-unwind", and has nothing to drop.
+/// The caller is an `extern "C-unwind"` export, and has nothing to drop.
 #[inline(always)]
 pub unsafe fn run<T>(
     name: &'static str,
@@ -69,6 +70,7 @@ pub unsafe fn run<T>(
     }
 }
 
+/// Advances a wait, and returns either the export's code or a leaked box that says how to sleep.
 #[inline(never)]
 fn step<T>(
     name: &'static str,
@@ -86,6 +88,8 @@ fn step<T>(
     next.map_or(Break(code), Continue)
 }
 
+/// Ends the wait of a thread that is cancelled in `datrail_sleep`.
+///
 /// # Safety
 /// `sleep` is a leaked `Box<Sleep<T>>`.
 unsafe extern "C" fn on_cancel<T>(sleep: *mut c_void) {

@@ -1,4 +1,5 @@
-//! The collective extension, declared so that sources compile. Its operations are refused.
+//! The types of the collective extension, declared so that programs that use them compile. Its
+//! operations are not implemented.
 
 use super::*;
 

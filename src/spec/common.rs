@@ -6,7 +6,7 @@ use super::*;
 pub const DAT_NAME_MAX_LENGTH: usize = 256;
 
 pub type DAT_NAME_PTR = *mut c_char;
-/// Names an object. It is a token, not an address: never dereference one.
+/// Identifies an object. It is opaque: a program must not dereference it.
 pub type DAT_HANDLE = DAT_PVOID;
 
 pub type DAT_CNO_HANDLE = DAT_HANDLE;
@@ -73,7 +73,7 @@ pub type DAT_RMR_COOKIE = DAT_CONTEXT;
 pub type DAT_TIMEOUT = DAT_UINT32;
 
 c_enum! {
-    /// Whether closing cuts work short, or respects it.
+    /// Whether a close or a disconnect aborts outstanding work (abrupt), or does not (graceful).
     pub enum DAT_CLOSE_FLAGS {
         DAT_CLOSE_ABRUPT_FLAG = 0x0,
         DAT_CLOSE_GRACEFUL_FLAG = 0x1,
@@ -83,7 +83,7 @@ c_enum! {
 /// Points to a sockaddr_in or a sockaddr_in6, whose port is ignored.
 pub type DAT_IA_ADDRESS_PTR = *mut DAT_SOCK_ADDR;
 
-/// Picks a service at an address, as a TCP port would.
+/// A connection qualifier, which selects a service at an address, as a TCP port does.
 pub type DAT_CONN_QUAL = DAT_UINT64;
 
 /// The port at one end of a connection.

@@ -1,4 +1,4 @@
-//! The counter extension.
+//! The indices of the counters that `dat_query_counters` reports.
 
 use super::Names;
 

@@ -1,4 +1,4 @@
-//! Endpoints and shared receive queues.
+//! The attributes, states and flags of endpoints (EPs) and shared receive queues (SRQs).
 
 use super::*;
 
@@ -69,7 +69,7 @@ pub struct DAT_EP_ATTR {
 }
 
 c_enum! {
-    /// Where an endpoint is in the life of its connection.
+    /// The state of an endpoint's connection.
     pub enum DAT_EP_STATE {
         DAT_EP_STATE_UNCONNECTED = 0,
         DAT_EP_STATE_UNCONFIGURED_UNCONNECTED = 1,
@@ -149,7 +149,7 @@ pub const DAT_EP_FIELD_ALL: DAT_EP_PARAM_MASK = 0x7FFFFFFF_u64;
 pub const DAT_WATERMARK_INFINITE: DAT_COUNT = -1;
 pub const DAT_HW_DEFAULT: DAT_COUNT = DAT_WATERMARK_INFINITE;
 pub const DAT_SRQ_LW_DEFAULT: DAT_COUNT = 0;
-/// Stands in for a count that the adapter cannot give.
+/// Reported in place of a count that the adapter cannot give.
 pub const DAT_VALUE_UNKNOWN: DAT_COUNT = -2;
 
 c_enum! {

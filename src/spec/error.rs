@@ -1,9 +1,9 @@
-//! Return codes.
+//! `DAT_RETURN`, and the classes, types and subtypes that it is made of.
 
 use super::*;
 
-/// A class, a type and a subtype, ORed. Compare DAT_GET_TYPE() of it: some
-/// failures come without the class bit.
+/// A class, a type and a subtype, ORed. Test a result with DAT_GET_TYPE(), because some failures
+/// are returned without DAT_CLASS_ERROR.
 pub type DAT_RETURN = DAT_UINT32;
 
 pub const DAT_CLASS_ERROR: DAT_RETURN = 0x8000_0000_u32;

@@ -1,9 +1,9 @@
-//! Event dispatchers and notification objects.
+//! The flags and parameters of event dispatchers (EVDs) and consumer notification objects (CNOs).
 
 use super::*;
 
 c_enum! {
-    /// The streams of events that a dispatcher takes.
+    /// The kinds of event that an EVD accepts.
     pub enum DAT_EVD_FLAGS {
         DAT_EVD_SOFTWARE_FLAG = 0x1,
         DAT_EVD_CR_FLAG = 0x10,
@@ -17,7 +17,7 @@ c_enum! {
 }
 
 c_enum! {
-    /// Whether a dispatcher notifies and can be waited on, as ORed bits.
+    /// Whether an EVD triggers its CNO and can be waited on, as ORed bits.
     pub enum DAT_EVD_STATE {
         DAT_EVD_STATE_ENABLED = 0x1,
         DAT_EVD_STATE_DISABLED = 0x2,
@@ -52,10 +52,10 @@ c_enum! {
     }
 }
 
-/// Called with its instance data and the dispatcher that has an event.
+/// A CNO's agent. It is called with its instance data and the EVD that has an event.
 pub type DAT_AGENT_FUNC = Option<unsafe extern "C" fn(DAT_PVOID, DAT_EVD_HANDLE)>;
 
-/// A function that a notification object calls once, on a library thread.
+/// An agent and its instance data. A CNO calls the agent once, on a library thread.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct DAT_OS_WAIT_PROXY_AGENT {
@@ -72,7 +72,7 @@ c_enum! {
     }
 }
 
-/// How a notification object reaches the program, besides dat_cno_wait.
+/// How a CNO notifies the program besides dat_cno_wait: by an agent or by a file descriptor.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub union DAT_CNO_PROXY {

@@ -1,4 +1,4 @@
-//! Events.
+//! `DAT_EVENT`, which a program dequeues from an EVD, and the data of each kind of event.
 
 use super::*;
 
@@ -46,7 +46,7 @@ c_enum! {
 }
 
 c_enum! {
-    /// How an operation ended.
+    /// The status of a completion, DAT's counterpart of ibv_wc_status.
     pub enum DAT_DTO_COMPLETION_STATUS {
         DAT_DTO_SUCCESS = 0,
         DAT_DTO_ERR_FLUSHED = 1,
@@ -64,7 +64,7 @@ c_enum! {
     }
 }
 
-/// A send, receive, read or write has ended.
+/// The completion of a send, a receive, an RDMA read or an RDMA write.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct DAT_DTO_COMPLETION_EVENT_DATA {
@@ -76,7 +76,7 @@ pub struct DAT_DTO_COMPLETION_EVENT_DATA {
     pub rmr_context: DAT_RMR_CONTEXT,
 }
 
-/// A bind has ended.
+/// The completion of dat_rmr_bind.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct DAT_RMR_BIND_COMPLETION_EVENT_DATA {
@@ -106,7 +106,8 @@ pub struct DAT_CONNECTION_EVENT_DATA {
     pub private_data: DAT_PVOID,
 }
 
-/// An object failed outside any call. The reason's type follows the object's.
+/// An asynchronous event. The kind of object in dat_handle decides which DAT_*_ASYNC_ERROR_REASON
+/// the reason is.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct DAT_ASYNCH_ERROR_EVENT_DATA {

@@ -1,4 +1,5 @@
-//! Interface adapters and their attributes.
+//! The attributes of interface adapters (IAs) and of their provider, as `dat_ia_query` reports
+//! them.
 
 use super::*;
 

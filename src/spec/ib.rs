@@ -155,7 +155,7 @@ pub type ibv_ah = c_void;
 /// cbindgen:ignore
 pub type DAT_SOCK_ADDR6 = libc::sockaddr_in6;
 
-/// The destination of a datagram.
+/// The destination of a UD send: an address handle and a QP number.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct DAT_IB_ADDR_HANDLE {
@@ -164,7 +164,7 @@ pub struct DAT_IB_ADDR_HANDLE {
     pub ia_addr: DAT_SOCK_ADDR6,
 }
 
-/// The 32 bits that travel with a write, in the sender's byte order.
+/// The immediate data of an RDMA write, in the sender's byte order.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct DAT_IB_IMMED_DATA {

@@ -1,18 +1,19 @@
-//! Protection zones and memory regions.
+//! The types of protection zones (PZs), local memory regions (LMRs) and remote memory regions
+//! (RMRs). Verbs calls these PDs, MRs and memory windows.
 
 use super::*;
 
-/// The key that a local segment presents.
+/// An lkey, which names an LMR in a local segment.
 pub type DAT_LMR_CONTEXT = DAT_UINT32;
 
-/// The key that a peer presents.
+/// An rkey, with which a peer accesses an LMR or an RMR.
 pub type DAT_RMR_CONTEXT = DAT_UINT32;
 
 pub type DAT_VLEN = DAT_UINT64;
 pub type DAT_VADDR = DAT_UINT64;
 pub type DAT_SEG_LENGTH = DAT_UINT32;
 
-/// A range of registered local memory.
+/// A range of registered local memory with its lkey, DAT's counterpart of an SGE.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct DAT_LMR_TRIPLET {
@@ -21,7 +22,7 @@ pub struct DAT_LMR_TRIPLET {
     pub lmr_context: DAT_LMR_CONTEXT,
 }
 
-/// A range of the peer's registered memory.
+/// A range of the peer's registered memory, with its rkey.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct DAT_RMR_TRIPLET {
@@ -133,7 +134,7 @@ c_enum! {
 }
 
 c_enum! {
-    /// Which endpoints a remote memory region admits.
+    /// Through which EPs an RMR can be accessed.
     pub enum DAT_RMR_SCOPE {
         DAT_RMR_SCOPE_EP = 0,
         DAT_RMR_SCOPE_PZ = 1,

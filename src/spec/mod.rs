@@ -55,7 +55,7 @@ pub use service_point::*;
 
 pub type DAT_SOCK_ADDR = libc::sockaddr;
 
-/// The spellings of an enum's values, each ending in a NUL.
+/// The names of an enum's values, each ending in a NUL so that C can be given a pointer to it.
 pub(crate) struct Names(&'static [(u32, &'static str)]);
 
 impl Names {

@@ -1,4 +1,4 @@
-//! Scalar and address types.
+//! The scalar and address types that DAT leaves to each platform to define.
 
 use super::*;
 

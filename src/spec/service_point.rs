@@ -1,9 +1,10 @@
-//! Service points and connection requests.
+//! The flags and parameters of service points, which are DAT's listeners, and of connection
+//! requests.
 
 use super::*;
 
 c_enum! {
-    /// Who supplies the endpoint for a request.
+    /// Whether the program or the library creates the EP for a connection request.
     pub enum DAT_PSP_FLAGS {
         DAT_PSP_CONSUMER_FLAG = 0x0,
         DAT_PSP_PROVIDER_FLAG = 0x1,
