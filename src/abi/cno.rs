@@ -1,7 +1,8 @@
-//! Consumer notification objects.
+//! The `dat_cno_*` exports. A consumer notification object (CNO) lets a thread wait for several
+//! EVDs, as a completion channel does for several CQs.
 
 use super::{
-    arguments::{create, output, query},
+    arguments::{output, query},
     call,
     foreign::forward,
     wait,
@@ -15,16 +16,19 @@ use crate::{
     spec::*,
 };
 
+/// Wraps the program's agent in a closure. Returns `None` if its function is null.
+///
 /// # Safety
-/// The function, if there is one, can be called with that data from any thread.
+/// The function can be called with its instance data from any thread, while the closure exists.
 unsafe fn wrap(agent: DAT_OS_WAIT_PROXY_AGENT) -> Option<Agent> {
-    let (function, instance_data) = (agent.proxy_agent_func?, agent.instance_data as usize);
-    // SAFETY: the caller's promise.
+    let function = agent.proxy_agent_func?;
+    let instance_data = agent.instance_data as usize;
+    // SAFETY: the program allows `function` to be called with `instance_data` from any thread.
     let call = move |evd: Handle<_>| unsafe { function(instance_data as DAT_PVOID, evd.raw()) };
     Some(Agent { call: Box::new(call), function: Some(function), instance_data })
 }
 
-/// Makes a notification object, on which one thread can wait for several dispatchers.
+/// Creates a CNO, on which one thread can wait for several EVDs.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_cno_create(
     ia: DAT_IA_HANDLE,
@@ -32,14 +36,18 @@ pub unsafe extern "C" fn dat_cno_create(
     cno: *mut DAT_CNO_HANDLE,
 ) -> DAT_RETURN {
     forward!(cno_create_func(ia, agent, cno));
-    // SAFETY: the contract of every export.
-    call("dat_cno_create", || unsafe {
-        create(cno, DAT_INVALID_ARG3, || Cno::create(Handle::from_raw(ia), wrap(agent)))
+    call("dat_cno_create", || {
+        // SAFETY: `cno` is null or writable.
+        let cno = unsafe { output(cno, DAT_INVALID_ARG3) }?;
+        // SAFETY: the agent can be called from any thread for as long as the CNO has it.
+        let agent = unsafe { wrap(agent) };
+        cno.write(Cno::create(Handle::from_raw(ia), agent)?.raw());
+        Ok(())
     })
 }
 
-/// Makes one with a descriptor for poll or epoll, which is readable while dat_cno_trigger has a
-/// dispatcher to name. The program neither reads nor closes it.
+/// Creates a CNO with a file descriptor for poll or epoll. The descriptor is readable while
+/// dat_cno_trigger has an EVD to return. The program must neither read nor close it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_cno_fd_create(
     ia: DAT_IA_HANDLE,
@@ -47,31 +55,36 @@ pub unsafe extern "C" fn dat_cno_fd_create(
     cno: *mut DAT_CNO_HANDLE,
 ) -> DAT_RETURN {
     forward!(cno_fd_create_func(ia, fd, cno));
-    // SAFETY: the contract of every export.
-    call("dat_cno_fd_create", || unsafe {
-        let fd = output(fd, DAT_INVALID_ARG2)?;
-        create(cno, DAT_INVALID_ARG3, || {
-            let (handle, descriptor) = Cno::create_with_descriptor(Handle::from_raw(ia))?;
-            fd.write(descriptor);
-            Ok(handle)
-        })
+    call("dat_cno_fd_create", || {
+        // SAFETY: `fd` is null or writable.
+        let fd = unsafe { output(fd, DAT_INVALID_ARG2) }?;
+        // SAFETY: `cno` is null or writable.
+        let cno = unsafe { output(cno, DAT_INVALID_ARG3) }?;
+        let (handle, descriptor) = Cno::create_with_descriptor(Handle::from_raw(ia))?;
+        fd.write(descriptor);
+        cno.write(handle.raw());
+        Ok(())
     })
 }
 
-/// Sets the agent that the next event calls. An agent must not block. Clearing it, or freeing
-/// the notification object, waits for a call that is under way.
+/// Sets the agent that the CNO calls at the next event. An agent must not block. Clearing the
+/// agent, or freeing the CNO, waits for a call that is in progress.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_cno_modify_agent(
     cno: DAT_CNO_HANDLE,
     agent: DAT_OS_WAIT_PROXY_AGENT,
 ) -> DAT_RETURN {
     forward!(cno_modify_agent_func(cno, agent));
-    // SAFETY: the contract of every export.
-    call("dat_cno_modify_agent", || unsafe { Cno::set_agent(Handle::from_raw(cno), wrap(agent)) })
+    call("dat_cno_modify_agent", || {
+        // SAFETY: the agent can be called from any thread for as long as the CNO has it.
+        let agent = unsafe { wrap(agent) };
+        Cno::set_agent(Handle::from_raw(cno), agent)
+    })
 }
 
-/// Waits for a dispatcher that has an event. `*evd` is null after a timeout, which returns
-/// DAT_QUEUE_EMPTY, and when the last dispatcher or the adapter goes. This is a cancellation point.
+/// Waits until one of the CNO's EVDs has an event. `*evd` is null after a timeout, which returns
+/// DAT_QUEUE_EMPTY, and when the CNO loses its last EVD or the IA is closed. This is a cancellation
+/// point.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn dat_cno_wait(
     cno: DAT_CNO_HANDLE,
@@ -79,8 +92,8 @@ pub unsafe extern "C-unwind" fn dat_cno_wait(
     evd: *mut DAT_EVD_HANDLE,
 ) -> DAT_RETURN {
     forward!(cno_wait_func(cno, timeout, evd));
-    // SAFETY: the contract of every export.
-    unsafe { next_notification("dat_cno_wait", cno, timeout, (evd, DAT_INVALID_ARG3)) }
+    // SAFETY: `evd` is null or writable. This export is "C-unwind", and has nothing to drop.
+    unsafe { next_notification("dat_cno_wait", cno, timeout, evd, DAT_INVALID_ARG3) }
 }
 
 /// As dat_cno_wait, without waiting.
@@ -90,20 +103,23 @@ pub unsafe extern "C-unwind" fn dat_cno_trigger(
     evd: *mut DAT_EVD_HANDLE,
 ) -> DAT_RETURN {
     forward!(cno_trigger_func(cno, evd));
-    // SAFETY: the contract of every export.
-    unsafe { next_notification("dat_cno_trigger", cno, 0, (evd, DAT_INVALID_ARG2)) }
+    // SAFETY: `evd` is null or writable. This export is "C-unwind", and has nothing to drop.
+    unsafe { next_notification("dat_cno_trigger", cno, 0, evd, DAT_INVALID_ARG2) }
 }
 
+/// The body of `dat_cno_wait` and `dat_cno_trigger`.
+///
 /// # Safety
 /// As for `wait::run`, and `evd` is null or writable.
 unsafe fn next_notification(
     name: &'static str,
     cno: DAT_CNO_HANDLE,
     timeout: DAT_TIMEOUT,
-    (evd, argument): (*mut DAT_EVD_HANDLE, DAT_RETURN_SUBTYPE),
+    evd: *mut DAT_EVD_HANDLE,
+    evd_argument: DAT_RETURN_SUBTYPE,
 ) -> DAT_RETURN {
-    // SAFETY: the caller's promise.
-    let out = || unsafe { output(evd, argument) };
+    // SAFETY: `evd` is null or writable.
+    let out = || unsafe { output(evd, evd_argument) };
     let begin = || out().and_then(|_| Cno::wait(Handle::from_raw(cno), duration(timeout)));
     let finish = |notification| {
         let (found, code) = match notification {
@@ -114,11 +130,11 @@ unsafe fn next_notification(
         out()?.write(found.raw());
         Ok(code)
     };
-    // SAFETY: the caller's promise, and there is nothing here to drop.
+    // SAFETY: the caller is a "C-unwind" export, and neither frame has anything to drop.
     unsafe { wait::run(name, begin, finish) }
 }
 
-/// Describes a notification object. Every field is filled, whatever the mask.
+/// Describes a CNO. Every field is filled, whatever the mask.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_cno_query(
     cno: DAT_CNO_HANDLE,
@@ -126,11 +142,11 @@ pub unsafe extern "C" fn dat_cno_query(
     param: *mut DAT_CNO_PARAM,
 ) -> DAT_RETURN {
     forward!(cno_query_func(cno, mask, param));
-    // SAFETY: the contract of every export.
+    // SAFETY: `param` is null or writable.
     call("dat_cno_query", || unsafe { query(cno, param, |cno: &mut Cno| cno.parameters()) })
 }
 
-/// Frees a notification object that has no dispatcher and no waiter.
+/// Frees a CNO that has no EVD attached and no thread waiting.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_cno_free(cno: DAT_CNO_HANDLE) -> DAT_RETURN {
     forward!(cno_free_func(cno));

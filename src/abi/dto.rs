@@ -1,4 +1,4 @@
-//! Data transfer.
+//! The `dat_ep_post_*` exports. Each posts a data transfer operation (DTO), DAT's work request.
 
 use super::{
     arguments::{self, context_bits},
@@ -35,8 +35,9 @@ fn post(
     Ok(DAT_SUCCESS)
 }
 
-/// Posts a buffer for the peer's next send, in any state. The list of segments, here and in
-/// every post, can be reused on return.
+/// Posts a receive for the peer's next send. The EP may be in any state. In this and every other
+/// post, the segment list can be reused on return, but the memory that it describes must stay valid
+/// until the operation completes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_post_recv(
     ep: DAT_EP_HANDLE,
@@ -46,15 +47,16 @@ pub unsafe extern "C" fn dat_ep_post_recv(
     flags: DAT_COMPLETION_FLAGS,
 ) -> DAT_RETURN {
     forward!(ep_post_recv_func(ep, count, local, cookie, flags));
-    // SAFETY: the contract of every export.
-    hot_entry("dat_ep_post_recv", || unsafe {
-        let segments = arguments::segments(count, local)?;
+    hot_entry("dat_ep_post_recv", || {
+        // SAFETY: `local` is null or holds `count` triplets, whose memory stays valid until the
+        // operation completes.
+        let segments = unsafe { arguments::segments(count, local) }?;
         Handle::<Ep>::from_raw(ep).lock()?.post_receive(segments, context_bits(cookie), flags)?;
         Ok(DAT_SUCCESS)
     })
 }
 
-/// Sends a message, which waits until the peer has a receive for it.
+/// Posts a send. If the peer has no receive posted, the send waits for one (RNR retry).
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_post_send(
     ep: DAT_EP_HANDLE,
@@ -64,21 +66,17 @@ pub unsafe extern "C" fn dat_ep_post_send(
     flags: DAT_COMPLETION_FLAGS,
 ) -> DAT_RETURN {
     forward!(ep_post_send_func(ep, count, local, cookie, flags));
-    // SAFETY: the contract of every export.
-    hot_entry("dat_ep_post_send", || unsafe {
-        post(
-            ep,
-            Operation::Send,
-            arguments::segments(count, local)?,
-            Remote::default(),
-            cookie,
-            flags,
-        )
+    hot_entry("dat_ep_post_send", || {
+        // SAFETY: `local` is null or holds `count` triplets, whose memory stays valid until the
+        // operation completes.
+        let segments = unsafe { arguments::segments(count, local) }?;
+        post(ep, Operation::Send, segments, Remote::default(), cookie, flags)
     })
 }
 
-/// As dat_ep_post_send. If `invalidate` is true, the message also unbinds the RMR that the
-/// peer has made with dat_rmr_create_for_ep, and bound on this connection under that key.
+/// As dat_ep_post_send. If `invalidate` is true, the send also unbinds the peer's RMR whose rkey is
+/// `rmr_context`. The peer must have created that RMR with dat_rmr_create_for_ep, and bound it on
+/// this connection.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_post_send_with_invalidate(
     ep: DAT_EP_HANDLE,
@@ -98,10 +96,13 @@ pub unsafe extern "C" fn dat_ep_post_send_with_invalidate(
         invalidate,
         rmr_context
     ));
-    // SAFETY: the contract of every export.
-    call("dat_ep_post_send_with_invalidate", || unsafe {
-        let (segments, cookie) = (arguments::segments(count, local)?, context_bits(cookie));
-        let (ep, mut operation) = (Handle::<Ep>::from_raw(ep).lock()?, Operation::Send);
+    call("dat_ep_post_send_with_invalidate", || {
+        // SAFETY: `local` is null or holds `count` triplets, whose memory stays valid until the
+        // operation completes.
+        let segments = unsafe { arguments::segments(count, local) }?;
+        let cookie = context_bits(cookie);
+        let ep = Handle::<Ep>::from_raw(ep).lock()?;
+        let mut operation = Operation::Send;
         if invalidate != DAT_FALSE {
             operation = Operation::SendInvalidate(rmr_context);
             ep.check_offered(operation)?;
@@ -110,7 +111,8 @@ pub unsafe extern "C" fn dat_ep_post_send_with_invalidate(
     })
 }
 
-/// Writes the local segments to the peer's memory. Their lengths count, not the remote one.
+/// Posts an RDMA write. Its length is that of the local segments; the length in `remote` is
+/// ignored.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_post_rdma_write(
     ep: DAT_EP_HANDLE,
@@ -121,14 +123,17 @@ pub unsafe extern "C" fn dat_ep_post_rdma_write(
     flags: DAT_COMPLETION_FLAGS,
 ) -> DAT_RETURN {
     forward!(ep_post_rdma_write_func(ep, count, local, cookie, remote, flags));
-    // SAFETY: the contract of every export.
-    hot_entry("dat_ep_post_rdma_write", || unsafe {
-        let segments = arguments::segments(count, local)?;
-        post(ep, Operation::Write, segments, arguments::remote(segments, remote)?, cookie, flags)
+    hot_entry("dat_ep_post_rdma_write", || {
+        // SAFETY: `local` is null or holds `count` triplets, whose memory stays valid until the
+        // operation completes.
+        let segments = unsafe { arguments::segments(count, local) }?;
+        // SAFETY: `remote` is null or readable.
+        let remote = unsafe { arguments::remote(segments, remote) }?;
+        post(ep, Operation::Write, segments, remote, cookie, flags)
     })
 }
 
-/// Fills the local segments from the peer's memory. Their lengths count, not the remote one.
+/// Posts an RDMA read. Its length is that of the local segments; the length in `remote` is ignored.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_post_rdma_read(
     ep: DAT_EP_HANDLE,
@@ -139,15 +144,18 @@ pub unsafe extern "C" fn dat_ep_post_rdma_read(
     flags: DAT_COMPLETION_FLAGS,
 ) -> DAT_RETURN {
     forward!(ep_post_rdma_read_func(ep, count, local, cookie, remote, flags));
-    // SAFETY: the contract of every export.
-    hot_entry("dat_ep_post_rdma_read", || unsafe {
-        let segments = arguments::segments(count, local)?;
-        post(ep, Operation::Read, segments, arguments::remote(segments, remote)?, cookie, flags)
+    hot_entry("dat_ep_post_rdma_read", || {
+        // SAFETY: `local` is null or holds `count` triplets, whose memory stays valid until the
+        // operation completes.
+        let segments = unsafe { arguments::segments(count, local) }?;
+        // SAFETY: `remote` is null or readable.
+        let remote = unsafe { arguments::remote(segments, remote) }?;
+        post(ep, Operation::Read, segments, remote, cookie, flags)
     })
 }
 
-/// As dat_ep_post_rdma_read, into a range that is named by its remote key, and that allows
-/// remote writes.
+/// As dat_ep_post_rdma_read, but the local buffer is named by its rkey instead of its lkey, and
+/// must allow remote writes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_post_rdma_read_to_rmr(
     ep: DAT_EP_HANDLE,
@@ -157,20 +165,15 @@ pub unsafe extern "C" fn dat_ep_post_rdma_read_to_rmr(
     flags: DAT_COMPLETION_FLAGS,
 ) -> DAT_RETURN {
     forward!(ep_post_rdma_read_to_rmr_func(ep, local, cookie, remote, flags));
-    // SAFETY: the contract of every export. The two kinds of triplet have one layout.
-    call("dat_ep_post_rdma_read_to_rmr", || unsafe {
+    call("dat_ep_post_rdma_read_to_rmr", || {
         let ep = Handle::<Ep>::from_raw(ep).lock()?;
-        let segments = &[ep.read_target(*arguments::input(local.cast(), DAT_INVALID_ARG2)?)?];
-        let remote = arguments::remote(segments, arguments::input(remote, DAT_INVALID_ARG4)?)?;
-        Ep::post_request(
-            ep,
-            Post {
-                operation: Operation::Read,
-                segments,
-                remote,
-                cookie: context_bits(cookie),
-                flags,
-            },
-        )
+        // SAFETY: `local` is null or readable, and its memory stays valid until the read completes.
+        let target = unsafe { arguments::read_target(local) }?;
+        let segments = &[ep.read_target(target)?];
+        // SAFETY: `remote` is null or readable.
+        let remote = unsafe { arguments::input(remote, DAT_INVALID_ARG4) }?;
+        let remote = Remote { address: remote.virtual_address, key: remote.rmr_context };
+        let cookie = context_bits(cookie);
+        Ep::post_request(ep, Post { operation: Operation::Read, segments, remote, cookie, flags })
     })
 }

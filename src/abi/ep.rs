@@ -1,7 +1,8 @@
-//! Endpoints and their connections.
+//! The `dat_ep_*` exports that create, connect and free an endpoint (EP), DAT's counterpart of a
+//! QP. Posting is in `dto`.
 
 use super::{
-    arguments::{self, create, input, query, store},
+    arguments::{self, input, output, query, store},
     call,
     foreign::forward,
 };
@@ -14,7 +15,12 @@ use crate::{
     spec::*,
 };
 
-fn resources(pz: DAT_PZ_HANDLE, [receive, request, connect]: [DAT_EVD_HANDLE; 3]) -> PartHandles {
+fn resources(
+    pz: DAT_PZ_HANDLE,
+    receive: DAT_EVD_HANDLE,
+    request: DAT_EVD_HANDLE,
+    connect: DAT_EVD_HANDLE,
+) -> PartHandles {
     PartHandles {
         pz: Handle::optional(pz),
         receive_evd: Handle::optional(receive),
@@ -23,25 +29,27 @@ fn resources(pz: DAT_PZ_HANDLE, [receive, request, connect]: [DAT_EVD_HANDLE; 3]
     }
 }
 
-/// The arguments that both kinds of connect have. The timeout comes just before the size.
+/// Checks the arguments that all the connect calls share. `size_argument` is the position of `size`
+/// in the export's arguments; the timeout always comes just before it.
 ///
 /// # Safety
 /// `data` is null or readable for `size` bytes.
 unsafe fn options(
     timeout: DAT_TIMEOUT,
-    (size, data): (DAT_COUNT, DAT_PVOID),
+    size: DAT_COUNT,
+    data: DAT_PVOID,
     size_argument: DAT_RETURN_SUBTYPE,
     qos: DAT_QOS,
     flags: DAT_CONNECT_FLAGS,
 ) -> Result<ConnectOptions> {
     ensure!(timeout != 0, DAT_INVALID_PARAMETER, size_argument - 1, "the timeout is 0");
-    // SAFETY: the caller's promise.
+    // SAFETY: `data` is null or readable for `size` bytes.
     let private_data = unsafe { arguments::private_data(size, data, size_argument) }?;
     Ok(ConnectOptions { timeout: duration(timeout), private_data, qos, flags, size_argument })
 }
 
-/// Makes an endpoint. Null attributes give 16 slots and 4 segments each way. A direction
-/// without a dispatcher cannot be used.
+/// Creates an EP. With null attributes, its send and receive queues each hold 16 operations of up
+/// to 4 segments. A queue whose EVD is null cannot be posted to.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_create(
     ia: DAT_IA_HANDLE,
@@ -53,17 +61,18 @@ pub unsafe extern "C" fn dat_ep_create(
     ep: *mut DAT_EP_HANDLE,
 ) -> DAT_RETURN {
     forward!(ep_create_func(ia, pz, recv_evd, request_evd, connect_evd, attr, ep));
-    // SAFETY: the contract of every export.
-    call("dat_ep_create", || unsafe {
-        let (resources, wanted) = (
-            resources(pz, [recv_evd, request_evd, connect_evd]),
-            attr.as_ref().map(Attributes::from_c),
-        );
-        create(ep, DAT_INVALID_ARG7, || Ep::create(Handle::from_raw(ia), resources, None, wanted))
+    call("dat_ep_create", || {
+        let resources = resources(pz, recv_evd, request_evd, connect_evd);
+        // SAFETY: `attr` is null or readable.
+        let wanted = unsafe { attr.as_ref() }.map(Attributes::from_c);
+        // SAFETY: `ep` is null or writable.
+        let ep = unsafe { output(ep, DAT_INVALID_ARG7) }?;
+        ep.write(Ep::create(Handle::from_raw(ia), resources, None, wanted)?.raw());
+        Ok(())
     })
 }
 
-/// Makes an endpoint that takes its receives from a shared queue.
+/// Creates an EP that takes its receives from an SRQ.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_create_with_srq(
     ia: DAT_IA_HANDLE,
@@ -76,18 +85,19 @@ pub unsafe extern "C" fn dat_ep_create_with_srq(
     ep: *mut DAT_EP_HANDLE,
 ) -> DAT_RETURN {
     forward!(ep_create_with_srq_func(ia, pz, recv_evd, request_evd, connect_evd, srq, attr, ep));
-    // SAFETY: the contract of every export.
-    call("dat_ep_create_with_srq", || unsafe {
-        let (resources, wanted) = (
-            resources(pz, [recv_evd, request_evd, connect_evd]),
-            attr.as_ref().map(Attributes::from_c),
-        );
+    call("dat_ep_create_with_srq", || {
+        let resources = resources(pz, recv_evd, request_evd, connect_evd);
+        // SAFETY: `attr` is null or readable.
+        let wanted = unsafe { attr.as_ref() }.map(Attributes::from_c);
         let srq = Some(Handle::from_raw(srq));
-        create(ep, DAT_INVALID_ARG8, || Ep::create(Handle::from_raw(ia), resources, srq, wanted))
+        // SAFETY: `ep` is null or writable.
+        let ep = unsafe { output(ep, DAT_INVALID_ARG8) }?;
+        ep.write(Ep::create(Handle::from_raw(ia), resources, srq, wanted)?.raw());
+        Ok(())
     })
 }
 
-/// Describes an endpoint. Every field is filled, whatever the mask.
+/// Describes an EP. Every field is filled, whatever the mask.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_query(
     ep: DAT_EP_HANDLE,
@@ -95,11 +105,11 @@ pub unsafe extern "C" fn dat_ep_query(
     param: *mut DAT_EP_PARAM,
 ) -> DAT_RETURN {
     forward!(ep_query_func(ep, mask, param));
-    // SAFETY: the contract of every export.
+    // SAFETY: `param` is null or writable.
     call("dat_ep_query", || unsafe { query(ep, param, Ep::parameters) })
 }
 
-/// Changes the zone, dispatchers or attributes of an endpoint that has not yet connected.
+/// Changes the PZ, EVDs or attributes of an EP that has not yet connected.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_modify(
     ep: DAT_EP_HANDLE,
@@ -107,13 +117,15 @@ pub unsafe extern "C" fn dat_ep_modify(
     param: *const DAT_EP_PARAM,
 ) -> DAT_RETURN {
     forward!(ep_modify_func(ep, mask, param));
-    // SAFETY: the contract of every export.
-    call("dat_ep_modify", || unsafe {
-        Handle::<Ep>::from_raw(ep).lock()?.modify(mask, input(param, DAT_INVALID_ARG3)?)
+    call("dat_ep_modify", || {
+        let mut ep = Handle::<Ep>::from_raw(ep).lock()?;
+        // SAFETY: `param` is null or readable.
+        let param = unsafe { input(param, DAT_INVALID_ARG3) }?;
+        ep.modify(mask, param)
     })
 }
 
-/// Tells an endpoint's state, and whether each direction has nothing outstanding. Any of the
+/// Returns an EP's state, and whether it has no receives and no requests outstanding. Any of the
 /// outputs may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_get_status(
@@ -123,17 +135,19 @@ pub unsafe extern "C" fn dat_ep_get_status(
     request_idle: *mut DAT_BOOLEAN,
 ) -> DAT_RETURN {
     forward!(ep_get_status_func(ep, state, recv_idle, request_idle));
-    // SAFETY: the contract of every export.
-    call("dat_ep_get_status", || unsafe {
+    call("dat_ep_get_status", || {
         let (current, [receives, requests]) = Handle::<Ep>::from_raw(ep).lock()?.status();
-        store(state, current);
-        store(recv_idle, receives);
-        store(request_idle, requests);
+        // SAFETY: each of the three outputs is null or writable.
+        unsafe {
+            store(state, current);
+            store(recv_idle, receives);
+            store(request_idle, requests);
+        }
         Ok(())
     })
 }
 
-/// Starts to connect. One event on the connect dispatcher tells the outcome.
+/// Starts to connect. One event on the EP's connect EVD reports the outcome.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_connect(
     ep: DAT_EP_HANDLE,
@@ -155,17 +169,20 @@ pub unsafe extern "C" fn dat_ep_connect(
         qos,
         flags
     ));
-    // SAFETY: the contract of every export.
-    call("dat_ep_connect", || unsafe {
+    call("dat_ep_connect", || {
         let mut ep = Handle::<Ep>::from_raw(ep).lock()?;
-        let (mut address, data) =
-            (arguments::address(address, DAT_INVALID_ARG2)?, (private_data_size, private_data));
+        // SAFETY: `address` is null or points to a whole socket address.
+        let mut address = unsafe { arguments::address(address, DAT_INVALID_ARG2) }?;
         address.set_port(0);
-        ep.connect(address, qualifier, options(timeout, data, DAT_INVALID_ARG5, qos, flags)?)
+        // SAFETY: `private_data` is null or readable for `private_data_size` bytes.
+        let options = unsafe {
+            options(timeout, private_data_size, private_data, DAT_INVALID_ARG5, qos, flags)
+        }?;
+        ep.connect(address, qualifier, options)
     })
 }
 
-/// As dat_ep_connect, where the address's port is the qualifier.
+/// As dat_ep_connect, with the port of `address` as the connection qualifier.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_common_connect(
     ep: DAT_EP_HANDLE,
@@ -175,29 +192,27 @@ pub unsafe extern "C" fn dat_ep_common_connect(
     private_data: DAT_PVOID,
 ) -> DAT_RETURN {
     forward!(ep_common_connect_func(ep, address, timeout, private_data_size, private_data));
-    // SAFETY: the contract of every export.
-    call("dat_ep_common_connect", || unsafe {
+    call("dat_ep_common_connect", || {
         let mut ep = Handle::<Ep>::from_raw(ep).lock()?;
-        let (address, data) =
-            (arguments::address(address, DAT_INVALID_ARG2)?, (private_data_size, private_data));
+        // SAFETY: `address` is null or points to a whole socket address.
+        let address = unsafe { arguments::address(address, DAT_INVALID_ARG2) }?;
         ensure!(
             address.port() != 0,
             DAT_INVALID_ADDRESS,
             DAT_INVALID_ADDRESS_MALFORMED,
             "the port is 0"
         );
-        let options = options(
-            timeout,
-            data,
-            DAT_INVALID_ARG4,
-            DAT_QOS_BEST_EFFORT,
-            DAT_CONNECT_DEFAULT_FLAG,
-        )?;
+        let qos = DAT_QOS_BEST_EFFORT;
+        let flags = DAT_CONNECT_DEFAULT_FLAG;
+        // SAFETY: `private_data` is null or readable for `private_data_size` bytes.
+        let options = unsafe {
+            options(timeout, private_data_size, private_data, DAT_INVALID_ARG4, qos, flags)
+        }?;
         ep.connect(address, address.port().into(), options)
     })
 }
 
-/// Connects to the address and qualifier that `connected` is connected to, with its flags.
+/// Connects `ep` to the same address and qualifier as the EP `connected`, with the same flags.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_dup_connect(
     ep: DAT_EP_HANDLE,
@@ -208,18 +223,20 @@ pub unsafe extern "C" fn dat_ep_dup_connect(
     qos: DAT_QOS,
 ) -> DAT_RETURN {
     forward!(ep_dup_connect_func(ep, connected, timeout, private_data_size, private_data, qos));
-    // SAFETY: the contract of every export.
-    call("dat_ep_dup_connect", || unsafe {
+    call("dat_ep_dup_connect", || {
         let (address, qualifier, flags) =
             Handle::<Ep>::from_raw(connected).lock()?.destination()?;
-        let data = (private_data_size, private_data);
-        let options = options(timeout, data, DAT_INVALID_ARG4, qos, flags)?;
+        // SAFETY: `private_data` is null or readable for `private_data_size` bytes.
+        let options = unsafe {
+            options(timeout, private_data_size, private_data, DAT_INVALID_ARG4, qos, flags)
+        }?;
         Handle::<Ep>::from_raw(ep).lock()?.connect(address, qualifier, options)
     })
 }
 
-/// Ends a connection, or an attempt at one; gracefully, once the posted requests are done.
-/// What is left is flushed before the event. It succeeds on a disconnected endpoint.
+/// Ends a connection, or an attempt to connect. A graceful disconnect first lets the posted
+/// requests complete. Operations that remain complete as flushed, before the connection event. The
+/// call also succeeds on an EP that is already disconnected.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_ep_disconnect(ep: DAT_EP_HANDLE, flags: DAT_CLOSE_FLAGS) -> DAT_RETURN {
     forward!(ep_disconnect_func(ep, flags));
@@ -228,22 +245,22 @@ pub extern "C" fn dat_ep_disconnect(ep: DAT_EP_HANDLE, flags: DAT_CLOSE_FLAGS) -
     })
 }
 
-/// Makes a disconnected endpoint ready for another connection.
+/// Makes a disconnected EP ready for another connection.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_ep_reset(ep: DAT_EP_HANDLE) -> DAT_RETURN {
     forward!(ep_reset_func(ep));
     call("dat_ep_reset", || Handle::<Ep>::from_raw(ep).lock()?.reset())
 }
 
-/// Disconnects abruptly and frees an endpoint. Its events stay queued.
+/// Disconnects an EP abruptly, and frees it. Its events stay queued on their EVDs.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_ep_free(ep: DAT_EP_HANDLE) -> DAT_RETURN {
     forward!(ep_free_func(ep));
     call("dat_ep_free", || Ep::free(Handle::from_raw(ep)))
 }
 
-/// Tells how many receives the endpoint holds that have not completed, or DAT_VALUE_UNKNOWN
-/// while it is connected and on an SRQ. The span is the same. Either output may be null.
+/// Returns how many of the EP's receives have not completed, or DAT_VALUE_UNKNOWN while it is
+/// connected and uses an SRQ. `*span` gets the same value. Either output may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ep_recv_query(
     ep: DAT_EP_HANDLE,
@@ -251,17 +268,19 @@ pub unsafe extern "C" fn dat_ep_recv_query(
     span: *mut DAT_COUNT,
 ) -> DAT_RETURN {
     forward!(ep_recv_query_func(ep, allocated, span));
-    // SAFETY: the contract of every export.
-    call("dat_ep_recv_query", || unsafe {
+    call("dat_ep_recv_query", || {
         let held = Handle::<Ep>::from_raw(ep).lock()?.receives_held().unwrap_or(DAT_VALUE_UNKNOWN);
-        store(allocated, held);
-        store(span, held);
+        // SAFETY: each of the two outputs is null or writable.
+        unsafe {
+            store(allocated, held);
+            store(span, held);
+        }
         Ok(())
     })
 }
 
-/// When the endpoint holds more receives than `soft`, one event goes to the async dispatcher,
-/// with the reason DAT_SRQ_SOFT_HIGH_WATERMARK_EVENT. Above `hard`, its connection breaks.
+/// Sets limits on the receives that an EP holds. Above `soft`, one event goes to the async EVD,
+/// with the reason DAT_SRQ_SOFT_HIGH_WATERMARK_EVENT. Above `hard`, the connection breaks.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_ep_set_watermark(
     ep: DAT_EP_HANDLE,

@@ -1,11 +1,13 @@
-//! Event dispatchers.
+//! The `dat_evd_*` exports. An event dispatcher (EVD) is DAT's counterpart of a CQ, and also queues
+//! connection, asynchronous and software events.
 
 use super::{
-    arguments::{create, input, output, query},
+    arguments::{input, output, query},
     call, call_for_code,
     event::{deliver, deliver_transfer},
+    fast_path,
     foreign::forward,
-    shielded, wait,
+    wait,
 };
 use crate::{
     dat::{
@@ -17,8 +19,8 @@ use crate::{
 };
 use std::mem::MaybeUninit;
 
-/// Makes a dispatcher. `cno` may be null. Completions and connection events are never lost,
-/// whatever the length; it bounds software events and connection requests.
+/// Creates an EVD. `cno` may be null. `qlen` limits software events and connection requests only:
+/// completions and connection events are never lost.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_evd_create(
     ia: DAT_IA_HANDLE,
@@ -28,41 +30,46 @@ pub unsafe extern "C" fn dat_evd_create(
     evd: *mut DAT_EVD_HANDLE,
 ) -> DAT_RETURN {
     forward!(evd_create_func(ia, qlen, cno, flags, evd));
-    // SAFETY: the contract of every export.
-    call("dat_evd_create", || unsafe {
-        create(evd, DAT_INVALID_ARG5, || {
-            Evd::create(Handle::from_raw(ia), qlen, Handle::optional(cno), flags)
-        })
+    call("dat_evd_create", || {
+        // SAFETY: `evd` is null or writable.
+        let evd = unsafe { output(evd, DAT_INVALID_ARG5) }?;
+        evd.write(Evd::create(Handle::from_raw(ia), qlen, Handle::optional(cno), flags)?.raw());
+        Ok(())
     })
 }
 
-/// Takes the next event, or returns DAT_QUEUE_EMPTY.
+/// Dequeues the next event, or returns DAT_QUEUE_EMPTY.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_evd_dequeue(evd: DAT_EVD_HANDLE, event: *mut DAT_EVENT) -> DAT_RETURN {
     forward!(evd_dequeue_func(evd, event));
-    #[inline(never)]
-    unsafe extern "C" fn in_general(evd: DAT_EVD_HANDLE, event: *mut DAT_EVENT) -> DAT_RETURN {
-        // SAFETY: the contract of every export.
-        call_for_code("dat_evd_dequeue", || unsafe {
-            let event = output(event, DAT_INVALID_ARG2)?;
-            let outcome = Handle::<Evd>::from_raw(evd).lock()?.dequeue()?;
-            Ok(deliver(outcome, evd, event))
-        })
-    }
-    let common = || {
-        // SAFETY: the contract of every export.
+    let dequeue_completion = || {
+        // SAFETY: `event` is null or writable.
         let out = unsafe { event.cast::<MaybeUninit<DAT_EVENT>>().as_mut() }?;
         Handle::<Evd>::from_raw(evd)
             .find()?
             .dequeue_transfer(|transfer| deliver_transfer(transfer, evd, out))
     };
-    // SAFETY: the contract of every export.
-    shielded(common).unwrap_or_else(|| unsafe { in_general(evd, event) })
+    // SAFETY: `event` is null or writable.
+    fast_path(dequeue_completion).unwrap_or_else(|| unsafe { dequeue_any(evd, event) })
 }
 
-/// Waits until `threshold` events are queued, and takes the first. `nmore` is how many are
-/// left, also after a timeout or a signal. One thread at a time may wait. This is a
-/// cancellation point.
+/// The slow path of `dat_evd_dequeue`, which handles every kind of event and reports errors.
+///
+/// # Safety
+/// `event` is null or writable.
+#[inline(never)]
+unsafe extern "C" fn dequeue_any(evd: DAT_EVD_HANDLE, event: *mut DAT_EVENT) -> DAT_RETURN {
+    call_for_code("dat_evd_dequeue", || {
+        // SAFETY: `event` is null or writable.
+        let event = unsafe { output(event, DAT_INVALID_ARG2) }?;
+        let outcome = Handle::<Evd>::from_raw(evd).lock()?.dequeue()?;
+        Ok(deliver(outcome, evd, event))
+    })
+}
+
+/// Waits until `threshold` events are queued, and dequeues the first. `*nmore` gets the number
+/// still queued, also after a timeout or a signal. One thread at a time may wait on an EVD. This is
+/// a cancellation point.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn dat_evd_wait(
     evd: DAT_EVD_HANDLE,
@@ -72,17 +79,21 @@ pub unsafe extern "C-unwind" fn dat_evd_wait(
     nmore: *mut DAT_COUNT,
 ) -> DAT_RETURN {
     forward!(evd_wait_func(evd, timeout, threshold, event, nmore));
-    // SAFETY: the contract of every export.
-    let outputs =
-        || unsafe { Ok((output(event, DAT_INVALID_ARG4)?, output(nmore, DAT_INVALID_ARG5)?)) };
-    let begin =
-        || outputs().and_then(|_| Evd::wait(Handle::from_raw(evd), duration(timeout), threshold));
-    let finish = |waited: Waited| {
-        let (event, nmore) = outputs()?;
-        nmore.write(waited.still_queued);
-        Ok(deliver(waited.outcome, evd, event))
+    // SAFETY: `event` is null or writable.
+    let event = || unsafe { output(event, DAT_INVALID_ARG4) };
+    // SAFETY: `nmore` is null or writable.
+    let nmore = || unsafe { output(nmore, DAT_INVALID_ARG5) };
+    let begin = || {
+        // A null output is refused before the wait, so that no event is lost to it.
+        event()?;
+        nmore()?;
+        Evd::wait(Handle::from_raw(evd), duration(timeout), threshold)
     };
-    // SAFETY: there is nothing here to drop.
+    let finish = |waited: Waited| {
+        nmore()?.write(waited.still_queued);
+        Ok(deliver(waited.outcome, evd, event()?))
+    };
+    // SAFETY: this export is "C-unwind", and has nothing to drop.
     unsafe { wait::run("dat_evd_wait", begin, finish) }
 }
 
@@ -93,22 +104,23 @@ pub unsafe extern "C" fn dat_evd_post_se(
     event: *const DAT_EVENT,
 ) -> DAT_RETURN {
     forward!(evd_post_se_func(evd, event));
-    // SAFETY: the contract of every export.
-    call("dat_evd_post_se", || unsafe {
-        let event = input(event, DAT_INVALID_ARG2)?;
-        let pointer = event.event_data.software_event_data.pointer;
+    call("dat_evd_post_se", || {
+        // SAFETY: `event` is null or readable.
+        let event = unsafe { input(event, DAT_INVALID_ARG2) }?;
+        // SAFETY: any bits are a valid raw pointer, and this one is never dereferenced.
+        let pointer = unsafe { event.event_data.software_event_data.pointer };
         Evd::post_software(Handle::from_raw(evd), event.event_number, pointer as usize)
     })
 }
 
-/// Changes a dispatcher's length, keeping its events.
+/// Changes an EVD's queue length, and keeps its events.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_evd_resize(evd: DAT_EVD_HANDLE, qlen: DAT_COUNT) -> DAT_RETURN {
     forward!(evd_resize_func(evd, qlen));
     call("dat_evd_resize", || Handle::<Evd>::from_raw(evd).lock()?.resize(qlen))
 }
 
-/// Attaches a dispatcher to a notification object, or to none.
+/// Attaches an EVD to a CNO, or detaches it if `cno` is null.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_evd_modify_cno(evd: DAT_EVD_HANDLE, cno: DAT_CNO_HANDLE) -> DAT_RETURN {
     forward!(evd_modify_cno_func(evd, cno));
@@ -117,7 +129,7 @@ pub extern "C" fn dat_evd_modify_cno(evd: DAT_EVD_HANDLE, cno: DAT_CNO_HANDLE) -
     })
 }
 
-/// Lets a dispatcher trigger its notification object.
+/// Lets an EVD trigger its CNO.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_evd_enable(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
     forward!(evd_enable_func(evd));
@@ -127,7 +139,7 @@ pub extern "C" fn dat_evd_enable(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
     })
 }
 
-/// Keeps a dispatcher from triggering its notification object.
+/// Stops an EVD from triggering its CNO.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_evd_disable(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
     forward!(evd_disable_func(evd));
@@ -137,7 +149,7 @@ pub extern "C" fn dat_evd_disable(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
     })
 }
 
-/// Makes waits fail with DAT_INVALID_STATE, the one under way included.
+/// Makes dat_evd_wait on this EVD fail with DAT_INVALID_STATE, including a wait in progress.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_evd_set_unwaitable(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
     forward!(evd_set_unwaitable_func(evd));
@@ -147,7 +159,7 @@ pub extern "C" fn dat_evd_set_unwaitable(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
     })
 }
 
-/// Allows waits again.
+/// Undoes dat_evd_set_unwaitable.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_evd_clear_unwaitable(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
     forward!(evd_clear_unwaitable_func(evd));
@@ -157,7 +169,7 @@ pub extern "C" fn dat_evd_clear_unwaitable(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
     })
 }
 
-/// Describes a dispatcher. Every field is filled, whatever the mask.
+/// Describes an EVD. Every field is filled, whatever the mask.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_evd_query(
     evd: DAT_EVD_HANDLE,
@@ -165,11 +177,11 @@ pub unsafe extern "C" fn dat_evd_query(
     param: *mut DAT_EVD_PARAM,
 ) -> DAT_RETURN {
     forward!(evd_query_func(evd, mask, param));
-    // SAFETY: the contract of every export.
+    // SAFETY: `param` is null or writable.
     call("dat_evd_query", || unsafe { query(evd, param, |evd: &mut Evd| evd.parameters()) })
 }
 
-/// Frees a dispatcher that nothing reports to. Its waiter gets DAT_ABORT.
+/// Frees an EVD that no other object uses. A thread that is waiting on it gets DAT_ABORT.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_evd_free(evd: DAT_EVD_HANDLE) -> DAT_RETURN {
     forward!(evd_free_func(evd));

@@ -1,4 +1,6 @@
-//! The operations of `dat_extension_op`. `extension_op.c` calls these; none is exported.
+//! The operations of `dat_extension_op`: atomics, RDMA write with immediate data, UD sends,
+//! counters and queries. `extension_op.c` unpacks the variadic arguments and calls these. The
+//! library exports none of them.
 
 use super::{
     arguments::{self, context_bits, free, output},
@@ -19,6 +21,8 @@ use crate::{
 };
 use std::ffi::{CString, c_char, c_int};
 
+/// Posts an atomic, or an RDMA write with immediate data. `operand` is the value to add, the value
+/// to compare with, or the immediate data.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn datrail_post_extension(
     ep: DAT_EP_HANDLE,
@@ -32,11 +36,11 @@ unsafe extern "C" fn datrail_post_extension(
     flags: DAT_COMPLETION_FLAGS,
 ) -> DAT_RETURN {
     call("dat_extension_op", || {
-        // SAFETY: the contract of every export.
-        let (segments, remote) = unsafe {
-            let segments = arguments::segments(count, local)?;
-            (segments, arguments::remote(segments, remote)?)
-        };
+        // SAFETY: `local` is null or holds `count` triplets, whose memory stays valid until the
+        // operation completes.
+        let segments = unsafe { arguments::segments(count, local) }?;
+        // SAFETY: `remote` is null or readable.
+        let remote = unsafe { arguments::remote(segments, remote) }?;
         let operation = match op {
             DAT_IB_FETCH_AND_ADD_OP => Operation::FetchAdd(operand),
             DAT_IB_CMP_AND_SWAP_OP => Operation::CompareSwap { compare: operand, swap },
@@ -72,18 +76,21 @@ unsafe extern "C" fn datrail_post_datagram(
     cookie: DAT_DTO_COOKIE,
     flags: DAT_COMPLETION_FLAGS,
 ) -> DAT_RETURN {
-    // SAFETY: the contract of every export.
-    call("dat_ib_post_send_ud", || unsafe {
-        let (segments, to) =
-            (arguments::segments(count, local)?, arguments::input(to, DAT_INVALID_ARG4)?);
-        let (remote, cookie) =
-            (Remote { address: to.ah as u64, key: to.qpn }, context_bits(cookie));
+    call("dat_ib_post_send_ud", || {
+        // SAFETY: `local` is null or holds `count` triplets, whose memory stays valid until the
+        // operation completes.
+        let segments = unsafe { arguments::segments(count, local) }?;
+        // SAFETY: `to` is null or readable.
+        let to = unsafe { arguments::input(to, DAT_INVALID_ARG4) }?;
+        let remote = Remote { address: to.ah as u64, key: to.qpn };
+        let cookie = context_bits(cookie);
         let post = Post { operation: Operation::Datagram, segments, remote, cookie, flags };
         Ep::post_datagram(Handle::<Ep>::from_raw(ep).lock()?, post)
     })
 }
 
-/// Address handles go with their PZ, because programs free one and go on sending with it.
+/// `DAT_IB_UD_CM_FREE_OP` and `DAT_IB_UD_AH_FREE_OP`. The latter does nothing: an address handle
+/// lives as long as its PZ, because existing programs free one and go on sending with it.
 #[unsafe(no_mangle)]
 extern "C" fn datrail_free_peer(ep: DAT_EP_HANDLE, op: DAT_IB_OP, what: u64) -> DAT_RETURN {
     call("dat_extension_op", || {
@@ -103,9 +110,10 @@ unsafe extern "C" fn datrail_open_query(
 ) -> DAT_RETURN {
     call("dat_ib_open_query", || {
         diagnostics::start();
-        // SAFETY: the contract of every export.
-        let (name, query) =
-            unsafe { (arguments::name(name, DAT_INVALID_ARG1)?, output(query, DAT_INVALID_ARG2)?) };
+        // SAFETY: `name` is null or a C string.
+        let name = unsafe { arguments::name(name, DAT_INVALID_ARG1) }?;
+        // SAFETY: `query` is null or writable.
+        let query = unsafe { output(query, DAT_INVALID_ARG2) }?;
         ensure!(
             !ia_attr.is_null() || !provider_attr.is_null(),
             DAT_INVALID_PARAMETER,
@@ -113,10 +121,13 @@ unsafe extern "C" fn datrail_open_query(
             "there is nowhere to put the attributes"
         );
         let handle = Query::open(&name, super::provider_table::address_for)?;
-        let ia = (if ia_attr.is_null() { 0 } else { ia_mask }, ia_attr);
-        let provider = (if provider_attr.is_null() { 0 } else { provider_mask }, provider_attr);
-        // SAFETY: the contract of every export.
-        let described = unsafe { describe(&handle.lock()?.ia, ia, provider) };
+        let ia_mask = if ia_attr.is_null() { 0 } else { ia_mask };
+        let provider_mask = if provider_attr.is_null() { 0 } else { provider_mask };
+        let locked = handle.lock()?;
+        // SAFETY: `ia_attr` and `provider_attr` are each null or writable.
+        let described =
+            unsafe { describe(&locked.ia, ia_mask, ia_attr, provider_mask, provider_attr) };
+        drop(locked);
         described.inspect_err(|_| drop(handle.remove()))?;
         query.write(handle.raw());
         Ok(())
@@ -136,6 +147,7 @@ extern "C" fn datrail_unknown_extension(op: DAT_EXTENDED_OP) -> DAT_RETURN {
     })
 }
 
+/// Queries or prints counters. They are always running, so start and stop only check the handle.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn datrail_counters(
     handle: DAT_HANDLE,
@@ -159,10 +171,13 @@ unsafe extern "C" fn datrail_counters(
             counters::query(handle, counter, resets != 0)?.into_iter().enumerate()
         {
             if !prints {
-                // SAFETY: the output holds as many counters as were asked for.
+                // SAFETY: `values` is not null, and has room for as many counters as were asked for.
                 unsafe { values.add(index).write(value) };
-            } else if let (1.., Ok(line)) = (value, CString::new(format!("{name} = {value}"))) {
-                // SAFETY: the line is a C string. It goes through the program's own buffer, in turn.
+            } else if value > 0
+                && let Ok(line) = CString::new(format!("{name} = {value}"))
+            {
+                // C's stdout keeps the line in order with the program's own output.
+                // SAFETY: `line` is a C string.
                 unsafe { libc::puts(line.as_ptr()) };
             }
         }

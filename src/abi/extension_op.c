@@ -4,6 +4,14 @@
 #include <dat2/dat_ib_extensions.h>
 #include <dat2/dat_registry.h>
 #include <stdarg.h>
+#include <stddef.h>
+
+/* event.rs writes this structure through its own ExtensionData, and asserts the same numbers. */
+_Static_assert(sizeof(DAT_IB_EXTENSION_EVENT_DATA) == 64, "size");
+_Static_assert(offsetof(DAT_IB_EXTENSION_EVENT_DATA, status) == 4, "status");
+_Static_assert(offsetof(DAT_IB_EXTENSION_EVENT_DATA, val) == 8, "val");
+_Static_assert(offsetof(DAT_IB_EXTENSION_EVENT_DATA, remote_ah) == 16, "remote_ah");
+_Static_assert(offsetof(DAT_IB_EXTENSION_EVENT_DATA, context) == 56, "context");
 
 DAT_RETURN datrail_post_extension(DAT_EP_HANDLE ep, DAT_EXTENDED_OP op, DAT_UINT64 operand,
                                   DAT_UINT64 swap, DAT_COUNT count, const DAT_LMR_TRIPLET *local,
@@ -68,7 +76,8 @@ static DAT_RETURN counters(DAT_HANDLE handle, DAT_EXTENDED_OP op, va_list args)
     return datrail_counters(handle, op, counter, values, is_read && va_arg(args, int));
 }
 
-/* The provider table's entry. As in stock's, the handle of DAT_IB_OPEN_QUERY_OP is the adapter's name. */
+/* The provider table's handle_extendedop_func. As in stock uDAPL, `handle` is the IA's name when
+ * the operation is DAT_IB_OPEN_QUERY_OP. */
 DAT_RETURN datrail_extension_entry(DAT_HANDLE handle, DAT_EXTENDED_OP op, va_list args)
 {
     DAT_RETURN code;

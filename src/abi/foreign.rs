@@ -1,5 +1,5 @@
-//! Providers other than this library: those that a program registers, and the libraries of
-//! dat.conf that this one does not replace.
+//! Passes calls on to foreign providers: those that a program registers itself, and the libraries
+//! in dat.conf that this one does not replace.
 //!
 //! Such a provider makes its own handles, whose first word points to its `DAT_PROVIDER` table. Each
 //! export starts with `forward!`, which calls through that table.
@@ -30,17 +30,28 @@ macro_rules! forward {
             let Some(function) = table.$function else {
                 return DAT_CLASS_ERROR | DAT_NOT_IMPLEMENTED;
             };
-            // SAFETY: the provider's function has the export's contract.
+            // SAFETY: the handle is this provider's, and DAT requires the same of the other arguments
+            // for its function as for the export, which passes them on unchanged.
             return unsafe { function($handle $(, $argument)*) };
         }
     };
 }
 pub(super) use forward;
 
+/// A version of the DAT API.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Version {
+    pub major: u32,
+    pub minor: u32,
+}
+
+const DAT_2_0: Version = Version { major: 2, minor: 0 };
+
+/// What a provider is registered under, and what `dat_ia_openv` looks it up by.
 #[derive(Clone, PartialEq)]
 pub struct Key {
     pub name: String,
-    pub version: (u32, u32),
+    pub version: Version,
     pub is_thread_safe: bool,
 }
 
@@ -48,26 +59,28 @@ struct Registration {
     key: Key,
     /// The address of the provider's table.
     table: usize,
-    /// Its IAs that are open, or being opened.
+    /// How many of the provider's IAs are open, or being opened.
     open_count: usize,
 }
 
 static REGISTRATIONS: PerProcess<RwLock<Vec<Registration>>> = PerProcess::new();
-/// Keeps the lock of `REGISTRATIONS` off the data path of a process that has no foreign provider.
+/// Whether `REGISTRATIONS` has any entry, so that a process with no foreign provider never takes
+/// that lock on the data path.
 static HAS_ANY: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
-    /// The names that this thread is opening. A provider that wraps this library opens its own name
-    /// again, and must then get this library.
+    /// The IA names that this thread is opening through a foreign provider. A provider that wraps
+    /// this library calls `dat_ia_open` with the same name, and that call must not be forwarded
+    /// again.
     static OPENING: RefCell<Vec<String>> = const { RefCell::new(Vec::new()) };
 }
 
 impl Key {
     pub fn of(info: &DAT_PROVIDER_INFO) -> Result<Self> {
         Ok(Self {
-            // SAFETY: the field has `DAT_NAME_MAX_LENGTH` bytes.
+            // SAFETY: `ia_name` is readable for `DAT_NAME_MAX_LENGTH` bytes.
             name: unsafe { arguments::name(info.ia_name.as_ptr(), DAT_INVALID_ARG2) }?,
-            version: (info.dapl_version_major, info.dapl_version_minor),
+            version: Version { major: info.dapl_version_major, minor: info.dapl_version_minor },
             is_thread_safe: info.is_thread_safe != DAT_FALSE,
         })
     }
@@ -96,8 +109,8 @@ pub fn remove(key: &Key) -> Result<()> {
     Ok(())
 }
 
-/// Runs `start_afresh` in a forked child, and keeps the providers that the parent has registered,
-/// with no IA open. They are lost only if another thread was changing them at the fork.
+/// Runs `start_afresh` in a forked child, and then restores the parent's registrations, each with
+/// no IA open. They are lost only if another thread was changing them at the fork.
 pub fn keep_across(start_afresh: impl FnOnce()) {
     let parents = HAS_ANY.load(Relaxed).then(|| REGISTRATIONS.get().try_read()).flatten();
     start_afresh();
@@ -126,23 +139,23 @@ fn registered_table_of(handle: DAT_HANDLE) -> Option<&'static DAT_PROVIDER> {
     if handle.addr() < FIRST_PAGE || !first_word.is_aligned() || arena::contains(handle.addr()) {
         return None;
     }
-    // SAFETY: only its first word tells whose a handle is, so a process with a foreign provider must
-    // pass readable handles, as with stock. A registered table is valid, by the contract of `add`.
-    unsafe {
-        let table = first_word.read();
-        let all = REGISTRATIONS.get().read();
-        all.iter().any(|known| known.table == table.addr()).then(|| &*table)
-    }
+    // SAFETY: while a foreign provider is registered, the program must pass handles whose first word
+    // is readable, as with stock libdat2. Nothing else tells which provider has made a handle.
+    let table = unsafe { first_word.read() };
+    let all = REGISTRATIONS.get().read();
+    let is_registered = all.iter().any(|known| known.table == table.addr());
+    // SAFETY: the caller of `add` keeps a table valid for as long as it is registered.
+    is_registered.then(|| unsafe { &*table })
 }
 
-/// For `extension_op.c`.
+/// `table_of` for `extension_op.c`, with null for `None`.
 #[unsafe(no_mangle)]
 extern "C" fn datrail_foreign_table(handle: DAT_HANDLE) -> *const DAT_PROVIDER {
     table_of(handle).map_or(ptr::null(), ptr::from_ref)
 }
 
-/// Counts one more IA of the provider for `key`, and returns its table. As with this library's own
-/// adapters, the other kind of thread safety will do.
+/// Counts one more open IA of the provider for `key`, and returns the address of its table. A
+/// provider whose `is_thread_safe` matches is preferred but not required, as for our own IAs.
 fn acquire(key: &Key) -> Option<usize> {
     let mut all = REGISTRATIONS.get().write();
     let found = all
@@ -178,7 +191,7 @@ pub unsafe fn open(
         return Ok(None);
     }
     OPENING.with_borrow_mut(|names| names.push(key.name.clone()));
-    // SAFETY: the caller's promise.
+    // SAFETY: `async_evd` and `ia` are writable.
     let outcome = unsafe { open_registered(key, async_evd_qlen, async_evd, ia) };
     OPENING.with_borrow_mut(Vec::pop);
     outcome
@@ -194,30 +207,32 @@ unsafe fn open_registered(
 ) -> Result<Option<DAT_RETURN>> {
     let table = match acquire(&key) {
         Some(table) => table,
-        None => match registry::foreign_line(&key.name).filter(|_| key.version == (2, 0)) {
+        None => match registry::foreign_line(&key.name).filter(|_| key.version == DAT_2_0) {
             Some(line) => load(&line, &key)?,
             None => return Ok(None),
         },
     };
     let mut name = name_field::<DAT_NAME_MAX_LENGTH>(&key.name);
-    // SAFETY: the table is registered, and counted as in use. The rest is the caller's promise.
-    let code = unsafe {
-        let open = (*ptr::with_exposed_provenance::<DAT_PROVIDER>(table)).ia_open_func;
-        open.map_or(DAT_CLASS_ERROR | DAT_NOT_IMPLEMENTED, |open| {
-            open(name.as_mut_ptr(), async_evd_qlen, async_evd, ia)
-        })
+    // SAFETY: the table is registered, and `acquire` has counted an IA, so it cannot be removed.
+    let open = unsafe { (*ptr::with_exposed_provenance::<DAT_PROVIDER>(table)).ia_open_func };
+    let code = match open {
+        // SAFETY: `name` is a C string, and `async_evd` and `ia` are writable.
+        Some(open) => unsafe { open(name.as_mut_ptr(), async_evd_qlen, async_evd, ia) },
+        None => DAT_CLASS_ERROR | DAT_NOT_IMPLEMENTED,
     };
-    // SAFETY: the provider has stored the handle. One of this library's is closed without `close`.
+    // A provider that wraps this library may return one of our IAs. `close` never releases the
+    // count for such a handle, so it is released here.
+    // SAFETY: on success the provider has stored a handle in `ia`.
     if code != DAT_SUCCESS || table_of(unsafe { ia.read() }).is_none() {
         release(table);
     }
     Ok(Some(code))
 }
 
-/// `None` if `ia` is no handle of a foreign provider.
+/// Closes an IA of a foreign provider. Returns `None` if `ia` is not such a handle.
 pub fn close(ia: DAT_IA_HANDLE, flags: DAT_CLOSE_FLAGS) -> Option<DAT_RETURN> {
     let table = table_of(ia)?;
-    // SAFETY: the handle is this provider's.
+    // SAFETY: `ia` is a handle of the provider whose function this is.
     let code = table.ia_close_func.map_or(DAT_SUCCESS, |close| unsafe { close(ia, flags) });
     if code == DAT_SUCCESS {
         release(ptr::from_ref(table).addr());
@@ -225,10 +240,10 @@ pub fn close(ia: DAT_IA_HANDLE, flags: DAT_CLOSE_FLAGS) -> Option<DAT_RETURN> {
     Some(code)
 }
 
-/// Has the line's library register its provider, and acquires that. The library is never unloaded,
-/// since its threads and its stale handles may outlive its last IA.
+/// Loads the library of a dat.conf line, has it register its provider, and calls `acquire`. The
+/// library is never unloaded, since its threads and its stale handles may outlive its last IA.
 fn load(line: &Entry, key: &Key) -> Result<usize> {
-    // A provider may open another provider's name while it is being loaded.
+    // Reentrant, because a provider's `dat_provider_init` may open an IA of another provider.
     static LOADING: PerProcess<ReentrantMutex<()>> = PerProcess::new();
     let library = match &line.provider {
         Provider::Foreign(library) => library.as_str(),
@@ -243,7 +258,7 @@ fn load(line: &Entry, key: &Key) -> Result<usize> {
             line.name
         )
     };
-    // SAFETY: the call has no preconditions.
+    // SAFETY: `getauxval` has no preconditions.
     if unsafe { libc::getauxval(libc::AT_SECURE) } != 0
         && std::env::var_os("DAT_OVERRIDE").is_some()
     {
@@ -254,28 +269,38 @@ fn load(line: &Entry, key: &Key) -> Result<usize> {
         return Ok(table);
     }
     let c_string = |text: &str| CString::new(text).map_err(|_| failure("the line holds a NUL"));
-    let (path, parameters) = (c_string(library)?, c_string(&line.device)?);
-    // A provider may keep both arguments, which stock's registry never frees.
+    let path = c_string(library)?;
+    let parameters = c_string(&line.device)?;
     let info = DAT_PROVIDER_INFO {
         ia_name: name_field(&line.name),
         dapl_version_major: 2,
         dapl_version_minor: 0,
         is_thread_safe: line.thread_safe.into(),
     };
-    // SAFETY: dat.conf vouches for the library, and the standard gives its entry point this type.
-    unsafe {
-        let loaded = {
-            let _no_fork = fork::hold_off();
-            libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL)
-        };
-        if loaded.is_null() {
-            let why = libc::dlerror().as_ref().map(|text| CStr::from_ptr(text).to_string_lossy());
-            return Err(failure(&why.unwrap_or_default()));
-        }
-        let symbol = libc::dlsym(loaded, c"dat_provider_init".as_ptr());
-        let init = mem::transmute::<*mut c_void, DAT_PROVIDER_INIT_FUNC>(symbol)
-            .ok_or_else(|| failure("it has no dat_provider_init"))?;
-        init(Box::into_raw(Box::new(info)), parameters.into_raw());
+    let loaded = {
+        let _no_fork = fork::hold_off();
+        // SAFETY: `path` is a C string, and a library that dat.conf names is trusted to run here.
+        unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL) }
+    };
+    if loaded.is_null() {
+        return Err(failure(&last_dl_error()));
     }
+    // SAFETY: `loaded` is a handle from `dlopen`, and is never closed.
+    let symbol = unsafe { libc::dlsym(loaded, c"dat_provider_init".as_ptr()) };
+    // SAFETY: DAT gives `dat_provider_init` this type, in which a null pointer is `None`.
+    let init = unsafe { mem::transmute::<*mut c_void, DAT_PROVIDER_INIT_FUNC>(symbol) };
+    let init = init.ok_or_else(|| failure("it has no dat_provider_init"))?;
+    // SAFETY: both arguments are leaked, as in stock libdat2, because a provider may keep them.
+    unsafe { init(Box::into_raw(Box::new(info)), parameters.into_raw()) };
     acquire(key).ok_or_else(|| failure("it has registered no provider"))
+}
+
+fn last_dl_error() -> String {
+    // SAFETY: `dlerror` has no preconditions.
+    let text = unsafe { libc::dlerror() };
+    if text.is_null() {
+        return String::new();
+    }
+    // SAFETY: `text` is a C string, and stays valid until this thread's next call into libdl.
+    unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
 }

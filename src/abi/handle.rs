@@ -1,4 +1,4 @@
-//! Calls that take a handle of any kind.
+//! The exports that take a handle of any kind of object.
 
 use super::{
     arguments::{context_bits, output},
@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{dat::objects, spec::*};
 
-/// Keeps eight bytes of the program's with an object.
+/// Stores eight bytes of the program's own data with an object.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_set_consumer_context(handle: DAT_HANDLE, context: DAT_CONTEXT) -> DAT_RETURN {
     forward!(set_consumer_context_func(handle, context));
@@ -17,32 +17,34 @@ pub extern "C" fn dat_set_consumer_context(handle: DAT_HANDLE, context: DAT_CONT
     })
 }
 
-/// Returns those bytes, or zeros if none were set.
+/// Returns what dat_set_consumer_context has stored with an object, or zeros.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_get_consumer_context(
     handle: DAT_HANDLE,
     context: *mut DAT_CONTEXT,
 ) -> DAT_RETURN {
     forward!(get_consumer_context_func(handle, context));
-    // SAFETY: the contract of every export.
-    call("dat_get_consumer_context", || unsafe {
+    call("dat_get_consumer_context", || {
         let as_64 = *objects::context(handle)?;
-        output(context, DAT_INVALID_ARG2)?.write(DAT_CONTEXT { as_64 });
+        // SAFETY: `context` is null or writable.
+        let context = unsafe { output(context, DAT_INVALID_ARG2) }?;
+        context.write(DAT_CONTEXT { as_64 });
         Ok(())
     })
 }
 
-/// Tells what kind of object a handle names.
+/// Returns the kind of object that a handle names.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_get_handle_type(
     handle: DAT_HANDLE,
     kind: *mut DAT_HANDLE_TYPE,
 ) -> DAT_RETURN {
     forward!(get_handle_type_func(handle, kind));
-    // SAFETY: the contract of every export.
-    call("dat_get_handle_type", || unsafe {
+    call("dat_get_handle_type", || {
         let found = objects::kind(handle)?;
-        output(kind, DAT_INVALID_ARG2)?.write(found);
+        // SAFETY: `kind` is null or writable.
+        let kind = unsafe { output(kind, DAT_INVALID_ARG2) }?;
+        kind.write(found);
         Ok(())
     })
 }

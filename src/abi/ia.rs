@@ -1,9 +1,10 @@
-//! The registry and interface adapters.
+//! The exports that list, open, query and close interface adapters. An open interface adapter (IA)
+//! is DAT's counterpart of a device context.
 
 use super::{
     arguments::{self, output, store},
     call, call_for_code,
-    foreign::{self, Key, forward},
+    foreign::{self, Key, Version, forward},
 };
 use crate::{
     dat::{
@@ -17,8 +18,8 @@ use crate::{
     spec::*,
 };
 
-/// Fills the structures that `list` points to with up to `capacity` adapters, working ones
-/// first. A capacity of 0 stores how many there are, and returns DAT_INVALID_PARAMETER.
+/// Describes up to `capacity` IAs, working ones first, in the structures that `list` points to.
+/// With a capacity of 0, it stores the number of IAs and returns DAT_INVALID_PARAMETER.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_registry_list_providers(
     capacity: DAT_COUNT,
@@ -27,7 +28,7 @@ pub unsafe extern "C" fn dat_registry_list_providers(
 ) -> DAT_RETURN {
     call_for_code("dat_registry_list_providers", || {
         diagnostics::start();
-        // SAFETY: the contract of every export.
+        // SAFETY: `listed` is null or writable.
         let listed = unsafe { output(listed, DAT_INVALID_ARG2) }?;
         let mut entries = registry::list();
         if capacity <= 0 {
@@ -36,7 +37,7 @@ pub unsafe extern "C" fn dat_registry_list_providers(
         }
         entries.truncate(capacity as usize);
         ensure!(!list.is_null(), DAT_INVALID_PARAMETER, DAT_INVALID_ARG3, "the list is null");
-        // SAFETY: the list holds `capacity` pointers.
+        // SAFETY: `list` is not null, so it holds `capacity` pointers, and there are no more entries.
         let slots = unsafe { std::slice::from_raw_parts(list, entries.len()) };
         let has_null = slots.iter().any(|slot| slot.is_null());
         ensure!(
@@ -52,7 +53,7 @@ pub unsafe extern "C" fn dat_registry_list_providers(
                 dapl_version_minor: 0,
                 is_thread_safe: entry.thread_safe.into(),
             };
-            // SAFETY: the contract of every export.
+            // SAFETY: each pointer in the list is writable.
             unsafe { store(slot, info) };
         }
         listed.write(count(entries.len()));
@@ -60,8 +61,8 @@ pub unsafe extern "C" fn dat_registry_list_providers(
     })
 }
 
-/// Opens an adapter; programs call it through dat_ia_open. If `*async_evd` is null it gets
-/// a new dispatcher, which the adapter owns. Otherwise it names another adapter's, to share.
+/// Opens an IA; programs call this through the macro dat_ia_open. If `*async_evd` is null, it gets
+/// a new async EVD, which the IA owns. Otherwise it names another IA's async EVD, to share.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ia_openv(
     name: DAT_NAME_PTR,
@@ -75,19 +76,16 @@ pub unsafe extern "C" fn dat_ia_openv(
     call_for_code("dat_ia_openv", || {
         diagnostics::start();
         ensure!(!ia.is_null(), DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_IA, "the IA pointer is null");
-        // SAFETY: the contract of every export.
-        let (name, given) = unsafe {
-            (
-                arguments::name(name, DAT_INVALID_ARG1)?,
-                *arguments::input(async_evd, DAT_INVALID_ARG3)?,
-            )
-        };
+        // SAFETY: `name` is null or a C string.
+        let name = unsafe { arguments::name(name, DAT_INVALID_ARG1) }?;
+        // SAFETY: `async_evd` is null or readable.
+        let given = *unsafe { arguments::input(async_evd, DAT_INVALID_ARG3) }?;
         let key = Key {
             name: name.clone(),
-            version: (major, minor),
+            version: Version { major, minor },
             is_thread_safe: thread_safe != DAT_FALSE,
         };
-        // SAFETY: neither pointer is null.
+        // SAFETY: `async_evd` and `ia` were found not to be null, so they are writable.
         if let Some(code) = unsafe { foreign::open(key, async_evd_qlen, async_evd, ia) }? {
             return Ok(code);
         }
@@ -95,7 +93,7 @@ pub unsafe extern "C" fn dat_ia_openv(
         let target = Handle::optional(given)
             .map_or(AsyncTarget::New { length: async_evd_qlen }, AsyncTarget::Shared);
         let (opened, evd) = Ia::open(&name, super::provider_table::address_for, target)?;
-        // SAFETY: the contract of every export.
+        // SAFETY: `async_evd` and `ia` are writable.
         unsafe {
             store(async_evd, evd.raw());
             store(ia, opened.raw());
@@ -104,8 +102,8 @@ pub unsafe extern "C" fn dat_ia_openv(
     })
 }
 
-/// Describes an adapter. A structure is filled whole unless its mask is 0, and its pointers
-/// are valid until the adapter is closed. `async_evd` may be null.
+/// Describes an IA. Each structure is filled whole unless its mask is 0, and the pointers in it are
+/// valid until the IA is closed. `async_evd` may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_ia_query(
     ia: DAT_IA_HANDLE,
@@ -118,30 +116,34 @@ pub unsafe extern "C" fn dat_ia_query(
     forward!(ia_query_func(ia, async_evd, ia_mask, ia_attr, provider_mask, provider_attr));
     call("dat_ia_query", || {
         let ia = Ia::core(Handle::from_raw(ia))?;
-        // SAFETY: the contract of every export.
-        unsafe {
-            describe(&ia, (ia_mask, ia_attr), (provider_mask, provider_attr))?;
-            store(async_evd, ia.async_evd.get().unwrap_or(&Handle::NULL).raw());
-        }
+        // SAFETY: `ia_attr` and `provider_attr` are each null or writable.
+        unsafe { describe(&ia, ia_mask, ia_attr, provider_mask, provider_attr) }?;
+        let evd = ia.async_evd.get().unwrap_or(&Handle::NULL).raw();
+        // SAFETY: `async_evd` is null or writable.
+        unsafe { store(async_evd, evd) };
         Ok(())
     })
 }
 
+/// Fills each attribute structure whose mask is not 0.
+///
 /// # Safety
 /// Both pointers are null or writable.
 pub(super) unsafe fn describe(
     ia: &IaCore,
-    (ia_mask, ia_attr): (DAT_IA_ATTR_MASK, *mut DAT_IA_ATTR),
-    (provider_mask, provider_attr): (DAT_PROVIDER_ATTR_MASK, *mut DAT_PROVIDER_ATTR),
+    ia_mask: DAT_IA_ATTR_MASK,
+    ia_attr: *mut DAT_IA_ATTR,
+    provider_mask: DAT_PROVIDER_ATTR_MASK,
+    provider_attr: *mut DAT_PROVIDER_ATTR,
 ) -> Result<()> {
     ensure!(ia_mask <= DAT_IA_FIELD_ALL, DAT_INVALID_PARAMETER, DAT_INVALID_ARG3, "unknown bits");
-    // SAFETY: the caller's promise.
-    let (ia_attr, provider_attr) = unsafe {
-        (
-            (ia_mask != 0).then(|| output(ia_attr, DAT_INVALID_ARG4)).transpose()?,
-            (provider_mask != 0).then(|| output(provider_attr, DAT_INVALID_ARG6)).transpose()?,
-        )
-    };
+    // SAFETY: `ia_attr` is null or writable.
+    let ia_attr =
+        (ia_mask != 0).then(|| unsafe { output(ia_attr, DAT_INVALID_ARG4) }).transpose()?;
+    let provider_attr = (provider_mask != 0)
+        // SAFETY: `provider_attr` is null or writable.
+        .then(|| unsafe { output(provider_attr, DAT_INVALID_ARG6) })
+        .transpose()?;
     if let Some(out) = ia_attr {
         out.write(ia.attributes());
     }
@@ -151,8 +153,8 @@ pub(super) unsafe fn describe(
     Ok(())
 }
 
-/// Closes an adapter. An abrupt close frees all its objects and aborts their waiters; a
-/// graceful one fails while there are any.
+/// Closes an IA. An abrupt close frees all its objects, and aborts the waits on them. A graceful
+/// close fails while the IA has any objects.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_ia_close(ia: DAT_IA_HANDLE, flags: DAT_CLOSE_FLAGS) -> DAT_RETURN {
     if let Some(code) = foreign::close(ia, flags) {

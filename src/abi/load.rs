@@ -1,4 +1,5 @@
-//! What runs when the library is loaded. Done at first use, it could itself race with a fork.
+//! Installs the fork handlers when the library is loaded. Installing them at first use could race
+//! with a fork in another thread.
 
 use crate::{
     dat::objects,
@@ -10,7 +11,7 @@ use crate::{
 static AT_LOAD: extern "C" fn() = at_load;
 
 extern "C" fn at_load() {
-    // SAFETY: the library is never unloaded.
+    // SAFETY: the library is never unloaded, so the three handlers stay callable.
     unsafe { libc::pthread_atfork(Some(fork::before), Some(fork::in_parent), Some(in_child)) };
 }
 

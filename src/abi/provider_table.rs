@@ -1,4 +1,5 @@
-//! The `DAT_PROVIDER` tables that handles point to. Intel MPI calls the library through them.
+//! Builds the `DAT_PROVIDER` tables that the first word of each handle points to. Intel MPI calls
+//! the library through these tables instead of through its exports.
 
 use super::{
     arguments::{self, output},
@@ -27,7 +28,7 @@ unsafe extern "C" {
     ) -> DAT_RETURN;
 }
 
-/// The address of the table for the adapter with this name. A table is never freed, because stale
+/// The address of the table for the IA with this name. A table is never freed, because stale
 /// handles still point to it.
 pub fn address_for(name: &str) -> usize {
     static TABLES: PerProcess<Mutex<BTreeMap<String, usize>>> = PerProcess::new();
@@ -37,18 +38,18 @@ pub fn address_for(name: &str) -> usize {
     })
 }
 
-/// What the macro `dat_ia_open` does.
+/// The table's `ia_open_func`, which does what the macro `dat_ia_open` does.
 unsafe extern "C" fn ia_open(
     name: DAT_NAME_PTR,
     async_evd_qlen: DAT_COUNT,
     async_evd: *mut DAT_EVD_HANDLE,
     ia: *mut DAT_IA_HANDLE,
 ) -> DAT_RETURN {
-    // SAFETY: the caller passes the pointers that `dat_ia_openv` asks for.
+    // SAFETY: `name` is null or a C string, and `async_evd` and `ia` are each null or writable.
     unsafe { dat_ia_openv(name, async_evd_qlen, async_evd, ia, 2, 0, DAT_FALSE) }
 }
 
-/// Tells whether the adapter called `name` and this one are rails of each other.
+/// Returns whether `ia` and the IA called `name` are rails of each other.
 unsafe extern "C" fn ia_ha_related(
     ia: DAT_IA_HANDLE,
     name: DAT_NAME_PTR,
@@ -56,9 +57,9 @@ unsafe extern "C" fn ia_ha_related(
 ) -> DAT_RETURN {
     call("DAT_IA_HA_RELATED", || {
         let own_name = Handle::<Ia>::from_raw(ia).lock()?.ia.name.clone();
-        // SAFETY: the name is null or a C string.
+        // SAFETY: `name` is null or a C string.
         let name = unsafe { arguments::name(name, DAT_INVALID_ARG2) }?;
-        // SAFETY: the output is null or writable.
+        // SAFETY: `is_related` is null or writable.
         let is_related = unsafe { output(is_related, DAT_INVALID_ARG3) }?;
         is_related.write((registry::relationship(&own_name, &name)? == DAT_HA_TRUE).into());
         Ok(())

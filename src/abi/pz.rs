@@ -1,7 +1,7 @@
-//! Protection zones.
+//! The `dat_pz_*` exports. A protection zone (PZ) is DAT's counterpart of a PD.
 
 use super::{
-    arguments::{create, query},
+    arguments::{output, query},
     call,
     foreign::forward,
 };
@@ -10,17 +10,19 @@ use crate::{
     spec::*,
 };
 
-/// Makes a protection zone. An endpoint reaches only the memory in its own zone.
+/// Creates a PZ. An EP can use only the memory that is registered in its own PZ.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_pz_create(ia: DAT_IA_HANDLE, pz: *mut DAT_PZ_HANDLE) -> DAT_RETURN {
     forward!(pz_create_func(ia, pz));
-    // SAFETY: the contract of every export.
-    call("dat_pz_create", || unsafe {
-        create(pz, DAT_INVALID_ARG2, || Pz::create(Handle::from_raw(ia)))
+    call("dat_pz_create", || {
+        // SAFETY: `pz` is null or writable.
+        let pz = unsafe { output(pz, DAT_INVALID_ARG2) }?;
+        pz.write(Pz::create(Handle::from_raw(ia))?.raw());
+        Ok(())
     })
 }
 
-/// Describes a protection zone. Every field is filled, whatever the mask.
+/// Describes a PZ. Every field is filled, whatever the mask.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_pz_query(
     pz: DAT_PZ_HANDLE,
@@ -28,11 +30,11 @@ pub unsafe extern "C" fn dat_pz_query(
     param: *mut DAT_PZ_PARAM,
 ) -> DAT_RETURN {
     forward!(pz_query_func(pz, mask, param));
-    // SAFETY: the contract of every export.
+    // SAFETY: `param` is null or writable.
     call("dat_pz_query", || unsafe { query(pz, param, |pz: &mut Pz| pz.parameters()) })
 }
 
-/// Frees a zone that holds no endpoint, region or shared receive queue.
+/// Frees a PZ that holds no EP, LMR, RMR or SRQ.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_pz_free(pz: DAT_PZ_HANDLE) -> DAT_RETURN {
     forward!(pz_free_func(pz));

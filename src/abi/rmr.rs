@@ -1,7 +1,7 @@
-//! Remote memory regions.
+//! The `dat_rmr_*` exports. A remote memory region (RMR) is DAT's counterpart of a memory window.
 
 use super::{
-    arguments::{check_va_type, context_bits, create, free, input, query, store},
+    arguments::{check_va_type, context_bits, free, input, output, query, store},
     call,
     foreign::forward,
 };
@@ -13,27 +13,31 @@ use crate::{
     spec::*,
 };
 
-/// Makes an unbound RMR that will admit every endpoint of the zone.
+/// Creates an unbound RMR. Once bound, it can be accessed through any EP of the PZ.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_rmr_create(pz: DAT_PZ_HANDLE, rmr: *mut DAT_RMR_HANDLE) -> DAT_RETURN {
     forward!(rmr_create_func(pz, rmr));
-    // SAFETY: the contract of every export.
-    call("dat_rmr_create", || unsafe {
-        create(rmr, DAT_INVALID_ARG2, || Rmr::create(Handle::from_raw(pz), DAT_RMR_SCOPE_PZ))
+    call("dat_rmr_create", || {
+        // SAFETY: `rmr` is null or writable.
+        let rmr = unsafe { output(rmr, DAT_INVALID_ARG2) }?;
+        rmr.write(Rmr::create(Handle::from_raw(pz), DAT_RMR_SCOPE_PZ)?.raw());
+        Ok(())
     })
 }
 
-/// Makes an unbound RMR that will admit only the connection on which it is bound, and whose
-/// peer can invalidate it.
+/// Creates an unbound RMR. Once bound, it can be accessed only through the connection on which it
+/// was bound, and that connection's peer can invalidate it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_rmr_create_for_ep(
     pz: DAT_PZ_HANDLE,
     rmr: *mut DAT_RMR_HANDLE,
 ) -> DAT_RETURN {
     forward!(rmr_create_for_ep_func(pz, rmr));
-    // SAFETY: the contract of every export.
-    call("dat_rmr_create_for_ep", || unsafe {
-        create(rmr, DAT_INVALID_ARG2, || Rmr::create(Handle::from_raw(pz), DAT_RMR_SCOPE_EP))
+    call("dat_rmr_create_for_ep", || {
+        // SAFETY: `rmr` is null or writable.
+        let rmr = unsafe { output(rmr, DAT_INVALID_ARG2) }?;
+        rmr.write(Rmr::create(Handle::from_raw(pz), DAT_RMR_SCOPE_EP)?.raw());
+        Ok(())
     })
 }
 
@@ -45,13 +49,13 @@ pub unsafe extern "C" fn dat_rmr_query(
     param: *mut DAT_RMR_PARAM,
 ) -> DAT_RETURN {
     forward!(rmr_query_func(rmr, mask, param));
-    // SAFETY: the contract of every export.
+    // SAFETY: `param` is null or writable.
     call("dat_rmr_query", || unsafe { query(rmr, param, Rmr::parameters) })
 }
 
-/// Opens a range of an LMR under a new key, and withdraws the old one. A length of 0 only
-/// withdraws. It completes among the endpoint's requests. If `lmr` is null, the range's key
-/// names it. `rmr_context` may be null.
+/// Binds an RMR to a range of an LMR under a new rkey, and invalidates its old rkey. A length of 0
+/// only unbinds it. The bind completes among the EP's requests. If `lmr` is null, the lkey in
+/// `range` identifies the LMR. `rmr_context`, which gets the rkey, may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_rmr_bind(
     rmr: DAT_RMR_HANDLE,
@@ -65,19 +69,22 @@ pub unsafe extern "C" fn dat_rmr_bind(
     rmr_context: *mut DAT_RMR_CONTEXT,
 ) -> DAT_RETURN {
     forward!(rmr_bind_func(rmr, lmr, range, privileges, va_type, ep, cookie, flags, rmr_context));
-    // SAFETY: the contract of every export.
-    call("dat_rmr_bind", || unsafe {
+    call("dat_rmr_bind", || {
         let rmr = Handle::<Rmr>::from_raw(rmr);
         drop(rmr.lock()?);
         check_va_type(va_type)?;
-        let (lmr, range) = (Handle::optional(lmr), *input(range, DAT_INVALID_ARG3)?);
+        let lmr = Handle::optional(lmr);
+        // SAFETY: `range` is null or readable.
+        let range = *unsafe { input(range, DAT_INVALID_ARG3) }?;
         let options = BindOptions { lmr, range, privileges, cookie: context_bits(cookie), flags };
-        store(rmr_context, Rmr::bind(rmr, Handle::from_raw(ep), &options)?);
+        let rkey = Rmr::bind(rmr, Handle::from_raw(ep), &options)?;
+        // SAFETY: `rmr_context` is null or writable.
+        unsafe { store(rmr_context, rkey) };
         Ok(())
     })
 }
 
-/// Withdraws an RMR's key, and frees it.
+/// Invalidates an RMR's rkey, and frees the RMR.
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_rmr_free(rmr: DAT_RMR_HANDLE) -> DAT_RETURN {
     forward!(rmr_free_func(rmr));

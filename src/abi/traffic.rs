@@ -1,4 +1,5 @@
-//! Traffic and paths.
+//! This library's own exports, which report traffic counters and the paths of a multipath
+//! connection.
 
 use super::{
     arguments::{output, store},
@@ -31,7 +32,7 @@ fn to_c(traffic: Traffic) -> DATRAIL_TRAFFIC {
     }
 }
 
-/// Tells what an adapter or an endpoint has carried since it was made.
+/// Returns the traffic that an IA or an EP has carried since it was created.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn datrail_query_traffic(
     ia_or_ep: DAT_HANDLE,
@@ -39,13 +40,13 @@ pub unsafe extern "C" fn datrail_query_traffic(
 ) -> DAT_RETURN {
     call("datrail_query_traffic", || {
         let found = counters::traffic(ia_or_ep)?;
-        // SAFETY: the contract of every export.
+        // SAFETY: `traffic` is null or writable.
         unsafe { output(traffic, DAT_INVALID_ARG2) }?.write(to_c(found));
         Ok(())
     })
 }
 
-/// Describes up to `capacity` of an endpoint's paths, and stores how many it has: at most 8,
+/// Describes up to `capacity` of an EP's paths. `*total` gets the number that it has: at most 8,
 /// and 0 unless it has a multipath connection.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn datrail_query_paths(
@@ -63,7 +64,7 @@ pub unsafe extern "C" fn datrail_query_paths(
             DAT_INVALID_ARG3,
             "the list is null"
         );
-        // SAFETY: the contract of every export.
+        // SAFETY: `total` is null or writable.
         unsafe { output(total, DAT_INVALID_ARG4) }?.write(count(found.len()));
         for (index, path) in found.iter().take(capacity as usize).enumerate() {
             let path = DATRAIL_PATH {
@@ -73,7 +74,7 @@ pub unsafe extern "C" fn datrail_query_paths(
                 is_lead: path.is_lead.into(),
                 traffic: to_c(path.traffic),
             };
-            // SAFETY: the list holds `capacity` paths.
+            // SAFETY: `paths` has room for `capacity` entries, and `index` is less than that.
             unsafe { store(paths.add(index), path) };
         }
         Ok(())

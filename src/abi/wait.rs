@@ -1,7 +1,8 @@
-//! The body of the exports that wait, which are cancellation points.
+//! The wait loop of `dat_evd_wait` and `dat_cno_wait`, which are pthread cancellation points.
 //!
-//! Cancelling a thread discards its frames. So at both places where that can happen here, this
-//! frame and the export's own nothing, and are outside `catch_unwind`.
+//! `pthread_cancel` unwinds a thread's stack, which is sound only through Rust frames that have
+//! nothing to drop and are outside `catch_unwind`. It can act in `pthread_testcancel` and in
+//! `datrail_sleep`, so `run` calls both directly, and does all other work inside `step`.
 
 use super::call_for_code;
 use crate::{
@@ -29,44 +30,47 @@ unsafe extern "C-unwind" {
     ) -> c_int;
 }
 
-/// Takes a wait from `begin` through its sleeps to `finish`.
+/// Calls `begin`, sleeps for as long as the wait asks to, and passes its outcome to `finish`.
 ///
 /// # Safety
-/// The caller is an export of the kind "C-unwind", and has nothing to drop.
+/// The caller is an `extern "C-unwind"` export, and has nothing to drop.
 #[inline(always)]
 pub unsafe fn run<T>(
     name: &'static str,
     begin: impl FnOnce() -> Result<Step<T>> + Copy,
     finish: impl FnOnce(T) -> Result<DAT_RETURN> + Copy,
 ) -> DAT_RETURN {
-    // SAFETY: the caller's promise. A sleep is a leaked box, which either the handler or the next
-    // step takes back.
-    unsafe {
-        pthread_testcancel();
-        let mut next = step(name, begin, finish);
-        loop {
-            let sleep = match next {
-                Break(code) => return code,
-                Continue(sleep) => sleep,
-            };
-            let timeout = (*sleep).time_left().map(TimeSpec::from);
-            let error = datrail_sleep(
-                (*sleep).descriptors.as_mut_ptr(),
-                (*sleep).descriptors.len() as _,
-                timeout.as_ref().map_or(ptr::null(), |timeout| timeout.as_ref()),
-                on_cancel::<T>,
-                sleep.cast(),
-            );
-            let waking = match error {
-                0 => Waking::Due,
-                libc::EINTR => Waking::Signalled,
-                _ => Waking::Failed(Errno::from_raw(error)),
-            };
-            next = step(name, || Box::from_raw(sleep).resume(waking), finish);
-        }
+    // SAFETY: cancellation may unwind from here, and neither this frame nor the export's has
+    // anything to drop.
+    unsafe { pthread_testcancel() };
+    let mut next = step(name, begin, finish);
+    loop {
+        let sleep = match next {
+            Break(code) => return code,
+            Continue(sleep) => sleep,
+        };
+        // SAFETY: `sleep` is the box that `step` has just leaked, and nothing else points to it.
+        let state = unsafe { &mut *sleep };
+        let timeout = state.time_left().map(TimeSpec::from);
+        let timeout = timeout.as_ref().map_or(ptr::null(), |timeout| timeout.as_ref());
+        let count = state.descriptors.len() as _;
+        let descriptors = state.descriptors.as_mut_ptr();
+        // SAFETY: the descriptors and the timeout outlive the call. If the thread is cancelled,
+        // `on_cancel` frees the box, and the frames that are unwound have nothing to drop.
+        let error =
+            unsafe { datrail_sleep(descriptors, count, timeout, on_cancel::<T>, sleep.cast()) };
+        let waking = match error {
+            0 => Waking::Due,
+            libc::EINTR => Waking::Signalled,
+            _ => Waking::Failed(Errno::from_raw(error)),
+        };
+        // SAFETY: `datrail_sleep` has returned, so `on_cancel` has not freed the box.
+        let resume = || unsafe { Box::from_raw(sleep) }.resume(waking);
+        next = step(name, resume, finish);
     }
 }
 
+/// Advances a wait, and returns either the export's code or a leaked box that says how to sleep.
 #[inline(never)]
 fn step<T>(
     name: &'static str,
@@ -84,10 +88,12 @@ fn step<T>(
     next.map_or(Break(code), Continue)
 }
 
+/// Ends the wait of a thread that is cancelled in `datrail_sleep`.
+///
 /// # Safety
 /// `sleep` is a leaked `Box<Sleep<T>>`.
 unsafe extern "C" fn on_cancel<T>(sleep: *mut c_void) {
-    // SAFETY: the caller's promise.
+    // SAFETY: `run` passes the box that `step` has leaked, and a cancelled thread never returns to it.
     let sleep = unsafe { Box::from_raw(sleep.cast::<Sleep<T>>()) };
     super::call("a cancelled wait", || sleep.resume(Waking::Cancelled).map(drop));
 }
