@@ -1,4 +1,4 @@
-//! Every interleaving of a poster and a poller on the ring that they share.
+//! Checks with loom the ring of work request records, as one thread posts and another polls.
 
 #[allow(dead_code)]
 #[path = "../src/dat/evd/ring.rs"]

@@ -1,4 +1,5 @@
-//! Memory that the program gets a pointer to.
+//! Buffers that the library owns and gives the program pointers into: addresses, private data and
+//! named attributes.
 
 use crate::spec::{DAT_COMM, DAT_NAMED_ATTR};
 use std::{
@@ -8,7 +9,8 @@ use std::{
 };
 
 const WORD: usize = size_of::<u64>();
-/// Programs read past the size that they were told, as far as stock's buffers reach.
+/// The smallest buffer for private data. Programs read beyond `private_data_size`, which is
+/// harmless in stock because its buffers are this large.
 const PRIVATE_DATA_BYTES: usize = 256;
 
 /// An aligned buffer that never moves. Programs write to these, so the library never reads one.
@@ -19,7 +21,7 @@ impl AbiBuffer {
         Self((0..bytes.div_ceil(WORD)).map(|_| AtomicU64::new(0)).collect())
     }
 
-    /// Overwrites it with `bytes`, and zeros after them.
+    /// Overwrites the buffer with `bytes`, and fills the rest with zeros.
     fn store(&self, bytes: &[u8]) {
         let mut chunks = bytes.chunks(WORD);
         for word in &self.0 {

@@ -1,4 +1,4 @@
-//! The ranges that RMRs have opened, and the binds that are on their way.
+//! The memory ranges that RMRs are bound to, and the binds that have not completed yet.
 
 use super::{
     handle::{Handle, Use},
@@ -15,7 +15,7 @@ use std::{
     sync::Arc,
 };
 
-/// It admits access until it is dropped.
+/// The range of one RMR bind. Its rkey is valid until this is dropped.
 pub struct BoundRange {
     pub region: Box<dyn Region>,
     pub memory: Memory,
@@ -23,10 +23,11 @@ pub struct BoundRange {
     pub _lmr: Use<Lmr>,
 }
 
-/// An RMR, and the windows that must last until its bind has completed.
+/// A bind that has been posted and has not completed.
 type PendingBind = (Handle<Rmr>, Vec<Arc<BoundRange>>);
 
-/// Those of one connection. No window is dropped under these locks.
+/// The bound ranges of one connection, by rkey, and its pending binds, oldest first. Dropping a
+/// range calls the driver, so none is dropped under these locks.
 #[derive(Default)]
 pub struct BoundRanges {
     open: Mutex<HashMap<u32, Arc<BoundRange>>>,
@@ -58,7 +59,8 @@ impl BoundRanges {
         drop(window);
     }
 
-    /// Before the connection goes. The binds that are left will be flushed.
+    /// Releases every range, which must happen before the QP is destroyed. Pending binds stay
+    /// queued, without their ranges, so that each still gets its flushed completion.
     pub fn close_all(&self) {
         let open = mem::take(&mut *self.open.lock());
         let held: Vec<_> = self.binds.lock().iter_mut().map(|(_, held)| mem::take(held)).collect();
@@ -69,13 +71,14 @@ impl BoundRanges {
         self.binds.lock().push_back(bind);
     }
 
-    /// The last bind's post was refused.
+    /// Undoes `begin_bind`, when the transport has refused the bind's work request.
     pub fn cancel_bind(&self) {
         let bind = self.binds.lock().pop_back();
         drop(bind);
     }
 
-    /// Binds are always signalled, so each comes here, in turn.
+    /// Ends the oldest pending bind, and returns its RMR. Binds are always signalled, so there is
+    /// one completion for each, in the order of posting.
     pub fn finish_bind(&self) -> Handle<Rmr> {
         let bind = self.binds.lock().pop_front();
         bind.map_or(Handle::NULL, |(rmr, _)| rmr)

@@ -1,4 +1,4 @@
-//! Consumer notification objects: one wait for several dispatchers.
+//! Consumer notification objects (CNOs), which let a program wait for any of several EVDs.
 
 use super::{
     Result,
@@ -21,7 +21,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// The program's proxy agent: the call, and the two words that a query hands back.
+/// The program's proxy agent. `function` and `instance_data` are kept only for `dat_cno_query`.
 pub struct Agent {
     pub call: Box<dyn FnOnce(Handle<Evd>) + Send>,
     pub function: DAT_AGENT_FUNC,
@@ -31,15 +31,16 @@ pub struct Agent {
 #[derive(Default)]
 struct State {
     triggered: VecDeque<Handle<Evd>>,
-    /// For a program that polls. It is readable while any is triggered.
+    /// The descriptor of `dat_cno_fd_create`. It is readable while any EVD is triggered.
     descriptor: Option<EventFd>,
     agent: Option<Agent>,
     attached: usize,
     waiters: usize,
-    /// The doorbells of the waiters that are still to be woken, and those kept for later ones.
+    /// The eventfd of each sleeping waiter that has not been woken yet.
     sleepers: VecDeque<Arc<EventFd>>,
+    /// Eventfds that earlier waiters have finished with, for reuse.
     spare_event_fds: Vec<Arc<EventFd>>,
-    /// Goes up when waiters must leave with no dispatcher.
+    /// Incremented to make all current waiters return without an EVD.
     releases: u64,
 }
 
@@ -69,16 +70,16 @@ impl State {
     }
 }
 
-/// The part that waiters and dispatchers share, so that neither holds the CNO's own lock.
+/// The part of a CNO that its waiters and EVDs share, so that neither holds the CNO's own lock.
 #[derive(Default)]
 struct Signal {
     state: Mutex<State>,
-    /// Held while the agent runs. The agent may itself free the CNO.
+    /// Held while the agent runs. It is reentrant because the agent may itself free the CNO.
     calling: ReentrantMutex<()>,
 }
 
 impl Signal {
-    /// After this, the program may free what the agent uses.
+    /// Removes the agent and waits for a running call, so the program may then free what it uses.
     fn dismiss_agent(&self) {
         let _calling = self.calling.lock();
         self.state.lock().agent = None;
@@ -94,7 +95,7 @@ object!(Cno, "CNO", DAT_HANDLE_TYPE_CNO, DAT_INVALID_HANDLE_CNO);
 
 pub enum Notification {
     From(Handle<Evd>),
-    /// The last dispatcher has gone, or the adapter.
+    /// The CNO's last EVD has been detached, or its IA has been closed.
     Released,
     TimedOut,
 }
@@ -185,7 +186,7 @@ impl Drop for Cno {
 
 struct Waiter {
     signal: Arc<Signal>,
-    /// Their number when it came.
+    /// `State::releases` when the wait began.
     releases: u64,
     deadline: Option<Instant>,
 }
@@ -195,7 +196,7 @@ impl Waiter {
         let mut state = self.signal.state.lock();
         while let Some(&evd) = state.triggered.front() {
             state.remove(evd);
-            // A trigger is stale if the program has emptied the dispatcher since.
+            // A trigger is stale if the program has emptied the EVD since.
             let has_event = || evd.find().is_some_and(|mut evd| evd.take_trigger());
             if MutexGuard::unlocked(&mut state, has_event) {
                 return Ok(Step::Done(Notification::From(evd)));
@@ -231,7 +232,7 @@ impl Waiter {
             Waking::Cancelled => Ok(Step::Done(Notification::Released)),
             Waking::Failed(errno) => Err(sleep::failure(errno)),
         };
-        // It may have been woken for a dispatcher, which it leaves to the next.
+        // This waiter may have been woken for an EVD that it will not take, so wake another.
         state.wake_one();
         ending
     }
@@ -243,32 +244,34 @@ impl Drop for Waiter {
     }
 }
 
-/// A dispatcher's tie to a CNO.
+/// An EVD's attachment to a CNO. Dropping it detaches the EVD.
 pub struct Attachment {
     pub cno: Handle<Cno>,
     evd: Handle<Evd>,
     signal: Arc<Signal>,
-    /// Whether the dispatcher stands in the CNO's queue.
+    /// Whether the EVD is in the CNO's queue of triggered EVDs.
     pub is_triggered: bool,
+    /// Whether the CNO has a descriptor that the program polls.
     is_polled: bool,
 }
 
 impl Attachment {
-    /// The dispatcher has an event for a waiter to hear of.
+    /// Tells the CNO that the EVD has an event.
     pub fn trigger(&mut self) {
         if !std::mem::replace(&mut self.is_triggered, true) {
             self.signal.state.lock().add(self.evd);
         }
     }
 
-    /// The dispatcher has no event left. A waiter would find that out, but `poll` cannot.
+    /// Tells the CNO that the EVD is empty again, so that its descriptor stops being readable. A
+    /// CNO without a descriptor need not know, since `dat_cno_wait` skips empty EVDs.
     pub fn withdraw(&mut self) {
         if self.is_polled && std::mem::take(&mut self.is_triggered) {
             self.signal.state.lock().remove(self.evd);
         }
     }
 
-    /// Calls the agent, if there is one, and clears it.
+    /// Has the reactor call the agent, if there is one. An agent is called once, and then removed.
     pub fn call_agent(&self, ia: &IaCore) {
         if self.signal.state.lock().agent.is_some() {
             let (signal, evd) = (self.signal.clone(), self.evd);

@@ -1,4 +1,4 @@
-//! Stock's counters, and totals of traffic.
+//! The counters of stock's counter extension, and the traffic totals that are derived from them.
 
 use super::{
     Result,
@@ -13,7 +13,8 @@ use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-/// Totals, indexed as the counter extension has them. A reset moves a baseline.
+/// Running totals, indexed by `DCNT_*`. A reset only moves a counter's baseline, so that it does
+/// not disturb the traffic totals.
 pub struct Counters<const N: usize> {
     totals: [AtomicU64; N],
     baselines: [AtomicU64; N],
@@ -21,7 +22,7 @@ pub struct Counters<const N: usize> {
 
 pub type IaCounters = Counters<{ DCNT_IA_ALL_COUNTERS as usize }>;
 pub type EvdCounters = Counters<{ DCNT_EVD_ALL_COUNTERS as usize }>;
-/// With one more, for failed operations.
+/// An EP has one counter more than in stock, `EP_ERRORS`, for failed operations.
 pub type EpCounters = Counters<{ EP_ERRORS as usize + 1 }>;
 pub const EP_ERRORS: u32 = DCNT_EP_ALL_COUNTERS;
 
@@ -39,14 +40,14 @@ impl<const N: usize> Counters<N> {
         self.totals[counter as usize].fetch_add(1, Relaxed);
     }
 
-    /// For a counter that changes under one lock only, and so needs no atomic addition.
+    /// Adds to a counter that only changes under one lock, and so needs no atomic addition.
     #[inline]
     pub fn add_locked(&self, counter: u32, amount: u64) {
         let total = &self.totals[counter as usize];
         total.store(total.load(Relaxed).wrapping_add(amount), Relaxed);
     }
 
-    /// Likewise, for a counter of operations that is followed by one of their bytes.
+    /// Counts one operation in `counter`, and its bytes in the next counter, as `add_locked` does.
     #[inline]
     pub fn add_transfer(&self, counter: u32, length: u32) {
         self.add_locked(counter, 1);
@@ -71,7 +72,7 @@ impl<const N: usize> Counters<N> {
 }
 
 impl IaCounters {
-    /// Counts the making or the freeing of an object.
+    /// Counts the creation or the freeing of an object.
     pub fn note(&self, kind: DAT_HANDLE_TYPE, is_freed: bool) {
         let (made, freed) = match kind {
             DAT_HANDLE_TYPE_PZ => (DCNT_IA_PZ_CREATE, DCNT_IA_PZ_FREE),
@@ -90,7 +91,7 @@ impl IaCounters {
 }
 
 impl EvdCounters {
-    /// Done for a query, which saves each dequeue a count.
+    /// Computes `DCNT_EVD_DEQUEUE` when it is queried, so that a dequeue updates only one counter.
     fn total_dequeues(&self) {
         let total = self.total(DCNT_EVD_DEQUEUE_FOUND) + self.total(DCNT_EVD_DEQUEUE_NOT_FOUND);
         self.totals[DCNT_EVD_DEQUEUE as usize].store(total, Relaxed);
@@ -188,7 +189,7 @@ pub fn query(handle: DAT_HANDLE, counter: u32, resets: bool) -> Result<Vec<(&'st
     Ok(counters.map(|counter| names.name(counter)).zip(values).collect())
 }
 
-/// Of an endpoint, or of all that an adapter has and has had.
+/// The traffic of an EP, or of all of an IA's EPs, including those that have been freed.
 pub fn traffic(handle: DAT_HANDLE) -> Result<Traffic> {
     if claimed_kind(handle) == DAT_HANDLE_TYPE_EP {
         return Ok(Handle::<Ep>::from_raw(handle).lock()?.traffic());

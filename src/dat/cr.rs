@@ -1,4 +1,4 @@
-//! Connection requests that wait for the program's answer.
+//! Connection requests (CRs) that wait for the program to accept or reject them.
 
 use super::{
     Result,
@@ -14,10 +14,10 @@ use std::{net::SocketAddr, ptr, sync::Arc};
 
 pub struct Cr {
     pub(super) incoming: Option<Box<dyn ConnectRequest>>,
-    /// The endpoint that its service point has set aside for it.
+    /// The EP that the service point has set aside for this request, if any.
     pub(super) reservation: Option<Reservation>,
     pub(super) peer: SocketAddr,
-    /// Passes to the endpoint that accepts: programs go on reading it.
+    /// Moves to the EP that accepts, because programs keep reading these after `dat_cr_accept`.
     pub(super) buffers: Option<RequestBuffers>,
     private_data_size: usize,
     pub(super) ia: Arc<IaCore>,
@@ -72,7 +72,7 @@ impl Cr {
         }
     }
 
-    /// If this fails, the request can still be answered.
+    /// Accepts the request and frees the CR. After an error, the CR can still be answered.
     pub fn accept(handle: Handle<Self>, ep: Option<Handle<Ep>>, private_data: &[u8]) -> Result<()> {
         let hand_over = |cr: &mut Self| {
             check_size(private_data, cr.ia.adapter.info().private_data.accept, DAT_INVALID_ARG3)?;

@@ -1,7 +1,7 @@
 //! The objects that are being created on an IA, so that closing the IA misses none.
 //!
-//! They are counted, and no lock is held meanwhile: creating an object calls the driver, which
-//! calls the host's `malloc`, whose hook may call `dat_lmr_create` on the same IA.
+//! Creations are counted, and no lock is held during one: creating an object calls the driver,
+//! which calls the program's `malloc`, whose hook may call `dat_lmr_create` on the same IA.
 
 use super::Result;
 use crate::runtime::sync::{Condvar, Mutex, MutexGuard};

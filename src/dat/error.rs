@@ -1,4 +1,4 @@
-//! A failed call: its return code and, when there is a log, its reason.
+//! The error of a DAT call: its return code and, if diagnostics are on, its reason.
 
 use crate::{runtime::diagnostics, spec::*, transport};
 use std::fmt;
@@ -19,7 +19,7 @@ macro_rules! error {
     };
 }
 
-/// Returns such an error unless the condition holds.
+/// Returns an `error!` from the enclosing function unless the condition holds.
 macro_rules! ensure {
     ($condition:expr, $($error:tt)+) => {
         if !$condition {
@@ -40,7 +40,7 @@ impl Error {
         Self { code: DAT_CLASS_ERROR | kind | subtype, reason }
     }
 
-    /// Without the class bit, where stock omits it: programs compare such codes unmasked.
+    /// Clears `DAT_CLASS_ERROR`, for codes where stock omits it: programs compare them unmasked.
     pub fn without_class_bit(self) -> Self {
         Self { code: self.code & !DAT_CLASS_ERROR, ..self }
     }

@@ -31,7 +31,7 @@ pub type Locked<T> = MappedMutexGuard<'static, T>;
 pub trait Object: Send + Sized + 'static {
     const KIND: DAT_HANDLE_TYPE;
     const NAME: &'static str;
-    /// The subtype for a bad handle of this kind, where a call has none more exact.
+    /// The error subtype for a bad handle of this kind, unless the call has a more specific one.
     const INVALID: DAT_RETURN_SUBTYPE;
 
     fn table() -> &'static Table<Self>;
@@ -70,7 +70,8 @@ struct Entry<T> {
 #[repr(align(64))]
 struct Slot<T> {
     entry: Mutex<Option<Entry<T>>>,
-    /// The address of the last entry's IA, so that a search takes no other IA's locks.
+    /// The address of the `IaCore` of the slot's latest object, so that `all_of` need not lock the
+    /// objects of other IAs.
     owner: AtomicUsize,
 }
 
@@ -113,7 +114,7 @@ impl<T: Object> Table<T> {
         self.spare.get_or_init(Box::default).lock()
     }
 
-    /// In a forked child: none of the parent's handles names anything from now on.
+    /// Empties the table in a forked child, so that all of the parent's handles become invalid.
     pub fn forget(&self) {
         self.spare.forget();
         _ = self.chunks.iter().all(LeakedOnce::forget);
@@ -156,12 +157,12 @@ impl<T: Object> Table<T> {
     }
 }
 
-/// The kind that a handle claims to be.
+/// The kind of object that a handle names. This does not prove that the object is live.
 pub fn claimed_kind(handle: DAT_HANDLE) -> DAT_HANDLE_TYPE {
     arena::object_of(handle as usize) >> INDEX_BITS
 }
 
-/// Any value at all, until it is looked up.
+/// A handle to a `T`. It may be stale or arbitrary, and is validated each time it is locked.
 pub struct Handle<T>(usize, PhantomData<fn() -> T>);
 
 impl<T> Clone for Handle<T> {
@@ -196,7 +197,8 @@ impl<T: Object> Handle<T> {
         self.0 as DAT_HANDLE
     }
 
-    /// Makes an object. Whoever learns the handle from `build` waits until it is in place.
+    /// Creates an object. Its slot is locked while `build` runs, so a thread that learns the handle
+    /// early blocks until the object is in place.
     pub fn create(provider_table: usize, build: impl FnOnce(Self) -> Result<T>) -> Result<Self> {
         let table = T::table();
         let (handle, slot) = table
@@ -219,7 +221,7 @@ impl<T: Object> Handle<T> {
         MutexGuard::try_map(slot, |slot| slot.as_mut().filter(|entry| entry.handle == self.0)).ok()
     }
 
-    /// `None` if the object is gone.
+    /// Locks the object, or returns `None` if the handle is not live.
     #[inline]
     pub fn find(self) -> Option<Locked<T>> {
         Some(MappedMutexGuard::map(self.entry()?, |entry| &mut entry.object))
@@ -235,13 +237,14 @@ impl<T: Object> Handle<T> {
         self.find().ok_or_else(|| self.invalid(subtype))
     }
 
-    /// The eight bytes that the program keeps with the object.
+    /// The consumer context, as in `dat_set_consumer_context`.
     pub fn context(self) -> Result<Locked<u64>> {
         let entry = self.entry().ok_or_else(|| self.invalid(DAT_NO_SUBTYPE))?;
         Ok(MappedMutexGuard::map(entry, |entry| &mut entry.context))
     }
 
-    /// Takes the object out, if `prepare` agrees. The caller drops it with no lock held.
+    /// Removes the object from its table if `prepare` succeeds. The object is returned so that the
+    /// caller drops it after its lock has been released.
     pub fn remove_if(self, prepare: impl FnOnce(&mut T) -> Result<()>) -> Result<T> {
         let invalid = || self.invalid(T::INVALID);
         let mut slot = T::table().slot(self.0).ok_or_else(invalid)?.entry.lock();

@@ -1,4 +1,4 @@
-//! Interface adapters.
+//! Interface adapters (IAs): opening and closing one, and reacting to the events of its port.
 
 use super::{
     Result,
@@ -37,7 +37,7 @@ use std::sync::{
 pub type TableOf = fn(&str) -> usize;
 type NamedAttributes = Vec<(&'static str, String)>;
 
-/// What an adapter's objects share with it.
+/// The state of an IA that all its objects share, and can use without the IA's lock.
 pub struct IaCore {
     pub handle: Handle<Ia>,
     pub name: String,
@@ -50,14 +50,15 @@ pub struct IaCore {
     pub connect_sequencer: ConnectSequencer,
     pub address: AbiBuffer,
     pub counters: IaCounters,
-    /// That of the endpoints that have been freed.
+    /// The traffic of the EPs that have been freed.
     pub past_traffic: Mutex<Traffic>,
     pub async_evd: OnceLock<Handle<Evd>>,
-    /// Each version that a query has returned, since the program may still point into it.
+    /// Every set of named attributes that a query has returned, since the program may still point
+    /// into any of them.
     pub named_attributes: Mutex<Vec<(NamedAttributes, AbiBuffer)>>,
-    /// Each accept that is under way holds a copy.
+    /// Each accept in progress holds a clone, so the reference count tells whether there are any.
     pub accepting: Arc<()>,
-    /// How often its port has changed its state.
+    /// Counts the port's state changes, so that a timer can tell whether the port has stayed down.
     port_changes: AtomicU64,
     creations: Creations,
 }
@@ -112,7 +113,7 @@ impl IaCore {
         }
     }
 
-    /// Refuses an object of another adapter. IAs of one name share their device, here as in stock,
+    /// Refuses an object of another device. IAs of one name share their device, here as in stock,
     /// so programs mix their objects.
     pub fn check_can_use<T: Object>(&self, object: &T, subtype: u32) -> Result<()> {
         let other = object.ia();
@@ -133,7 +134,7 @@ fn on_adapter_event(handle: Handle<Ia>, event: AdapterEvent) {
     if event == AdapterEvent::PortUp {
         return;
     }
-    // Programs give up at this event, and theirs have other paths.
+    // Programs give up at this event, so it is withheld while multipath connections can fail over.
     if !ia.rails.has_connections() {
         report(if event == AdapterEvent::Failed {
             DAT_IA_CATASTROPHIC_ERROR
@@ -144,7 +145,7 @@ fn on_adapter_event(handle: Handle<Ia>, event: AdapterEvent) {
     if event == AdapterEvent::Failed {
         return break_plain_connections(&ia, |_| true);
     }
-    // An idle connection would never find out.
+    // An idle QP never notices a dead port, so break its connection if the port stays down.
     ia.reactor.defer_by(ia.settings.port_timeout, move || {
         let ia = handle.find().map(|ia| ia.ia.clone());
         if let Some(ia) = ia.filter(|ia| ia.port_changes.load(Relaxed) == change) {
@@ -161,7 +162,7 @@ fn break_plain_connections(ia: &Arc<IaCore>, is_meant: impl Fn(&Ep) -> bool) {
     }
 }
 
-/// An async EVD, freed with the last adapter that reports to it.
+/// An async EVD, freed with the last IA that reports to it.
 pub struct AsyncEvd(pub Handle<Evd>);
 
 impl Drop for AsyncEvd {
@@ -179,7 +180,7 @@ pub struct Ia {
 
 object!(Ia, "IA", DAT_HANDLE_TYPE_IA, DAT_INVALID_HANDLE_IA);
 
-/// Where a new adapter reports.
+/// The async EVD of an IA that is being opened: a new one, or that of another IA.
 pub enum AsyncTarget {
     New { length: DAT_COUNT },
     Shared(Handle<Evd>),
@@ -213,13 +214,13 @@ impl Ia {
         Ok((handle, async_handle))
     }
 
-    /// What the IA's objects share. The IA's lock is released again, since `dat_lmr_create` needs
+    /// Returns the IA's shared state. The IA's lock is released again, since `dat_lmr_create` needs
     /// it and the caller may go on to call the driver.
     pub fn core(handle: Handle<Self>) -> Result<Arc<IaCore>> {
         Ok(handle.lock()?.ia.clone())
     }
 
-    /// Makes an object that belongs to the adapter.
+    /// Creates an object that belongs to the IA.
     pub fn create<T: Object>(
         handle: Handle<Self>,
         build: impl FnOnce(&Arc<IaCore>, Handle<T>) -> Result<T>,
@@ -291,7 +292,7 @@ fn check_unused(ia: &Arc<IaCore>) -> Result<()> {
     Ok(())
 }
 
-/// An adapter that was opened only to read its attributes.
+/// An IA that was opened only to read its attributes.
 pub struct Query {
     pub ia: Arc<IaCore>,
     _lease: Arc<Lease>,

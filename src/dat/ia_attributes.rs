@@ -10,8 +10,8 @@ use crate::spec::*;
 use std::{array, ffi::c_char, ptr};
 
 const OPTIMAL_ALIGNMENT: u32 = 256;
-// The headers name no values for these. Each feature has a hexadecimal digit, in the order in
-// which the manual lists them.
+// The DAT headers name no values for these capability masks. Each feature has a hexadecimal digit,
+// in the order in which the DAT manual lists them.
 const ALL_WATERMARKS: DAT_COUNT = 0x111;
 const OUTSTANDING_COUNT: DAT_COUNT = 0x10;
 const COUNT_AND_SPAN: DAT_COUNT = 0x11;
@@ -23,7 +23,8 @@ pub fn name_field<const N: usize>(text: &str) -> [c_char; N] {
 }
 
 impl IaCore {
-    /// The deepest queue that an endpoint can have, if `reserved` slots are to remain beyond it.
+    /// The greatest work queue depth that an EP can have, if `reserved` more slots must fit in the
+    /// QP.
     pub fn max_queue_depth(&self, reserved: u32) -> u32 {
         let device = self.limits().queue_depth.saturating_sub(reserved);
         match self.settings.max_queue_depth {
@@ -112,7 +113,8 @@ impl IaCore {
             ep_recv_info_supported: COUNT_AND_SPAN,
             lmr_sync_req: DAT_FALSE,
             dto_async_return_guaranteed: DAT_FALSE,
-            // Only iWARP lacks immediate data, and only it answers a read with a write.
+            // Only iWARP lacks immediate data, and only iWARP needs remote write access to the
+            // target of an RDMA read.
             rdma_write_for_rdma_read_req: (!info.has_immediate).into(),
             rdma_read_lmr_rmr_context_exposure: (!info.has_immediate).into(),
             rmr_scope_supported: if info.has_windows {
@@ -151,7 +153,8 @@ impl IaCore {
     }
 }
 
-/// Rows and columns: software, CR, DTO, connection, RMR bind, async.
+/// Which event streams can share an EVD: all but the async stream. Rows and columns are software,
+/// CR, DTO, connection, RMR bind and async.
 fn stream_merging() -> [[DAT_BOOLEAN; 6]; 6] {
     array::from_fn(|row| array::from_fn(|column| (row != 5 && column != 5).into()))
 }

@@ -1,4 +1,5 @@
-//! Local memory regions.
+//! Local memory regions (LMRs): registered memory. `lmr_context` is the lkey, and `rmr_context` the
+//! rkey.
 
 use super::{
     Result,
@@ -48,14 +49,15 @@ pub enum Source {
     Shared(Memory, [u8; DAT_LMR_COOKIE_SIZE]),
 }
 
-/// What a query tells of the source.
+/// What `dat_lmr_query` reports about the LMR's `Source`.
 enum Origin {
     Virtual,
     Lmr(Handle<Lmr>),
     Shared(AbiBuffer),
 }
 
-/// Unknown bits are ignored, as in stock: programs pass -1 for every privilege.
+/// Converts DAT privileges to access flags. Unknown bits are ignored, as in stock: programs pass -1
+/// for every privilege.
 pub fn access(privileges: DAT_MEM_PRIV_FLAGS) -> Access {
     Access {
         local_write: privileges & DAT_MEM_PRIV_LOCAL_WRITE_FLAG != 0,
@@ -65,7 +67,8 @@ pub fn access(privileges: DAT_MEM_PRIV_FLAGS) -> Access {
     }
 }
 
-/// The kernel registers whole pages, so it takes an empty region that starts inside one.
+/// Whether the kernel would register `memory`. It pins whole pages, so it accepts an empty region
+/// that starts inside a page.
 fn covers_a_page(memory: Memory) -> bool {
     const SMALLEST_PAGE: u64 = 4096;
     memory.length() > 0 || !memory.address().is_multiple_of(SMALLEST_PAGE)
@@ -78,7 +81,8 @@ impl Lmr {
         source: Source,
         privileges: DAT_MEM_PRIV_FLAGS,
     ) -> Result<Handle<Self>> {
-        // Looked up first: a stale handle may name the very slot that the new one gets.
+        // A source LMR is looked up first: if its handle is stale, it may name the slot that is
+        // locked for the new LMR.
         let (memory, origin, owner) = match source {
             Source::Virtual(memory) => (memory, Origin::Virtual, ia),
             Source::Shared(memory, id) => {
@@ -111,7 +115,8 @@ impl Lmr {
         })
     }
 
-    /// The memory of `range`, for an RMR in `multi_pd` that is to have these remote privileges.
+    /// Checks that an RMR in `pz_ref` may be bound to `range` with the `wanted` remote privileges.
+    /// Returns the range's memory, and a reference that keeps the LMR from being freed.
     pub fn reserve_range(
         handle: Handle<Self>,
         multi_pd: &PzRef,

@@ -1,8 +1,11 @@
 //! DAT's objects, rules and state machines, the same for every transport.
 //!
 //! Objects refer to each other by handle, so a late event for a freed object finds nothing.
-//! Locks are taken in this order: IA, service point, CR, RMR, EP, SRQ, LMR, PZ, EVD, CNO, and
-//! then the transport's.
+//! `docs/architecture.md` gives the order in which their locks are taken.
+//!
+//! In terms of verbs, an IA is an open port, a PZ is a PD, an LMR is an MR, an RMR is a memory
+//! window, an EP owns a QP, and an EVD owns CQs. Work requests are posted in `ep/post.rs`, and
+//! completions become events in `evd/cqs.rs`. "Stock" is the original uDAPL library.
 
 #[macro_use]
 mod error;
@@ -33,12 +36,12 @@ pub use error::{Error, Result};
 use crate::spec::{DAT_COUNT, DAT_TIMEOUT};
 use std::time::Duration;
 
-/// `None` is for ever.
+/// Converts a DAT timeout, which is in microseconds. `None` is `DAT_TIMEOUT_INFINITE`.
 pub fn duration(timeout: DAT_TIMEOUT) -> Option<Duration> {
     (timeout != DAT_TIMEOUT::MAX).then(|| Duration::from_micros(timeout.into()))
 }
 
-/// A number as the program sees it, saturated.
+/// Converts a number to a `DAT_COUNT`, saturating if it does not fit.
 pub fn count(number: impl TryInto<DAT_COUNT>) -> DAT_COUNT {
     number.try_into().unwrap_or(DAT_COUNT::MAX)
 }

@@ -1,4 +1,4 @@
-//! Tells `datrail stat` about an adapter's connections, from counters that run anyway.
+//! Serves `datrail stat` with an IA's connections, from counters that are kept anyway.
 //!
 //! The socket has an abstract name, so that nothing outlives the process. The answer is a file
 //! in memory, so that a slow reader holds nobody up. `docs/architecture.md` has its format.
@@ -28,13 +28,13 @@ use std::{
     sync::{Arc, Weak},
 };
 
-/// The process id and a random number follow.
+/// The start of the socket's name. The process id and a random number follow.
 pub const MONITOR_PREFIX: &str = "datrail/";
 pub const MONITOR_HEADING: &str = "datrail-stat 1\n";
 const ANSWERS_PER_WAKE: usize = 16;
 const NOBODY: u32 = 65534;
 
-/// The adapter works without it.
+/// Starts listening for `datrail stat`. A failure is only logged, since the IA works without it.
 pub fn start(ia: &Arc<IaCore>) -> Option<Watch> {
     let open = || -> io::Result<Watch> {
         let name = format!("{MONITOR_PREFIX}{}/{:x}", process::id(), getrandom::u64().unwrap_or(0));
@@ -44,7 +44,7 @@ pub fn start(ia: &Arc<IaCore>) -> Option<Watch> {
         let on_question = move || serve(&listener, &weak);
         let watch = ia.reactor.watch(cq, on_question);
         let watch = watch.map_err(|error| io::Error::other(error.to_string()))?;
-        // On the edge, since a process that is out of descriptors cannot accept, and would spin.
+        // Edge-triggered, since a process that is out of descriptors cannot accept, and would spin.
         watch.set_interest(Interest::EPOLLIN | Interest::EPOLLET);
         Ok(watch)
     };
@@ -64,14 +64,15 @@ fn serve(listener: &Arc<UnixListener>, weak: &Weak<IaCore>) {
     ia.reactor.defer(move || serve(&listener, &weak));
 }
 
-/// In a user namespace, every user of the host that has no id there looks like nobody.
+/// Whether the user `asker` may read the statistics: only root and this process's user may. In a
+/// user namespace every unmapped user appears as `nobody`, so that id proves nothing there.
 fn may_know(asker: u32) -> bool {
     let all_have_ids =
         || fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.contains("4294967295"));
     asker == 0 || (asker == geteuid().as_raw() && (asker != NOBODY || all_have_ids()))
 }
 
-/// One byte, which brings the file unless the asker may not know.
+/// Sends one byte, with the file's descriptor attached if the asker may read the statistics.
 fn answer(ia: &Arc<IaCore>, stream: &UnixStream) -> io::Result<()> {
     let asker = getsockopt(stream, PeerCredentials)?.uid();
     let file = may_know(asker).then(|| write_file(ia)).transpose()?;

@@ -1,4 +1,4 @@
-//! What can be done with a handle of any kind.
+//! Operations on a handle of any kind.
 
 use super::{
     Result,
@@ -16,7 +16,7 @@ use super::{
 };
 use crate::spec::*;
 
-/// The eight bytes that the program keeps with the object.
+/// The consumer context, as in `dat_set_consumer_context`.
 pub fn context(handle: DAT_HANDLE) -> Result<Locked<u64>> {
     match claimed_kind(handle) {
         DAT_HANDLE_TYPE_CNO => Handle::<Cno>::from_raw(handle).context(),
@@ -38,7 +38,7 @@ pub fn kind(handle: DAT_HANDLE) -> Result<DAT_HANDLE_TYPE> {
     context(handle).map(|_| claimed_kind(handle))
 }
 
-/// For a forked child.
+/// Invalidates every handle that a forked child has inherited.
 pub fn forget_all() {
     Cno::table().forget();
     Cr::table().forget();

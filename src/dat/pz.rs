@@ -1,4 +1,4 @@
-//! Protection zones.
+//! Protection zones (PZs). A PZ is a PD on the IA's own device, and on its other rails if need be.
 
 use super::{
     Result,
@@ -9,7 +9,7 @@ use super::{
 use crate::{memory::MultiPd, runtime::sync::Mutex, spec::*};
 use std::{collections::HashMap, sync::Arc};
 
-/// By local key.
+/// A PZ's LMRs, by lkey.
 type Lmrs = Arc<Mutex<HashMap<u32, Handle<Lmr>>>>;
 
 pub struct Pz {
@@ -21,12 +21,13 @@ pub struct Pz {
 
 object!(Pz, "PZ", DAT_HANDLE_TYPE_PZ, DAT_INVALID_HANDLE_PZ);
 
-/// An object's place in a zone.
+/// An object's reference to its PZ, which keeps the PZ from being freed.
 pub struct PzRef {
     pub pz: Use<Pz>,
     pub multi_pd: Arc<MultiPd>,
     pub lmrs: Lmrs,
-    /// Whether the PZ is of the member's own IA. A zone extends to the rails of that IA only.
+    /// Whether the PZ and the object belong to the same IA. Multipath needs that, because a PZ
+    /// extends only to the rails of its own IA.
     pub is_own: bool,
 }
 

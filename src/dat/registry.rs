@@ -1,4 +1,4 @@
-//! Adapter names: which there are, and what each one means.
+//! The registry of IA names: which there are, and which provider and device each one means.
 
 use super::Result;
 use crate::{
@@ -38,7 +38,7 @@ pub fn foreign_line(name: &str) -> Option<Entry> {
     lines.into_iter().next().filter(|_| are_foreign)
 }
 
-/// The adapters that programs are told of, those that work first.
+/// The adapters that `dat_registry_list_providers` reports, with those that work first.
 pub fn list() -> Vec<Entry> {
     match config::read_dat_conf() {
         Ok(configured) => transport::discover_for_programs(configured),

@@ -1,6 +1,7 @@
-//! Remote memory regions: a key of its own for part of an LMR.
+//! Remote memory regions (RMRs): a separate rkey for part of an LMR.
 //!
-//! Each bind registers its range afresh, which works on every device and on every rail.
+//! Each bind of a PZ-scoped RMR registers its range afresh, which works on every device and on
+//! every rail. An EP-scoped RMR is a memory window that the EP's connection opens.
 
 use super::{
     Result,
@@ -29,7 +30,8 @@ pub struct Rmr {
 
 object!(Rmr, "RMR", DAT_HANDLE_TYPE_RMR, DAT_INVALID_HANDLE_RMR);
 
-/// The window is gone once the peer has invalidated it, or its connection has ended.
+/// What an RMR is bound to. `window` is weak because the range ends when the peer invalidates its
+/// rkey, or when its connection ends.
 struct Binding {
     window: Weak<BoundRange>,
     keeper: Arc<BoundRanges>,
@@ -38,10 +40,10 @@ struct Binding {
     privileges: DAT_MEM_PRIV_FLAGS,
 }
 
-/// No endpoint may be locked.
+/// Dropping a binding may lock its EP, so the caller must not hold an EP's lock.
 impl Drop for Binding {
     fn drop(&mut self) {
-        // Its own bind holds the window until that has been seen to complete.
+        // A pending bind keeps the range open until its completion is polled, so poll for it now.
         let window = self.window.upgrade().inspect(|window| self.keeper.withdraw(window));
         if window.is_some_and(|window| Arc::strong_count(&window) > 1) {
             self.ep.find().iter_mut().for_each(|ep| ep.collect());
@@ -51,7 +53,7 @@ impl Drop for Binding {
 
 /// The arguments of `dat_rmr_bind`.
 pub struct BindOptions {
-    /// With none, the range's key says which.
+    /// If `None`, the LMR is found by the lkey in `range`.
     pub lmr: Option<Handle<Lmr>>,
     /// A length of 0 unbinds.
     pub range: DAT_LMR_TRIPLET,
@@ -76,7 +78,7 @@ impl Rmr {
         })
     }
 
-    /// Returns the new key, or 0 if it is now unbound.
+    /// Binds or unbinds the RMR. Returns the new rkey, or 0 if the RMR is now unbound.
     pub fn bind(handle: Handle<Self>, ep: Handle<Ep>, options: &BindOptions) -> Result<u32> {
         let mut rmr = handle.lock()?;
         let &BindOptions { range, privileges, cookie, flags, .. } = options;
@@ -114,7 +116,8 @@ impl Rmr {
                 (bind.key, bind.held) = (Some(key), vec![window]);
             }
         }
-        // Under a fence, earlier reads may still be filling the old range.
+        // Earlier RDMA reads may still be filling the old range, so a fenced bind keeps that range
+        // open until the bind completes.
         let is_fenced = flags & DAT_COMPLETION_BARRIER_FENCE_FLAG != 0;
         let old = rmr.binding.as_ref().filter(|old| is_fenced && old.ep == ep);
         bind.held.extend(old.and_then(|old| old.window.upgrade()));

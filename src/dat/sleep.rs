@@ -1,4 +1,5 @@
-//! A wait in steps. Its sleeps are left to the export, where the thread holds nothing.
+//! Blocking waits, split into steps. A step that must sleep returns its descriptors, and the
+//! exported function sleeps on them, where the thread holds no lock and can be cancelled.
 
 use super::Result;
 use crate::spec::*;
@@ -19,7 +20,7 @@ pub enum Waking {
     /// A descriptor is readable, or the time is up.
     Due,
     Signalled,
-    /// The thread is ending. The wait must end too, and take nothing.
+    /// The thread is being cancelled. The wait must end without consuming an event.
     Cancelled,
     Failed(Errno),
 }
@@ -33,7 +34,8 @@ pub struct Sleep<T> {
 }
 
 impl<T> Step<T> {
-    /// `sequel` must own what keeps the descriptors open.
+    /// Asks the caller to sleep on `descriptors`, and then to run `sequel`, which must own whatever
+    /// keeps the descriptors open.
     pub fn sleep(
         descriptors: Vec<libc::pollfd>,
         deadline: Option<Instant>,
@@ -50,7 +52,7 @@ impl<T> Sleep<T> {
 
     pub fn resume(mut self: Box<Self>, waking: Waking) -> Result<Step<T>> {
         let watched = self.descriptors.len();
-        // The queue of a device that has been removed says this for ever.
+        // The completion channel of a removed device reports POLLERR for ever, so stop polling it.
         self.descriptors.retain(|descriptor| descriptor.revents != libc::POLLERR);
         if waking == Waking::Due && self.descriptors.len() < watched {
             return Ok(Step::Sleep(self));

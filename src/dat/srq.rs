@@ -1,4 +1,4 @@
-//! Shared receive queues.
+//! Shared receive queues (SRQs), and their low watermarks.
 
 use super::{
     Result, count,
@@ -15,15 +15,15 @@ use crate::{
 use slab::Slab;
 use std::sync::Arc;
 
-/// Marks the completion id of a shared receive. The rest is its key among the `SrqCookies`.
+/// Set in the `wr_id` of an SRQ receive. The other bits are its key in `SrqCookies`.
 pub const SHARED_ID: u64 = 1 << 63;
 
-/// The cookies of the receives that have not completed. They complete in any order.
+/// The cookies of an SRQ's outstanding receives. Those complete in any order, so this is no ring.
 #[derive(Clone)]
 pub struct SrqCookies(Arc<Mutex<Slab<u64>>>);
 
 impl SrqCookies {
-    /// How many completions the queue can have outstanding.
+    /// How many completions the SRQ can have outstanding.
     pub fn capacity(&self) -> usize {
         self.0.lock().capacity()
     }
@@ -41,12 +41,13 @@ pub struct Srq {
     queue: Arc<dyn SharedQueue>,
     cookies: SrqCookies,
     depth: u32,
-    /// What the transport's queue holds. It never shrinks.
+    /// The depth of the transport's SRQ, which never shrinks, and so may exceed `depth`.
     capacity: u32,
     segments: u32,
     low_watermark: DAT_COUNT,
-    /// Whether that has yet to give its event, and how often it has been set.
+    /// Whether the low watermark has yet to give its event.
     is_armed: bool,
+    /// How often the low watermark has been set, so that a late event for an old one is ignored.
     settings: u64,
     users: Users,
     pz_ref: PzRef,
@@ -55,7 +56,7 @@ pub struct Srq {
 
 object!(Srq, "SRQ", DAT_HANDLE_TYPE_SRQ, DAT_INVALID_HANDLE_SRQ);
 
-/// An endpoint's hold on the queue that feeds it.
+/// An EP's reference to its SRQ, which keeps the SRQ from being freed.
 pub struct SrqRef {
     pub srq: Use<Srq>,
     pub queue: Arc<dyn SharedQueue>,
@@ -88,7 +89,7 @@ impl Srq {
                 depth,
                 capacity: depth,
                 segments,
-                // Stock ignores it, so programs leave it unset.
+                // Stock ignores this attribute, so programs leave it uninitialised.
                 low_watermark: Some(wanted.low_watermark)
                     .filter(|mark| (0..depth as DAT_COUNT).contains(mark))
                     .unwrap_or(0),
@@ -165,7 +166,8 @@ impl Srq {
         };
         srq.queue.watch(mark as u32, Arc::new(move |()| reactor.defer(report)))?;
         (srq.low_watermark, srq.is_armed, srq.settings) = (mark, true, setting);
-        // The transport tells only when the next message comes, and it may be low already.
+        // The transport reports the limit only when the next message arrives, but the SRQ may be
+        // below it already. Collect completions, so that the count of receives is current.
         if srq.users.count() > 0 {
             Handle::<Evd>::all_of(&srq.ia)
                 .into_iter()

@@ -1,4 +1,5 @@
-//! An endpoint's connection, joined to its dispatchers.
+//! What an EP holds from connect or accept until the connection ends: the transport's connection
+//! (on verbs, a QP) and its two work queues. Draining and flushing them is done here too.
 
 use super::{
     Ep,
@@ -17,22 +18,23 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// Slots beyond the program's own, for the marker of a disconnect.
+/// Send queue slots beyond `max_request_dtos`, for the drain WR of a disconnect.
 pub const RESERVED_REQUESTS: u32 = 1;
-/// A device flushes in microseconds. One that takes this long never will.
+/// How long to wait for a stopped QP to flush its work requests. A device does that in
+/// microseconds, so one that takes this long never will.
 const FLUSH_LIMIT: Duration = Duration::from_secs(2);
 
 pub(super) struct ActiveConnection {
-    /// Set only while the endpoint is connected.
+    /// The fast path for posting to the QP. It is set only while the EP is connected.
     pub express: Option<ExpressConnection>,
-    /// `None` until a worker has made it. Dropped before the lanes: no flush is reported while
-    /// the transport has the buffer.
+    /// `None` until a worker has created the QP. It is declared, and so dropped, before the work
+    /// queues: they report flushes when dropped, and the QP must be done with the buffers by then.
     pub connection: Option<Box<dyn Connection>>,
     pub requests: WorkQueue,
     pub receives: WorkQueue,
-    /// Ends the link unless something happens first.
+    /// The pending timeout, if any: of a connect, a graceful disconnect or an unexplained flush.
     pub timer: Option<Timer>,
-    /// Counts it among its IA's accepts that are under way.
+    /// A clone of `IaCore::accepting`, held until an accepted connection is established.
     pub accepting: Option<Arc<()>>,
     /// The program has disconnected without knowing of any failure.
     pub ends_as_disconnected: bool,
@@ -40,7 +42,7 @@ pub(super) struct ActiveConnection {
 }
 
 impl Ep {
-    /// Requests, and receives.
+    /// The sizes and options of the send queue and the receive queue, in that order.
     pub(super) fn queue_caps(&self) -> [QueueCaps<'_>; 2] {
         let Self { attributes, resources, srq_ref, .. } = self;
         let (request_evd, receive_evd) =
@@ -68,7 +70,7 @@ impl Ep {
 }
 
 impl ActiveConnection {
-    /// A link for `ep`'s next connection.
+    /// Opens the work queues for `ep`'s next connection. `install` adds the QP later.
     pub fn open(ep: &Ep, paths: Paths) -> Result<Self> {
         let windows = Arc::default();
         let [requests, receives] =
@@ -86,8 +88,8 @@ impl ActiveConnection {
         })
     }
 
-    /// Gives it its connection, and that the receives that were posted early. If one is
-    /// refused, they all stay with the endpoint.
+    /// Attaches the QP, and posts the receives that were queued before it existed. If the QP
+    /// refuses one, they all stay in `early`.
     pub fn install(
         &mut self,
         mut connection: Box<dyn Connection>,
@@ -98,7 +100,8 @@ impl ActiveConnection {
         for (cookie, flags, segments) in early.iter() {
             let record = receives.receive_record(cookie, flags);
             if let Err(error) = receives.post(record, |id| connection.post_receive(id, segments)) {
-                // First, since some drivers flush when a queue pair is destroyed.
+                // Discard the records before the QP is destroyed. Some drivers flush then, which
+                // would complete receives that are still in `early`.
                 let wr_log = receives.wr_log.clone();
                 receives.with_evd(|_, _| while wr_log.flush_one().is_some() {});
                 return Err(error);
@@ -117,7 +120,7 @@ impl ActiveConnection {
         self.connection.as_ref().map_or(0, |connection| connection.local_port())
     }
 
-    /// Receives, and requests.
+    /// How many work requests are outstanding in each direction.
     pub fn outstanding(&self) -> (usize, usize) {
         (
             self.receives.wr_log.ring.outstanding() as usize,
@@ -137,12 +140,13 @@ impl ActiveConnection {
             .any(|work_queue| work_queue.wr_log.has_flushed.load(Relaxed))
     }
 
-    /// Collects completions, and says whether any are still to come.
+    /// Polls both CQs, and returns whether any work request is still outstanding.
     pub fn collect(&mut self) -> bool {
         self.requests.collect() | self.receives.collect()
     }
 
-    /// Suppressed requests end unseen; a marker after them shows when.
+    /// Posts a signalled drain WR if requests are outstanding, as `ib_drain_qp` does. Unsignalled
+    /// requests give no completion, so only the drain WR's shows that they have ended.
     fn post_drain_wr(&mut self) -> Result<()> {
         if let Some(connection) = &mut self.connection
             && self.requests.collect()
@@ -155,7 +159,8 @@ impl ActiveConnection {
         Ok(())
     }
 
-    /// Has the endpoint inspected once all requests have ended. False if they have already.
+    /// Starts a graceful disconnect: `Ep::on_cq_error` will run once all requests have completed.
+    /// Returns false if they have completed already.
     pub fn start_draining(&mut self) -> Result<bool> {
         self.express = None;
         self.post_drain_wr()?;

@@ -1,4 +1,4 @@
-//! An endpoint's sizes and options.
+//! An EP's attributes (`DAT_EP_ATTR`): their defaults, and the checks on them.
 
 use super::EpResources;
 use crate::{
@@ -94,7 +94,7 @@ impl Attributes {
         Self { service_type: DAT_IB_SERVICE_TYPE_UD, max_message_size, ..self }
     }
 
-    /// A direction has slots if, and only if, it has a dispatcher.
+    /// Checks that each direction has a nonzero depth if, and only if, it has an EVD.
     pub(super) fn check_against(
         &self,
         resources: &EpResources,
@@ -128,8 +128,8 @@ impl Attributes {
         Ok(())
     }
 
-    /// The sizes of messages are checked here and never on a post: programs send more than
-    /// they declare.
+    /// Checks the attributes against the device's limits. Message sizes are checked here and never
+    /// on a post, because programs send more than they declare.
     pub(super) fn check_limits(&self, ia: &IaCore, argument: DAT_RETURN_SUBTYPE) -> Result<()> {
         self.check_options(argument)?;
         let datagram_bytes = ia
@@ -164,7 +164,9 @@ impl Attributes {
         Ok(())
     }
 
-    /// Programs leave the two RDMA counts zero, or unset, so those only ever raise the size.
+    /// The number of SGEs for the send queue. Programs leave `max_rdma_read_iov` and
+    /// `max_rdma_write_iov` zero or uninitialised, so those can only raise it, and only within the
+    /// limit.
     pub(super) fn request_segments(&self, ia: &IaCore) -> u32 {
         let counts = [self.max_request_iov, self.max_rdma_read_iov, self.max_rdma_write_iov];
         let sensible = counts.into_iter().map(|n| n as u32).filter(|&n| n <= ia.limits().segments);

@@ -24,7 +24,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// A goodbye waits in steps, since each has the reactor read its sockets again.
+/// A peer's DREQ is held back for up to `DREQ_WAITS` steps of this length. Between steps the
+/// reactor reads its descriptors again, and so finds the events that the DREQ overtook.
 const DREQ_WAIT: Duration = Duration::from_millis(1);
 const DREQ_WAITS: u32 = 8;
 
@@ -33,20 +34,20 @@ pub struct ConnectOptions {
     pub private_data: Vec<u8>,
     pub qos: DAT_QOS,
     pub flags: DAT_CONNECT_FLAGS,
-    /// Where the size of the private data stands among the call's arguments.
+    /// The error subtype that names the call's private data size argument.
     pub size_argument: DAT_RETURN_SUBTYPE,
 }
 
 pub const ALL_QOS: DAT_QOS = 2 * DAT_QOS_PREMIUM - 1;
 
-/// `None` for best effort, and for an attribute that the program never set.
+/// The class for a `DAT_QOS`. `None` for best effort, and for an uninitialised value.
 fn class_of(qos: DAT_QOS) -> Option<Qos> {
     match qos {
         _ if qos == DAT_QOS_BEST_EFFORT || qos > ALL_QOS => None,
         DAT_QOS_HIGH_THROUGHPUT => Some(Qos::HighThroughput),
         DAT_QOS_LOW_LATENCY => Some(Qos::LowLatency),
         DAT_QOS_ECONOMY => Some(Qos::Economy),
-        // So is any mixture: premium means low latency and high throughput together.
+        // Any mixture counts as premium, which means low latency and high throughput together.
         _ => Some(Qos::Premium),
     }
 }
@@ -163,7 +164,8 @@ impl Ep {
             .ok_or_else(|| self.wrong_state("only a connected EP can be duplicated"))
     }
 
-    /// Takes the request out of `cr`, unless this fails.
+    /// Accepts the connection request, and takes it out of `cr`. After an error it is still in
+    /// `cr`.
     pub fn accept(&mut self, cr: &mut Cr, private_data: &[u8]) -> Result<()> {
         cr.ia.check_can_use(self, DAT_INVALID_HANDLE_EP)?;
         let expected = cr.reservation.as_ref().map_or(DAT_EP_STATE_UNCONNECTED, |set| set.state);
@@ -233,7 +235,8 @@ impl Ep {
         class_of(asked).or(class_of(self.attributes.qos)).unwrap_or(self.ia.settings.qos)
     }
 
-    /// Has a plain connection made in the background, if that is what is likely to be needed.
+    /// Has a worker create a single-path QP now, if the EP's connect or accept is likely to need
+    /// one.
     pub(super) fn prebuild_qp(&mut self) {
         let (Some(pz_ref), Some(_)) = (&self.resources.pz_ref, &self.resources.connect_evd) else {
             return;
@@ -326,8 +329,9 @@ impl Ep {
         }
     }
 
-    /// Gives up if the requests are no fewer than `before`: a send to a peer that never
-    /// posts a receive would wait for ever.
+    /// Checks a graceful disconnect every `drain_timeout`, and gives up if no request has completed
+    /// since `before` were outstanding: a send to a peer that posts no receive gets RNR NAKs for
+    /// ever.
     fn watch_draining(&mut self, before: usize) {
         let left = self.active.as_ref().map_or(0, |active| active.outstanding().1);
         if left == before {
@@ -359,7 +363,7 @@ impl Ep {
         Ok(())
     }
 
-    /// Runs `act` if the endpoint still has the link that `serial` names.
+    /// Locks the EP and runs `act`, if the EP still has the connection that `serial` names.
     pub(super) fn on_connection(
         handle: Handle<Self>,
         serial: u64,
@@ -369,7 +373,7 @@ impl Ep {
         ep.map(|mut ep| act(&mut ep))
     }
 
-    /// Replaces the link's one timer.
+    /// Runs `act` after `delay`. A connection has one timer, so this cancels any earlier one.
     fn set_timer(&mut self, delay: Duration, act: impl FnOnce(&mut Self) + Send + 'static) {
         let (handle, serial) = (self.handle, self.connection_serial);
         if let Some(active) = &mut self.active {
@@ -406,7 +410,8 @@ impl Ep {
             ConnectionEvent::Rejected(data) => {
                 self.finish(DAT_CONNECTION_EVENT_PEER_REJECTED, Some(&data));
             }
-            // An EP on an SRQ gets this event whenever it ends.
+            // A QP on an SRQ raises this event whenever its connection ends, so there it is no sign
+            // of a fatal error.
             ConnectionEvent::QpFatal if self.srq_ref.is_none() => {
                 self.report_broken();
                 self.end(DAT_CONNECTION_EVENT_BROKEN);
@@ -430,8 +435,9 @@ impl Ep {
         }
     }
 
-    /// A peer's goodbye can overtake what it sent first: the end of another handshake, or the
-    /// acknowledgement of a request. Programs such as dtestcm and dapltest count on the order.
+    /// Handles the peer's DREQ, after a short wait if it may have overtaken what the peer sent
+    /// first: the RTU of another connection, or the ACK of a request. Programs such as dtestcm and
+    /// dapltest count on the order.
     fn end_after_earlier_events(&mut self, waits_left: u32) {
         let is_early = Arc::strong_count(&self.ia.accepting) > 1
             || self.active.as_mut().is_some_and(|active| active.requests.collect());
@@ -444,11 +450,12 @@ impl Ep {
         });
     }
 
-    /// Called after a completion that may mean the end: a failure, a flush or a marker.
+    /// Runs on the reactor after a completion that may end the connection: an error, a flush or
+    /// that of the drain WR.
     pub fn inspect(handle: Handle<Self>) {
         let Some(mut ep) = handle.find() else { return };
         let Some(active) = &mut ep.active else { return };
-        // The failure behind a flush may be in a queue that the program is not reading.
+        // The error that caused a flush may be in a CQ that the program is not polling.
         active.collect();
         if active.outstanding().1 == 0 && ep.state == DAT_EP_STATE_DISCONNECT_PENDING {
             ep.end(DAT_CONNECTION_EVENT_DISCONNECTED);
@@ -467,7 +474,7 @@ impl Ep {
         }
     }
 
-    /// Ends the connection, if there is one.
+    /// Ends the connection, if there is one, and reports that with the event `number`.
     pub fn end(&mut self, number: DAT_EVENT_NUMBER) {
         self.finish(number, None);
     }
@@ -496,7 +503,8 @@ impl Ep {
         self.flush_early_receives();
         self.state = DAT_EP_STATE_DISCONNECTED;
         self.report(number, private_data);
-        // Programs on an SRQ wait for this to learn that the EP will consume no more.
+        // Programs wait for this event to learn that the EP will take no more receives from its
+        // SRQ.
         if self.srq_ref.is_some()
             && matches!(number, DAT_CONNECTION_EVENT_DISCONNECTED | DAT_CONNECTION_EVENT_BROKEN)
         {

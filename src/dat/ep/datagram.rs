@@ -1,4 +1,5 @@
-//! Unreliable datagram endpoints. One stays unconnected: each connect or accept only finds a peer.
+//! Unreliable datagram (UD) EPs. Such an EP stays unconnected: a connect or accept only resolves a
+//! peer's address handle and QP number.
 
 use super::{Ep, Post};
 use crate::{
@@ -18,7 +19,7 @@ impl Ep {
         self.attributes.service_type == DAT_IB_SERVICE_TYPE_UD
     }
 
-    /// Its queue pair is made when it is first needed, so that it can be modified until then.
+    /// Returns the UD QP, which is created on first use so that the EP can be modified until then.
     pub(super) fn datagrams(&mut self, qos: DAT_QOS) -> Result<&mut dyn Connection> {
         if self.active.is_none() {
             let (mut active, qp_builder) = self.open_connection(Paths::One, qos)?;
@@ -82,7 +83,8 @@ impl Ep {
         self.push_connection_event(event);
     }
 
-    /// Many answers can be unread at once, so each has a buffer until it is freed.
+    /// Copies a peer's private data, and returns its address. Many such events can be unread at
+    /// once, so each has its own buffer until `free_answer`.
     fn store_answer(&mut self, bytes: &[u8]) -> usize {
         let buffers = AbiBuffer::private_data(bytes);
         let address = buffers.address();
@@ -90,7 +92,8 @@ impl Ep {
         address
     }
 
-    /// `context` is that of an event.
+    /// Frees a buffer of `store_answer`. `context` is its address, which the program got in an
+    /// event.
     pub fn free_answer(&mut self, context: usize) -> Result<()> {
         let is_known = self.answers.remove(&context).is_some();
         ensure!(

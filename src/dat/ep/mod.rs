@@ -1,4 +1,6 @@
-//! Endpoints: their parts, and how they are made, changed and freed.
+//! Endpoints (EPs): creating, querying, modifying and freeing them.
+//!
+//! `connection` has the state machine, `qp_builder` creates the QP, and `post` posts work requests.
 
 mod active;
 mod attributes;
@@ -57,11 +59,11 @@ static EPS_MADE: AtomicU64 = AtomicU64::new(0);
 pub struct Ep {
     handle: Handle<Ep>,
     state: DAT_EP_STATE,
-    /// From connect or accept until the connection ends.
+    /// The QP and its work queues, from connect or accept until the connection ends.
     active: Option<ActiveConnection>,
     prebuilt: Option<qp_builder::PrebuiltQp>,
-    /// Counts links, so that the last one's late events are not taken for this one's. Each EP has
-    /// a range of its own, since a later EP can get the same handle.
+    /// Numbers the EP's connections, so that a late event of one is not applied to the next. Each
+    /// EP has its own range of numbers, since a later EP can get the same handle.
     connection_serial: u64,
     early_receives: EarlyReceives,
     watermarks: Watermarks,
@@ -71,17 +73,19 @@ pub struct Ep {
     pub counters: Arc<EpCounters>,
     /// The failovers and replays of the connections that have ended.
     past_recoveries: Traffic,
-    /// Whether an operation failed on its last connection that has ended.
+    /// Whether an operation failed on the last connection that has ended.
     last_connection_failed: bool,
     /// The peer's address and qualifier.
     peer: Option<(SocketAddr, u64)>,
     connect_flags: DAT_CONNECT_FLAGS,
     local_port: u16,
     peer_address: AbiBuffer,
-    /// Of the last answer and the last request, since the program may still point to them.
+    /// The private data of the last accept or reject from a peer. The program may still point to
+    /// it.
     private_data: Option<AbiBuffer>,
+    /// The buffers of the last CR that was accepted, kept for the same reason.
     accepted_request: Option<RequestBuffers>,
-    /// The private data of a datagram endpoint's peers, by address.
+    /// The private data that a UD EP's peers have sent, by the address of its buffer.
     answers: HashMap<usize, AbiBuffer>,
     ia: Arc<IaCore>,
 }
@@ -151,7 +155,8 @@ impl Ep {
         })
     }
 
-    /// One that a PSP makes for a request. The program supplies what is missing with `modify`.
+    /// Creates the EP that a PSP provides for a request. The program adds its PZ and EVDs with
+    /// `modify`.
     pub fn provide(
         ia: &Arc<IaCore>,
         cr_evd: Handle<Evd>,
@@ -241,7 +246,7 @@ impl Ep {
         self.srq_ref.as_ref().map(|srq_ref| srq_ref.srq.handle)
     }
 
-    /// Its state, and the idle flags of its receives and its requests.
+    /// The results of `dat_ep_get_status`.
     pub fn status(&mut self) -> (DAT_EP_STATE, [DAT_BOOLEAN; 2]) {
         self.apply_error();
         let (receives, requests) =
@@ -256,14 +261,14 @@ impl Ep {
         (self.state, [receives + self.early_receives.len(), requests].map(flag))
     }
 
-    /// Its state, peer and qualifier, from a connect or accept to the end.
+    /// The EP's state and peer, from a connect or accept until the connection ends.
     pub fn live_peer(&self) -> Option<(DAT_EP_STATE, SocketAddr, u64)> {
         self.peer
             .filter(|_| self.active.is_some())
             .map(|(peer, qualifier)| (self.state, peer, qualifier))
     }
 
-    /// Empty unless it has a multipath connection.
+    /// The statistics of each path. Empty unless the EP has a multipath connection.
     pub fn paths(&self) -> Vec<PathStatistics> {
         let connection = self.active.as_ref().and_then(|active| active.connection.as_ref());
         connection.map(|connection| connection.path_statistics()).unwrap_or_default()

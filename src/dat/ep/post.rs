@@ -1,4 +1,7 @@
-//! Posting requests and receives.
+//! Posting work requests: sends, RDMA operations and receives.
+//!
+//! Each is recorded in the EP's `WorkQueue` and then handed to the transport. A post on a
+//! disconnected EP is flushed at once, and a receive that comes before the QP exists is queued.
 
 use super::{Attributes, Ep, active::ActiveConnection, work_queue::WorkQueue};
 use crate::{
@@ -17,7 +20,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// A sleep takes longer than this.
+/// How long a wait for a send queue slot yields before it sleeps. No sleep is shorter than this.
 const YIELDING: Duration = Duration::from_micros(100);
 
 /// A request as the program gives it.
@@ -31,7 +34,8 @@ pub struct Post<'a> {
 }
 
 impl Post<'_> {
-    /// Records it in a lane that has room, and has `post` hand it to the transport.
+    /// Records the request in `work_queue`, which must have room, and has `post` hand it to the
+    /// transport.
     #[inline(always)]
     pub(super) fn submit(
         self,
@@ -43,7 +47,8 @@ impl Post<'_> {
         let Self { operation, segments, remote, cookie, flags } = self;
         let (kind, (signalled, marks)) = (dat_operation(operation), work_queue.signalling(flags));
         let signalled = signalled || kind == DAT_DTO_BIND_MW;
-        // An earlier read of the window may have to be repeated.
+        // A send with invalidate is always fenced: an earlier RDMA read through the rkey that it
+        // invalidates may have to be retransmitted.
         let fenced = flags & DAT_COMPLETION_BARRIER_FENCE_FLAG != 0
             || matches!(operation, Operation::SendInvalidate(_));
         let solicited = flags & DAT_COMPLETION_SOLICITED_WAIT_FLAG != 0;
@@ -69,10 +74,10 @@ impl Post<'_> {
     }
 }
 
-/// Receives that wait for the endpoint to get a connection.
+/// Receives that were posted before the EP had a QP.
 #[derive(Default)]
 pub(super) struct EarlyReceives {
-    /// Each one's cookie, flags and number of segments.
+    /// In the order of posting. Their SGEs lie end to end in `segments`.
     receives: Vec<(u64, DAT_COMPLETION_FLAGS, usize)>,
     segments: Vec<Sge>,
 }
@@ -120,14 +125,14 @@ fn queue_full(attribute: &str, depth: DAT_COUNT) -> Error {
     )
 }
 
-/// The dispatcher of a direction, without which nothing can be posted to it.
+/// Returns a direction's EVD, without which nothing can be posted in that direction.
 fn required(evd: Option<&Use<Evd>>, subtype: DAT_RETURN_SUBTYPE) -> Result<&Use<Evd>> {
     evd.ok_or_else(|| error!(DAT_INVALID_STATE, subtype, "the EP has no EVD for this direction"))
 }
 
 impl Ep {
-    /// The common case of `post_request`. If it returns false, nothing has happened, and that
-    /// will find out why.
+    /// The fast path of `post_request`: one SGE, and default or suppress flags. If this returns
+    /// false, nothing was posted, and the caller must call `post_request`, which reports any error.
     #[inline(always)]
     pub fn post_express(&mut self, post: Post<'_>) -> bool {
         let (Some(ActiveConnection { express: Some(express), requests, .. }), [only]) =
@@ -139,7 +144,7 @@ impl Ep {
         if requests.is_full() {
             return false;
         }
-        // With constant flags, most of the work is done by the compiler.
+        // Each arm has constant flags, so that the compiler folds away the tests on them.
         match post.flags {
             flags @ DAT_COMPLETION_DEFAULT_FLAG => Post { flags, ..post }
                 .submit(
@@ -188,14 +193,15 @@ impl Ep {
         }
     }
 
-    /// If the endpoint is connected when this returns, it has a free slot.
+    /// Waits for a free send queue slot. If the EP is connected when this succeeds, it has one.
     pub fn await_slot(ep: Locked<Self>, flags: DAT_COMPLETION_FLAGS) -> Result<Locked<Self>> {
         let is_full = ep.active.as_ref().is_some_and(|active| active.requests.is_full());
         if is_full { Self::make_room(ep, flags) } else { Ok(ep) }
     }
 
-    /// A program that suppresses its completions cannot know when slots are free again, so this
-    /// waits for it. It does so once: the peer may be waiting for this very thread.
+    /// Waits up to `slot_wait` for a send queue slot, because a program that suppresses its
+    /// completions cannot know when slots are free. After one wait in vain, posts fail at once
+    /// until one succeeds: the peer may be waiting for this very thread.
     #[cold]
     fn make_room(mut ep: Locked<Self>, flags: DAT_COMPLETION_FLAGS) -> Result<Locked<Self>> {
         required(ep.resources.request_evd.as_ref(), DAT_INVALID_STATE_EP_EVD_REQUEST)?;
@@ -237,7 +243,7 @@ impl Ep {
     ) -> Result<()> {
         let flush = Event::Transfer(Transfer::flushed(self.handle, cookie, operation, length));
         match &mut self.active {
-            // Stock's EP is disconnected by now, and takes the post.
+            // Stock's EP would be disconnected by now, and would accept the post and flush it.
             Some(active) if self.state == DAT_EP_STATE_DISCONNECT_PENDING => {
                 if !active.requests.flush_at_end(flush) {
                     return Err(queue_full("max_request_dtos", self.attributes.max_request_dtos));
@@ -249,7 +255,7 @@ impl Ep {
         Ok(())
     }
 
-    /// For a request on an endpoint that is not connected.
+    /// The EVD on which to flush a request of a disconnected EP. Any other state is an error.
     pub(super) fn evd_for_flush(&self) -> Result<&Use<Evd>> {
         let evd = required(self.resources.request_evd.as_ref(), DAT_INVALID_STATE_EP_EVD_REQUEST)?;
         ensure!(
@@ -376,7 +382,7 @@ impl Ep {
     }
 }
 
-/// A post on a disconnected endpoint succeeds, and ends at once.
+/// Queues the flushed completion of a post on a disconnected EP. The post itself succeeds.
 pub(super) fn flush_at_once(evd: &Use<Evd>, event: Event) -> Result<()> {
     let mut evd = evd.handle.lock()?;
     ensure!(

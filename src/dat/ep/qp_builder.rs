@@ -1,5 +1,6 @@
-//! Making an endpoint's connection on a worker, so that connect and accept return at once.
-//! The likeliest one is made ahead, when the endpoint is.
+//! Creates an EP's QP on a worker thread, so that connect and accept return at once.
+//!
+//! A single-path QP may be prebuilt when the EP is created, and is used if it fits the connection.
 
 use super::{Ep, work_queue::QueueCaps};
 use crate::{
@@ -22,20 +23,20 @@ use std::{
     },
 };
 
-/// Its completion queue, depth and segments.
+/// The CQ, depth and number of SGEs of one of a QP's work queues.
 type Direction = (Option<Arc<dyn CompletionQueue>>, u32, u32);
 type Step = Box<dyn FnOnce() + Send>;
 
-/// Has an adapter's requests leave in the order of its connects, whichever queue pair is ready
-/// first. Programs pair endpoints by that order.
+/// Sends an IA's connection requests in the order of its `dat_ep_connect` calls, whichever QP is
+/// ready first. Programs pair their EPs by that order.
 #[derive(Default)]
 pub struct ConnectSequencer {
     given: AtomicU64,
-    /// The next turn, and the later ones that are ready.
+    /// The tickets that are ready, and wait for an earlier one.
     waiting: Mutex<(u64, BTreeMap<u64, Option<Step>>)>,
 }
 
-/// Dropping it runs its step, once all earlier turns have been dropped.
+/// One connect's place in the order. Its step runs once it and all earlier tickets are dropped.
 struct Ticket {
     ia: Arc<IaCore>,
     number: u64,
@@ -53,16 +54,16 @@ impl Drop for Ticket {
     }
 }
 
-/// A connection made ahead, and what for. It is locked while it is being made.
+/// A QP that was created in advance. The lock is held while it is being created.
 pub(super) type PrebuiltQp = Arc<Mutex<Option<(QpBuilder, Box<dyn Connection>)>>>;
 
-/// All that making the connection takes, so that the endpoint need not be locked meanwhile.
+/// Everything needed to create a QP, copied from the EP so that the EP is not locked meanwhile.
 pub(super) struct QpBuilder {
     ep: Handle<Ep>,
     serial: u64,
     ia: Arc<IaCore>,
     multi_pd: Arc<MultiPd>,
-    /// Requests, and receives.
+    /// The send queue and the receive queue, in that order.
     directions: [Direction; 2],
     shared_receives: Option<Arc<dyn SharedQueue>>,
     is_datagram: bool,
@@ -72,7 +73,7 @@ pub(super) struct QpBuilder {
 }
 
 impl QpBuilder {
-    /// For the link that `ep` gets next, whose requests and receives complete on `queues`.
+    /// Describes the QP of `ep`'s next connection, with the given send and receive CQs.
     pub fn new(
         ep: &Ep,
         multi_pd: &Arc<MultiPd>,
@@ -80,7 +81,8 @@ impl QpBuilder {
         paths: Paths,
         qos: Qos,
     ) -> Self {
-        // A queue of the device's full depth has no reserved slot, so a marker needs a free one.
+        // A send queue of the device's full depth has no reserved slot, so there the drain WR needs
+        // one of the program's slots to be free.
         let limit = ep.ia.limits().queue_depth;
         let direction = |queue, caps: &QueueCaps<'_>| {
             (queue, limit.min(caps.depth + caps.reserved), caps.segments)
@@ -100,7 +102,8 @@ impl QpBuilder {
         }
     }
 
-    /// Nothing is made if the endpoint has connected, changed or gone by the time a worker is free.
+    /// Has a worker create the QP in advance, unless the EP has been connected, modified or freed
+    /// by the time the worker runs.
     pub fn prebuild(self) -> PrebuiltQp {
         let (prebuilt, reactor) = (PrebuiltQp::default(), self.ia.reactor.clone());
         let wanted = Arc::downgrade(&prebuilt);
@@ -114,7 +117,8 @@ impl QpBuilder {
         prebuilt
     }
 
-    /// Whatever else could differ has the spare dropped.
+    /// Whether a QP that was built for `self` can serve `other`. Only the paths, QoS and CQs are
+    /// compared: all else changes through `Ep::modify`, which drops the prebuilt QP.
     fn is_like(&self, other: &Self) -> bool {
         let queues = |qp_builder: &Self| {
             qp_builder
@@ -143,7 +147,8 @@ impl QpBuilder {
         });
     }
 
-    /// `None` if the endpoint has given the attempt up.
+    /// Takes the prebuilt QP if it fits, or else creates one. `None` if the EP has abandoned the
+    /// attempt.
     fn build(&self) -> Option<transport::Result<Box<dyn Connection>>> {
         Ep::on_connection(self.ep, self.serial, |_| ())?;
         let prebuilt = self.prebuilt.as_ref().and_then(|prebuilt| prebuilt.lock().take());

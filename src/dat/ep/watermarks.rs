@@ -15,8 +15,8 @@ pub(super) struct Watermarks {
 }
 
 impl Ep {
-    /// Receives that it has been given, and that have not completed. A transport does not tell
-    /// when it takes one from an SRQ.
+    /// The number of the EP's outstanding receives. `None` while it takes them from an SRQ, since a
+    /// transport does not tell when a QP takes one.
     pub fn receives_held(&mut self) -> Option<DAT_COUNT> {
         self.active.iter_mut().for_each(|active| _ = active.receives.collect());
         let posted = self.active.as_ref().map_or(0, |active| active.outstanding().0);
@@ -45,7 +45,8 @@ impl Ep {
         self.note_receives_held(held as u32);
     }
 
-    /// Messages arrive in order, so an endpoint on an SRQ holds one receive at most.
+    /// Acts on any watermark that `held` exceeds. Messages arrive in order, so an EP on an SRQ
+    /// holds one receive at most, and only a watermark of 0 needs its completions watched.
     pub fn note_receives_held(&mut self, held: u32) {
         if self.watermarks.soft.take_if(|soft| held > *soft).is_some() {
             let number = DAT_ASYNC_ERROR_PROVIDER_INTERNAL_ERROR;

@@ -1,4 +1,4 @@
-//! An endpoint's part in RMRs: binds, and reads into them.
+//! An EP's part in RMRs: posting binds, and RDMA reads into an RMR.
 
 use super::{Ep, Post, active::ActiveConnection, post::flush_at_once};
 use crate::{
@@ -17,9 +17,9 @@ use std::sync::Arc;
 
 pub struct Bind {
     pub rmr: Handle<Rmr>,
-    /// That of a window which the connection has opened.
+    /// The rkey of the memory window to bind, if the RMR is EP-scoped.
     pub key: Option<u32>,
-    /// Kept until it has completed.
+    /// The ranges that must stay open until the bind has completed.
     pub held: Vec<Arc<BoundRange>>,
     pub cookie: u64,
     pub flags: DAT_COMPLETION_FLAGS,
@@ -30,7 +30,7 @@ impl Ep {
         self.resources.pz_ref.as_ref().is_some_and(|own| own.pz.handle == other.pz.handle)
     }
 
-    /// `None` unless it is connected.
+    /// The ranges that are bound through the EP's connection. `None` unless the EP is connected.
     pub fn windows(&self) -> Option<Arc<BoundRanges>> {
         let active = self.active.as_ref().filter(|_| self.state == DAT_EP_STATE_CONNECTED)?;
         Some(active.requests.wr_log.windows.clone())
@@ -45,7 +45,7 @@ impl Ep {
         }
     }
 
-    /// The endpoint is connected, and has a free slot.
+    /// Posts a bind. The EP must be connected, and have a free send queue slot.
     pub fn post_bind(&mut self, Bind { rmr, key, held, cookie, flags }: Bind) -> Result<()> {
         let Some(ActiveConnection { connection: Some(connection), requests, .. }) =
             &mut self.active
@@ -67,17 +67,19 @@ impl Ep {
         )
     }
 
-    /// Takes in the completions that have come.
+    /// Polls the CQs of the EP's EVDs, and turns their completions into events.
     pub fn collect(&mut self) {
         self.active.iter_mut().for_each(|active| _ = active.collect());
     }
 
-    /// `target` with the local key of the RMR, or the LMR, whose remote key it has.
+    /// Translates the target of an RDMA read, which names an RMR or LMR by rkey, to an SGE with an
+    /// lkey.
     pub fn read_target(&self, target: Sge) -> Result<Sge> {
         let own = self.windows().and_then(|windows| windows.find(target.key()));
         let own = own.map(|window| (window.region.local_key(), window.memory, window.access));
         let found = own.or_else(|| self.resources.pz_ref.as_ref()?.multi_pd.find(target.key()));
-        // Its window may have gone with the connection, and the read will only be flushed.
+        // The RMR's range may have closed with the connection. The read will only be flushed
+        // anyway.
         if self.state != DAT_EP_STATE_CONNECTED {
             return Ok(target);
         }

@@ -1,4 +1,5 @@
-//! One direction of an endpoint's connection: its slots, and its place in a dispatcher.
+//! The posting side of an EP's send queue or receive queue: its free slots, which work requests are
+//! signalled, and its binding to a CQ of an EVD.
 
 use super::Ep;
 use crate::{
@@ -16,34 +17,38 @@ use crate::{
 };
 use std::sync::Arc;
 
-/// The longest run of suppressed requests that goes unsignalled.
+/// At least one in this many suppressed requests is signalled, so that their slots can be
+/// reclaimed.
 const SIGNAL_EVERY: u32 = 64;
 
-/// With no dispatcher it has no slots.
+/// A send queue or a receive queue. One without an EVD has a depth of 0.
 pub(super) struct WorkQueue {
     pub wr_log: Arc<WrLog>,
     depth: u32,
-    /// From this many on, a post goes the long way: the depth, or a watermark.
+    /// With this many receives outstanding, a post leaves the fast path. It is the depth, or the
+    /// lowest watermark if that is less.
     watched_from: u32,
-    /// What a receive is recorded as.
+    /// The operation that is recorded for a receive: plain or UD.
     receive: DAT_DTOS,
+    /// The upper half of every `wr_id`. The lower half is the record's sequence number.
     id_base: u64,
-    /// The mark for a post with the unsignalled flag.
+    /// `NO_NOTIFY` if this queue honours `DAT_COMPLETION_UNSIGNALLED_FLAG`, and otherwise 0.
     no_notify: DAT_DTOS,
     /// How many requests in a row have been suppressed.
     suppressed: u64,
-    /// How many had been posted when one was last refused for want of a slot.
+    /// The count of posts when one was last refused because the queue was full.
     stalled_at: Option<u32>,
     cq_of_evd: Option<(Handle<Evd>, CqBinding)>,
-    /// The flushed completions of requests posted during a graceful disconnect. They follow all others.
+    /// The flushed completions of requests that were posted during a graceful disconnect. They are
+    /// delivered after all others.
     late: Vec<Event>,
 }
 
-/// What differs between the two directions.
+/// The sizes and options of a send queue or a receive queue.
 pub(super) struct QueueCaps<'a> {
     pub evd: Option<&'a Use<Evd>>,
     pub depth: u32,
-    /// Slots beyond the program's own.
+    /// Slots beyond `depth`, for the library's own work requests.
     pub reserved: u32,
     pub segments: u32,
     pub srq_ref: Option<&'a SrqCookies>,
@@ -123,18 +128,19 @@ impl WorkQueue {
         (cookie, self.receive | self.marks(flags), 0)
     }
 
-    /// The marks for the record of a post with these flags.
+    /// The flag bits to OR into the recorded operation of a post with these completion flags.
     #[inline]
     fn marks(&self, flags: DAT_COMPLETION_FLAGS) -> DAT_DTOS {
         if flags & DAT_COMPLETION_UNSIGNALLED_FLAG == 0 { 0 } else { self.no_notify }
     }
 
-    /// A power of two. Half of the slots can be on their way while the others are reclaimed.
+    /// The interval at which suppressed requests are signalled. It is a power of two, and at most
+    /// half the depth, so that half of the slots can be in flight while the others are reclaimed.
     fn signal_every(&self) -> u64 {
         1 << (self.depth / 2).clamp(1, SIGNAL_EVERY).ilog2()
     }
 
-    /// Whether a request is to be signalled, and the marks for its record.
+    /// Whether a request gets `IBV_SEND_SIGNALED`, and the flag bits for its recorded operation.
     #[inline]
     pub fn signalling(&self, flags: DAT_COMPLETION_FLAGS) -> (bool, DAT_DTOS) {
         if flags & DAT_COMPLETION_SUPPRESS_FLAG == 0 {
@@ -149,7 +155,8 @@ impl WorkQueue {
             if flags & DAT_COMPLETION_SUPPRESS_FLAG == 0 { 0 } else { self.suppressed + 1 };
     }
 
-    /// Whether a full lane will get room without the program's doing.
+    /// Whether the library has signalled one of the latest run of suppressed requests. If so, a
+    /// full queue will get room without the program dequeuing anything.
     pub fn has_internal_signal(&self) -> bool {
         self.suppressed >= self.signal_every()
     }
@@ -162,7 +169,7 @@ impl WorkQueue {
         self.stalled_at == Some(self.wr_log.ring.posted())
     }
 
-    /// Takes in the completions that have come, unless the program has stopped reading them.
+    /// Polls the CQ to free slots, unless the program has stopped dequeuing from the EVD.
     pub fn reclaim(&mut self) {
         self.with_evd(|evd, _| {
             if !evd.is_overrun() {
@@ -171,7 +178,7 @@ impl WorkQueue {
         });
     }
 
-    /// Records an operation, and has `post` hand it to the transport under the id given.
+    /// Records a work request, and has `post` hand it to the transport with the given `wr_id`.
     #[inline(always)]
     pub fn post(
         &self,
@@ -185,7 +192,8 @@ impl WorkQueue {
         })
     }
 
-    /// Keeps `flush` until the connection has ended. False if there is no slot for its request.
+    /// Keeps `flush` until the connection has ended. False if a queue's depth of them is kept
+    /// already.
     pub fn flush_at_end(&mut self, flush: Event) -> bool {
         let has_slot = self.late.len() < self.depth as usize;
         self.late.extend(has_slot.then_some(flush));
@@ -197,7 +205,7 @@ impl WorkQueue {
         Some(act(&mut *evd.find()?, cq_binding))
     }
 
-    /// Collects completions, and says whether it is worth waiting for more.
+    /// Polls the EVD's CQs, and returns whether this queue still has work requests outstanding.
     pub fn collect(&mut self) -> bool {
         self.with_evd(|evd, _| evd.collect()).is_some() && self.wr_log.ring.outstanding() > 0
     }

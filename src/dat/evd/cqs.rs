@@ -1,4 +1,5 @@
-//! The completion queues behind a dispatcher, and how their completions become events.
+//! The CQs behind an EVD: sizing them, binding work queues to them, arming and polling them.
+//! `translate` is where a work completion becomes an event.
 
 use super::{DRAIN_WR, Evd, Event, INTERNAL_SIGNAL, NO_NOTIFY, Transfer, WrLog};
 use crate::{
@@ -23,36 +24,36 @@ use std::{
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     Direct(Wake),
-    /// It serves connections that may have several paths.
+    /// A software CQ for multipath connections, which merges the CQs of their rails.
     Hub,
 }
 
-/// One completion queue. It grows with the endpoints that use it, so that it does not
-/// overflow, whatever length the program gave the dispatcher.
+/// One CQ. It grows with the work queues that are bound to it, so that it does not overflow,
+/// whatever length the program gave the EVD.
 struct Cq {
     watch: Option<Watch>,
     queue: Arc<dyn CompletionQueue>,
     kind: Kind,
     depth: u32,
     cq_bindings: usize,
-    /// The slots of the endpoints on it.
+    /// The total depth of the work queues that are bound to this CQ.
     reserved: u64,
-    /// The SRQs of those endpoints, each with how many use it.
+    /// The SRQs whose receives complete on this CQ.
     srq_refs: Vec<(SrqCookies, usize)>,
-    /// The endpoints with an SRQ, by the number of their connection.
+    /// The EPs that use an SRQ, by QP number. The `wr_id` of an SRQ receive cannot name its EP.
     shared: HashMap<u32, (Arc<WrLog>, SrqCookies)>,
     ia: Arc<IaCore>,
 }
 
 impl Cq {
-    /// How many completions could be outstanding at once, with one more SRQ perhaps.
+    /// How many completions could be outstanding at once, if the SRQ `joining` used this CQ too.
     fn demand(&self, joining: Option<&SrqCookies>) -> u64 {
         let new = joining.filter(|new| !self.srq_refs.iter().any(|(known, _)| known.is(new)));
         let srq_refs = self.srq_refs.iter().map(|(srq_ref, _)| srq_ref).chain(new);
         self.reserved + srq_refs.map(|srq_ref| srq_ref.capacity() as u64).sum::<u64>()
     }
 
-    /// Whether it holds `needed` now.
+    /// Grows the CQ to `needed` entries if it can, and returns whether the CQ is now large enough.
     fn grow_to(&mut self, needed: u64) -> bool {
         let limit = u64::from(self.ia.limits().completion_depth);
         if needed.min(limit) > self.depth.into() {
@@ -63,7 +64,7 @@ impl Cq {
             }
             self.depth = depth;
         }
-        // One endpoint that is deeper than any queue can be gets the deepest.
+        // A work queue that is deeper than any CQ can be gets an unused CQ of the greatest depth.
         needed <= limit || self.cq_bindings == 0
     }
 }
@@ -71,14 +72,14 @@ impl Cq {
 #[derive(Default)]
 pub(super) struct Cqs {
     cqs: Vec<Cq>,
-    /// A completion's id is a key here, above a sequence number.
+    /// The log of each bound work queue. The upper half of a `wr_id` is its key here.
     wr_logs: Slab<Arc<WrLog>>,
     batch: Box<Batch>,
-    /// For the only source that is in use, if it offers that.
+    /// The fast path for polling, if only one CQ is in use and its transport has one.
     express: Option<(ExpressQueue, usize)>,
-    /// Graceful disconnects that wait for a completion, which the program may never poll for.
+    /// How many graceful disconnects wait for a drain WR, which the program may never poll for.
     draining: usize,
-    /// The streams in which the program decides which completions wake a waiter.
+    /// How many bound work queues let the program choose which completions wake a waiter.
     pub selective: usize,
 }
 
@@ -98,7 +99,7 @@ impl Cqs {
     }
 }
 
-/// One direction of an endpoint, as it asks to be connected to a dispatcher.
+/// What an EVD needs to know to bind a work queue to one of its CQs.
 pub struct CqBindingSpec<'a> {
     pub ia: &'a Arc<IaCore>,
     pub wr_log: &'a Arc<WrLog>,
@@ -108,10 +109,10 @@ pub struct CqBindingSpec<'a> {
     pub srq_ref: Option<&'a SrqCookies>,
 }
 
-/// A stream's place in a dispatcher.
+/// A work queue's binding to one of an EVD's CQs.
 pub struct CqBinding {
     pub queue: Arc<dyn CompletionQueue>,
-    /// To be ORed with a sequence number.
+    /// The upper half of the work queue's `wr_id`s, to be ORed with a sequence number.
     pub id_base: u64,
     depth: u32,
     srq_ref: Option<SrqCookies>,
@@ -144,7 +145,7 @@ impl Evd {
             self.cqs.cqs.pop();
             return Err(error);
         }
-        // It has to sleep on the new queue too, where a solicited message shows only if it is armed.
+        // A waiter must sleep on the new CQ too, and only an armed CQ reports a solicited message.
         let index = self.cqs.cqs.len() - 1;
         if self.has_waiter {
             self.cqs.cqs[index].queue.arm();
@@ -153,13 +154,14 @@ impl Evd {
         Ok(index)
     }
 
-    /// The one that was made with it, if it is on `ia`.
+    /// The CQ that was created with the EVD, if that belongs to `ia`.
     pub fn own_queue(&self, ia: &Arc<IaCore>) -> Option<Arc<dyn CompletionQueue>> {
         let own = self.cqs.cqs.first().filter(|cq| Arc::ptr_eq(&cq.ia, ia));
         own.map(|cq| cq.queue.clone())
     }
 
-    /// A queue that cannot grow gets a larger successor when the next endpoint joins.
+    /// Grows each CQ to fit its work queues and SRQs. If one cannot grow, the next work queue to be
+    /// bound gets a new, larger CQ.
     pub fn grow_cqs(&mut self, at_least: u64) {
         for cq in &mut self.cqs.cqs {
             cq.grow_to(cq.demand(None).max(at_least));
@@ -208,7 +210,7 @@ impl Evd {
         })
     }
 
-    /// Credits the shared receives that `connection` consumes to the tap's endpoint.
+    /// Attributes the SRQ receives that the QP numbered `connection` consumes to the binding's EP.
     pub fn bind_shared_receives(&mut self, cq_binding: &mut CqBinding, connection: u32) {
         if let (Some(index), Some(srq_ref)) = (self.cqs.position(cq_binding), &cq_binding.srq_ref) {
             let wr_log = self.cqs.wr_logs[(cq_binding.id_base >> 32) as usize].clone();
@@ -217,7 +219,7 @@ impl Evd {
         }
     }
 
-    /// Has completions collected in the background until the tap is closed.
+    /// Has the reactor poll the CQs until the binding is closed, for a graceful disconnect.
     pub fn drain_cq_binding(&mut self, cq_binding: &mut CqBinding) -> Result<()> {
         cq_binding.is_draining = true;
         self.cqs.draining += 1;
@@ -226,7 +228,8 @@ impl Evd {
         Ok(())
     }
 
-    /// Ends a stream whose connection is gone. Whatever is still outstanding is flushed.
+    /// Unbinds a work queue whose QP is gone, and flushes its outstanding work requests in
+    /// software.
     pub fn close_cq_binding(&mut self, cq_binding: &CqBinding) {
         self.collect();
         let wr_log = self.cqs.wr_logs.remove((cq_binding.id_base >> 32) as usize);
@@ -245,13 +248,14 @@ impl Evd {
                 usize::from(cq_binding.srq_ref.as_ref().is_some_and(|srq_ref| srq_ref.is(known)));
             *users > 0
         });
-        // A new connection may have been given the number already.
+        // The QP number may have been reused for a new connection already.
         if let Some(number) = cq_binding.shared_connection
             && cq.shared.get(&number).is_some_and(|(owner, _)| Arc::ptr_eq(owner, &wr_log))
         {
             cq.shared.remove(&number);
         }
-        // The first is the dispatcher's own. Another may hold an adapter that is to be closed.
+        // An unused CQ is destroyed, since it may keep another IA from closing. The first stays: it
+        // is the EVD's own.
         if cq.cq_bindings == 0 {
             if index > 0 {
                 self.cqs.cqs.remove(index);
@@ -265,7 +269,8 @@ impl Evd {
         }
     }
 
-    /// Has the reactor collect completions if anything but a waiter depends on them.
+    /// Starts or stops the reactor's polling of the CQs. It polls them while the EVD has a CNO or a
+    /// graceful disconnect, since no thread of the program may be polling then.
     pub(super) fn watch_cqs(&mut self, has_cno: bool) -> Result<()> {
         let (handle, is_wanted) = (self.handle, has_cno || self.cqs.draining > 0);
         let (mut has_armed, mut is_solicited) = (false, false);
@@ -279,7 +284,7 @@ impl Evd {
                 has_armed = true;
             }
         }
-        // Arming has taken the notification that a sleeper may have been about to get.
+        // Arming consumes a CQ's pending notification, which a sleeping waiter may have needed.
         if is_solicited || (has_armed && self.has_waiter) {
             self.collect();
         }
@@ -289,14 +294,16 @@ impl Evd {
         Ok(())
     }
 
-    /// True if a solicited message has come.
+    /// Arms every CQ, as `ibv_req_notify_cq` does. Returns whether a solicited message has arrived.
     pub(super) fn arm(&self) -> bool {
         self.cqs.queues().fold(false, |has_come, queue| queue.arm() | has_come)
     }
 
+    /// Runs on the reactor when a CQ's completion channel is readable: rearms the CQs and polls
+    /// them.
     fn refresh(&mut self) {
         let is_solicited = self.arm();
-        // Any number of quiet completions may stand before one that is not.
+        // Any number of completions that wake nobody may come before one that does, so poll all.
         if self.cqs.draining > 0 || (self.cqs.selective > 0 && !self.is_overrun()) {
             self.collect();
         } else {
@@ -307,9 +314,9 @@ impl Evd {
         }
     }
 
-    /// Turns into events all completions that are there now.
+    /// Turns all the completions that are in the CQs now into events.
     pub fn collect(&mut self) {
-        // Other endpoints may add completions as fast as they are taken.
+        // The rounds are bounded, since other EPs may add completions as fast as they are polled.
         let capacity = self.cqs.cqs.iter().map(|cq| u64::from(cq.depth));
         let rounds = capacity.max().unwrap_or(0) / BATCH as u64 + 1;
         for _ in 0..rounds {
@@ -319,7 +326,7 @@ impl Evd {
         }
     }
 
-    /// As `collect`, if that SRQ feeds it.
+    /// Runs `collect`, if receives of that SRQ complete on this EVD.
     pub fn collect_shared(&mut self, srq_ref: &SrqCookies) {
         if self.cqs.cqs.iter().flat_map(|cq| &cq.srq_refs).any(|(known, _)| known.is(srq_ref)) {
             self.collect();
@@ -332,7 +339,7 @@ impl Evd {
         while self.queue.len() < wanted && self.poll() {}
     }
 
-    /// Takes one batch from each source, and says whether more may be waiting.
+    /// Polls one batch from each CQ, and returns whether more completions may be waiting.
     #[inline(always)]
     pub(super) fn poll(&mut self) -> bool {
         match &mut self.cqs.express {
@@ -374,7 +381,8 @@ impl Evd {
         self.note_batch(count, wakes_waiter)
     }
 
-    /// Was it full?
+    /// Counts and announces a batch. Returns whether the batch was full, so that more may be
+    /// waiting.
     fn note_batch(&mut self, count: usize, wakes_waiter: bool) -> bool {
         self.counters.add_locked(DCNT_EVD_DEQUEUE_POLL_FOUND, count as u64);
         if wakes_waiter {
@@ -407,8 +415,8 @@ fn translate(
     wakes_waiter
 }
 
-/// A completion that has failed, is marked, or is a shared receive's or an extension's. Says
-/// whether it is to wake a waiter.
+/// The slow path of `translate`, for errors, flushes, records with flag bits, SRQ receives, binds
+/// and extension operations. Returns whether the completion is to wake a waiter.
 #[inline(never)]
 fn take_unusual(
     cq: &Cq,
@@ -450,7 +458,8 @@ fn shared_receive<'a>(cq: &'a Cq, completion: &Completion) -> Option<(&'a Arc<Wr
     ))
 }
 
-/// Has the endpoint look at its connection. It cannot be done here, under the EVD's lock.
+/// Notes an error, a flush or a drain WR's completion, and has the reactor run `Ep::on_cq_error`.
+/// That takes the EP's lock, which must not be taken here, under the EVD's.
 #[cold]
 fn alert_endpoint(ia: &IaCore, wr_log: &WrLog, transfer: &Transfer) {
     let wakes_waiter = match (transfer.operation, transfer.status) {
@@ -463,7 +472,8 @@ fn alert_endpoint(ia: &IaCore, wr_log: &WrLog, transfer: &Transfer) {
                 wr_log.ep.raw()
             );
             wr_log.counters.increment(EP_ERRORS);
-            // Any peer can send too long a datagram. If the queue pair has failed, a flush says so.
+            // Any peer can send too long a datagram, so a failed UD receive does not end the EP. If
+            // the QP itself has failed, a flush will show that.
             let is_harmless = wr_log.is_datagram && operation == DAT_DTO_RECEIVE;
             !is_harmless && !wr_log.has_failed.swap(true, Relaxed)
         }

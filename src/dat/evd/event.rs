@@ -1,4 +1,4 @@
-//! Events as a dispatcher holds them. Pointers are kept as addresses.
+//! Events as an EVD queues them. Pointers are kept as addresses, so that events are `Send`.
 
 use super::{INTERNAL_SIGNAL, NO_NOTIFY};
 use crate::{
@@ -44,12 +44,13 @@ pub enum Event {
     },
 }
 
-// Completions are copied in and out of the queue, so no other event is to make it larger.
+// Every completion is copied in and out of the queue as an `Event`, so no other variant may be
+// larger than `Transfer`.
 const _: () = assert!(size_of::<Event>() == 8 + size_of::<Transfer>());
 
 impl Event {
-    /// Whether it reports an operation that has failed, and was not merely flushed, and that
-    /// may be that of one of `subjects`, an endpoint and its SRQ. A bind's event names neither.
+    /// Whether this event reports an error, other than a flush, that may belong to one of
+    /// `subjects`: an EP and its SRQ. A bind's event names no EP, so any failed bind counts.
     pub fn is_failure_on(&self, subjects: [DAT_HANDLE; 2]) -> bool {
         let status = match *self {
             Self::Transfer(transfer) if subjects.contains(&transfer.ep.raw()) => transfer.status,
@@ -60,7 +61,7 @@ impl Event {
     }
 }
 
-/// A peer for datagrams.
+/// The resolved peer of a UD EP.
 #[derive(Clone, Copy)]
 pub struct Peer {
     pub ep: Handle<Ep>,
@@ -71,7 +72,8 @@ pub struct Peer {
     pub is_passive: bool,
 }
 
-/// A completed send, receive, read, write or atomic, in the order of a program's event.
+/// A completed send, receive, read, write or atomic. The fields are in the order of
+/// `DAT_DTO_COMPLETION_EVENT_DATA`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Transfer {

@@ -1,4 +1,4 @@
-//! Event dispatchers: a queue of events, fed by the library and by completion queues.
+//! Event dispatchers (EVDs): a queue of events, which come from the library and from CQs.
 
 mod cqs;
 mod event;
@@ -34,7 +34,7 @@ const KNOWN_FLAGS: DAT_EVD_FLAGS = COMPLETION_FLAGS
     | DAT_EVD_CR_FLAG
     | DAT_EVD_CONNECTION_FLAG
     | DAT_EVD_ASYNC_FLAG;
-/// Events beyond its length that a dispatcher takes when nothing else bounds their number.
+/// How many events an EVD queues beyond its length, where nothing else bounds their number.
 const SLACK: usize = 1 << 16;
 
 pub struct Evd {
@@ -51,12 +51,12 @@ pub struct Evd {
     /// Something that may wake the waiter has happened during its wait.
     should_wake: bool,
     spin: Spin,
-    /// Made for the first waiter that has to sleep.
+    /// Wakes a sleeping waiter. It is created for the first wait that does not end at once.
     event_fd: Option<Arc<EventFd>>,
     sleep: Sleep,
     pub counters: EvdCounters,
     users: Users,
-    /// Alive while any adapter reports to this dispatcher.
+    /// For an async EVD, the reference that the IAs which report to it share.
     async_owners: Weak<AsyncEvd>,
     ia: Arc<IaCore>,
 }
@@ -66,7 +66,8 @@ enum Sleep {
     Awake,
     Asleep,
     Woken,
-    /// Rung by `dat_evd_set_unwaitable`, which may have been undone by the time it wakes.
+    /// Woken by `dat_evd_set_unwaitable`. The wait fails even if that is undone before the waiter
+    /// runs.
     Evicted,
 }
 
@@ -137,7 +138,7 @@ impl Evd {
         Ok(owner)
     }
 
-    /// For another adapter to report to this one's async EVD.
+    /// Returns a reference to this async EVD, so that another IA can report to it too.
     pub fn share(&self) -> Result<Arc<AsyncEvd>> {
         self.async_owners.upgrade().ok_or_else(|| {
             error!(DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_EVD_ASYNC, "that is no IA's async EVD")
@@ -148,13 +149,15 @@ impl Evd {
         self.flags == DAT_EVD_ASYNC_FLAG
     }
 
-    /// Stock's codes depend on this, and programs on those codes.
+    /// Whether this is a DTO or bind EVD. Stock's return codes differ for those, and programs
+    /// compare the codes exactly.
     #[inline]
     fn takes_completions(&self) -> bool {
         self.flags & COMPLETION_FLAGS != 0
     }
 
-    /// Keeps the dispatcher from being freed while something sends it `stream` events.
+    /// Checks that the EVD takes `stream` events, and returns a reference that keeps it from being
+    /// freed.
     pub fn subscribe(
         handle: Handle<Self>,
         stream: DAT_EVD_FLAGS,
@@ -183,7 +186,7 @@ impl Evd {
         self.queue.len() >= self.length
     }
 
-    /// Whether the program has left it unread for so long that nothing more should be added.
+    /// Whether the program has left so many events in the EVD that no more should be added.
     pub fn is_overrun(&self) -> bool {
         self.queue.len() >= self.length + SLACK
     }
@@ -240,7 +243,8 @@ impl Evd {
         }
     }
 
-    /// The common cases of `dequeue`. If it returns `None`, that is to be called.
+    /// The fast path of `dequeue`, for an empty EVD or a plain DTO completion. If this returns
+    /// `None`, the caller must call `dequeue`.
     #[inline(always)]
     pub fn dequeue_transfer(&mut self, deliver: impl FnOnce(&Transfer)) -> Option<DAT_RETURN> {
         if self.has_waiter {
@@ -308,7 +312,8 @@ impl Evd {
         }
     }
 
-    /// Programs take one event for each `dat_cno_wait`, though several came with one trigger.
+    /// Triggers the CNO again if events remain, and withdraws the trigger if none does. Programs
+    /// dequeue one event for each `dat_cno_wait`, though several may have come with one trigger.
     #[cold]
     fn trigger_for_leftovers(&mut self) {
         self.fill(1);
@@ -319,7 +324,8 @@ impl Evd {
         }
     }
 
-    /// For the CNO, which has taken this dispatcher from its queue: is there still an event?
+    /// Notes that the CNO has taken this EVD from its queue. Returns whether there is still an
+    /// event.
     pub fn take_trigger(&mut self) -> bool {
         self.cno.iter_mut().for_each(|cno| cno.is_triggered = false);
         !self.queue.is_empty() && self.is_enabled && !self.has_waiter

@@ -1,4 +1,5 @@
-//! A queue of events that is cheaper than a ring while it is emptied now and then.
+//! An EVD's queue of events: a `Vec` and a read index, which is cheaper than a ring as long as the
+//! queue is emptied now and then.
 
 use super::Event;
 use crate::transport::BATCH;
@@ -40,7 +41,7 @@ impl Queue {
         &mut self.events[self.taken..]
     }
 
-    /// The end of the queue, to be pushed to. What has been taken goes once it is half of all.
+    /// The vector to push new events to. Dequeued events are removed once they fill half of it.
     #[inline]
     pub fn back(&mut self) -> &mut Vec<Event> {
         if self.taken >= self.len() {

@@ -1,4 +1,6 @@
-//! Records that one lock's holder adds and another's retires. `tests/ring.rs` checks it with loom.
+//! A lock-free ring with one record for each outstanding work request. The holder of the EP's lock
+//! adds records, and the holder of the EVD's lock retires them. `tests/ring.rs` checks it with
+//! loom.
 
 use super::atomic::{
     AtomicU32, AtomicU64,
@@ -20,7 +22,7 @@ pub struct Record {
 }
 
 pub struct Ring {
-    /// A power of two of them, indexed by sequence number.
+    /// Indexed by sequence number, modulo their count, which is a power of two.
     slots: Box<[Slot]>,
     mask: u32,
     posted: AtomicU32,
@@ -42,7 +44,7 @@ impl Ring {
         self.posted.load(Relaxed)
     }
 
-    /// That of the oldest one.
+    /// The sequence number of the oldest outstanding record.
     pub fn retired(&self) -> u32 {
         self.retired.load(Relaxed)
     }
@@ -52,7 +54,7 @@ impl Ring {
         self.posted.load(Relaxed).wrapping_sub(self.retired.load(Acquire))
     }
 
-    /// Fewer than the depth must be outstanding. Returns the record's sequence number.
+    /// Adds a record, and returns its sequence number. The ring must not be full.
     #[inline]
     pub fn add(&self, Record { cookie, length, operation }: Record) -> u32 {
         let sequence = self.posted.load(Relaxed);
@@ -69,14 +71,16 @@ impl Ring {
         self.posted.fetch_sub(1, Relaxed);
     }
 
-    /// False for a post that the driver refused, and has flushed all the same.
+    /// Whether that record is outstanding. It is not if the driver refused the post, and then
+    /// flushed the work request all the same.
     pub fn holds(&self, sequence: u32) -> bool {
         sequence.wrapping_sub(self.retired()) < self.posted().wrapping_sub(self.retired())
     }
 
     #[inline(always)]
     pub fn read(&self, sequence: u32) -> Record {
-        // Its number has come by way of the device; this load makes the record visible too.
+        // The sequence number came through the device in a `wr_id`, which orders no memory. This
+        // load pairs with the store in `add`, and so makes the record visible.
         self.posted.load(Acquire);
         let slot = &self.slots[(sequence & self.mask) as usize];
         Record {
@@ -86,7 +90,7 @@ impl Ring {
         }
     }
 
-    /// Frees the slots up to and including that one.
+    /// Frees the slots up to and including that of `sequence`.
     #[inline(always)]
     pub fn retire(&self, sequence: u32) {
         self.retired.store(sequence.wrapping_add(1), Release);

@@ -1,15 +1,16 @@
-//! Whether a waiter polls before it sleeps.
+//! Decides whether `dat_evd_wait` busy-polls the CQs before it sleeps.
 //!
-//! Polling pays when the event comes within the limit. It cannot when traffic is sparse, or when
-//! the event's cause needs this very CPU, and then ever fewer waits try it.
+//! Busy-polling helps only if the event arrives within `wait_spin`. It does not when traffic is
+//! sparse, or when the sender needs this very CPU, so each miss doubles the waits that skip it.
 
-/// So that a change for the better is still found.
+/// The most waits in a row that skip polling, so that a change in the traffic is still noticed.
 const MOST_SKIPPED: u32 = 255;
 
 #[derive(Default)]
 pub struct Spin {
-    /// The waits that a miss costs, and how many of them are left.
+    /// How many waits will skip polling after the next miss.
     penalty: u32,
+    /// How many more waits skip polling because of the last miss.
     to_skip: u32,
 }
 

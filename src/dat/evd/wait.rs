@@ -1,4 +1,4 @@
-//! Polling, and then sleeping, until a dispatcher has events.
+//! `dat_evd_wait`: polls the CQs, then arms them and sleeps, until the EVD has enough events.
 
 use super::{Evd, Event, Sleep};
 use crate::{
@@ -16,14 +16,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// The end of a wait that was in order.
+/// The result of a valid wait: one that ended with an event, a timeout or a signal.
 pub struct Waited {
     /// The event, or the code for a timeout or a signal.
     pub outcome: std::result::Result<Event, DAT_RETURN>,
     pub still_queued: DAT_COUNT,
 }
 
-/// `Ok` has the code to give if the wait was in vain.
+/// How a wait ends: `Ok(None)` with an event, and `Ok(Some(code))` at a timeout or a signal.
 type Ending = Result<Option<DAT_RETURN_TYPE>>;
 
 /// A wait that did not end at once.
@@ -73,7 +73,8 @@ impl Evd {
         Waited { outcome, still_queued: count(self.queue.len()) }
     }
 
-    /// In stock only these waits end at a signal, and only their codes lack the class bit.
+    /// Whether a signal ends a wait. In stock it does only on a DTO or bind EVD without a CNO, and
+    /// only the codes of those waits lack `DAT_CLASS_ERROR`.
     fn is_interruptible(&self) -> bool {
         self.takes_completions() && self.cno.is_none()
     }
@@ -84,15 +85,17 @@ impl Evd {
         self.is_met(threshold)
     }
 
-    /// Events that wake nobody must not pile up for ever.
+    /// Whether the wait is over. An overrun ends it too, so that events which wake nobody cannot
+    /// pile up for ever.
     fn is_met(&self, threshold: usize) -> bool {
         (self.should_wake || self.is_overrun()) && self.queue.len() >= threshold
     }
 
-    /// A thread that was preempted meanwhile finds its time gone, and so counts a miss.
+    /// Busy-polls for up to `wait_spin`, and returns whether the wait is over. A thread that is
+    /// preempted meanwhile exceeds the limit, which counts as a miss.
     fn spin(&mut self, start: Instant, timeout: Option<Duration>, threshold: usize) -> bool {
         let limit = self.ia.settings.wait_spin.min(timeout.unwrap_or(Duration::MAX));
-        // Only arming tells that a message was solicited.
+        // Polling cannot tell whether a message was solicited; only an armed CQ can.
         if !self.takes_completions()
             || self.cqs.selective > 0
             || limit.is_zero()
@@ -126,7 +129,7 @@ impl Waiter {
         let ending = evd.spin(start, timeout, threshold).then_some(Ok(None));
         if ending.is_none() {
             evd.arm();
-            // What came before the queues were armed may have been solicited.
+            // A message that arrived before the CQs were armed may have been solicited.
             evd.fill(threshold);
             evd.should_wake |= evd.queue.len() >= threshold;
         }
@@ -148,7 +151,8 @@ impl Waiter {
         Ok(Step::Done(evd.conclude(ending?)))
     }
 
-    /// Gives up the lock until the doorbell or a completion queue is readable.
+    /// Releases the EVD's lock, to sleep until the eventfd or a CQ's completion channel is
+    /// readable.
     fn sleep(self, mut evd: Locked<Evd>) -> Step<Waited> {
         let (handle, queues) = (evd.handle, evd.cqs.queues().cloned().collect::<Vec<_>>());
         evd.sleep = Sleep::Asleep;
@@ -168,7 +172,7 @@ impl Waiter {
         })
     }
 
-    /// How the wait ends, if it does. Otherwise the queues are armed again.
+    /// Returns how the wait ends after a sleep, or `None`, with the CQs rearmed, if it goes on.
     fn wake(&self, evd: &mut Evd, waking: Waking) -> Option<Ending> {
         let sleep = std::mem::replace(&mut evd.sleep, Sleep::Awake);
         if sleep != Sleep::Asleep {

@@ -1,7 +1,8 @@
-//! What one direction of an endpoint has posted and not yet seen complete.
+//! The log of a work queue's outstanding work requests. It supplies what a work completion lacks
+//! for a DAT event: the EP, the cookie, the operation and a request's length.
 //!
-//! The endpoint writes records under its lock and the dispatcher retires them under its own,
-//! so posting and polling share no lock.
+//! The EP adds records under its lock and the EVD retires them under its own, so posting and
+//! polling share no lock.
 
 use super::{
     event::{Event, Transfer, dto_status},
@@ -15,23 +16,25 @@ use crate::{
 };
 use std::sync::{Arc, atomic::AtomicBool};
 
-/// A record's operation may carry these. The library has signalled it though the program did not.
+/// A flag in a record's operation: the program suppressed the completion, so a success gives no
+/// event even if the library signalled the work request to reclaim slots.
 pub const INTERNAL_SIGNAL: DAT_DTOS = 1 << 31;
-/// Its success wakes no waiter.
+/// A flag in a record's operation: a success gives an event, but wakes no waiter.
 pub const NO_NOTIFY: DAT_DTOS = 1 << 30;
-/// The operation of a request that the library posted for itself.
+/// The recorded operation of the drain WR that a disconnect posts. It never gives an event.
 pub const DRAIN_WR: DAT_DTOS = 1 << 29;
 
 pub struct WrLog {
     pub ep: Handle<Ep>,
-    /// What the completion of a shared receive has in `ep_handle`: the EP, or its SRQ.
+    /// The `ep_handle` in the event of an SRQ receive: the EP, or its SRQ if `srq_in_events` is
+    /// set.
     pub shared_subject: Handle<Ep>,
     pub counters: Arc<EpCounters>,
     pub ring: Ring,
-    /// Whether anything has ended otherwise than well or flushed.
+    /// Whether a work request has completed with an error other than a flush.
     pub has_failed: AtomicBool,
     pub has_flushed: AtomicBool,
-    /// Whether the endpoint is to hear of its next shared receive.
+    /// Whether the EP must be told of its next SRQ receive, because it has a watermark of 0.
     pub is_watched: AtomicBool,
     pub windows: Arc<BoundRanges>,
     pub is_datagram: bool,
@@ -57,8 +60,8 @@ impl WrLog {
         }
     }
 
-    /// `retire`, for a send, write, read or receive that has succeeded and has no marks. It
-    /// does nothing for any other.
+    /// The fast path of `retire`, for a successful send, write, read or plain receive with no flag
+    /// bits. For any other completion it does nothing, and returns `None`.
     #[inline(always)]
     pub fn retire_usual(&self, completion: &Completion) -> Option<Transfer> {
         if completion.status != Status::Success {
@@ -84,8 +87,8 @@ impl WrLog {
         })
     }
 
-    /// Retires the completion's record, and the suppressed ones before it, which succeeded.
-    /// The operation still has its marks.
+    /// Retires the completion's record, and the unsignalled ones before it, which have succeeded.
+    /// The operation in the result still has its flag bits.
     #[inline]
     pub fn retire(&self, completion: &Completion) -> Transfer {
         let Record { cookie, length, operation } = self.ring.read(completion.id as u32);
@@ -105,7 +108,8 @@ impl WrLog {
         transfer
     }
 
-    /// The event for a transfer that has been retired, once windows have been seen to.
+    /// Returns the event for a retired transfer. A bind also releases the ranges that it held, and
+    /// a receive with invalidate closes the range of that rkey.
     pub fn conclude(&self, transfer: Transfer) -> Event {
         let Transfer { cookie, status, .. } = transfer;
         if !matches!(transfer.operation, DAT_DTO_BIND_MW | DAT_DTO_RECEIVE_WITH_INVALIDATE) {
@@ -120,7 +124,7 @@ impl WrLog {
         Event::Transfer(transfer)
     }
 
-    /// Retires the oldest record as flushed, for when the transport will not.
+    /// Retires the oldest record as flushed, for when the transport will give no completion for it.
     pub fn flush_one(&self) -> Option<Transfer> {
         let id = self.ring.retired().into();
         let completion = Completion { id, status: Status::Flushed, ..Completion::default() };

@@ -1,4 +1,4 @@
-//! Common service points, which are named as sockets are. The port is the qualifier.
+//! Common service points (CSPs), which listen on a socket address. The port is the qualifier.
 
 use super::{Service, ServicePoint};
 use crate::{
@@ -24,7 +24,7 @@ pub struct Csp {
 object!(Csp, "CSP", DAT_HANDLE_TYPE_CSP, DAT_INVALID_HANDLE_CSP);
 
 impl Csp {
-    /// With port 0, finds a free one.
+    /// Creates a CSP. If the port of `address` is 0, a free port is chosen.
     pub fn create(
         ia: Handle<Ia>,
         comm: &DAT_COMM,

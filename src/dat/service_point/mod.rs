@@ -29,7 +29,7 @@ use std::{
     },
 };
 
-/// Where `dat_psp_create_any` looks. Open MPI keeps the result in 16 bits.
+/// The qualifiers that `dat_psp_create_any` tries. Open MPI keeps the result in 16 bits.
 const FREE_QUALIFIERS: RangeInclusive<u64> = 1024..=65535;
 
 trait ServicePoint: Object {
@@ -37,7 +37,7 @@ trait ServicePoint: Object {
     fn on_request(&mut self, handle: Handle<Self>, incoming: Box<dyn ConnectRequest>);
 }
 
-/// What all kinds have.
+/// The listener and the CR EVD, which every kind of service point has.
 struct Service {
     _listener: Listener,
     qualifier: u64,
@@ -45,7 +45,7 @@ struct Service {
 }
 
 impl Service {
-    /// With no qualifier, finds a free one.
+    /// Listens on `qualifier`, or on a free one if that is `None`.
     fn open<T: ServicePoint>(
         ia: &Arc<IaCore>,
         handle: Handle<T>,
@@ -66,8 +66,8 @@ impl Service {
         Ok(Self { _listener, qualifier, evd })
     }
 
-    /// Queues the request, or rejects it if the dispatcher is full. Stock's rejection looks
-    /// like a program's, and that is the one after which clients try again.
+    /// Queues a CR event for the request, or rejects it if the EVD is full. As in stock, that is a
+    /// consumer reject, which is the kind after which clients try again.
     fn deliver(
         &self,
         ia: &Arc<IaCore>,

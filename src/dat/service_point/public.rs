@@ -1,4 +1,4 @@
-//! Public service points.
+//! Public service points (PSPs), which take any number of connection requests on a qualifier.
 
 use super::{Reservation, Service, ServicePoint};
 use crate::{
@@ -22,7 +22,7 @@ pub struct Psp {
 object!(Psp, "PSP", DAT_HANDLE_TYPE_PSP, DAT_INVALID_HANDLE_PSP);
 
 impl Psp {
-    /// With no qualifier, finds a free one.
+    /// Creates a PSP on `qualifier`, or on a free one if that is `None`.
     pub fn create(
         ia: Handle<Ia>,
         qualifier: Option<u64>,

@@ -1,4 +1,4 @@
-//! An endpoint that is set aside for a request.
+//! An EP that a service point has set aside for a connection request.
 
 use crate::{
     dat::{Result, ep::Ep, evd::Evd, handle::Handle, ia::IaCore},
@@ -6,7 +6,7 @@ use crate::{
 };
 use std::{mem, sync::Arc};
 
-/// When this is dropped, the program's endpoint is unconnected again, and a PSP's is freed.
+/// Dropping this returns an RSP's EP to the unconnected state, and frees an EP that a PSP created.
 pub struct Reservation {
     ep: Handle<Ep>,
     pub state: DAT_EP_STATE,
@@ -42,7 +42,7 @@ impl Reservation {
         }
     }
 
-    /// The endpoint has accepted, and its state is its own again.
+    /// Ends the reservation and leaves the EP as it is, because the EP has accepted the request.
     pub fn fulfil(mut self) {
         self.ep = Handle::NULL;
     }

@@ -1,4 +1,4 @@
-//! Reserved service points.
+//! Reserved service points (RSPs), which take one connection request, for one given EP.
 
 use super::{Reservation, Service, ServicePoint};
 use crate::{
@@ -17,7 +17,7 @@ use std::sync::Arc;
 pub struct Rsp {
     service: Service,
     ep: Handle<Ep>,
-    /// Passes to the one request that the service point serves.
+    /// Moves to the CR of the one request that the RSP serves.
     reservation: Option<Reservation>,
     ia: Arc<IaCore>,
 }
