@@ -25,7 +25,8 @@ impl AbiBuffer {
     fn store(&self, bytes: &[u8]) {
         let mut chunks = bytes.chunks(WORD);
         for word in &self.0 {
-            let (mut value, chunk) = ([0; WORD], chunks.next().unwrap_or_default());
+            let mut value = [0; WORD];
+            let chunk = chunks.next().unwrap_or_default();
             value[..chunk.len()].copy_from_slice(chunk);
             word.store(u64::from_ne_bytes(value), Relaxed);
         }
@@ -55,7 +56,9 @@ impl AbiBuffer {
     /// Room for a `sockaddr` of any family; all zeros for `None`.
     pub fn socket_address(address: Option<SocketAddr>) -> Self {
         let buffers = Self::zeroed(size_of::<libc::sockaddr_storage>());
-        address.into_iter().for_each(|address| buffers.store_socket_address(address));
+        if let Some(address) = address {
+            buffers.store_socket_address(address);
+        }
         buffers
     }
 
@@ -65,7 +68,8 @@ impl AbiBuffer {
         self.store(&match address {
             SocketAddr::V4(v4) => [&family(libc::AF_INET)[..], &port, &v4.ip().octets()].concat(),
             SocketAddr::V6(v6) => {
-                let (ip, scope) = (v6.ip().octets(), v6.scope_id().to_ne_bytes());
+                let ip = v6.ip().octets();
+                let scope = v6.scope_id().to_ne_bytes();
                 [&family(libc::AF_INET6)[..], &port, &[0; 4], &ip, &scope].concat()
             }
         });
@@ -78,7 +82,8 @@ impl AbiBuffer {
         let array_bytes = attributes.len() * size_of::<DAT_NAMED_ATTR>();
         let buffers =
             Self::zeroed(array_bytes + strings().map(|text| text.len() + 1).sum::<usize>());
-        let (mut array, mut texts) = (Vec::new(), Vec::new());
+        let mut array = Vec::new();
+        let mut texts = Vec::new();
         for text in strings() {
             array.extend((buffers.address() + array_bytes + texts.len()).to_ne_bytes());
             texts.extend(text.bytes().chain([0]));

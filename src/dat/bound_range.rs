@@ -24,7 +24,11 @@ pub struct BoundRange {
 }
 
 /// A bind that has been posted and has not completed.
-type PendingBind = (Handle<Rmr>, Vec<Arc<BoundRange>>);
+struct PendingBind {
+    rmr: Handle<Rmr>,
+    /// The ranges that must stay open until the bind has completed.
+    held: Vec<Arc<BoundRange>>,
+}
 
 /// The bound ranges of one connection, by rkey, and its pending binds, oldest first. Dropping a
 /// range calls the driver, so none is dropped under these locks.
@@ -63,12 +67,13 @@ impl BoundRanges {
     /// queued, without their ranges, so that each still gets its flushed completion.
     pub fn close_all(&self) {
         let open = mem::take(&mut *self.open.lock());
-        let held: Vec<_> = self.binds.lock().iter_mut().map(|(_, held)| mem::take(held)).collect();
+        let held: Vec<_> =
+            self.binds.lock().iter_mut().map(|bind| mem::take(&mut bind.held)).collect();
         drop((open, held));
     }
 
-    pub fn begin_bind(&self, bind: PendingBind) {
-        self.binds.lock().push_back(bind);
+    pub fn begin_bind(&self, rmr: Handle<Rmr>, held: Vec<Arc<BoundRange>>) {
+        self.binds.lock().push_back(PendingBind { rmr, held });
     }
 
     /// Undoes `begin_bind`, when the transport has refused the bind's work request.
@@ -81,6 +86,6 @@ impl BoundRanges {
     /// one completion for each, in the order of posting.
     pub fn finish_bind(&self) -> Handle<Rmr> {
         let bind = self.binds.lock().pop_front();
-        bind.map_or(Handle::NULL, |(rmr, _)| rmr)
+        bind.map_or(Handle::NULL, |bind| bind.rmr)
     }
 }

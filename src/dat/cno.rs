@@ -46,26 +46,35 @@ struct State {
 
 impl State {
     fn add(&mut self, evd: Handle<Evd>) {
-        self.descriptor.iter().filter(|_| self.triggered.is_empty()).for_each(EventFd::signal);
+        if let Some(descriptor) = &self.descriptor
+            && self.triggered.is_empty()
+        {
+            descriptor.signal();
+        }
         self.triggered.push_back(evd);
         self.wake_one();
     }
 
     fn wake_one(&mut self) {
-        self.sleepers.pop_front().iter().for_each(|event_fd| event_fd.signal());
+        if let Some(event_fd) = self.sleepers.pop_front() {
+            event_fd.signal();
+        }
     }
 
     fn release_waiters(&mut self) {
         self.releases += 1;
-        self.sleepers.drain(..).for_each(|event_fd| event_fd.signal());
+        for event_fd in self.sleepers.drain(..) {
+            event_fd.signal();
+        }
     }
 
     fn remove(&mut self, evd: Handle<Evd>) {
         let index = self.triggered.iter().position(|&other| other == evd);
         if index.and_then(|index| self.triggered.remove(index)).is_some()
             && self.triggered.is_empty()
+            && let Some(descriptor) = &self.descriptor
         {
-            self.descriptor.iter().for_each(EventFd::clear);
+            descriptor.clear();
         }
     }
 }
@@ -129,7 +138,8 @@ impl Cno {
         let cno = handle.lock()?;
         let mut state = cno.signal.state.lock();
         state.attached += 1;
-        let (signal, is_polled) = (cno.signal.clone(), state.descriptor.is_some());
+        let signal = cno.signal.clone();
+        let is_polled = state.descriptor.is_some();
         Ok(Attachment { cno: handle, evd, signal, is_triggered: false, is_polled })
     }
 
@@ -274,11 +284,14 @@ impl Attachment {
     /// Has the reactor call the agent, if there is one. An agent is called once, and then removed.
     pub fn call_agent(&self, ia: &IaCore) {
         if self.signal.state.lock().agent.is_some() {
-            let (signal, evd) = (self.signal.clone(), self.evd);
+            let signal = self.signal.clone();
+            let evd = self.evd;
             ia.reactor.defer(move || {
                 let _calling = signal.calling.lock();
                 let agent = signal.state.lock().agent.take();
-                agent.into_iter().for_each(|agent| (agent.call)(evd));
+                if let Some(agent) = agent {
+                    (agent.call)(evd);
+                }
             });
         }
     }

@@ -60,7 +60,8 @@ impl<const N: usize> Counters<N> {
 
     fn read(&self, counters: Range<u32>, resets: bool) -> Vec<u64> {
         let read = |counter: u32| {
-            let (total, baseline) = (self.total(counter), &self.baselines[counter as usize]);
+            let total = self.total(counter);
+            let baseline = &self.baselines[counter as usize];
             total.wrapping_sub(if resets {
                 baseline.swap(total, Relaxed)
             } else {
@@ -172,8 +173,8 @@ pub fn query(handle: DAT_HANDLE, counter: u32, resets: bool) -> Result<Vec<(&'st
             )
         }
         DAT_HANDLE_TYPE_EVD => {
-            let (counters, evd) =
-                (select(DCNT_EVD_ALL_COUNTERS)?, Handle::<Evd>::from_raw(handle).lock()?);
+            let counters = select(DCNT_EVD_ALL_COUNTERS)?;
+            let evd = Handle::<Evd>::from_raw(handle).lock()?;
             evd.counters.total_dequeues();
             (EVD_COUNTER_NAMES, counters.clone(), evd.counters.read(counters, resets))
         }

@@ -85,7 +85,9 @@ impl Cr {
             );
             reserved.or(ep).unwrap_or(Handle::NULL).lock()?.accept(cr, private_data)?;
             cr.ia.counters.increment(DCNT_IA_SP_CR_ACCEPTED);
-            cr.reservation.take().into_iter().for_each(Reservation::fulfil);
+            if let Some(reservation) = cr.reservation.take() {
+                reservation.fulfil();
+            }
             Ok(())
         };
         handle.remove_if(hand_over).map(drop)
@@ -96,7 +98,9 @@ impl Cr {
             check_size(private_data, cr.ia.adapter.info().private_data.reject, DAT_INVALID_ARG2)
         })?;
         cr.ia.counters.increment(DCNT_IA_SP_CR_REJECTED);
-        cr.incoming.take().into_iter().for_each(|incoming| incoming.reject(private_data));
+        if let Some(incoming) = cr.incoming.take() {
+            incoming.reject(private_data);
+        }
         Ok(())
     }
 }

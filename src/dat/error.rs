@@ -76,6 +76,9 @@ impl fmt::Display for Error {
         if self.code & DAT_SUBTYPE_MASK != DAT_NO_SUBTYPE {
             write!(formatter, " ({})", RETURN_SUBTYPE_NAMES.name(self.code & DAT_SUBTYPE_MASK))?;
         }
-        self.reason.iter().try_for_each(|reason| write!(formatter, ": {reason}"))
+        if let Some(reason) = &self.reason {
+            write!(formatter, ": {reason}")?;
+        }
+        Ok(())
     }
 }

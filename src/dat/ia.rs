@@ -117,7 +117,8 @@ impl IaCore {
     /// so programs mix their objects.
     pub fn check_can_use<T: Object>(&self, object: &T, subtype: u32) -> Result<()> {
         let other = object.ia();
-        let (own, theirs) = (self.adapter.info(), other.adapter.info());
+        let own = self.adapter.info();
+        let theirs = other.adapter.info();
         let is_alike =
             self.name == other.name && own.device == theirs.device && own.address == theirs.address;
         ensure!(is_alike, DAT_INVALID_HANDLE, subtype, "the {} belongs to {}", T::NAME, other.name);
@@ -252,14 +253,18 @@ impl Ia {
         remove_all::<Srq>(ia);
         remove_all::<Lmr>(ia);
         remove_all::<Pz>(ia);
-        program_evds(ia).for_each(|evd| drop(evd.remove()));
+        for evd in program_evds(ia) {
+            evd.remove();
+        }
         remove_all::<Cno>(ia);
         Ok(())
     }
 }
 
 fn remove_all<T: Object>(ia: &Arc<IaCore>) {
-    Handle::<T>::all_of(ia).into_iter().for_each(|object| drop(object.remove()));
+    for object in Handle::<T>::all_of(ia) {
+        object.remove();
+    }
 }
 
 fn program_evds(ia: &Arc<IaCore>) -> impl Iterator<Item = Handle<Evd>> {

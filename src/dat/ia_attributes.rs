@@ -34,7 +34,8 @@ impl IaCore {
     }
 
     pub fn attributes(&self) -> DAT_IA_ATTR {
-        let (info, limits) = (self.adapter.info(), self.limits());
+        let info = self.adapter.info();
+        let limits = self.limits();
         let has_srqs = limits.shared_queues > 0;
         DAT_IA_ATTR {
             adapter_name: name_field(&info.device),

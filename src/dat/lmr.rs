@@ -148,7 +148,8 @@ impl Lmr {
 
     pub fn free(handle: Handle<Self>) -> Result<()> {
         let lmr = handle.lock()?;
-        let (multi_pd, ia) = (lmr.pz_ref.multi_pd.clone(), lmr.ia.clone());
+        let multi_pd = lmr.pz_ref.multi_pd.clone();
+        let ia = lmr.ia.clone();
         let has_rmrs = lmr.users.count() > 0;
         drop(lmr);
         multi_pd.ia_rail().place_arrived_data();

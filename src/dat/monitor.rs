@@ -3,7 +3,11 @@
 //! The socket has an abstract name, so that nothing outlives the process. The answer is a file
 //! in memory, so that a slow reader holds nobody up. `docs/architecture.md` has its format.
 
-use super::{ep::Ep, handle::Handle, ia::IaCore};
+use super::{
+    ep::{Ep, LivePeer},
+    handle::Handle,
+    ia::IaCore,
+};
 use crate::{
     runtime::reactor::{Interest, Watch},
     spec::*,
@@ -40,7 +44,8 @@ pub fn start(ia: &Arc<IaCore>) -> Option<Watch> {
         let name = format!("{MONITOR_PREFIX}{}/{:x}", process::id(), getrandom::u64().unwrap_or(0));
         let listener = Arc::new(UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?);
         listener.set_nonblocking(true)?;
-        let (cq, weak) = (listener.clone(), Arc::downgrade(ia));
+        let cq = listener.clone();
+        let weak = Arc::downgrade(ia);
         let on_question = move || serve(&listener, &weak);
         let watch = ia.reactor.watch(cq, on_question);
         let watch = watch.map_err(|error| io::Error::other(error.to_string()))?;
@@ -60,7 +65,8 @@ fn serve(listener: &Arc<UnixListener>, weak: &Weak<IaCore>) {
             log::debug!("datrail stat gets no answer: {error}");
         }
     }
-    let (listener, weak) = (listener.clone(), weak.clone());
+    let listener = listener.clone();
+    let weak = weak.clone();
     ia.reactor.defer(move || serve(&listener, &weak));
 }
 
@@ -88,8 +94,12 @@ fn write_file(ia: &Arc<IaCore>) -> io::Result<File> {
     out.write_all(MONITOR_HEADING.as_bytes())?;
     for handle in Handle::<Ep>::all_of(ia) {
         let seen = handle.find().and_then(|ep| Some((ep.live_peer()?, ep.paths(), ep.traffic())));
-        let Some(((state, peer, qualifier), mut paths, traffic)) = seen else { continue };
-        let (name, ep, remote) = (ia.name.replace('\t', " "), handle.raw(), peer.ip());
+        let Some((LivePeer { state, address: peer, qualifier }, mut paths, traffic)) = seen else {
+            continue;
+        };
+        let name = ia.name.replace('\t', " ");
+        let ep = handle.raw();
+        let remote = peer.ip();
         let word = match state {
             DAT_EP_STATE_CONNECTED => "connected",
             DAT_EP_STATE_DISCONNECT_PENDING => "closing",
@@ -97,7 +107,8 @@ fn write_file(ia: &Arc<IaCore>) -> io::Result<File> {
         };
         writeln!(out, "connection\t{name}\t{ep:p}\t{word}\t{remote}\t{qualifier}")?;
         if paths.is_empty() {
-            let (local, is_up) = (ia.adapter.info().address.ip(), word != "connecting");
+            let local = ia.adapter.info().address.ip();
+            let is_up = word != "connecting";
             paths.push(PathStatistics { rail: 0, local, remote, is_up, is_lead: true, traffic });
         }
         for PathStatistics { rail, local, remote, is_up, is_lead, traffic } in paths {

@@ -49,23 +49,32 @@ pub fn list() -> Vec<Entry> {
     }
 }
 
+/// An adapter's provider, its own interface, and the interfaces that it would use as rails.
+struct AdapterRails {
+    provider: Provider,
+    own: Interface,
+    rails: Vec<Interface>,
+}
+
 /// Whether each of two adapters counts the other among its rails.
 pub fn relationship(first: &str, second: &str) -> Result<DAT_HA_RELATIONSHIP> {
     let rails_of = |name| -> Result<_> {
         let entry = look_up(name)?;
         let settings = Settings::of(&entry);
-        let home = transport::find_home(&entry, &settings)?;
-        let mut rails = transport::find_rails(&entry.provider, &home, &settings);
+        let own = transport::find_home(&entry, &settings)?;
+        let mut rails = transport::find_rails(&entry.provider, &own, &settings);
         rails.retain(|_| settings.multipath != Multipath::Off);
-        Ok((entry.provider, home, rails))
+        Ok(AdapterRails { provider: entry.provider, own, rails })
     };
-    let (first, second) = (rails_of(first)?, rails_of(second)?);
+    let first = rails_of(first)?;
+    let second = rails_of(second)?;
     let has = |rails: &[Interface], other: &Interface| {
         rails
             .iter()
             .any(|rail| rail == other || (rail.serves.is_some() && rail.serves == other.serves))
     };
-    Ok(match (first.0 == second.0, has(&first.2, &second.1), has(&second.2, &first.1)) {
+    let is_same_provider = first.provider == second.provider;
+    Ok(match (is_same_provider, has(&first.rails, &second.own), has(&second.rails, &first.own)) {
         (true, true, true) => DAT_HA_TRUE,
         (false, ..) | (_, false, false) => DAT_HA_FALSE,
         _ => DAT_HA_CONFLICTING,

@@ -45,8 +45,10 @@ impl Drop for Binding {
     fn drop(&mut self) {
         // A pending bind keeps the range open until its completion is polled, so poll for it now.
         let window = self.window.upgrade().inspect(|window| self.keeper.withdraw(window));
-        if window.is_some_and(|window| Arc::strong_count(&window) > 1) {
-            self.ep.find().iter_mut().for_each(|ep| ep.collect());
+        if window.is_some_and(|window| Arc::strong_count(&window) > 1)
+            && let Some(mut ep) = self.ep.find()
+        {
+            ep.collect();
         }
     }
 }
@@ -98,7 +100,8 @@ impl Rmr {
             return Ok(0);
         };
 
-        let (mut binding, mut key) = (None, 0);
+        let mut binding = None;
+        let mut key = 0;
         if let Some((lmr, memory, access)) = target {
             let (region, keeper) = match rmr.scope {
                 DAT_RMR_SCOPE_EP => (endpoint.open_window(memory, access)?, windows),
@@ -113,7 +116,8 @@ impl Rmr {
             binding =
                 Some(Binding { window: Arc::downgrade(&window), keeper, ep, range, privileges });
             if rmr.scope == DAT_RMR_SCOPE_EP {
-                (bind.key, bind.held) = (Some(key), vec![window]);
+                bind.key = Some(key);
+                bind.held = vec![window];
             }
         }
         // Earlier RDMA reads may still be filling the old range, so a fenced bind keeps that range
@@ -129,7 +133,8 @@ impl Rmr {
     }
 
     fn check_target(&self, options: &BindOptions) -> Result<(Use<Lmr>, Memory, Access)> {
-        let (range, privileges) = (&options.range, options.privileges);
+        let range = &options.range;
+        let privileges = options.privileges;
         let access = lmr::access(privileges);
         let by_key = || self.pz_ref.lmrs.lock().get(&range.lmr_context).copied();
         let lmr = options.lmr.or_else(by_key).unwrap_or(Handle::NULL);

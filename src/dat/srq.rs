@@ -75,7 +75,8 @@ impl Srq {
         Ia::create(ia, |ia, _| {
             let pz_ref = Pz::join(pz, ia)?;
             let depth = checked_depth(ia, wanted.max_recv_dtos, DAT_INVALID_ARG3)?;
-            let (segments, limit) = (wanted.max_recv_iov as u32, ia.limits().shared_segments);
+            let segments = wanted.max_recv_iov as u32;
+            let limit = ia.limits().shared_segments;
             ensure!(
                 segments <= limit,
                 DAT_INVALID_PARAMETER,
@@ -105,7 +106,8 @@ impl Srq {
     pub fn srq_ref(handle: Handle<Self>, ia: &Arc<IaCore>) -> Result<SrqRef> {
         let srq = handle.lock()?;
         ia.check_can_use(&*srq, DAT_INVALID_HANDLE_SRQ)?;
-        let (queue, cookies) = (srq.queue.clone(), srq.cookies.clone());
+        let queue = srq.queue.clone();
+        let cookies = srq.cookies.clone();
         Ok(SrqRef { srq: srq.users.add(handle), queue, cookies })
     }
 
@@ -156,23 +158,25 @@ impl Srq {
             DAT_INVALID_ARG2,
             "a low watermark is 0 to {depth}, not {mark}"
         );
-        let (reactor, setting) = (srq.ia.reactor.clone(), srq.settings + 1);
+        let reactor = srq.ia.reactor.clone();
+        let setting = srq.settings + 1;
         let report = move || {
-            handle
-                .find()
-                .filter(|srq| srq.settings == setting)
-                .iter_mut()
-                .for_each(|srq| srq.report_low(handle));
+            if let Some(mut srq) = handle.find()
+                && srq.settings == setting
+            {
+                srq.report_low(handle);
+            }
         };
         srq.queue.watch(mark as u32, Arc::new(move |()| reactor.defer(report)))?;
-        (srq.low_watermark, srq.is_armed, srq.settings) = (mark, true, setting);
+        srq.low_watermark = mark;
+        srq.is_armed = true;
+        srq.settings = setting;
         // The transport reports the limit only when the next message arrives, but the SRQ may be
         // below it already. Collect completions, so that the count of receives is current.
         if srq.users.count() > 0 {
-            Handle::<Evd>::all_of(&srq.ia)
-                .into_iter()
-                .filter_map(Handle::find)
-                .for_each(|mut evd| evd.collect_shared(&srq.cookies));
+            for mut evd in Handle::<Evd>::all_of(&srq.ia).into_iter().filter_map(Handle::find) {
+                evd.collect_shared(&srq.cookies);
+            }
         }
         if srq.posted() < mark {
             srq.report_low(handle);

@@ -4,10 +4,13 @@
 use super::{
     Ep,
     post::EarlyReceives,
-    work_queue::{QueueCaps, WorkQueue},
+    work_queue::{PerQueue, QueueCaps, WorkQueue},
 };
 use crate::{
-    dat::{Error, Result, evd::DRAIN_WR},
+    dat::{
+        Error, Result,
+        evd::{DRAIN_WR, Record},
+    },
     runtime::reactor::Timer,
     spec::*,
     transport::{Connection, ExpressConnection, Paths, Request},
@@ -42,11 +45,11 @@ pub(super) struct ActiveConnection {
 }
 
 impl Ep {
-    /// The sizes and options of the send queue and the receive queue, in that order.
-    pub(super) fn queue_caps(&self) -> [QueueCaps<'_>; 2] {
+    /// The sizes and options of the send queue and the receive queue.
+    pub(super) fn queue_caps(&self) -> PerQueue<QueueCaps<'_>> {
         let Self { attributes, resources, srq_ref, .. } = self;
-        let (request_evd, receive_evd) =
-            (resources.request_evd.as_ref(), resources.receive_evd.as_ref());
+        let request_evd = resources.request_evd.as_ref();
+        let receive_evd = resources.receive_evd.as_ref();
         let requests = QueueCaps {
             evd: request_evd,
             depth: request_evd.map_or(0, |_| attributes.max_request_dtos as u32),
@@ -65,7 +68,7 @@ impl Ep {
             srq_ref: srq_ref.as_ref().map(|srq_ref| &srq_ref.cookies),
             flags: attributes.recv_completion_flags,
         };
-        [requests, receives]
+        PerQueue { requests, receives }
     }
 }
 
@@ -73,14 +76,14 @@ impl ActiveConnection {
     /// Opens the work queues for `ep`'s next connection. `install` adds the QP later.
     pub fn open(ep: &Ep, paths: Paths) -> Result<Self> {
         let windows = Arc::default();
-        let [requests, receives] =
-            ep.queue_caps().map(|caps| WorkQueue::open(ep, caps, paths, &windows));
-        let (requests, receives) = (requests?, receives?);
+        let caps = ep.queue_caps();
+        let requests = WorkQueue::open(ep, caps.requests, paths, &windows);
+        let receives = WorkQueue::open(ep, caps.receives, paths, &windows);
         Ok(Self {
             express: None,
             connection: None,
-            requests,
-            receives,
+            requests: requests?,
+            receives: receives?,
             timer: None,
             accepting: None,
             ends_as_disconnected: false,
@@ -95,10 +98,11 @@ impl ActiveConnection {
         mut connection: Box<dyn Connection>,
         early: &mut EarlyReceives,
     ) -> Result<&mut dyn Connection> {
-        let (receives, number) = (&mut self.receives, connection.number());
+        let receives = &mut self.receives;
+        let number = connection.number();
         receives.with_evd(|evd, cq_binding| evd.bind_shared_receives(cq_binding, number));
-        for (cookie, flags, segments) in early.iter() {
-            let record = receives.receive_record(cookie, flags);
+        for (receive, segments) in early.iter() {
+            let record = receives.receive_record(receive.cookie, receive.flags);
             if let Err(error) = receives.post(record, |id| connection.post_receive(id, segments)) {
                 // Discard the records before the QP is destroyed. Some drivers flush then, which
                 // would complete receives that are still in `early`.
@@ -112,7 +116,8 @@ impl ActiveConnection {
     }
 
     pub fn note_established(&mut self) {
-        (self.timer, self.accepting) = (None, None);
+        self.timer = None;
+        self.accepting = None;
         self.express = self.connection.as_ref().and_then(|connection| connection.express());
     }
 
@@ -121,11 +126,11 @@ impl ActiveConnection {
     }
 
     /// How many work requests are outstanding in each direction.
-    pub fn outstanding(&self) -> (usize, usize) {
-        (
-            self.receives.wr_log.ring.outstanding() as usize,
-            self.requests.wr_log.ring.outstanding() as usize,
-        )
+    pub fn outstanding(&self) -> PerQueue<usize> {
+        PerQueue {
+            requests: self.requests.wr_log.ring.outstanding() as usize,
+            receives: self.receives.wr_log.ring.outstanding() as usize,
+        }
     }
 
     pub fn has_failed(&self) -> bool {
@@ -153,7 +158,7 @@ impl ActiveConnection {
             && !self.has_drain_wr
         {
             let post = |id| connection.post_request(&Request::drain_wr(id));
-            self.requests.post((0, DRAIN_WR, 0), post)?;
+            self.requests.post(Record { cookie: 0, length: 0, operation: DRAIN_WR }, post)?;
             self.has_drain_wr = true;
         }
         Ok(())

@@ -73,8 +73,8 @@ impl Attributes {
 
     pub(super) fn defaults(ia: &IaCore) -> Self {
         let limits = ia.limits();
-        let (depth, segments) =
-            (count(ia.max_queue_depth(0).min(16)), count(limits.segments.min(4)));
+        let depth = count(ia.max_queue_depth(0).min(16));
+        let segments = count(limits.segments.min(4));
         Self {
             max_message_size: limits.message_bytes.min(1 << 31),
             max_rdma_size: limits.message_bytes.min(1 << 31),
@@ -143,7 +143,8 @@ impl Attributes {
             DAT_NO_SUBTYPE,
             "this adapter lacks that service; datagrams need one such as ofa-v2-mlx5_0-1u"
         );
-        let (limits, depth) = (ia.limits(), ia.max_queue_depth(0));
+        let limits = ia.limits();
+        let depth = ia.max_queue_depth(0);
         for (name, value, limit) in [
             (
                 "max_message_size",

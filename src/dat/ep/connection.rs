@@ -3,7 +3,10 @@
 //! Every attempt ends in exactly one event, which `finish` queues after the state has
 //! changed and after all completions.
 
-use super::{Ep, RESERVED_REQUESTS, active::ActiveConnection, qp_builder::QpBuilder};
+use super::{
+    Ep, PeerAddress, RESERVED_REQUESTS, active::ActiveConnection, qp_builder::QpBuilder,
+    work_queue::PerQueue,
+};
 use crate::{
     config::{Multipath, Qos},
     dat::{
@@ -91,7 +94,8 @@ impl Ep {
 
     fn check_connect(&self, address: SocketAddr, options: &ConnectOptions) -> Result<()> {
         let info = self.ia.adapter.info();
-        let (size, limit) = (options.private_data.len(), info.private_data.request);
+        let size = options.private_data.len();
+        let limit = info.private_data.request;
         ensure!(
             size <= limit,
             DAT_INVALID_PARAMETER,
@@ -160,7 +164,7 @@ impl Ep {
     pub fn destination(&self) -> Result<(SocketAddr, u64, DAT_CONNECT_FLAGS)> {
         self.peer
             .filter(|_| self.state == DAT_EP_STATE_CONNECTED)
-            .map(|(address, qualifier)| (address, qualifier, self.connect_flags))
+            .map(|peer| (peer.address, peer.qualifier, self.connect_flags))
             .ok_or_else(|| self.wrong_state("only a connected EP can be duplicated"))
     }
 
@@ -186,7 +190,8 @@ impl Ep {
                 .incoming
                 .take()
                 .map_or(Ok(()), |request| datagrams.accept(request, private_data));
-            (self.state, self.accepted_request) = (DAT_EP_STATE_UNCONNECTED, cr.buffers.take());
+            self.state = DAT_EP_STATE_UNCONNECTED;
+            self.accepted_request = cr.buffers.take();
             if let Err(error) = accepted {
                 log::warn!("{} cannot be answered: {error}", cr.peer);
                 self.on_lookup(ConnectionEvent::Broken);
@@ -224,7 +229,10 @@ impl Ep {
             ));
         };
         let active = ActiveConnection::open(self, paths)?;
-        let queues = [active.requests.completions(), active.receives.completions()];
+        let queues = PerQueue {
+            requests: active.requests.completions(),
+            receives: active.receives.completions(),
+        };
         let mut qp_builder = QpBuilder::new(self, &pz_ref.multi_pd, queues, paths, self.class(qos));
         qp_builder.prebuilt = self.prebuilt.take();
         self.connection_serial += 1;
@@ -245,8 +253,11 @@ impl Ep {
             && self.ia.adapter.info().is_slow_to_connect
             && !self.is_datagram()
         {
-            let queues = [&self.resources.request_evd, &self.resources.receive_evd]
-                .map(|evd| evd.as_ref()?.handle.find()?.own_queue(&self.ia));
+            let cq_of = |evd: &Option<Use<Evd>>| evd.as_ref()?.handle.find()?.own_queue(&self.ia);
+            let queues = PerQueue {
+                requests: cq_of(&self.resources.request_evd),
+                receives: cq_of(&self.resources.receive_evd),
+            };
             let qos = self.class(DAT_QOS_BEST_EFFORT);
             self.prebuilt =
                 Some(QpBuilder::new(self, &pz_ref.multi_pd, queues, Paths::One, qos).prebuild());
@@ -260,8 +271,9 @@ impl Ep {
         peer: SocketAddr,
         qualifier: u64,
     ) {
-        (self.active, self.state) = (Some(active), state);
-        self.peer = Some((peer, qualifier));
+        self.active = Some(active);
+        self.state = state;
+        self.peer = Some(PeerAddress { address: peer, qualifier });
         self.peer_address.store_socket_address(peer);
     }
 
@@ -333,7 +345,7 @@ impl Ep {
     /// since `before` were outstanding: a send to a peer that posts no receive gets RNR NAKs for
     /// ever.
     fn watch_draining(&mut self, before: usize) {
-        let left = self.active.as_ref().map_or(0, |active| active.outstanding().1);
+        let left = self.active.as_ref().map_or(0, |active| active.outstanding().requests);
         if left == before {
             log::warn!("a graceful disconnect gives up on its requests; see drain_timeout");
             return self.end(DAT_CONNECTION_EVENT_DISCONNECTED);
@@ -375,7 +387,8 @@ impl Ep {
 
     /// Runs `act` after `delay`. A connection has one timer, so this cancels any earlier one.
     fn set_timer(&mut self, delay: Duration, act: impl FnOnce(&mut Self) + Send + 'static) {
-        let (handle, serial) = (self.handle, self.connection_serial);
+        let handle = self.handle;
+        let serial = self.connection_serial;
         if let Some(active) = &mut self.active {
             active.timer = Some(
                 self.ia.reactor.after(delay, move || _ = Self::on_connection(handle, serial, act)),
@@ -390,14 +403,20 @@ impl Ep {
     }
 
     pub(super) fn on_event(&mut self, event: ConnectionEvent) {
-        log::debug!("EP {:p}, to {:?}: {event:?}", self.handle.raw(), self.peer);
+        log::debug!(
+            "EP {:p}, to {:?}: {event:?}",
+            self.handle.raw(),
+            self.peer.map(|peer| (peer.address, peer.qualifier))
+        );
         let is_active = self.state == DAT_EP_STATE_ACTIVE_CONNECTION_PENDING;
         let is_passive = self.state == DAT_EP_STATE_COMPLETION_PENDING;
         match event {
             _ if self.is_datagram() => self.on_lookup(event),
             ConnectionEvent::Resolved(_) => {}
             ConnectionEvent::Established(data) => {
-                self.active.iter_mut().for_each(ActiveConnection::note_established);
+                if let Some(active) = &mut self.active {
+                    active.note_established();
+                }
                 self.state = DAT_EP_STATE_CONNECTED;
                 self.ia.counters.increment(if is_active {
                     DCNT_IA_CM_ACTIVE_EST
@@ -410,8 +429,7 @@ impl Ep {
             ConnectionEvent::Rejected(data) => {
                 self.finish(DAT_CONNECTION_EVENT_PEER_REJECTED, Some(&data));
             }
-            // A QP on an SRQ raises this event whenever its connection ends, so there it is no sign
-            // of a fatal error.
+            // For an EP on an SRQ, `finish` reports `DAT_ASYNC_ERROR_EP_BROKEN` itself.
             ConnectionEvent::QpFatal if self.srq_ref.is_none() => {
                 self.report_broken();
                 self.end(DAT_CONNECTION_EVENT_BROKEN);
@@ -444,7 +462,8 @@ impl Ep {
         if waits_left == 0 || !is_early {
             return self.end(DAT_CONNECTION_EVENT_DISCONNECTED);
         }
-        let (handle, serial) = (self.handle, self.connection_serial);
+        let handle = self.handle;
+        let serial = self.connection_serial;
         self.ia.reactor.defer_by(DREQ_WAIT, move || {
             Self::on_connection(handle, serial, |ep| ep.end_after_earlier_events(waits_left - 1));
         });
@@ -457,7 +476,7 @@ impl Ep {
         let Some(active) = &mut ep.active else { return };
         // The error that caused a flush may be in a CQ that the program is not polling.
         active.collect();
-        if active.outstanding().1 == 0 && ep.state == DAT_EP_STATE_DISCONNECT_PENDING {
+        if active.outstanding().requests == 0 && ep.state == DAT_EP_STATE_DISCONNECT_PENDING {
             ep.end(DAT_CONNECTION_EVENT_DISCONNECTED);
         }
         ep.apply_error();
@@ -492,12 +511,11 @@ impl Ep {
         } else {
             number
         };
-        if let (
-            DAT_CONNECTION_EVENT_TIMED_OUT | DAT_CONNECTION_EVENT_UNREACHABLE,
-            Some((peer, qualifier)),
-        ) = (number, self.peer)
+        if matches!(number, DAT_CONNECTION_EVENT_TIMED_OUT | DAT_CONNECTION_EVENT_UNREACHABLE)
+            && let Some(PeerAddress { address, qualifier }) = self.peer
         {
-            let (ip, adapter) = (peer.ip(), &self.ia.adapter);
+            let ip = address.ip();
+            let adapter = &self.ia.adapter;
             log::warn!("{ip} has not answered on qualifier {qualifier}; {}", adapter.condition());
         }
         self.flush_early_receives();

@@ -57,8 +57,8 @@ impl Ep {
             ConnectionEvent::Resolved(found) => {
                 let Resolution { destination, peer, private_data, is_passive } = *found;
                 let ip = if let IpAddr::V4(ip) = peer.ip() { ip } else { Ipv4Addr::UNSPECIFIED };
-                let (data, data_size) =
-                    (self.store_answer(&private_data), private_data.len() as u8);
+                let data = self.store_answer(&private_data);
+                let data_size = private_data.len() as u8;
                 let peer = Peer {
                     ep,
                     data,
@@ -70,7 +70,8 @@ impl Ep {
                 Event::Resolved { queue_pair: destination.key, peer }
             }
             ConnectionEvent::Rejected(bytes) => {
-                let (data, data_size) = (self.store_answer(&bytes), bytes.len() as DAT_COUNT);
+                let data = self.store_answer(&bytes);
+                let data_size = bytes.len() as DAT_COUNT;
                 Event::Connection { number: DAT_IB_UD_CONNECTION_REJECT_EVENT, ep, data, data_size }
             }
             _ => Event::Connection {

@@ -45,6 +45,7 @@ use std::{
     },
 };
 use watermarks::Watermarks;
+use work_queue::PerQueue;
 
 /// `dat_ep_modify` refuses these fields. It ignores the others that it cannot change, as stock does.
 const READ_ONLY: DAT_EP_PARAM_MASK = DAT_EP_FIELD_IA_HANDLE
@@ -75,8 +76,8 @@ pub struct Ep {
     past_recoveries: Traffic,
     /// Whether an operation failed on the last connection that has ended.
     last_connection_failed: bool,
-    /// The peer's address and qualifier.
-    peer: Option<(SocketAddr, u64)>,
+    /// The peer of the current connection, or else of the last.
+    peer: Option<PeerAddress>,
     connect_flags: DAT_CONNECT_FLAGS,
     local_port: u16,
     peer_address: AbiBuffer,
@@ -101,6 +102,20 @@ pub struct PartHandles {
     pub connect_evd: Option<Handle<Evd>>,
 }
 
+#[derive(Clone, Copy)]
+struct PeerAddress {
+    address: SocketAddr,
+    qualifier: u64,
+}
+
+/// An EP's state and its peer, while it has a connection or is setting one up.
+pub struct LivePeer {
+    pub state: DAT_EP_STATE,
+    pub address: SocketAddr,
+    pub qualifier: u64,
+}
+
+/// The PZ and EVDs that an EP uses, and so keeps from being freed.
 struct EpResources {
     pz_ref: Option<PzRef>,
     receive_evd: Option<Use<Evd>>,
@@ -232,7 +247,7 @@ impl Ep {
             local_ia_address_ptr: self.ia.address.pointer(),
             local_port_qual: local_port.into(),
             remote_ia_address_ptr: self.peer_address.pointer(),
-            remote_port_qual: self.peer.map_or(0, |(_, qualifier)| qualifier),
+            remote_port_qual: self.peer.map_or(0, |peer| peer.qualifier),
             pz_handle: Use::raw_or_null(self.resources.pz_ref.as_ref().map(|member| &member.pz)),
             recv_evd_handle: Use::raw_or_null(self.resources.receive_evd.as_ref()),
             request_evd_handle: Use::raw_or_null(self.resources.request_evd.as_ref()),
@@ -246,11 +261,11 @@ impl Ep {
         self.srq_ref.as_ref().map(|srq_ref| srq_ref.srq.handle)
     }
 
-    /// The results of `dat_ep_get_status`.
+    /// The results of `dat_ep_get_status`: the state, then `recv_idle` and `request_idle`.
     pub fn status(&mut self) -> (DAT_EP_STATE, [DAT_BOOLEAN; 2]) {
         self.apply_error();
-        let (receives, requests) =
-            self.active.as_ref().map_or((0, 0), ActiveConnection::outstanding);
+        let PerQueue { requests, receives } =
+            self.active.as_ref().map(ActiveConnection::outstanding).unwrap_or_default();
         let flag = |outstanding: usize| {
             if self.ia.settings.status_counts {
                 outstanding as DAT_BOOLEAN
@@ -262,10 +277,9 @@ impl Ep {
     }
 
     /// The EP's state and peer, from a connect or accept until the connection ends.
-    pub fn live_peer(&self) -> Option<(DAT_EP_STATE, SocketAddr, u64)> {
-        self.peer
-            .filter(|_| self.active.is_some())
-            .map(|(peer, qualifier)| (self.state, peer, qualifier))
+    pub fn live_peer(&self) -> Option<LivePeer> {
+        let PeerAddress { address, qualifier } = self.peer.filter(|_| self.active.is_some())?;
+        Some(LivePeer { state: self.state, address, qualifier })
     }
 
     /// The statistics of each path. Empty unless the EP has a multipath connection.
@@ -322,7 +336,9 @@ impl Ep {
             DAT_INVALID_STATE_EP_UNCONNECTED,
             "the receives that are posted need their EVD, their slots and their segments"
         );
-        (self.resources, self.attributes, self.prebuilt) = (resources, attributes, None);
+        self.resources = resources;
+        self.attributes = attributes;
+        self.prebuilt = None;
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use crate::{
     dat::{
         Error, Result,
         counters::EpCounters,
-        evd::{Evd, Event, Transfer},
+        evd::{Evd, Event, Record, Transfer},
         handle::{Locked, Use},
     },
     runtime::cancellation,
@@ -45,7 +45,8 @@ impl Post<'_> {
         post: impl FnOnce(&Request<'_>) -> transport::Result<()>,
     ) -> Result<()> {
         let Self { operation, segments, remote, cookie, flags } = self;
-        let (kind, (signalled, marks)) = (dat_operation(operation), work_queue.signalling(flags));
+        let kind = dat_operation(operation);
+        let (signalled, marks) = work_queue.signalling(flags);
         let signalled = signalled || kind == DAT_DTO_BIND_MW;
         // A send with invalidate is always fenced: an earlier RDMA read through the rkey that it
         // invalidates may have to be retransmitted.
@@ -53,7 +54,7 @@ impl Post<'_> {
             || matches!(operation, Operation::SendInvalidate(_));
         let solicited = flags & DAT_COMPLETION_SOLICITED_WAIT_FLAG != 0;
         work_queue.post(
-            (cookie, kind | marks, length),
+            Record { cookie, length, operation: kind | marks },
             #[inline(always)]
             |id| {
                 post(&Request {
@@ -78,8 +79,14 @@ impl Post<'_> {
 #[derive(Default)]
 pub(super) struct EarlyReceives {
     /// In the order of posting. Their SGEs lie end to end in `segments`.
-    receives: Vec<(u64, DAT_COMPLETION_FLAGS, usize)>,
+    receives: Vec<EarlyReceive>,
     segments: Vec<Sge>,
+}
+
+pub(super) struct EarlyReceive {
+    pub cookie: u64,
+    pub flags: DAT_COMPLETION_FLAGS,
+    segment_count: usize,
 }
 
 impl EarlyReceives {
@@ -87,16 +94,20 @@ impl EarlyReceives {
         self.receives.len()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (u64, DAT_COMPLETION_FLAGS, &[Sge])> {
-        self.receives.iter().scan(0, |next, &(cookie, flags, count)| {
-            *next += count;
-            Some((cookie, flags, &self.segments[*next - count..*next]))
+    pub fn iter(&self) -> impl Iterator<Item = (&EarlyReceive, &[Sge])> {
+        self.receives.iter().scan(0, |end, receive| {
+            let start = *end;
+            *end += receive.segment_count;
+            Some((receive, &self.segments[start..*end]))
         })
     }
 
     pub fn fit(&self, attributes: &Attributes) -> bool {
         self.len() <= attributes.max_recv_dtos as usize
-            && self.receives.iter().all(|&(.., count)| count <= attributes.max_recv_iov as usize)
+            && self
+                .receives
+                .iter()
+                .all(|receive| receive.segment_count <= attributes.max_recv_iov as usize)
     }
 }
 
@@ -140,7 +151,8 @@ impl Ep {
         else {
             return false;
         };
-        let (length, counters) = (only.length(), &self.counters);
+        let length = only.length();
+        let counters = &self.counters;
         if requests.is_full() {
             return false;
         }
@@ -208,9 +220,10 @@ impl Ep {
         // A proxy agent runs on the reactor, which may be what the slots are waiting for.
         let timeout =
             if ep.ia.reactor.is_this_thread() { Duration::ZERO } else { ep.ia.settings.slot_wait };
-        let (start, handle) = (Instant::now(), ep.handle);
-        while let (true, Some(ActiveConnection { requests, .. })) =
-            (ep.state == DAT_EP_STATE_CONNECTED || ep.is_datagram(), &mut ep.active)
+        let start = Instant::now();
+        let handle = ep.handle;
+        while (ep.state == DAT_EP_STATE_CONNECTED || ep.is_datagram())
+            && let Some(ActiveConnection { requests, .. }) = &mut ep.active
         {
             if requests.has_internal_signal() || flags & DAT_COMPLETION_SUPPRESS_FLAG != 0 {
                 requests.reclaim();
@@ -343,7 +356,11 @@ impl Ep {
                 Error::new(DAT_INVALID_PARAMETER, DAT_NO_SUBTYPE, cause).without_class_bit()
             );
         }
-        self.early_receives.receives.push((cookie, flags, segments.len()));
+        self.early_receives.receives.push(EarlyReceive {
+            cookie,
+            flags,
+            segment_count: segments.len(),
+        });
         self.early_receives.segments.extend(segments);
         Ok(())
     }
@@ -352,13 +369,9 @@ impl Ep {
         let early = mem::take(&mut self.early_receives);
         if let Some(mut evd) = self.resources.receive_evd.as_ref().and_then(|evd| evd.handle.find())
         {
-            for (cookie, ..) in early.iter() {
-                evd.push(Event::Transfer(Transfer::flushed(
-                    self.handle,
-                    cookie,
-                    DAT_DTO_RECEIVE,
-                    0,
-                )));
+            for receive in &early.receives {
+                let transfer = Transfer::flushed(self.handle, receive.cookie, DAT_DTO_RECEIVE, 0);
+                evd.push(Event::Transfer(transfer));
             }
         }
     }

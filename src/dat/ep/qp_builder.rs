@@ -2,7 +2,10 @@
 //!
 //! A single-path QP may be prebuilt when the EP is created, and is used if it fits the connection.
 
-use super::{Ep, work_queue::QueueCaps};
+use super::{
+    Ep,
+    work_queue::{PerQueue, QueueCaps},
+};
 use crate::{
     config::Qos,
     dat::{Result, handle::Handle, ia::IaCore},
@@ -24,7 +27,24 @@ use std::{
 };
 
 /// The CQ, depth and number of SGEs of one of a QP's work queues.
-type Direction = (Option<Arc<dyn CompletionQueue>>, u32, u32);
+struct Direction {
+    cq: Option<Arc<dyn CompletionQueue>>,
+    depth: u32,
+    segments: u32,
+}
+
+impl Direction {
+    fn spec(&self) -> QueueSpec<'_> {
+        QueueSpec { completions: self.cq.as_ref(), depth: self.depth, segments: self.segments }
+    }
+
+    fn has_same_cq(&self, other: &Self) -> bool {
+        let address = |cq: &Arc<dyn CompletionQueue>| Arc::as_ptr(cq).addr();
+        self.cq.as_ref().map(address) == other.cq.as_ref().map(address)
+    }
+}
+
+/// Sends one connection request.
 type Step = Box<dyn FnOnce() + Send>;
 
 /// Sends an IA's connection requests in the order of its `dat_ep_connect` calls, whichever QP is
@@ -32,8 +52,15 @@ type Step = Box<dyn FnOnce() + Send>;
 #[derive(Default)]
 pub struct ConnectSequencer {
     given: AtomicU64,
-    /// The tickets that are ready, and wait for an earlier one.
-    waiting: Mutex<(u64, BTreeMap<u64, Option<Step>>)>,
+    waiting: Mutex<Waiting>,
+}
+
+#[derive(Default)]
+struct Waiting {
+    /// The number of the ticket whose step runs next.
+    next: u64,
+    /// The tickets that have been dropped, and wait for an earlier one.
+    ready: BTreeMap<u64, Option<Step>>,
 }
 
 /// One connect's place in the order. Its step runs once it and all earlier tickets are dropped.
@@ -45,17 +72,24 @@ struct Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        let (next, ready) = &mut *self.ia.connect_sequencer.waiting.lock();
+        let Waiting { next, ready } = &mut *self.ia.connect_sequencer.waiting.lock();
         ready.insert(self.number, self.step.take());
         while let Some(step) = ready.remove(next) {
             *next += 1;
-            step.into_iter().for_each(|step| step());
+            if let Some(step) = step {
+                step();
+            }
         }
     }
 }
 
 /// A QP that was created in advance. The lock is held while it is being created.
-pub(super) type PrebuiltQp = Arc<Mutex<Option<(QpBuilder, Box<dyn Connection>)>>>;
+pub(super) type PrebuiltQp = Arc<Mutex<Option<BuiltQp>>>;
+
+pub(super) struct BuiltQp {
+    built_by: QpBuilder,
+    connection: Box<dyn Connection>,
+}
 
 /// Everything needed to create a QP, copied from the EP so that the EP is not locked meanwhile.
 pub(super) struct QpBuilder {
@@ -63,8 +97,8 @@ pub(super) struct QpBuilder {
     serial: u64,
     ia: Arc<IaCore>,
     multi_pd: Arc<MultiPd>,
-    /// The send queue and the receive queue, in that order.
-    directions: [Direction; 2],
+    requests: Direction,
+    receives: Direction,
     shared_receives: Option<Arc<dyn SharedQueue>>,
     is_datagram: bool,
     paths: Paths,
@@ -77,15 +111,17 @@ impl QpBuilder {
     pub fn new(
         ep: &Ep,
         multi_pd: &Arc<MultiPd>,
-        [requests, receives]: [Option<Arc<dyn CompletionQueue>>; 2],
+        cqs: PerQueue<Option<Arc<dyn CompletionQueue>>>,
         paths: Paths,
         qos: Qos,
     ) -> Self {
         // A send queue of the device's full depth has no reserved slot, so there the drain WR needs
         // one of the program's slots to be free.
         let limit = ep.ia.limits().queue_depth;
-        let direction = |queue, caps: &QueueCaps<'_>| {
-            (queue, limit.min(caps.depth + caps.reserved), caps.segments)
+        let direction = |cq, caps: &QueueCaps<'_>| Direction {
+            cq,
+            depth: limit.min(caps.depth + caps.reserved),
+            segments: caps.segments,
         };
         let queue_caps = ep.queue_caps();
         Self {
@@ -93,7 +129,8 @@ impl QpBuilder {
             serial: ep.connection_serial + 1,
             ia: ep.ia.clone(),
             multi_pd: multi_pd.clone(),
-            directions: [direction(requests, &queue_caps[0]), direction(receives, &queue_caps[1])],
+            requests: direction(cqs.requests, &queue_caps.requests),
+            receives: direction(cqs.receives, &queue_caps.receives),
             shared_receives: ep.srq_ref.as_ref().map(|srq_ref| srq_ref.queue.clone()),
             is_datagram: ep.is_datagram(),
             paths,
@@ -105,13 +142,14 @@ impl QpBuilder {
     /// Has a worker create the QP in advance, unless the EP has been connected, modified or freed
     /// by the time the worker runs.
     pub fn prebuild(self) -> PrebuiltQp {
-        let (prebuilt, reactor) = (PrebuiltQp::default(), self.ia.reactor.clone());
+        let prebuilt = PrebuiltQp::default();
+        let reactor = self.ia.reactor.clone();
         let wanted = Arc::downgrade(&prebuilt);
         reactor.offload(move || {
             let Some(prebuilt) = wanted.upgrade() else { return };
             let mut slot = prebuilt.lock();
             if self.ep.find().is_some_and(|ep| ep.prebuilt.is_some()) {
-                *slot = self.make().ok().map(|connection| (self, connection));
+                *slot = self.make().ok().map(|connection| BuiltQp { built_by: self, connection });
             }
         });
         prebuilt
@@ -120,17 +158,15 @@ impl QpBuilder {
     /// Whether a QP that was built for `self` can serve `other`. Only the paths, QoS and CQs are
     /// compared: all else changes through `Ep::modify`, which drops the prebuilt QP.
     fn is_like(&self, other: &Self) -> bool {
-        let queues = |qp_builder: &Self| {
-            qp_builder
-                .directions
-                .each_ref()
-                .map(|(queue, ..)| queue.as_ref().map(|queue| Arc::as_ptr(queue).addr()))
-        };
-        (self.paths, self.qos, queues(self)) == (other.paths, other.qos, queues(other))
+        self.paths == other.paths
+            && self.qos == other.qos
+            && self.requests.has_same_cq(&other.requests)
+            && self.receives.has_same_cq(&other.receives)
     }
 
     pub fn connect(self, dial: ConnectParams) {
-        let (ia, number) = (self.ia.clone(), self.ia.connect_sequencer.given.fetch_add(1, Relaxed));
+        let ia = self.ia.clone();
+        let number = ia.connect_sequencer.given.fetch_add(1, Relaxed);
         ia.reactor.offload(move || {
             let mut ticket = Ticket { ia: self.ia.clone(), number, step: None };
             ticket.step = self.build().map(|built| -> Step {
@@ -152,19 +188,18 @@ impl QpBuilder {
     fn build(&self) -> Option<transport::Result<Box<dyn Connection>>> {
         Ep::on_connection(self.ep, self.serial, |_| ())?;
         let prebuilt = self.prebuilt.as_ref().and_then(|prebuilt| prebuilt.lock().take());
-        let fitting = prebuilt.filter(|(purpose, _)| purpose.is_like(self));
-        Some(fitting.map_or_else(|| self.make(), |(_, connection)| Ok(connection)))
+        let fitting = prebuilt.filter(|built| built.built_by.is_like(self));
+        Some(fitting.map_or_else(|| self.make(), |built| Ok(built.connection)))
     }
 
     pub fn make(&self) -> transport::Result<Box<dyn Connection>> {
-        let (handle, serial) = (self.ep, self.serial);
-        let [requests, receives] = self.directions.each_ref().map(|(queue, depth, segments)| {
-            QueueSpec { completions: queue.as_ref(), depth: *depth, segments: *segments }
-        });
+        let handle = self.ep;
+        let serial = self.serial;
+
         let connection = ConnectionSpec {
             domain: self.multi_pd.ia_rail(),
-            requests,
-            receives,
+            requests: self.requests.spec(),
+            receives: self.receives.spec(),
             shared_receives: self.shared_receives.as_ref(),
             qos: self.qos,
             observer: Arc::new(move |event| {
@@ -176,9 +211,12 @@ impl QpBuilder {
         } else if self.paths == Paths::One {
             return self.ia.adapter.create_connection(connection);
         }
-        let (rails, multi_pd, is_required) =
-            (&self.ia.rails, &self.multi_pd, self.paths == Paths::Required);
-        let spec = multipath::Spec { connection, rails, multi_pd, is_required };
+        let spec = multipath::Spec {
+            connection,
+            rails: &self.ia.rails,
+            multi_pd: &self.multi_pd,
+            is_required: self.paths == Paths::Required,
+        };
         Ok(Box::new(multipath::Connection::new(spec)?))
     }
 

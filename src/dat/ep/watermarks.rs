@@ -18,8 +18,10 @@ impl Ep {
     /// The number of the EP's outstanding receives. `None` while it takes them from an SRQ, since a
     /// transport does not tell when a QP takes one.
     pub fn receives_held(&mut self) -> Option<DAT_COUNT> {
-        self.active.iter_mut().for_each(|active| _ = active.receives.collect());
-        let posted = self.active.as_ref().map_or(0, |active| active.outstanding().0);
+        if let Some(active) = &mut self.active {
+            active.receives.collect();
+        }
+        let posted = self.active.as_ref().map_or(0, |active| active.outstanding().receives);
         (self.srq_ref.is_none() || self.active.is_none())
             .then(|| count(posted + self.early_receives.len()))
     }

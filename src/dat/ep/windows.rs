@@ -52,9 +52,10 @@ impl Ep {
         else {
             return Err(self.wrong_state("connect it first"));
         };
-        let (operation, remote) = (Operation::Bind(key), Remote::default());
+        let operation = Operation::Bind(key);
+        let remote = Remote::default();
         let windows = requests.wr_log.windows.clone();
-        windows.begin_bind((rmr, held));
+        windows.begin_bind(rmr, held);
         Post { operation, segments: &[], remote, cookie, flags }
             .submit(0, requests, &self.counters, |request| connection.post_request(request))
             .inspect_err(|_| windows.cancel_bind())
@@ -69,7 +70,9 @@ impl Ep {
 
     /// Polls the CQs of the EP's EVDs, and turns their completions into events.
     pub fn collect(&mut self) {
-        self.active.iter_mut().for_each(|active| _ = active.collect());
+        if let Some(active) = &mut self.active {
+            active.collect();
+        }
     }
 
     /// Translates the target of an RDMA read, which names an RMR or LMR by rkey, to an SGE with an

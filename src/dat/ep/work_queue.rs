@@ -21,6 +21,13 @@ use std::sync::Arc;
 /// reclaimed.
 const SIGNAL_EVERY: u32 = 64;
 
+/// One value for an EP's send queue, and one for its receive queue.
+#[derive(Default)]
+pub(super) struct PerQueue<T> {
+    pub requests: T,
+    pub receives: T,
+}
+
 /// A send queue or a receive queue. One without an EVD has a depth of 0.
 pub(super) struct WorkQueue {
     pub wr_log: Arc<WrLog>,
@@ -124,8 +131,8 @@ impl WorkQueue {
     }
 
     #[inline]
-    pub fn receive_record(&self, cookie: u64, flags: DAT_COMPLETION_FLAGS) -> (u64, DAT_DTOS, u32) {
-        (cookie, self.receive | self.marks(flags), 0)
+    pub fn receive_record(&self, cookie: u64, flags: DAT_COMPLETION_FLAGS) -> Record {
+        Record { cookie, length: 0, operation: self.receive | self.marks(flags) }
     }
 
     /// The flag bits to OR into the recorded operation of a post with these completion flags.
@@ -182,10 +189,10 @@ impl WorkQueue {
     #[inline(always)]
     pub fn post(
         &self,
-        (cookie, operation, length): (u64, DAT_DTOS, u32),
+        record: Record,
         post: impl FnOnce(u64) -> transport::Result<()>,
     ) -> Result<()> {
-        let sequence = self.wr_log.ring.add(Record { cookie, length, operation });
+        let sequence = self.wr_log.ring.add(record);
         post(self.id_base | u64::from(sequence)).map_err(|error| {
             self.wr_log.ring.retract();
             Error::from(error)
@@ -216,7 +223,9 @@ impl Drop for WorkQueue {
         let late = std::mem::take(&mut self.late);
         self.with_evd(|evd, cq_binding| {
             evd.close_cq_binding(cq_binding);
-            late.into_iter().for_each(|flush| evd.push(flush));
+            for flush in late {
+                evd.push(flush);
+            }
         });
     }
 }

@@ -39,17 +39,29 @@ struct Cq {
     /// The total depth of the work queues that are bound to this CQ.
     reserved: u64,
     /// The SRQs whose receives complete on this CQ.
-    srq_refs: Vec<(SrqCookies, usize)>,
+    srq_refs: Vec<BoundSrq>,
     /// The EPs that use an SRQ, by QP number. The `wr_id` of an SRQ receive cannot name its EP.
-    shared: HashMap<u32, (Arc<WrLog>, SrqCookies)>,
+    shared: HashMap<u32, SrqConsumer>,
     ia: Arc<IaCore>,
+}
+
+struct BoundSrq {
+    cookies: SrqCookies,
+    /// How many of the CQ's work queues take their receives from this SRQ.
+    users: usize,
+}
+
+/// The receive side of an EP that uses an SRQ.
+struct SrqConsumer {
+    wr_log: Arc<WrLog>,
+    cookies: SrqCookies,
 }
 
 impl Cq {
     /// How many completions could be outstanding at once, if the SRQ `joining` used this CQ too.
     fn demand(&self, joining: Option<&SrqCookies>) -> u64 {
-        let new = joining.filter(|new| !self.srq_refs.iter().any(|(known, _)| known.is(new)));
-        let srq_refs = self.srq_refs.iter().map(|(srq_ref, _)| srq_ref).chain(new);
+        let new = joining.filter(|new| !self.srq_refs.iter().any(|srq| srq.cookies.is(new)));
+        let srq_refs = self.srq_refs.iter().map(|srq| &srq.cookies).chain(new);
         self.reserved + srq_refs.map(|srq_ref| srq_ref.capacity() as u64).sum::<u64>()
     }
 
@@ -190,9 +202,9 @@ impl Evd {
         self.cqs.selective += usize::from(stream.filters_wakeups);
         cq.reserved += own;
         if let Some(srq_ref) = stream.srq_ref {
-            match cq.srq_refs.iter_mut().find(|(known, _)| known.is(srq_ref)) {
-                Some((_, users)) => *users += 1,
-                None => cq.srq_refs.push((srq_ref.clone(), 1)),
+            match cq.srq_refs.iter_mut().find(|srq| srq.cookies.is(srq_ref)) {
+                Some(srq) => srq.users += 1,
+                None => cq.srq_refs.push(BoundSrq { cookies: srq_ref.clone(), users: 1 }),
             }
         }
         let queue = cq.queue.clone();
@@ -214,7 +226,9 @@ impl Evd {
     pub fn bind_shared_receives(&mut self, cq_binding: &mut CqBinding, connection: u32) {
         if let (Some(index), Some(srq_ref)) = (self.cqs.position(cq_binding), &cq_binding.srq_ref) {
             let wr_log = self.cqs.wr_logs[(cq_binding.id_base >> 32) as usize].clone();
-            self.cqs.cqs[index].shared.insert(connection, (wr_log, srq_ref.clone()));
+            self.cqs.cqs[index]
+                .shared
+                .insert(connection, SrqConsumer { wr_log, cookies: srq_ref.clone() });
             cq_binding.shared_connection = Some(connection);
         }
     }
@@ -243,14 +257,15 @@ impl Evd {
         cq.cq_bindings -= 1;
         self.cqs.selective -= usize::from(cq_binding.filters_wakeups);
         cq.reserved -= u64::from(cq_binding.depth);
-        cq.srq_refs.retain_mut(|(known, users)| {
-            *users -=
-                usize::from(cq_binding.srq_ref.as_ref().is_some_and(|srq_ref| srq_ref.is(known)));
-            *users > 0
+        cq.srq_refs.retain_mut(|srq| {
+            if cq_binding.srq_ref.as_ref().is_some_and(|own| own.is(&srq.cookies)) {
+                srq.users -= 1;
+            }
+            srq.users > 0
         });
         // The QP number may have been reused for a new connection already.
         if let Some(number) = cq_binding.shared_connection
-            && cq.shared.get(&number).is_some_and(|(owner, _)| Arc::ptr_eq(owner, &wr_log))
+            && cq.shared.get(&number).is_some_and(|owner| Arc::ptr_eq(&owner.wr_log, &wr_log))
         {
             cq.shared.remove(&number);
         }
@@ -272,13 +287,19 @@ impl Evd {
     /// Starts or stops the reactor's polling of the CQs. It polls them while the EVD has a CNO or a
     /// graceful disconnect, since no thread of the program may be polling then.
     pub(super) fn watch_cqs(&mut self, has_cno: bool) -> Result<()> {
-        let (handle, is_wanted) = (self.handle, has_cno || self.cqs.draining > 0);
-        let (mut has_armed, mut is_solicited) = (false, false);
+        let handle = self.handle;
+        let is_wanted = has_cno || self.cqs.draining > 0;
+        let mut has_armed = false;
+        let mut is_solicited = false;
         for cq in &mut self.cqs.cqs {
             if !is_wanted {
                 cq.watch = None;
             } else if cq.watch.is_none() {
-                let on_completion = move || handle.find().iter_mut().for_each(|evd| evd.refresh());
+                let on_completion = move || {
+                    if let Some(mut evd) = handle.find() {
+                        evd.refresh();
+                    }
+                };
                 cq.watch = Some(cq.ia.reactor.watch(cq.queue.clone(), on_completion)?);
                 is_solicited |= cq.queue.arm();
                 has_armed = true;
@@ -328,7 +349,7 @@ impl Evd {
 
     /// Runs `collect`, if receives of that SRQ complete on this EVD.
     pub fn collect_shared(&mut self, srq_ref: &SrqCookies) {
-        if self.cqs.cqs.iter().flat_map(|cq| &cq.srq_refs).any(|(known, _)| known.is(srq_ref)) {
+        if self.cqs.cqs.iter().flat_map(|cq| &cq.srq_refs).any(|srq| srq.cookies.is(srq_ref)) {
             self.collect();
         }
     }
@@ -361,7 +382,8 @@ impl Evd {
 
     #[inline(never)]
     fn poll_each(&mut self) -> bool {
-        let (mut has_more, mut index) = (false, 0);
+        let mut has_more = false;
+        let mut index = 0;
         while let Some(cq) = self.cqs.cqs.get(index) {
             if cq.cq_bindings > 0
                 && let count @ 1.. = cq.queue.poll(&mut self.cqs.batch)
@@ -431,7 +453,8 @@ fn take_unusual(
     let Some((wr_log, marked)) = own.or_else(|| shared_receive(cq, &completion)) else {
         return false;
     };
-    let (transfer, has_failed) = (marked.unmarked(), marked.status != DAT_DTO_SUCCESS);
+    let transfer = marked.unmarked();
+    let has_failed = marked.status != DAT_DTO_SUCCESS;
     if has_failed || transfer.operation == DRAIN_WR {
         alert_endpoint(&cq.ia, wr_log, &transfer);
     } else {
@@ -444,11 +467,15 @@ fn take_unusual(
 }
 
 fn shared_receive<'a>(cq: &'a Cq, completion: &Completion) -> Option<(&'a Arc<WrLog>, Transfer)> {
-    let (wr_log, cookies) =
+    let SrqConsumer { wr_log, cookies } =
         cq.shared.get(&completion.connection).filter(|_| completion.id & SHARED_ID != 0)?;
     if wr_log.is_watched.load(Relaxed) && wr_log.is_watched.swap(false, Relaxed) {
         let ep = wr_log.ep;
-        cq.ia.reactor.defer(move || ep.find().iter_mut().for_each(|ep| ep.note_receives_held(1)));
+        cq.ia.reactor.defer(move || {
+            if let Some(mut ep) = ep.find() {
+                ep.note_receives_held(1);
+            }
+        });
     }
     let plain = Completion { arrival: Arrival::Send, immediate: 0, ..*completion };
     let completion = if wr_log.is_datagram { &plain } else { completion };

@@ -327,7 +327,9 @@ impl Evd {
     /// Notes that the CNO has taken this EVD from its queue. Returns whether there is still an
     /// event.
     pub fn take_trigger(&mut self) -> bool {
-        self.cno.iter_mut().for_each(|cno| cno.is_triggered = false);
+        if let Some(cno) = &mut self.cno {
+            cno.is_triggered = false;
+        }
         !self.queue.is_empty() && self.is_enabled && !self.has_waiter
     }
 
@@ -363,7 +365,8 @@ impl Evd {
             "a length is 1 to {limit}, not {length}"
         );
         self.check_no_waiter()?;
-        let (length, queued) = (length as usize, self.queue.len());
+        let length = length as usize;
+        let queued = self.queue.len();
         ensure!(
             length >= queued.min(self.length),
             DAT_INVALID_STATE,

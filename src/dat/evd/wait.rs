@@ -45,7 +45,8 @@ impl Evd {
         threshold: i32,
     ) -> Result<Step<Waited>> {
         let mut evd = handle.lock()?;
-        let (length, threshold) = (evd.length, threshold as usize);
+        let length = evd.length;
+        let threshold = threshold as usize;
         ensure!(
             (1..=length).contains(&threshold),
             DAT_INVALID_PARAMETER,
@@ -104,7 +105,8 @@ impl Evd {
             return false;
         }
         loop {
-            let (is_satisfied, is_late) = (self.is_satisfied(threshold), start.elapsed() > limit);
+            let is_satisfied = self.is_satisfied(threshold);
+            let is_late = start.elapsed() > limit;
             if is_satisfied || is_late {
                 self.spin.note(!is_late);
                 return is_satisfied;
@@ -125,7 +127,8 @@ impl Waiter {
             Some(event_fd) => event_fd,
             None => evd.event_fd.insert(Arc::new(EventFd::new()?)).clone(),
         };
-        (evd.has_waiter, evd.should_wake) = (true, false);
+        evd.has_waiter = true;
+        evd.should_wake = false;
         let ending = evd.spin(start, timeout, threshold).then_some(Ok(None));
         if ending.is_none() {
             evd.arm();
@@ -154,7 +157,8 @@ impl Waiter {
     /// Releases the EVD's lock, to sleep until the eventfd or a CQ's completion channel is
     /// readable.
     fn sleep(self, mut evd: Locked<Evd>) -> Step<Waited> {
-        let (handle, queues) = (evd.handle, evd.cqs.queues().cloned().collect::<Vec<_>>());
+        let handle = evd.handle;
+        let queues: Vec<_> = evd.cqs.queues().cloned().collect();
         evd.sleep = Sleep::Asleep;
         evd.counters.add_locked(DCNT_EVD_WAIT_BLOCKED, 1);
         drop(evd);

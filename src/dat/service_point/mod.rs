@@ -119,7 +119,11 @@ pub fn hand_off(cr: Handle<Cr>, qualifier: u64) -> Result<()> {
             Some((handle, handle.find().filter(|point| point.qualifier() == qualifier)?))
         })?;
         let incoming = cr.remove_if(|_| Ok(())).map(|mut cr| cr.incoming.take());
-        Some(incoming.map(|it| it.into_iter().for_each(|it| target.on_request(handle, it))))
+        Some(incoming.map(|incoming| {
+            if let Some(incoming) = incoming {
+                target.on_request(handle, incoming);
+            }
+        }))
     }
     let ia = cr.lock()?.ia.clone();
     [to::<Psp>, to::<Rsp>, to::<Csp>].iter().find_map(|to| to(&ia, cr, qualifier)).unwrap_or_else(

@@ -56,7 +56,8 @@ impl ServicePoint for Psp {
     }
 
     fn on_request(&mut self, handle: Handle<Self>, incoming: Box<dyn ConnectRequest>) {
-        let (evd, is_datagram) = (self.service.evd.handle, incoming.is_datagram());
+        let evd = self.service.evd.handle;
+        let is_datagram = incoming.is_datagram();
         self.service.deliver(&self.ia, handle.raw(), incoming, || {
             let provides = self.flags == DAT_PSP_PROVIDER_FLAG;
             provides.then(|| Reservation::provide(&self.ia, evd, is_datagram)).transpose()
