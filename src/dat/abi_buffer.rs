@@ -41,25 +41,25 @@ impl AbiBuffer {
     }
 
     pub fn comm(comm: &DAT_COMM) -> Self {
-        let buffers = Self::zeroed(size_of::<DAT_COMM>());
-        buffers
+        let buffer = Self::zeroed(size_of::<DAT_COMM>());
+        buffer
             .store([comm.domain, comm.r#type, comm.protocol].map(i32::to_ne_bytes).as_flattened());
-        buffers
+        buffer
     }
 
     pub fn private_data(bytes: &[u8]) -> Self {
-        let buffers = Self::zeroed(bytes.len().max(PRIVATE_DATA_BYTES));
-        buffers.store(bytes);
-        buffers
+        let buffer = Self::zeroed(bytes.len().max(PRIVATE_DATA_BYTES));
+        buffer.store(bytes);
+        buffer
     }
 
     /// Room for a `sockaddr` of any family; all zeros for `None`.
     pub fn socket_address(address: Option<SocketAddr>) -> Self {
-        let buffers = Self::zeroed(size_of::<libc::sockaddr_storage>());
+        let buffer = Self::zeroed(size_of::<libc::sockaddr_storage>());
         if let Some(address) = address {
-            buffers.store_socket_address(address);
+            buffer.store_socket_address(address);
         }
-        buffers
+        buffer
     }
 
     pub fn store_socket_address(&self, address: SocketAddr) {
@@ -80,15 +80,15 @@ impl AbiBuffer {
         const _: () = assert!(offset_of!(DAT_NAMED_ATTR, value) == WORD);
         let strings = || attributes.iter().flat_map(|(name, value)| [*name, value.as_str()]);
         let array_bytes = attributes.len() * size_of::<DAT_NAMED_ATTR>();
-        let buffers =
+        let buffer =
             Self::zeroed(array_bytes + strings().map(|text| text.len() + 1).sum::<usize>());
         let mut array = Vec::new();
         let mut texts = Vec::new();
         for text in strings() {
-            array.extend((buffers.address() + array_bytes + texts.len()).to_ne_bytes());
+            array.extend((buffer.address() + array_bytes + texts.len()).to_ne_bytes());
             texts.extend(text.bytes().chain([0]));
         }
-        buffers.store(&[array, texts].concat());
-        buffers
+        buffer.store(&[array, texts].concat());
+        buffer
     }
 }

@@ -39,8 +39,8 @@ pub struct BoundRanges {
 }
 
 impl BoundRanges {
-    pub fn keep(&self, window: &Arc<BoundRange>) {
-        let replaced = self.open.lock().insert(window.region.remote_key(), window.clone());
+    pub fn insert(&self, bound: &Arc<BoundRange>) {
+        let replaced = self.open.lock().insert(bound.region.remote_key(), bound.clone());
         drop(replaced);
     }
 
@@ -48,19 +48,19 @@ impl BoundRanges {
         self.open.lock().get(&key).cloned()
     }
 
-    pub fn has(&self, window: &Arc<BoundRange>) -> bool {
-        self.find(window.region.remote_key()).is_some_and(|kept| Arc::ptr_eq(&kept, window))
+    pub fn has(&self, bound: &Arc<BoundRange>) -> bool {
+        self.find(bound.region.remote_key()).is_some_and(|kept| Arc::ptr_eq(&kept, bound))
     }
 
-    pub fn withdraw(&self, window: &Arc<BoundRange>) {
-        if self.has(window) {
-            self.invalidate(window.region.remote_key());
+    pub fn withdraw(&self, bound: &Arc<BoundRange>) {
+        if self.has(bound) {
+            self.invalidate(bound.region.remote_key());
         }
     }
 
     pub fn invalidate(&self, key: u32) {
-        let window = self.open.lock().remove(&key);
-        drop(window);
+        let bound = self.open.lock().remove(&key);
+        drop(bound);
     }
 
     /// Releases every range, which must happen before the QP is destroyed. Pending binds stay

@@ -39,7 +39,7 @@ struct State {
     /// The eventfd of each sleeping waiter that has not been woken yet.
     sleepers: VecDeque<Arc<EventFd>>,
     /// Eventfds that earlier waiters have finished with, for reuse.
-    spare_event_fds: Vec<Arc<EventFd>>,
+    idle_event_fds: Vec<Arc<EventFd>>,
     /// Incremented to make all current waiters return without an EVD.
     releases: u64,
 }
@@ -81,13 +81,13 @@ impl State {
 
 /// The part of a CNO that its waiters and EVDs share, so that neither holds the CNO's own lock.
 #[derive(Default)]
-struct Signal {
+struct Shared {
     state: Mutex<State>,
     /// Held while the agent runs. It is reentrant because the agent may itself free the CNO.
     calling: ReentrantMutex<()>,
 }
 
-impl Signal {
+impl Shared {
     /// Removes the agent and waits for a running call, so the program may then free what it uses.
     fn dismiss_agent(&self) {
         let _calling = self.calling.lock();
@@ -96,7 +96,7 @@ impl Signal {
 }
 
 pub struct Cno {
-    signal: Arc<Signal>,
+    shared: Arc<Shared>,
     ia: Arc<IaCore>,
 }
 
@@ -121,41 +121,41 @@ impl Cno {
     }
 
     fn with_state(ia: Handle<Ia>, state: State) -> Result<Handle<Self>> {
-        let signal = Signal { state: Mutex::new(state), ..Signal::default() };
-        Ia::create(ia, |ia, _| Ok(Self { signal: Arc::new(signal), ia: ia.clone() }))
+        let shared = Shared { state: Mutex::new(state), ..Shared::default() };
+        Ia::create(ia, |ia, _| Ok(Self { shared: Arc::new(shared), ia: ia.clone() }))
     }
 
     pub fn set_agent(handle: Handle<Self>, agent: Option<Agent>) -> Result<()> {
-        let signal = handle.lock()?.signal.clone();
+        let shared = handle.lock()?.shared.clone();
         match agent {
-            Some(agent) => signal.state.lock().agent = Some(agent),
-            None => signal.dismiss_agent(),
+            Some(agent) => shared.state.lock().agent = Some(agent),
+            None => shared.dismiss_agent(),
         }
         Ok(())
     }
 
     pub fn attach(handle: Handle<Self>, evd: Handle<Evd>) -> Result<Attachment> {
         let cno = handle.lock()?;
-        let mut state = cno.signal.state.lock();
+        let mut state = cno.shared.state.lock();
         state.attached += 1;
-        let signal = cno.signal.clone();
+        let shared = cno.shared.clone();
         let is_polled = state.descriptor.is_some();
-        Ok(Attachment { cno: handle, evd, signal, is_triggered: false, is_polled })
+        Ok(Attachment { cno: handle, evd, shared, is_triggered: false, is_polled })
     }
 
     pub fn wait(handle: Handle<Self>, timeout: Option<Duration>) -> Result<Step<Notification>> {
         let deadline = timeout.map(|timeout| Instant::now() + timeout);
         let waiter = {
             let cno = handle.lock()?;
-            let mut state = cno.signal.state.lock();
+            let mut state = cno.shared.state.lock();
             state.waiters += 1;
-            Waiter { signal: cno.signal.clone(), releases: state.releases, deadline }
+            Waiter { shared: cno.shared.clone(), releases: state.releases, deadline }
         };
-        waiter.go_on()
+        waiter.proceed()
     }
 
     pub fn parameters(&self) -> DAT_CNO_PARAM {
-        let state = self.signal.state.lock();
+        let state = self.shared.state.lock();
         let agent = DAT_OS_WAIT_PROXY_AGENT {
             instance_data: state.agent.as_ref().map_or(0, |agent| agent.instance_data) as DAT_PVOID,
             proxy_agent_func: state.agent.as_ref().and_then(|agent| agent.function),
@@ -174,7 +174,7 @@ impl Cno {
 
     pub fn free(handle: Handle<Self>) -> Result<()> {
         let unused = |cno: &mut Self| {
-            let State { attached, waiters, .. } = *cno.signal.state.lock();
+            let State { attached, waiters, .. } = *cno.shared.state.lock();
             ensure!(
                 attached + waiters == 0,
                 DAT_INVALID_STATE,
@@ -189,21 +189,21 @@ impl Cno {
 
 impl Drop for Cno {
     fn drop(&mut self) {
-        self.signal.dismiss_agent();
-        self.signal.state.lock().release_waiters();
+        self.shared.dismiss_agent();
+        self.shared.state.lock().release_waiters();
     }
 }
 
 struct Waiter {
-    signal: Arc<Signal>,
+    shared: Arc<Shared>,
     /// `State::releases` when the wait began.
     releases: u64,
     deadline: Option<Instant>,
 }
 
 impl Waiter {
-    fn go_on(self) -> Result<Step<Notification>> {
-        let mut state = self.signal.state.lock();
+    fn proceed(self) -> Result<Step<Notification>> {
+        let mut state = self.shared.state.lock();
         while let Some(&evd) = state.triggered.front() {
             state.remove(evd);
             // A trigger is stale if the program has emptied the EVD since.
@@ -217,8 +217,8 @@ impl Waiter {
         } else if sleep::is_past(self.deadline) {
             return Ok(Step::Done(Notification::TimedOut));
         }
-        let event_fd = match state.spare_event_fds.pop() {
-            Some(spare) => spare,
+        let event_fd = match state.idle_event_fds.pop() {
+            Some(idle) => idle,
             None => Arc::new(EventFd::new()?),
         };
         state.sleepers.push_back(event_fd.clone());
@@ -228,16 +228,16 @@ impl Waiter {
     }
 
     fn wake(self, event_fd: Arc<EventFd>, waking: Waking) -> Result<Step<Notification>> {
-        let mut state = self.signal.state.lock();
+        let mut state = self.shared.state.lock();
         match state.sleepers.iter().position(|other| Arc::ptr_eq(other, &event_fd)) {
             Some(index) => drop(state.sleepers.remove(index)),
             None => event_fd.clear(),
         }
-        state.spare_event_fds.push(event_fd);
+        state.idle_event_fds.push(event_fd);
         let ending = match waking {
             Waking::Due | Waking::Signalled => {
                 drop(state);
-                return self.go_on();
+                return self.proceed();
             }
             Waking::Cancelled => Ok(Step::Done(Notification::Released)),
             Waking::Failed(errno) => Err(sleep::failure(errno)),
@@ -250,7 +250,7 @@ impl Waiter {
 
 impl Drop for Waiter {
     fn drop(&mut self) {
-        self.signal.state.lock().waiters -= 1;
+        self.shared.state.lock().waiters -= 1;
     }
 }
 
@@ -258,7 +258,7 @@ impl Drop for Waiter {
 pub struct Attachment {
     pub cno: Handle<Cno>,
     evd: Handle<Evd>,
-    signal: Arc<Signal>,
+    shared: Arc<Shared>,
     /// Whether the EVD is in the CNO's queue of triggered EVDs.
     pub is_triggered: bool,
     /// Whether the CNO has a descriptor that the program polls.
@@ -269,7 +269,7 @@ impl Attachment {
     /// Tells the CNO that the EVD has an event.
     pub fn trigger(&mut self) {
         if !std::mem::replace(&mut self.is_triggered, true) {
-            self.signal.state.lock().add(self.evd);
+            self.shared.state.lock().add(self.evd);
         }
     }
 
@@ -277,18 +277,18 @@ impl Attachment {
     /// CNO without a descriptor need not know, since `dat_cno_wait` skips empty EVDs.
     pub fn withdraw(&mut self) {
         if self.is_polled && std::mem::take(&mut self.is_triggered) {
-            self.signal.state.lock().remove(self.evd);
+            self.shared.state.lock().remove(self.evd);
         }
     }
 
     /// Has the reactor call the agent, if there is one. An agent is called once, and then removed.
     pub fn call_agent(&self, ia: &IaCore) {
-        if self.signal.state.lock().agent.is_some() {
-            let signal = self.signal.clone();
+        if self.shared.state.lock().agent.is_some() {
+            let shared = self.shared.clone();
             let evd = self.evd;
             ia.reactor.defer(move || {
-                let _calling = signal.calling.lock();
-                let agent = signal.state.lock().agent.take();
+                let _calling = shared.calling.lock();
+                let agent = shared.state.lock().agent.take();
                 if let Some(agent) = agent {
                     (agent.call)(evd);
                 }
@@ -299,7 +299,7 @@ impl Attachment {
 
 impl Drop for Attachment {
     fn drop(&mut self) {
-        let mut state = self.signal.state.lock();
+        let mut state = self.shared.state.lock();
         state.remove(self.evd);
         state.attached -= 1;
         if state.attached == 0 {

@@ -13,7 +13,7 @@ use crate::{spec::*, transport::ConnectRequest};
 use std::{net::SocketAddr, ptr, sync::Arc};
 
 pub struct Cr {
-    pub(super) incoming: Option<Box<dyn ConnectRequest>>,
+    pub(super) request: Option<Box<dyn ConnectRequest>>,
     /// The EP that the service point has set aside for this request, if any.
     pub(super) reservation: Option<Reservation>,
     pub(super) peer: SocketAddr,
@@ -42,16 +42,16 @@ fn check_size(data: &[u8], limit: usize, argument: DAT_RETURN_SUBTYPE) -> Result
 }
 
 impl Cr {
-    pub(super) fn new(ia: &Arc<IaCore>, incoming: Box<dyn ConnectRequest>) -> Self {
+    pub(super) fn new(ia: &Arc<IaCore>, request: Box<dyn ConnectRequest>) -> Self {
         Self {
             reservation: None,
-            peer: incoming.peer(),
+            peer: request.peer(),
             buffers: Some(RequestBuffers {
-                address: AbiBuffer::socket_address(Some(incoming.peer())),
-                private_data: AbiBuffer::private_data(incoming.private_data()),
+                address: AbiBuffer::socket_address(Some(request.peer())),
+                private_data: AbiBuffer::private_data(request.private_data()),
             }),
-            private_data_size: incoming.private_data().len(),
-            incoming: Some(incoming),
+            private_data_size: request.private_data().len(),
+            request: Some(request),
             ia: ia.clone(),
         }
     }
@@ -98,8 +98,8 @@ impl Cr {
             check_size(private_data, cr.ia.adapter.info().private_data.reject, DAT_INVALID_ARG2)
         })?;
         cr.ia.counters.increment(DCNT_IA_SP_CR_REJECTED);
-        if let Some(incoming) = cr.incoming.take() {
-            incoming.reject(private_data);
+        if let Some(request) = cr.request.take() {
+            request.reject(private_data);
         }
         Ok(())
     }

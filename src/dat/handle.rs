@@ -77,11 +77,11 @@ struct Slot<T> {
 
 pub struct Table<T> {
     chunks: [LeakedOnce<[Slot<T>; CHUNK]>; CAPACITY / CHUNK],
-    spare: LeakedOnce<Mutex<Spare>>,
+    free_list: LeakedOnce<Mutex<FreeList>>,
 }
 
 #[derive(Default)]
-struct Spare {
+struct FreeList {
     /// The indices of the slots that are empty again.
     freed: Vec<usize>,
     slots_used: usize,
@@ -89,7 +89,10 @@ struct Spare {
 
 impl<T: Object> Table<T> {
     pub const fn new() -> Self {
-        Self { chunks: [const { LeakedOnce::new() }; CAPACITY / CHUNK], spare: LeakedOnce::new() }
+        Self {
+            chunks: [const { LeakedOnce::new() }; CAPACITY / CHUNK],
+            free_list: LeakedOnce::new(),
+        }
     }
 
     /// The number of the object in the first slot.
@@ -110,13 +113,13 @@ impl<T: Object> Table<T> {
         Some(&self.chunks.get(index / CHUNK)?.get()?[index % CHUNK])
     }
 
-    fn spare(&self) -> MutexGuard<'static, Spare> {
-        self.spare.get_or_init(Box::default).lock()
+    fn free_list(&self) -> MutexGuard<'static, FreeList> {
+        self.free_list.get_or_init(Box::default).lock()
     }
 
     /// Empties the table in a forked child, so that all of the parent's handles become invalid.
     pub fn forget(&self) {
-        self.spare.forget();
+        self.free_list.forget();
         _ = self.chunks.iter().all(LeakedOnce::forget);
     }
 
@@ -125,7 +128,7 @@ impl<T: Object> Table<T> {
         let index = self.reserve_slot()?;
         let handle = arena::allocate(provider_table, Self::FIRST_NUMBER + index as u32);
         if handle.is_none() {
-            self.spare().freed.push(index);
+            self.free_list().freed.push(index);
         }
         handle
     }
@@ -134,15 +137,15 @@ impl<T: Object> Table<T> {
     fn release(&self, handle: usize) {
         let index = Self::index_of(handle);
         arena::free(handle);
-        self.spare().freed.push(index);
+        self.free_list().freed.push(index);
     }
 
     fn reserve_slot(&self) -> Option<usize> {
-        let mut spare = self.spare();
-        if let Some(index) = spare.freed.pop() {
+        let mut free_list = self.free_list();
+        if let Some(index) = free_list.freed.pop() {
             return Some(index);
         }
-        let index = spare.slots_used;
+        let index = free_list.slots_used;
         let chunk = self.chunks.get(index / CHUNK)?;
         if chunk.get().is_none() {
             // Built on the heap: the caller's stack may be small.
@@ -152,7 +155,7 @@ impl<T: Object> Table<T> {
             let slots = slots.try_into().ok()?;
             chunk.get_or_init(|| slots);
         }
-        spare.slots_used += 1;
+        free_list.slots_used += 1;
         Some(index)
     }
 }

@@ -119,13 +119,13 @@ impl Lmr {
     /// Returns the range's memory, and a reference that keeps the LMR from being freed.
     pub fn reserve_range(
         handle: Handle<Self>,
-        multi_pd: &PzRef,
+        pz_ref: &PzRef,
         range: &DAT_LMR_TRIPLET,
         wanted: DAT_MEM_PRIV_FLAGS,
     ) -> Result<(Use<Self>, Memory)> {
         let lmr = handle.lock()?;
         ensure!(
-            lmr.pz_ref.pz.handle == multi_pd.pz.handle,
+            lmr.pz_ref.pz.handle == pz_ref.pz.handle,
             DAT_PROTECTION_VIOLATION,
             DAT_NO_SUBTYPE,
             "the LMR is in another PZ than the RMR"

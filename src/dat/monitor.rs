@@ -44,10 +44,10 @@ pub fn start(ia: &Arc<IaCore>) -> Option<Watch> {
         let name = format!("{MONITOR_PREFIX}{}/{:x}", process::id(), getrandom::u64().unwrap_or(0));
         let listener = Arc::new(UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?);
         listener.set_nonblocking(true)?;
-        let cq = listener.clone();
+        let watched = listener.clone();
         let weak = Arc::downgrade(ia);
-        let on_question = move || serve(&listener, &weak);
-        let watch = ia.reactor.watch(cq, on_question);
+        let on_readable = move || serve(&listener, &weak);
+        let watch = ia.reactor.watch(watched, on_readable);
         let watch = watch.map_err(|error| io::Error::other(error.to_string()))?;
         // Edge-triggered, since a process that is out of descriptors cannot accept, and would spin.
         watch.set_interest(Interest::EPOLLIN | Interest::EPOLLET);
@@ -72,7 +72,7 @@ fn serve(listener: &Arc<UnixListener>, weak: &Weak<IaCore>) {
 
 /// Whether the user `asker` may read the statistics: only root and this process's user may. In a
 /// user namespace every unmapped user appears as `nobody`, so that id proves nothing there.
-fn may_know(asker: u32) -> bool {
+fn may_read(asker: u32) -> bool {
     let all_have_ids =
         || fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.contains("4294967295"));
     asker == 0 || (asker == geteuid().as_raw() && (asker != NOBODY || all_have_ids()))
@@ -81,7 +81,7 @@ fn may_know(asker: u32) -> bool {
 /// Sends one byte, with the file's descriptor attached if the asker may read the statistics.
 fn answer(ia: &Arc<IaCore>, stream: &UnixStream) -> io::Result<()> {
     let asker = getsockopt(stream, PeerCredentials)?.uid();
-    let file = may_know(asker).then(|| write_file(ia)).transpose()?;
+    let file = may_read(asker).then(|| write_file(ia)).transpose()?;
     let descriptor = file.as_ref().map(|file| [file.as_raw_fd()]);
     let rights = descriptor.as_ref().map(|descriptor| ControlMessage::ScmRights(descriptor));
     let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
@@ -100,15 +100,15 @@ fn write_file(ia: &Arc<IaCore>) -> io::Result<File> {
         let name = ia.name.replace('\t', " ");
         let ep = handle.raw();
         let remote = peer.ip();
-        let word = match state {
+        let status = match state {
             DAT_EP_STATE_CONNECTED => "connected",
             DAT_EP_STATE_DISCONNECT_PENDING => "closing",
             _ => "connecting",
         };
-        writeln!(out, "connection\t{name}\t{ep:p}\t{word}\t{remote}\t{qualifier}")?;
+        writeln!(out, "connection\t{name}\t{ep:p}\t{status}\t{remote}\t{qualifier}")?;
         if paths.is_empty() {
             let local = ia.adapter.info().address.ip();
-            let is_up = word != "connecting";
+            let is_up = status != "connecting";
             paths.push(PathStatistics { rail: 0, local, remote, is_up, is_lead: true, traffic });
         }
         for PathStatistics { rail, local, remote, is_up, is_lead, traffic } in paths {

@@ -30,11 +30,11 @@ pub struct Rmr {
 
 object!(Rmr, "RMR", DAT_HANDLE_TYPE_RMR, DAT_INVALID_HANDLE_RMR);
 
-/// What an RMR is bound to. `window` is weak because the range ends when the peer invalidates its
+/// What an RMR is bound to. `bound` is weak because the range ends when the peer invalidates its
 /// rkey, or when its connection ends.
 struct Binding {
-    window: Weak<BoundRange>,
-    keeper: Arc<BoundRanges>,
+    bound: Weak<BoundRange>,
+    table: Arc<BoundRanges>,
     ep: Handle<Ep>,
     range: DAT_LMR_TRIPLET,
     privileges: DAT_MEM_PRIV_FLAGS,
@@ -44,8 +44,8 @@ struct Binding {
 impl Drop for Binding {
     fn drop(&mut self) {
         // A pending bind keeps the range open until its completion is polled, so poll for it now.
-        let window = self.window.upgrade().inspect(|window| self.keeper.withdraw(window));
-        if window.is_some_and(|window| Arc::strong_count(&window) > 1)
+        let bound = self.bound.upgrade().inspect(|bound| self.table.withdraw(bound));
+        if bound.is_some_and(|bound| Arc::strong_count(&bound) > 1)
             && let Some(mut ep) = self.ep.find()
         {
             ep.collect();
@@ -93,7 +93,7 @@ impl Rmr {
             "the EP is in another PZ than the RMR"
         );
         let mut bind = Bind { rmr: handle, key: None, held: Vec::new(), cookie, flags };
-        let Some(windows) = endpoint.windows() else {
+        let Some(bound_ranges) = endpoint.bound_ranges() else {
             endpoint.flush_bind(&bind)?;
             drop(endpoint);
             rmr.binding = None;
@@ -103,28 +103,27 @@ impl Rmr {
         let mut binding = None;
         let mut key = 0;
         if let Some((lmr, memory, access)) = target {
-            let (region, keeper) = match rmr.scope {
-                DAT_RMR_SCOPE_EP => (endpoint.open_window(memory, access)?, windows),
+            let (region, table) = match rmr.scope {
+                DAT_RMR_SCOPE_EP => (endpoint.open_window(memory, access)?, bound_ranges),
                 _ => (
                     Box::new(rmr.pz_ref.multi_pd.register_window(memory, access)?) as _,
                     Arc::default(),
                 ),
             };
-            let window = Arc::new(BoundRange { region, memory, access, _lmr: lmr });
-            key = window.region.remote_key();
-            keeper.keep(&window);
-            binding =
-                Some(Binding { window: Arc::downgrade(&window), keeper, ep, range, privileges });
+            let bound = Arc::new(BoundRange { region, memory, access, _lmr: lmr });
+            key = bound.region.remote_key();
+            table.insert(&bound);
+            binding = Some(Binding { bound: Arc::downgrade(&bound), table, ep, range, privileges });
             if rmr.scope == DAT_RMR_SCOPE_EP {
                 bind.key = Some(key);
-                bind.held = vec![window];
+                bind.held = vec![bound];
             }
         }
         // Earlier RDMA reads may still be filling the old range, so a fenced bind keeps that range
         // open until the bind completes.
         let is_fenced = flags & DAT_COMPLETION_BARRIER_FENCE_FLAG != 0;
         let old = rmr.binding.as_ref().filter(|old| is_fenced && old.ep == ep);
-        bind.held.extend(old.and_then(|old| old.window.upgrade()));
+        bind.held.extend(old.and_then(|old| old.bound.upgrade()));
         let posted = endpoint.post_bind(bind);
         drop(endpoint);
         posted?;
@@ -144,13 +143,13 @@ impl Rmr {
     }
 
     pub fn parameters(&mut self) -> DAT_RMR_PARAM {
-        let bound = self.binding.as_ref().and_then(|binding| {
-            let window = binding.window.upgrade().filter(|window| binding.keeper.has(window))?;
-            Some((binding.range, binding.privileges, window.region.remote_key()))
+        let current = self.binding.as_ref().and_then(|binding| {
+            let bound = binding.bound.upgrade().filter(|bound| binding.table.has(bound))?;
+            Some((binding.range, binding.privileges, bound.region.remote_key()))
         });
         let nothing = DAT_LMR_TRIPLET { virtual_address: 0, segment_length: 0, lmr_context: 0 };
         let (lmr_triplet, mem_priv, rmr_context) =
-            bound.unwrap_or((nothing, DAT_MEM_PRIV_NONE_FLAG, 0));
+            current.unwrap_or((nothing, DAT_MEM_PRIV_NONE_FLAG, 0));
         DAT_RMR_PARAM {
             ia_handle: self.ia.handle.raw(),
             pz_handle: self.pz_ref.pz.handle.raw(),

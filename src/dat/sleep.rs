@@ -25,23 +25,23 @@ pub enum Waking {
     Failed(Errno),
 }
 
-type Sequel<T> = Box<dyn FnOnce(Waking) -> Result<Step<T>>>;
+type Continuation<T> = Box<dyn FnOnce(Waking) -> Result<Step<T>>>;
 
 pub struct Sleep<T> {
     pub descriptors: Vec<libc::pollfd>,
     deadline: Option<Instant>,
-    sequel: Sequel<T>,
+    continuation: Continuation<T>,
 }
 
 impl<T> Step<T> {
-    /// Asks the caller to sleep on `descriptors`, and then to run `sequel`, which must own whatever
-    /// keeps the descriptors open.
+    /// Asks the caller to sleep on `descriptors`, and then to run `continuation`, which must own
+    /// whatever keeps the descriptors open.
     pub fn sleep(
         descriptors: Vec<libc::pollfd>,
         deadline: Option<Instant>,
-        sequel: impl FnOnce(Waking) -> Result<Self> + 'static,
+        continuation: impl FnOnce(Waking) -> Result<Self> + 'static,
     ) -> Self {
-        Self::Sleep(Box::new(Sleep { descriptors, deadline, sequel: Box::new(sequel) }))
+        Self::Sleep(Box::new(Sleep { descriptors, deadline, continuation: Box::new(continuation) }))
     }
 }
 
@@ -57,7 +57,7 @@ impl<T> Sleep<T> {
         if waking == Waking::Due && self.descriptors.len() < watched {
             return Ok(Step::Sleep(self));
         }
-        (self.sequel)(waking)
+        (self.continuation)(waking)
     }
 }
 
@@ -78,7 +78,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_dead_descriptor_is_dropped_and_the_deadline_stays() {
+    fn a_descriptor_in_error_is_dropped_without_ending_the_sleep() {
         let descriptors = [libc::POLLERR, 0].map(|revents| libc::pollfd {
             fd: revents.into(),
             events: libc::POLLIN,

@@ -16,7 +16,7 @@ use slab::Slab;
 use std::sync::Arc;
 
 /// Set in the `wr_id` of an SRQ receive. The other bits are its key in `SrqCookies`.
-pub const SHARED_ID: u64 = 1 << 63;
+pub const SRQ_WR_ID: u64 = 1 << 63;
 
 /// The cookies of an SRQ's outstanding receives. Those complete in any order, so this is no ring.
 #[derive(Clone)]
@@ -33,7 +33,7 @@ impl SrqCookies {
     }
 
     pub fn take(&self, id: u64) -> Option<u64> {
-        self.0.lock().try_remove((id & !SHARED_ID) as usize)
+        self.0.lock().try_remove((id & !SRQ_WR_ID) as usize)
     }
 }
 
@@ -48,7 +48,7 @@ pub struct Srq {
     /// Whether the low watermark has yet to give its event.
     is_armed: bool,
     /// How often the low watermark has been set, so that a late event for an old one is ignored.
-    settings: u64,
+    watermark_serial: u64,
     users: Users,
     pz_ref: PzRef,
     ia: Arc<IaCore>,
@@ -95,7 +95,7 @@ impl Srq {
                     .filter(|mark| (0..depth as DAT_COUNT).contains(mark))
                     .unwrap_or(0),
                 is_armed: false,
-                settings: 0,
+                watermark_serial: 0,
                 users: Users::default(),
                 pz_ref,
                 ia: ia.clone(),
@@ -103,7 +103,7 @@ impl Srq {
         })
     }
 
-    pub fn srq_ref(handle: Handle<Self>, ia: &Arc<IaCore>) -> Result<SrqRef> {
+    pub fn attach(handle: Handle<Self>, ia: &Arc<IaCore>) -> Result<SrqRef> {
         let srq = handle.lock()?;
         ia.check_can_use(&*srq, DAT_INVALID_HANDLE_SRQ)?;
         let queue = srq.queue.clone();
@@ -120,7 +120,7 @@ impl Srq {
             "all {} receives of the SRQ are posted; dequeue completions or resize it",
             self.depth
         );
-        let id = SHARED_ID | cookies.insert(cookie) as u64;
+        let id = SRQ_WR_ID | cookies.insert(cookie) as u64;
         drop(cookies);
         Ok(self.queue.post_receive(id, segments).inspect_err(|_| {
             self.cookies.take(id);
@@ -159,10 +159,10 @@ impl Srq {
             "a low watermark is 0 to {depth}, not {mark}"
         );
         let reactor = srq.ia.reactor.clone();
-        let setting = srq.settings + 1;
+        let serial = srq.watermark_serial + 1;
         let report = move || {
             if let Some(mut srq) = handle.find()
-                && srq.settings == setting
+                && srq.watermark_serial == serial
             {
                 srq.report_low(handle);
             }
@@ -170,7 +170,7 @@ impl Srq {
         srq.queue.watch(mark as u32, Arc::new(move |()| reactor.defer(report)))?;
         srq.low_watermark = mark;
         srq.is_armed = true;
-        srq.settings = setting;
+        srq.watermark_serial = serial;
         // The transport reports the limit only when the next message arrives, but the SRQ may be
         // below it already. Collect completions, so that the count of receives is current.
         if srq.users.count() > 0 {

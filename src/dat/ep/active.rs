@@ -55,7 +55,7 @@ impl Ep {
             depth: request_evd.map_or(0, |_| attributes.max_request_dtos as u32),
             reserved: RESERVED_REQUESTS,
             segments: attributes.request_segments(&self.ia),
-            srq_ref: None,
+            srq_cookies: None,
             flags: attributes.request_completion_flags & DAT_COMPLETION_UNSIGNALLED_FLAG,
         };
         let receives = QueueCaps {
@@ -65,7 +65,7 @@ impl Ep {
                 .map_or(0, |_| attributes.max_recv_dtos as u32),
             reserved: 0,
             segments: attributes.max_recv_iov as u32,
-            srq_ref: srq_ref.as_ref().map(|srq_ref| &srq_ref.cookies),
+            srq_cookies: srq_ref.as_ref().map(|srq_ref| &srq_ref.cookies),
             flags: attributes.recv_completion_flags,
         };
         PerQueue { requests, receives }
@@ -75,10 +75,10 @@ impl Ep {
 impl ActiveConnection {
     /// Opens the work queues for `ep`'s next connection. `install` adds the QP later.
     pub fn open(ep: &Ep, paths: Paths) -> Result<Self> {
-        let windows = Arc::default();
+        let bound_ranges = Arc::default();
         let caps = ep.queue_caps();
-        let requests = WorkQueue::open(ep, caps.requests, paths, &windows);
-        let receives = WorkQueue::open(ep, caps.receives, paths, &windows);
+        let requests = WorkQueue::open(ep, caps.requests, paths, &bound_ranges);
+        let receives = WorkQueue::open(ep, caps.receives, paths, &bound_ranges);
         Ok(Self {
             express: None,
             connection: None,
@@ -187,7 +187,7 @@ impl ActiveConnection {
             Err(error) => log::warn!("flushing in software: {error}"),
         }
         self.collect();
-        self.requests.wr_log.windows.close_all();
+        self.requests.wr_log.bound_ranges.close_all();
         self.has_failed()
     }
 

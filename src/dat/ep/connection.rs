@@ -67,7 +67,7 @@ impl Ep {
         }
         self.check_connect(address, &options)?;
         let paths = self.paths_to_ask_for(options.flags)?;
-        let dial = ConnectParams {
+        let params = ConnectParams {
             address,
             qualifier,
             private_data: options.private_data,
@@ -77,12 +77,12 @@ impl Ep {
             deadline: options.timeout.map(|timeout| Instant::now() + timeout),
         };
         if self.is_datagram() {
-            self.datagrams(options.qos)?.connect(dial)?;
+            self.datagram_qp(options.qos)?.connect(params)?;
             self.counters.increment(DCNT_EP_CONNECT);
             return Ok(());
         }
         let (active, qp_builder) = self.open_connection(paths, options.qos)?;
-        qp_builder.connect(dial);
+        qp_builder.connect(params);
         self.begin(active, DAT_EP_STATE_ACTIVE_CONNECTION_PENDING, address, qualifier);
         self.connect_flags = options.flags;
         self.counters.increment(DCNT_EP_CONNECT);
@@ -135,7 +135,7 @@ impl Ep {
             .saturating_sub(RESERVED_REQUESTS + multipath::EXTRA_REQUESTS);
         self.ia.rails.is_enabled()
             && self.srq_ref.is_none()
-            && self.resources.pz_ref.as_ref().is_none_or(|member| member.is_own)
+            && self.resources.pz_ref.as_ref().is_none_or(|pz_ref| pz_ref.is_own)
             && !self.is_datagram()
             && self.attributes.max_request_dtos as u32 <= room
     }
@@ -179,30 +179,30 @@ impl Ep {
                 .without_class_bit());
         }
         ensure!(
-            cr.incoming.as_ref().is_some_and(|request| request.is_datagram()) == self.is_datagram(),
+            cr.request.as_ref().is_some_and(|request| request.is_datagram()) == self.is_datagram(),
             DAT_INVALID_PARAMETER,
             DAT_INVALID_ARG2,
             "the request is for another service type than the EP has"
         );
         if self.is_datagram() {
-            let datagrams = self.datagrams(DAT_QOS_BEST_EFFORT)?;
+            let datagram_qp = self.datagram_qp(DAT_QOS_BEST_EFFORT)?;
             let accepted = cr
-                .incoming
+                .request
                 .take()
-                .map_or(Ok(()), |request| datagrams.accept(request, private_data));
+                .map_or(Ok(()), |request| datagram_qp.accept(request, private_data));
             self.state = DAT_EP_STATE_UNCONNECTED;
             self.accepted_request = cr.buffers.take();
             if let Err(error) = accepted {
                 log::warn!("{} cannot be answered: {error}", cr.peer);
-                self.on_lookup(ConnectionEvent::Broken);
+                self.on_resolution(ConnectionEvent::Broken);
             }
             return Ok(());
         }
-        let asked = cr.incoming.as_ref().map(|request| request.paths());
+        let asked = cr.request.as_ref().map(|request| request.paths());
         let paths = asked.filter(|_| self.can_have_paths()).unwrap_or_default();
         let (mut active, qp_builder) = self.open_connection(paths, DAT_QOS_BEST_EFFORT)?;
         active.accepting = Some(self.ia.accepting.clone());
-        if let Some(request) = cr.incoming.take() {
+        if let Some(request) = cr.request.take() {
             qp_builder.accept(request, private_data.to_vec());
         }
         self.connect_flags = DAT_CONNECT_DEFAULT_FLAG;
@@ -253,7 +253,7 @@ impl Ep {
             && self.ia.adapter.info().is_slow_to_connect
             && !self.is_datagram()
         {
-            let cq_of = |evd: &Option<Use<Evd>>| evd.as_ref()?.handle.find()?.own_queue(&self.ia);
+            let cq_of = |evd: &Option<Use<Evd>>| evd.as_ref()?.handle.find()?.own_cq(&self.ia);
             let queues = PerQueue {
                 requests: cq_of(&self.resources.request_evd),
                 receives: cq_of(&self.resources.receive_evd),
@@ -367,7 +367,7 @@ impl Ep {
     }
 
     /// Moves between the states that a reserved service point owns.
-    pub fn shift(&mut self, from: DAT_EP_STATE, to: DAT_EP_STATE) -> Result<()> {
+    pub fn change_state(&mut self, from: DAT_EP_STATE, to: DAT_EP_STATE) -> Result<()> {
         if self.state != from {
             return Err(self.wrong_state("an RSP needs an unconnected EP"));
         }
@@ -411,7 +411,7 @@ impl Ep {
         let is_active = self.state == DAT_EP_STATE_ACTIVE_CONNECTION_PENDING;
         let is_passive = self.state == DAT_EP_STATE_COMPLETION_PENDING;
         match event {
-            _ if self.is_datagram() => self.on_lookup(event),
+            _ if self.is_datagram() => self.on_resolution(event),
             ConnectionEvent::Resolved(_) => {}
             ConnectionEvent::Established(data) => {
                 if let Some(active) = &mut self.active {
@@ -471,7 +471,7 @@ impl Ep {
 
     /// Runs on the reactor after a completion that may end the connection: an error, a flush or
     /// that of the drain WR.
-    pub fn inspect(handle: Handle<Self>) {
+    pub fn on_cq_error(handle: Handle<Self>) {
         let Some(mut ep) = handle.find() else { return };
         let Some(active) = &mut ep.active else { return };
         // The error that caused a flush may be in a CQ that the program is not polling.

@@ -20,7 +20,7 @@ impl Ep {
     }
 
     /// Returns the UD QP, which is created on first use so that the EP can be modified until then.
-    pub(super) fn datagrams(&mut self, qos: DAT_QOS) -> Result<&mut dyn Connection> {
+    pub(super) fn datagram_qp(&mut self, qos: DAT_QOS) -> Result<&mut dyn Connection> {
         if self.active.is_none() {
             let (mut active, qp_builder) = self.open_connection(Paths::One, qos)?;
             active.install(qp_builder.make()?, &mut self.early_receives)?;
@@ -46,18 +46,18 @@ impl Ep {
             "a datagram has up to {limit} bytes"
         );
         if ep.state != DAT_EP_STATE_DISCONNECTED {
-            ep.datagrams(DAT_QOS_BEST_EFFORT)?;
+            ep.datagram_qp(DAT_QOS_BEST_EFFORT)?;
         }
         Self::post_request(ep, post)
     }
 
-    pub(super) fn on_lookup(&mut self, event: ConnectionEvent) {
+    pub(super) fn on_resolution(&mut self, event: ConnectionEvent) {
         let ep = self.handle;
         let event = match event {
             ConnectionEvent::Resolved(found) => {
                 let Resolution { destination, peer, private_data, is_passive } = *found;
                 let ip = if let IpAddr::V4(ip) = peer.ip() { ip } else { Ipv4Addr::UNSPECIFIED };
-                let data = self.store_answer(&private_data);
+                let data = self.store_peer_data(&private_data);
                 let data_size = private_data.len() as u8;
                 let peer = Peer {
                     ep,
@@ -70,7 +70,7 @@ impl Ep {
                 Event::Resolved { queue_pair: destination.key, peer }
             }
             ConnectionEvent::Rejected(bytes) => {
-                let data = self.store_answer(&bytes);
+                let data = self.store_peer_data(&bytes);
                 let data_size = bytes.len() as DAT_COUNT;
                 Event::Connection { number: DAT_IB_UD_CONNECTION_REJECT_EVENT, ep, data, data_size }
             }
@@ -86,17 +86,17 @@ impl Ep {
 
     /// Copies a peer's private data, and returns its address. Many such events can be unread at
     /// once, so each has its own buffer until `free_answer`.
-    fn store_answer(&mut self, bytes: &[u8]) -> usize {
-        let buffers = AbiBuffer::private_data(bytes);
-        let address = buffers.address();
-        self.answers.insert(address, buffers);
+    fn store_peer_data(&mut self, bytes: &[u8]) -> usize {
+        let buffer = AbiBuffer::private_data(bytes);
+        let address = buffer.address();
+        self.peer_data.insert(address, buffer);
         address
     }
 
-    /// Frees a buffer of `store_answer`. `context` is its address, which the program got in an
+    /// Frees a buffer of `store_peer_data`. `context` is its address, which the program got in an
     /// event.
     pub fn free_answer(&mut self, context: usize) -> Result<()> {
-        let is_known = self.answers.remove(&context).is_some();
+        let is_known = self.peer_data.remove(&context).is_some();
         ensure!(
             is_known,
             DAT_INVALID_PARAMETER,

@@ -87,7 +87,7 @@ pub struct Ep {
     /// The buffers of the last CR that was accepted, kept for the same reason.
     accepted_request: Option<RequestBuffers>,
     /// The private data that a UD EP's peers have sent, by the address of its buffer.
-    answers: HashMap<usize, AbiBuffer>,
+    peer_data: HashMap<usize, AbiBuffer>,
     ia: Arc<IaCore>,
 }
 
@@ -150,7 +150,7 @@ impl Ep {
         wanted: Option<Attributes>,
     ) -> Result<Handle<Self>> {
         Ia::create(ia, |ia, handle| {
-            let srq_ref = srq.map(|srq| Srq::srq_ref(srq, ia)).transpose()?;
+            let srq_ref = srq.map(|srq| Srq::attach(srq, ia)).transpose()?;
             let resources = EpResources::claim(ia, resources)?;
             ensure!(
                 srq_ref.is_none() || resources.receive_evd.is_some(),
@@ -218,7 +218,7 @@ impl Ep {
             peer_address: AbiBuffer::socket_address(None),
             private_data: None,
             accepted_request: None,
-            answers: HashMap::new(),
+            peer_data: HashMap::new(),
             ia: ia.clone(),
         }
     }
@@ -248,7 +248,7 @@ impl Ep {
             local_port_qual: local_port.into(),
             remote_ia_address_ptr: self.peer_address.pointer(),
             remote_port_qual: self.peer.map_or(0, |peer| peer.qualifier),
-            pz_handle: Use::raw_or_null(self.resources.pz_ref.as_ref().map(|member| &member.pz)),
+            pz_handle: Use::raw_or_null(self.resources.pz_ref.as_ref().map(|pz_ref| &pz_ref.pz)),
             recv_evd_handle: Use::raw_or_null(self.resources.receive_evd.as_ref()),
             request_evd_handle: Use::raw_or_null(self.resources.request_evd.as_ref()),
             connect_evd_handle: Use::raw_or_null(self.resources.connect_evd.as_ref()),

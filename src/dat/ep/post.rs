@@ -46,7 +46,7 @@ impl Post<'_> {
     ) -> Result<()> {
         let Self { operation, segments, remote, cookie, flags } = self;
         let kind = dat_operation(operation);
-        let (signalled, marks) = work_queue.signalling(flags);
+        let (signalled, record_flags) = work_queue.signalling(flags);
         let signalled = signalled || kind == DAT_DTO_BIND_MW;
         // A send with invalidate is always fenced: an earlier RDMA read through the rkey that it
         // invalidates may have to be retransmitted.
@@ -54,7 +54,7 @@ impl Post<'_> {
             || matches!(operation, Operation::SendInvalidate(_));
         let solicited = flags & DAT_COMPLETION_SOLICITED_WAIT_FLAG != 0;
         work_queue.post(
-            Record { cookie, length, operation: kind | marks },
+            Record { cookie, length, operation: kind | record_flags },
             #[inline(always)]
             |id| {
                 post(&Request {

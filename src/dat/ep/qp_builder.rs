@@ -51,7 +51,7 @@ type Step = Box<dyn FnOnce() + Send>;
 /// ready first. Programs pair their EPs by that order.
 #[derive(Default)]
 pub struct ConnectSequencer {
-    given: AtomicU64,
+    next_ticket: AtomicU64,
     waiting: Mutex<Waiting>,
 }
 
@@ -164,13 +164,13 @@ impl QpBuilder {
             && self.receives.has_same_cq(&other.receives)
     }
 
-    pub fn connect(self, dial: ConnectParams) {
+    pub fn connect(self, params: ConnectParams) {
         let ia = self.ia.clone();
-        let number = ia.connect_sequencer.given.fetch_add(1, Relaxed);
+        let number = ia.connect_sequencer.next_ticket.fetch_add(1, Relaxed);
         ia.reactor.offload(move || {
             let mut ticket = Ticket { ia: self.ia.clone(), number, step: None };
             ticket.step = self.build().map(|built| -> Step {
-                Box::new(move || self.start(built, |connection| connection.connect(dial)))
+                Box::new(move || self.start(built, |connection| connection.connect(params)))
             });
         });
     }

@@ -31,9 +31,9 @@ impl Ep {
     }
 
     /// The ranges that are bound through the EP's connection. `None` unless the EP is connected.
-    pub fn windows(&self) -> Option<Arc<BoundRanges>> {
+    pub fn bound_ranges(&self) -> Option<Arc<BoundRanges>> {
         let active = self.active.as_ref().filter(|_| self.state == DAT_EP_STATE_CONNECTED)?;
-        Some(active.requests.wr_log.windows.clone())
+        Some(active.requests.wr_log.bound_ranges.clone())
     }
 
     pub fn open_window(&mut self, memory: Memory, access: Access) -> Result<Box<dyn Region>> {
@@ -54,11 +54,11 @@ impl Ep {
         };
         let operation = Operation::Bind(key);
         let remote = Remote::default();
-        let windows = requests.wr_log.windows.clone();
-        windows.begin_bind(rmr, held);
+        let bound_ranges = requests.wr_log.bound_ranges.clone();
+        bound_ranges.begin_bind(rmr, held);
         Post { operation, segments: &[], remote, cookie, flags }
             .submit(0, requests, &self.counters, |request| connection.post_request(request))
-            .inspect_err(|_| windows.cancel_bind())
+            .inspect_err(|_| bound_ranges.cancel_bind())
     }
 
     pub fn flush_bind(&self, &Bind { rmr, cookie, .. }: &Bind) -> Result<()> {
@@ -78,8 +78,8 @@ impl Ep {
     /// Translates the target of an RDMA read, which names an RMR or LMR by rkey, to an SGE with an
     /// lkey.
     pub fn read_target(&self, target: Sge) -> Result<Sge> {
-        let own = self.windows().and_then(|windows| windows.find(target.key()));
-        let own = own.map(|window| (window.region.local_key(), window.memory, window.access));
+        let own = self.bound_ranges().and_then(|bound_ranges| bound_ranges.find(target.key()));
+        let own = own.map(|bound| (bound.region.local_key(), bound.memory, bound.access));
         let found = own.or_else(|| self.resources.pz_ref.as_ref()?.multi_pd.find(target.key()));
         // The RMR's range may have closed with the connection. The read will only be flushed
         // anyway.

@@ -7,7 +7,7 @@ use crate::{
         Error, Result,
         bound_range::BoundRanges,
         evd::{
-            CqBinding, CqBindingSpec, Evd, Event, INTERNAL_SIGNAL, Kind, NO_NOTIFY, Record, WrLog,
+            CqBinding, CqBindingSpec, CqKind, Evd, Event, INTERNAL_SIGNAL, NO_NOTIFY, Record, WrLog,
         },
         handle::{Handle, Use},
         srq::SrqCookies,
@@ -38,7 +38,7 @@ pub(super) struct WorkQueue {
     /// The operation that is recorded for a receive: plain or UD.
     receive: DAT_DTOS,
     /// The upper half of every `wr_id`. The lower half is the record's sequence number.
-    id_base: u64,
+    wr_id_base: u64,
     /// `NO_NOTIFY` if this queue honours `DAT_COMPLETION_UNSIGNALLED_FLAG`, and otherwise 0.
     no_notify: DAT_DTOS,
     /// How many requests in a row have been suppressed.
@@ -48,7 +48,7 @@ pub(super) struct WorkQueue {
     cq_of_evd: Option<(Handle<Evd>, CqBinding)>,
     /// The flushed completions of requests that were posted during a graceful disconnect. They are
     /// delivered after all others.
-    late: Vec<Event>,
+    late_flushes: Vec<Event>,
 }
 
 /// The sizes and options of a send queue or a receive queue.
@@ -58,7 +58,7 @@ pub(super) struct QueueCaps<'a> {
     /// Slots beyond `depth`, for the library's own work requests.
     pub reserved: u32,
     pub segments: u32,
-    pub srq_ref: Option<&'a SrqCookies>,
+    pub srq_cookies: Option<&'a SrqCookies>,
     pub flags: DAT_COMPLETION_FLAGS,
 }
 
@@ -67,9 +67,9 @@ impl WorkQueue {
         ep: &Ep,
         caps: QueueCaps<'_>,
         paths: Paths,
-        windows: &Arc<BoundRanges>,
+        bound_ranges: &Arc<BoundRanges>,
     ) -> Result<Self> {
-        let QueueCaps { evd, depth, reserved, srq_ref, flags, .. } = caps;
+        let QueueCaps { evd, depth, reserved, srq_cookies, flags, .. } = caps;
         // Stock wakes for every completion, so programs set these flags and still expect to wake.
         let flags = if ep.ia.settings.selective_wake { flags } else { DAT_COMPLETION_DEFAULT_FLAG };
         let no_notify = if flags & DAT_COMPLETION_UNSIGNALLED_FLAG == 0 { 0 } else { NO_NOTIFY };
@@ -78,37 +78,37 @@ impl WorkQueue {
         } else {
             Wake::Solicited
         };
-        let mut wr_log = WrLog::new(ep.handle, &ep.counters, windows, depth + reserved);
+        let mut wr_log = WrLog::new(ep.handle, &ep.counters, bound_ranges, depth + reserved);
         wr_log.is_datagram = ep.is_datagram();
         if let Some(srq) = ep.srq().filter(|_| ep.ia.settings.srq_in_events) {
-            wr_log.shared_subject = Handle::from_raw(srq.raw());
+            wr_log.srq_event_handle = Handle::from_raw(srq.raw());
         }
         let wr_log = Arc::new(wr_log);
-        let stream = CqBindingSpec {
+        let spec = CqBindingSpec {
             ia: &ep.ia,
             wr_log: &wr_log,
             depth: depth + reserved,
-            kind: if paths == Paths::One { Kind::Direct(wake) } else { Kind::Hub },
+            kind: if paths == Paths::One { CqKind::Direct(wake) } else { CqKind::Hub },
             filters_wakeups: no_notify != 0 || wake != Wake::Any,
-            srq_ref,
+            srq_cookies,
         };
         let cq_of_evd = match evd {
-            Some(evd) => Some((evd.handle, evd.handle.lock()?.open_cq_binding(&stream)?)),
+            Some(evd) => Some((evd.handle, evd.handle.lock()?.open_cq_binding(&spec)?)),
             None => None,
         };
-        let id_base = cq_of_evd.as_ref().map_or(0, |(_, cq_binding)| cq_binding.id_base);
+        let wr_id_base = cq_of_evd.as_ref().map_or(0, |(_, cq_binding)| cq_binding.wr_id_base);
         let receive = if ep.is_datagram() { DAT_IB_DTO_RECV_UD } else { DAT_DTO_RECEIVE };
         Ok(Self {
             wr_log,
             depth,
             watched_from: depth,
             receive,
-            id_base,
+            wr_id_base,
             no_notify,
             suppressed: 0,
             stalled_at: None,
             cq_of_evd,
-            late: Vec::new(),
+            late_flushes: Vec::new(),
         })
     }
 
@@ -132,12 +132,12 @@ impl WorkQueue {
 
     #[inline]
     pub fn receive_record(&self, cookie: u64, flags: DAT_COMPLETION_FLAGS) -> Record {
-        Record { cookie, length: 0, operation: self.receive | self.marks(flags) }
+        Record { cookie, length: 0, operation: self.receive | self.record_flags(flags) }
     }
 
     /// The flag bits to OR into the recorded operation of a post with these completion flags.
     #[inline]
-    fn marks(&self, flags: DAT_COMPLETION_FLAGS) -> DAT_DTOS {
+    fn record_flags(&self, flags: DAT_COMPLETION_FLAGS) -> DAT_DTOS {
         if flags & DAT_COMPLETION_UNSIGNALLED_FLAG == 0 { 0 } else { self.no_notify }
     }
 
@@ -151,7 +151,7 @@ impl WorkQueue {
     #[inline]
     pub fn signalling(&self, flags: DAT_COMPLETION_FLAGS) -> (bool, DAT_DTOS) {
         if flags & DAT_COMPLETION_SUPPRESS_FLAG == 0 {
-            return (true, self.marks(flags));
+            return (true, self.record_flags(flags));
         }
         ((self.suppressed + 1) & (self.signal_every() - 1) == 0, INTERNAL_SIGNAL)
     }
@@ -193,7 +193,7 @@ impl WorkQueue {
         post: impl FnOnce(u64) -> transport::Result<()>,
     ) -> Result<()> {
         let sequence = self.wr_log.ring.add(record);
-        post(self.id_base | u64::from(sequence)).map_err(|error| {
+        post(self.wr_id_base | u64::from(sequence)).map_err(|error| {
             self.wr_log.ring.retract();
             Error::from(error)
         })
@@ -202,8 +202,8 @@ impl WorkQueue {
     /// Keeps `flush` until the connection has ended. False if a queue's depth of them is kept
     /// already.
     pub fn flush_at_end(&mut self, flush: Event) -> bool {
-        let has_slot = self.late.len() < self.depth as usize;
-        self.late.extend(has_slot.then_some(flush));
+        let has_slot = self.late_flushes.len() < self.depth as usize;
+        self.late_flushes.extend(has_slot.then_some(flush));
         has_slot
     }
 
@@ -220,10 +220,10 @@ impl WorkQueue {
 
 impl Drop for WorkQueue {
     fn drop(&mut self) {
-        let late = std::mem::take(&mut self.late);
+        let late_flushes = std::mem::take(&mut self.late_flushes);
         self.with_evd(|evd, cq_binding| {
             evd.close_cq_binding(cq_binding);
-            for flush in late {
+            for flush in late_flushes {
                 evd.push(flush);
             }
         });

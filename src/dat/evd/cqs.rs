@@ -8,7 +8,7 @@ use crate::{
         counters::EP_ERRORS,
         ep::Ep,
         ia::IaCore,
-        srq::{SHARED_ID, SrqCookies},
+        srq::{SRQ_WR_ID, SrqCookies},
     },
     multipath::Hub,
     runtime::reactor::Watch,
@@ -22,7 +22,7 @@ use std::{
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum CqKind {
     Direct(Wake),
     /// A software CQ for multipath connections, which merges the CQs of their rails.
     Hub,
@@ -33,15 +33,15 @@ pub enum Kind {
 struct Cq {
     watch: Option<Watch>,
     queue: Arc<dyn CompletionQueue>,
-    kind: Kind,
+    kind: CqKind,
     depth: u32,
     cq_bindings: usize,
     /// The total depth of the work queues that are bound to this CQ.
     reserved: u64,
     /// The SRQs whose receives complete on this CQ.
-    srq_refs: Vec<BoundSrq>,
+    srqs: Vec<BoundSrq>,
     /// The EPs that use an SRQ, by QP number. The `wr_id` of an SRQ receive cannot name its EP.
-    shared: HashMap<u32, SrqConsumer>,
+    srq_consumers: HashMap<u32, SrqConsumer>,
     ia: Arc<IaCore>,
 }
 
@@ -60,9 +60,9 @@ struct SrqConsumer {
 impl Cq {
     /// How many completions could be outstanding at once, if the SRQ `joining` used this CQ too.
     fn demand(&self, joining: Option<&SrqCookies>) -> u64 {
-        let new = joining.filter(|new| !self.srq_refs.iter().any(|srq| srq.cookies.is(new)));
-        let srq_refs = self.srq_refs.iter().map(|srq| &srq.cookies).chain(new);
-        self.reserved + srq_refs.map(|srq_ref| srq_ref.capacity() as u64).sum::<u64>()
+        let new = joining.filter(|new| !self.srqs.iter().any(|srq| srq.cookies.is(new)));
+        let srqs = self.srqs.iter().map(|srq| &srq.cookies).chain(new);
+        self.reserved + srqs.map(|srq_cookies| srq_cookies.capacity() as u64).sum::<u64>()
     }
 
     /// Grows the CQ to `needed` entries if it can, and returns whether the CQ is now large enough.
@@ -92,7 +92,7 @@ pub(super) struct Cqs {
     /// How many graceful disconnects wait for a drain WR, which the program may never poll for.
     draining: usize,
     /// How many bound work queues let the program choose which completions wake a waiter.
-    pub selective: usize,
+    pub filtering_queues: usize,
 }
 
 impl Cqs {
@@ -116,32 +116,32 @@ pub struct CqBindingSpec<'a> {
     pub ia: &'a Arc<IaCore>,
     pub wr_log: &'a Arc<WrLog>,
     pub depth: u32,
-    pub kind: Kind,
+    pub kind: CqKind,
     pub filters_wakeups: bool,
-    pub srq_ref: Option<&'a SrqCookies>,
+    pub srq_cookies: Option<&'a SrqCookies>,
 }
 
 /// A work queue's binding to one of an EVD's CQs.
 pub struct CqBinding {
     pub queue: Arc<dyn CompletionQueue>,
     /// The upper half of the work queue's `wr_id`s, to be ORed with a sequence number.
-    pub id_base: u64,
+    pub wr_id_base: u64,
     depth: u32,
-    srq_ref: Option<SrqCookies>,
-    shared_connection: Option<u32>,
+    srq_cookies: Option<SrqCookies>,
+    qp_number: Option<u32>,
     filters_wakeups: bool,
     is_draining: bool,
 }
 
 impl Evd {
-    pub(super) fn add_cq(&mut self, ia: &Arc<IaCore>, depth: u32, kind: Kind) -> Result<usize> {
+    pub(super) fn add_cq(&mut self, ia: &Arc<IaCore>, depth: u32, kind: CqKind) -> Result<usize> {
         let handle = self.handle;
         let on_overflow = Arc::new(move |()| Self::report_overflow(handle));
         self.cqs.cqs.push(Cq {
             watch: None,
             queue: match kind {
-                Kind::Hub => Hub::new(&ia.reactor)?,
-                Kind::Direct(wake) => {
+                CqKind::Hub => Hub::new(&ia.reactor)?,
+                CqKind::Direct(wake) => {
                     ia.adapter.create_completion_queue(depth, wake, on_overflow)?
                 }
             },
@@ -149,8 +149,8 @@ impl Evd {
             depth,
             reserved: 0,
             cq_bindings: 0,
-            srq_refs: Vec::new(),
-            shared: HashMap::new(),
+            srqs: Vec::new(),
+            srq_consumers: HashMap::new(),
             ia: ia.clone(),
         });
         if let Err(error) = self.watch_cqs(self.cno.is_some()) {
@@ -167,7 +167,7 @@ impl Evd {
     }
 
     /// The CQ that was created with the EVD, if that belongs to `ia`.
-    pub fn own_queue(&self, ia: &Arc<IaCore>) -> Option<Arc<dyn CompletionQueue>> {
+    pub fn own_cq(&self, ia: &Arc<IaCore>) -> Option<Arc<dyn CompletionQueue>> {
         let own = self.cqs.cqs.first().filter(|cq| Arc::ptr_eq(&cq.ia, ia));
         own.map(|cq| cq.queue.clone())
     }
@@ -180,31 +180,32 @@ impl Evd {
         }
     }
 
-    pub fn open_cq_binding(&mut self, stream: &CqBindingSpec<'_>) -> Result<CqBinding> {
-        let own = u64::from(stream.depth);
-        let mut needed = own + stream.srq_ref.map_or(0, |srq_ref| srq_ref.capacity() as u64);
-        let roomy = self.cqs.cqs.iter_mut().position(|cq| {
-            Arc::ptr_eq(&cq.ia, stream.ia) && cq.kind == stream.kind && {
-                needed = cq.demand(stream.srq_ref) + own;
+    pub fn open_cq_binding(&mut self, spec: &CqBindingSpec<'_>) -> Result<CqBinding> {
+        let own = u64::from(spec.depth);
+        let mut needed =
+            own + spec.srq_cookies.map_or(0, |srq_cookies| srq_cookies.capacity() as u64);
+        let fitting = self.cqs.cqs.iter_mut().position(|cq| {
+            Arc::ptr_eq(&cq.ia, spec.ia) && cq.kind == spec.kind && {
+                needed = cq.demand(spec.srq_cookies) + own;
                 cq.grow_to(needed)
             }
         });
-        let index = match roomy {
+        let index = match fitting {
             Some(index) => index,
             None => {
                 let depth = (2 * needed).max(self.length as u64);
-                let limit = stream.ia.limits().completion_depth;
-                self.add_cq(stream.ia, depth.min(limit.into()) as u32, stream.kind)?
+                let limit = spec.ia.limits().completion_depth;
+                self.add_cq(spec.ia, depth.min(limit.into()) as u32, spec.kind)?
             }
         };
         let cq = &mut self.cqs.cqs[index];
         cq.cq_bindings += 1;
-        self.cqs.selective += usize::from(stream.filters_wakeups);
+        self.cqs.filtering_queues += usize::from(spec.filters_wakeups);
         cq.reserved += own;
-        if let Some(srq_ref) = stream.srq_ref {
-            match cq.srq_refs.iter_mut().find(|srq| srq.cookies.is(srq_ref)) {
+        if let Some(srq_cookies) = spec.srq_cookies {
+            match cq.srqs.iter_mut().find(|srq| srq.cookies.is(srq_cookies)) {
                 Some(srq) => srq.users += 1,
-                None => cq.srq_refs.push(BoundSrq { cookies: srq_ref.clone(), users: 1 }),
+                None => cq.srqs.push(BoundSrq { cookies: srq_cookies.clone(), users: 1 }),
             }
         }
         let queue = cq.queue.clone();
@@ -213,23 +214,25 @@ impl Evd {
         }
         Ok(CqBinding {
             queue,
-            id_base: (self.cqs.wr_logs.insert(stream.wr_log.clone()) as u64) << 32,
-            srq_ref: stream.srq_ref.cloned(),
-            depth: stream.depth,
-            shared_connection: None,
-            filters_wakeups: stream.filters_wakeups,
+            wr_id_base: (self.cqs.wr_logs.insert(spec.wr_log.clone()) as u64) << 32,
+            srq_cookies: spec.srq_cookies.cloned(),
+            depth: spec.depth,
+            qp_number: None,
+            filters_wakeups: spec.filters_wakeups,
             is_draining: false,
         })
     }
 
     /// Attributes the SRQ receives that the QP numbered `connection` consumes to the binding's EP.
     pub fn bind_shared_receives(&mut self, cq_binding: &mut CqBinding, connection: u32) {
-        if let (Some(index), Some(srq_ref)) = (self.cqs.position(cq_binding), &cq_binding.srq_ref) {
-            let wr_log = self.cqs.wr_logs[(cq_binding.id_base >> 32) as usize].clone();
+        if let (Some(index), Some(srq_cookies)) =
+            (self.cqs.position(cq_binding), &cq_binding.srq_cookies)
+        {
+            let wr_log = self.cqs.wr_logs[(cq_binding.wr_id_base >> 32) as usize].clone();
             self.cqs.cqs[index]
-                .shared
-                .insert(connection, SrqConsumer { wr_log, cookies: srq_ref.clone() });
-            cq_binding.shared_connection = Some(connection);
+                .srq_consumers
+                .insert(connection, SrqConsumer { wr_log, cookies: srq_cookies.clone() });
+            cq_binding.qp_number = Some(connection);
         }
     }
 
@@ -246,7 +249,7 @@ impl Evd {
     /// software.
     pub fn close_cq_binding(&mut self, cq_binding: &CqBinding) {
         self.collect();
-        let wr_log = self.cqs.wr_logs.remove((cq_binding.id_base >> 32) as usize);
+        let wr_log = self.cqs.wr_logs.remove((cq_binding.wr_id_base >> 32) as usize);
         while let Some(transfer) = wr_log.flush_one() {
             if transfer.operation != DRAIN_WR {
                 self.push(wr_log.conclude(transfer));
@@ -255,19 +258,22 @@ impl Evd {
         let Some(index) = self.cqs.position(cq_binding) else { return };
         let cq = &mut self.cqs.cqs[index];
         cq.cq_bindings -= 1;
-        self.cqs.selective -= usize::from(cq_binding.filters_wakeups);
+        self.cqs.filtering_queues -= usize::from(cq_binding.filters_wakeups);
         cq.reserved -= u64::from(cq_binding.depth);
-        cq.srq_refs.retain_mut(|srq| {
-            if cq_binding.srq_ref.as_ref().is_some_and(|own| own.is(&srq.cookies)) {
+        cq.srqs.retain_mut(|srq| {
+            if cq_binding.srq_cookies.as_ref().is_some_and(|own| own.is(&srq.cookies)) {
                 srq.users -= 1;
             }
             srq.users > 0
         });
         // The QP number may have been reused for a new connection already.
-        if let Some(number) = cq_binding.shared_connection
-            && cq.shared.get(&number).is_some_and(|owner| Arc::ptr_eq(&owner.wr_log, &wr_log))
+        if let Some(number) = cq_binding.qp_number
+            && cq
+                .srq_consumers
+                .get(&number)
+                .is_some_and(|owner| Arc::ptr_eq(&owner.wr_log, &wr_log))
         {
-            cq.shared.remove(&number);
+            cq.srq_consumers.remove(&number);
         }
         // An unused CQ is destroyed, since it may keep another IA from closing. The first stays: it
         // is the EVD's own.
@@ -325,7 +331,7 @@ impl Evd {
     fn refresh(&mut self) {
         let is_solicited = self.arm();
         // Any number of completions that wake nobody may come before one that does, so poll all.
-        if self.cqs.draining > 0 || (self.cqs.selective > 0 && !self.is_overrun()) {
+        if self.cqs.draining > 0 || (self.cqs.filtering_queues > 0 && !self.is_overrun()) {
             self.collect();
         } else {
             self.fill(self.length);
@@ -348,8 +354,8 @@ impl Evd {
     }
 
     /// Runs `collect`, if receives of that SRQ complete on this EVD.
-    pub fn collect_shared(&mut self, srq_ref: &SrqCookies) {
-        if self.cqs.cqs.iter().flat_map(|cq| &cq.srq_refs).any(|srq| srq.cookies.is(srq_ref)) {
+    pub fn collect_shared(&mut self, srq_cookies: &SrqCookies) {
+        if self.cqs.cqs.iter().flat_map(|cq| &cq.srqs).any(|srq| srq.cookies.is(srq_cookies)) {
             self.collect();
         }
     }
@@ -431,7 +437,7 @@ fn translate(
                 queue.push(Event::Transfer(transfer));
                 wakes_waiter = true;
             }
-            None => wakes_waiter |= take_unusual(cq, wr_log, entry, queue),
+            None => wakes_waiter |= translate_slow(cq, wr_log, entry, queue),
         }
     }
     wakes_waiter
@@ -440,7 +446,7 @@ fn translate(
 /// The slow path of `translate`, for errors, flushes, records with flag bits, SRQ receives, binds
 /// and extension operations. Returns whether the completion is to wake a waiter.
 #[inline(never)]
-fn take_unusual(
+fn translate_slow(
     cq: &Cq,
     wr_log: Option<&Arc<WrLog>>,
     entry: impl Into<Completion>,
@@ -450,25 +456,25 @@ fn take_unusual(
     let own = wr_log
         .filter(|wr_log| wr_log.ring.holds(completion.id as u32))
         .map(|wr_log| (wr_log, wr_log.retire(&completion)));
-    let Some((wr_log, marked)) = own.or_else(|| shared_receive(cq, &completion)) else {
+    let Some((wr_log, flagged)) = own.or_else(|| shared_receive(cq, &completion)) else {
         return false;
     };
-    let transfer = marked.unmarked();
-    let has_failed = marked.status != DAT_DTO_SUCCESS;
+    let transfer = flagged.without_flags();
+    let has_failed = flagged.status != DAT_DTO_SUCCESS;
     if has_failed || transfer.operation == DRAIN_WR {
         alert_endpoint(&cq.ia, wr_log, &transfer);
     } else {
         wr_log.counters.note_completion(transfer.operation, transfer.length);
     }
     let is_shown =
-        transfer.operation != DRAIN_WR && (has_failed || marked.operation & INTERNAL_SIGNAL == 0);
+        transfer.operation != DRAIN_WR && (has_failed || flagged.operation & INTERNAL_SIGNAL == 0);
     queue.extend(is_shown.then_some(wr_log.conclude(transfer)));
-    is_shown && (has_failed || marked.operation & NO_NOTIFY == 0)
+    is_shown && (has_failed || flagged.operation & NO_NOTIFY == 0)
 }
 
 fn shared_receive<'a>(cq: &'a Cq, completion: &Completion) -> Option<(&'a Arc<WrLog>, Transfer)> {
     let SrqConsumer { wr_log, cookies } =
-        cq.shared.get(&completion.connection).filter(|_| completion.id & SHARED_ID != 0)?;
+        cq.srq_consumers.get(&completion.connection).filter(|_| completion.id & SRQ_WR_ID != 0)?;
     if wr_log.is_watched.load(Relaxed) && wr_log.is_watched.swap(false, Relaxed) {
         let ep = wr_log.ep;
         cq.ia.reactor.defer(move || {
@@ -481,7 +487,7 @@ fn shared_receive<'a>(cq: &'a Cq, completion: &Completion) -> Option<(&'a Arc<Wr
     let completion = if wr_log.is_datagram { &plain } else { completion };
     Some((
         wr_log,
-        Transfer::received(wr_log.shared_subject, cookies.take(completion.id)?, completion),
+        Transfer::received(wr_log.srq_event_handle, cookies.take(completion.id)?, completion),
     ))
 }
 
@@ -489,7 +495,7 @@ fn shared_receive<'a>(cq: &'a Cq, completion: &Completion) -> Option<(&'a Arc<Wr
 /// That takes the EP's lock, which must not be taken here, under the EVD's.
 #[cold]
 fn alert_endpoint(ia: &IaCore, wr_log: &WrLog, transfer: &Transfer) {
-    let wakes_waiter = match (transfer.operation, transfer.status) {
+    let must_alert = match (transfer.operation, transfer.status) {
         (DRAIN_WR, _) => true,
         (_, DAT_DTO_ERR_FLUSHED) => !wr_log.has_flushed.swap(true, Relaxed),
         (operation, status) => {
@@ -505,8 +511,8 @@ fn alert_endpoint(ia: &IaCore, wr_log: &WrLog, transfer: &Transfer) {
             !is_harmless && !wr_log.has_failed.swap(true, Relaxed)
         }
     };
-    if wakes_waiter {
+    if must_alert {
         let ep = wr_log.ep;
-        ia.reactor.defer(move || Ep::inspect(ep));
+        ia.reactor.defer(move || Ep::on_cq_error(ep));
     }
 }

@@ -90,7 +90,7 @@ impl Transfer {
         Self { ep, cookie, status: DAT_DTO_ERR_FLUSHED, length, operation, immediate: 0 }
     }
 
-    pub fn unmarked(self) -> Self {
+    pub fn without_flags(self) -> Self {
         Self { operation: self.operation & !(INTERNAL_SIGNAL | NO_NOTIFY), ..self }
     }
 

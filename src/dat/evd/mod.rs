@@ -8,7 +8,7 @@ mod spin;
 mod wait;
 mod wr_log;
 
-pub use cqs::{CqBinding, CqBindingSpec, Kind};
+pub use cqs::{CqBinding, CqBindingSpec, CqKind};
 pub use event::{Event, Peer, Transfer};
 pub use ring::Record;
 pub use wait::Waited;
@@ -122,7 +122,7 @@ impl Evd {
                 "only dat_ia_open makes an EVD for async events"
             );
             if evd.takes_completions() {
-                evd.add_cq(ia, length as u32, Kind::Direct(Wake::Any))?;
+                evd.add_cq(ia, length as u32, CqKind::Direct(Wake::Any))?;
             }
             evd.set_cno(cno)?;
             Ok(evd)

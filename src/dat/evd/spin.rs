@@ -21,8 +21,8 @@ impl Spin {
         is_due
     }
 
-    pub fn note(&mut self, has_paid: bool) {
-        if has_paid {
+    pub fn note(&mut self, is_hit: bool) {
+        if is_hit {
             self.penalty /= 2;
         } else {
             self.to_skip = self.penalty;
@@ -35,12 +35,12 @@ impl Spin {
 mod tests {
     use super::*;
 
-    fn spins_in(waits: usize, spin: &mut Spin, pays: bool) -> usize {
-        (0..waits).filter(|_| spin.is_due().then(|| spin.note(pays)).is_some()).count()
+    fn spins_in(waits: usize, spin: &mut Spin, is_hit: bool) -> usize {
+        (0..waits).filter(|_| spin.is_due().then(|| spin.note(is_hit)).is_some()).count()
     }
 
     #[test]
-    fn it_backs_off_and_recovers() {
+    fn polling_backs_off_after_misses_and_resumes_after_hits() {
         let spin = &mut Spin::default();
         assert_eq!(spins_in(1000, spin, true), 1000);
         assert_eq!(spins_in(511, spin, false), 9);

@@ -98,7 +98,7 @@ impl Evd {
         let limit = self.ia.settings.wait_spin.min(timeout.unwrap_or(Duration::MAX));
         // Polling cannot tell whether a message was solicited; only an armed CQ can.
         if !self.takes_completions()
-            || self.cqs.selective > 0
+            || self.cqs.filtering_queues > 0
             || limit.is_zero()
             || !self.spin.is_due()
         {
@@ -137,10 +137,10 @@ impl Waiter {
             evd.should_wake |= evd.queue.len() >= threshold;
         }
         let deadline = timeout.map(|timeout| start + timeout);
-        Self { event_fd, deadline, threshold }.go_on(evd, ending)
+        Self { event_fd, deadline, threshold }.proceed(evd, ending)
     }
 
-    fn go_on(self, mut evd: Locked<Evd>, ending: Option<Ending>) -> Result<Step<Waited>> {
+    fn proceed(self, mut evd: Locked<Evd>, ending: Option<Ending>) -> Result<Step<Waited>> {
         let ending = match ending {
             Some(ending) => ending,
             None if evd.is_met(self.threshold) => Ok(None),
@@ -148,7 +148,7 @@ impl Waiter {
             None => return Ok(self.sleep(evd)),
         };
         evd.has_waiter = false;
-        if evd.cno.is_some() && (evd.should_wake || evd.cqs.selective == 0) {
+        if evd.cno.is_some() && (evd.should_wake || evd.cqs.filtering_queues == 0) {
             evd.trigger_for_leftovers();
         }
         Ok(Step::Done(evd.conclude(ending?)))
@@ -172,7 +172,7 @@ impl Waiter {
                 )
             })?;
             let ending = self.wake(&mut evd, waking);
-            self.go_on(evd, ending)
+            self.proceed(evd, ending)
         })
     }
 

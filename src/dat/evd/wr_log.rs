@@ -28,7 +28,7 @@ pub struct WrLog {
     pub ep: Handle<Ep>,
     /// The `ep_handle` in the event of an SRQ receive: the EP, or its SRQ if `srq_in_events` is
     /// set.
-    pub shared_subject: Handle<Ep>,
+    pub srq_event_handle: Handle<Ep>,
     pub counters: Arc<EpCounters>,
     pub ring: Ring,
     /// Whether a work request has completed with an error other than a flush.
@@ -36,7 +36,7 @@ pub struct WrLog {
     pub has_flushed: AtomicBool,
     /// Whether the EP must be told of its next SRQ receive, because it has a watermark of 0.
     pub is_watched: AtomicBool,
-    pub windows: Arc<BoundRanges>,
+    pub bound_ranges: Arc<BoundRanges>,
     pub is_datagram: bool,
 }
 
@@ -44,18 +44,18 @@ impl WrLog {
     pub fn new(
         ep: Handle<Ep>,
         counters: &Arc<EpCounters>,
-        windows: &Arc<BoundRanges>,
+        bound_ranges: &Arc<BoundRanges>,
         depth: u32,
     ) -> Self {
         Self {
             ep,
-            shared_subject: ep,
+            srq_event_handle: ep,
             counters: counters.clone(),
             ring: Ring::new(depth),
             has_failed: AtomicBool::new(false),
             has_flushed: AtomicBool::new(false),
             is_watched: AtomicBool::new(false),
-            windows: windows.clone(),
+            bound_ranges: bound_ranges.clone(),
             is_datagram: false,
         }
     }
@@ -118,9 +118,9 @@ impl WrLog {
         // Closing a window calls the driver.
         let _postponed = cancellation::postpone();
         if transfer.operation == DAT_DTO_BIND_MW {
-            return Event::Bind { rmr: self.windows.finish_bind(), cookie, status };
+            return Event::Bind { rmr: self.bound_ranges.finish_bind(), cookie, status };
         }
-        self.windows.invalidate(transfer.immediate);
+        self.bound_ranges.invalidate(transfer.immediate);
         Event::Transfer(transfer)
     }
 
@@ -128,6 +128,6 @@ impl WrLog {
     pub fn flush_one(&self) -> Option<Transfer> {
         let id = self.ring.retired().into();
         let completion = Completion { id, status: Status::Flushed, ..Completion::default() };
-        (self.ring.outstanding() > 0).then(|| self.retire(&completion).unmarked())
+        (self.ring.outstanding() > 0).then(|| self.retire(&completion).without_flags())
     }
 }

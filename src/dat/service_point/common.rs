@@ -80,7 +80,7 @@ impl ServicePoint for Csp {
         self.service.qualifier
     }
 
-    fn on_request(&mut self, handle: Handle<Self>, incoming: Box<dyn ConnectRequest>) {
-        self.service.deliver(&self.ia, handle.raw(), incoming, || Ok(None));
+    fn on_request(&mut self, handle: Handle<Self>, request: Box<dyn ConnectRequest>) {
+        self.service.deliver(&self.ia, handle.raw(), request, || Ok(None));
     }
 }

@@ -34,7 +34,7 @@ const FREE_QUALIFIERS: RangeInclusive<u64> = 1024..=65535;
 
 trait ServicePoint: Object {
     fn qualifier(&self) -> u64;
-    fn on_request(&mut self, handle: Handle<Self>, incoming: Box<dyn ConnectRequest>);
+    fn on_request(&mut self, handle: Handle<Self>, request: Box<dyn ConnectRequest>);
 }
 
 /// The listener and the CR EVD, which every kind of service point has.
@@ -53,9 +53,9 @@ impl Service {
         evd: Handle<Evd>,
     ) -> Result<Self> {
         let evd = Evd::subscribe(evd, DAT_EVD_CR_FLAG, DAT_INVALID_HANDLE_EVD_CR)?;
-        let observer = Arc::new(move |incoming| {
+        let observer = Arc::new(move |request| {
             if let Some(mut service_point) = handle.find() {
-                service_point.on_request(handle, incoming);
+                service_point.on_request(handle, request);
             }
         });
         let listen = |qualifier| Ok(ia.adapter.listen(qualifier, observer.clone())?);
@@ -72,17 +72,17 @@ impl Service {
         &self,
         ia: &Arc<IaCore>,
         service_point: DAT_HANDLE,
-        incoming: Box<dyn ConnectRequest>,
+        request: Box<dyn ConnectRequest>,
         reserve: impl FnOnce() -> Result<Option<Reservation>>,
     ) {
         if self.evd.handle.find().is_none_or(|evd| evd.is_full()) {
-            log::warn!("{} was rejected: the CR EVD is full; make it longer", incoming.peer());
+            log::warn!("{} was rejected: the CR EVD is full; make it longer", request.peer());
             Evd::report_overflow(self.evd.handle);
-            return incoming.reject(&[]);
+            return request.reject(&[]);
         }
-        let is_datagram = incoming.is_datagram();
+        let is_datagram = request.is_datagram();
         let created = Handle::create(ia.provider_table, |_| {
-            let mut cr = Cr::new(ia, incoming);
+            let mut cr = Cr::new(ia, request);
             cr.reservation = reserve()?;
             Ok(cr)
         });
@@ -118,10 +118,10 @@ pub fn hand_off(cr: Handle<Cr>, qualifier: u64) -> Result<()> {
         let (handle, mut target) = Handle::<T>::all_of(ia).into_iter().find_map(|handle| {
             Some((handle, handle.find().filter(|point| point.qualifier() == qualifier)?))
         })?;
-        let incoming = cr.remove_if(|_| Ok(())).map(|mut cr| cr.incoming.take());
-        Some(incoming.map(|incoming| {
-            if let Some(incoming) = incoming {
-                target.on_request(handle, incoming);
+        let request = cr.remove_if(|_| Ok(())).map(|mut cr| cr.request.take());
+        Some(request.map(|request| {
+            if let Some(request) = request {
+                target.on_request(handle, request);
             }
         }))
     }

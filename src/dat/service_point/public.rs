@@ -55,10 +55,10 @@ impl ServicePoint for Psp {
         self.service.qualifier
     }
 
-    fn on_request(&mut self, handle: Handle<Self>, incoming: Box<dyn ConnectRequest>) {
+    fn on_request(&mut self, handle: Handle<Self>, request: Box<dyn ConnectRequest>) {
         let evd = self.service.evd.handle;
-        let is_datagram = incoming.is_datagram();
-        self.service.deliver(&self.ia, handle.raw(), incoming, || {
+        let is_datagram = request.is_datagram();
+        self.service.deliver(&self.ia, handle.raw(), request, || {
             let provides = self.flags == DAT_PSP_PROVIDER_FLAG;
             provides.then(|| Reservation::provide(&self.ia, evd, is_datagram)).transpose()
         });

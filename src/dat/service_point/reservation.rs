@@ -16,7 +16,7 @@ impl Reservation {
     pub(super) fn reserve(ia: &Arc<IaCore>, ep: Handle<Ep>) -> Result<Self> {
         let mut endpoint = ep.lock()?;
         ia.check_can_use(&*endpoint, DAT_INVALID_HANDLE_EP)?;
-        endpoint.shift(DAT_EP_STATE_UNCONNECTED, DAT_EP_STATE_RESERVED)?;
+        endpoint.change_state(DAT_EP_STATE_UNCONNECTED, DAT_EP_STATE_RESERVED)?;
         Ok(Self { ep, state: DAT_EP_STATE_RESERVED })
     }
 
@@ -28,7 +28,7 @@ impl Reservation {
     }
 
     pub(super) fn into_pending(mut self) -> Self {
-        self.shift(DAT_EP_STATE_PASSIVE_CONNECTION_PENDING);
+        self.change_state(DAT_EP_STATE_PASSIVE_CONNECTION_PENDING);
         self
     }
 
@@ -36,9 +36,9 @@ impl Reservation {
         self.ep
     }
 
-    fn shift(&mut self, state: DAT_EP_STATE) {
+    fn change_state(&mut self, state: DAT_EP_STATE) {
         if let Some(mut ep) = self.ep.find() {
-            ep.shift(mem::replace(&mut self.state, state), state).ok();
+            ep.change_state(mem::replace(&mut self.state, state), state).ok();
         }
     }
 
@@ -52,7 +52,7 @@ impl Drop for Reservation {
     fn drop(&mut self) {
         match self.state {
             DAT_EP_STATE_TENTATIVE_CONNECTION_PENDING => drop(self.ep.remove()),
-            _ => self.shift(DAT_EP_STATE_UNCONNECTED),
+            _ => self.change_state(DAT_EP_STATE_UNCONNECTED),
         }
     }
 }

@@ -53,12 +53,12 @@ impl ServicePoint for Rsp {
         self.service.qualifier
     }
 
-    fn on_request(&mut self, handle: Handle<Self>, incoming: Box<dyn ConnectRequest>) {
+    fn on_request(&mut self, handle: Handle<Self>, request: Box<dyn ConnectRequest>) {
         if self.reservation.is_none() {
-            log::warn!("{} was rejected: the RSP has served its request", incoming.peer());
-            return incoming.reject(&[]);
+            log::warn!("{} was rejected: the RSP has served its request", request.peer());
+            return request.reject(&[]);
         }
-        self.service.deliver(&self.ia, handle.raw(), incoming, || {
+        self.service.deliver(&self.ia, handle.raw(), request, || {
             Ok(self.reservation.take().map(Reservation::into_pending))
         });
     }
