@@ -4,7 +4,8 @@ use super::{
     Result,
     evd::Evd,
     handle::{Handle, object},
-    ia::{Ia, IaCore},
+    ia::Ia,
+    ia_core::IaCore,
     sleep::{self, Step, Waking},
 };
 use crate::{

@@ -6,7 +6,7 @@ use super::{
     count,
     ep::Ep,
     handle::{Handle, object},
-    ia::IaCore,
+    ia_core::IaCore,
     service_point::Reservation,
 };
 use crate::{spec::*, transport::ConnectRequest};

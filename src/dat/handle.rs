@@ -4,7 +4,7 @@
 //! A slot is never freed, and its lock is the object's lock. So one lock both proves a
 //! handle live and keeps it so: no race between a free and a use can reach freed memory.
 
-use super::{Error, Result, ia::IaCore};
+use super::{Error, Result, ia_core::IaCore};
 use crate::{
     runtime::{
         arena,
@@ -52,7 +52,7 @@ macro_rules! object {
                 &TABLE
             }
 
-            fn ia(&self) -> &std::sync::Arc<$crate::dat::ia::IaCore> {
+            fn ia(&self) -> &std::sync::Arc<$crate::dat::ia_core::IaCore> {
                 &self.ia
             }
         }

@@ -4,7 +4,7 @@ use super::{
     abi_buffer::AbiBuffer,
     count,
     ep::{ALL_QOS, RESERVED_REQUESTS},
-    ia::IaCore,
+    ia_core::IaCore,
 };
 use crate::spec::*;
 use std::{array, ffi::c_char, ptr};

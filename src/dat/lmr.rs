@@ -6,7 +6,8 @@ use super::{
     abi_buffer::AbiBuffer,
     evd::Evd,
     handle::{Handle, Use, Users, object},
-    ia::{Ia, IaCore},
+    ia::Ia,
+    ia_core::IaCore,
     pz::{Pz, PzRef},
 };
 use crate::{

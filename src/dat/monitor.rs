@@ -6,7 +6,7 @@
 use super::{
     ep::{Ep, LivePeer},
     handle::Handle,
-    ia::IaCore,
+    ia_core::IaCore,
 };
 use crate::{
     runtime::reactor::{Interest, Watch},

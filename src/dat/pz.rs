@@ -3,7 +3,8 @@
 use super::{
     Result,
     handle::{Handle, Use, Users, object},
-    ia::{Ia, IaCore},
+    ia::Ia,
+    ia_core::IaCore,
     lmr::Lmr,
 };
 use crate::{memory::MultiPd, runtime::sync::Mutex, spec::*};

@@ -8,7 +8,8 @@ use super::{
     bound_range::{BoundRange, BoundRanges},
     ep::{Bind, Ep},
     handle::{Handle, Object, Use, object},
-    ia::{Ia, IaCore},
+    ia::Ia,
+    ia_core::IaCore,
     lmr::{self, Lmr},
     pz::{Pz, PzRef},
 };

@@ -4,7 +4,8 @@ use super::{
     Result, count,
     evd::Evd,
     handle::{Handle, Use, Users, object},
-    ia::{Ia, IaCore},
+    ia::Ia,
+    ia_core::IaCore,
     pz::{Pz, PzRef},
 };
 use crate::{

@@ -2,7 +2,7 @@
 
 use super::EpResources;
 use crate::{
-    dat::{Result, count, ia::IaCore},
+    dat::{Result, count, ia_core::IaCore},
     spec::*,
 };
 use std::ptr;

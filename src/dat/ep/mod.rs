@@ -16,17 +16,17 @@ pub use active::RESERVED_REQUESTS;
 pub use attributes::Attributes;
 pub use connection::{ALL_QOS, ConnectOptions};
 pub use post::Post;
-pub use qp_builder::ConnectSequencer;
 pub use windows::Bind;
 
 use super::{
     Error, Result,
     abi_buffer::AbiBuffer,
-    counters::EpCounters,
+    counter_table::EpCounters,
     cr::RequestBuffers,
     evd::Evd,
     handle::{Handle, Use, object},
-    ia::{Ia, IaCore},
+    ia::Ia,
+    ia_core::IaCore,
     pz::{Pz, PzRef},
     srq::{Srq, SrqRef},
 };

@@ -7,7 +7,7 @@ use super::{Attributes, Ep, active::ActiveConnection, work_queue::WorkQueue};
 use crate::{
     dat::{
         Error, Result,
-        counters::EpCounters,
+        counter_table::EpCounters,
         evd::{Evd, Event, Record, Transfer},
         handle::{Locked, Use},
     },

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     config::Qos,
-    dat::{Result, handle::Handle, ia::IaCore},
+    dat::{Result, connect_sequencer::Step, handle::Handle, ia_core::IaCore},
     memory::MultiPd,
     multipath,
     runtime::sync::Mutex,
@@ -18,13 +18,7 @@ use crate::{
         QueueSpec, SharedQueue,
     },
 };
-use std::{
-    collections::BTreeMap,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-};
+use std::sync::Arc;
 
 /// The CQ, depth and number of SGEs of one of a QP's work queues.
 struct Direction {
@@ -44,25 +38,6 @@ impl Direction {
     }
 }
 
-/// Sends one connection request.
-type Step = Box<dyn FnOnce() + Send>;
-
-/// Sends an IA's connection requests in the order of its `dat_ep_connect` calls, whichever QP is
-/// ready first. Programs pair their EPs by that order.
-#[derive(Default)]
-pub struct ConnectSequencer {
-    next_ticket: AtomicU64,
-    waiting: Mutex<Waiting>,
-}
-
-#[derive(Default)]
-struct Waiting {
-    /// The number of the ticket whose step runs next.
-    next: u64,
-    /// The tickets that have been dropped, and wait for an earlier one.
-    ready: BTreeMap<u64, Option<Step>>,
-}
-
 /// One connect's place in the order. Its step runs once it and all earlier tickets are dropped.
 struct Ticket {
     ia: Arc<IaCore>,
@@ -72,14 +47,7 @@ struct Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        let Waiting { next, ready } = &mut *self.ia.connect_sequencer.waiting.lock();
-        ready.insert(self.number, self.step.take());
-        while let Some(step) = ready.remove(next) {
-            *next += 1;
-            if let Some(step) = step {
-                step();
-            }
-        }
+        self.ia.connect_sequencer.finish(self.number, self.step.take());
     }
 }
 
@@ -166,7 +134,7 @@ impl QpBuilder {
 
     pub fn connect(self, params: ConnectParams) {
         let ia = self.ia.clone();
-        let number = ia.connect_sequencer.next_ticket.fetch_add(1, Relaxed);
+        let number = ia.connect_sequencer.take_number();
         ia.reactor.offload(move || {
             let mut ticket = Ticket { ia: self.ia.clone(), number, step: None };
             ticket.step = self.build().map(|built| -> Step {

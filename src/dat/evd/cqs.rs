@@ -5,9 +5,9 @@ use super::{DRAIN_WR, Evd, Event, INTERNAL_SIGNAL, NO_NOTIFY, Transfer, WrLog};
 use crate::{
     dat::{
         Result,
-        counters::EP_ERRORS,
+        counter_table::EP_ERRORS,
         ep::Ep,
-        ia::IaCore,
+        ia_core::IaCore,
         srq::{SRQ_WR_ID, SrqCookies},
     },
     multipath::Hub,

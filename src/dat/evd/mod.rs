@@ -18,9 +18,10 @@ use super::{
     Result,
     cno::{Attachment, Cno},
     count,
-    counters::EvdCounters,
+    counter_table::EvdCounters,
     handle::{Handle, Use, Users, object},
-    ia::{AsyncEvd, Ia, IaCore},
+    ia::{AsyncEvd, Ia},
+    ia_core::IaCore,
 };
 use crate::{runtime::event_fd::EventFd, spec::*, transport::Wake};
 use cqs::Cqs;
@@ -388,6 +389,18 @@ impl Evd {
             evd_state: enabled | waitable,
             cno_handle: self.cno.as_ref().map_or(Handle::NULL, |attachment| attachment.cno).raw(),
             evd_flags: self.flags,
+        }
+    }
+}
+
+impl IaCore {
+    /// Queues an event on the async EVD. The caller holds no EVD's lock.
+    pub fn report(&self, number: DAT_EVENT_NUMBER, subject: DAT_HANDLE, reason: u32) {
+        if number < DAT_HA_DOWN_TO_1 {
+            self.counters.increment(DCNT_IA_ASYNC_ERROR);
+        }
+        if let Some(mut evd) = self.async_evd.get().and_then(|evd| evd.find()) {
+            evd.push_async(Event::Async { number, subject: subject as usize, reason });
         }
     }
 }

@@ -9,7 +9,7 @@ use super::{
     ring::{Record, Ring},
 };
 use crate::{
-    dat::{bound_range::BoundRanges, counters::EpCounters, ep::Ep, handle::Handle},
+    dat::{bound_range::BoundRanges, counter_table::EpCounters, ep::Ep, handle::Handle},
     runtime::cancellation,
     spec::*,
     transport::{Arrival, Completion, Status},

@@ -15,7 +15,7 @@ use super::{
     cr::Cr,
     evd::{Evd, Event},
     handle::{Handle, Object, Use},
-    ia::IaCore,
+    ia_core::IaCore,
 };
 use crate::{
     spec::*,

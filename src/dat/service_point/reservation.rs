@@ -1,7 +1,7 @@
 //! An EP that a service point has set aside for a connection request.
 
 use crate::{
-    dat::{Result, ep::Ep, evd::Evd, handle::Handle, ia::IaCore},
+    dat::{Result, ep::Ep, evd::Evd, handle::Handle, ia_core::IaCore},
     spec::*,
 };
 use std::{mem, sync::Arc};

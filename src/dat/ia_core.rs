@@ -1,0 +1,108 @@
+//! The state that an IA shares with its objects.
+//!
+//! This module calls none of those objects: it names `Ia` and `Evd` only to type two handles.
+
+use super::{
+    Result,
+    abi_buffer::AbiBuffer,
+    connect_sequencer::ConnectSequencer,
+    counter_table::IaCounters,
+    creations::Creations,
+    evd::Evd,
+    handle::{Handle, Object},
+    ia::Ia,
+};
+use crate::{
+    config::{Entry, Settings},
+    multipath::Rails,
+    runtime::{
+        reactor::{Lease, Reactor},
+        sync::Mutex,
+    },
+    spec::*,
+    transport::{self, Adapter, AdapterEvent, Limits, Traffic},
+};
+use std::sync::{Arc, OnceLock, atomic::AtomicU64};
+
+type NamedAttributes = Vec<(&'static str, String)>;
+
+/// The state of an IA that all its objects share, and can use without the IA's lock.
+pub struct IaCore {
+    pub handle: Handle<Ia>,
+    pub name: String,
+    /// The address of the `DAT_PROVIDER` table that all its handles point to.
+    pub provider_table: usize,
+    pub settings: Arc<Settings>,
+    pub adapter: Arc<dyn Adapter>,
+    pub rails: Arc<Rails>,
+    pub reactor: Arc<Reactor>,
+    pub connect_sequencer: ConnectSequencer,
+    pub address: AbiBuffer,
+    pub counters: IaCounters,
+    /// The traffic of the EPs that have been freed.
+    pub past_traffic: Mutex<Traffic>,
+    pub async_evd: OnceLock<Handle<Evd>>,
+    /// Every set of named attributes that a query has returned, since the program may still point
+    /// into any of them.
+    pub named_attributes: Mutex<Vec<(NamedAttributes, AbiBuffer)>>,
+    /// Each accept in progress holds a clone, so the reference count tells whether there are any.
+    pub accepting: Arc<()>,
+    /// Counts the port's state changes, so that a timer can tell whether the port has stayed down.
+    pub(super) port_changes: AtomicU64,
+    pub(super) creations: Creations,
+}
+
+impl IaCore {
+    /// Opens the port. `on_event` is called with `handle` for each of the port's events.
+    pub(super) fn open(
+        entry: Entry,
+        provider_table: usize,
+        handle: Handle<Ia>,
+        lease: &Lease,
+        on_event: fn(Handle<Ia>, AdapterEvent),
+    ) -> Result<Arc<Self>> {
+        let settings = Arc::new(Settings::of(&entry));
+        let observer = Arc::new(move |event| on_event(handle, event));
+        let adapter = transport::open(&entry, &settings, lease.reactor(), observer)?;
+        log::info!(
+            "{} is {} at {}",
+            entry.name,
+            adapter.info().device,
+            adapter.info().address.ip()
+        );
+        Ok(Arc::new(Self {
+            handle,
+            rails: Rails::new(&adapter, entry.provider, &settings, lease.reactor()),
+            name: entry.name,
+            provider_table,
+            settings,
+            address: AbiBuffer::socket_address(Some(adapter.info().address)),
+            adapter,
+            reactor: lease.reactor().clone(),
+            connect_sequencer: ConnectSequencer::default(),
+            counters: IaCounters::default(),
+            past_traffic: Mutex::default(),
+            async_evd: OnceLock::new(),
+            named_attributes: Mutex::default(),
+            accepting: Arc::default(),
+            port_changes: AtomicU64::new(0),
+            creations: Creations::default(),
+        }))
+    }
+
+    pub fn limits(&self) -> &Limits {
+        &self.adapter.info().limits
+    }
+
+    /// Refuses an object of another device. IAs of one name share their device, here as in stock,
+    /// so programs mix their objects.
+    pub fn check_can_use<T: Object>(&self, object: &T, subtype: u32) -> Result<()> {
+        let other = object.ia();
+        let own = self.adapter.info();
+        let theirs = other.adapter.info();
+        let is_alike =
+            self.name == other.name && own.device == theirs.device && own.address == theirs.address;
+        ensure!(is_alike, DAT_INVALID_HANDLE, subtype, "the {} belongs to {}", T::NAME, other.name);
+        Ok(())
+    }
+}

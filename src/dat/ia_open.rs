@@ -1,0 +1,89 @@
+//! Opening an IA, and reacting to the events of its port.
+
+use super::{
+    Result,
+    ep::Ep,
+    evd::Evd,
+    handle::Handle,
+    ia::{AsyncTarget, Ia, Query, TableOf},
+    ia_core::IaCore,
+    monitor, registry,
+};
+use crate::{runtime::reactor::Lease, spec::*, transport::AdapterEvent};
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
+impl Ia {
+    pub fn open(
+        name: &str,
+        table_of: TableOf,
+        target: AsyncTarget,
+    ) -> Result<(Handle<Self>, Handle<Evd>)> {
+        // Taken outside the new IA's lock, and so dropped outside it if the open fails.
+        let lease = Lease::take()?;
+        let mut async_handle = Handle::NULL;
+        let entry = registry::look_up(name)?;
+        let provider_table = table_of(&entry.name);
+        let handle = Handle::create(provider_table, |handle| {
+            let ia = IaCore::open(entry, provider_table, handle, &lease, on_adapter_event)?;
+            let async_evd = match target {
+                AsyncTarget::New { length } => Evd::create_async(&ia, length)?,
+                AsyncTarget::Shared(evd) => evd.lock_as(DAT_INVALID_HANDLE_EVD_ASYNC)?.share()?,
+            };
+            async_handle = *ia.async_evd.get_or_init(|| async_evd.0);
+            Ok(Self {
+                _monitor: monitor::start(&ia),
+                _async_evd: async_evd,
+                ia,
+                _lease: lease.clone(),
+            })
+        })?;
+        Ok((handle, async_handle))
+    }
+}
+
+impl Query {
+    pub fn open(name: &str, table_of: TableOf) -> Result<Handle<Self>> {
+        let lease = Lease::take()?;
+        let entry = registry::look_up(name)?;
+        let provider_table = table_of(&entry.name);
+        let ia = IaCore::open(entry, provider_table, Handle::NULL, &lease, on_adapter_event)?;
+        Handle::create(provider_table, |_| Ok(Self { ia, _lease: lease.clone() }))
+    }
+}
+
+fn on_adapter_event(handle: Handle<Ia>, event: AdapterEvent) {
+    let Some(ia) = handle.find().map(|ia| ia.ia.clone()) else { return };
+    log::warn!("{}: {event:?}", ia.name);
+    let report = |reason| ia.report(DAT_ASYNC_ERROR_IA_CATASTROPHIC, handle.raw(), reason);
+    ia.rails.on_event(0, event);
+    let change = ia.port_changes.fetch_add(1, Relaxed) + 1;
+    if event == AdapterEvent::PortUp {
+        return;
+    }
+    // Programs give up at this event, so it is withheld while multipath connections can fail over.
+    if !ia.rails.has_connections() {
+        report(if event == AdapterEvent::Failed {
+            DAT_IA_CATASTROPHIC_ERROR
+        } else {
+            DAT_IA_OTHER_ERROR
+        });
+    }
+    if event == AdapterEvent::Failed {
+        return break_plain_connections(&ia, |_| true);
+    }
+    // An idle QP never notices a dead port, so break its connection if the port stays down.
+    ia.reactor.defer_by(ia.settings.port_timeout, move || {
+        let ia = handle.find().map(|ia| ia.ia.clone());
+        if let Some(ia) = ia.filter(|ia| ia.port_changes.load(Relaxed) == change) {
+            break_plain_connections(&ia, |ep| ep.live_peer().is_some());
+        }
+    });
+}
+
+fn break_plain_connections(ia: &Arc<IaCore>, is_meant: impl Fn(&Ep) -> bool) {
+    for mut ep in Handle::<Ep>::all_of(ia).into_iter().filter_map(Handle::find) {
+        if ep.paths().is_empty() && is_meant(&ep) {
+            ep.end(DAT_CONNECTION_EVENT_BROKEN);
+        }
+    }
+}
