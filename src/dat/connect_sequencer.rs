@@ -26,7 +26,7 @@ struct Waiting {
 }
 
 impl ConnectSequencer {
-    /// Returns the next ticket number. It must be passed to `finish`, or later connects never start.
+    /// Returns the next ticket number. Later connects wait until it has been passed to `finish`.
     pub fn take_number(&self) -> u64 {
         self.next_ticket.fetch_add(1, Relaxed)
     }

@@ -47,7 +47,7 @@ use std::{
 use watermarks::Watermarks;
 use work_queue::PerQueue;
 
-/// `dat_ep_modify` refuses these fields. It ignores the others that it cannot change, as stock does.
+/// `dat_ep_modify` refuses these fields. Like stock, it ignores the others that it cannot change.
 const READ_ONLY: DAT_EP_PARAM_MASK = DAT_EP_FIELD_IA_HANDLE
     | DAT_EP_FIELD_EP_STATE
     | DAT_EP_FIELD_LOCAL_IA_ADDRESS_PTR
