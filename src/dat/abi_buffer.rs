@@ -1,4 +1,5 @@
-//! Memory that the program gets a pointer to.
+//! Buffers that the library owns and gives the program pointers into: addresses, private data and
+//! named attributes.
 
 use crate::spec::{DAT_COMM, DAT_NAMED_ATTR};
 use std::{
@@ -8,7 +9,8 @@ use std::{
 };
 
 const WORD: usize = size_of::<u64>();
-/// Programs read past the size that they were told, as far as stock's buffers reach.
+/// The smallest buffer for private data. Programs read beyond `private_data_size`, which is
+/// harmless in stock because its buffers are this large.
 const PRIVATE_DATA_BYTES: usize = 256;
 
 /// An aligned buffer that never moves. Programs write to these, so the library never reads one.
@@ -19,11 +21,12 @@ impl AbiBuffer {
         Self((0..bytes.div_ceil(WORD)).map(|_| AtomicU64::new(0)).collect())
     }
 
-    /// Overwrites it with `bytes`, and zeros after them.
+    /// Overwrites the buffer with `bytes`, and fills the rest with zeros.
     fn store(&self, bytes: &[u8]) {
         let mut chunks = bytes.chunks(WORD);
         for word in &self.0 {
-            let (mut value, chunk) = ([0; WORD], chunks.next().unwrap_or_default());
+            let mut value = [0; WORD];
+            let chunk = chunks.next().unwrap_or_default();
             value[..chunk.len()].copy_from_slice(chunk);
             word.store(u64::from_ne_bytes(value), Relaxed);
         }
@@ -38,23 +41,25 @@ impl AbiBuffer {
     }
 
     pub fn comm(comm: &DAT_COMM) -> Self {
-        let buffers = Self::zeroed(size_of::<DAT_COMM>());
-        buffers
+        let buffer = Self::zeroed(size_of::<DAT_COMM>());
+        buffer
             .store([comm.domain, comm.r#type, comm.protocol].map(i32::to_ne_bytes).as_flattened());
-        buffers
+        buffer
     }
 
     pub fn private_data(bytes: &[u8]) -> Self {
-        let buffers = Self::zeroed(bytes.len().max(PRIVATE_DATA_BYTES));
-        buffers.store(bytes);
-        buffers
+        let buffer = Self::zeroed(bytes.len().max(PRIVATE_DATA_BYTES));
+        buffer.store(bytes);
+        buffer
     }
 
     /// Room for a `sockaddr` of any family; all zeros for `None`.
     pub fn socket_address(address: Option<SocketAddr>) -> Self {
-        let buffers = Self::zeroed(size_of::<libc::sockaddr_storage>());
-        address.into_iter().for_each(|address| buffers.store_socket_address(address));
-        buffers
+        let buffer = Self::zeroed(size_of::<libc::sockaddr_storage>());
+        if let Some(address) = address {
+            buffer.store_socket_address(address);
+        }
+        buffer
     }
 
     pub fn store_socket_address(&self, address: SocketAddr) {
@@ -63,7 +68,8 @@ impl AbiBuffer {
         self.store(&match address {
             SocketAddr::V4(v4) => [&family(libc::AF_INET)[..], &port, &v4.ip().octets()].concat(),
             SocketAddr::V6(v6) => {
-                let (ip, scope) = (v6.ip().octets(), v6.scope_id().to_ne_bytes());
+                let ip = v6.ip().octets();
+                let scope = v6.scope_id().to_ne_bytes();
                 [&family(libc::AF_INET6)[..], &port, &[0; 4], &ip, &scope].concat()
             }
         });
@@ -74,14 +80,15 @@ impl AbiBuffer {
         const _: () = assert!(offset_of!(DAT_NAMED_ATTR, value) == WORD);
         let strings = || attributes.iter().flat_map(|(name, value)| [*name, value.as_str()]);
         let array_bytes = attributes.len() * size_of::<DAT_NAMED_ATTR>();
-        let buffers =
+        let buffer =
             Self::zeroed(array_bytes + strings().map(|text| text.len() + 1).sum::<usize>());
-        let (mut array, mut texts) = (Vec::new(), Vec::new());
+        let mut array = Vec::new();
+        let mut texts = Vec::new();
         for text in strings() {
-            array.extend((buffers.address() + array_bytes + texts.len()).to_ne_bytes());
+            array.extend((buffer.address() + array_bytes + texts.len()).to_ne_bytes());
             texts.extend(text.bytes().chain([0]));
         }
-        buffers.store(&[array, texts].concat());
-        buffers
+        buffer.store(&[array, texts].concat());
+        buffer
     }
 }

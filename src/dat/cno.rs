@@ -1,10 +1,11 @@
-//! Consumer notification objects: one wait for several dispatchers.
+//! Consumer notification objects (CNOs), which let a program wait for any of several EVDs.
 
 use super::{
     Result,
     evd::Evd,
     handle::{Handle, object},
-    ia::{Ia, IaCore},
+    ia::Ia,
+    ia_core::IaCore,
     sleep::{self, Step, Waking},
 };
 use crate::{
@@ -21,7 +22,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// The program's proxy agent: the call, and the two words that a query hands back.
+/// The program's proxy agent. `function` and `instance_data` are kept only for `dat_cno_query`.
 pub struct Agent {
     pub call: Box<dyn FnOnce(Handle<Evd>) + Send>,
     pub function: DAT_AGENT_FUNC,
@@ -31,54 +32,64 @@ pub struct Agent {
 #[derive(Default)]
 struct State {
     triggered: VecDeque<Handle<Evd>>,
-    /// For a program that polls. It is readable while any is triggered.
+    /// The descriptor of `dat_cno_fd_create`. It is readable while any EVD is triggered.
     descriptor: Option<EventFd>,
     agent: Option<Agent>,
     attached: usize,
     waiters: usize,
-    /// The doorbells of the waiters that are still to be woken, and those kept for later ones.
+    /// The eventfd of each sleeping waiter that has not been woken yet.
     sleepers: VecDeque<Arc<EventFd>>,
-    spare_event_fds: Vec<Arc<EventFd>>,
-    /// Goes up when waiters must leave with no dispatcher.
+    /// Eventfds that earlier waiters have finished with, for reuse.
+    idle_event_fds: Vec<Arc<EventFd>>,
+    /// Incremented to make all current waiters return without an EVD.
     releases: u64,
 }
 
 impl State {
     fn add(&mut self, evd: Handle<Evd>) {
-        self.descriptor.iter().filter(|_| self.triggered.is_empty()).for_each(EventFd::signal);
+        if let Some(descriptor) = &self.descriptor
+            && self.triggered.is_empty()
+        {
+            descriptor.signal();
+        }
         self.triggered.push_back(evd);
         self.wake_one();
     }
 
     fn wake_one(&mut self) {
-        self.sleepers.pop_front().iter().for_each(|event_fd| event_fd.signal());
+        if let Some(event_fd) = self.sleepers.pop_front() {
+            event_fd.signal();
+        }
     }
 
     fn release_waiters(&mut self) {
         self.releases += 1;
-        self.sleepers.drain(..).for_each(|event_fd| event_fd.signal());
+        for event_fd in self.sleepers.drain(..) {
+            event_fd.signal();
+        }
     }
 
     fn remove(&mut self, evd: Handle<Evd>) {
         let index = self.triggered.iter().position(|&other| other == evd);
         if index.and_then(|index| self.triggered.remove(index)).is_some()
             && self.triggered.is_empty()
+            && let Some(descriptor) = &self.descriptor
         {
-            self.descriptor.iter().for_each(EventFd::clear);
+            descriptor.clear();
         }
     }
 }
 
-/// The part that waiters and dispatchers share, so that neither holds the CNO's own lock.
+/// The part of a CNO that its waiters and EVDs share, so that neither holds the CNO's own lock.
 #[derive(Default)]
-struct Signal {
+struct Shared {
     state: Mutex<State>,
-    /// Held while the agent runs. The agent may itself free the CNO.
+    /// Held while the agent runs. It is reentrant because the agent may itself free the CNO.
     calling: ReentrantMutex<()>,
 }
 
-impl Signal {
-    /// After this, the program may free what the agent uses.
+impl Shared {
+    /// Removes the agent and waits for a running call, so the program may then free what it uses.
     fn dismiss_agent(&self) {
         let _calling = self.calling.lock();
         self.state.lock().agent = None;
@@ -86,7 +97,7 @@ impl Signal {
 }
 
 pub struct Cno {
-    signal: Arc<Signal>,
+    shared: Arc<Shared>,
     ia: Arc<IaCore>,
 }
 
@@ -94,7 +105,7 @@ object!(Cno, "CNO", DAT_HANDLE_TYPE_CNO, DAT_INVALID_HANDLE_CNO);
 
 pub enum Notification {
     From(Handle<Evd>),
-    /// The last dispatcher has gone, or the adapter.
+    /// The CNO's last EVD has been detached, or its IA has been closed.
     Released,
     TimedOut,
 }
@@ -111,40 +122,41 @@ impl Cno {
     }
 
     fn with_state(ia: Handle<Ia>, state: State) -> Result<Handle<Self>> {
-        let signal = Signal { state: Mutex::new(state), ..Signal::default() };
-        Ia::create(ia, |ia, _| Ok(Self { signal: Arc::new(signal), ia: ia.clone() }))
+        let shared = Shared { state: Mutex::new(state), ..Shared::default() };
+        Ia::create(ia, |ia, _| Ok(Self { shared: Arc::new(shared), ia: ia.clone() }))
     }
 
     pub fn set_agent(handle: Handle<Self>, agent: Option<Agent>) -> Result<()> {
-        let signal = handle.lock()?.signal.clone();
+        let shared = handle.lock()?.shared.clone();
         match agent {
-            Some(agent) => signal.state.lock().agent = Some(agent),
-            None => signal.dismiss_agent(),
+            Some(agent) => shared.state.lock().agent = Some(agent),
+            None => shared.dismiss_agent(),
         }
         Ok(())
     }
 
     pub fn attach(handle: Handle<Self>, evd: Handle<Evd>) -> Result<Attachment> {
         let cno = handle.lock()?;
-        let mut state = cno.signal.state.lock();
+        let mut state = cno.shared.state.lock();
         state.attached += 1;
-        let (signal, is_polled) = (cno.signal.clone(), state.descriptor.is_some());
-        Ok(Attachment { cno: handle, evd, signal, is_triggered: false, is_polled })
+        let shared = cno.shared.clone();
+        let is_polled = state.descriptor.is_some();
+        Ok(Attachment { cno: handle, evd, shared, is_triggered: false, is_polled })
     }
 
     pub fn wait(handle: Handle<Self>, timeout: Option<Duration>) -> Result<Step<Notification>> {
         let deadline = timeout.map(|timeout| Instant::now() + timeout);
         let waiter = {
             let cno = handle.lock()?;
-            let mut state = cno.signal.state.lock();
+            let mut state = cno.shared.state.lock();
             state.waiters += 1;
-            Waiter { signal: cno.signal.clone(), releases: state.releases, deadline }
+            Waiter { shared: cno.shared.clone(), releases: state.releases, deadline }
         };
-        waiter.go_on()
+        waiter.proceed()
     }
 
     pub fn parameters(&self) -> DAT_CNO_PARAM {
-        let state = self.signal.state.lock();
+        let state = self.shared.state.lock();
         let agent = DAT_OS_WAIT_PROXY_AGENT {
             instance_data: state.agent.as_ref().map_or(0, |agent| agent.instance_data) as DAT_PVOID,
             proxy_agent_func: state.agent.as_ref().and_then(|agent| agent.function),
@@ -163,7 +175,7 @@ impl Cno {
 
     pub fn free(handle: Handle<Self>) -> Result<()> {
         let unused = |cno: &mut Self| {
-            let State { attached, waiters, .. } = *cno.signal.state.lock();
+            let State { attached, waiters, .. } = *cno.shared.state.lock();
             ensure!(
                 attached + waiters == 0,
                 DAT_INVALID_STATE,
@@ -178,24 +190,24 @@ impl Cno {
 
 impl Drop for Cno {
     fn drop(&mut self) {
-        self.signal.dismiss_agent();
-        self.signal.state.lock().release_waiters();
+        self.shared.dismiss_agent();
+        self.shared.state.lock().release_waiters();
     }
 }
 
 struct Waiter {
-    signal: Arc<Signal>,
-    /// Their number when it came.
+    shared: Arc<Shared>,
+    /// `State::releases` when the wait began.
     releases: u64,
     deadline: Option<Instant>,
 }
 
 impl Waiter {
-    fn go_on(self) -> Result<Step<Notification>> {
-        let mut state = self.signal.state.lock();
+    fn proceed(self) -> Result<Step<Notification>> {
+        let mut state = self.shared.state.lock();
         while let Some(&evd) = state.triggered.front() {
             state.remove(evd);
-            // A trigger is stale if the program has emptied the dispatcher since.
+            // A trigger is stale if the program has emptied the EVD since.
             let has_event = || evd.find().is_some_and(|mut evd| evd.take_trigger());
             if MutexGuard::unlocked(&mut state, has_event) {
                 return Ok(Step::Done(Notification::From(evd)));
@@ -206,8 +218,8 @@ impl Waiter {
         } else if sleep::is_past(self.deadline) {
             return Ok(Step::Done(Notification::TimedOut));
         }
-        let event_fd = match state.spare_event_fds.pop() {
-            Some(spare) => spare,
+        let event_fd = match state.idle_event_fds.pop() {
+            Some(idle) => idle,
             None => Arc::new(EventFd::new()?),
         };
         state.sleepers.push_back(event_fd.clone());
@@ -217,21 +229,21 @@ impl Waiter {
     }
 
     fn wake(self, event_fd: Arc<EventFd>, waking: Waking) -> Result<Step<Notification>> {
-        let mut state = self.signal.state.lock();
+        let mut state = self.shared.state.lock();
         match state.sleepers.iter().position(|other| Arc::ptr_eq(other, &event_fd)) {
             Some(index) => drop(state.sleepers.remove(index)),
             None => event_fd.clear(),
         }
-        state.spare_event_fds.push(event_fd);
+        state.idle_event_fds.push(event_fd);
         let ending = match waking {
             Waking::Due | Waking::Signalled => {
                 drop(state);
-                return self.go_on();
+                return self.proceed();
             }
             Waking::Cancelled => Ok(Step::Done(Notification::Released)),
             Waking::Failed(errno) => Err(sleep::failure(errno)),
         };
-        // It may have been woken for a dispatcher, which it leaves to the next.
+        // This waiter may have been woken for an EVD that it will not take, so wake another.
         state.wake_one();
         ending
     }
@@ -239,43 +251,48 @@ impl Waiter {
 
 impl Drop for Waiter {
     fn drop(&mut self) {
-        self.signal.state.lock().waiters -= 1;
+        self.shared.state.lock().waiters -= 1;
     }
 }
 
-/// A dispatcher's tie to a CNO.
+/// An EVD's attachment to a CNO. Dropping it detaches the EVD.
 pub struct Attachment {
     pub cno: Handle<Cno>,
     evd: Handle<Evd>,
-    signal: Arc<Signal>,
-    /// Whether the dispatcher stands in the CNO's queue.
+    shared: Arc<Shared>,
+    /// Whether the EVD is in the CNO's queue of triggered EVDs.
     pub is_triggered: bool,
+    /// Whether the CNO has a descriptor that the program polls.
     is_polled: bool,
 }
 
 impl Attachment {
-    /// The dispatcher has an event for a waiter to hear of.
+    /// Tells the CNO that the EVD has an event.
     pub fn trigger(&mut self) {
         if !std::mem::replace(&mut self.is_triggered, true) {
-            self.signal.state.lock().add(self.evd);
+            self.shared.state.lock().add(self.evd);
         }
     }
 
-    /// The dispatcher has no event left. A waiter would find that out, but `poll` cannot.
+    /// Tells the CNO that the EVD is empty again, so that its descriptor stops being readable. A
+    /// CNO without a descriptor need not know, since `dat_cno_wait` skips empty EVDs.
     pub fn withdraw(&mut self) {
         if self.is_polled && std::mem::take(&mut self.is_triggered) {
-            self.signal.state.lock().remove(self.evd);
+            self.shared.state.lock().remove(self.evd);
         }
     }
 
-    /// Calls the agent, if there is one, and clears it.
+    /// Has the reactor call the agent, if there is one. An agent is called once, and then removed.
     pub fn call_agent(&self, ia: &IaCore) {
-        if self.signal.state.lock().agent.is_some() {
-            let (signal, evd) = (self.signal.clone(), self.evd);
+        if self.shared.state.lock().agent.is_some() {
+            let shared = self.shared.clone();
+            let evd = self.evd;
             ia.reactor.defer(move || {
-                let _calling = signal.calling.lock();
-                let agent = signal.state.lock().agent.take();
-                agent.into_iter().for_each(|agent| (agent.call)(evd));
+                let _calling = shared.calling.lock();
+                let agent = shared.state.lock().agent.take();
+                if let Some(agent) = agent {
+                    (agent.call)(evd);
+                }
             });
         }
     }
@@ -283,7 +300,7 @@ impl Attachment {
 
 impl Drop for Attachment {
     fn drop(&mut self) {
-        let mut state = self.signal.state.lock();
+        let mut state = self.shared.state.lock();
         state.remove(self.evd);
         state.attached -= 1;
         if state.attached == 0 {

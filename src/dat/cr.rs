@@ -1,4 +1,4 @@
-//! Connection requests that wait for the program's answer.
+//! Connection requests (CRs) that wait for the program to accept or reject them.
 
 use super::{
     Result,
@@ -6,18 +6,18 @@ use super::{
     count,
     ep::Ep,
     handle::{Handle, object},
-    ia::IaCore,
+    ia_core::IaCore,
     service_point::Reservation,
 };
 use crate::{spec::*, transport::ConnectRequest};
 use std::{net::SocketAddr, ptr, sync::Arc};
 
 pub struct Cr {
-    pub(super) incoming: Option<Box<dyn ConnectRequest>>,
-    /// The endpoint that its service point has set aside for it.
+    pub(super) request: Option<Box<dyn ConnectRequest>>,
+    /// The EP that the service point has set aside for this request, if any.
     pub(super) reservation: Option<Reservation>,
     pub(super) peer: SocketAddr,
-    /// Passes to the endpoint that accepts: programs go on reading it.
+    /// Moves to the EP that accepts, because programs keep reading these after `dat_cr_accept`.
     pub(super) buffers: Option<RequestBuffers>,
     private_data_size: usize,
     pub(super) ia: Arc<IaCore>,
@@ -42,16 +42,16 @@ fn check_size(data: &[u8], limit: usize, argument: DAT_RETURN_SUBTYPE) -> Result
 }
 
 impl Cr {
-    pub(super) fn new(ia: &Arc<IaCore>, incoming: Box<dyn ConnectRequest>) -> Self {
+    pub(super) fn new(ia: &Arc<IaCore>, request: Box<dyn ConnectRequest>) -> Self {
         Self {
             reservation: None,
-            peer: incoming.peer(),
+            peer: request.peer(),
             buffers: Some(RequestBuffers {
-                address: AbiBuffer::socket_address(Some(incoming.peer())),
-                private_data: AbiBuffer::private_data(incoming.private_data()),
+                address: AbiBuffer::socket_address(Some(request.peer())),
+                private_data: AbiBuffer::private_data(request.private_data()),
             }),
-            private_data_size: incoming.private_data().len(),
-            incoming: Some(incoming),
+            private_data_size: request.private_data().len(),
+            request: Some(request),
             ia: ia.clone(),
         }
     }
@@ -72,7 +72,7 @@ impl Cr {
         }
     }
 
-    /// If this fails, the request can still be answered.
+    /// Accepts the request and frees the CR. After an error, the CR can still be answered.
     pub fn accept(handle: Handle<Self>, ep: Option<Handle<Ep>>, private_data: &[u8]) -> Result<()> {
         let hand_over = |cr: &mut Self| {
             check_size(private_data, cr.ia.adapter.info().private_data.accept, DAT_INVALID_ARG3)?;
@@ -85,7 +85,9 @@ impl Cr {
             );
             reserved.or(ep).unwrap_or(Handle::NULL).lock()?.accept(cr, private_data)?;
             cr.ia.counters.increment(DCNT_IA_SP_CR_ACCEPTED);
-            cr.reservation.take().into_iter().for_each(Reservation::fulfil);
+            if let Some(reservation) = cr.reservation.take() {
+                reservation.fulfil();
+            }
             Ok(())
         };
         handle.remove_if(hand_over).map(drop)
@@ -96,7 +98,9 @@ impl Cr {
             check_size(private_data, cr.ia.adapter.info().private_data.reject, DAT_INVALID_ARG2)
         })?;
         cr.ia.counters.increment(DCNT_IA_SP_CR_REJECTED);
-        cr.incoming.take().into_iter().for_each(|incoming| incoming.reject(private_data));
+        if let Some(request) = cr.request.take() {
+            request.reject(private_data);
+        }
         Ok(())
     }
 }

@@ -1,11 +1,13 @@
-//! Local memory regions.
+//! Local memory regions (LMRs): registered memory. `lmr_context` is the lkey, and `rmr_context` the
+//! rkey.
 
 use super::{
     Result,
     abi_buffer::AbiBuffer,
     evd::Evd,
     handle::{Handle, Use, Users, object},
-    ia::{Ia, IaCore},
+    ia::Ia,
+    ia_core::IaCore,
     pz::{Pz, PzRef},
 };
 use crate::{
@@ -48,14 +50,15 @@ pub enum Source {
     Shared(Memory, [u8; DAT_LMR_COOKIE_SIZE]),
 }
 
-/// What a query tells of the source.
+/// What `dat_lmr_query` reports about the LMR's `Source`.
 enum Origin {
     Virtual,
     Lmr(Handle<Lmr>),
     Shared(AbiBuffer),
 }
 
-/// Unknown bits are ignored, as in stock: programs pass -1 for every privilege.
+/// Converts DAT privileges to access flags. Unknown bits are ignored, as in stock: programs pass -1
+/// for every privilege.
 pub fn access(privileges: DAT_MEM_PRIV_FLAGS) -> Access {
     Access {
         local_write: privileges & DAT_MEM_PRIV_LOCAL_WRITE_FLAG != 0,
@@ -65,7 +68,8 @@ pub fn access(privileges: DAT_MEM_PRIV_FLAGS) -> Access {
     }
 }
 
-/// The kernel registers whole pages, so it takes an empty region that starts inside one.
+/// Whether the kernel would register `memory`. It pins whole pages, so it accepts an empty region
+/// that starts inside a page.
 fn covers_a_page(memory: Memory) -> bool {
     const SMALLEST_PAGE: u64 = 4096;
     memory.length() > 0 || !memory.address().is_multiple_of(SMALLEST_PAGE)
@@ -78,7 +82,8 @@ impl Lmr {
         source: Source,
         privileges: DAT_MEM_PRIV_FLAGS,
     ) -> Result<Handle<Self>> {
-        // Looked up first: a stale handle may name the very slot that the new one gets.
+        // A source LMR is looked up first: if its handle is stale, it may name the slot that is
+        // locked for the new LMR.
         let (memory, origin, owner) = match source {
             Source::Virtual(memory) => (memory, Origin::Virtual, ia),
             Source::Shared(memory, id) => {
@@ -111,16 +116,17 @@ impl Lmr {
         })
     }
 
-    /// The memory of `range`, for an RMR in `multi_pd` that is to have these remote privileges.
+    /// Checks that an RMR in `pz_ref` may be bound to `range` with the `wanted` remote privileges.
+    /// Returns the range's memory, and a reference that keeps the LMR from being freed.
     pub fn reserve_range(
         handle: Handle<Self>,
-        multi_pd: &PzRef,
+        pz_ref: &PzRef,
         range: &DAT_LMR_TRIPLET,
         wanted: DAT_MEM_PRIV_FLAGS,
     ) -> Result<(Use<Self>, Memory)> {
         let lmr = handle.lock()?;
         ensure!(
-            lmr.pz_ref.pz.handle == multi_pd.pz.handle,
+            lmr.pz_ref.pz.handle == pz_ref.pz.handle,
             DAT_PROTECTION_VIOLATION,
             DAT_NO_SUBTYPE,
             "the LMR is in another PZ than the RMR"
@@ -143,7 +149,8 @@ impl Lmr {
 
     pub fn free(handle: Handle<Self>) -> Result<()> {
         let lmr = handle.lock()?;
-        let (multi_pd, ia) = (lmr.pz_ref.multi_pd.clone(), lmr.ia.clone());
+        let multi_pd = lmr.pz_ref.multi_pd.clone();
+        let ia = lmr.ia.clone();
         let has_rmrs = lmr.users.count() > 0;
         drop(lmr);
         multi_pd.ia_rail().place_arrived_data();

@@ -1,9 +1,13 @@
-//! Tells `datrail stat` about an adapter's connections, from counters that run anyway.
+//! Serves `datrail stat` with an IA's connections, from counters that are kept anyway.
 //!
 //! The socket has an abstract name, so that nothing outlives the process. The answer is a file
 //! in memory, so that a slow reader holds nobody up. `docs/architecture.md` has its format.
 
-use super::{ep::Ep, handle::Handle, ia::IaCore};
+use super::{
+    ep::{Ep, LivePeer},
+    handle::Handle,
+    ia_core::IaCore,
+};
 use crate::{
     runtime::reactor::{Interest, Watch},
     spec::*,
@@ -28,23 +32,24 @@ use std::{
     sync::{Arc, Weak},
 };
 
-/// The process id and a random number follow.
+/// The start of the socket's name. The process id and a random number follow.
 pub const MONITOR_PREFIX: &str = "datrail/";
 pub const MONITOR_HEADING: &str = "datrail-stat 1\n";
 const ANSWERS_PER_WAKE: usize = 16;
 const NOBODY: u32 = 65534;
 
-/// The adapter works without it.
+/// Starts listening for `datrail stat`. A failure is only logged, since the IA works without it.
 pub fn start(ia: &Arc<IaCore>) -> Option<Watch> {
     let open = || -> io::Result<Watch> {
         let name = format!("{MONITOR_PREFIX}{}/{:x}", process::id(), getrandom::u64().unwrap_or(0));
         let listener = Arc::new(UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?);
         listener.set_nonblocking(true)?;
-        let (cq, weak) = (listener.clone(), Arc::downgrade(ia));
-        let on_question = move || serve(&listener, &weak);
-        let watch = ia.reactor.watch(cq, on_question);
+        let watched = listener.clone();
+        let weak = Arc::downgrade(ia);
+        let on_readable = move || serve(&listener, &weak);
+        let watch = ia.reactor.watch(watched, on_readable);
         let watch = watch.map_err(|error| io::Error::other(error.to_string()))?;
-        // On the edge, since a process that is out of descriptors cannot accept, and would spin.
+        // Edge-triggered, since a process that is out of descriptors cannot accept, and would spin.
         watch.set_interest(Interest::EPOLLIN | Interest::EPOLLET);
         Ok(watch)
     };
@@ -60,21 +65,23 @@ fn serve(listener: &Arc<UnixListener>, weak: &Weak<IaCore>) {
             log::debug!("datrail stat gets no answer: {error}");
         }
     }
-    let (listener, weak) = (listener.clone(), weak.clone());
+    let listener = listener.clone();
+    let weak = weak.clone();
     ia.reactor.defer(move || serve(&listener, &weak));
 }
 
-/// In a user namespace, every user of the host that has no id there looks like nobody.
-fn may_know(asker: u32) -> bool {
+/// Whether the user `asker` may read the statistics: only root and this process's user may. In a
+/// user namespace every unmapped user appears as `nobody`, so that id proves nothing there.
+fn may_read(asker: u32) -> bool {
     let all_have_ids =
         || fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.contains("4294967295"));
     asker == 0 || (asker == geteuid().as_raw() && (asker != NOBODY || all_have_ids()))
 }
 
-/// One byte, which brings the file unless the asker may not know.
+/// Sends one byte, with the file's descriptor attached if the asker may read the statistics.
 fn answer(ia: &Arc<IaCore>, stream: &UnixStream) -> io::Result<()> {
     let asker = getsockopt(stream, PeerCredentials)?.uid();
-    let file = may_know(asker).then(|| write_file(ia)).transpose()?;
+    let file = may_read(asker).then(|| write_file(ia)).transpose()?;
     let descriptor = file.as_ref().map(|file| [file.as_raw_fd()]);
     let rights = descriptor.as_ref().map(|descriptor| ControlMessage::ScmRights(descriptor));
     let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
@@ -87,16 +94,21 @@ fn write_file(ia: &Arc<IaCore>) -> io::Result<File> {
     out.write_all(MONITOR_HEADING.as_bytes())?;
     for handle in Handle::<Ep>::all_of(ia) {
         let seen = handle.find().and_then(|ep| Some((ep.live_peer()?, ep.paths(), ep.traffic())));
-        let Some(((state, peer, qualifier), mut paths, traffic)) = seen else { continue };
-        let (name, ep, remote) = (ia.name.replace('\t', " "), handle.raw(), peer.ip());
-        let word = match state {
+        let Some((LivePeer { state, address: peer, qualifier }, mut paths, traffic)) = seen else {
+            continue;
+        };
+        let name = ia.name.replace('\t', " ");
+        let ep = handle.raw();
+        let remote = peer.ip();
+        let status = match state {
             DAT_EP_STATE_CONNECTED => "connected",
             DAT_EP_STATE_DISCONNECT_PENDING => "closing",
             _ => "connecting",
         };
-        writeln!(out, "connection\t{name}\t{ep:p}\t{word}\t{remote}\t{qualifier}")?;
+        writeln!(out, "connection\t{name}\t{ep:p}\t{status}\t{remote}\t{qualifier}")?;
         if paths.is_empty() {
-            let (local, is_up) = (ia.adapter.info().address.ip(), word != "connecting");
+            let local = ia.adapter.info().address.ip();
+            let is_up = status != "connecting";
             paths.push(PathStatistics { rail: 0, local, remote, is_up, is_lead: true, traffic });
         }
         for PathStatistics { rail, local, remote, is_up, is_lead, traffic } in paths {

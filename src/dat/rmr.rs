@@ -1,13 +1,15 @@
-//! Remote memory regions: a key of its own for part of an LMR.
+//! Remote memory regions (RMRs): a separate rkey for part of an LMR.
 //!
-//! Each bind registers its range afresh, which works on every device and on every rail.
+//! Each bind of a PZ-scoped RMR registers its range afresh, which works on every device and on
+//! every rail. An EP-scoped RMR is a memory window that the EP's connection opens.
 
 use super::{
     Result,
     bound_range::{BoundRange, BoundRanges},
     ep::{Bind, Ep},
     handle::{Handle, Object, Use, object},
-    ia::{Ia, IaCore},
+    ia::Ia,
+    ia_core::IaCore,
     lmr::{self, Lmr},
     pz::{Pz, PzRef},
 };
@@ -29,29 +31,32 @@ pub struct Rmr {
 
 object!(Rmr, "RMR", DAT_HANDLE_TYPE_RMR, DAT_INVALID_HANDLE_RMR);
 
-/// The window is gone once the peer has invalidated it, or its connection has ended.
+/// What an RMR is bound to. `bound` is weak because the range ends when the peer invalidates its
+/// rkey, or when its connection ends.
 struct Binding {
-    window: Weak<BoundRange>,
-    keeper: Arc<BoundRanges>,
+    bound: Weak<BoundRange>,
+    table: Arc<BoundRanges>,
     ep: Handle<Ep>,
     range: DAT_LMR_TRIPLET,
     privileges: DAT_MEM_PRIV_FLAGS,
 }
 
-/// No endpoint may be locked.
+/// Dropping a binding may lock its EP, so the caller must not hold an EP's lock.
 impl Drop for Binding {
     fn drop(&mut self) {
-        // Its own bind holds the window until that has been seen to complete.
-        let window = self.window.upgrade().inspect(|window| self.keeper.withdraw(window));
-        if window.is_some_and(|window| Arc::strong_count(&window) > 1) {
-            self.ep.find().iter_mut().for_each(|ep| ep.collect());
+        // A pending bind keeps the range open until its completion is polled, so poll for it now.
+        let bound = self.bound.upgrade().inspect(|bound| self.table.withdraw(bound));
+        if bound.is_some_and(|bound| Arc::strong_count(&bound) > 1)
+            && let Some(mut ep) = self.ep.find()
+        {
+            ep.collect();
         }
     }
 }
 
 /// The arguments of `dat_rmr_bind`.
 pub struct BindOptions {
-    /// With none, the range's key says which.
+    /// If `None`, the LMR is found by the lkey in `range`.
     pub lmr: Option<Handle<Lmr>>,
     /// A length of 0 unbinds.
     pub range: DAT_LMR_TRIPLET,
@@ -76,7 +81,7 @@ impl Rmr {
         })
     }
 
-    /// Returns the new key, or 0 if it is now unbound.
+    /// Binds or unbinds the RMR. Returns the new rkey, or 0 if the RMR is now unbound.
     pub fn bind(handle: Handle<Self>, ep: Handle<Ep>, options: &BindOptions) -> Result<u32> {
         let mut rmr = handle.lock()?;
         let &BindOptions { range, privileges, cookie, flags, .. } = options;
@@ -89,35 +94,37 @@ impl Rmr {
             "the EP is in another PZ than the RMR"
         );
         let mut bind = Bind { rmr: handle, key: None, held: Vec::new(), cookie, flags };
-        let Some(windows) = endpoint.windows() else {
+        let Some(bound_ranges) = endpoint.bound_ranges() else {
             endpoint.flush_bind(&bind)?;
             drop(endpoint);
             rmr.binding = None;
             return Ok(0);
         };
 
-        let (mut binding, mut key) = (None, 0);
+        let mut binding = None;
+        let mut key = 0;
         if let Some((lmr, memory, access)) = target {
-            let (region, keeper) = match rmr.scope {
-                DAT_RMR_SCOPE_EP => (endpoint.open_window(memory, access)?, windows),
+            let (region, table) = match rmr.scope {
+                DAT_RMR_SCOPE_EP => (endpoint.open_window(memory, access)?, bound_ranges),
                 _ => (
                     Box::new(rmr.pz_ref.multi_pd.register_window(memory, access)?) as _,
                     Arc::default(),
                 ),
             };
-            let window = Arc::new(BoundRange { region, memory, access, _lmr: lmr });
-            key = window.region.remote_key();
-            keeper.keep(&window);
-            binding =
-                Some(Binding { window: Arc::downgrade(&window), keeper, ep, range, privileges });
+            let bound = Arc::new(BoundRange { region, memory, access, _lmr: lmr });
+            key = bound.region.remote_key();
+            table.insert(&bound);
+            binding = Some(Binding { bound: Arc::downgrade(&bound), table, ep, range, privileges });
             if rmr.scope == DAT_RMR_SCOPE_EP {
-                (bind.key, bind.held) = (Some(key), vec![window]);
+                bind.key = Some(key);
+                bind.held = vec![bound];
             }
         }
-        // Under a fence, earlier reads may still be filling the old range.
+        // Earlier RDMA reads may still be filling the old range, so a fenced bind keeps that range
+        // open until the bind completes.
         let is_fenced = flags & DAT_COMPLETION_BARRIER_FENCE_FLAG != 0;
         let old = rmr.binding.as_ref().filter(|old| is_fenced && old.ep == ep);
-        bind.held.extend(old.and_then(|old| old.window.upgrade()));
+        bind.held.extend(old.and_then(|old| old.bound.upgrade()));
         let posted = endpoint.post_bind(bind);
         drop(endpoint);
         posted?;
@@ -126,7 +133,8 @@ impl Rmr {
     }
 
     fn check_target(&self, options: &BindOptions) -> Result<(Use<Lmr>, Memory, Access)> {
-        let (range, privileges) = (&options.range, options.privileges);
+        let range = &options.range;
+        let privileges = options.privileges;
         let access = lmr::access(privileges);
         let by_key = || self.pz_ref.lmrs.lock().get(&range.lmr_context).copied();
         let lmr = options.lmr.or_else(by_key).unwrap_or(Handle::NULL);
@@ -136,13 +144,13 @@ impl Rmr {
     }
 
     pub fn parameters(&mut self) -> DAT_RMR_PARAM {
-        let bound = self.binding.as_ref().and_then(|binding| {
-            let window = binding.window.upgrade().filter(|window| binding.keeper.has(window))?;
-            Some((binding.range, binding.privileges, window.region.remote_key()))
+        let current = self.binding.as_ref().and_then(|binding| {
+            let bound = binding.bound.upgrade().filter(|bound| binding.table.has(bound))?;
+            Some((binding.range, binding.privileges, bound.region.remote_key()))
         });
         let nothing = DAT_LMR_TRIPLET { virtual_address: 0, segment_length: 0, lmr_context: 0 };
         let (lmr_triplet, mem_priv, rmr_context) =
-            bound.unwrap_or((nothing, DAT_MEM_PRIV_NONE_FLAG, 0));
+            current.unwrap_or((nothing, DAT_MEM_PRIV_NONE_FLAG, 0));
         DAT_RMR_PARAM {
             ia_handle: self.ia.handle.raw(),
             pz_handle: self.pz_ref.pz.handle.raw(),

@@ -1,4 +1,5 @@
-//! A wait in steps. Its sleeps are left to the export, where the thread holds nothing.
+//! Blocking waits, split into steps. A step that must sleep returns its descriptors, and the
+//! exported function sleeps on them, where the thread holds no lock and can be cancelled.
 
 use super::Result;
 use crate::spec::*;
@@ -19,27 +20,28 @@ pub enum Waking {
     /// A descriptor is readable, or the time is up.
     Due,
     Signalled,
-    /// The thread is ending. The wait must end too, and take nothing.
+    /// The thread is being cancelled. The wait must end without consuming an event.
     Cancelled,
     Failed(Errno),
 }
 
-type Sequel<T> = Box<dyn FnOnce(Waking) -> Result<Step<T>>>;
+type Continuation<T> = Box<dyn FnOnce(Waking) -> Result<Step<T>>>;
 
 pub struct Sleep<T> {
     pub descriptors: Vec<libc::pollfd>,
     deadline: Option<Instant>,
-    sequel: Sequel<T>,
+    continuation: Continuation<T>,
 }
 
 impl<T> Step<T> {
-    /// `sequel` must own what keeps the descriptors open.
+    /// Asks the caller to sleep on `descriptors`, and then to run `continuation`, which must own
+    /// whatever keeps the descriptors open.
     pub fn sleep(
         descriptors: Vec<libc::pollfd>,
         deadline: Option<Instant>,
-        sequel: impl FnOnce(Waking) -> Result<Self> + 'static,
+        continuation: impl FnOnce(Waking) -> Result<Self> + 'static,
     ) -> Self {
-        Self::Sleep(Box::new(Sleep { descriptors, deadline, sequel: Box::new(sequel) }))
+        Self::Sleep(Box::new(Sleep { descriptors, deadline, continuation: Box::new(continuation) }))
     }
 }
 
@@ -50,12 +52,12 @@ impl<T> Sleep<T> {
 
     pub fn resume(mut self: Box<Self>, waking: Waking) -> Result<Step<T>> {
         let watched = self.descriptors.len();
-        // The queue of a device that has been removed says this for ever.
+        // The completion channel of a removed device reports POLLERR for ever, so stop polling it.
         self.descriptors.retain(|descriptor| descriptor.revents != libc::POLLERR);
         if waking == Waking::Due && self.descriptors.len() < watched {
             return Ok(Step::Sleep(self));
         }
-        (self.sequel)(waking)
+        (self.continuation)(waking)
     }
 }
 
@@ -76,7 +78,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_dead_descriptor_is_dropped_and_the_deadline_stays() {
+    fn a_descriptor_in_error_is_dropped_without_ending_the_sleep() {
         let descriptors = [libc::POLLERR, 0].map(|revents| libc::pollfd {
             fd: revents.into(),
             events: libc::POLLIN,

@@ -1,10 +1,11 @@
-//! Shared receive queues.
+//! Shared receive queues (SRQs), and their low watermarks.
 
 use super::{
     Result, count,
     evd::Evd,
     handle::{Handle, Use, Users, object},
-    ia::{Ia, IaCore},
+    ia::Ia,
+    ia_core::IaCore,
     pz::{Pz, PzRef},
 };
 use crate::{
@@ -15,15 +16,15 @@ use crate::{
 use slab::Slab;
 use std::sync::Arc;
 
-/// Marks the completion id of a shared receive. The rest is its key among the `SrqCookies`.
-pub const SHARED_ID: u64 = 1 << 63;
+/// Set in the `wr_id` of an SRQ receive. The other bits are its key in `SrqCookies`.
+pub const SRQ_WR_ID: u64 = 1 << 63;
 
-/// The cookies of the receives that have not completed. They complete in any order.
+/// The cookies of an SRQ's outstanding receives. Those complete in any order, so this is no ring.
 #[derive(Clone)]
 pub struct SrqCookies(Arc<Mutex<Slab<u64>>>);
 
 impl SrqCookies {
-    /// How many completions the queue can have outstanding.
+    /// How many completions the SRQ can have outstanding.
     pub fn capacity(&self) -> usize {
         self.0.lock().capacity()
     }
@@ -33,7 +34,7 @@ impl SrqCookies {
     }
 
     pub fn take(&self, id: u64) -> Option<u64> {
-        self.0.lock().try_remove((id & !SHARED_ID) as usize)
+        self.0.lock().try_remove((id & !SRQ_WR_ID) as usize)
     }
 }
 
@@ -41,13 +42,14 @@ pub struct Srq {
     queue: Arc<dyn SharedQueue>,
     cookies: SrqCookies,
     depth: u32,
-    /// What the transport's queue holds. It never shrinks.
+    /// The depth of the transport's SRQ, which never shrinks, and so may exceed `depth`.
     capacity: u32,
     segments: u32,
     low_watermark: DAT_COUNT,
-    /// Whether that has yet to give its event, and how often it has been set.
+    /// Whether the low watermark has yet to give its event.
     is_armed: bool,
-    settings: u64,
+    /// How often the low watermark has been set, so that a late event for an old one is ignored.
+    watermark_serial: u64,
     users: Users,
     pz_ref: PzRef,
     ia: Arc<IaCore>,
@@ -55,7 +57,7 @@ pub struct Srq {
 
 object!(Srq, "SRQ", DAT_HANDLE_TYPE_SRQ, DAT_INVALID_HANDLE_SRQ);
 
-/// An endpoint's hold on the queue that feeds it.
+/// An EP's reference to its SRQ, which keeps the SRQ from being freed.
 pub struct SrqRef {
     pub srq: Use<Srq>,
     pub queue: Arc<dyn SharedQueue>,
@@ -74,7 +76,8 @@ impl Srq {
         Ia::create(ia, |ia, _| {
             let pz_ref = Pz::join(pz, ia)?;
             let depth = checked_depth(ia, wanted.max_recv_dtos, DAT_INVALID_ARG3)?;
-            let (segments, limit) = (wanted.max_recv_iov as u32, ia.limits().shared_segments);
+            let segments = wanted.max_recv_iov as u32;
+            let limit = ia.limits().shared_segments;
             ensure!(
                 segments <= limit,
                 DAT_INVALID_PARAMETER,
@@ -88,12 +91,12 @@ impl Srq {
                 depth,
                 capacity: depth,
                 segments,
-                // Stock ignores it, so programs leave it unset.
+                // Stock ignores this attribute, so programs leave it uninitialised.
                 low_watermark: Some(wanted.low_watermark)
                     .filter(|mark| (0..depth as DAT_COUNT).contains(mark))
                     .unwrap_or(0),
                 is_armed: false,
-                settings: 0,
+                watermark_serial: 0,
                 users: Users::default(),
                 pz_ref,
                 ia: ia.clone(),
@@ -101,10 +104,11 @@ impl Srq {
         })
     }
 
-    pub fn srq_ref(handle: Handle<Self>, ia: &Arc<IaCore>) -> Result<SrqRef> {
+    pub fn attach(handle: Handle<Self>, ia: &Arc<IaCore>) -> Result<SrqRef> {
         let srq = handle.lock()?;
         ia.check_can_use(&*srq, DAT_INVALID_HANDLE_SRQ)?;
-        let (queue, cookies) = (srq.queue.clone(), srq.cookies.clone());
+        let queue = srq.queue.clone();
+        let cookies = srq.cookies.clone();
         Ok(SrqRef { srq: srq.users.add(handle), queue, cookies })
     }
 
@@ -117,7 +121,7 @@ impl Srq {
             "all {} receives of the SRQ are posted; dequeue completions or resize it",
             self.depth
         );
-        let id = SHARED_ID | cookies.insert(cookie) as u64;
+        let id = SRQ_WR_ID | cookies.insert(cookie) as u64;
         drop(cookies);
         Ok(self.queue.post_receive(id, segments).inspect_err(|_| {
             self.cookies.take(id);
@@ -155,22 +159,25 @@ impl Srq {
             DAT_INVALID_ARG2,
             "a low watermark is 0 to {depth}, not {mark}"
         );
-        let (reactor, setting) = (srq.ia.reactor.clone(), srq.settings + 1);
+        let reactor = srq.ia.reactor.clone();
+        let serial = srq.watermark_serial + 1;
         let report = move || {
-            handle
-                .find()
-                .filter(|srq| srq.settings == setting)
-                .iter_mut()
-                .for_each(|srq| srq.report_low(handle));
+            if let Some(mut srq) = handle.find()
+                && srq.watermark_serial == serial
+            {
+                srq.report_low(handle);
+            }
         };
         srq.queue.watch(mark as u32, Arc::new(move |()| reactor.defer(report)))?;
-        (srq.low_watermark, srq.is_armed, srq.settings) = (mark, true, setting);
-        // The transport tells only when the next message comes, and it may be low already.
+        srq.low_watermark = mark;
+        srq.is_armed = true;
+        srq.watermark_serial = serial;
+        // The transport reports the limit only when the next message arrives, but the SRQ may be
+        // below it already. Collect completions, so that the count of receives is current.
         if srq.users.count() > 0 {
-            Handle::<Evd>::all_of(&srq.ia)
-                .into_iter()
-                .filter_map(Handle::find)
-                .for_each(|mut evd| evd.collect_shared(&srq.cookies));
+            for mut evd in Handle::<Evd>::all_of(&srq.ia).into_iter().filter_map(Handle::find) {
+                evd.collect_shared(&srq.cookies);
+            }
         }
         if srq.posted() < mark {
             srq.report_low(handle);

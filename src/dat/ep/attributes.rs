@@ -1,8 +1,8 @@
-//! An endpoint's sizes and options.
+//! An EP's attributes (`DAT_EP_ATTR`): their defaults, and the checks on them.
 
 use super::EpResources;
 use crate::{
-    dat::{Result, count, ia::IaCore},
+    dat::{Result, count, ia_core::IaCore},
     spec::*,
 };
 use std::ptr;
@@ -73,8 +73,8 @@ impl Attributes {
 
     pub(super) fn defaults(ia: &IaCore) -> Self {
         let limits = ia.limits();
-        let (depth, segments) =
-            (count(ia.max_queue_depth(0).min(16)), count(limits.segments.min(4)));
+        let depth = count(ia.max_queue_depth(0).min(16));
+        let segments = count(limits.segments.min(4));
         Self {
             max_message_size: limits.message_bytes.min(1 << 31),
             max_rdma_size: limits.message_bytes.min(1 << 31),
@@ -94,7 +94,7 @@ impl Attributes {
         Self { service_type: DAT_IB_SERVICE_TYPE_UD, max_message_size, ..self }
     }
 
-    /// A direction has slots if, and only if, it has a dispatcher.
+    /// Checks that each direction has a nonzero depth if, and only if, it has an EVD.
     pub(super) fn check_against(
         &self,
         resources: &EpResources,
@@ -128,8 +128,8 @@ impl Attributes {
         Ok(())
     }
 
-    /// The sizes of messages are checked here and never on a post: programs send more than
-    /// they declare.
+    /// Checks the attributes against the device's limits. Message sizes are checked here and never
+    /// on a post, because programs send more than they declare.
     pub(super) fn check_limits(&self, ia: &IaCore, argument: DAT_RETURN_SUBTYPE) -> Result<()> {
         self.check_options(argument)?;
         let datagram_bytes = ia
@@ -143,7 +143,8 @@ impl Attributes {
             DAT_NO_SUBTYPE,
             "this adapter lacks that service; datagrams need one such as ofa-v2-mlx5_0-1u"
         );
-        let (limits, depth) = (ia.limits(), ia.max_queue_depth(0));
+        let limits = ia.limits();
+        let depth = ia.max_queue_depth(0);
         for (name, value, limit) in [
             (
                 "max_message_size",
@@ -164,7 +165,9 @@ impl Attributes {
         Ok(())
     }
 
-    /// Programs leave the two RDMA counts zero, or unset, so those only ever raise the size.
+    /// The number of SGEs for the send queue. Programs leave `max_rdma_read_iov` and
+    /// `max_rdma_write_iov` zero or uninitialised, so those can only raise it, and only within the
+    /// limit.
     pub(super) fn request_segments(&self, ia: &IaCore) -> u32 {
         let counts = [self.max_request_iov, self.max_rdma_read_iov, self.max_rdma_write_iov];
         let sensible = counts.into_iter().map(|n| n as u32).filter(|&n| n <= ia.limits().segments);

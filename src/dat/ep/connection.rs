@@ -3,7 +3,10 @@
 //! Every attempt ends in exactly one event, which `finish` queues after the state has
 //! changed and after all completions.
 
-use super::{Ep, RESERVED_REQUESTS, active::ActiveConnection, qp_builder::QpBuilder};
+use super::{
+    Ep, PeerAddress, RESERVED_REQUESTS, active::ActiveConnection, qp_builder::QpBuilder,
+    work_queue::PerQueue,
+};
 use crate::{
     config::{Multipath, Qos},
     dat::{
@@ -24,7 +27,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// A goodbye waits in steps, since each has the reactor read its sockets again.
+/// A peer's DREQ is held back for up to `DREQ_WAITS` steps of this length. Between steps the
+/// reactor reads its descriptors again, and so finds the events that the DREQ overtook.
 const DREQ_WAIT: Duration = Duration::from_millis(1);
 const DREQ_WAITS: u32 = 8;
 
@@ -33,20 +37,20 @@ pub struct ConnectOptions {
     pub private_data: Vec<u8>,
     pub qos: DAT_QOS,
     pub flags: DAT_CONNECT_FLAGS,
-    /// Where the size of the private data stands among the call's arguments.
+    /// The error subtype that names the call's private data size argument.
     pub size_argument: DAT_RETURN_SUBTYPE,
 }
 
 pub const ALL_QOS: DAT_QOS = 2 * DAT_QOS_PREMIUM - 1;
 
-/// `None` for best effort, and for an attribute that the program never set.
+/// The class for a `DAT_QOS`. `None` for best effort, and for an uninitialised value.
 fn class_of(qos: DAT_QOS) -> Option<Qos> {
     match qos {
         _ if qos == DAT_QOS_BEST_EFFORT || qos > ALL_QOS => None,
         DAT_QOS_HIGH_THROUGHPUT => Some(Qos::HighThroughput),
         DAT_QOS_LOW_LATENCY => Some(Qos::LowLatency),
         DAT_QOS_ECONOMY => Some(Qos::Economy),
-        // So is any mixture: premium means low latency and high throughput together.
+        // Any mixture counts as premium, which means low latency and high throughput together.
         _ => Some(Qos::Premium),
     }
 }
@@ -63,7 +67,7 @@ impl Ep {
         }
         self.check_connect(address, &options)?;
         let paths = self.paths_to_ask_for(options.flags)?;
-        let dial = ConnectParams {
+        let params = ConnectParams {
             address,
             qualifier,
             private_data: options.private_data,
@@ -73,12 +77,12 @@ impl Ep {
             deadline: options.timeout.map(|timeout| Instant::now() + timeout),
         };
         if self.is_datagram() {
-            self.datagrams(options.qos)?.connect(dial)?;
+            self.datagram_qp(options.qos)?.connect(params)?;
             self.counters.increment(DCNT_EP_CONNECT);
             return Ok(());
         }
         let (active, qp_builder) = self.open_connection(paths, options.qos)?;
-        qp_builder.connect(dial);
+        qp_builder.connect(params);
         self.begin(active, DAT_EP_STATE_ACTIVE_CONNECTION_PENDING, address, qualifier);
         self.connect_flags = options.flags;
         self.counters.increment(DCNT_EP_CONNECT);
@@ -90,7 +94,8 @@ impl Ep {
 
     fn check_connect(&self, address: SocketAddr, options: &ConnectOptions) -> Result<()> {
         let info = self.ia.adapter.info();
-        let (size, limit) = (options.private_data.len(), info.private_data.request);
+        let size = options.private_data.len();
+        let limit = info.private_data.request;
         ensure!(
             size <= limit,
             DAT_INVALID_PARAMETER,
@@ -130,7 +135,7 @@ impl Ep {
             .saturating_sub(RESERVED_REQUESTS + multipath::EXTRA_REQUESTS);
         self.ia.rails.is_enabled()
             && self.srq_ref.is_none()
-            && self.resources.pz_ref.as_ref().is_none_or(|member| member.is_own)
+            && self.resources.pz_ref.as_ref().is_none_or(|pz_ref| pz_ref.is_own)
             && !self.is_datagram()
             && self.attributes.max_request_dtos as u32 <= room
     }
@@ -159,11 +164,12 @@ impl Ep {
     pub fn destination(&self) -> Result<(SocketAddr, u64, DAT_CONNECT_FLAGS)> {
         self.peer
             .filter(|_| self.state == DAT_EP_STATE_CONNECTED)
-            .map(|(address, qualifier)| (address, qualifier, self.connect_flags))
+            .map(|peer| (peer.address, peer.qualifier, self.connect_flags))
             .ok_or_else(|| self.wrong_state("only a connected EP can be duplicated"))
     }
 
-    /// Takes the request out of `cr`, unless this fails.
+    /// Accepts the connection request, and takes it out of `cr`. After an error it is still in
+    /// `cr`.
     pub fn accept(&mut self, cr: &mut Cr, private_data: &[u8]) -> Result<()> {
         cr.ia.check_can_use(self, DAT_INVALID_HANDLE_EP)?;
         let expected = cr.reservation.as_ref().map_or(DAT_EP_STATE_UNCONNECTED, |set| set.state);
@@ -173,29 +179,30 @@ impl Ep {
                 .without_class_bit());
         }
         ensure!(
-            cr.incoming.as_ref().is_some_and(|request| request.is_datagram()) == self.is_datagram(),
+            cr.request.as_ref().is_some_and(|request| request.is_datagram()) == self.is_datagram(),
             DAT_INVALID_PARAMETER,
             DAT_INVALID_ARG2,
             "the request is for another service type than the EP has"
         );
         if self.is_datagram() {
-            let datagrams = self.datagrams(DAT_QOS_BEST_EFFORT)?;
+            let datagram_qp = self.datagram_qp(DAT_QOS_BEST_EFFORT)?;
             let accepted = cr
-                .incoming
+                .request
                 .take()
-                .map_or(Ok(()), |request| datagrams.accept(request, private_data));
-            (self.state, self.accepted_request) = (DAT_EP_STATE_UNCONNECTED, cr.buffers.take());
+                .map_or(Ok(()), |request| datagram_qp.accept(request, private_data));
+            self.state = DAT_EP_STATE_UNCONNECTED;
+            self.accepted_request = cr.buffers.take();
             if let Err(error) = accepted {
                 log::warn!("{} cannot be answered: {error}", cr.peer);
-                self.on_lookup(ConnectionEvent::Broken);
+                self.on_resolution(ConnectionEvent::Broken);
             }
             return Ok(());
         }
-        let asked = cr.incoming.as_ref().map(|request| request.paths());
+        let asked = cr.request.as_ref().map(|request| request.paths());
         let paths = asked.filter(|_| self.can_have_paths()).unwrap_or_default();
         let (mut active, qp_builder) = self.open_connection(paths, DAT_QOS_BEST_EFFORT)?;
         active.accepting = Some(self.ia.accepting.clone());
-        if let Some(request) = cr.incoming.take() {
+        if let Some(request) = cr.request.take() {
             qp_builder.accept(request, private_data.to_vec());
         }
         self.connect_flags = DAT_CONNECT_DEFAULT_FLAG;
@@ -222,7 +229,10 @@ impl Ep {
             ));
         };
         let active = ActiveConnection::open(self, paths)?;
-        let queues = [active.requests.completions(), active.receives.completions()];
+        let queues = PerQueue {
+            requests: active.requests.completions(),
+            receives: active.receives.completions(),
+        };
         let mut qp_builder = QpBuilder::new(self, &pz_ref.multi_pd, queues, paths, self.class(qos));
         qp_builder.prebuilt = self.prebuilt.take();
         self.connection_serial += 1;
@@ -233,7 +243,8 @@ impl Ep {
         class_of(asked).or(class_of(self.attributes.qos)).unwrap_or(self.ia.settings.qos)
     }
 
-    /// Has a plain connection made in the background, if that is what is likely to be needed.
+    /// Has a worker create a single-path QP now, if the EP's connect or accept is likely to need
+    /// one.
     pub(super) fn prebuild_qp(&mut self) {
         let (Some(pz_ref), Some(_)) = (&self.resources.pz_ref, &self.resources.connect_evd) else {
             return;
@@ -242,8 +253,11 @@ impl Ep {
             && self.ia.adapter.info().is_slow_to_connect
             && !self.is_datagram()
         {
-            let queues = [&self.resources.request_evd, &self.resources.receive_evd]
-                .map(|evd| evd.as_ref()?.handle.find()?.own_queue(&self.ia));
+            let cq_of = |evd: &Option<Use<Evd>>| evd.as_ref()?.handle.find()?.own_cq(&self.ia);
+            let queues = PerQueue {
+                requests: cq_of(&self.resources.request_evd),
+                receives: cq_of(&self.resources.receive_evd),
+            };
             let qos = self.class(DAT_QOS_BEST_EFFORT);
             self.prebuilt =
                 Some(QpBuilder::new(self, &pz_ref.multi_pd, queues, Paths::One, qos).prebuild());
@@ -257,8 +271,9 @@ impl Ep {
         peer: SocketAddr,
         qualifier: u64,
     ) {
-        (self.active, self.state) = (Some(active), state);
-        self.peer = Some((peer, qualifier));
+        self.active = Some(active);
+        self.state = state;
+        self.peer = Some(PeerAddress { address: peer, qualifier });
         self.peer_address.store_socket_address(peer);
     }
 
@@ -326,10 +341,11 @@ impl Ep {
         }
     }
 
-    /// Gives up if the requests are no fewer than `before`: a send to a peer that never
-    /// posts a receive would wait for ever.
+    /// Checks a graceful disconnect every `drain_timeout`, and gives up if no request has completed
+    /// since `before` were outstanding: a send to a peer that posts no receive gets RNR NAKs for
+    /// ever.
     fn watch_draining(&mut self, before: usize) {
-        let left = self.active.as_ref().map_or(0, |active| active.outstanding().1);
+        let left = self.active.as_ref().map_or(0, |active| active.outstanding().requests);
         if left == before {
             log::warn!("a graceful disconnect gives up on its requests; see drain_timeout");
             return self.end(DAT_CONNECTION_EVENT_DISCONNECTED);
@@ -351,7 +367,7 @@ impl Ep {
     }
 
     /// Moves between the states that a reserved service point owns.
-    pub fn shift(&mut self, from: DAT_EP_STATE, to: DAT_EP_STATE) -> Result<()> {
+    pub fn change_state(&mut self, from: DAT_EP_STATE, to: DAT_EP_STATE) -> Result<()> {
         if self.state != from {
             return Err(self.wrong_state("an RSP needs an unconnected EP"));
         }
@@ -359,7 +375,7 @@ impl Ep {
         Ok(())
     }
 
-    /// Runs `act` if the endpoint still has the link that `serial` names.
+    /// Locks the EP and runs `act`, if the EP still has the connection that `serial` names.
     pub(super) fn on_connection(
         handle: Handle<Self>,
         serial: u64,
@@ -369,9 +385,10 @@ impl Ep {
         ep.map(|mut ep| act(&mut ep))
     }
 
-    /// Replaces the link's one timer.
+    /// Runs `act` after `delay`. A connection has one timer, so this cancels any earlier one.
     fn set_timer(&mut self, delay: Duration, act: impl FnOnce(&mut Self) + Send + 'static) {
-        let (handle, serial) = (self.handle, self.connection_serial);
+        let handle = self.handle;
+        let serial = self.connection_serial;
         if let Some(active) = &mut self.active {
             active.timer = Some(
                 self.ia.reactor.after(delay, move || _ = Self::on_connection(handle, serial, act)),
@@ -386,14 +403,20 @@ impl Ep {
     }
 
     pub(super) fn on_event(&mut self, event: ConnectionEvent) {
-        log::debug!("EP {:p}, to {:?}: {event:?}", self.handle.raw(), self.peer);
+        log::debug!(
+            "EP {:p}, to {:?}: {event:?}",
+            self.handle.raw(),
+            self.peer.map(|peer| (peer.address, peer.qualifier))
+        );
         let is_active = self.state == DAT_EP_STATE_ACTIVE_CONNECTION_PENDING;
         let is_passive = self.state == DAT_EP_STATE_COMPLETION_PENDING;
         match event {
-            _ if self.is_datagram() => self.on_lookup(event),
+            _ if self.is_datagram() => self.on_resolution(event),
             ConnectionEvent::Resolved(_) => {}
             ConnectionEvent::Established(data) => {
-                self.active.iter_mut().for_each(ActiveConnection::note_established);
+                if let Some(active) = &mut self.active {
+                    active.note_established();
+                }
                 self.state = DAT_EP_STATE_CONNECTED;
                 self.ia.counters.increment(if is_active {
                     DCNT_IA_CM_ACTIVE_EST
@@ -406,7 +429,7 @@ impl Ep {
             ConnectionEvent::Rejected(data) => {
                 self.finish(DAT_CONNECTION_EVENT_PEER_REJECTED, Some(&data));
             }
-            // An EP on an SRQ gets this event whenever it ends.
+            // For an EP on an SRQ, `finish` reports `DAT_ASYNC_ERROR_EP_BROKEN` itself.
             ConnectionEvent::QpFatal if self.srq_ref.is_none() => {
                 self.report_broken();
                 self.end(DAT_CONNECTION_EVENT_BROKEN);
@@ -430,27 +453,30 @@ impl Ep {
         }
     }
 
-    /// A peer's goodbye can overtake what it sent first: the end of another handshake, or the
-    /// acknowledgement of a request. Programs such as dtestcm and dapltest count on the order.
+    /// Handles the peer's DREQ, after a short wait if it may have overtaken what the peer sent
+    /// first: the RTU of another connection, or the ACK of a request. Programs such as dtestcm and
+    /// dapltest count on the order.
     fn end_after_earlier_events(&mut self, waits_left: u32) {
         let is_early = Arc::strong_count(&self.ia.accepting) > 1
             || self.active.as_mut().is_some_and(|active| active.requests.collect());
         if waits_left == 0 || !is_early {
             return self.end(DAT_CONNECTION_EVENT_DISCONNECTED);
         }
-        let (handle, serial) = (self.handle, self.connection_serial);
+        let handle = self.handle;
+        let serial = self.connection_serial;
         self.ia.reactor.defer_by(DREQ_WAIT, move || {
             Self::on_connection(handle, serial, |ep| ep.end_after_earlier_events(waits_left - 1));
         });
     }
 
-    /// Called after a completion that may mean the end: a failure, a flush or a marker.
-    pub fn inspect(handle: Handle<Self>) {
+    /// Runs on the reactor after a completion that may end the connection: an error, a flush or
+    /// that of the drain WR.
+    pub fn on_cq_error(handle: Handle<Self>) {
         let Some(mut ep) = handle.find() else { return };
         let Some(active) = &mut ep.active else { return };
-        // The failure behind a flush may be in a queue that the program is not reading.
+        // The error that caused a flush may be in a CQ that the program is not polling.
         active.collect();
-        if active.outstanding().1 == 0 && ep.state == DAT_EP_STATE_DISCONNECT_PENDING {
+        if active.outstanding().requests == 0 && ep.state == DAT_EP_STATE_DISCONNECT_PENDING {
             ep.end(DAT_CONNECTION_EVENT_DISCONNECTED);
         }
         ep.apply_error();
@@ -467,7 +493,7 @@ impl Ep {
         }
     }
 
-    /// Ends the connection, if there is one.
+    /// Ends the connection, if there is one, and reports that with the event `number`.
     pub fn end(&mut self, number: DAT_EVENT_NUMBER) {
         self.finish(number, None);
     }
@@ -485,18 +511,18 @@ impl Ep {
         } else {
             number
         };
-        if let (
-            DAT_CONNECTION_EVENT_TIMED_OUT | DAT_CONNECTION_EVENT_UNREACHABLE,
-            Some((peer, qualifier)),
-        ) = (number, self.peer)
+        if matches!(number, DAT_CONNECTION_EVENT_TIMED_OUT | DAT_CONNECTION_EVENT_UNREACHABLE)
+            && let Some(PeerAddress { address, qualifier }) = self.peer
         {
-            let (ip, adapter) = (peer.ip(), &self.ia.adapter);
+            let ip = address.ip();
+            let adapter = &self.ia.adapter;
             log::warn!("{ip} has not answered on qualifier {qualifier}; {}", adapter.condition());
         }
         self.flush_early_receives();
         self.state = DAT_EP_STATE_DISCONNECTED;
         self.report(number, private_data);
-        // Programs on an SRQ wait for this to learn that the EP will consume no more.
+        // Programs wait for this event to learn that the EP will take no more receives from its
+        // SRQ.
         if self.srq_ref.is_some()
             && matches!(number, DAT_CONNECTION_EVENT_DISCONNECTED | DAT_CONNECTION_EVENT_BROKEN)
         {

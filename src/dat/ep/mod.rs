@@ -1,4 +1,6 @@
-//! Endpoints: their parts, and how they are made, changed and freed.
+//! Endpoints (EPs): creating, querying, modifying and freeing them.
+//!
+//! `connection` has the state machine, `qp_builder` creates the QP, and `post` posts work requests.
 
 mod active;
 mod attributes;
@@ -14,17 +16,17 @@ pub use active::RESERVED_REQUESTS;
 pub use attributes::Attributes;
 pub use connection::{ALL_QOS, ConnectOptions};
 pub use post::Post;
-pub use qp_builder::ConnectSequencer;
 pub use windows::Bind;
 
 use super::{
     Error, Result,
     abi_buffer::AbiBuffer,
-    counters::EpCounters,
+    counter_table::EpCounters,
     cr::RequestBuffers,
     evd::Evd,
     handle::{Handle, Use, object},
-    ia::{Ia, IaCore},
+    ia::Ia,
+    ia_core::IaCore,
     pz::{Pz, PzRef},
     srq::{Srq, SrqRef},
 };
@@ -43,8 +45,9 @@ use std::{
     },
 };
 use watermarks::Watermarks;
+use work_queue::PerQueue;
 
-/// `dat_ep_modify` refuses these fields. It ignores the others that it cannot change, as stock does.
+/// `dat_ep_modify` refuses these fields. Like stock, it ignores the others that it cannot change.
 const READ_ONLY: DAT_EP_PARAM_MASK = DAT_EP_FIELD_IA_HANDLE
     | DAT_EP_FIELD_EP_STATE
     | DAT_EP_FIELD_LOCAL_IA_ADDRESS_PTR
@@ -57,11 +60,11 @@ static EPS_MADE: AtomicU64 = AtomicU64::new(0);
 pub struct Ep {
     handle: Handle<Ep>,
     state: DAT_EP_STATE,
-    /// From connect or accept until the connection ends.
+    /// The QP and its work queues, from connect or accept until the connection ends.
     active: Option<ActiveConnection>,
     prebuilt: Option<qp_builder::PrebuiltQp>,
-    /// Counts links, so that the last one's late events are not taken for this one's. Each EP has
-    /// a range of its own, since a later EP can get the same handle.
+    /// Numbers the EP's connections, so that a late event of one is not applied to the next. Each
+    /// EP has its own range of numbers, since a later EP can get the same handle.
     connection_serial: u64,
     early_receives: EarlyReceives,
     watermarks: Watermarks,
@@ -71,18 +74,20 @@ pub struct Ep {
     pub counters: Arc<EpCounters>,
     /// The failovers and replays of the connections that have ended.
     past_recoveries: Traffic,
-    /// Whether an operation failed on its last connection that has ended.
+    /// Whether an operation failed on the last connection that has ended.
     last_connection_failed: bool,
-    /// The peer's address and qualifier.
-    peer: Option<(SocketAddr, u64)>,
+    /// The peer of the current connection, or else of the last.
+    peer: Option<PeerAddress>,
     connect_flags: DAT_CONNECT_FLAGS,
     local_port: u16,
     peer_address: AbiBuffer,
-    /// Of the last answer and the last request, since the program may still point to them.
+    /// The private data of the last accept or reject from a peer. The program may still point to
+    /// it.
     private_data: Option<AbiBuffer>,
+    /// The buffers of the last CR that was accepted, kept for the same reason.
     accepted_request: Option<RequestBuffers>,
-    /// The private data of a datagram endpoint's peers, by address.
-    answers: HashMap<usize, AbiBuffer>,
+    /// The private data that a UD EP's peers have sent, by the address of its buffer.
+    peer_data: HashMap<usize, AbiBuffer>,
     ia: Arc<IaCore>,
 }
 
@@ -97,6 +102,20 @@ pub struct PartHandles {
     pub connect_evd: Option<Handle<Evd>>,
 }
 
+#[derive(Clone, Copy)]
+struct PeerAddress {
+    address: SocketAddr,
+    qualifier: u64,
+}
+
+/// An EP's state and its peer, while it has a connection or is setting one up.
+pub struct LivePeer {
+    pub state: DAT_EP_STATE,
+    pub address: SocketAddr,
+    pub qualifier: u64,
+}
+
+/// The PZ and EVDs that an EP uses, and so keeps from being freed.
 struct EpResources {
     pz_ref: Option<PzRef>,
     receive_evd: Option<Use<Evd>>,
@@ -131,7 +150,7 @@ impl Ep {
         wanted: Option<Attributes>,
     ) -> Result<Handle<Self>> {
         Ia::create(ia, |ia, handle| {
-            let srq_ref = srq.map(|srq| Srq::srq_ref(srq, ia)).transpose()?;
+            let srq_ref = srq.map(|srq| Srq::attach(srq, ia)).transpose()?;
             let resources = EpResources::claim(ia, resources)?;
             ensure!(
                 srq_ref.is_none() || resources.receive_evd.is_some(),
@@ -151,7 +170,8 @@ impl Ep {
         })
     }
 
-    /// One that a PSP makes for a request. The program supplies what is missing with `modify`.
+    /// Creates the EP that a PSP provides for a request. The program adds its PZ and EVDs with
+    /// `modify`.
     pub fn provide(
         ia: &Arc<IaCore>,
         cr_evd: Handle<Evd>,
@@ -198,7 +218,7 @@ impl Ep {
             peer_address: AbiBuffer::socket_address(None),
             private_data: None,
             accepted_request: None,
-            answers: HashMap::new(),
+            peer_data: HashMap::new(),
             ia: ia.clone(),
         }
     }
@@ -227,8 +247,8 @@ impl Ep {
             local_ia_address_ptr: self.ia.address.pointer(),
             local_port_qual: local_port.into(),
             remote_ia_address_ptr: self.peer_address.pointer(),
-            remote_port_qual: self.peer.map_or(0, |(_, qualifier)| qualifier),
-            pz_handle: Use::raw_or_null(self.resources.pz_ref.as_ref().map(|member| &member.pz)),
+            remote_port_qual: self.peer.map_or(0, |peer| peer.qualifier),
+            pz_handle: Use::raw_or_null(self.resources.pz_ref.as_ref().map(|pz_ref| &pz_ref.pz)),
             recv_evd_handle: Use::raw_or_null(self.resources.receive_evd.as_ref()),
             request_evd_handle: Use::raw_or_null(self.resources.request_evd.as_ref()),
             connect_evd_handle: Use::raw_or_null(self.resources.connect_evd.as_ref()),
@@ -241,11 +261,11 @@ impl Ep {
         self.srq_ref.as_ref().map(|srq_ref| srq_ref.srq.handle)
     }
 
-    /// Its state, and the idle flags of its receives and its requests.
+    /// The results of `dat_ep_get_status`: the state, then `recv_idle` and `request_idle`.
     pub fn status(&mut self) -> (DAT_EP_STATE, [DAT_BOOLEAN; 2]) {
         self.apply_error();
-        let (receives, requests) =
-            self.active.as_ref().map_or((0, 0), ActiveConnection::outstanding);
+        let PerQueue { requests, receives } =
+            self.active.as_ref().map(ActiveConnection::outstanding).unwrap_or_default();
         let flag = |outstanding: usize| {
             if self.ia.settings.status_counts {
                 outstanding as DAT_BOOLEAN
@@ -256,14 +276,13 @@ impl Ep {
         (self.state, [receives + self.early_receives.len(), requests].map(flag))
     }
 
-    /// Its state, peer and qualifier, from a connect or accept to the end.
-    pub fn live_peer(&self) -> Option<(DAT_EP_STATE, SocketAddr, u64)> {
-        self.peer
-            .filter(|_| self.active.is_some())
-            .map(|(peer, qualifier)| (self.state, peer, qualifier))
+    /// The EP's state and peer, from a connect or accept until the connection ends.
+    pub fn live_peer(&self) -> Option<LivePeer> {
+        let PeerAddress { address, qualifier } = self.peer.filter(|_| self.active.is_some())?;
+        Some(LivePeer { state: self.state, address, qualifier })
     }
 
-    /// Empty unless it has a multipath connection.
+    /// The statistics of each path. Empty unless the EP has a multipath connection.
     pub fn paths(&self) -> Vec<PathStatistics> {
         let connection = self.active.as_ref().and_then(|active| active.connection.as_ref());
         connection.map(|connection| connection.path_statistics()).unwrap_or_default()
@@ -317,7 +336,9 @@ impl Ep {
             DAT_INVALID_STATE_EP_UNCONNECTED,
             "the receives that are posted need their EVD, their slots and their segments"
         );
-        (self.resources, self.attributes, self.prebuilt) = (resources, attributes, None);
+        self.resources = resources;
+        self.attributes = attributes;
+        self.prebuilt = None;
         Ok(())
     }
 

@@ -1,11 +1,14 @@
-//! Posting requests and receives.
+//! Posting work requests: sends, RDMA operations and receives.
+//!
+//! Each is recorded in the EP's `WorkQueue` and then handed to the transport. A post on a
+//! disconnected EP is flushed at once, and a receive that comes before the QP exists is queued.
 
 use super::{Attributes, Ep, active::ActiveConnection, work_queue::WorkQueue};
 use crate::{
     dat::{
         Error, Result,
-        counters::EpCounters,
-        evd::{Evd, Event, Transfer},
+        counter_table::EpCounters,
+        evd::{Evd, Event, Record, Transfer},
         handle::{Locked, Use},
     },
     runtime::cancellation,
@@ -17,7 +20,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// A sleep takes longer than this.
+/// How long a wait for a send queue slot yields before it sleeps. No sleep is shorter than this.
 const YIELDING: Duration = Duration::from_micros(100);
 
 /// A request as the program gives it.
@@ -31,7 +34,8 @@ pub struct Post<'a> {
 }
 
 impl Post<'_> {
-    /// Records it in a lane that has room, and has `post` hand it to the transport.
+    /// Records the request in `work_queue`, which must have room, and has `post` hand it to the
+    /// transport.
     #[inline(always)]
     pub(super) fn submit(
         self,
@@ -41,14 +45,16 @@ impl Post<'_> {
         post: impl FnOnce(&Request<'_>) -> transport::Result<()>,
     ) -> Result<()> {
         let Self { operation, segments, remote, cookie, flags } = self;
-        let (kind, (signalled, marks)) = (dat_operation(operation), work_queue.signalling(flags));
+        let kind = dat_operation(operation);
+        let (signalled, record_flags) = work_queue.signalling(flags);
         let signalled = signalled || kind == DAT_DTO_BIND_MW;
-        // An earlier read of the window may have to be repeated.
+        // A send with invalidate is always fenced: an earlier RDMA read through the rkey that it
+        // invalidates may have to be retransmitted.
         let fenced = flags & DAT_COMPLETION_BARRIER_FENCE_FLAG != 0
             || matches!(operation, Operation::SendInvalidate(_));
         let solicited = flags & DAT_COMPLETION_SOLICITED_WAIT_FLAG != 0;
         work_queue.post(
-            (cookie, kind | marks, length),
+            Record { cookie, length, operation: kind | record_flags },
             #[inline(always)]
             |id| {
                 post(&Request {
@@ -69,12 +75,18 @@ impl Post<'_> {
     }
 }
 
-/// Receives that wait for the endpoint to get a connection.
+/// Receives that were posted before the EP had a QP.
 #[derive(Default)]
 pub(super) struct EarlyReceives {
-    /// Each one's cookie, flags and number of segments.
-    receives: Vec<(u64, DAT_COMPLETION_FLAGS, usize)>,
+    /// In the order of posting. Their SGEs lie end to end in `segments`.
+    receives: Vec<EarlyReceive>,
     segments: Vec<Sge>,
+}
+
+pub(super) struct EarlyReceive {
+    pub cookie: u64,
+    pub flags: DAT_COMPLETION_FLAGS,
+    segment_count: usize,
 }
 
 impl EarlyReceives {
@@ -82,16 +94,20 @@ impl EarlyReceives {
         self.receives.len()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (u64, DAT_COMPLETION_FLAGS, &[Sge])> {
-        self.receives.iter().scan(0, |next, &(cookie, flags, count)| {
-            *next += count;
-            Some((cookie, flags, &self.segments[*next - count..*next]))
+    pub fn iter(&self) -> impl Iterator<Item = (&EarlyReceive, &[Sge])> {
+        self.receives.iter().scan(0, |end, receive| {
+            let start = *end;
+            *end += receive.segment_count;
+            Some((receive, &self.segments[start..*end]))
         })
     }
 
     pub fn fit(&self, attributes: &Attributes) -> bool {
         self.len() <= attributes.max_recv_dtos as usize
-            && self.receives.iter().all(|&(.., count)| count <= attributes.max_recv_iov as usize)
+            && self
+                .receives
+                .iter()
+                .all(|receive| receive.segment_count <= attributes.max_recv_iov as usize)
     }
 }
 
@@ -120,14 +136,14 @@ fn queue_full(attribute: &str, depth: DAT_COUNT) -> Error {
     )
 }
 
-/// The dispatcher of a direction, without which nothing can be posted to it.
+/// Returns a direction's EVD, without which nothing can be posted in that direction.
 fn required(evd: Option<&Use<Evd>>, subtype: DAT_RETURN_SUBTYPE) -> Result<&Use<Evd>> {
     evd.ok_or_else(|| error!(DAT_INVALID_STATE, subtype, "the EP has no EVD for this direction"))
 }
 
 impl Ep {
-    /// The common case of `post_request`. If it returns false, nothing has happened, and that
-    /// will find out why.
+    /// The fast path of `post_request`: one SGE, and default or suppress flags. If this returns
+    /// false, nothing was posted, and the caller must call `post_request`, which reports any error.
     #[inline(always)]
     pub fn post_express(&mut self, post: Post<'_>) -> bool {
         let (Some(ActiveConnection { express: Some(express), requests, .. }), [only]) =
@@ -135,11 +151,12 @@ impl Ep {
         else {
             return false;
         };
-        let (length, counters) = (only.length(), &self.counters);
+        let length = only.length();
+        let counters = &self.counters;
         if requests.is_full() {
             return false;
         }
-        // With constant flags, most of the work is done by the compiler.
+        // Each arm has constant flags, so that the compiler folds away the tests on them.
         match post.flags {
             flags @ DAT_COMPLETION_DEFAULT_FLAG => Post { flags, ..post }
                 .submit(
@@ -188,23 +205,25 @@ impl Ep {
         }
     }
 
-    /// If the endpoint is connected when this returns, it has a free slot.
+    /// Waits for a free send queue slot. If the EP is connected when this succeeds, it has one.
     pub fn await_slot(ep: Locked<Self>, flags: DAT_COMPLETION_FLAGS) -> Result<Locked<Self>> {
         let is_full = ep.active.as_ref().is_some_and(|active| active.requests.is_full());
         if is_full { Self::make_room(ep, flags) } else { Ok(ep) }
     }
 
-    /// A program that suppresses its completions cannot know when slots are free again, so this
-    /// waits for it. It does so once: the peer may be waiting for this very thread.
+    /// Waits up to `slot_wait` for a send queue slot, because a program that suppresses its
+    /// completions cannot know when slots are free. After one wait in vain, posts fail at once
+    /// until one succeeds: the peer may be waiting for this very thread.
     #[cold]
     fn make_room(mut ep: Locked<Self>, flags: DAT_COMPLETION_FLAGS) -> Result<Locked<Self>> {
         required(ep.resources.request_evd.as_ref(), DAT_INVALID_STATE_EP_EVD_REQUEST)?;
         // A proxy agent runs on the reactor, which may be what the slots are waiting for.
         let timeout =
             if ep.ia.reactor.is_this_thread() { Duration::ZERO } else { ep.ia.settings.slot_wait };
-        let (start, handle) = (Instant::now(), ep.handle);
-        while let (true, Some(ActiveConnection { requests, .. })) =
-            (ep.state == DAT_EP_STATE_CONNECTED || ep.is_datagram(), &mut ep.active)
+        let start = Instant::now();
+        let handle = ep.handle;
+        while (ep.state == DAT_EP_STATE_CONNECTED || ep.is_datagram())
+            && let Some(ActiveConnection { requests, .. }) = &mut ep.active
         {
             if requests.has_internal_signal() || flags & DAT_COMPLETION_SUPPRESS_FLAG != 0 {
                 requests.reclaim();
@@ -237,7 +256,7 @@ impl Ep {
     ) -> Result<()> {
         let flush = Event::Transfer(Transfer::flushed(self.handle, cookie, operation, length));
         match &mut self.active {
-            // Stock's EP is disconnected by now, and takes the post.
+            // Stock's EP would be disconnected by now, and would accept the post and flush it.
             Some(active) if self.state == DAT_EP_STATE_DISCONNECT_PENDING => {
                 if !active.requests.flush_at_end(flush) {
                     return Err(queue_full("max_request_dtos", self.attributes.max_request_dtos));
@@ -249,7 +268,7 @@ impl Ep {
         Ok(())
     }
 
-    /// For a request on an endpoint that is not connected.
+    /// The EVD on which to flush a request of a disconnected EP. Any other state is an error.
     pub(super) fn evd_for_flush(&self) -> Result<&Use<Evd>> {
         let evd = required(self.resources.request_evd.as_ref(), DAT_INVALID_STATE_EP_EVD_REQUEST)?;
         ensure!(
@@ -337,7 +356,11 @@ impl Ep {
                 Error::new(DAT_INVALID_PARAMETER, DAT_NO_SUBTYPE, cause).without_class_bit()
             );
         }
-        self.early_receives.receives.push((cookie, flags, segments.len()));
+        self.early_receives.receives.push(EarlyReceive {
+            cookie,
+            flags,
+            segment_count: segments.len(),
+        });
         self.early_receives.segments.extend(segments);
         Ok(())
     }
@@ -346,13 +369,9 @@ impl Ep {
         let early = mem::take(&mut self.early_receives);
         if let Some(mut evd) = self.resources.receive_evd.as_ref().and_then(|evd| evd.handle.find())
         {
-            for (cookie, ..) in early.iter() {
-                evd.push(Event::Transfer(Transfer::flushed(
-                    self.handle,
-                    cookie,
-                    DAT_DTO_RECEIVE,
-                    0,
-                )));
+            for receive in &early.receives {
+                let transfer = Transfer::flushed(self.handle, receive.cookie, DAT_DTO_RECEIVE, 0);
+                evd.push(Event::Transfer(transfer));
             }
         }
     }
@@ -376,7 +395,7 @@ impl Ep {
     }
 }
 
-/// A post on a disconnected endpoint succeeds, and ends at once.
+/// Queues the flushed completion of a post on a disconnected EP. The post itself succeeds.
 pub(super) fn flush_at_once(evd: &Use<Evd>, event: Event) -> Result<()> {
     let mut evd = evd.handle.lock()?;
     ensure!(

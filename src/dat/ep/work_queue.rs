@@ -1,4 +1,5 @@
-//! One direction of an endpoint's connection: its slots, and its place in a dispatcher.
+//! The posting side of an EP's send queue or receive queue: its free slots, which work requests are
+//! signalled, and its binding to a CQ of an EVD.
 
 use super::Ep;
 use crate::{
@@ -6,7 +7,7 @@ use crate::{
         Error, Result,
         bound_range::BoundRanges,
         evd::{
-            CqBinding, CqBindingSpec, Evd, Event, INTERNAL_SIGNAL, Kind, NO_NOTIFY, Record, WrLog,
+            CqBinding, CqBindingSpec, CqKind, Evd, Event, INTERNAL_SIGNAL, NO_NOTIFY, Record, WrLog,
         },
         handle::{Handle, Use},
         srq::SrqCookies,
@@ -16,37 +17,48 @@ use crate::{
 };
 use std::sync::Arc;
 
-/// The longest run of suppressed requests that goes unsignalled.
+/// At least one in this many suppressed requests is signalled, so that their slots can be
+/// reclaimed.
 const SIGNAL_EVERY: u32 = 64;
 
-/// With no dispatcher it has no slots.
+/// One value for an EP's send queue, and one for its receive queue.
+#[derive(Default)]
+pub(super) struct PerQueue<T> {
+    pub requests: T,
+    pub receives: T,
+}
+
+/// A send queue or a receive queue. One without an EVD has a depth of 0.
 pub(super) struct WorkQueue {
     pub wr_log: Arc<WrLog>,
     depth: u32,
-    /// From this many on, a post goes the long way: the depth, or a watermark.
+    /// With this many receives outstanding, a post leaves the fast path. It is the depth, or the
+    /// lowest watermark if that is less.
     watched_from: u32,
-    /// What a receive is recorded as.
+    /// The operation that is recorded for a receive: plain or UD.
     receive: DAT_DTOS,
-    id_base: u64,
-    /// The mark for a post with the unsignalled flag.
+    /// The upper half of every `wr_id`. The lower half is the record's sequence number.
+    wr_id_base: u64,
+    /// `NO_NOTIFY` if this queue honours `DAT_COMPLETION_UNSIGNALLED_FLAG`, and otherwise 0.
     no_notify: DAT_DTOS,
     /// How many requests in a row have been suppressed.
     suppressed: u64,
-    /// How many had been posted when one was last refused for want of a slot.
+    /// The count of posts when one was last refused because the queue was full.
     stalled_at: Option<u32>,
     cq_of_evd: Option<(Handle<Evd>, CqBinding)>,
-    /// The flushed completions of requests posted during a graceful disconnect. They follow all others.
-    late: Vec<Event>,
+    /// The flushed completions of requests that were posted during a graceful disconnect. They are
+    /// delivered after all others.
+    late_flushes: Vec<Event>,
 }
 
-/// What differs between the two directions.
+/// The sizes and options of a send queue or a receive queue.
 pub(super) struct QueueCaps<'a> {
     pub evd: Option<&'a Use<Evd>>,
     pub depth: u32,
-    /// Slots beyond the program's own.
+    /// Slots beyond `depth`, for the library's own work requests.
     pub reserved: u32,
     pub segments: u32,
-    pub srq_ref: Option<&'a SrqCookies>,
+    pub srq_cookies: Option<&'a SrqCookies>,
     pub flags: DAT_COMPLETION_FLAGS,
 }
 
@@ -55,9 +67,9 @@ impl WorkQueue {
         ep: &Ep,
         caps: QueueCaps<'_>,
         paths: Paths,
-        windows: &Arc<BoundRanges>,
+        bound_ranges: &Arc<BoundRanges>,
     ) -> Result<Self> {
-        let QueueCaps { evd, depth, reserved, srq_ref, flags, .. } = caps;
+        let QueueCaps { evd, depth, reserved, srq_cookies, flags, .. } = caps;
         // Stock wakes for every completion, so programs set these flags and still expect to wake.
         let flags = if ep.ia.settings.selective_wake { flags } else { DAT_COMPLETION_DEFAULT_FLAG };
         let no_notify = if flags & DAT_COMPLETION_UNSIGNALLED_FLAG == 0 { 0 } else { NO_NOTIFY };
@@ -66,37 +78,37 @@ impl WorkQueue {
         } else {
             Wake::Solicited
         };
-        let mut wr_log = WrLog::new(ep.handle, &ep.counters, windows, depth + reserved);
+        let mut wr_log = WrLog::new(ep.handle, &ep.counters, bound_ranges, depth + reserved);
         wr_log.is_datagram = ep.is_datagram();
         if let Some(srq) = ep.srq().filter(|_| ep.ia.settings.srq_in_events) {
-            wr_log.shared_subject = Handle::from_raw(srq.raw());
+            wr_log.srq_event_handle = Handle::from_raw(srq.raw());
         }
         let wr_log = Arc::new(wr_log);
-        let stream = CqBindingSpec {
+        let spec = CqBindingSpec {
             ia: &ep.ia,
             wr_log: &wr_log,
             depth: depth + reserved,
-            kind: if paths == Paths::One { Kind::Direct(wake) } else { Kind::Hub },
+            kind: if paths == Paths::One { CqKind::Direct(wake) } else { CqKind::Hub },
             filters_wakeups: no_notify != 0 || wake != Wake::Any,
-            srq_ref,
+            srq_cookies,
         };
         let cq_of_evd = match evd {
-            Some(evd) => Some((evd.handle, evd.handle.lock()?.open_cq_binding(&stream)?)),
+            Some(evd) => Some((evd.handle, evd.handle.lock()?.open_cq_binding(&spec)?)),
             None => None,
         };
-        let id_base = cq_of_evd.as_ref().map_or(0, |(_, cq_binding)| cq_binding.id_base);
+        let wr_id_base = cq_of_evd.as_ref().map_or(0, |(_, cq_binding)| cq_binding.wr_id_base);
         let receive = if ep.is_datagram() { DAT_IB_DTO_RECV_UD } else { DAT_DTO_RECEIVE };
         Ok(Self {
             wr_log,
             depth,
             watched_from: depth,
             receive,
-            id_base,
+            wr_id_base,
             no_notify,
             suppressed: 0,
             stalled_at: None,
             cq_of_evd,
-            late: Vec::new(),
+            late_flushes: Vec::new(),
         })
     }
 
@@ -119,26 +131,27 @@ impl WorkQueue {
     }
 
     #[inline]
-    pub fn receive_record(&self, cookie: u64, flags: DAT_COMPLETION_FLAGS) -> (u64, DAT_DTOS, u32) {
-        (cookie, self.receive | self.marks(flags), 0)
+    pub fn receive_record(&self, cookie: u64, flags: DAT_COMPLETION_FLAGS) -> Record {
+        Record { cookie, length: 0, operation: self.receive | self.record_flags(flags) }
     }
 
-    /// The marks for the record of a post with these flags.
+    /// The flag bits to OR into the recorded operation of a post with these completion flags.
     #[inline]
-    fn marks(&self, flags: DAT_COMPLETION_FLAGS) -> DAT_DTOS {
+    fn record_flags(&self, flags: DAT_COMPLETION_FLAGS) -> DAT_DTOS {
         if flags & DAT_COMPLETION_UNSIGNALLED_FLAG == 0 { 0 } else { self.no_notify }
     }
 
-    /// A power of two. Half of the slots can be on their way while the others are reclaimed.
+    /// The interval at which suppressed requests are signalled. It is a power of two, and at most
+    /// half the depth, so that half of the slots can be in flight while the others are reclaimed.
     fn signal_every(&self) -> u64 {
         1 << (self.depth / 2).clamp(1, SIGNAL_EVERY).ilog2()
     }
 
-    /// Whether a request is to be signalled, and the marks for its record.
+    /// Whether a request gets `IBV_SEND_SIGNALED`, and the flag bits for its recorded operation.
     #[inline]
     pub fn signalling(&self, flags: DAT_COMPLETION_FLAGS) -> (bool, DAT_DTOS) {
         if flags & DAT_COMPLETION_SUPPRESS_FLAG == 0 {
-            return (true, self.marks(flags));
+            return (true, self.record_flags(flags));
         }
         ((self.suppressed + 1) & (self.signal_every() - 1) == 0, INTERNAL_SIGNAL)
     }
@@ -149,7 +162,8 @@ impl WorkQueue {
             if flags & DAT_COMPLETION_SUPPRESS_FLAG == 0 { 0 } else { self.suppressed + 1 };
     }
 
-    /// Whether a full lane will get room without the program's doing.
+    /// Whether the library has signalled one of the latest run of suppressed requests. If so, a
+    /// full queue will get room without the program dequeuing anything.
     pub fn has_internal_signal(&self) -> bool {
         self.suppressed >= self.signal_every()
     }
@@ -162,7 +176,7 @@ impl WorkQueue {
         self.stalled_at == Some(self.wr_log.ring.posted())
     }
 
-    /// Takes in the completions that have come, unless the program has stopped reading them.
+    /// Polls the CQ to free slots, unless the program has stopped dequeuing from the EVD.
     pub fn reclaim(&mut self) {
         self.with_evd(|evd, _| {
             if !evd.is_overrun() {
@@ -171,24 +185,25 @@ impl WorkQueue {
         });
     }
 
-    /// Records an operation, and has `post` hand it to the transport under the id given.
+    /// Records a work request, and has `post` hand it to the transport with the given `wr_id`.
     #[inline(always)]
     pub fn post(
         &self,
-        (cookie, operation, length): (u64, DAT_DTOS, u32),
+        record: Record,
         post: impl FnOnce(u64) -> transport::Result<()>,
     ) -> Result<()> {
-        let sequence = self.wr_log.ring.add(Record { cookie, length, operation });
-        post(self.id_base | u64::from(sequence)).map_err(|error| {
+        let sequence = self.wr_log.ring.add(record);
+        post(self.wr_id_base | u64::from(sequence)).map_err(|error| {
             self.wr_log.ring.retract();
             Error::from(error)
         })
     }
 
-    /// Keeps `flush` until the connection has ended. False if there is no slot for its request.
+    /// Keeps `flush` until the connection has ended. False if a queue's depth of them is kept
+    /// already.
     pub fn flush_at_end(&mut self, flush: Event) -> bool {
-        let has_slot = self.late.len() < self.depth as usize;
-        self.late.extend(has_slot.then_some(flush));
+        let has_slot = self.late_flushes.len() < self.depth as usize;
+        self.late_flushes.extend(has_slot.then_some(flush));
         has_slot
     }
 
@@ -197,7 +212,7 @@ impl WorkQueue {
         Some(act(&mut *evd.find()?, cq_binding))
     }
 
-    /// Collects completions, and says whether it is worth waiting for more.
+    /// Polls the EVD's CQs, and returns whether this queue still has work requests outstanding.
     pub fn collect(&mut self) -> bool {
         self.with_evd(|evd, _| evd.collect()).is_some() && self.wr_log.ring.outstanding() > 0
     }
@@ -205,10 +220,12 @@ impl WorkQueue {
 
 impl Drop for WorkQueue {
     fn drop(&mut self) {
-        let late = std::mem::take(&mut self.late);
+        let late_flushes = std::mem::take(&mut self.late_flushes);
         self.with_evd(|evd, cq_binding| {
             evd.close_cq_binding(cq_binding);
-            late.into_iter().for_each(|flush| evd.push(flush));
+            for flush in late_flushes {
+                evd.push(flush);
+            }
         });
     }
 }

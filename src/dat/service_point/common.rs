@@ -1,4 +1,4 @@
-//! Common service points, which are named as sockets are. The port is the qualifier.
+//! Common service points (CSPs), which listen on a socket address. The port is the qualifier.
 
 use super::{Service, ServicePoint};
 use crate::{
@@ -7,7 +7,8 @@ use crate::{
         abi_buffer::AbiBuffer,
         evd::Evd,
         handle::{Handle, object},
-        ia::{Ia, IaCore},
+        ia::Ia,
+        ia_core::IaCore,
     },
     spec::*,
     transport::ConnectRequest,
@@ -24,7 +25,7 @@ pub struct Csp {
 object!(Csp, "CSP", DAT_HANDLE_TYPE_CSP, DAT_INVALID_HANDLE_CSP);
 
 impl Csp {
-    /// With port 0, finds a free one.
+    /// Creates a CSP. If the port of `address` is 0, a free port is chosen.
     pub fn create(
         ia: Handle<Ia>,
         comm: &DAT_COMM,
@@ -80,7 +81,7 @@ impl ServicePoint for Csp {
         self.service.qualifier
     }
 
-    fn on_request(&mut self, handle: Handle<Self>, incoming: Box<dyn ConnectRequest>) {
-        self.service.deliver(&self.ia, handle.raw(), incoming, || Ok(None));
+    fn on_request(&mut self, handle: Handle<Self>, request: Box<dyn ConnectRequest>) {
+        self.service.deliver(&self.ia, handle.raw(), request, || Ok(None));
     }
 }

@@ -15,7 +15,7 @@ use super::{
     cr::Cr,
     evd::{Evd, Event},
     handle::{Handle, Object, Use},
-    ia::IaCore,
+    ia_core::IaCore,
 };
 use crate::{
     spec::*,
@@ -29,15 +29,15 @@ use std::{
     },
 };
 
-/// Where `dat_psp_create_any` looks. Open MPI keeps the result in 16 bits.
+/// The qualifiers that `dat_psp_create_any` tries. Open MPI keeps the result in 16 bits.
 const FREE_QUALIFIERS: RangeInclusive<u64> = 1024..=65535;
 
 trait ServicePoint: Object {
     fn qualifier(&self) -> u64;
-    fn on_request(&mut self, handle: Handle<Self>, incoming: Box<dyn ConnectRequest>);
+    fn on_request(&mut self, handle: Handle<Self>, request: Box<dyn ConnectRequest>);
 }
 
-/// What all kinds have.
+/// The listener and the CR EVD, which every kind of service point has.
 struct Service {
     _listener: Listener,
     qualifier: u64,
@@ -45,7 +45,7 @@ struct Service {
 }
 
 impl Service {
-    /// With no qualifier, finds a free one.
+    /// Listens on `qualifier`, or on a free one if that is `None`.
     fn open<T: ServicePoint>(
         ia: &Arc<IaCore>,
         handle: Handle<T>,
@@ -53,9 +53,9 @@ impl Service {
         evd: Handle<Evd>,
     ) -> Result<Self> {
         let evd = Evd::subscribe(evd, DAT_EVD_CR_FLAG, DAT_INVALID_HANDLE_EVD_CR)?;
-        let observer = Arc::new(move |incoming| {
+        let observer = Arc::new(move |request| {
             if let Some(mut service_point) = handle.find() {
-                service_point.on_request(handle, incoming);
+                service_point.on_request(handle, request);
             }
         });
         let listen = |qualifier| Ok(ia.adapter.listen(qualifier, observer.clone())?);
@@ -66,23 +66,23 @@ impl Service {
         Ok(Self { _listener, qualifier, evd })
     }
 
-    /// Queues the request, or rejects it if the dispatcher is full. Stock's rejection looks
-    /// like a program's, and that is the one after which clients try again.
+    /// Queues a CR event for the request, or rejects it if the EVD is full. As in stock, that is a
+    /// consumer reject, which is the kind after which clients try again.
     fn deliver(
         &self,
         ia: &Arc<IaCore>,
         service_point: DAT_HANDLE,
-        incoming: Box<dyn ConnectRequest>,
+        request: Box<dyn ConnectRequest>,
         reserve: impl FnOnce() -> Result<Option<Reservation>>,
     ) {
         if self.evd.handle.find().is_none_or(|evd| evd.is_full()) {
-            log::warn!("{} was rejected: the CR EVD is full; make it longer", incoming.peer());
+            log::warn!("{} was rejected: the CR EVD is full; make it longer", request.peer());
             Evd::report_overflow(self.evd.handle);
-            return incoming.reject(&[]);
+            return request.reject(&[]);
         }
-        let is_datagram = incoming.is_datagram();
+        let is_datagram = request.is_datagram();
         let created = Handle::create(ia.provider_table, |_| {
-            let mut cr = Cr::new(ia, incoming);
+            let mut cr = Cr::new(ia, request);
             cr.reservation = reserve()?;
             Ok(cr)
         });
@@ -118,8 +118,12 @@ pub fn hand_off(cr: Handle<Cr>, qualifier: u64) -> Result<()> {
         let (handle, mut target) = Handle::<T>::all_of(ia).into_iter().find_map(|handle| {
             Some((handle, handle.find().filter(|point| point.qualifier() == qualifier)?))
         })?;
-        let incoming = cr.remove_if(|_| Ok(())).map(|mut cr| cr.incoming.take());
-        Some(incoming.map(|it| it.into_iter().for_each(|it| target.on_request(handle, it))))
+        let request = cr.remove_if(|_| Ok(())).map(|mut cr| cr.request.take());
+        Some(request.map(|request| {
+            if let Some(request) = request {
+                target.on_request(handle, request);
+            }
+        }))
     }
     let ia = cr.lock()?.ia.clone();
     [to::<Psp>, to::<Rsp>, to::<Csp>].iter().find_map(|to| to(&ia, cr, qualifier)).unwrap_or_else(

@@ -1,4 +1,4 @@
-//! Public service points.
+//! Public service points (PSPs), which take any number of connection requests on a qualifier.
 
 use super::{Reservation, Service, ServicePoint};
 use crate::{
@@ -6,7 +6,8 @@ use crate::{
         Result,
         evd::Evd,
         handle::{Handle, object},
-        ia::{Ia, IaCore},
+        ia::Ia,
+        ia_core::IaCore,
     },
     spec::*,
     transport::ConnectRequest,
@@ -22,7 +23,7 @@ pub struct Psp {
 object!(Psp, "PSP", DAT_HANDLE_TYPE_PSP, DAT_INVALID_HANDLE_PSP);
 
 impl Psp {
-    /// With no qualifier, finds a free one.
+    /// Creates a PSP on `qualifier`, or on a free one if that is `None`.
     pub fn create(
         ia: Handle<Ia>,
         qualifier: Option<u64>,
@@ -55,9 +56,10 @@ impl ServicePoint for Psp {
         self.service.qualifier
     }
 
-    fn on_request(&mut self, handle: Handle<Self>, incoming: Box<dyn ConnectRequest>) {
-        let (evd, is_datagram) = (self.service.evd.handle, incoming.is_datagram());
-        self.service.deliver(&self.ia, handle.raw(), incoming, || {
+    fn on_request(&mut self, handle: Handle<Self>, request: Box<dyn ConnectRequest>) {
+        let evd = self.service.evd.handle;
+        let is_datagram = request.is_datagram();
+        self.service.deliver(&self.ia, handle.raw(), request, || {
             let provides = self.flags == DAT_PSP_PROVIDER_FLAG;
             provides.then(|| Reservation::provide(&self.ia, evd, is_datagram)).transpose()
         });

@@ -1,12 +1,12 @@
-//! An endpoint that is set aside for a request.
+//! An EP that a service point has set aside for a connection request.
 
 use crate::{
-    dat::{Result, ep::Ep, evd::Evd, handle::Handle, ia::IaCore},
+    dat::{Result, ep::Ep, evd::Evd, handle::Handle, ia_core::IaCore},
     spec::*,
 };
 use std::{mem, sync::Arc};
 
-/// When this is dropped, the program's endpoint is unconnected again, and a PSP's is freed.
+/// Dropping this returns an RSP's EP to the unconnected state, and frees an EP that a PSP created.
 pub struct Reservation {
     ep: Handle<Ep>,
     pub state: DAT_EP_STATE,
@@ -16,7 +16,7 @@ impl Reservation {
     pub(super) fn reserve(ia: &Arc<IaCore>, ep: Handle<Ep>) -> Result<Self> {
         let mut endpoint = ep.lock()?;
         ia.check_can_use(&*endpoint, DAT_INVALID_HANDLE_EP)?;
-        endpoint.shift(DAT_EP_STATE_UNCONNECTED, DAT_EP_STATE_RESERVED)?;
+        endpoint.change_state(DAT_EP_STATE_UNCONNECTED, DAT_EP_STATE_RESERVED)?;
         Ok(Self { ep, state: DAT_EP_STATE_RESERVED })
     }
 
@@ -28,7 +28,7 @@ impl Reservation {
     }
 
     pub(super) fn into_pending(mut self) -> Self {
-        self.shift(DAT_EP_STATE_PASSIVE_CONNECTION_PENDING);
+        self.change_state(DAT_EP_STATE_PASSIVE_CONNECTION_PENDING);
         self
     }
 
@@ -36,13 +36,13 @@ impl Reservation {
         self.ep
     }
 
-    fn shift(&mut self, state: DAT_EP_STATE) {
+    fn change_state(&mut self, state: DAT_EP_STATE) {
         if let Some(mut ep) = self.ep.find() {
-            ep.shift(mem::replace(&mut self.state, state), state).ok();
+            ep.change_state(mem::replace(&mut self.state, state), state).ok();
         }
     }
 
-    /// The endpoint has accepted, and its state is its own again.
+    /// Ends the reservation and leaves the EP as it is, because the EP has accepted the request.
     pub fn fulfil(mut self) {
         self.ep = Handle::NULL;
     }
@@ -52,7 +52,7 @@ impl Drop for Reservation {
     fn drop(&mut self) {
         match self.state {
             DAT_EP_STATE_TENTATIVE_CONNECTION_PENDING => drop(self.ep.remove()),
-            _ => self.shift(DAT_EP_STATE_UNCONNECTED),
+            _ => self.change_state(DAT_EP_STATE_UNCONNECTED),
         }
     }
 }

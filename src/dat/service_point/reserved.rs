@@ -1,4 +1,4 @@
-//! Reserved service points.
+//! Reserved service points (RSPs), which take one connection request, for one given EP.
 
 use super::{Reservation, Service, ServicePoint};
 use crate::{
@@ -7,7 +7,8 @@ use crate::{
         ep::Ep,
         evd::Evd,
         handle::{Handle, object},
-        ia::{Ia, IaCore},
+        ia::Ia,
+        ia_core::IaCore,
     },
     spec::*,
     transport::ConnectRequest,
@@ -17,7 +18,7 @@ use std::sync::Arc;
 pub struct Rsp {
     service: Service,
     ep: Handle<Ep>,
-    /// Passes to the one request that the service point serves.
+    /// Moves to the CR of the one request that the RSP serves.
     reservation: Option<Reservation>,
     ia: Arc<IaCore>,
 }
@@ -53,12 +54,12 @@ impl ServicePoint for Rsp {
         self.service.qualifier
     }
 
-    fn on_request(&mut self, handle: Handle<Self>, incoming: Box<dyn ConnectRequest>) {
+    fn on_request(&mut self, handle: Handle<Self>, request: Box<dyn ConnectRequest>) {
         if self.reservation.is_none() {
-            log::warn!("{} was rejected: the RSP has served its request", incoming.peer());
-            return incoming.reject(&[]);
+            log::warn!("{} was rejected: the RSP has served its request", request.peer());
+            return request.reject(&[]);
         }
-        self.service.deliver(&self.ia, handle.raw(), incoming, || {
+        self.service.deliver(&self.ia, handle.raw(), request, || {
             Ok(self.reservation.take().map(Reservation::into_pending))
         });
     }
