@@ -22,7 +22,7 @@ use std::{
 };
 
 /// Some drivers never say that a queue pair has finished with its shared receive queue.
-const LAST_RECEIVE_WAIT: Duration = Duration::from_millis(20);
+const LAST_WQE_WAIT: Duration = Duration::from_millis(20);
 
 pub struct Connection {
     // The subscription is by the queue pair's address, so it goes first.
@@ -30,7 +30,7 @@ pub struct Connection {
     pub queue_pair: Arc<QueuePair>,
     pub handshake: Arc<dyn Handshake>,
     pub device: Arc<Device>,
-    last_receive_taken: Arc<AtomicBool>,
+    last_wqe_reached: Arc<AtomicBool>,
     /// The windows whose binds have yet to be posted.
     unbound: Vec<Weak<MemoryWindow>>,
 }
@@ -45,15 +45,15 @@ impl Connection {
         let queue_pair = Arc::new(QueuePair::new(&spec, port.number, max_inline)?);
         let context = CmContext { observer: spec.observer.clone(), path_timeout, qos: spec.qos };
         let handshake = port.handshake(&queue_pair, context);
-        let last_receive_taken = Arc::new(AtomicBool::new(false));
+        let last_wqe_reached = Arc::new(AtomicBool::new(false));
         let events = port.device.subscribe(Subject::Object(queue_pair.address()), {
-            let (reactor, taken) = (port.device.reactor.clone(), last_receive_taken.clone());
+            let (reactor, reached) = (port.device.reactor.clone(), last_wqe_reached.clone());
             let (handshake, observer) = (handshake.clone(), spec.observer);
             move |event| {
                 let (handshake, observer) = (handshake.clone(), observer.clone());
                 match event {
-                    DeviceEvent::LastWqeReached => taken.store(true, Relaxed),
-                    DeviceEvent::CommEst => reactor.defer(move || handshake.note_data_arrived()),
+                    DeviceEvent::LastWqeReached => reached.store(true, Relaxed),
+                    DeviceEvent::CommEst => reactor.defer(move || handshake.notify_comm_est()),
                     _ => reactor.defer(move || observer(ConnectionEvent::QpFatal)),
                 }
             }
@@ -63,7 +63,7 @@ impl Connection {
             queue_pair,
             handshake,
             device: port.device.clone(),
-            last_receive_taken,
+            last_wqe_reached,
             unbound: Vec::new(),
         })
     }
@@ -71,9 +71,9 @@ impl Connection {
     /// With no such window, the request only takes its turn.
     #[cold]
     fn bind(&mut self, key: u32, request: &Request<'_>) -> Result<()> {
-        let is_meant =
+        let is_wanted =
             |window: &Weak<MemoryWindow>| window.upgrade().is_some_and(|it| it.key() == key);
-        let index = self.unbound.iter().position(is_meant);
+        let index = self.unbound.iter().position(is_wanted);
         match index.and_then(|index| self.unbound.swap_remove(index).upgrade()) {
             Some(window) => window.bind(&self.queue_pair, request),
             None => self.queue_pair.post_request(request),
@@ -82,12 +82,12 @@ impl Connection {
 }
 
 /// Destroying a queue pair sooner could lose a shared receive that it has taken.
-pub fn await_last_receive(device: &Device, is_taken: &AtomicBool) {
-    let deadline = Instant::now() + LAST_RECEIVE_WAIT;
+pub fn await_last_wqe(device: &Device, is_reached: &AtomicBool) {
+    let deadline = Instant::now() + LAST_WQE_WAIT;
     loop {
         // This may be the reactor thread, or hold a lock that the reactor waits for.
         device.deliver_events();
-        if is_taken.load(Relaxed) || Instant::now() > deadline {
+        if is_reached.load(Relaxed) || Instant::now() > deadline {
             return;
         }
         thread::sleep(Duration::from_micros(50));
@@ -103,16 +103,16 @@ impl transport::Connection for Connection {
         self.handshake.local_port()
     }
 
-    fn connect(&mut self, dial: ConnectParams) -> Result<()> {
-        self.handshake.clone().connect(dial)
+    fn connect(&mut self, params: ConnectParams) -> Result<()> {
+        self.handshake.clone().connect(params)
     }
 
     fn accept(
         &mut self,
-        incoming: Box<dyn transport::ConnectRequest>,
+        request: Box<dyn transport::ConnectRequest>,
         private_data: &[u8],
     ) -> Result<()> {
-        self.handshake.clone().accept(incoming, private_data, None)
+        self.handshake.clone().accept(request, private_data, None)
     }
 
     fn post_request(&mut self, request: &Request<'_>) -> Result<()> {
@@ -141,7 +141,7 @@ impl transport::Connection for Connection {
         self.handshake.clone().stop();
         self.queue_pair.start_flush()?;
         if self.queue_pair.shares_receives() {
-            await_last_receive(&self.device, &self.last_receive_taken);
+            await_last_wqe(&self.device, &self.last_wqe_reached);
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 //! Each connect or accept only finds a peer. A request's `remote` then says where it goes.
 
 use super::{
-    connection::await_last_receive,
+    connection::await_last_wqe,
     device::{DeviceEvent, Subject, Subscription},
     handshake::{CmContext, Handshake as _},
     port::PortCore,
@@ -20,14 +20,14 @@ use std::sync::{
 };
 
 /// Stock's, which a stock peer sends and expects.
-const QUEUE_KEY: u32 = 0x7865_4321;
+const QKEY: u32 = 0x7865_4321;
 
 pub struct Datagrams {
     _events: Subscription,
     queue_pair: Arc<QueuePair>,
     lookups: Vec<Arc<Handshake>>,
     last_destination: Remote,
-    last_receive_taken: Arc<AtomicBool>,
+    last_wqe_reached: Arc<AtomicBool>,
     context: CmContext,
     addressing: Arc<Addressing>,
     port: Arc<PortCore>,
@@ -46,21 +46,20 @@ impl Datagrams {
             (IBV_QPS_RTR, Mask(0)),
             (IBV_QPS_RTS, Mask::IBV_QP_SQ_PSN),
         ] {
-            let (port_num, pkey_index) = (port.number, addressing.partition_index);
-            let attributes =
-                ibv_qp_attr { port_num, pkey_index, qkey: QUEUE_KEY, ..in_state(state) };
+            let (port_num, pkey_index) = (port.number, addressing.pkey_index);
+            let attributes = ibv_qp_attr { port_num, pkey_index, qkey: QKEY, ..in_state(state) };
             queue_pair.modify(attributes, (mask | Mask::IBV_QP_STATE).0 as _)?;
         }
-        let last_receive_taken = Arc::new(AtomicBool::new(false));
-        let taken = last_receive_taken.clone();
+        let last_wqe_reached = Arc::new(AtomicBool::new(false));
+        let reached = last_wqe_reached.clone();
         let on_event =
-            move |event| _ = taken.fetch_or(event == DeviceEvent::LastWqeReached, Relaxed);
+            move |event| _ = reached.fetch_or(event == DeviceEvent::LastWqeReached, Relaxed);
         Ok(Self {
             _events: port.device.subscribe(Subject::Object(queue_pair.address()), on_event),
             queue_pair: Arc::new(queue_pair),
             lookups: Vec::new(),
             last_destination: Remote::default(),
-            last_receive_taken,
+            last_wqe_reached,
             context: CmContext { observer: spec.observer, path_timeout: None, qos: spec.qos },
             addressing: addressing.clone(),
             port: port.clone(),
@@ -86,12 +85,12 @@ impl transport::Connection for Datagrams {
         0
     }
 
-    fn connect(&mut self, dial: ConnectParams) -> Result<()> {
-        self.look_up(|lookup| lookup.connect(dial))
+    fn connect(&mut self, params: ConnectParams) -> Result<()> {
+        self.look_up(|lookup| lookup.connect(params))
     }
 
-    fn accept(&mut self, incoming: Box<dyn transport::ConnectRequest>, data: &[u8]) -> Result<()> {
-        self.look_up(|lookup| lookup.accept(incoming, data, None))
+    fn accept(&mut self, request: Box<dyn transport::ConnectRequest>, data: &[u8]) -> Result<()> {
+        self.look_up(|lookup| lookup.accept(request, data, None))
     }
 
     /// Any other operation is the marker after `stop`, which needs an address but never leaves.
@@ -105,7 +104,7 @@ impl transport::Connection for Datagrams {
         let send = Request { operation: Operation::Send, fenced: false, ..*request };
         let mut work = send_request(&send, self.queue_pair.max_inline);
         let (ah, remote_qpn) = (destination.address as *mut ibv_ah, destination.key);
-        work.wr.ud = ud_t { ah, remote_qpn, remote_qkey: QUEUE_KEY };
+        work.wr.ud = ud_t { ah, remote_qpn, remote_qkey: QKEY };
         self.last_destination = destination;
         // SAFETY: the address handle lives as long as the domain.
         unsafe { self.queue_pair.post_send(&mut work) }
@@ -119,7 +118,7 @@ impl transport::Connection for Datagrams {
         self.lookups.drain(..).for_each(Handshake::stop);
         self.queue_pair.start_flush()?;
         if self.queue_pair.shares_receives() {
-            await_last_receive(&self.port.device, &self.last_receive_taken);
+            await_last_wqe(&self.port.device, &self.last_wqe_reached);
         }
         Ok(())
     }

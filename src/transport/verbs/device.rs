@@ -41,7 +41,7 @@ pub enum DeviceEvent {
     /// A queue pair in error will take no more from its shared receive queue.
     LastWqeReached,
     /// A shared receive queue is below its limit.
-    RunningLow,
+    SrqLimitReached,
 }
 
 /// Runs on any thread, perhaps under the library's locks: it may set a flag or defer work.
@@ -72,12 +72,12 @@ impl Context {
         // SAFETY: the list holds `count` devices until it is freed, and each name is a C string.
         unsafe {
             let list = Raw::created(ibv_get_device_list(&mut count), "list the RDMA devices")?;
-            let is_meant = |device: &&*mut ibv_device| {
+            let is_wanted = |device: &&*mut ibv_device| {
                 CStr::from_ptr(ibv_get_device_name(**device)).to_bytes() == name.as_bytes()
             };
             let opened = match std::slice::from_raw_parts(list.get(), count as usize)
                 .iter()
-                .find(is_meant)
+                .find(is_wanted)
             {
                 Some(&device) => Raw::created(ibv_open_device(device), format_args!("open {name}")),
                 None => Err(Error::new(
@@ -226,17 +226,17 @@ impl Device {
         // SAFETY: the context is open, and the call writes one event or nothing.
         while unsafe { ibv_get_async_event(self.context(), event.as_mut_ptr()) } == 0 {
             // SAFETY: the event has been filled in.
-            let news = unsafe { classify(event.as_ptr()) };
+            let classified = unsafe { classify(event.as_ptr()) };
             // An object cannot be destroyed, nor its address reused, before the acknowledgement.
-            let handlers: Vec<_> = news.map_or_else(Vec::new, |(subject, _)| {
+            let handlers: Vec<_> = classified.map_or_else(Vec::new, |(subject, _)| {
                 let all = self.handlers.lock();
                 all.range((subject, 0)..=(subject, u64::MAX)).map(|(_, h)| h.clone()).collect()
             });
             // SAFETY: each event is acknowledged exactly once.
             unsafe { ibv_ack_async_event(event.as_mut_ptr()) };
-            if let Some((subject, news)) = news {
+            if let Some((subject, device_event)) = classified {
                 self.has_failed.fetch_or(subject == Subject::Device, Relaxed);
-                handlers.iter().for_each(|handler| handler(news));
+                handlers.iter().for_each(|handler| handler(device_event));
             }
         }
     }
@@ -261,7 +261,7 @@ unsafe fn classify(event: *const ibv_async_event) -> Option<(Subject, DeviceEven
         () if failures.into_iter().any(is) => (object, DeviceEvent::Failed),
         () if is(IBV_EVENT_COMM_EST) => (object, DeviceEvent::CommEst),
         () if is(IBV_EVENT_QP_LAST_WQE_REACHED) => (object, DeviceEvent::LastWqeReached),
-        () if is(IBV_EVENT_SRQ_LIMIT_REACHED) => (object, DeviceEvent::RunningLow),
+        () if is(IBV_EVENT_SRQ_LIMIT_REACHED) => (object, DeviceEvent::SrqLimitReached),
         () if is(IBV_EVENT_PORT_ERR) => (port, DeviceEvent::Failed),
         () if is(IBV_EVENT_PORT_ACTIVE) => (port, DeviceEvent::PortUp),
         () if is(IBV_EVENT_DEVICE_FATAL) => (Subject::Device, DeviceEvent::Failed),

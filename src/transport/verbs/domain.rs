@@ -27,7 +27,7 @@ pub struct RawDomain {
 /// One for each route to a port, kept to the end: programs free a handle and go on using it.
 #[derive(Default)]
 struct AddressHandles {
-    by_route: HashMap<([u8; 16], u16, [u8; 3]), Raw<ibv_ah>>,
+    by_destination: HashMap<([u8; 16], u16, [u8; 3]), Raw<ibv_ah>>,
     addresses: HashSet<u64>,
 }
 
@@ -36,15 +36,15 @@ impl RawDomain {
     pub fn address_handle(&self, mut to: ibv_ah_attr) -> Result<u64> {
         // SAFETY: both members of the union are plain bytes.
         let gid = unsafe { to.grh.dgid.raw };
-        let route = (gid, to.dlid, [to.sl, to.grh.sgid_index, to.grh.traffic_class]);
-        if let Some(known) = self.address_handles.read().by_route.get(&route) {
+        let destination = (gid, to.dlid, [to.sl, to.grh.sgid_index, to.grh.traffic_class]);
+        if let Some(known) = self.address_handles.read().by_destination.get(&destination) {
             return Ok(known.get() as u64);
         }
         // SAFETY: the domain is alive. The call can take a second, so no lock is held.
         let made = unsafe { ibv_create_ah(self.raw.get(), &mut to) };
         let made = Raw::created(made, "create an address handle")?;
         let (address, mut handles) = (made.get(), self.address_handles.write());
-        let kept = handles.by_route.entry(route).or_insert(made).get();
+        let kept = handles.by_destination.entry(destination).or_insert(made).get();
         if kept != address {
             // SAFETY: another thread was first, and nobody knows of this one.
             unsafe { ibv_destroy_ah(address) };
@@ -60,7 +60,7 @@ impl RawDomain {
 
 impl Drop for RawDomain {
     fn drop(&mut self) {
-        for handle in self.address_handles.get_mut().by_route.values() {
+        for handle in self.address_handles.get_mut().by_destination.values() {
             // SAFETY: no queue pair of the domain is left to use it.
             log_failure(unsafe { ibv_destroy_ah(handle.get()) }, "destroy an address handle");
         }
@@ -182,15 +182,15 @@ pub struct SharedQueue {
 
 impl transport::SharedQueue for SharedQueue {
     fn post_receive(&self, id: u64, segments: &[Sge]) -> Result<()> {
-        let (mut request, mut refused) = (receive_request(id, segments), ptr::null_mut());
+        let (mut request, mut bad_wr) = (receive_request(id, segments), ptr::null_mut());
         // SAFETY: the queue is alive, and the driver copies the request.
-        let code = unsafe { ibv_post_srq_recv(self.raw.get(), &mut request, &mut refused) };
+        let code = unsafe { ibv_post_srq_recv(self.raw.get(), &mut request, &mut bad_wr) };
         check(code, "post a shared receive")
     }
 
     fn watch(&self, srq_limit: u32, on_low: Observer<()>) -> Result<()> {
         let on_event = move |event| {
-            if event == DeviceEvent::RunningLow {
+            if event == DeviceEvent::SrqLimitReached {
                 on_low(())
             }
         };

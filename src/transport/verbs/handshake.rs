@@ -20,15 +20,15 @@ pub struct CmContext {
 pub trait Handshake: Send + Sync {
     fn local_port(&self) -> u16;
     fn offer(&self) -> Option<Offer>;
-    fn connect(self: Arc<Self>, dial: ConnectParams) -> Result<()>;
+    fn connect(self: Arc<Self>, params: ConnectParams) -> Result<()>;
     fn accept(
         self: Arc<Self>,
-        incoming: Box<dyn ConnectRequest>,
+        request: Box<dyn ConnectRequest>,
         private_data: &[u8],
         offer: Option<Offer>,
     ) -> Result<()>;
     /// Data has come before the last message of the handshake.
-    fn note_data_arrived(&self) {}
+    fn notify_comm_est(&self) {}
     /// Disconnects, or abandons the handshake, and lets go of the queue pair.
     fn stop(self: Arc<Self>);
 }

@@ -29,7 +29,11 @@ impl Path {
     }
 
     fn packets_in(&self, operation: Operation, length: u32) -> u32 {
-        sequence::packets(operation, length, self.queue_pair().route().map_or(1, |route| route.mtu))
+        sequence::packets(
+            operation,
+            length,
+            self.queue_pair().path_params().map_or(1, |params| params.mtu),
+        )
     }
 
     #[inline]
@@ -55,16 +59,16 @@ impl transport::Connection for Path {
         self.connection.local_port()
     }
 
-    fn connect(&mut self, dial: ConnectParams) -> Result<()> {
-        self.connection.connect(dial)
+    fn connect(&mut self, params: ConnectParams) -> Result<()> {
+        self.connection.connect(params)
     }
 
     fn accept(
         &mut self,
-        incoming: Box<dyn transport::ConnectRequest>,
+        request: Box<dyn transport::ConnectRequest>,
         private_data: &[u8],
     ) -> Result<()> {
-        self.connection.accept(incoming, private_data)
+        self.connection.accept(request, private_data)
     }
 
     /// Never inline: a short request may be a piece of a long one, whose lkey and bounds the
@@ -89,11 +93,11 @@ impl transport::Connection for Path {
 impl transport::Path for Path {
     fn accept_with_offer(
         &mut self,
-        incoming: Box<dyn transport::ConnectRequest>,
+        request: Box<dyn transport::ConnectRequest>,
         private_data: &[u8],
         offer: Offer,
     ) -> Result<()> {
-        self.connection.handshake.clone().accept(incoming, private_data, Some(offer))
+        self.connection.handshake.clone().accept(request, private_data, Some(offer))
     }
 
     fn offer(&self) -> Option<Offer> {
@@ -129,8 +133,8 @@ impl transport::Path for Path {
     }
 
     fn resolve(&self, report: u64, requests: &[(Operation, u32)]) -> Option<Progress> {
-        let route = self.queue_pair().route()?;
-        let next_psn = route.first_psn.wrapping_add(self.packets);
-        sequence::progress(requests, route.mtu, next_psn, report as u32)
+        let params = self.queue_pair().path_params()?;
+        let next_psn = params.first_psn.wrapping_add(self.packets);
+        sequence::progress(requests, params.mtu, next_psn, report as u32)
     }
 }

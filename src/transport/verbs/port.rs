@@ -224,7 +224,7 @@ impl Adapter for Port {
         let guid = device.attributes().map_or(0, |device| device.node_guid);
         let mtu = device.port_attributes(*number).map_or(0, |port| mtu(&port, settings));
         let manager = if info.interface.serves.is_some() { "SCM" } else { "CMA" };
-        let verdict = device.reports_rq_psn.get();
+        let reports_rq_psn = device.reports_rq_psn.get();
         vec![
             ("DAT_IB_PROVIDER_NAME", manager.to_owned()),
             ("DAT_IB_DEVICE_NAME", info.device.clone()),
@@ -242,7 +242,9 @@ impl Adapter for Port {
             ("DAT_IB_PORT_NUMBER", number.to_string()),
             (
                 "DATRAIL_EXACT_FAILOVER",
-                verdict.map_or("UNKNOWN", |&it| if it { "TRUE" } else { "FALSE" }).to_owned(),
+                reports_rq_psn
+                    .map_or("UNKNOWN", |&it| if it { "TRUE" } else { "FALSE" })
+                    .to_owned(),
             ),
         ]
     }

@@ -50,7 +50,7 @@ pub struct QueuePair {
     raw: Raw<ibv_qp>,
     pub kind: ibv_qp_type::Type,
     pub max_inline: u32,
-    route: OnceLock<QpParams>,
+    path_params: OnceLock<QpParams>,
     completions: [Arc<dyn transport::CompletionQueue>; 2],
     shared_receives: Option<Arc<dyn transport::SharedQueue>>,
     pub domain: Arc<RawDomain>,
@@ -75,11 +75,11 @@ impl QueuePair {
     ) -> Result<Self> {
         let domain = &downcast::<Domain>(&**spec.domain)?.0;
         // Verbs wants a completion queue even for a direction that is never used.
-        let spare = match spec.requests.completions.or(spec.receives.completions) {
+        let fallback_cq = match spec.requests.completions.or(spec.receives.completions) {
             Some(queue) => queue.clone(),
             None => Arc::new(CompletionQueue::unwatched(&domain.device, 1)?),
         };
-        let queue_for = |queue: &QueueSpec<'_>| queue.completions.unwrap_or(&spare).clone();
+        let queue_for = |queue: &QueueSpec<'_>| queue.completions.unwrap_or(&fallback_cq).clone();
         let completions = [queue_for(&spec.requests), queue_for(&spec.receives)];
         let shared = spec.shared_receives.map(|queue| downcast::<SharedQueue>(&**queue));
         let shared = shared.transpose()?;
@@ -119,7 +119,7 @@ impl QueuePair {
             raw: Raw::created(raw, attempt)
                 .map_err(|error| error.with_advice(Fault::NoResources, locked_memory_advice()))?,
             max_inline,
-            route: OnceLock::new(),
+            path_params: OnceLock::new(),
             completions,
             shared_receives: spec.shared_receives.cloned(),
             domain: domain.clone(),
@@ -164,15 +164,15 @@ impl QueuePair {
         // It is in the first state already, and the second step can carry what that one adds.
         let ibv_qp_attr { qp_access_flags, pkey_index, .. } = transitions[0].0;
         let added = ibv_qp_attr_mask::IBV_QP_ACCESS_FLAGS | ibv_qp_attr_mask::IBV_QP_PKEY_INDEX;
-        let second = ibv_qp_attr { qp_access_flags, pkey_index, ..copy(&transitions[1].0) };
-        self.modify(second, transitions[1].1 | added.0 as c_int)?;
+        let rtr = ibv_qp_attr { qp_access_flags, pkey_index, ..copy(&transitions[1].0) };
+        self.modify(rtr, transitions[1].1 | added.0 as c_int)?;
         self.modify(copy(&transitions[2].0), transitions[2].1)?;
         if path_timeout.is_some() {
             let (mtu, first_psn) =
                 (128 << transitions[1].0.path_mtu, transitions[2].0.sq_psn & sequence::PSN_MASK);
             sequence::self_test(
                 &self.domain.device,
-                self.route.get_or_init(|| QpParams {
+                self.path_params.get_or_init(|| QpParams {
                     mtu,
                     first_psn,
                     transitions: Box::new(transitions),
@@ -184,19 +184,19 @@ impl QueuePair {
 
     /// Set for a path whose peer has agreed to several.
     #[inline]
-    pub fn route(&self) -> Option<&QpParams> {
-        self.route.get()
+    pub fn path_params(&self) -> Option<&QpParams> {
+        self.path_params.get()
     }
 
     /// Connects it to `peer`, on the port and with the attributes that `route` leaves by.
-    pub fn join_locally(&self, peer: &Self, route: &QpParams) -> Result<()> {
+    pub fn connect_loopback(&self, peer: &Self, params: &QpParams) -> Result<()> {
         let device = &self.domain.device;
-        for (attributes, mask) in &*route.transitions {
+        for (attributes, mask) in &*params.transitions {
             let (mut attributes, mask) = (copy(attributes), *mask);
             let address = &mut attributes.ah_attr;
-            address.grh.dgid.raw = device.gid(route.port(), address.grh.sgid_index)?;
-            address.dlid = device.port_attributes(route.port())?.lid;
-            (attributes.dest_qp_num, attributes.rq_psn) = (peer.number(), route.first_psn);
+            address.grh.dgid.raw = device.gid(params.port(), address.grh.sgid_index)?;
+            address.dlid = device.port_attributes(params.port())?.lid;
+            (attributes.dest_qp_num, attributes.rq_psn) = (peer.number(), params.first_psn);
             self.modify(attributes, mask)?;
         }
         Ok(())
@@ -253,18 +253,18 @@ impl QueuePair {
     /// The request is from `send_request`, and any object that it names is alive.
     #[inline(always)]
     pub unsafe fn post_send(&self, work: &mut ibv_send_wr) -> Result<()> {
-        let mut refused = ptr::null_mut();
+        let mut bad_wr = ptr::null_mut();
         // SAFETY: the queue pair is alive, and the driver only reads the segments, which
         // describe memory that their owner posted.
-        let code = unsafe { ibv_post_send(self.raw.get(), work, &mut refused) };
+        let code = unsafe { ibv_post_send(self.raw.get(), work, &mut bad_wr) };
         check(code, "post the request; check its segments against the endpoint's attributes")
     }
 
     #[inline(always)]
     pub fn post_receive(&self, id: u64, segments: &[Sge]) -> Result<()> {
-        let (mut work, mut refused) = (receive_request(id, segments), ptr::null_mut());
+        let (mut work, mut bad_wr) = (receive_request(id, segments), ptr::null_mut());
         // SAFETY: the queue pair is alive, and the driver copies the request.
-        let code = unsafe { ibv_post_recv(self.raw.get(), &mut work, &mut refused) };
+        let code = unsafe { ibv_post_recv(self.raw.get(), &mut work, &mut bad_wr) };
         check(code, "post the receive; check its segments against max_recv_iov")
     }
 }

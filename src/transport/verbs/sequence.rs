@@ -20,7 +20,7 @@ use std::{
 };
 
 pub const PSN_MASK: u32 = (1 << 24) - 1;
-const LARGE: u32 = 300 * 1024 + 1;
+const LARGE_BYTES: u32 = 300 * 1024 + 1;
 /// A trial that fails takes seconds, which a device with no loopback must not cost every path.
 const SELF_TESTS: u32 = 3;
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -56,12 +56,14 @@ pub fn progress(
 }
 
 /// Finds out, once for each device, on two queue pairs that are joined like `route`'s own end.
-pub fn self_test(device: &Arc<Device>, route: &QpParams) {
+pub fn self_test(device: &Arc<Device>, params: &QpParams) {
     let mut failed_self_tests = device.failed_self_tests.lock();
     if device.reports_rq_psn.get().is_some() || *failed_self_tests >= SELF_TESTS {
         return;
     }
-    match try_on_loopback(device, route).map(|knows| *device.reports_rq_psn.get_or_init(|| knows)) {
+    match try_on_loopback(device, params)
+        .map(|reports| *device.reports_rq_psn.get_or_init(|| reports))
+    {
         Ok(true) => log::info!("{} can fail over exactly", device.name()),
         Ok(false) => log::warn!("{} cannot tell which writes have landed", device.name()),
         Err(error) => {
@@ -74,35 +76,35 @@ pub fn self_test(device: &Arc<Device>, route: &QpParams) {
     }
 }
 
-fn try_on_loopback(device: &Arc<Device>, route: &QpParams) -> Result<bool> {
+fn try_on_loopback(device: &Arc<Device>, params: &QpParams) -> Result<bool> {
     let domain: Arc<dyn transport::Domain> = Arc::new(Domain::new(device)?);
     let queue: Arc<dyn transport::CompletionQueue> =
         Arc::new(CompletionQueue::unwatched(device, 16)?);
     let access =
         Access { local_write: true, remote_read: true, remote_write: true, remote_atomic: false };
-    let memory = Scratch::new(&*domain, LARGE, access)?;
-    let lane = || QueueSpec { completions: Some(&queue), depth: 4, segments: 1 };
+    let memory = Scratch::new(&*domain, LARGE_BYTES, access)?;
+    let queue_spec = || QueueSpec { completions: Some(&queue), depth: 4, segments: 1 };
     let spec = ConnectionSpec {
         domain: &domain,
-        requests: lane(),
-        receives: lane(),
+        requests: queue_spec(),
+        receives: queue_spec(),
         shared_receives: None,
         qos: Default::default(),
         observer: Arc::new(drop),
     };
-    let [requester, responder] = [(); 2].map(|()| QueuePair::new(&spec, route.port(), 0));
+    let [requester, responder] = [(); 2].map(|()| QueuePair::new(&spec, params.port(), 0));
     let (requester, responder) = (requester?, responder?);
-    requester.join_locally(&responder, route)?;
-    responder.join_locally(&requester, route)?;
+    requester.connect_loopback(&responder, params)?;
+    responder.connect_loopback(&requester, params)?;
 
     // The send is cut: its receive has room for two of its three packets.
-    responder.post_receive(0, &[memory.segment(0, 2 * route.mtu)])?;
-    let mut expected = route.first_psn + 2;
+    responder.post_receive(0, &[memory.segment(0, 2 * params.mtu)])?;
+    let mut expected = params.first_psn + 2;
     for (operation, length) in [
-        (Operation::Write, LARGE),
-        (Operation::Read, LARGE),
+        (Operation::Write, LARGE_BYTES),
+        (Operation::Read, LARGE_BYTES),
         (Operation::Write, 0),
-        (Operation::Send, 3 * route.mtu),
+        (Operation::Send, 3 * params.mtu),
     ] {
         let segments = &[memory.segment(0, length)][..length.min(1) as usize];
         requester.post_request(&Request {
@@ -112,11 +114,13 @@ fn try_on_loopback(device: &Arc<Device>, route: &QpParams) -> Result<bool> {
             remote: memory.remote(),
             ..Request::drain_wr(1)
         })?;
-        let is_whole = operation != Operation::Send;
-        if next_request_status(&*queue).map(|status| status == Status::Success) != Some(is_whole) {
+        let should_succeed = operation != Operation::Send;
+        if next_request_status(&*queue).map(|status| status == Status::Success)
+            != Some(should_succeed)
+        {
             return Err(Error::new(Fault::Internal, "a transfer to itself failed"));
         }
-        expected += if is_whole { packets(operation, length, route.mtu) } else { 0 };
+        expected += if should_succeed { packets(operation, length, params.mtu) } else { 0 };
     }
     responder.enter_error_state()?;
     Ok(responder.expected_psn()? == expected & PSN_MASK)

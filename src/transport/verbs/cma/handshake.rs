@@ -28,8 +28,8 @@ use std::{
 };
 
 /// Reasons for a rejection, from the InfiniBand specification.
-const NO_SUCH_SERVICE: i32 = 8;
-const CONSUMER_DEFINED: i32 = 28;
+const INVALID_SERVICE_ID: i32 = 8;
+const CONSUMER_REJECT: i32 = 28;
 /// The most that verbs allows. For a missing receive it means "for ever".
 const RETRIES: u8 = 7;
 /// A request has no spare byte. It asks for several paths by having no flow control, where
@@ -39,7 +39,7 @@ const RETRIES_IF_REQUIRED: u8 = 6;
 /// How long a sender pauses when it finds no receive: 0.64 ms, in the encoding of verbs.
 /// rdma_cm's own choice is 655 ms.
 const MIN_RNR_TIMER: u8 = 12;
-const LINK_CHECK: Duration = Duration::from_secs(1);
+const PORT_RECHECK: Duration = Duration::from_secs(1);
 
 pub struct ConnectRequest {
     pub id: Id,
@@ -72,7 +72,7 @@ impl transport::ConnectRequest for ConnectRequest {
 }
 
 struct Connecting {
-    dial: ConnectParams,
+    params: ConnectParams,
     timeouts: u32,
     backoff: ConnectBackoff,
     pause: Option<Timer>,
@@ -114,28 +114,28 @@ impl handshake::Handshake for Handshake {
         self.state.lock().offer
     }
 
-    fn connect(self: Arc<Self>, dial: ConnectParams) -> Result<()> {
+    fn connect(self: Arc<Self>, params: ConnectParams) -> Result<()> {
         let mut state = self.state.lock();
-        state.id = Some(self.resolve(&dial)?);
-        let backoff = ConnectBackoff::new(&dial, &self.port.settings);
+        state.id = Some(self.resolve(&params)?);
+        let backoff = ConnectBackoff::new(&params, &self.port.settings);
         state.phase =
-            Phase::Connecting(Box::new(Connecting { dial, timeouts: 0, backoff, pause: None }));
+            Phase::Connecting(Box::new(Connecting { params, timeouts: 0, backoff, pause: None }));
         Ok(())
     }
 
     fn accept(
         self: Arc<Self>,
-        incoming: Box<dyn transport::ConnectRequest>,
+        request: Box<dyn transport::ConnectRequest>,
         data: &[u8],
         offer: Option<Offer>,
     ) -> Result<()> {
         let mut state = self.state.lock();
         let queue_pair = state.queue_pair.as_ref().ok_or_else(stopped)?;
-        let ConnectRequest { mut id, request, .. } = downcast_box(incoming)?;
+        let ConnectRequest { mut id, request, .. } = downcast_box(request)?;
         // The listener may be another IA's, which may be closed before this connection ends.
         id.move_to(&self.channel)?;
         let limits = &self.port.info.limits;
-        let answer = Parameters {
+        let reply = Parameters {
             // iWARP carries the length itself.
             private_data: match self.port.is_iwarp {
                 true => data.to_vec(),
@@ -145,21 +145,21 @@ impl handshake::Handshake for Handshake {
             initiator_depth: request.initiator_depth.min(limits.initiator_depth as u8),
             ..request
         };
-        self.follow(&id);
+        self.handle_events_of(&id);
         let traffic_class =
             |asked| self.port.settings.traffic_class_to_answer(asked, self.context.qos);
         queue_pair.make_ready(
-            transitions(&id, Some(&answer), traffic_class)?,
+            transitions(&id, Some(&reply), traffic_class)?,
             self.context.path_timeout,
         )?;
-        id.accept(&answer, queue_pair.identity())?;
+        id.accept(&reply, queue_pair.identity())?;
         (state.id, state.phase) = (Some(id), Phase::Accepting);
         Ok(())
     }
 
-    fn note_data_arrived(&self) {
+    fn notify_comm_est(&self) {
         if let State { phase: Phase::Accepting, id: Some(id), .. } = &*self.state.lock() {
-            id.note_data_arrived();
+            id.notify_comm_est();
         }
     }
 
@@ -167,7 +167,7 @@ impl handshake::Handshake for Handshake {
         let mut state = self.state.lock();
         let Some(queue_pair) = state.queue_pair.take() else { return };
         let phase = mem::replace(&mut state.phase, Phase::Stopped);
-        self.hang_up(&mut state, phase, queue_pair.route().is_some());
+        self.disconnect(&mut state, phase, queue_pair.path_params().is_some());
     }
 }
 
@@ -186,26 +186,27 @@ impl Handshake {
 
     /// It waits for its link to be up. Nothing could be sent before, and trying to would
     /// stop the connection manager of a Soft-RoCE port for good.
-    fn hang_up(self: &Arc<Self>, state: &mut State, phase: Phase, is_path: bool) {
+    fn disconnect(self: &Arc<Self>, state: &mut State, phase: Phase, is_path: bool) {
         let Some(id) = &state.id else { return };
         // A path can end before the event has come.
         if self.port.is_down.load(Relaxed)
             || (is_path && !netdev::is_running(&self.port.info.interface.name))
         {
             let handshake = Arc::downgrade(self);
-            return self.port.device.reactor.defer_by(LINK_CHECK, move || {
+            return self.port.device.reactor.defer_by(PORT_RECHECK, move || {
                 if let Some(handshake) = handshake.upgrade() {
-                    handshake.hang_up(&mut handshake.state.lock(), phase, is_path);
+                    handshake.disconnect(&mut handshake.state.lock(), phase, is_path);
                 }
             });
         }
-        let has_asked = matches!(phase, Phase::Connected | Phase::Ended) && id.disconnect().is_ok();
-        if !(has_asked && matches!(phase, Phase::Connected)) {
+        let has_sent_dreq =
+            matches!(phase, Phase::Connected | Phase::Ended) && id.disconnect().is_ok();
+        if !(has_sent_dreq && matches!(phase, Phase::Connected)) {
             state.id = None;
         }
     }
 
-    fn follow(self: &Arc<Self>, id: &Id) {
+    fn handle_events_of(self: &Arc<Self>, id: &Id) {
         let handshake = self.clone();
         id.on_event(move |event| handshake.dispatch(event));
     }
@@ -224,7 +225,7 @@ impl Handshake {
         let handshake = self.clone();
         self.port.device.reactor.offload(move || {
             let (data, offer) = private_data::decode_reply(event.parameters.private_data);
-            let is_ready = handshake.take_answer(offer);
+            let is_ready = handshake.handle_reply(offer);
             handshake.port.device.reactor.clone().defer(move || {
                 handshake.step(|state| match (&state.phase, &state.id) {
                     (Phase::Connecting(_), Some(id)) => Ok(Some(match is_ready? {
@@ -241,7 +242,7 @@ impl Handshake {
     }
 
     /// Makes the queue pair ready, unless the answer will not do.
-    fn take_answer(&self, offer: Option<Offer>) -> Result<bool> {
+    fn handle_reply(&self, offer: Option<Offer>) -> Result<bool> {
         let state = &mut *self.state.lock();
         let State {
             phase: Phase::Connecting(connecting),
@@ -252,7 +253,7 @@ impl Handshake {
         else {
             return Ok(false);
         };
-        let paths = connecting.dial.paths;
+        let paths = connecting.params.paths;
         if paths == Paths::Required && offer.is_none() {
             return Ok(false);
         }
@@ -294,14 +295,14 @@ impl Handshake {
     }
 
     /// Starts an attempt, on a new id: a failed one cannot be used again.
-    fn resolve(self: &Arc<Self>, dial: &ConnectParams) -> Result<Id> {
+    fn resolve(self: &Arc<Self>, params: &ConnectParams) -> Result<Id> {
         let (local, settings) = (self.port.info.address, &self.port.settings);
         let id = self.channel.create_id()?;
         if let tos @ 1.. = settings.traffic_class(self.context.qos).tos {
             id.set_type_of_service(tos)?;
         }
-        self.follow(&id);
-        let peer = destination(local, dial.address.ip(), port_of(dial.qualifier));
+        self.handle_events_of(&id);
+        let peer = destination(local, params.address.ip(), port_of(params.qualifier));
         id.resolve_address(local, peer, settings.address_timeout)?;
         Ok(id)
     }
@@ -347,11 +348,11 @@ impl Handshake {
             connecting.timeouts += 1;
             event.status == -libc::ETIMEDOUT && connecting.timeouts < attempts
         };
-        let answer = event.parameters.private_data;
+        let data = event.parameters.private_data;
         match event.kind {
             RDMA_CM_EVENT_ADDR_RESOLVED => id.resolve_route(settings.route_timeout)?,
             RDMA_CM_EVENT_ROUTE_RESOLVED => {
-                match self.send_request(id, queue_pair, &connecting.dial) {
+                match self.send_request(id, queue_pair, &connecting.params) {
                     // Soft-iWARP makes its TCP connection within the call.
                     Err(error) if error.fault() == Fault::Refused => {
                         return Ok(self.rejected(connecting, -libc::ECONNREFUSED, &[]));
@@ -360,17 +361,17 @@ impl Handshake {
                 }
             }
             RDMA_CM_EVENT_ADDR_ERROR if try_again(settings.address_attempts) => {
-                *id = self.resolve(&connecting.dial)?;
+                *id = self.resolve(&connecting.params)?;
             }
             RDMA_CM_EVENT_ROUTE_ERROR if try_again(settings.route_attempts) => {
                 id.resolve_route(settings.route_timeout)?;
             }
             // On iWARP the kernel has made the queue pair ready.
-            RDMA_CM_EVENT_ESTABLISHED => return Ok(Some(ConnectionEvent::Established(answer))),
-            RDMA_CM_EVENT_REJECTED => return Ok(self.rejected(connecting, event.status, &answer)),
+            RDMA_CM_EVENT_ESTABLISHED => return Ok(Some(ConnectionEvent::Established(data))),
+            RDMA_CM_EVENT_REJECTED => return Ok(self.rejected(connecting, event.status, &data)),
             RDMA_CM_EVENT_ADDR_ERROR | RDMA_CM_EVENT_ROUTE_ERROR | RDMA_CM_EVENT_UNREACHABLE => {
                 let cause = std::io::Error::from_raw_os_error(event.status.wrapping_abs());
-                log::warn!("rdma_cm cannot reach {}: {cause}", connecting.dial.address.ip());
+                log::warn!("rdma_cm cannot reach {}: {cause}", connecting.params.address.ip());
                 return Ok(Some(ConnectionEvent::Unreachable));
             }
             _ => return Ok(Some(ConnectionEvent::Broken)),
@@ -378,18 +379,18 @@ impl Handshake {
         Ok(None)
     }
 
-    fn send_request(&self, id: &Id, queue_pair: &QueuePair, dial: &ConnectParams) -> Result<()> {
+    fn send_request(&self, id: &Id, queue_pair: &QueuePair, params: &ConnectParams) -> Result<()> {
         if self.port.is_iwarp {
             let (attributes, mask) = id.attributes_for(IBV_QPS_INIT)?;
             queue_pair.modify(attributes, mask)?;
         }
         let request = Parameters {
-            private_data: dial.private_data.clone(),
-            responder_resources: dial.responder_resources as u8,
-            initiator_depth: dial.initiator_depth as u8,
-            flow_control: matches!(dial.paths, Paths::One | Paths::Join).into(),
-            retries: if dial.paths == Paths::Required { RETRIES_IF_REQUIRED } else { RETRIES },
-            receiver_retries: RETRIES,
+            private_data: params.private_data.clone(),
+            responder_resources: params.responder_resources as u8,
+            initiator_depth: params.initiator_depth as u8,
+            flow_control: matches!(params.paths, Paths::One | Paths::Join).into(),
+            retries: if params.paths == Paths::Required { RETRIES_IF_REQUIRED } else { RETRIES },
+            rnr_retries: RETRIES,
         };
         id.connect(&request, queue_pair.identity())
     }
@@ -398,16 +399,16 @@ impl Handshake {
         self: &Arc<Self>,
         connecting: &mut Connecting,
         reason: i32,
-        answer: &[u8],
+        data: &[u8],
     ) -> Option<ConnectionEvent> {
         // iWARP's reasons are error numbers that say little, so there the private data decides.
-        let is_vague = reason < 0;
-        if let Some(data) = private_data::decode_rejection(answer)
-            && (reason == CONSUMER_DEFINED || is_vague)
+        let is_errno = reason < 0;
+        if let Some(data) = private_data::decode_rejection(data)
+            && (reason == CONSUMER_REJECT || is_errno)
         {
             return Some(ConnectionEvent::Rejected(data));
         }
-        let nothing_listens = reason == NO_SUCH_SERVICE || is_vague;
+        let nothing_listens = reason == INVALID_SERVICE_ID || is_errno;
         let Some(pause) = connecting.backoff.next_pause().filter(|_| nothing_listens) else {
             return Some(ConnectionEvent::Refused);
         };
@@ -415,7 +416,7 @@ impl Handshake {
         connecting.pause = Some(self.port.device.reactor.after(pause, move || {
             handshake.step(|state| {
                 if let Phase::Connecting(connecting) = &state.phase {
-                    state.id = Some(handshake.resolve(&connecting.dial)?);
+                    state.id = Some(handshake.resolve(&connecting.params)?);
                 }
                 Ok(None)
             });
@@ -428,7 +429,7 @@ impl Handshake {
 /// is given the traffic class of the connection manager's route.
 fn transitions(
     id: &Id,
-    answer: Option<&Parameters>,
+    reply: Option<&Parameters>,
     traffic_class: impl Fn(u8) -> TrafficClass,
 ) -> Result<QpTransitions> {
     let step = |state| {
@@ -437,9 +438,9 @@ fn transitions(
         let TrafficClass { tos, service_level } = traffic_class(address.grh.traffic_class);
         (address.grh.traffic_class, address.sl) = (tos, service_level.unwrap_or(address.sl));
         attributes.min_rnr_timer = MIN_RNR_TIMER;
-        if let Some(answer) = answer {
-            attributes.max_dest_rd_atomic = answer.responder_resources;
-            attributes.max_rd_atomic = answer.initiator_depth;
+        if let Some(reply) = reply {
+            attributes.max_dest_rd_atomic = reply.responder_resources;
+            attributes.max_rd_atomic = reply.initiator_depth;
         }
         Ok((attributes, mask))
     };

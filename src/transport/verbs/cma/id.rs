@@ -37,7 +37,7 @@ pub struct Parameters {
     pub initiator_depth: u8,
     pub flow_control: u8,
     pub retries: u8,
-    pub receiver_retries: u8,
+    pub rnr_retries: u8,
 }
 
 pub struct Event {
@@ -114,7 +114,7 @@ impl Channel {
                 initiator_depth: given.initiator_depth,
                 flow_control: given.flow_control,
                 retries: given.retry_count,
-                receiver_retries: given.rnr_retry_count,
+                rnr_retries: given.rnr_retry_count,
             };
             let is_request = kind == RDMA_CM_EVENT_CONNECT_REQUEST;
             let new_id = ptr::NonNull::new((*raw).id)
@@ -278,7 +278,7 @@ impl Id {
     }
 
     /// Lets data that has arrived stand in for a last message that was lost.
-    pub fn note_data_arrived(&self) {
+    pub fn notify_comm_est(&self) {
         // SAFETY: the id is alive. The call fails, harmlessly, if the message came after all.
         unsafe { rdma_notify(self.raw.get(), ibv_event_type::IBV_EVENT_COMM_EST) };
     }
@@ -309,7 +309,7 @@ impl Parameters {
             initiator_depth: self.initiator_depth,
             flow_control: self.flow_control,
             retry_count: self.retries,
-            rnr_retry_count: self.receiver_retries,
+            rnr_retry_count: self.rnr_retries,
             srq: is_shared.into(),
             qp_num: number,
         }

@@ -67,7 +67,7 @@ mod tests {
     }
 
     #[test]
-    fn our_answers_keep_their_length() {
+    fn our_replies_and_rejections_keep_their_length() {
         for length in [0, 5, 144] {
             let data = vec![7; length];
             for offer in [None, Some([9; 24])] {
@@ -78,7 +78,7 @@ mod tests {
     }
 
     #[test]
-    fn stock_answers_arrive_padded() {
+    fn stock_replies_and_rejections_arrive_padded() {
         assert_eq!(decode_reply(padded(b"yes", 196)), (padded(b"yes", 196), None));
         assert_eq!(decode_rejection(&padded(b"\x02\0\x02\0no", 148)), Some(padded(b"no", 144)));
         assert_eq!(decode_rejection(&[0; 148]), None);

@@ -22,9 +22,9 @@ use std::{
 const ETHERNET: u8 = 2;
 const GRH_REQUIRED: u8 = 1;
 /// How long it is believed that the port has no GID of some kind.
-const GID_MEMORY: Duration = Duration::from_secs(5);
+const MISSING_GID_TTL: Duration = Duration::from_secs(5);
 /// A partition key's highest bit says only whether the membership is full.
-const PARTITION_MASK: u16 = 0x7FFF;
+const PKEY_MASK: u16 = 0x7FFF;
 /// Tables are long and slow to read, and their entries are at the start.
 const GIDS_SEARCHED: u8 = 32;
 
@@ -33,7 +33,7 @@ pub struct NegotiatedParams {
     pub own_gid: Gid,
     pub peer_gid: [u8; 16],
     pub peer_lid: u16,
-    pub peer_queue_pair: u32,
+    pub peer_qpn: u32,
     pub first_psn: u32,
     /// An `ibv_mtu`.
     pub mtu: u8,
@@ -50,7 +50,7 @@ pub struct Addressing {
     is_global: bool,
     ack_timer: u8,
     has_atomics: bool,
-    pub partition_index: u16,
+    pub pkey_index: u16,
     /// The port's first GID, or the one that the settings name, and then the others on RoCE.
     gids: Mutex<(Vec<Gid>, Option<Instant>)>,
 }
@@ -58,19 +58,16 @@ pub struct Addressing {
 impl Addressing {
     pub fn new(device: &Arc<Device>, port: u8, settings: &Arc<Settings>) -> Result<Self> {
         let (attributes, of_port) = (device.attributes()?, device.port_attributes(port)?);
-        let wanted = settings.partition_key as u16 & PARTITION_MASK;
+        let wanted = settings.partition_key as u16 & PKEY_MASK;
         let find = |key| {
             (0..of_port.pkey_tbl_len)
                 .find(|&index| device.partition_key(port, index).ok() == Some(key))
         };
         // Two limited members cannot reach each other.
-        let partition_index = if wanted == 0 {
-            Some(0)
-        } else {
-            find(wanted | !PARTITION_MASK).or_else(|| find(wanted))
-        };
+        let pkey_index =
+            if wanted == 0 { Some(0) } else { find(wanted | !PKEY_MASK).or_else(|| find(wanted)) };
         // Job scripts set one key for all ports, and stock goes on with a port that lacks it.
-        let partition_index = partition_index.unwrap_or_else(|| {
+        let pkey_index = pkey_index.unwrap_or_else(|| {
             log::warn!(
                 "{} is not in partition {wanted:#x}, so it uses its first; see partition_key",
                 device.name()
@@ -93,7 +90,7 @@ impl Addressing {
                 || settings.global_routing != 0,
             ack_timer: attributes.local_ca_ack_delay.max(settings.ack_timer as u8),
             has_atomics: attributes.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE,
-            partition_index,
+            pkey_index,
             gids: Mutex::default(),
         })
     }
@@ -118,7 +115,7 @@ impl Addressing {
     fn choose(&self, choose: impl Fn(&[Gid]) -> Option<Gid>) -> Option<Gid> {
         let (gids, read) = &mut *self.gids.lock();
         let is_current = |gid: Gid| self.device.gid(self.port, gid.index).ok() == Some(gid.value);
-        let is_recent = || read.is_some_and(|read| read.elapsed() < GID_MEMORY);
+        let is_recent = || read.is_some_and(|read| read.elapsed() < MISSING_GID_TTL);
         if !choose(gids).map_or_else(is_recent, is_current) {
             (*gids, *read) = (self.read_gids(), Some(Instant::now()));
         }
@@ -162,11 +159,11 @@ impl Addressing {
         let step = |state, mask: Mask| {
             let attributes = ibv_qp_attr {
                 port_num: self.port,
-                pkey_index: self.partition_index,
+                pkey_index: self.pkey_index,
                 qp_access_flags: access.0 | atomics,
                 ah_attr: self.destination(negotiated),
                 path_mtu: negotiated.mtu.into(),
-                dest_qp_num: negotiated.peer_queue_pair,
+                dest_qp_num: negotiated.peer_qpn,
                 rq_psn: negotiated.first_psn,
                 sq_psn: negotiated.first_psn,
                 max_dest_rd_atomic: negotiated.responder_resources,

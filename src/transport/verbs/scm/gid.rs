@@ -49,7 +49,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn ours_get_a_routable_one_and_stock_its_own_kind() {
+    fn the_chosen_gid_is_of_the_same_family_as_the_peers() {
         let values = ["fe80::1", "2001:db8::1", "::ffff:198.18.0.1"]
             .map(|text| text.parse::<Ipv6Addr>().unwrap().octets());
         let [local, v6, v4] = values.map(Some);

@@ -7,7 +7,7 @@ use super::{
     addressing::NegotiatedParams,
     gid::Gid,
     message::{
-        self, DISCONNECT_REQUEST, Extension, Header, READY_BYTES, REJECT, REPLY, REQUEST, Reader,
+        self, DISCONNECT_REQUEST, Extension, Header, REJECT, REPLY, REQUEST, RTU_BYTES, Reader,
     },
     request::ConnectRequest,
     tcp_port,
@@ -40,15 +40,15 @@ use std::{
 
 const STOCK_PSN: u32 = 1;
 /// A goodbye can overtake the acknowledgement of the very message that has prompted it.
-const LAST_ACKNOWLEDGEMENT_WAIT: Duration = Duration::from_millis(10);
+const LAST_ACK_WAIT: Duration = Duration::from_millis(10);
 
 struct Connecting {
-    dial: ConnectParams,
+    params: ConnectParams,
     backoff: ConnectBackoff,
     request: Header,
     plain_gid: Gid,
     routable_gid: Option<Gid>,
-    has_asked: bool,
+    has_sent_request: bool,
 }
 
 enum Phase {
@@ -121,7 +121,7 @@ impl Handshake {
         let mtu = (mtu(&port, &self.port.settings).ilog2() - 7) as u8;
         let mut header = Header::new(kind, info.limits.responder_resources as u8, mtu, extension);
         (header.lid, header.gid) = (port.lid.into(), gid.value);
-        (header.queue_pair, header.service) = (queue_pair.number().into(), queue_pair.kind as u8);
+        (header.qpn, header.service) = (queue_pair.number().into(), queue_pair.kind as u8);
         Ok(header)
     }
 
@@ -132,8 +132,10 @@ impl Handshake {
             own_gid,
             peer_gid: peer.gid,
             peer_lid: peer.lid.get(),
-            peer_queue_pair: peer.queue_pair.get(),
-            first_psn: peer.extension().map_or(STOCK_PSN, |ours| ours.first_psn.get() & PSN_MASK),
+            peer_qpn: peer.qpn.get(),
+            first_psn: peer
+                .extension()
+                .map_or(STOCK_PSN, |extension| extension.first_psn.get() & PSN_MASK),
             mtu: own.mtu().min(peer.mtu()),
             responder_resources: limits.responder_resources as u8,
             initiator_depth: peer
@@ -155,7 +157,7 @@ impl Handshake {
         if queue_pair.is_datagram() {
             resolution.destination.address =
                 queue_pair.domain.address_handle(self.addressing.destination(negotiated))?;
-            resolution.destination.key = negotiated.peer_queue_pair;
+            resolution.destination.key = negotiated.peer_qpn;
             return Ok(ConnectionEvent::Resolved(Box::new(resolution)));
         }
         let path_timeout = self.context.path_timeout.filter(|_| is_path);
@@ -170,7 +172,8 @@ impl Handshake {
 
     fn watch(self: &Arc<Self>, state: &mut State, interest: Interest) -> Result<()> {
         let (socket, this) = (state.socket.clone().ok_or_else(stopped)?, Arc::downgrade(self));
-        let on_ready = move || this.upgrade().iter().for_each(|this| this.step(Self::converse));
+        let on_ready =
+            move || this.upgrade().iter().for_each(|this| this.step(Self::on_socket_ready));
         state
             .watch
             .insert(self.port.device.reactor.watch(socket, on_ready)?)
@@ -207,7 +210,7 @@ impl Handshake {
             ConnectionEvent::Established(_) => {
                 (state.phase, state.reader) = (Phase::Connected, Reader::default());
                 // A path has heartbeats, and must outlive the network that its socket is on.
-                if state.queue_pair.as_ref().is_some_and(|pair| pair.route().is_some()) {
+                if state.queue_pair.as_ref().is_some_and(|pair| pair.path_params().is_some()) {
                     state.socket.iter().for_each(|socket| _ = socket.set_keepalive(false));
                 }
             }
@@ -219,39 +222,42 @@ impl Handshake {
         (self.context.observer)(outcome);
     }
 
-    fn close(&self, state: &mut State, last_words: &[u8]) {
+    fn close(&self, state: &mut State, final_message: &[u8]) {
         (state.phase, state.watch, state.timer) = (Phase::Ended, None, None);
         if let Some(socket) = state.socket.take() {
-            socket::send_whole(&socket, last_words).ok();
+            socket::send_whole(&socket, final_message).ok();
             socket::close_in_order(socket, &self.port.device.reactor);
         }
     }
 
-    fn dial(self: &Arc<Self>, state: &mut State) -> Outcome {
+    fn start_attempt(self: &Arc<Self>, state: &mut State) -> Outcome {
         let Phase::Connecting(connecting) = &mut state.phase else { return Ok(None) };
         let peer =
-            SocketAddr::new(connecting.dial.address.ip(), tcp_port(connecting.dial.qualifier));
+            SocketAddr::new(connecting.params.address.ip(), tcp_port(connecting.params.qualifier));
         let socket = socket::connecting(self.port.info.address, peer, 0, &self.port.settings)?;
-        (connecting.has_asked, state.reader) = (false, Reader::default());
+        (connecting.has_sent_request, state.reader) = (false, Reader::default());
         state.socket = Some(Arc::new(socket));
         self.watch(state, Interest::EPOLLOUT).map(|()| None)
     }
 
     /// Does what the socket is ready for.
-    fn converse(self: &Arc<Self>, state: &mut State) -> Outcome {
+    fn on_socket_ready(self: &Arc<Self>, state: &mut State) -> Outcome {
         let (Some(socket), Some(watch)) = (&state.socket, &state.watch) else { return Ok(None) };
         match &mut state.phase {
             Phase::Connecting(connecting) => {
-                match connecting.ask(socket, watch).and_then(|()| state.reader.message(socket)) {
+                match connecting
+                    .send_request(socket, watch)
+                    .and_then(|()| state.reader.message(socket))
+                {
                     Ok(None) => Ok(None),
-                    Ok(Some((answer, data))) => self.take_answer(state, answer, data),
+                    Ok(Some((answer, data))) => self.handle_reply(state, answer, data),
                     Err(cause) if cause.kind() == ErrorKind::WouldBlock => Ok(None),
                     Err(cause) => Ok(self.connect_again(state, &cause)),
                 }
             }
-            Phase::Accepting(event) => Ok(match state.reader.bytes(socket, READY_BYTES) {
+            Phase::Accepting(event) => Ok(match state.reader.bytes(socket, RTU_BYTES) {
                 Ok(None) => None,
-                Ok(Some(bytes)) if message::is_ready(bytes) => {
+                Ok(Some(bytes)) if message::is_rtu(bytes) => {
                     Some(mem::replace(event, ConnectionEvent::Broken))
                 }
                 _ => Some(ConnectionEvent::Refused),
@@ -271,8 +277,7 @@ impl Handshake {
                 }
                 _ => {
                     let report = |_: &_, _: &mut _| Ok(Some(ConnectionEvent::Disconnected));
-                    (state.watch, state.timer) =
-                        (None, self.after(LAST_ACKNOWLEDGEMENT_WAIT, report));
+                    (state.watch, state.timer) = (None, self.after(LAST_ACK_WAIT, report));
                     None
                 }
             }),
@@ -289,33 +294,34 @@ impl Handshake {
         if let Some(pause) =
             connecting.backoff.next_pause().filter(|_| socket::nothing_listens(cause))
         {
-            (state.watch, state.socket, state.timer) = (None, None, self.after(pause, Self::dial));
+            (state.watch, state.socket, state.timer) =
+                (None, None, self.after(pause, Self::start_attempt));
             return None;
         }
-        let (ip, port) = (connecting.dial.address.ip(), tcp_port(connecting.dial.qualifier));
+        let (ip, port) = (connecting.params.address.ip(), tcp_port(connecting.params.qualifier));
         log::warn!("cannot connect to {ip}, TCP port {port}: {cause}");
         Some(socket::failure(cause, ConnectionEvent::Refused))
     }
 
-    fn take_answer(self: &Arc<Self>, state: &mut State, answer: Header, data: Vec<u8>) -> Outcome {
+    fn handle_reply(self: &Arc<Self>, state: &mut State, answer: Header, data: Vec<u8>) -> Outcome {
         let Phase::Connecting(connecting) = &state.phase else { return Ok(None) };
-        let (ours, paths) = (answer.extension(), connecting.dial.paths);
-        state.offer = ours.and_then(Extension::offer);
-        let will_do = answer.service == connecting.request.service
+        let (extension, paths) = (answer.extension(), connecting.params.paths);
+        state.offer = extension.and_then(Extension::offer);
+        let is_acceptable = answer.service == connecting.request.service
             && (state.offer.is_some() || paths != Paths::Required);
         match answer.kind.get() {
             REJECT => return Ok(Some(ConnectionEvent::Rejected(data))),
-            REPLY if will_do => {}
+            REPLY if is_acceptable => {}
             _ => return Ok(Some(ConnectionEvent::Refused)),
         }
-        let is_routable = ours.is_some_and(|ours| ours.is_routable == 1);
+        let is_routable = extension.is_some_and(|extension| extension.is_routable == 1);
         let gid = connecting.routable_gid.filter(|_| is_routable).unwrap_or(connecting.plain_gid);
         let (negotiated, resolution) = (
             self.negotiated(&connecting.request, &answer, gid),
-            Resolution::of(connecting.dial.address, data, false),
+            Resolution::of(connecting.params.address, data, false),
         );
         let is_path = paths == Paths::Join || state.offer.is_some();
-        self.prepare(state, negotiated, is_path, resolution, answer.ready()).map(|()| None)
+        self.prepare(state, negotiated, is_path, resolution, answer.rtu()).map(|()| None)
     }
 
     /// Has a worker make the queue pair ready, which can wait a second for a neighbour. The
@@ -359,15 +365,15 @@ impl Handshake {
 }
 
 impl Connecting {
-    fn ask(&mut self, socket: &Socket, watch: &Watch) -> io::Result<()> {
-        if !self.has_asked {
+    fn send_request(&mut self, socket: &Socket, watch: &Watch) -> io::Result<()> {
+        if !self.has_sent_request {
             socket
                 .local_addr()?
                 .as_socket()
                 .into_iter()
                 .for_each(|own| self.request.set_socket(own));
-            socket::send_whole(socket, &self.request.encode(&self.dial.private_data, None))?;
-            self.has_asked = true;
+            socket::send_whole(socket, &self.request.encode(&self.params.private_data, None))?;
+            self.has_sent_request = true;
             watch.set_interest(Interest::EPOLLIN);
         }
         Ok(())
@@ -383,53 +389,54 @@ impl handshake::Handshake for Handshake {
         self.state.lock().offer
     }
 
-    fn connect(self: Arc<Self>, dial: ConnectParams) -> Result<()> {
+    fn connect(self: Arc<Self>, params: ConnectParams) -> Result<()> {
         let state = &mut *self.state.lock();
         let queue_pair = state.queue_pair.as_ref().ok_or_else(stopped)?;
         let (plain_gid, routable_gid) =
             (self.addressing.plain_gid(None)?, self.addressing.routable_gid(None));
-        let mut extension = Extension::new(dial.paths, None);
+        let mut extension = Extension::new(params.paths, None);
         extension.tos = self.port.settings.traffic_class(self.context.qos).tos;
-        extension.qualifier = (dial.qualifier as u32).into();
+        extension.qualifier = (params.qualifier as u32).into();
         // So that a late packet of an earlier queue pair with this number is not taken.
         extension.first_psn = getrandom::u32().unwrap_or(STOCK_PSN).into();
         extension.routable_gid = routable_gid.map(|gid| gid.value).unwrap_or_default();
         state.phase = Phase::Connecting(Box::new(Connecting {
             request: self.header(REQUEST, queue_pair, plain_gid, extension)?,
-            backoff: ConnectBackoff::new(&dial, &self.port.settings),
-            dial,
+            backoff: ConnectBackoff::new(&params, &self.port.settings),
+            params,
             plain_gid,
             routable_gid,
-            has_asked: false,
+            has_sent_request: false,
         }));
-        self.dial(state).map(drop)
+        self.start_attempt(state).map(drop)
     }
 
     fn accept(
         self: Arc<Self>,
-        incoming: Box<dyn transport::ConnectRequest>,
+        request: Box<dyn transport::ConnectRequest>,
         answer: &[u8],
         offer: Option<Offer>,
     ) -> Result<()> {
-        let ConnectRequest { socket, peer, header: request, private_data } =
-            downcast_box(incoming)?;
+        let ConnectRequest { socket, peer, header: request, private_data } = downcast_box(request)?;
         let state = &mut *self.state.lock();
         let queue_pair = state.queue_pair.as_ref().ok_or_else(stopped)?;
-        let asked = request.extension();
-        let offered = asked.map(|ours| ours.routable_gid).filter(|gid| *gid != [0; 16]);
+        let peer_extension = request.extension();
+        let offered =
+            peer_extension.map(|extension| extension.routable_gid).filter(|gid| *gid != [0; 16]);
         let routable = offered.and_then(|peer| self.addressing.routable_gid(Some(peer)));
         let gid = routable.map_or_else(|| self.addressing.plain_gid(Some(request.gid)), Ok)?;
 
         let mut extension = Extension::new(Paths::One, offer);
         extension.is_routable = routable.is_some().into();
-        extension.first_psn = asked.map_or(STOCK_PSN.into(), |ours| ours.first_psn);
+        extension.first_psn =
+            peer_extension.map_or(STOCK_PSN.into(), |extension| extension.first_psn);
         let mut reply = self.header(REPLY, queue_pair, gid, extension)?;
         let mut negotiated = self.negotiated(&reply, &request, gid);
         negotiated.peer_gid = routable.and(offered).unwrap_or(request.gid);
-        negotiated.traffic_class = self
-            .port
-            .settings
-            .traffic_class_to_answer(asked.map_or(0, |ours| ours.tos), self.context.qos);
+        negotiated.traffic_class = self.port.settings.traffic_class_to_answer(
+            peer_extension.map_or(0, |extension| extension.tos),
+            self.context.qos,
+        );
         reply.mtu = negotiated.mtu;
         reply.set_socket(SocketAddr::new(self.port.info.address.ip(), socket::local_port(&socket)));
 

@@ -28,8 +28,8 @@ const ASSUMED_MTU: u8 = 4;
 pub const REQUEST: u16 = 1;
 pub const REPLY: u16 = 2;
 pub const REJECT: u16 = 3;
-const READY: u16 = 5;
-pub const READY_BYTES: usize = 4;
+const RTU: u16 = 5;
+pub const RTU_BYTES: usize = 4;
 pub const DISCONNECT_REQUEST: [u8; 4] = [0, 0, 0xDE, 0xAD];
 
 #[repr(C)]
@@ -46,7 +46,7 @@ pub struct Header {
     _reserved: [u8; 3],
     _family: [u8; 2],
     pub lid: U16,
-    pub queue_pair: U32,
+    pub qpn: U32,
     pub gid: [u8; 16],
     _port_and_level: [u8; 3],
     /// An `ibv_qp_type`.
@@ -145,8 +145,8 @@ impl Header {
     }
 
     /// What the side that connects sends last, after this reply.
-    pub fn ready(&self) -> Vec<u8> {
-        [self.version.get().to_be_bytes(), READY.to_be_bytes()].concat()
+    pub fn rtu(&self) -> Vec<u8> {
+        [self.version.get().to_be_bytes(), RTU.to_be_bytes()].concat()
     }
 
     fn parse(bytes: &[u8]) -> io::Result<Self> {
@@ -162,8 +162,8 @@ impl Header {
     }
 }
 
-pub fn is_ready(bytes: &[u8]) -> bool {
-    bytes.ends_with(&READY.to_be_bytes())
+pub fn is_rtu(bytes: &[u8]) -> bool {
+    bytes.ends_with(&RTU.to_be_bytes())
 }
 
 /// One message, as it trickles in.
@@ -231,14 +231,14 @@ mod tests {
         let padded = [request(9, b"he", b"hello"), request(7, b"\0\0", b"hello")];
         for pieces in [&[&whole[..]][..], &cut, &[&padded[0]], &[&padded[1]]] {
             let (header, data) = read(pieces).unwrap().unwrap();
-            assert_eq!((header.queue_pair.get(), header.responder_resources()), (77, Some(4)));
+            assert_eq!((header.qpn.get(), header.responder_resources()), (77, Some(4)));
             assert_eq!(data, b"hello");
             assert!(header.extension().is_none());
         }
     }
 
     #[test]
-    fn an_old_peer_gets_its_padding_and_a_modest_mtu() {
+    fn an_old_peer_gets_padding_and_an_mtu_of_2048() {
         let old = Header::parse(&request(6, b"", b"")).unwrap();
         assert_eq!((old.mtu(), old.responder_resources()), (4, None));
         let reply = Header::new(REPLY, 1, 4, Extension::new(Paths::One, None));
@@ -246,13 +246,13 @@ mod tests {
     }
 
     #[test]
-    fn nonsense_is_refused() {
+    fn an_obsolete_version_or_too_much_private_data_is_refused() {
         assert!(read(&[&request(5, b"", b"")]).is_err());
         assert!(read(&[&request(9, b"", &[1; 69])]).is_err());
     }
 
     #[test]
-    fn an_extension_that_stock_sends_back_is_not_believed() {
+    fn an_extension_that_stock_echoes_is_ignored() {
         let mut header = Header::new(REQUEST, 1, 5, Extension::new(Paths::Required, None));
         assert_eq!(&header.as_bytes()[92..97], b"dr\x01\x01\x02");
         assert_eq!(header.extension().map(Extension::paths), Some(Paths::Required));
