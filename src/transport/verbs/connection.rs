@@ -4,7 +4,8 @@ use super::{
     device::{Device, DeviceEvent, Subject, Subscription},
     express::ExpressConnection,
     handshake::{CmContext, Handshake},
-    port::PortCore,
+    manager::Manager,
+    port_core::PortCore,
     queue_pair::QueuePair,
     window::MemoryWindow,
 };
@@ -38,13 +39,14 @@ pub struct Connection {
 impl Connection {
     pub fn new(
         port: &Arc<PortCore>,
+        manager: &Manager,
         spec: ConnectionSpec<'_>,
         max_inline: u32,
         path_timeout: Option<Duration>,
     ) -> Result<Self> {
         let queue_pair = Arc::new(QueuePair::new(&spec, port.number, max_inline)?);
         let context = CmContext { observer: spec.observer.clone(), path_timeout, qos: spec.qos };
-        let handshake = port.handshake(&queue_pair, context);
+        let handshake = manager.handshake(port, &queue_pair, context);
         let last_wqe_reached = Arc::new(AtomicBool::new(false));
         let events = port.device.subscribe(Subject::Object(queue_pair.address()), {
             let (reactor, reached) = (port.device.reactor.clone(), last_wqe_reached.clone());

@@ -6,7 +6,7 @@ use super::{
     connection::await_last_wqe,
     device::{DeviceEvent, Subject, Subscription},
     handshake::{CmContext, Handshake as _},
-    port::PortCore,
+    port_core::PortCore,
     queue_pair::{QueuePair, in_state, send_request},
     scm::{Addressing, Handshake},
 };

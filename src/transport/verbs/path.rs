@@ -1,7 +1,9 @@
 //! A connection that counts its packets, so that a packet sequence number says which of its
 //! requests the peer has carried out.
 
-use super::{connection::Connection, port::PortCore, queue_pair::QueuePair, sequence};
+use super::{
+    connection::Connection, manager::Manager, port_core::PortCore, queue_pair::QueuePair, sequence,
+};
 use crate::transport::{
     self, Access, ConnectParams, Connection as _, ConnectionSpec, Error, Fault, MIN_INLINE, Memory,
     Offer, Operation, PathSpec, Progress, Region, Request, Result, Sge,
@@ -15,9 +17,15 @@ pub struct Path {
 }
 
 impl Path {
-    pub fn new(port: &Arc<PortCore>, spec: ConnectionSpec<'_>, path: PathSpec) -> Result<Self> {
+    pub fn new(
+        port: &Arc<PortCore>,
+        manager: &Manager,
+        spec: ConnectionSpec<'_>,
+        path: PathSpec,
+    ) -> Result<Self> {
         let wanted = if path.is_control { 0 } else { port.settings.max_inline };
-        let connection = Connection::new(port, spec, wanted.max(MIN_INLINE), Some(path.timeout))?;
+        let connection =
+            Connection::new(port, manager, spec, wanted.max(MIN_INLINE), Some(path.timeout))?;
         if connection.queue_pair.max_inline < MIN_INLINE {
             return Err(Error::new(Fault::BadArgument, "the device cannot send inline"));
         }

@@ -7,10 +7,10 @@ use super::{
     datagram::Datagrams,
     device::{Device, DeviceEvent, Subject, Subscription},
     domain::Domain,
-    handshake::{CmContext, Handshake},
     has_devices,
+    manager::Manager,
     path::Path,
-    queue_pair::QueuePair,
+    port_core::{PortCore, mtu},
     scm::{self, Addressing},
 };
 use crate::{
@@ -27,63 +27,13 @@ use std::sync::{
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-enum Manager {
-    RdmaCm(Arc<Channel>),
-    Sockets(Arc<Addressing>),
-}
-
-/// What a port's connections share with it.
-pub struct PortCore {
-    pub info: AdapterInfo,
-    pub number: u8,
-    pub is_iwarp: bool,
-    /// As the last event has said.
-    pub is_down: Arc<AtomicBool>,
-    pub settings: Arc<Settings>,
-    manager: Manager,
-    pub device: Arc<Device>,
-}
-
-impl PortCore {
-    pub fn handshake(
-        self: &Arc<Self>,
-        queue_pair: &Arc<QueuePair>,
-        context: CmContext,
-    ) -> Arc<dyn Handshake> {
-        match &self.manager {
-            Manager::RdmaCm(channel) => cma::Handshake::new(self, channel, queue_pair, context),
-            Manager::Sockets(addressing) => {
-                scm::Handshake::new(self, addressing, queue_pair, context)
-            }
-        }
-    }
-
-    pub fn is_active(&self) -> bool {
-        self.state() == "ACTIVE"
-    }
-
-    fn state(&self) -> &'static str {
-        let state = self.device.port_attributes(self.number).map(|port| port.state as usize);
-        let names = ["NOP", "DOWN", "INIT", "ARMED", "ACTIVE", "DEFER"];
-        state.ok().and_then(|state| names.get(state).copied()).unwrap_or("UNKNOWN")
-    }
-
-    pub fn condition(&self) -> String {
-        format!("port {} of {} is {}", self.number, self.info.device, self.state())
-    }
-}
-
 pub struct Port {
     _watch: Option<Watch>,
     _events: [Subscription; 2],
     /// Without it, librdmacm would set the device up again for each connection.
     _anchor: Option<cma::Id>,
+    manager: Manager,
     core: Arc<PortCore>,
-}
-
-/// The port's MTU in bytes, as far as the settings allow.
-pub fn mtu(port: &ibv_port_attr, settings: &Settings) -> u32 {
-    (128 << port.active_mtu).clamp(256, 1 << settings.reported_mtu.ilog2())
 }
 
 impl Port {
@@ -160,22 +110,14 @@ impl Port {
             }
             Manager::Sockets(_) => None,
         };
-        let core = PortCore {
-            info,
-            number,
-            is_iwarp,
-            is_down,
-            settings: settings.clone(),
-            manager,
-            device,
-        };
-        Ok(Self { _watch: watch, _events: events, _anchor: anchor, core: Arc::new(core) })
+        let core = PortCore { info, number, is_iwarp, is_down, settings: settings.clone(), device };
+        Ok(Self { _watch: watch, _events: events, _anchor: anchor, manager, core: Arc::new(core) })
     }
 }
 
 impl Drop for Port {
     fn drop(&mut self) {
-        if let Manager::RdmaCm(channel) = &self.core.manager {
+        if let Manager::RdmaCm(channel) = &self.manager {
             channel.forget_handlers();
         }
     }
@@ -268,7 +210,13 @@ impl Adapter for Port {
         &self,
         spec: ConnectionSpec<'_>,
     ) -> Result<Box<dyn transport::Connection>> {
-        Ok(Box::new(Connection::new(&self.core, spec, self.core.settings.max_inline, None)?))
+        Ok(Box::new(Connection::new(
+            &self.core,
+            &self.manager,
+            spec,
+            self.core.settings.max_inline,
+            None,
+        )?))
     }
 
     fn create_path(
@@ -276,11 +224,11 @@ impl Adapter for Port {
         spec: ConnectionSpec<'_>,
         path: PathSpec,
     ) -> Result<Box<dyn transport::Path>> {
-        Ok(Box::new(Path::new(&self.core, spec, path)?))
+        Ok(Box::new(Path::new(&self.core, &self.manager, spec, path)?))
     }
 
     fn create_datagrams(&self, spec: ConnectionSpec<'_>) -> Result<Box<dyn transport::Connection>> {
-        match &self.core.manager {
+        match &self.manager {
             Manager::Sockets(addressing) => {
                 Ok(Box::new(Datagrams::new(&self.core, addressing, spec)?))
             }
@@ -293,7 +241,7 @@ impl Adapter for Port {
         qualifier: u64,
         on_request: Observer<Box<dyn transport::ConnectRequest>>,
     ) -> Result<Listener> {
-        match &self.core.manager {
+        match &self.manager {
             Manager::RdmaCm(channel) => {
                 cma::listen(channel, self.core.info.address, qualifier, on_request)
             }

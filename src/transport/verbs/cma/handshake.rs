@@ -13,7 +13,7 @@ use crate::{
         destination, downcast_box, netdev, port_of,
         verbs::{
             handshake::{self, CmContext, stopped},
-            port::PortCore,
+            port_core::PortCore,
             queue_pair::{QpTransitions, QueuePair},
         },
     },

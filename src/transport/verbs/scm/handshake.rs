@@ -23,7 +23,7 @@ use crate::{
         downcast_box, socket,
         verbs::{
             handshake::{self, CmContext, stopped},
-            port::{PortCore, mtu},
+            port_core::{PortCore, mtu},
             queue_pair::QueuePair,
             sequence::PSN_MASK,
         },

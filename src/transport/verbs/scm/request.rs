@@ -7,7 +7,7 @@ use super::{
 use crate::transport::{
     self, Error, Fault, Observer, Paths, Result,
     socket::{self, Listener, RequestParser},
-    verbs::port::PortCore,
+    verbs::port_core::PortCore,
 };
 use rdma_sys::ibv_qp_type::{IBV_QPT_RC, IBV_QPT_UD};
 use socket2::Socket;

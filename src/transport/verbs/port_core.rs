@@ -1,0 +1,38 @@
+//! The state of an open port that its connections, handshakes and listeners share.
+
+use super::device::Device;
+use crate::{config::Settings, transport::AdapterInfo};
+use rdma_sys::ibv_port_attr;
+use std::sync::{Arc, atomic::AtomicBool};
+
+/// What a port's connections share with it.
+pub struct PortCore {
+    pub info: AdapterInfo,
+    pub number: u8,
+    pub is_iwarp: bool,
+    /// As the last event has said.
+    pub is_down: Arc<AtomicBool>,
+    pub settings: Arc<Settings>,
+    pub device: Arc<Device>,
+}
+
+impl PortCore {
+    pub fn is_active(&self) -> bool {
+        self.state() == "ACTIVE"
+    }
+
+    pub fn state(&self) -> &'static str {
+        let state = self.device.port_attributes(self.number).map(|port| port.state as usize);
+        let names = ["NOP", "DOWN", "INIT", "ARMED", "ACTIVE", "DEFER"];
+        state.ok().and_then(|state| names.get(state).copied()).unwrap_or("UNKNOWN")
+    }
+
+    pub fn condition(&self) -> String {
+        format!("port {} of {} is {}", self.number, self.info.device, self.state())
+    }
+}
+
+/// The port's MTU in bytes, as far as the settings allow.
+pub fn mtu(port: &ibv_port_attr, settings: &Settings) -> u32 {
+    (128 << port.active_mtu).clamp(256, 1 << settings.reported_mtu.ilog2())
+}
