@@ -6,7 +6,7 @@ use super::{
     handshake::{CmContext, Handshake},
     manager::Manager,
     port_core::PortCore,
-    queue_pair::QueuePair,
+    queue_pair::RcQueuePair,
     window::MemoryWindow,
 };
 use crate::transport::{
@@ -28,7 +28,7 @@ const LAST_WQE_WAIT: Duration = Duration::from_millis(20);
 pub struct Connection {
     // The subscription is by the queue pair's address, so it goes first.
     _events: Subscription,
-    pub queue_pair: Arc<QueuePair>,
+    pub queue_pair: RcQueuePair,
     pub handshake: Arc<dyn Handshake>,
     pub device: Arc<Device>,
     last_wqe_reached: Arc<AtomicBool>,
@@ -44,7 +44,7 @@ impl Connection {
         max_inline: u32,
         path_timeout: Option<Duration>,
     ) -> Result<Self> {
-        let queue_pair = Arc::new(QueuePair::new(&spec, port.number, max_inline)?);
+        let queue_pair = RcQueuePair::new(&spec, port.number, max_inline)?;
         let context = CmContext { observer: spec.observer.clone(), path_timeout, qos: spec.qos };
         let handshake = manager.handshake(port, &queue_pair, context);
         let last_wqe_reached = Arc::new(AtomicBool::new(false));

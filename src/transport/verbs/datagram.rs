@@ -106,7 +106,7 @@ impl transport::Connection for Datagrams {
         let (ah, remote_qpn) = (destination.address as *mut ibv_ah, destination.key);
         work.wr.ud = ud_t { ah, remote_qpn, remote_qkey: QKEY };
         self.last_destination = destination;
-        // SAFETY: the address handle lives as long as the domain.
+        // SAFETY: `wr.ud.ah` has been checked to be an AH of this PD, and so outlives the QP.
         unsafe { self.queue_pair.post_send(&mut work) }
     }
 

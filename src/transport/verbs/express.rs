@@ -3,7 +3,7 @@
 
 use super::{
     completion_queue::{CompletionQueue, translate},
-    queue_pair::QueuePair,
+    queue_pair::RcQueuePair,
 };
 use crate::{
     runtime::cancellation,
@@ -14,12 +14,12 @@ use std::{mem::MaybeUninit, sync::Arc};
 
 /// Does what its connection's methods of the same names do. It must not outlive the connection.
 pub struct ExpressConnection {
-    queue_pair: Arc<QueuePair>,
+    queue_pair: RcQueuePair,
     may_enter_the_kernel: bool,
 }
 
 impl ExpressConnection {
-    pub(super) fn new(queue_pair: &Arc<QueuePair>) -> Self {
+    pub(super) fn new(queue_pair: &RcQueuePair) -> Self {
         let may_enter_the_kernel = !queue_pair.domain.device.posts_in_user_space;
         Self { queue_pair: queue_pair.clone(), may_enter_the_kernel }
     }

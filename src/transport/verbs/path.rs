@@ -2,7 +2,8 @@
 //! requests the peer has carried out.
 
 use super::{
-    connection::Connection, manager::Manager, port_core::PortCore, queue_pair::QueuePair, sequence,
+    connection::Connection, manager::Manager, port_core::PortCore, queue_pair::RcQueuePair,
+    sequence,
 };
 use crate::transport::{
     self, Access, ConnectParams, Connection as _, ConnectionSpec, Error, Fault, MIN_INLINE, Memory,
@@ -32,7 +33,7 @@ impl Path {
         Ok(Self { connection, packets: 0, is_quiesced: false })
     }
 
-    fn queue_pair(&self) -> &QueuePair {
+    fn queue_pair(&self) -> &RcQueuePair {
         &self.connection.queue_pair
     }
 

@@ -30,8 +30,7 @@ use std::sync::{
 pub struct Port {
     _watch: Option<Watch>,
     _events: [Subscription; 2],
-    /// Without it, librdmacm would set the device up again for each connection.
-    _anchor: Option<cma::Id>,
+    _anchor: Option<cma::Anchor>,
     manager: Manager,
     core: Arc<PortCore>,
 }
@@ -58,8 +57,8 @@ impl Port {
             }
             None => {
                 let channel = Channel::new()?;
-                let (id, port) = cma::anchor(&channel, interface)?;
-                anchor = Some(id);
+                let (bound, port) = cma::anchor(&channel, interface)?;
+                anchor = Some(bound);
                 (Device::named(&port.device, reactor)?, port.number, Manager::RdmaCm(channel))
             }
         };

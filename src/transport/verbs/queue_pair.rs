@@ -13,6 +13,7 @@ use rdma_sys::{ibv_qp_state::*, ibv_wr_opcode::*, *};
 use std::{
     ffi::c_int,
     mem::{self, offset_of},
+    ops::Deref,
     ptr,
     sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
     time::Duration,
@@ -57,17 +58,6 @@ pub struct QueuePair {
 }
 
 impl QueuePair {
-    /// A reliable one, in the state that takes receives.
-    pub fn new(spec: &ConnectionSpec<'_>, port: u8, max_inline: u32) -> Result<Self> {
-        let queue_pair = Self::create(spec, ibv_qp_type::IBV_QPT_RC, max_inline)?;
-        let mask = ibv_qp_attr_mask::IBV_QP_STATE
-            | ibv_qp_attr_mask::IBV_QP_PKEY_INDEX
-            | ibv_qp_attr_mask::IBV_QP_PORT
-            | ibv_qp_attr_mask::IBV_QP_ACCESS_FLAGS;
-        queue_pair.modify(ibv_qp_attr { port_num: port, ..in_state(IBV_QPS_INIT) }, mask.0 as _)?;
-        Ok(queue_pair)
-    }
-
     pub fn create(
         spec: &ConnectionSpec<'_>,
         kind: ibv_qp_type::Type,
@@ -237,20 +227,10 @@ impl QueuePair {
         check(code, "change the state of a queue pair")
     }
 
-    #[inline(always)]
-    pub fn post_request(&self, request: &Request<'_>) -> Result<()> {
-        self.post_with_inline_limit(request, self.max_inline)
-    }
-
-    /// A payload of up to `max_inline` bytes is copied by the driver, which checks no lkey.
-    #[inline(always)]
-    pub fn post_with_inline_limit(&self, request: &Request<'_>, max_inline: u32) -> Result<()> {
-        // SAFETY: such a request names no object.
-        unsafe { self.post_send(&mut send_request(request, max_inline)) }
-    }
-
     /// # Safety
-    /// The request is from `send_request`, and any object that it names is alive.
+    /// `work` must come from `send_request`, and its SGE list must still be alive. On a UD QP, the
+    /// caller must have set `wr.ud.ah` to an AH that outlives the work request. For
+    /// `IBV_WR_BIND_MW`, it must have set `bind_mw` to a live MW and MR.
     #[inline(always)]
     pub unsafe fn post_send(&self, work: &mut ibv_send_wr) -> Result<()> {
         let mut bad_wr = ptr::null_mut();
@@ -266,6 +246,47 @@ impl QueuePair {
         // SAFETY: the queue pair is alive, and the driver copies the request.
         let code = unsafe { ibv_post_recv(self.raw.get(), &mut work, &mut bad_wr) };
         check(code, "post the receive; check its segments against max_recv_iov")
+    }
+}
+
+/// A QP that is known to be RC, so that safe code may post any `Request` to it.
+///
+/// On a UD QP the driver reads `wr.ud.ah`, a pointer, from the bytes where an RC work request has
+/// `wr.rdma.remote_addr`. So `QueuePair` itself has only the unsafe `post_send`.
+#[derive(Clone)]
+pub struct RcQueuePair(Arc<QueuePair>);
+
+impl RcQueuePair {
+    /// A reliable one, in the state that takes receives.
+    pub fn new(spec: &ConnectionSpec<'_>, port: u8, max_inline: u32) -> Result<Self> {
+        let queue_pair = QueuePair::create(spec, ibv_qp_type::IBV_QPT_RC, max_inline)?;
+        let mask = ibv_qp_attr_mask::IBV_QP_STATE
+            | ibv_qp_attr_mask::IBV_QP_PKEY_INDEX
+            | ibv_qp_attr_mask::IBV_QP_PORT
+            | ibv_qp_attr_mask::IBV_QP_ACCESS_FLAGS;
+        queue_pair.modify(ibv_qp_attr { port_num: port, ..in_state(IBV_QPS_INIT) }, mask.0 as _)?;
+        Ok(Self(Arc::new(queue_pair)))
+    }
+
+    #[inline(always)]
+    pub fn post_request(&self, request: &Request<'_>) -> Result<()> {
+        self.post_with_inline_limit(request, self.max_inline)
+    }
+
+    /// A payload of up to `max_inline` bytes is copied by the driver, which checks no lkey.
+    #[inline(always)]
+    pub fn post_with_inline_limit(&self, request: &Request<'_>, max_inline: u32) -> Result<()> {
+        // SAFETY: the work request is from `send_request`, which binds no MW, and the QP is RC.
+        unsafe { self.post_send(&mut send_request(request, max_inline)) }
+    }
+}
+
+impl Deref for RcQueuePair {
+    type Target = Arc<QueuePair>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Self::Target {
+        &self.0
     }
 }
 

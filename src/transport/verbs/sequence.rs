@@ -7,7 +7,7 @@ use super::{
     completion_queue::CompletionQueue,
     device::Device,
     domain::Domain,
-    queue_pair::{QpParams, QueuePair},
+    queue_pair::{QpParams, RcQueuePair},
 };
 use crate::transport::{
     self, Access, BATCH, Completion, ConnectionSpec, Error, Fault, Operation, Progress, QueueSpec,
@@ -92,7 +92,7 @@ fn try_on_loopback(device: &Arc<Device>, params: &QpParams) -> Result<bool> {
         qos: Default::default(),
         observer: Arc::new(drop),
     };
-    let [requester, responder] = [(); 2].map(|()| QueuePair::new(&spec, params.port(), 0));
+    let [requester, responder] = [(); 2].map(|()| RcQueuePair::new(&spec, params.port(), 0));
     let (requester, responder) = (requester?, responder?);
     requester.connect_loopback(&responder, params)?;
     responder.connect_loopback(&requester, params)?;

@@ -4,7 +4,7 @@ use super::{
     Raw,
     domain::{Region, remote_rights},
     log_failure,
-    queue_pair::{QueuePair, send_request},
+    queue_pair::{RcQueuePair, send_request},
 };
 use crate::transport::{self, Access, Memory, Request, Result};
 use rdma_sys::*;
@@ -20,7 +20,7 @@ pub struct MemoryWindow {
 }
 
 impl MemoryWindow {
-    pub fn new(queue_pair: &QueuePair, memory: Memory, access: Access) -> Result<Self> {
+    pub fn new(queue_pair: &RcQueuePair, memory: Memory, access: Access) -> Result<Self> {
         let flags = ibv_access_flags::IBV_ACCESS_MW_BIND | ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
         let backing = Region::new(&queue_pair.domain, memory, flags.0)?;
         // SAFETY: the domain is alive, and the backing region holds it.
@@ -35,7 +35,7 @@ impl MemoryWindow {
         self.key
     }
 
-    pub fn bind(&self, queue_pair: &QueuePair, request: &Request<'_>) -> Result<()> {
+    pub fn bind(&self, queue_pair: &RcQueuePair, request: &Request<'_>) -> Result<()> {
         let mut work = send_request(request, 0);
         work.opcode = ibv_wr_opcode::IBV_WR_BIND_MW;
         work.bind_mw_tso_union.bind_mw = bind_mw_t {
@@ -48,7 +48,7 @@ impl MemoryWindow {
                 mw_access_flags: remote_rights(self.access),
             },
         };
-        // SAFETY: the window and its region are alive, and the driver takes only their keys.
+        // SAFETY: the QP is RC, and `self` owns the MW and the MR that `bind_mw` points to.
         unsafe { queue_pair.post_send(&mut work) }
     }
 }

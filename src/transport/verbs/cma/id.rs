@@ -150,6 +150,12 @@ impl Drop for Channel {
     }
 }
 
+/// An `rdma_cm_id`. It is not `Sync`, so only one thread at a time calls its methods.
+///
+/// That does not exclude the reactor: while an address or route is being resolved,
+/// `rdma_get_cm_event` writes the id's addresses, route and device without its owner's lock. So
+/// each step of a connect is started only by the event that ends the step before. The exception
+/// is `local_port`, which may be called at any time, and means nothing until the address is resolved.
 pub struct Id {
     raw: Raw<rdma_cm_id>,
     channel: Arc<Channel>,

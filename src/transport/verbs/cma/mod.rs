@@ -7,7 +7,7 @@ mod id;
 mod private_data;
 
 pub use handshake::Handshake;
-pub use id::{Channel, Id};
+pub use id::Channel;
 pub use private_data::LIMITS;
 
 use super::has_devices;
@@ -15,10 +15,23 @@ use crate::transport::{
     self, Error, Fault, Listener, Observer, Result, netdev::Interface, port_of,
 };
 use handshake::ConnectRequest;
+use id::Id;
 use std::{net::SocketAddr, sync::Arc};
 
-/// An id whose only job is to be bound to the port behind `interface`.
-pub fn anchor(channel: &Arc<Channel>, interface: &Interface) -> Result<(Id, transport::PortName)> {
+/// An id that is bound to a device and never used again. While it exists, librdmacm keeps the
+/// device open, and need not set it up again for each connection.
+pub struct Anchor {
+    _id: Id,
+}
+
+// SAFETY: a shared reference to an `Anchor` gives no access to its id.
+unsafe impl Sync for Anchor {}
+
+/// Binds an id to the address of `interface`, which also tells which RDMA port has that address.
+pub fn anchor(
+    channel: &Arc<Channel>,
+    interface: &Interface,
+) -> Result<(Anchor, transport::PortName)> {
     let id = channel.create_id()?;
     let no_device = || format!("no RDMA device serves {}; see `rdma link`", interface.name);
     match id.bind(interface.address) {
@@ -28,7 +41,7 @@ pub fn anchor(channel: &Arc<Channel>, interface: &Interface) -> Result<(Id, tran
             let device =
                 id.device_name().ok_or_else(|| Error::new(Fault::BadAddress, no_device()))?;
             let number = id.port_number();
-            Ok((id, transport::PortName { device, number }))
+            Ok((Anchor { _id: id }, transport::PortName { device, number }))
         }
     }
 }
