@@ -75,7 +75,8 @@ impl CompletionQueue {
         let raw = Raw::created(raw, format_args!("create a completion queue of {depth}"))
             .map_err(|error| error.with_advice(Fault::NoResources, locked_memory_advice()))?;
         let has_overflowed = Arc::new(AtomicBool::new(false));
-        let (reactor, flag) = (device.reactor.clone(), has_overflowed.clone());
+        let reactor = device.reactor.clone();
+        let flag = has_overflowed.clone();
         let overflow = device.subscribe(Subject::Object(raw.get() as usize), move |_| {
             flag.store(true, Relaxed);
             let on_overflow = on_overflow.clone();
@@ -104,7 +105,8 @@ impl transport::CompletionQueue for CompletionQueue {
     }
 
     fn arm(&self) -> bool {
-        let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
+        let mut queue = ptr::null_mut();
+        let mut context = ptr::null_mut();
         // SAFETY: the channel does not block and serves this queue alone. Each event is
         // acknowledged at once, so destroying the queue never waits.
         unsafe {
@@ -136,7 +138,8 @@ pub unsafe fn translate(entry: *const ibv_wc, is_quiet: bool) -> Completion {
         if (*entry).status != IBV_WC_SUCCESS {
             completion.status = failure((*entry).status);
         } else if (*entry).opcode & ibv_wc_opcode::IBV_WC_RECV != 0 {
-            (completion.length, completion.is_quiet) = ((*entry).byte_len, is_quiet);
+            completion.length = (*entry).byte_len;
+            completion.is_quiet = is_quiet;
             let flags = (*entry).wc_flags & (ibv_wc_flags::IBV_WC_WITH_IMM.0 | INVALIDATED);
             if flags != 0 {
                 completion.immediate = (*entry).imm_data_invalidated_rkey_union.imm_data;

@@ -49,10 +49,13 @@ impl Connection {
         let handshake = manager.handshake(port, &queue_pair, context);
         let last_wqe_reached = Arc::new(AtomicBool::new(false));
         let events = port.device.subscribe(Subject::Object(queue_pair.address()), {
-            let (reactor, reached) = (port.device.reactor.clone(), last_wqe_reached.clone());
-            let (handshake, observer) = (handshake.clone(), spec.observer);
+            let reactor = port.device.reactor.clone();
+            let reached = last_wqe_reached.clone();
+            let handshake = handshake.clone();
+            let observer = spec.observer;
             move |event| {
-                let (handshake, observer) = (handshake.clone(), observer.clone());
+                let handshake = handshake.clone();
+                let observer = observer.clone();
                 match event {
                     DeviceEvent::LastWqeReached => reached.store(true, Relaxed),
                     DeviceEvent::CommEst => reactor.defer(move || handshake.notify_comm_est()),

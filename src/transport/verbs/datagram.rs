@@ -46,14 +46,16 @@ impl Datagrams {
             (IBV_QPS_RTR, Mask(0)),
             (IBV_QPS_RTS, Mask::IBV_QP_SQ_PSN),
         ] {
-            let (port_num, pkey_index) = (port.number, addressing.pkey_index);
+            let port_num = port.number;
+            let pkey_index = addressing.pkey_index;
             let attributes = ibv_qp_attr { port_num, pkey_index, qkey: QKEY, ..in_state(state) };
             queue_pair.modify(attributes, (mask | Mask::IBV_QP_STATE).0 as _)?;
         }
         let last_wqe_reached = Arc::new(AtomicBool::new(false));
         let reached = last_wqe_reached.clone();
-        let on_event =
-            move |event| _ = reached.fetch_or(event == DeviceEvent::LastWqeReached, Relaxed);
+        let on_event = move |event| {
+            reached.fetch_or(event == DeviceEvent::LastWqeReached, Relaxed);
+        };
         Ok(Self {
             _events: port.device.subscribe(Subject::Object(queue_pair.address()), on_event),
             queue_pair: Arc::new(queue_pair),
@@ -64,6 +66,12 @@ impl Datagrams {
             addressing: addressing.clone(),
             port: port.clone(),
         })
+    }
+
+    fn stop_lookups(&mut self) {
+        for lookup in self.lookups.drain(..) {
+            lookup.stop();
+        }
     }
 
     fn look_up(&mut self, start: impl FnOnce(Arc<Handshake>) -> Result<()>) -> Result<()> {
@@ -103,7 +111,8 @@ impl transport::Connection for Datagrams {
         }
         let send = Request { operation: Operation::Send, fenced: false, ..*request };
         let mut work = send_request(&send, self.queue_pair.max_inline);
-        let (ah, remote_qpn) = (destination.address as *mut ibv_ah, destination.key);
+        let ah = destination.address as *mut ibv_ah;
+        let remote_qpn = destination.key;
         work.wr.ud = ud_t { ah, remote_qpn, remote_qkey: QKEY };
         self.last_destination = destination;
         // SAFETY: `wr.ud.ah` has been checked to be an AH of this PD, and so outlives the QP.
@@ -115,7 +124,7 @@ impl transport::Connection for Datagrams {
     }
 
     fn stop(&mut self) -> Result<()> {
-        self.lookups.drain(..).for_each(Handshake::stop);
+        self.stop_lookups();
         self.queue_pair.start_flush()?;
         if self.queue_pair.shares_receives() {
             await_last_wqe(&self.port.device, &self.last_wqe_reached);
@@ -126,6 +135,6 @@ impl transport::Connection for Datagrams {
 
 impl Drop for Datagrams {
     fn drop(&mut self) {
-        self.lookups.drain(..).for_each(Handshake::stop);
+        self.stop_lookups();
     }
 }

@@ -68,7 +68,8 @@ struct Context(Raw<ibv_context>);
 
 impl Context {
     fn open(name: &str) -> Result<Self> {
-        let (_no_fork, mut count) = (fork::hold_off(), 0);
+        let _no_fork = fork::hold_off();
+        let mut count = 0;
         // SAFETY: the list holds `count` devices until it is freed, and each name is a C string.
         unsafe {
             let list = Raw::created(ibv_get_device_list(&mut count), "list the RDMA devices")?;
@@ -236,7 +237,9 @@ impl Device {
             unsafe { ibv_ack_async_event(event.as_mut_ptr()) };
             if let Some((subject, device_event)) = classified {
                 self.has_failed.fetch_or(subject == Subject::Device, Relaxed);
-                handlers.iter().for_each(|handler| handler(device_event));
+                for handler in &handlers {
+                    handler(device_event);
+                }
             }
         }
     }
@@ -257,19 +260,24 @@ unsafe fn classify(event: *const ibv_async_event) -> Option<(Subject, DeviceEven
     let is = |known: ibv_event_type| kind == known as u32;
     let failures =
         [IBV_EVENT_CQ_ERR, IBV_EVENT_QP_FATAL, IBV_EVENT_QP_REQ_ERR, IBV_EVENT_QP_ACCESS_ERR];
-    Some(match () {
-        () if failures.into_iter().any(is) => (object, DeviceEvent::Failed),
-        () if is(IBV_EVENT_COMM_EST) => (object, DeviceEvent::CommEst),
-        () if is(IBV_EVENT_QP_LAST_WQE_REACHED) => (object, DeviceEvent::LastWqeReached),
-        () if is(IBV_EVENT_SRQ_LIMIT_REACHED) => (object, DeviceEvent::SrqLimitReached),
-        () if is(IBV_EVENT_PORT_ERR) => (port, DeviceEvent::Failed),
-        () if is(IBV_EVENT_PORT_ACTIVE) => (port, DeviceEvent::PortUp),
-        () if is(IBV_EVENT_DEVICE_FATAL) => (Subject::Device, DeviceEvent::Failed),
-        () => {
-            log::debug!("verbs event {kind} needs no action");
-            return None;
-        }
-    })
+    if failures.into_iter().any(is) {
+        Some((object, DeviceEvent::Failed))
+    } else if is(IBV_EVENT_COMM_EST) {
+        Some((object, DeviceEvent::CommEst))
+    } else if is(IBV_EVENT_QP_LAST_WQE_REACHED) {
+        Some((object, DeviceEvent::LastWqeReached))
+    } else if is(IBV_EVENT_SRQ_LIMIT_REACHED) {
+        Some((object, DeviceEvent::SrqLimitReached))
+    } else if is(IBV_EVENT_PORT_ERR) {
+        Some((port, DeviceEvent::Failed))
+    } else if is(IBV_EVENT_PORT_ACTIVE) {
+        Some((port, DeviceEvent::PortUp))
+    } else if is(IBV_EVENT_DEVICE_FATAL) {
+        Some((Subject::Device, DeviceEvent::Failed))
+    } else {
+        log::debug!("verbs event {kind} needs no action");
+        None
+    }
 }
 
 pub struct Subscription {

@@ -27,23 +27,40 @@ pub struct RawDomain {
 /// One for each route to a port, kept to the end: programs free a handle and go on using it.
 #[derive(Default)]
 struct AddressHandles {
-    by_destination: HashMap<([u8; 16], u16, [u8; 3]), Raw<ibv_ah>>,
+    by_destination: HashMap<Destination, Raw<ibv_ah>>,
     addresses: HashSet<u64>,
+}
+
+/// The fields of an `ibv_ah_attr` that can differ between two AHs of one PD.
+#[derive(PartialEq, Eq, Hash)]
+struct Destination {
+    dgid: [u8; 16],
+    dlid: u16,
+    sl: u8,
+    sgid_index: u8,
+    traffic_class: u8,
 }
 
 impl RawDomain {
     /// The address of an `ibv_ah`.
     pub fn address_handle(&self, mut to: ibv_ah_attr) -> Result<u64> {
         // SAFETY: both members of the union are plain bytes.
-        let gid = unsafe { to.grh.dgid.raw };
-        let destination = (gid, to.dlid, [to.sl, to.grh.sgid_index, to.grh.traffic_class]);
+        let dgid = unsafe { to.grh.dgid.raw };
+        let destination = Destination {
+            dgid,
+            dlid: to.dlid,
+            sl: to.sl,
+            sgid_index: to.grh.sgid_index,
+            traffic_class: to.grh.traffic_class,
+        };
         if let Some(known) = self.address_handles.read().by_destination.get(&destination) {
             return Ok(known.get() as u64);
         }
         // SAFETY: the domain is alive. The call can take a second, so no lock is held.
         let made = unsafe { ibv_create_ah(self.raw.get(), &mut to) };
         let made = Raw::created(made, "create an address handle")?;
-        let (address, mut handles) = (made.get(), self.address_handles.write());
+        let address = made.get();
+        let mut handles = self.address_handles.write();
         let kept = handles.by_destination.entry(destination).or_insert(made).get();
         if kept != address {
             // SAFETY: another thread was first, and nobody knows of this one.
@@ -101,9 +118,11 @@ impl transport::Domain for Domain {
         };
         match segments {
             [only] => load(only, out),
-            _ => segments.iter().for_each(|segment| {
-                load(segment, out.split_off_mut(..segment.length as usize).unwrap_or_default());
-            }),
+            _ => {
+                for segment in segments {
+                    load(segment, out.split_off_mut(..segment.length as usize).unwrap_or_default());
+                }
+            }
         }
         true
     }
@@ -146,7 +165,8 @@ pub struct Region {
 
 impl Region {
     pub fn new(domain: &Arc<RawDomain>, memory: Memory, flags: u32) -> Result<Self> {
-        let (address, length) = (memory.address(), memory.length());
+        let address = memory.address();
+        let length = memory.length();
         // SAFETY: the domain is alive, and a `Memory` may be exposed until the region goes.
         let raw = unsafe { ibv_reg_mr(domain.raw.get(), address as _, length as _, flags as _) };
         let raw = Raw::created(raw, format_args!("register {length} bytes at {address:#x}"))
@@ -182,7 +202,8 @@ pub struct SharedQueue {
 
 impl transport::SharedQueue for SharedQueue {
     fn post_receive(&self, id: u64, segments: &[Sge]) -> Result<()> {
-        let (mut request, mut bad_wr) = (receive_request(id, segments), ptr::null_mut());
+        let mut request = receive_request(id, segments);
+        let mut bad_wr = ptr::null_mut();
         // SAFETY: the queue is alive, and the driver copies the request.
         let code = unsafe { ibv_post_srq_recv(self.raw.get(), &mut request, &mut bad_wr) };
         check(code, "post a shared receive")

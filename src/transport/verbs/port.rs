@@ -62,12 +62,14 @@ impl Port {
                 (Device::named(&port.device, reactor)?, port.number, Manager::RdmaCm(channel))
             }
         };
-        let (is_iwarp, has_sockets) = (device.is_iwarp(), interface.serves.is_some());
+        let is_iwarp = device.is_iwarp();
+        let has_sockets = interface.serves.is_some();
         if is_iwarp && has_sockets {
             let why = "iWARP needs rdma_cm; use a libdaplofa line, or ofa-v2-<netdev>";
             return Err(Error::new(Fault::BadAddress, why));
         }
-        let (attributes, of_port) = (device.attributes()?, device.port_attributes(number)?);
+        let attributes = device.attributes()?;
+        let of_port = device.port_attributes(number)?;
         let has = |flags: ibv_device_cap_flags| attributes.device_cap_flags & flags.0 != 0;
         let has_windows = attributes.max_mw > 0
             && has(ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2A
@@ -90,7 +92,9 @@ impl Port {
         };
         let is_down = Arc::new(AtomicBool::new(false));
         let events = [Subject::Device, Subject::Port(number)].map(|subject| {
-            let (reactor, observer, is_down) = (reactor.clone(), observer.clone(), is_down.clone());
+            let reactor = reactor.clone();
+            let observer = observer.clone();
+            let is_down = is_down.clone();
             device.subscribe(subject, move |event| {
                 let event = match (subject, event) {
                     (Subject::Device, _) => AdapterEvent::Failed,

@@ -31,8 +31,24 @@ const PATH_ATTEMPTS: u8 = 4;
 /// A path waits for a receive however long the peer's recovery takes.
 const RNR_RETRY_INFINITE: u8 = 7;
 
-/// The attributes, with their masks, that take it to INIT, RTR and RTS.
-pub type QpTransitions = [(ibv_qp_attr, c_int); 3];
+/// The arguments of one `ibv_modify_qp` call.
+pub struct QpTransition {
+    pub attributes: ibv_qp_attr,
+    pub mask: c_int,
+}
+
+/// The three transitions that connect an RC QP.
+pub struct QpTransitions {
+    pub init: QpTransition,
+    pub rtr: QpTransition,
+    pub rts: QpTransition,
+}
+
+/// What rdma_cm tells the peer about a QP in a REQ or REP.
+pub struct QpIdentity {
+    pub number: u32,
+    pub has_srq: bool,
+}
 
 /// What the connection manager has set.
 pub struct QpParams {
@@ -43,7 +59,7 @@ pub struct QpParams {
 
 impl QpParams {
     pub fn port(&self) -> u8 {
-        self.transitions[0].0.port_num
+        self.transitions.init.attributes.port_num
     }
 }
 
@@ -52,7 +68,8 @@ pub struct QueuePair {
     pub kind: ibv_qp_type::Type,
     pub max_inline: u32,
     path_params: OnceLock<QpParams>,
-    completions: [Arc<dyn transport::CompletionQueue>; 2],
+    send_cq: Arc<dyn transport::CompletionQueue>,
+    recv_cq: Arc<dyn transport::CompletionQueue>,
     shared_receives: Option<Arc<dyn transport::SharedQueue>>,
     pub domain: Arc<RawDomain>,
 }
@@ -70,14 +87,15 @@ impl QueuePair {
             None => Arc::new(CompletionQueue::unwatched(&domain.device, 1)?),
         };
         let queue_for = |queue: &QueueSpec<'_>| queue.completions.unwrap_or(&fallback_cq).clone();
-        let completions = [queue_for(&spec.requests), queue_for(&spec.receives)];
+        let send_cq = queue_for(&spec.requests);
+        let recv_cq = queue_for(&spec.receives);
         let shared = spec.shared_receives.map(|queue| downcast::<SharedQueue>(&**queue));
         let shared = shared.transpose()?;
         let own_receives = u32::from(shared.is_none());
         let mut attributes = ibv_qp_init_attr {
             qp_context: ptr::null_mut(),
-            send_cq: downcast::<CompletionQueue>(&*completions[0])?.raw.get(),
-            recv_cq: downcast::<CompletionQueue>(&*completions[1])?.raw.get(),
+            send_cq: downcast::<CompletionQueue>(&*send_cq)?.raw.get(),
+            recv_cq: downcast::<CompletionQueue>(&*recv_cq)?.raw.get(),
             srq: shared.map_or(ptr::null_mut(), |queue| queue.raw.get()),
             cap: ibv_qp_cap {
                 max_send_wr: spec.requests.depth.max(1),
@@ -101,7 +119,8 @@ impl QueuePair {
             })
             .find(|(raw, _)| !raw.is_null())
             .unwrap_or((ptr::null_mut(), 0));
-        let (requests, receives) = (wanted.max_send_wr, wanted.max_recv_wr);
+        let requests = wanted.max_send_wr;
+        let receives = wanted.max_recv_wr;
         let attempt =
             format_args!("create a queue pair of {requests} requests, {receives} receives");
         Ok(Self {
@@ -110,7 +129,8 @@ impl QueuePair {
                 .map_err(|error| error.with_advice(Fault::NoResources, locked_memory_advice()))?,
             max_inline,
             path_params: OnceLock::new(),
-            completions,
+            send_cq,
+            recv_cq,
             shared_receives: spec.shared_receives.cloned(),
             domain: domain.clone(),
         })
@@ -133,9 +153,8 @@ impl QueuePair {
         self.shared_receives.is_some()
     }
 
-    /// What the connection manager tells the peer about it.
-    pub fn identity(&self) -> (u32, bool) {
-        (self.number(), self.shares_receives())
+    pub fn identity(&self) -> QpIdentity {
+        QpIdentity { number: self.number(), has_srq: self.shares_receives() }
     }
 
     /// Makes it ready to send. A path passes the time after which it is to fail.
@@ -146,20 +165,20 @@ impl QueuePair {
     ) -> Result<()> {
         if let Some(timeout) = path_timeout {
             // In units of 4.096 us, as a power of two.
-            transitions[2].0.timeout =
+            transitions.rts.attributes.timeout =
                 (timeout.as_nanos() / 4096 / u128::from(PATH_ATTEMPTS)).ilog2() as u8;
-            (transitions[2].0.retry_cnt, transitions[2].0.rnr_retry) =
-                (PATH_ATTEMPTS - 1, RNR_RETRY_INFINITE);
+            transitions.rts.attributes.retry_cnt = PATH_ATTEMPTS - 1;
+            transitions.rts.attributes.rnr_retry = RNR_RETRY_INFINITE;
         }
         // It is in the first state already, and the second step can carry what that one adds.
-        let ibv_qp_attr { qp_access_flags, pkey_index, .. } = transitions[0].0;
+        let ibv_qp_attr { qp_access_flags, pkey_index, .. } = transitions.init.attributes;
         let added = ibv_qp_attr_mask::IBV_QP_ACCESS_FLAGS | ibv_qp_attr_mask::IBV_QP_PKEY_INDEX;
-        let rtr = ibv_qp_attr { qp_access_flags, pkey_index, ..copy(&transitions[1].0) };
-        self.modify(rtr, transitions[1].1 | added.0 as c_int)?;
-        self.modify(copy(&transitions[2].0), transitions[2].1)?;
+        let rtr = ibv_qp_attr { qp_access_flags, pkey_index, ..copy(&transitions.rtr.attributes) };
+        self.modify(rtr, transitions.rtr.mask | added.0 as c_int)?;
+        self.modify(copy(&transitions.rts.attributes), transitions.rts.mask)?;
         if path_timeout.is_some() {
-            let (mtu, first_psn) =
-                (128 << transitions[1].0.path_mtu, transitions[2].0.sq_psn & sequence::PSN_MASK);
+            let mtu = 128 << transitions.rtr.attributes.path_mtu;
+            let first_psn = transitions.rts.attributes.sq_psn & sequence::PSN_MASK;
             sequence::self_test(
                 &self.domain.device,
                 self.path_params.get_or_init(|| QpParams {
@@ -181,20 +200,22 @@ impl QueuePair {
     /// Connects it to `peer`, on the port and with the attributes that `route` leaves by.
     pub fn connect_loopback(&self, peer: &Self, params: &QpParams) -> Result<()> {
         let device = &self.domain.device;
-        for (attributes, mask) in &*params.transitions {
-            let (mut attributes, mask) = (copy(attributes), *mask);
+        let QpTransitions { init, rtr, rts } = &*params.transitions;
+        for transition in [init, rtr, rts] {
+            let mut attributes = copy(&transition.attributes);
             let address = &mut attributes.ah_attr;
             address.grh.dgid.raw = device.gid(params.port(), address.grh.sgid_index)?;
             address.dlid = device.port_attributes(params.port())?.lid;
-            (attributes.dest_qp_num, attributes.rq_psn) = (peer.number(), params.first_psn);
-            self.modify(attributes, mask)?;
+            attributes.dest_qp_num = peer.number();
+            attributes.rq_psn = params.first_psn;
+            self.modify(attributes, transition.mask)?;
         }
         Ok(())
     }
 
     pub fn expected_psn(&self) -> Result<u32> {
-        let (mut attributes, mask) =
-            (in_state(IBV_QPS_ERR), ibv_qp_attr_mask::IBV_QP_RQ_PSN.0 as _);
+        let mut attributes = in_state(IBV_QPS_ERR);
+        let mask = ibv_qp_attr_mask::IBV_QP_RQ_PSN.0 as _;
         // SAFETY: the queue pair is alive, and both outputs are plain data.
         let code =
             unsafe { ibv_query_qp(self.raw.get(), &mut attributes, mask, &mut mem::zeroed()) };
@@ -202,7 +223,9 @@ impl QueuePair {
     }
 
     fn can_complete(&self) -> bool {
-        let mut queues = self.completions.iter().map(|queue| downcast::<CompletionQueue>(&**queue));
+        let mut queues = [&self.send_cq, &self.recv_cq]
+            .into_iter()
+            .map(|queue| downcast::<CompletionQueue>(&**queue));
         queues.all(|queue| queue.is_ok_and(|queue| !queue.has_overflowed.load(Relaxed)))
     }
 
@@ -242,7 +265,8 @@ impl QueuePair {
 
     #[inline(always)]
     pub fn post_receive(&self, id: u64, segments: &[Sge]) -> Result<()> {
-        let (mut work, mut bad_wr) = (receive_request(id, segments), ptr::null_mut());
+        let mut work = receive_request(id, segments);
+        let mut bad_wr = ptr::null_mut();
         // SAFETY: the queue pair is alive, and the driver copies the request.
         let code = unsafe { ibv_post_recv(self.raw.get(), &mut work, &mut bad_wr) };
         check(code, "post the receive; check its segments against max_recv_iov")
@@ -292,7 +316,8 @@ impl Deref for RcQueuePair {
 
 #[inline(always)]
 pub fn send_request(request: &Request<'_>, max_inline: u32) -> ibv_send_wr {
-    let (remote_addr, rkey) = (request.remote.address, request.remote.key);
+    let remote_addr = request.remote.address;
+    let rkey = request.remote.key;
     let rdma = wr_t { rdma: rdma_t { remote_addr, rkey } };
     let atomic =
         |compare_add, swap| wr_t { atomic: atomic_t { remote_addr, compare_add, swap, rkey } };

@@ -92,8 +92,8 @@ fn try_on_loopback(device: &Arc<Device>, params: &QpParams) -> Result<bool> {
         qos: Default::default(),
         observer: Arc::new(drop),
     };
-    let [requester, responder] = [(); 2].map(|()| RcQueuePair::new(&spec, params.port(), 0));
-    let (requester, responder) = (requester?, responder?);
+    let requester = RcQueuePair::new(&spec, params.port(), 0)?;
+    let responder = RcQueuePair::new(&spec, params.port(), 0)?;
     requester.connect_loopback(&responder, params)?;
     responder.connect_loopback(&requester, params)?;
 
@@ -127,7 +127,8 @@ fn try_on_loopback(device: &Arc<Device>, params: &QpParams) -> Result<bool> {
 }
 
 fn next_request_status(queue: &dyn transport::CompletionQueue) -> Option<Status> {
-    let (start, mut batch) = (Instant::now(), [Completion::default(); BATCH]);
+    let start = Instant::now();
+    let mut batch = [Completion::default(); BATCH];
     while start.elapsed() < TIMEOUT {
         let count = queue.poll(&mut batch);
         if let Some(completion) = batch[..count].iter().find(|completion| completion.id == 1) {

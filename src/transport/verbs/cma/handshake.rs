@@ -14,7 +14,7 @@ use crate::{
         verbs::{
             handshake::{self, CmContext, stopped},
             port_core::PortCore,
-            queue_pair::{QpTransitions, QueuePair},
+            queue_pair::{QpTransition, QpTransitions, QueuePair},
         },
     },
 };
@@ -153,7 +153,8 @@ impl handshake::Handshake for Handshake {
             self.context.path_timeout,
         )?;
         id.accept(&reply, queue_pair.identity())?;
-        (state.id, state.phase) = (Some(id), Phase::Accepting);
+        state.id = Some(id);
+        state.phase = Phase::Accepting;
         Ok(())
     }
 
@@ -180,7 +181,8 @@ impl Handshake {
     ) -> Arc<Self> {
         let queue_pair = Some(queue_pair.clone());
         let state = Mutex::new(State { phase: Phase::Idle, id: None, queue_pair, offer: None });
-        let (port, channel) = (port.clone(), channel.clone());
+        let port = port.clone();
+        let channel = channel.clone();
         Arc::new(Self { port, channel, context, state, backlog: Mutex::default() })
     }
 
@@ -296,7 +298,8 @@ impl Handshake {
 
     /// Starts an attempt, on a new id: a failed one cannot be used again.
     fn resolve(self: &Arc<Self>, params: &ConnectParams) -> Result<Id> {
-        let (local, settings) = (self.port.info.address, &self.port.settings);
+        let local = self.port.info.address;
+        let settings = &self.port.settings;
         let id = self.channel.create_id()?;
         if let tos @ 1.. = settings.traffic_class(self.context.qos).tos {
             id.set_type_of_service(tos)?;
@@ -381,7 +384,7 @@ impl Handshake {
 
     fn send_request(&self, id: &Id, queue_pair: &QueuePair, params: &ConnectParams) -> Result<()> {
         if self.port.is_iwarp {
-            let (attributes, mask) = id.attributes_for(IBV_QPS_INIT)?;
+            let QpTransition { attributes, mask } = id.attributes_for(IBV_QPS_INIT)?;
             queue_pair.modify(attributes, mask)?;
         }
         let request = Parameters {
@@ -433,16 +436,21 @@ fn transitions(
     traffic_class: impl Fn(u8) -> TrafficClass,
 ) -> Result<QpTransitions> {
     let step = |state| {
-        let (mut attributes, mask) = id.attributes_for(state)?;
+        let QpTransition { mut attributes, mask } = id.attributes_for(state)?;
         let address = &mut attributes.ah_attr;
         let TrafficClass { tos, service_level } = traffic_class(address.grh.traffic_class);
-        (address.grh.traffic_class, address.sl) = (tos, service_level.unwrap_or(address.sl));
+        address.grh.traffic_class = tos;
+        address.sl = service_level.unwrap_or(address.sl);
         attributes.min_rnr_timer = MIN_RNR_TIMER;
         if let Some(reply) = reply {
             attributes.max_dest_rd_atomic = reply.responder_resources;
             attributes.max_rd_atomic = reply.initiator_depth;
         }
-        Ok((attributes, mask))
+        Ok(QpTransition { attributes, mask })
     };
-    Ok([step(IBV_QPS_INIT)?, step(IBV_QPS_RTR)?, step(IBV_QPS_RTS)?])
+    Ok(QpTransitions {
+        init: step(IBV_QPS_INIT)?,
+        rtr: step(IBV_QPS_RTR)?,
+        rts: step(IBV_QPS_RTS)?,
+    })
 }

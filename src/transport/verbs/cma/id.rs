@@ -9,7 +9,11 @@ use crate::{
     runtime::{fork, sync::Mutex},
     transport::{
         Error, Fault, Result, netdev,
-        verbs::{Raw, check, log_failure, set_nonblocking},
+        verbs::{
+            Raw, check, log_failure,
+            queue_pair::{QpIdentity, QpTransition, in_state},
+            set_nonblocking,
+        },
     },
 };
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
@@ -103,7 +107,8 @@ impl Channel {
             if rdma_get_cm_event(self.raw.get(), &mut raw) != 0 {
                 return None;
             }
-            let (kind, given) = ((*raw).event, (*raw).param.conn);
+            let kind = (*raw).event;
+            let given = (*raw).param.conn;
             let private_data = match given.private_data.cast::<u8>() {
                 data if data.is_null() => Vec::new(),
                 data => slice::from_raw_parts(data, given.private_data_len.into()).to_vec(),
@@ -234,8 +239,10 @@ impl Id {
 
     pub fn resolve_address(&self, from: SocketAddr, to: SocketAddr, limit: Duration) -> Result<()> {
         let _no_fork = fork::hold_off();
-        let (source, target) = (SockaddrStorage::from(from), SockaddrStorage::from(to));
-        let (source, target) = (source.as_ptr().cast_mut(), target.as_ptr().cast_mut());
+        let source = SockaddrStorage::from(from);
+        let target = SockaddrStorage::from(to);
+        let source = source.as_ptr().cast_mut();
+        let target = target.as_ptr().cast_mut();
         // SAFETY: the id is alive, and the addresses are only read.
         let code = unsafe { rdma_resolve_addr(self.raw.get(), source, target, millis(limit)) };
         check(code, "resolve the peer's address")
@@ -248,21 +255,20 @@ impl Id {
     }
 
     /// The attributes, and their mask, that take this connection's queue pair to `state`.
-    pub fn attributes_for(&self, state: ibv_qp_state::Type) -> Result<(ibv_qp_attr, c_int)> {
-        // SAFETY: the structure is plain data.
-        let mut attributes = ibv_qp_attr { qp_state: state, ..unsafe { mem::zeroed() } };
+    pub fn attributes_for(&self, state: ibv_qp_state::Type) -> Result<QpTransition> {
+        let mut attributes = in_state(state);
         let mut mask = 0;
         // SAFETY: the id is alive, and both outputs are writable.
         let code = unsafe { rdma_init_qp_attr(self.raw.get(), &mut attributes, &mut mask) };
-        check(code, "get the connection's attributes").map(|()| (attributes, mask))
+        check(code, "get the connection's attributes").map(|()| QpTransition { attributes, mask })
     }
 
-    pub fn connect(&self, parameters: &Parameters, queue_pair: (u32, bool)) -> Result<()> {
+    pub fn connect(&self, parameters: &Parameters, queue_pair: QpIdentity) -> Result<()> {
         // SAFETY: the id is alive, and the private data outlives the call, which copies it.
         check(unsafe { rdma_connect(self.raw.get(), &mut parameters.raw(queue_pair)) }, "connect")
     }
 
-    pub fn accept(&self, parameters: &Parameters, queue_pair: (u32, bool)) -> Result<()> {
+    pub fn accept(&self, parameters: &Parameters, queue_pair: QpIdentity) -> Result<()> {
         // SAFETY: as for `connect`.
         check(unsafe { rdma_accept(self.raw.get(), &mut parameters.raw(queue_pair)) }, "accept")
     }
@@ -306,8 +312,8 @@ impl Drop for Id {
 }
 
 impl Parameters {
-    /// With the queue pair's number, and whether it shares its receives.
-    fn raw(&self, (number, is_shared): (u32, bool)) -> rdma_conn_param {
+    /// The result points into `self.private_data`.
+    fn raw(&self, queue_pair: QpIdentity) -> rdma_conn_param {
         rdma_conn_param {
             private_data: self.private_data.as_ptr().cast(),
             private_data_len: self.private_data.len().try_into().unwrap_or(u8::MAX),
@@ -316,8 +322,8 @@ impl Parameters {
             flow_control: self.flow_control,
             retry_count: self.retries,
             rnr_retry_count: self.rnr_retries,
-            srq: is_shared.into(),
-            qp_num: number,
+            srq: queue_pair.has_srq.into(),
+            qp_num: queue_pair.number,
         }
     }
 }

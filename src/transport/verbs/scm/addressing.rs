@@ -8,7 +8,7 @@ use crate::{
         Error, Fault, Result,
         verbs::{
             device::Device,
-            queue_pair::{QpTransitions, in_state},
+            queue_pair::{QpTransition, QpTransitions, in_state},
         },
     },
 };
@@ -51,13 +51,20 @@ pub struct Addressing {
     ack_timer: u8,
     has_atomics: bool,
     pub pkey_index: u16,
-    /// The port's first GID, or the one that the settings name, and then the others on RoCE.
-    gids: Mutex<(Vec<Gid>, Option<Instant>)>,
+    gids: Mutex<GidCache>,
+}
+
+#[derive(Default)]
+struct GidCache {
+    /// The GID that `gid_index` names. Without that setting: GID 0, and on RoCE those after it.
+    gids: Vec<Gid>,
+    read_at: Option<Instant>,
 }
 
 impl Addressing {
     pub fn new(device: &Arc<Device>, port: u8, settings: &Arc<Settings>) -> Result<Self> {
-        let (attributes, of_port) = (device.attributes()?, device.port_attributes(port)?);
+        let attributes = device.attributes()?;
+        let of_port = device.port_attributes(port)?;
         let wanted = settings.partition_key as u16 & PKEY_MASK;
         let find = |key| {
             (0..of_port.pkey_tbl_len)
@@ -100,7 +107,8 @@ impl Addressing {
             Some(index) => index as u8..=index as u8,
             None => 0..=if self.is_ethernet { GIDS_SEARCHED } else { 0 },
         };
-        let (device, port) = (self.device.name(), self.port);
+        let device = self.device.name();
+        let port = self.port;
         let read = |index| {
             let value = self.device.gid(port, index).ok().filter(|gid| *gid != [0; 16])?;
             let kind =
@@ -113,11 +121,12 @@ impl Addressing {
 
     /// The table is read again if what is chosen from it has changed with the port's addresses.
     fn choose(&self, choose: impl Fn(&[Gid]) -> Option<Gid>) -> Option<Gid> {
-        let (gids, read) = &mut *self.gids.lock();
+        let GidCache { gids, read_at } = &mut *self.gids.lock();
         let is_current = |gid: Gid| self.device.gid(self.port, gid.index).ok() == Some(gid.value);
-        let is_recent = || read.is_some_and(|read| read.elapsed() < MISSING_GID_TTL);
+        let is_recent = || read_at.is_some_and(|time| time.elapsed() < MISSING_GID_TTL);
         if !choose(gids).map_or_else(is_recent, is_current) {
-            (*gids, *read) = (self.read_gids(), Some(Instant::now()));
+            *gids = self.read_gids();
+            *read_at = Some(Instant::now());
         }
         choose(gids)
     }
@@ -136,12 +145,13 @@ impl Addressing {
         let settings = &self.settings;
         // SAFETY: the structure is plain data.
         let mut address: ibv_ah_attr = unsafe { mem::zeroed() };
-        (address.dlid, address.port_num) = (negotiated.peer_lid, self.port);
+        address.dlid = negotiated.peer_lid;
+        address.port_num = self.port;
         address.sl = negotiated.traffic_class.service_level.unwrap_or(settings.service_level as u8);
         if self.is_global {
             address.is_global = 1;
-            (address.grh.dgid.raw, address.grh.sgid_index) =
-                (negotiated.peer_gid, negotiated.own_gid.index);
+            address.grh.dgid.raw = negotiated.peer_gid;
+            address.grh.sgid_index = negotiated.own_gid.index;
             address.grh.hop_limit = settings.hop_limit as u8;
             address.grh.traffic_class = match negotiated.traffic_class.tos {
                 0 => settings.traffic_class as u8,
@@ -174,14 +184,14 @@ impl Addressing {
                 retry_cnt: settings.ack_retries as u8,
                 ..in_state(state)
             };
-            (attributes, (mask | Mask::IBV_QP_STATE).0 as _)
+            QpTransition { attributes, mask: (mask | Mask::IBV_QP_STATE).0 as _ }
         };
-        [
-            step(
+        QpTransitions {
+            init: step(
                 IBV_QPS_INIT,
                 Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS,
             ),
-            step(
+            rtr: step(
                 IBV_QPS_RTR,
                 Mask::IBV_QP_AV
                     | Mask::IBV_QP_PATH_MTU
@@ -190,7 +200,7 @@ impl Addressing {
                     | Mask::IBV_QP_MAX_DEST_RD_ATOMIC
                     | Mask::IBV_QP_MIN_RNR_TIMER,
             ),
-            step(
+            rts: step(
                 IBV_QPS_RTS,
                 Mask::IBV_QP_SQ_PSN
                     | Mask::IBV_QP_TIMEOUT
@@ -198,6 +208,6 @@ impl Addressing {
                     | Mask::IBV_QP_RNR_RETRY
                     | Mask::IBV_QP_MAX_QP_RD_ATOMIC,
             ),
-        ]
+        }
     }
 }

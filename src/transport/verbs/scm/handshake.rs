@@ -120,8 +120,10 @@ impl Handshake {
         }
         let mtu = (mtu(&port, &self.port.settings).ilog2() - 7) as u8;
         let mut header = Header::new(kind, info.limits.responder_resources as u8, mtu, extension);
-        (header.lid, header.gid) = (port.lid.into(), gid.value);
-        (header.qpn, header.service) = (queue_pair.number().into(), queue_pair.kind as u8);
+        header.lid = port.lid.into();
+        header.gid = gid.value;
+        header.qpn = queue_pair.number().into();
+        header.service = queue_pair.kind as u8;
         Ok(header)
     }
 
@@ -171,9 +173,13 @@ impl Handshake {
     }
 
     fn watch(self: &Arc<Self>, state: &mut State, interest: Interest) -> Result<()> {
-        let (socket, this) = (state.socket.clone().ok_or_else(stopped)?, Arc::downgrade(self));
-        let on_ready =
-            move || this.upgrade().iter().for_each(|this| this.step(Self::on_socket_ready));
+        let socket = state.socket.clone().ok_or_else(stopped)?;
+        let this = Arc::downgrade(self);
+        let on_ready = move || {
+            if let Some(this) = this.upgrade() {
+                this.step(Self::on_socket_ready);
+            }
+        };
         state
             .watch
             .insert(self.port.device.reactor.watch(socket, on_ready)?)
@@ -187,7 +193,11 @@ impl Handshake {
         step: fn(&Arc<Self>, &mut State) -> Outcome,
     ) -> Option<Timer> {
         let this = Arc::downgrade(self);
-        let task = move || this.upgrade().iter().for_each(|this| this.step(step));
+        let task = move || {
+            if let Some(this) = this.upgrade() {
+                this.step(step);
+            }
+        };
         Some(self.port.device.reactor.after(delay, task))
     }
 
@@ -208,22 +218,31 @@ impl Handshake {
         state.timer = None;
         match outcome {
             ConnectionEvent::Established(_) => {
-                (state.phase, state.reader) = (Phase::Connected, Reader::default());
+                state.phase = Phase::Connected;
+                state.reader = Reader::default();
                 // A path has heartbeats, and must outlive the network that its socket is on.
-                if state.queue_pair.as_ref().is_some_and(|pair| pair.path_params().is_some()) {
-                    state.socket.iter().for_each(|socket| _ = socket.set_keepalive(false));
+                if state.queue_pair.as_ref().is_some_and(|pair| pair.path_params().is_some())
+                    && let Some(socket) = &state.socket
+                {
+                    socket.set_keepalive(false).ok();
                 }
             }
             ConnectionEvent::Resolved(_) => self.close(&mut state, &[]),
             ConnectionEvent::Disconnected => self.close(&mut state, &DISCONNECT_REQUEST),
-            _ => (state.phase, state.watch, state.socket) = (Phase::Ended, None, None),
+            _ => {
+                state.phase = Phase::Ended;
+                state.watch = None;
+                state.socket = None;
+            }
         }
         drop(state);
         (self.context.observer)(outcome);
     }
 
     fn close(&self, state: &mut State, final_message: &[u8]) {
-        (state.phase, state.watch, state.timer) = (Phase::Ended, None, None);
+        state.phase = Phase::Ended;
+        state.watch = None;
+        state.timer = None;
         if let Some(socket) = state.socket.take() {
             socket::send_whole(&socket, final_message).ok();
             socket::close_in_order(socket, &self.port.device.reactor);
@@ -235,7 +254,8 @@ impl Handshake {
         let peer =
             SocketAddr::new(connecting.params.address.ip(), tcp_port(connecting.params.qualifier));
         let socket = socket::connecting(self.port.info.address, peer, 0, &self.port.settings)?;
-        (connecting.has_sent_request, state.reader) = (false, Reader::default());
+        connecting.has_sent_request = false;
+        state.reader = Reader::default();
         state.socket = Some(Arc::new(socket));
         self.watch(state, Interest::EPOLLOUT).map(|()| None)
     }
@@ -277,7 +297,8 @@ impl Handshake {
                 }
                 _ => {
                     let report = |_: &_, _: &mut _| Ok(Some(ConnectionEvent::Disconnected));
-                    (state.watch, state.timer) = (None, self.after(LAST_ACK_WAIT, report));
+                    state.watch = None;
+                    state.timer = self.after(LAST_ACK_WAIT, report);
                     None
                 }
             }),
@@ -294,18 +315,21 @@ impl Handshake {
         if let Some(pause) =
             connecting.backoff.next_pause().filter(|_| socket::nothing_listens(cause))
         {
-            (state.watch, state.socket, state.timer) =
-                (None, None, self.after(pause, Self::start_attempt));
+            state.watch = None;
+            state.socket = None;
+            state.timer = self.after(pause, Self::start_attempt);
             return None;
         }
-        let (ip, port) = (connecting.params.address.ip(), tcp_port(connecting.params.qualifier));
+        let ip = connecting.params.address.ip();
+        let port = tcp_port(connecting.params.qualifier);
         log::warn!("cannot connect to {ip}, TCP port {port}: {cause}");
         Some(socket::failure(cause, ConnectionEvent::Refused))
     }
 
     fn handle_reply(self: &Arc<Self>, state: &mut State, answer: Header, data: Vec<u8>) -> Outcome {
         let Phase::Connecting(connecting) = &state.phase else { return Ok(None) };
-        let (extension, paths) = (answer.extension(), connecting.params.paths);
+        let extension = answer.extension();
+        let paths = connecting.params.paths;
         state.offer = extension.and_then(Extension::offer);
         let is_acceptable = answer.service == connecting.request.service
             && (state.offer.is_some() || paths != Paths::Required);
@@ -316,10 +340,8 @@ impl Handshake {
         }
         let is_routable = extension.is_some_and(|extension| extension.is_routable == 1);
         let gid = connecting.routable_gid.filter(|_| is_routable).unwrap_or(connecting.plain_gid);
-        let (negotiated, resolution) = (
-            self.negotiated(&connecting.request, &answer, gid),
-            Resolution::of(connecting.params.address, data, false),
-        );
+        let negotiated = self.negotiated(&connecting.request, &answer, gid);
+        let resolution = Resolution::of(connecting.params.address, data, false);
         let is_path = paths == Paths::Join || state.offer.is_some();
         self.prepare(state, negotiated, is_path, resolution, answer.rtu()).map(|()| None)
     }
@@ -334,9 +356,11 @@ impl Handshake {
         resolution: Resolution,
         message: Vec<u8>,
     ) -> Result<()> {
-        let (this, queue_pair) = (self.clone(), state.queue_pair.clone().ok_or_else(stopped)?);
+        let this = self.clone();
+        let queue_pair = state.queue_pair.clone().ok_or_else(stopped)?;
         let is_passive = resolution.is_passive;
-        (state.phase, state.watch) = (Phase::Preparing, None);
+        state.phase = Phase::Preparing;
+        state.watch = None;
         self.port.device.reactor.offload(move || {
             let event = this.make_ready(&queue_pair, &negotiated, is_path, resolution);
             if this.state.lock().queue_pair.is_none() {
@@ -344,7 +368,8 @@ impl Handshake {
             }
             drop(queue_pair);
             let step = move |this: &Arc<Self>, state: &mut State| {
-                let (event, socket) = (event?, state.socket.as_ref().ok_or_else(stopped)?);
+                let event = event?;
+                let socket = state.socket.as_ref().ok_or_else(stopped)?;
                 socket::send_whole(socket, &message)
                     .map_err(|cause| Error::os("answer the peer", cause))?;
                 this.watch(state, Interest::EPOLLIN)?;
@@ -367,11 +392,9 @@ impl Handshake {
 impl Connecting {
     fn send_request(&mut self, socket: &Socket, watch: &Watch) -> io::Result<()> {
         if !self.has_sent_request {
-            socket
-                .local_addr()?
-                .as_socket()
-                .into_iter()
-                .for_each(|own| self.request.set_socket(own));
+            if let Some(own) = socket.local_addr()?.as_socket() {
+                self.request.set_socket(own);
+            }
             socket::send_whole(socket, &self.request.encode(&self.params.private_data, None))?;
             self.has_sent_request = true;
             watch.set_interest(Interest::EPOLLIN);
@@ -392,8 +415,8 @@ impl handshake::Handshake for Handshake {
     fn connect(self: Arc<Self>, params: ConnectParams) -> Result<()> {
         let state = &mut *self.state.lock();
         let queue_pair = state.queue_pair.as_ref().ok_or_else(stopped)?;
-        let (plain_gid, routable_gid) =
-            (self.addressing.plain_gid(None)?, self.addressing.routable_gid(None));
+        let plain_gid = self.addressing.plain_gid(None)?;
+        let routable_gid = self.addressing.routable_gid(None);
         let mut extension = Extension::new(params.paths, None);
         extension.tos = self.port.settings.traffic_class(self.context.qos).tos;
         extension.qualifier = (params.qualifier as u32).into();
@@ -449,7 +472,8 @@ impl handshake::Handshake for Handshake {
         let state = &mut *self.state.lock();
         state.queue_pair = None;
         if !matches!(state.phase, Phase::Connected | Phase::Accepting(_)) {
-            (state.watch, state.socket) = (None, None);
+            state.watch = None;
+            state.socket = None;
         }
         self.close(state, &DISCONNECT_REQUEST);
     }

@@ -208,14 +208,20 @@ mod tests {
     /// As stock would send it.
     fn request(version: u8, padding: &[u8], data: &[u8]) -> Vec<u8> {
         let mut header = [0; 148];
-        (header[1], header[3], header[17]) = (version, 1, data.len() as u8);
-        (header[28], header[32], header[43], header[63]) = (4, 5, 77, 2);
+        header[1] = version;
+        header[3] = 1;
+        header[17] = data.len() as u8;
+        header[28] = 4;
+        header[32] = 5;
+        header[43] = 77;
+        header[63] = 2;
         [&header[..], padding, data].concat()
     }
 
     fn read(pieces: &[&[u8]]) -> io::Result<Option<(Header, Vec<u8>)>> {
         let (near, far) = Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
-        let (mut reader, mut message) = (Reader::default(), None);
+        let mut reader = Reader::default();
+        let mut message = None;
         for piece in pieces {
             assert!(message.is_none());
             far.send(piece)?;

@@ -71,6 +71,7 @@ pub fn listen(
             })))
         })
     };
-    let (settings, reactor) = (&port.settings, &port.device.reactor);
+    let settings = &port.settings;
+    let reactor = &port.device.reactor;
     Ok(Box::new(Listener::open(address, settings, reactor, new_parser, on_request)?))
 }
