@@ -107,17 +107,18 @@ impl transport::CompletionQueue for CompletionQueue {
     fn arm(&self) -> bool {
         let mut queue = ptr::null_mut();
         let mut context = ptr::null_mut();
-        // SAFETY: the channel does not block and serves this queue alone. Each event is
-        // acknowledged at once, so destroying the queue never waits.
-        unsafe {
-            let has_fired = ibv_get_cq_event(self.channel.raw.get(), &mut queue, &mut context) == 0;
-            if has_fired {
-                ibv_ack_cq_events(queue, 1);
-            }
-            let code = ibv_req_notify_cq(self.raw.get(), self.is_solicited_only.into());
-            log_failure(code, "arm a completion queue");
-            has_fired && self.is_solicited_only
+        // SAFETY: the completion channel is open, and both outputs are writable.
+        let code = unsafe { ibv_get_cq_event(self.channel.raw.get(), &mut queue, &mut context) };
+        let has_fired = code == 0;
+        if has_fired {
+            // SAFETY: `queue` is this CQ, the only one on the channel. Acknowledging each event at
+            // once means that `ibv_destroy_cq` never waits.
+            unsafe { ibv_ack_cq_events(queue, 1) };
         }
+        // SAFETY: `self` owns the CQ.
+        let code = unsafe { ibv_req_notify_cq(self.raw.get(), self.is_solicited_only.into()) };
+        log_failure(code, "arm a completion queue");
+        has_fired && self.is_solicited_only
     }
 
     fn grow(&self, depth: u32) -> Result<()> {
@@ -130,28 +131,36 @@ impl transport::CompletionQueue for CompletionQueue {
 /// A driver must have written `entry`. Only the fields that verbs defines for it are read.
 #[inline(always)]
 pub unsafe fn translate(entry: *const ibv_wc, is_quiet: bool) -> Completion {
-    // SAFETY: the id, status and queue pair are always set, the opcode on success, the length
-    // and flags of a receive, and the immediate value or key with its flag.
-    unsafe {
-        let mut completion =
-            Completion { id: (*entry).wr_id, connection: (*entry).qp_num, ..Default::default() };
-        if (*entry).status != IBV_WC_SUCCESS {
-            completion.status = failure((*entry).status);
-        } else if (*entry).opcode & ibv_wc_opcode::IBV_WC_RECV != 0 {
-            completion.length = (*entry).byte_len;
-            completion.is_quiet = is_quiet;
-            let flags = (*entry).wc_flags & (ibv_wc_flags::IBV_WC_WITH_IMM.0 | INVALIDATED);
-            if flags != 0 {
-                completion.immediate = (*entry).imm_data_invalidated_rkey_union.imm_data;
-                completion.arrival = match (*entry).opcode {
-                    _ if flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 == 0 => Arrival::SendInvalidate,
-                    ibv_wc_opcode::IBV_WC_RECV => Arrival::SendImmediate,
-                    _ => Arrival::WriteImmediate,
-                };
-            }
-        }
-        completion
+    // SAFETY: every work completion has `wr_id`.
+    let id = unsafe { (*entry).wr_id };
+    // SAFETY: every work completion has `qp_num`.
+    let connection = unsafe { (*entry).qp_num };
+    let mut completion = Completion { id, connection, ..Default::default() };
+    // SAFETY: every work completion has `status`.
+    let status = unsafe { (*entry).status };
+    if status != IBV_WC_SUCCESS {
+        completion.status = failure(status);
+        return completion;
     }
+    // SAFETY: a successful work completion has `opcode`.
+    let opcode = unsafe { (*entry).opcode };
+    if opcode & ibv_wc_opcode::IBV_WC_RECV != 0 {
+        // SAFETY: a successful receive has `byte_len`.
+        completion.length = unsafe { (*entry).byte_len };
+        completion.is_quiet = is_quiet;
+        // SAFETY: a successful receive has `wc_flags`.
+        let flags = unsafe { (*entry).wc_flags } & (ibv_wc_flags::IBV_WC_WITH_IMM.0 | INVALIDATED);
+        if flags != 0 {
+            // SAFETY: the flags say that the union holds immediate data or an invalidated rkey.
+            completion.immediate = unsafe { (*entry).imm_data_invalidated_rkey_union.imm_data };
+            completion.arrival = match opcode {
+                _ if flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 == 0 => Arrival::SendInvalidate,
+                ibv_wc_opcode::IBV_WC_RECV => Arrival::SendImmediate,
+                _ => Arrival::WriteImmediate,
+            };
+        }
+    }
+    completion
 }
 
 #[inline]

@@ -70,34 +70,38 @@ impl Context {
     fn open(name: &str) -> Result<Self> {
         let _no_fork = fork::hold_off();
         let mut count = 0;
-        // SAFETY: the list holds `count` devices until it is freed, and each name is a C string.
-        unsafe {
-            let list = Raw::created(ibv_get_device_list(&mut count), "list the RDMA devices")?;
-            let is_wanted = |device: &&*mut ibv_device| {
-                CStr::from_ptr(ibv_get_device_name(**device)).to_bytes() == name.as_bytes()
-            };
-            let opened = match std::slice::from_raw_parts(list.get(), count as usize)
-                .iter()
-                .find(is_wanted)
-            {
-                Some(&device) => Raw::created(ibv_open_device(device), format_args!("open {name}")),
-                None => Err(Error::new(
-                    Fault::BadAddress,
-                    format_args!("libibverbs has no driver for {name}"),
-                )),
-            };
-            ibv_free_device_list(list.get());
-            opened.map(Self)
-        }
+        // SAFETY: `count` is writable.
+        let list = unsafe { ibv_get_device_list(&mut count) };
+        let list = Raw::created(list, "list the RDMA devices")?;
+        // SAFETY: the list holds `count` devices until it is freed below.
+        let devices = unsafe { std::slice::from_raw_parts(list.get(), count as usize) };
+        let is_wanted = |device: &&*mut ibv_device| {
+            // SAFETY: the list keeps the device alive, and its name is a C string.
+            let found = unsafe { CStr::from_ptr(ibv_get_device_name(**device)) };
+            found.to_bytes() == name.as_bytes()
+        };
+        let opened = match devices.iter().find(is_wanted) {
+            Some(&device) => {
+                // SAFETY: the list keeps the device alive.
+                let context = unsafe { ibv_open_device(device) };
+                Raw::created(context, format_args!("open {name}"))
+            }
+            None => Err(Error::new(
+                Fault::BadAddress,
+                format_args!("libibverbs has no driver for {name}"),
+            )),
+        };
+        // SAFETY: `devices` is not used again, and an opened device outlives the list.
+        unsafe { ibv_free_device_list(list.get()) };
+        opened.map(Self)
     }
 
     fn attributes(&self) -> Result<ibv_device_attr> {
-        // SAFETY: the structure is plain data, and the context is open.
-        unsafe {
-            let mut attributes = mem::zeroed();
-            check(ibv_query_device(self.0.get(), &mut attributes), "query the device")?;
-            Ok(attributes)
-        }
+        // SAFETY: all zeros is a valid `ibv_device_attr`.
+        let mut attributes = unsafe { mem::zeroed() };
+        // SAFETY: the context is open, and `attributes` is writable.
+        let code = unsafe { ibv_query_device(self.0.get(), &mut attributes) };
+        check(code, "query the device").map(|()| attributes)
     }
 }
 
@@ -188,21 +192,21 @@ impl Device {
     }
 
     pub fn port_attributes(&self, port: u8) -> Result<ibv_port_attr> {
-        // SAFETY: the structure is plain data; the exported call fills its older, leading part.
-        unsafe {
-            let mut attributes: ibv_port_attr = mem::zeroed();
-            let code = ibv_query_port(self.context(), port, (&raw mut attributes).cast());
-            check(code, "query the port").map(|()| attributes)
-        }
+        // SAFETY: all zeros is a valid `ibv_port_attr`.
+        let mut attributes: ibv_port_attr = unsafe { mem::zeroed() };
+        // SAFETY: the context is open. The exported `ibv_query_port` takes the old layout of the
+        // structure, which is a prefix of the current one.
+        let code = unsafe { ibv_query_port(self.context(), port, (&raw mut attributes).cast()) };
+        check(code, "query the port").map(|()| attributes)
     }
 
     pub fn gid(&self, port: u8, index: u8) -> Result<[u8; 16]> {
         let mut gid = ibv_gid { raw: [0; 16] };
-        // SAFETY: the context is open, and both members of the union are plain bytes.
-        unsafe {
-            check(ibv_query_gid(self.context(), port, index.into(), &mut gid), "query the GID")?;
-            Ok(gid.raw)
-        }
+        // SAFETY: the context is open, and `gid` is writable.
+        let code = unsafe { ibv_query_gid(self.context(), port, index.into(), &mut gid) };
+        check(code, "query the GID")?;
+        // SAFETY: all 16 bytes of the union are initialised.
+        Ok(unsafe { gid.raw })
     }
 
     pub fn partition_key(&self, port: u8, index: u16) -> Result<u16> {
@@ -248,15 +252,13 @@ impl Device {
 /// # Safety
 /// `event` must have come from `ibv_get_async_event`.
 unsafe fn classify(event: *const ibv_async_event) -> Option<(Subject, DeviceEvent)> {
-    // SAFETY: the type is read as an integer, because rdma-core has more of them than the
-    // enum. The union was zeroed, so either member can be read.
-    let (kind, object, port) = unsafe {
-        (
-            (&raw const (*event).event_type).cast::<u32>().read(),
-            Subject::Object((*event).element.qp as usize),
-            Subject::Port((*event).element.port_num as u8),
-        )
-    };
+    // SAFETY: `event` is valid. Its type is read as an integer, because a newer rdma-core may
+    // report types that the Rust enum lacks.
+    let kind = unsafe { (&raw const (*event).event_type).cast::<u32>().read() };
+    // SAFETY: the whole union is initialised, and the pointer is only used as a number.
+    let object = Subject::Object(unsafe { (*event).element.qp } as usize);
+    // SAFETY: the whole union is initialised.
+    let port = Subject::Port(unsafe { (*event).element.port_num } as u8);
     let is = |known: ibv_event_type| kind == known as u32;
     let failures =
         [IBV_EVENT_CQ_ERR, IBV_EVENT_QP_FATAL, IBV_EVENT_QP_REQ_ERR, IBV_EVENT_QP_ACCESS_ERR];

@@ -108,13 +108,11 @@ impl transport::Domain for Domain {
     }
 
     fn load_inline(&self, segments: &[Sge], mut out: &mut [u8]) -> bool {
-        // SAFETY: the program has posted this memory, and a driver would copy it likewise.
-        let load = |segment: &Sge, part: &mut [u8]| unsafe {
-            ptr::copy(
-                segment.address as *const u8,
-                part.as_mut_ptr(),
-                part.len().min(segment.length as usize),
-            );
+        let load = |segment: &Sge, part: &mut [u8]| {
+            let length = part.len().min(segment.length as usize);
+            // SAFETY: `part` has room for `length` bytes. The SGE is one that the program is posting,
+            // so it must be readable, as it must be when a driver copies an inline send.
+            unsafe { ptr::copy(segment.address as *const u8, part.as_mut_ptr(), length) };
         };
         match segments {
             [only] => load(only, out),

@@ -101,37 +101,38 @@ impl Channel {
     fn next_event(self: &Arc<Self>) -> Option<(Option<Handler>, Event)> {
         let _no_fork = fork::hold_off();
         let mut raw = ptr::null_mut();
-        // SAFETY: the channel is open. The event and its private data are valid until they
-        // are acknowledged, once, at the end. Every id here is of the connected kind.
-        unsafe {
-            if rdma_get_cm_event(self.raw.get(), &mut raw) != 0 {
-                return None;
-            }
-            let kind = (*raw).event;
-            let given = (*raw).param.conn;
-            let private_data = match given.private_data.cast::<u8>() {
-                data if data.is_null() => Vec::new(),
-                data => slice::from_raw_parts(data, given.private_data_len.into()).to_vec(),
-            };
-            let parameters = Parameters {
-                private_data,
-                responder_resources: given.responder_resources,
-                initiator_depth: given.initiator_depth,
-                flow_control: given.flow_control,
-                retries: given.retry_count,
-                rnr_retries: given.rnr_retry_count,
-            };
-            let is_request = kind == RDMA_CM_EVENT_CONNECT_REQUEST;
-            let new_id = ptr::NonNull::new((*raw).id)
-                .filter(|_| is_request)
-                .map(|id| Id { raw: Raw(id), channel: self.clone() });
-            let subject = if is_request { (*raw).listen_id } else { (*raw).id };
-            let handler = self.handlers.lock().get(&(subject as usize)).cloned();
-            let event = Event { kind, status: (*raw).status, parameters, new_id };
-            rdma_ack_cm_event(raw);
-            log::trace!("rdma_cm event {kind}, status {}, for {subject:p}", event.status);
-            Some((handler, event))
+        // SAFETY: the channel is open, and `raw` is writable.
+        if unsafe { rdma_get_cm_event(self.raw.get(), &mut raw) } != 0 {
+            return None;
         }
+        // SAFETY: the event is valid until it is acknowledged below.
+        let rdma_cm_event { event: kind, status, id, listen_id, .. } = *unsafe { &*raw };
+        // SAFETY: the event is valid, and every id here is `RDMA_PS_TCP`, whose events use `conn`.
+        let given = unsafe { (*raw).param.conn };
+        let private_data = match given.private_data.cast::<u8>() {
+            data if data.is_null() => Vec::new(),
+            // SAFETY: the event holds that many bytes of private data until it is acknowledged.
+            data => unsafe { slice::from_raw_parts(data, given.private_data_len.into()) }.to_vec(),
+        };
+        let parameters = Parameters {
+            private_data,
+            responder_resources: given.responder_resources,
+            initiator_depth: given.initiator_depth,
+            flow_control: given.flow_control,
+            retries: given.retry_count,
+            rnr_retries: given.rnr_retry_count,
+        };
+        let is_request = kind == RDMA_CM_EVENT_CONNECT_REQUEST;
+        let new_id = ptr::NonNull::new(id)
+            .filter(|_| is_request)
+            .map(|id| Id { raw: Raw(id), channel: self.clone() });
+        let subject = if is_request { listen_id } else { id };
+        let handler = self.handlers.lock().get(&(subject as usize)).cloned();
+        let event = Event { kind, status, parameters, new_id };
+        // SAFETY: this is the event's only acknowledgement, and `raw` is not used again.
+        unsafe { rdma_ack_cm_event(raw) };
+        log::trace!("rdma_cm event {kind}, status {}, for {subject:p}", event.status);
+        Some((handler, event))
     }
 
     /// Lets go of the ids that only their own handlers keep alive.
@@ -189,10 +190,10 @@ impl Id {
 
     /// `None` until the id is bound to a device.
     pub fn device_name(&self) -> Option<String> {
-        // SAFETY: a bound id's context is open, and its device's name is a C string.
-        let name = unsafe {
-            std::ffi::CStr::from_ptr(ibv_get_device_name((*self.raw.get()).verbs.as_ref()?.device))
-        };
+        // SAFETY: `self` owns the id, whose `verbs` is null or a context that is open while it is.
+        let context = unsafe { (*self.raw.get()).verbs.as_ref() }?;
+        // SAFETY: an open context has a device, whose name is a C string.
+        let name = unsafe { std::ffi::CStr::from_ptr(ibv_get_device_name(context.device)) };
         Some(name.to_string_lossy().into_owned())
     }
 
