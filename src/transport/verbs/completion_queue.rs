@@ -1,4 +1,6 @@
-//! A completion queue with a channel of its own.
+//! Completion queues: polling and arming a CQ, and translating each `ibv_wc` to a `Completion`.
+//!
+//! Every CQ has its own completion channel, so the channel's descriptor stands for that CQ alone.
 
 use super::{
     Raw, check,
@@ -20,8 +22,9 @@ use std::{
     },
 };
 
-/// Software drivers pass on the kernel's bit for it, which here means a good checksum. No reliable
-/// queue pair has those.
+/// The `wc_flags` that mark a send with invalidate. Software drivers pass on the kernel's
+/// `IB_WC_WITH_INVALIDATE` unchanged, and in libibverbs that bit is `IBV_WC_IP_CSUM_OK`. An RC QP
+/// never reports a checksum, so the bit is unambiguous.
 const INVALIDATED: u32 = ibv_wc_flags::IBV_WC_WITH_INV.0 | ibv_wc_flags::IBV_WC_IP_CSUM_OK.0;
 
 struct Channel {
@@ -31,7 +34,7 @@ struct Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        // SAFETY: the channel's one queue has been destroyed, or was never made.
+        // SAFETY: the channel's only CQ has been destroyed, or was never created.
         let code = unsafe { ibv_destroy_comp_channel(self.raw.get()) };
         log_failure(code, "destroy a completion channel");
     }
@@ -39,14 +42,16 @@ impl Drop for Channel {
 
 pub struct CompletionQueue {
     pub raw: Raw<ibv_cq>,
+    /// Set by `IBV_EVENT_CQ_ERR`.
     pub has_overflowed: Arc<AtomicBool>,
+    /// Whether the CQ is armed for solicited completions only.
     pub is_solicited_only: bool,
     overflow: Option<Subscription>,
     channel: Channel,
 }
 
 impl CompletionQueue {
-    /// One that nothing sleeps on.
+    /// Creates a CQ that is only polled, and whose overflow is reported to nobody.
     pub fn unwatched(device: &Arc<Device>, depth: u32) -> Result<Self> {
         Self::new(device, depth, 0, Wake::Any, Arc::new(drop))
     }
@@ -93,12 +98,12 @@ impl CompletionQueue {
 impl transport::CompletionQueue for CompletionQueue {
     fn poll(&self, batch: &mut Batch) -> usize {
         let mut entries = [const { MaybeUninit::<ibv_wc>::uninit() }; BATCH];
-        // SAFETY: the queue is alive, and there is room for `BATCH` entries.
+        // SAFETY: `self` owns the CQ, and `entries` has room for `BATCH` completions.
         let count = unsafe { ibv_poll_cq(self.raw.get(), BATCH as _, entries.as_mut_ptr().cast()) };
-        // A queue that has failed says so through an asynchronous event.
+        // A polling error is ignored here: a failed CQ is reported by an asynchronous event.
         let Ok(count @ 1..) = usize::try_from(count) else { return 0 };
         for (completion, entry) in batch.iter_mut().zip(&entries).take(count) {
-            // SAFETY: the driver has written this entry.
+            // SAFETY: `ibv_poll_cq` has written the first `count` entries.
             *completion = unsafe { translate(entry.as_ptr(), self.is_solicited_only) };
         }
         count
@@ -122,13 +127,16 @@ impl transport::CompletionQueue for CompletionQueue {
     }
 
     fn grow(&self, depth: u32) -> Result<()> {
-        // SAFETY: the queue is alive.
+        // SAFETY: `self` owns the CQ.
         check(unsafe { ibv_resize_cq(self.raw.get(), depth as _) }, "enlarge a completion queue")
     }
 }
 
+/// Translates a work completion. `is_quiet` is copied to the result of a successful receive.
+///
 /// # Safety
-/// A driver must have written `entry`. Only the fields that verbs defines for it are read.
+/// `ibv_poll_cq` must have written `entry`. Fields that verbs leaves undefined for its status and
+/// opcode may be uninitialised: they are not read.
 #[inline(always)]
 pub unsafe fn translate(entry: *const ibv_wc, is_quiet: bool) -> Completion {
     // SAFETY: every work completion has `wr_id`.
@@ -193,9 +201,10 @@ impl AsFd for CompletionQueue {
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
-        // The subscription is by address, which the next queue may get.
+        // Unsubscribe first: the subscription is keyed by the CQ's address, which a new CQ may
+        // reuse.
         self.overflow = None;
-        // SAFETY: every queue pair on the queue held it, so none is left.
+        // SAFETY: every QP that used the CQ held a reference to it, so all are destroyed.
         log_failure(unsafe { ibv_destroy_cq(self.raw.get()) }, "destroy a completion queue");
     }
 }

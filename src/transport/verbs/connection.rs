@@ -1,4 +1,4 @@
-//! A queue pair and its handshake, as one connection.
+//! The verbs implementation of `Connection`: an RC QP, and the handshake that connects it.
 
 use super::{
     device::{Device, DeviceEvent, Subject, Subscription},
@@ -22,17 +22,18 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// Some drivers never say that a queue pair has finished with its shared receive queue.
+/// How long to wait for `IBV_EVENT_QP_LAST_WQE_REACHED`, which some drivers never send.
 const LAST_WQE_WAIT: Duration = Duration::from_millis(20);
 
 pub struct Connection {
-    // The subscription is by the queue pair's address, so it goes first.
+    // Declared first, so that it is dropped before the QP: it is keyed by the QP's address, which a
+    // new QP may reuse.
     _events: Subscription,
     pub queue_pair: RcQueuePair,
     pub handshake: Arc<dyn Handshake>,
     pub device: Arc<Device>,
     last_wqe_reached: Arc<AtomicBool>,
-    /// The windows whose binds have yet to be posted.
+    /// The MWs from `open_window` whose bind work requests have not been posted yet.
     unbound: Vec<Weak<MemoryWindow>>,
 }
 
@@ -73,7 +74,8 @@ impl Connection {
         })
     }
 
-    /// With no such window, the request only takes its turn.
+    /// Posts the bind for the MW with the rkey `key`. If there is no such MW, an RDMA write of no
+    /// bytes is posted instead, so that the request still completes in order.
     #[cold]
     fn bind(&mut self, key: u32, request: &Request<'_>) -> Result<()> {
         let is_wanted =
@@ -86,11 +88,13 @@ impl Connection {
     }
 }
 
-/// Destroying a queue pair sooner could lose a shared receive that it has taken.
+/// Waits for `IBV_EVENT_QP_LAST_WQE_REACHED` on a QP that uses an SRQ. If the QP were destroyed
+/// sooner, a receive that it has taken from the SRQ might never complete.
 pub fn await_last_wqe(device: &Device, is_reached: &AtomicBool) {
     let deadline = Instant::now() + LAST_WQE_WAIT;
     loop {
-        // This may be the reactor thread, or hold a lock that the reactor waits for.
+        // Read the events here. The reactor cannot be relied on to do it: the caller may be the
+        // reactor, or hold a lock that it is waiting for.
         device.deliver_events();
         if is_reached.load(Relaxed) || Instant::now() > deadline {
             return;

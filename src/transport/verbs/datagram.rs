@@ -1,6 +1,7 @@
-//! An unreliable datagram queue pair, as a connection that can be made any number of times.
+//! The `Connection` for a UD QP.
 //!
-//! Each connect or accept only finds a peer. A request's `remote` then says where it goes.
+//! A UD QP is never connected. Each `connect` or `accept` on it only looks up one peer's address
+//! and QPN, and any number of them may run. Each send names its destination in `Request::remote`.
 
 use super::{
     connection::await_last_wqe,
@@ -19,13 +20,15 @@ use std::sync::{
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-/// Stock's, which a stock peer sends and expects.
+/// The Q_Key that stock uses for every UD QP.
 const QKEY: u32 = 0x7865_4321;
 
 pub struct Datagrams {
     _events: Subscription,
     queue_pair: Arc<QueuePair>,
+    /// The handshakes that have been started to look up peers.
     lookups: Vec<Arc<Handshake>>,
+    /// The destination of the latest send, for the drain work request.
     last_destination: Remote,
     last_wqe_reached: Arc<AtomicBool>,
     context: CmContext,
@@ -74,6 +77,7 @@ impl Datagrams {
         }
     }
 
+    /// Starts a handshake with `start`, and keeps it so that `stop` can end it.
     fn look_up(&mut self, start: impl FnOnce(Arc<Handshake>) -> Result<()>) -> Result<()> {
         if self.lookups.len() == self.lookups.capacity() {
             self.lookups.retain(|lookup| !lookup.has_ended());
@@ -101,7 +105,8 @@ impl transport::Connection for Datagrams {
         self.look_up(|lookup| lookup.accept(request, data, None))
     }
 
-    /// Any other operation is the marker after `stop`, which needs an address but never leaves.
+    /// Posts a UD send. The only other request that arrives here is the drain work request after
+    /// `stop`. It is flushed and never sent, but the driver still needs a valid AH for it.
     fn post_request(&mut self, request: &Request<'_>) -> Result<()> {
         let is_datagram = request.operation == Operation::Datagram;
         let destination = if is_datagram { request.remote } else { self.last_destination };

@@ -1,4 +1,5 @@
-//! An RDMA device, shared by all adapters on its ports, and its asynchronous events.
+//! An open RDMA device (`ibv_context`): its queries, and the delivery of its asynchronous events.
+//! All adapters on the device's ports share it.
 
 use super::{Raw, check, log_failure, set_nonblocking};
 use crate::{
@@ -21,49 +22,59 @@ use std::{
     },
 };
 
+/// The `vendor_id` of Mellanox and NVIDIA adapters.
 const MELLANOX: u32 = 0x02c9;
 
-/// What an event is about.
+/// The object that an asynchronous event refers to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Subject {
     Device,
     Port(u8),
-    /// A queue pair, a completion queue or a shared receive queue, by address.
+    /// A QP, CQ or SRQ, identified by the address of its verbs structure.
     Object(usize),
 }
 
+/// The asynchronous events that the library acts on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DeviceEvent {
+    /// The subject has failed: a QP or CQ error, a port that has gone down, or a fatal device
+    /// error.
     Failed,
     PortUp,
-    /// Data arrived before the connection manager's last message.
+    /// A packet reached a QP in RTR, before the connection manager's RTU did.
     CommEst,
-    /// A queue pair in error will take no more from its shared receive queue.
+    /// A QP in the error state will consume no more receives from its SRQ.
     LastWqeReached,
-    /// A shared receive queue is below its limit.
+    /// An SRQ holds fewer receives than its `srq_limit`.
     SrqLimitReached,
 }
 
-/// Runs on any thread, perhaps under the library's locks: it may set a flag or defer work.
+/// Handles an asynchronous event. It may run on any thread and under any of the library's locks, so
+/// it may only set a flag or defer work to the reactor.
 type Handler = Arc<dyn Fn(DeviceEvent) + Send + Sync>;
 
 pub struct Device {
     _watch: Option<Watch>,
     pub reactor: Arc<Reactor>,
+    /// Keyed by subject and a serial number, since one subject can have several subscribers.
     handlers: Mutex<BTreeMap<(Subject, u64), Handler>>,
     subscriptions: AtomicU64,
     vectors_given: AtomicU32,
     has_failed: AtomicBool,
-    /// Known of one maker's drivers. Software drivers make a system call for each request.
+    /// Whether `ibv_post_send` is known to make no system call, so that it cannot be a pthread
+    /// cancellation point. This is assumed only for Mellanox. Software drivers enter the kernel.
     pub posts_in_user_space: bool,
-    /// Whether it has proved that it reports the packet sequence number that it expects.
+    /// Whether `ibv_query_qp` returns the PSN that a responder expects next. Unset until
+    /// `sequence::self_test` has found out.
     pub reports_rq_psn: OnceLock<bool>,
-    /// Held during a trial.
+    /// How many self-tests could not be completed. The lock is held for the whole of a self-test,
+    /// so that only one runs at a time.
     pub failed_self_tests: Mutex<u32>,
     context: Context,
 }
 
-/// Never librdmacm's, whose queue of events a forked child would share with its parent.
+/// A device context of our own. librdmacm's context is not used, because a forked child would
+/// inherit it, and would take asynchronous events that are meant for its parent.
 struct Context(Raw<ibv_context>);
 
 impl Context {
@@ -107,13 +118,14 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: everything on the device held it, so nothing is left.
+        // SAFETY: every object created on the context held the `Device`, so all are destroyed.
         log_failure(unsafe { ibv_close_device(self.0.get()) }, "close a device");
     }
 }
 
 impl Device {
-    /// All who open it in this process share it.
+    /// Opens the device called `name`, or returns it if this process has it open and it has not
+    /// failed.
     pub fn named(name: &str, reactor: &Arc<Reactor>) -> Result<Arc<Self>> {
         static OPEN: PerProcess<Mutex<Vec<Weak<Device>>>> = PerProcess::new();
         let mut open = OPEN.get().lock();
@@ -127,10 +139,11 @@ impl Device {
 
         let context = Context::open(name)?;
         let posts_in_user_space = context.attributes()?.vendor_id == MELLANOX;
-        // SAFETY: the context is open, and so is its descriptor.
+        // SAFETY: `async_fd` stays open as long as `context`, which outlives this borrow.
         let events = unsafe { BorrowedFd::borrow_raw((*context.0.get()).async_fd) };
         set_nonblocking(events)?;
-        // A copy, since a device that is being closed may still be watching the original.
+        // The reactor gets a duplicate descriptor. A device that is being closed may still have a
+        // watch registered under the original's number.
         let events =
             events.try_clone_to_owned().map_err(|cause| Error::os("copy a descriptor", cause))?;
         let mut watched = Ok(());
@@ -147,7 +160,8 @@ impl Device {
                 reactor: reactor.clone(),
                 handlers: Mutex::default(),
                 subscriptions: AtomicU64::new(0),
-                // The ranks on a host must not all start at the same one.
+                // Start from the process id, so that the MPI ranks on one host do not all put their
+                // first CQ on the same completion vector.
                 vectors_given: AtomicU32::new(std::process::id()),
                 has_failed: AtomicBool::new(false),
                 posts_in_user_space,
@@ -168,7 +182,8 @@ impl Device {
         self.has_failed.load(Relaxed)
     }
 
-    /// Its completion vectors in turn, or the first `limit` of them if that is not 0.
+    /// The completion vector for the next CQ, round robin. A `limit` other than 0 restricts the
+    /// choice to the first `limit` vectors.
     pub fn next_vector(&self, limit: u32) -> u32 {
         // SAFETY: the context is open.
         let count = unsafe { (*self.context()).num_comp_vectors }.max(1) as u32;
@@ -209,6 +224,7 @@ impl Device {
         Ok(unsafe { gid.raw })
     }
 
+    /// The P_Key at `index` of the port's table, in host byte order.
     pub fn partition_key(&self, port: u8, index: u16) -> Result<u16> {
         let mut key = 0;
         // SAFETY: the context is open, and the output is writable.
@@ -216,6 +232,7 @@ impl Device {
         check(code, "query a partition key").map(|()| u16::from_be(key))
     }
 
+    /// Calls `handler` for each asynchronous event about `subject`, until the result is dropped.
     pub fn subscribe(
         self: &Arc<Self>,
         subject: Subject,
@@ -226,18 +243,20 @@ impl Device {
         Subscription { device: self.clone(), key }
     }
 
+    /// Reads all pending asynchronous events, without blocking, and calls their handlers.
     pub fn deliver_events(&self) {
         let mut event = MaybeUninit::<ibv_async_event>::zeroed();
         // SAFETY: the context is open, and the call writes one event or nothing.
         while unsafe { ibv_get_async_event(self.context(), event.as_mut_ptr()) } == 0 {
-            // SAFETY: the event has been filled in.
+            // SAFETY: the event was zeroed, and `ibv_get_async_event` has just filled it in.
             let classified = unsafe { classify(event.as_ptr()) };
-            // An object cannot be destroyed, nor its address reused, before the acknowledgement.
+            // Look the handlers up before acknowledging the event. Until then its QP, CQ or SRQ
+            // cannot be destroyed, so the address cannot belong to a newer object.
             let handlers: Vec<_> = classified.map_or_else(Vec::new, |(subject, _)| {
                 let all = self.handlers.lock();
                 all.range((subject, 0)..=(subject, u64::MAX)).map(|(_, h)| h.clone()).collect()
             });
-            // SAFETY: each event is acknowledged exactly once.
+            // SAFETY: the event came from `ibv_get_async_event`, and is acknowledged only here.
             unsafe { ibv_ack_async_event(event.as_mut_ptr()) };
             if let Some((subject, device_event)) = classified {
                 self.has_failed.fetch_or(subject == Subject::Device, Relaxed);
@@ -249,8 +268,10 @@ impl Device {
     }
 }
 
+/// Translates an asynchronous event, or returns `None` for one that needs no action.
+///
 /// # Safety
-/// `event` must have come from `ibv_get_async_event`.
+/// `event` must point to a structure that was zeroed and then filled by `ibv_get_async_event`.
 unsafe fn classify(event: *const ibv_async_event) -> Option<(Subject, DeviceEvent)> {
     // SAFETY: `event` is valid. Its type is read as an integer, because a newer rdma-core may
     // report types that the Rust enum lacks.
@@ -282,6 +303,7 @@ unsafe fn classify(event: *const ibv_async_event) -> Option<(Subject, DeviceEven
     }
 }
 
+/// Keeps a handler of asynchronous events registered.
 pub struct Subscription {
     device: Arc<Device>,
     key: (Subject, u64),
@@ -289,6 +311,8 @@ pub struct Subscription {
 
 impl Drop for Subscription {
     fn drop(&mut self) {
+        // The handler is dropped after the lock is released, since what it owns may unsubscribe
+        // too.
         let handler = self.device.handlers.lock().remove(&self.key);
         drop(handler);
     }

@@ -1,4 +1,5 @@
-//! Protection domains, and the regions, address handles and shared receive queues in them.
+//! Protection domains (PDs), and the objects in a PD other than QPs and MWs: memory regions (MRs),
+//! address handles (AHs) and shared receive queues (SRQs).
 
 use super::{
     Raw, check,
@@ -18,16 +19,19 @@ use std::{
     sync::Arc,
 };
 
+/// A PD. Every object created in it holds a reference to this.
 pub struct RawDomain {
     pub raw: Raw<ibv_pd>,
     pub device: Arc<Device>,
     address_handles: RwLock<AddressHandles>,
 }
 
-/// One for each route to a port, kept to the end: programs free a handle and go on using it.
+/// A PD's AHs, one for each destination. None is destroyed before the PD, because programs free an
+/// AH and go on sending with it.
 #[derive(Default)]
 struct AddressHandles {
     by_destination: HashMap<Destination, Raw<ibv_ah>>,
+    /// The pointers in `by_destination`, to validate those that the program passes back.
     addresses: HashSet<u64>,
 }
 
@@ -42,9 +46,9 @@ struct Destination {
 }
 
 impl RawDomain {
-    /// The address of an `ibv_ah`.
+    /// Finds or creates the AH for `to`, and returns its pointer as an integer.
     pub fn address_handle(&self, mut to: ibv_ah_attr) -> Result<u64> {
-        // SAFETY: both members of the union are plain bytes.
+        // SAFETY: both members of `ibv_gid` are 16 bytes of integers.
         let dgid = unsafe { to.grh.dgid.raw };
         let destination = Destination {
             dgid,
@@ -56,14 +60,16 @@ impl RawDomain {
         if let Some(known) = self.address_handles.read().by_destination.get(&destination) {
             return Ok(known.get() as u64);
         }
-        // SAFETY: the domain is alive. The call can take a second, so no lock is held.
+        // SAFETY: `self` owns the PD. No lock is held, since on RoCE the call can wait a second for
+        // neighbour resolution.
         let made = unsafe { ibv_create_ah(self.raw.get(), &mut to) };
         let made = Raw::created(made, "create an address handle")?;
         let address = made.get();
         let mut handles = self.address_handles.write();
         let kept = handles.by_destination.entry(destination).or_insert(made).get();
         if kept != address {
-            // SAFETY: another thread was first, and nobody knows of this one.
+            // SAFETY: another thread has stored an AH for this destination meanwhile, so ours has
+            // not been stored or handed out.
             unsafe { ibv_destroy_ah(address) };
         }
         handles.addresses.insert(kept as u64);
@@ -78,10 +84,10 @@ impl RawDomain {
 impl Drop for RawDomain {
     fn drop(&mut self) {
         for handle in self.address_handles.get_mut().by_destination.values() {
-            // SAFETY: no queue pair of the domain is left to use it.
+            // SAFETY: every QP of the PD is destroyed, so no work request refers to the AH.
             log_failure(unsafe { ibv_destroy_ah(handle.get()) }, "destroy an address handle");
         }
-        // SAFETY: everything in the domain held it, so nothing is left.
+        // SAFETY: every QP, MR, MW and SRQ of the PD kept it alive, so all are destroyed.
         log_failure(unsafe { ibv_dealloc_pd(self.raw.get()) }, "free a protection domain");
     }
 }
@@ -110,8 +116,8 @@ impl transport::Domain for Domain {
     fn load_inline(&self, segments: &[Sge], mut out: &mut [u8]) -> bool {
         let load = |segment: &Sge, part: &mut [u8]| {
             let length = part.len().min(segment.length as usize);
-            // SAFETY: `part` has room for `length` bytes. The SGE is one that the program is posting,
-            // so it must be readable, as it must be when a driver copies an inline send.
+            // SAFETY: `part` has room for `length` bytes. The SGE is one that the program is
+            // posting, so it must be readable, as it must be when a driver copies an inline send.
             unsafe { ptr::copy(segment.address as *const u8, part.as_mut_ptr(), length) };
         };
         match segments {
@@ -134,13 +140,14 @@ impl transport::Domain for Domain {
             srq_context: ptr::null_mut(),
             attr: ibv_srq_attr { max_wr: depth, max_sge: segments, srq_limit: 0 },
         };
-        // SAFETY: the domain is alive.
+        // SAFETY: `self` keeps the PD alive.
         let raw = unsafe { ibv_create_srq(self.0.raw.get(), &mut attributes) };
         let raw = Raw::created(raw, format_args!("create a shared receive queue of {depth}"))?;
         Ok(Arc::new(SharedQueue { raw, low_watermark: Mutex::default(), domain: self.0.clone() }))
     }
 }
 
+/// Advice for a failure to create an MR, CQ or QP, all of which count against `RLIMIT_MEMLOCK`.
 pub fn locked_memory_advice() -> String {
     match getrlimit(Resource::RLIMIT_MEMLOCK) {
         Ok((limit, _)) if limit != RLIM_INFINITY => {
@@ -150,12 +157,14 @@ pub fn locked_memory_advice() -> String {
     }
 }
 
+/// The `IBV_ACCESS_REMOTE_*` flags for `access`.
 pub fn remote_rights(access: Access) -> u32 {
     u32::from(access.remote_read) * ibv_access_flags::IBV_ACCESS_REMOTE_READ.0
         + u32::from(access.remote_write) * ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0
         + u32::from(access.remote_atomic) * ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC.0
 }
 
+/// An MR.
 pub struct Region {
     pub raw: Raw<ibv_mr>,
     _domain: Arc<RawDomain>,
@@ -165,7 +174,8 @@ impl Region {
     pub fn new(domain: &Arc<RawDomain>, memory: Memory, flags: u32) -> Result<Self> {
         let address = memory.address();
         let length = memory.length();
-        // SAFETY: the domain is alive, and a `Memory` may be exposed until the region goes.
+        // SAFETY: the PD is alive. By the contract of `Memory::new`, the device may read and write
+        // the range until this MR is dropped.
         let raw = unsafe { ibv_reg_mr(domain.raw.get(), address as _, length as _, flags as _) };
         let raw = Raw::created(raw, format_args!("register {length} bytes at {address:#x}"))
             .map_err(|error| error.with_advice(Fault::NoResources, locked_memory_advice()))?;
@@ -175,23 +185,24 @@ impl Region {
 
 impl transport::Region for Region {
     fn local_key(&self) -> u32 {
-        // SAFETY: the region is alive.
+        // SAFETY: `self` owns the MR.
         unsafe { (*self.raw.get()).lkey }
     }
 
     fn remote_key(&self) -> u32 {
-        // SAFETY: the region is alive.
+        // SAFETY: `self` owns the MR.
         unsafe { (*self.raw.get()).rkey }
     }
 }
 
 impl Drop for Region {
     fn drop(&mut self) {
-        // SAFETY: this is the region's only owner.
+        // SAFETY: `self` is the MR's only owner, and its PD is dropped after this.
         log_failure(unsafe { ibv_dereg_mr(self.raw.get()) }, "deregister memory");
     }
 }
 
+/// An SRQ.
 pub struct SharedQueue {
     pub raw: Raw<ibv_srq>,
     low_watermark: Mutex<Option<Subscription>>,
@@ -202,7 +213,8 @@ impl transport::SharedQueue for SharedQueue {
     fn post_receive(&self, id: u64, segments: &[Sge]) -> Result<()> {
         let mut request = receive_request(id, segments);
         let mut bad_wr = ptr::null_mut();
-        // SAFETY: the queue is alive, and the driver copies the request.
+        // SAFETY: `self` owns the SRQ. The work request and its SGE list outlive the call, which
+        // copies them.
         let code = unsafe { ibv_post_srq_recv(self.raw.get(), &mut request, &mut bad_wr) };
         check(code, "post a shared receive")
     }
@@ -217,7 +229,7 @@ impl transport::SharedQueue for SharedQueue {
         let subscription = self.domain.device.subscribe(subject, on_event);
         let mut attributes = ibv_srq_attr { max_wr: 0, max_sge: 0, srq_limit };
         let mask = ibv_srq_attr_mask::IBV_SRQ_LIMIT.0 as _;
-        // SAFETY: the queue is alive.
+        // SAFETY: `self` owns the SRQ.
         let code = unsafe { ibv_modify_srq(self.raw.get(), &mut attributes, mask) };
         check(code, "set the low watermark")
             .map(|()| *self.low_watermark.lock() = Some(subscription))
@@ -226,7 +238,7 @@ impl transport::SharedQueue for SharedQueue {
     fn grow(&self, depth: u32) -> Result<()> {
         let mut attributes = ibv_srq_attr { max_wr: depth, max_sge: 0, srq_limit: 0 };
         let mask = ibv_srq_attr_mask::IBV_SRQ_MAX_WR.0 as _;
-        // SAFETY: the queue is alive.
+        // SAFETY: `self` owns the SRQ.
         let code = unsafe { ibv_modify_srq(self.raw.get(), &mut attributes, mask) };
         check(code, "enlarge the shared receive queue, which not every device can")
     }
@@ -234,9 +246,10 @@ impl transport::SharedQueue for SharedQueue {
 
 impl Drop for SharedQueue {
     fn drop(&mut self) {
-        // The subscription is by address, which the next queue may get.
+        // Unsubscribe first: the subscription is keyed by the SRQ's address, which a new SRQ may
+        // reuse.
         *self.low_watermark.get_mut() = None;
-        // SAFETY: every queue pair on the queue held it, so none is left.
+        // SAFETY: every QP that used the SRQ held a reference to it, so all are destroyed.
         log_failure(unsafe { ibv_destroy_srq(self.raw.get()) }, "destroy a shared receive queue");
     }
 }

@@ -1,5 +1,7 @@
-//! Posting and polling with no call through the transport's traits. These are inlined into the
-//! exports, where the kind of operation is a constant.
+//! The fast path: posting to a QP and polling a CQ without dynamic dispatch.
+//!
+//! These functions are inlined into the exported DAT calls, where the opcode is a constant, so the
+//! compiler can drop the code for all other opcodes.
 
 use super::{
     completion_queue::{CompletionQueue, translate},
@@ -12,9 +14,11 @@ use crate::{
 use rdma_sys::{ibv_poll_cq, ibv_wc};
 use std::{mem::MaybeUninit, sync::Arc};
 
-/// Does what its connection's methods of the same names do. It must not outlive the connection.
+/// Posts directly to a connection's QP. It must be dropped no later than the `Connection`, since it
+/// keeps the QP alive.
 pub struct ExpressConnection {
     queue_pair: RcQueuePair,
+    /// Whether `ibv_post_send` may make a system call, at which the thread could be cancelled.
     may_enter_the_kernel: bool,
 }
 
@@ -36,23 +40,26 @@ impl ExpressConnection {
     }
 }
 
+/// Polls a CQ into its own array of `ibv_wc`, with no copy to a `Batch`.
 pub struct ExpressQueue {
     queue: Arc<CompletionQueue>,
     entries: Box<[MaybeUninit<ibv_wc>; BATCH]>,
+    /// How many of `entries` the driver has written and `completions` has not yet handed out.
     count: usize,
 }
 
 impl ExpressQueue {
+    /// `None` if `queue` is not a verbs CQ.
     pub fn of(queue: &Arc<dyn crate::transport::CompletionQueue>) -> Option<Self> {
         let queue = (queue.clone() as Arc<dyn std::any::Any + Send + Sync>).downcast().ok()?;
         Some(Self { queue, entries: Box::new([const { MaybeUninit::uninit() }; BATCH]), count: 0 })
     }
 
-    /// Takes a batch from the queue, and says whether there was any.
+    /// Polls the CQ once, and returns whether there were any work completions.
     #[inline(always)]
     pub fn poll(&mut self) -> bool {
         let entries = self.entries.as_mut_ptr().cast();
-        // SAFETY: the queue is alive, and there is room for `BATCH` entries.
+        // SAFETY: `self.queue` keeps the CQ alive, and `entries` has room for `BATCH` completions.
         let count = unsafe { ibv_poll_cq(self.queue.raw.get(), BATCH as _, entries) };
         if count > 0 {
             self.count = count as usize;
@@ -60,7 +67,7 @@ impl ExpressQueue {
         count > 0
     }
 
-    /// The batch that the last poll has brought.
+    /// Takes the work completions of the last successful `poll`.
     #[inline(always)]
     pub fn completions(&mut self) -> impl ExactSizeIterator<Item = Entry<'_>> {
         let is_quiet = self.queue.is_solicited_only;
@@ -70,7 +77,7 @@ impl ExpressQueue {
     }
 }
 
-/// A completion whose fields are translated only where they are used.
+/// An untranslated `ibv_wc`. Its conversion is inlined, so that unused fields cost nothing.
 #[derive(Clone, Copy)]
 pub struct Entry<'a> {
     raw: &'a MaybeUninit<ibv_wc>,
@@ -80,7 +87,7 @@ pub struct Entry<'a> {
 impl From<Entry<'_>> for Completion {
     #[inline(always)]
     fn from(entry: Entry<'_>) -> Self {
-        // SAFETY: only entries that the driver has written are handed out.
+        // SAFETY: `completions` makes an `Entry` only for an `ibv_wc` that the driver has written.
         unsafe { translate(entry.raw.as_ptr(), entry.is_quiet) }
     }
 }

@@ -1,4 +1,4 @@
-//! What a connection asks of its connection manager.
+//! The interface that both connection managers, `cma` and `scm`, offer to the owner of a QP.
 
 use crate::{
     config::Qos,
@@ -8,17 +8,20 @@ use crate::{
 };
 use std::{sync::Arc, time::Duration};
 
-/// What a handshake is for.
+/// What a handshake needs to know about the connection that it sets up.
 #[derive(Clone)]
 pub struct CmContext {
     pub observer: Observer<ConnectionEvent>,
-    /// Set for a path.
+    /// Set if the QP may become a path of a multipath connection: how long the peer may be silent
+    /// before the QP fails.
     pub path_timeout: Option<Duration>,
     pub qos: Qos,
 }
 
+/// Connects one QP and later disconnects it. Outcomes go to `CmContext::observer`.
 pub trait Handshake: Send + Sync {
     fn local_port(&self) -> u16;
+    /// The multipath offer in the peer's reply, if there was one.
     fn offer(&self) -> Option<Offer>;
     fn connect(self: Arc<Self>, params: ConnectParams) -> Result<()>;
     fn accept(
@@ -27,9 +30,9 @@ pub trait Handshake: Send + Sync {
         private_data: &[u8],
         offer: Option<Offer>,
     ) -> Result<()>;
-    /// Data has come before the last message of the handshake.
+    /// Reports `IBV_EVENT_COMM_EST`: a packet has reached the QP before the RTU.
     fn notify_comm_est(&self) {}
-    /// Disconnects, or abandons the handshake, and lets go of the queue pair.
+    /// Disconnects, or abandons an unfinished handshake, and drops the reference to the QP.
     fn stop(self: Arc<Self>);
 }
 

@@ -1,5 +1,5 @@
-//! This host's RDMA ports. It asks sysfs: on a host that was never set up for RDMA, libibverbs
-//! prints warnings.
+//! Lists this host's RDMA ports. It reads sysfs, because libibverbs prints warnings on a host that
+//! was never set up for RDMA.
 
 use crate::transport::PortName;
 use std::fs;
@@ -15,7 +15,7 @@ pub fn has_devices() -> bool {
     names_in(DEVICES).next().is_some()
 }
 
-/// In the order of their names.
+/// All ports, sorted by device name and port number.
 pub fn ports() -> Vec<PortName> {
     let ports_of = |device: String| {
         let numbers = names_in(&format!("{DEVICES}/{device}/ports"));

@@ -1,6 +1,12 @@
-//! The transport on libibverbs and librdmacm.
+//! The transport for InfiniBand, RoCE and iWARP, on libibverbs and librdmacm.
 //!
-//! Each wrapper holds its parents, so that objects are destroyed in a legal order.
+//! Work requests are posted in `queue_pair`, and work completions are polled and translated in
+//! `completion_queue`. A QP is connected by one of two connection managers: `cma` uses rdma_cm, and
+//! `scm` exchanges the QP's address over a TCP socket. "Stock" is the original libdat2 with its
+//! providers, with which both must interoperate.
+//!
+//! Each wrapper of a verbs object holds a reference to the objects that it was created from, so a
+//! QP is destroyed before its CQs and PD, and those before the device is closed.
 
 mod cma;
 mod completion_queue;
@@ -99,7 +105,8 @@ unsafe impl Sync for Raw<rdma_event_channel> {}
 unsafe impl Send for Raw<rdma_cm_id> {}
 
 impl<T> Raw<T> {
-    /// The result of a call that returns null and sets `errno` when it fails.
+    /// Wraps the result of a call that returns null and sets `errno` when it fails. `attempt` names
+    /// the call in the error.
     fn created(pointer: *mut T, attempt: impl std::fmt::Display) -> Result<Self> {
         NonNull::new(pointer).map(Self).ok_or_else(|| Error::last_os(attempt))
     }
@@ -110,8 +117,8 @@ impl<T> Raw<T> {
     }
 }
 
-/// The result of a call that returns an error number, its negative, or -1 with `errno`:
-/// drivers differ.
+/// Converts the return code of a verbs or rdma_cm call. Drivers differ in how they report failure:
+/// as an error number, as its negative, or as -1 with `errno`.
 #[inline]
 fn check(code: c_int, attempt: &str) -> Result<()> {
     #[cold]
@@ -124,7 +131,7 @@ fn check(code: c_int, attempt: &str) -> Result<()> {
     if code == 0 { Ok(()) } else { Err(failure(code, attempt)) }
 }
 
-/// For destructors, which have nobody to tell.
+/// Logs a failed call whose caller, such as a destructor, cannot return an error.
 fn log_failure(code: c_int, attempt: &str) {
     if let Err(error) = check(code, attempt) {
         log::warn!("{error}");

@@ -1,5 +1,7 @@
-//! A connection that counts its packets, so that a packet sequence number says which of its
-//! requests the peer has carried out.
+//! One path of a multipath connection: an RC QP that counts the PSNs of its work requests.
+//!
+//! After a failure, the peer reports the PSN that its responder expected next. The count turns that
+//! PSN into the work requests that were executed, so that only the others are replayed.
 
 use super::{
     connection::Connection, manager::Manager, port_core::PortCore, queue_pair::RcQueuePair,
@@ -13,6 +15,7 @@ use std::sync::Arc;
 
 pub struct Path {
     connection: Connection,
+    /// How many PSNs the work requests posted before `quiesce` take up, wrapping.
     packets: u32,
     is_quiesced: bool,
 }
@@ -80,8 +83,8 @@ impl transport::Connection for Path {
         self.connection.accept(request, private_data)
     }
 
-    /// Never inline: a short request may be a piece of a long one, whose lkey and bounds the
-    /// device has to check. What is to be inline comes through `post_bytes`.
+    /// Never posts inline. A short work request may be one stripe of a long transfer, whose lkey
+    /// and bounds the device must check. Inline data is posted through `post_bytes`.
     fn post_request(&mut self, request: &Request<'_>) -> Result<()> {
         self.post(request, 0)
     }
@@ -132,7 +135,7 @@ impl transport::Path for Path {
         self.queue_pair().start_flush()?;
         self.post_receive(receive_id, &[])?;
         self.post_request(&Request::drain_wr(request_id))?;
-        // Soft-RoCE flushes a receive only when its state is set.
+        // Soft-RoCE flushes a receive posted in the error state only on the next `ibv_modify_qp`.
         self.queue_pair().start_flush()
     }
 

@@ -1,4 +1,5 @@
-//! An RDMA port, with the connection manager that it was opened for.
+//! The verbs implementation of `Adapter`: one open port of an RDMA device, which creates PDs, CQs,
+//! QPs and listeners.
 
 use super::{
     cma::{self, Channel},
@@ -42,7 +43,8 @@ impl Port {
         reactor: &Arc<Reactor>,
         observer: Observer<AdapterEvent>,
     ) -> Result<Self> {
-        // librdmacm and this library each open the device, and libibverbs reads sysfs meanwhile.
+        // Fail early if file descriptors are short. librdmacm and this library each open the
+        // device, and libibverbs needs further descriptors to read sysfs meanwhile.
         crate::runtime::event_fd::check_spare_descriptors(8)?;
         if !has_devices() {
             let advice = format_args!("this host has no RDMA device; try tcp-{}", interface.name);
@@ -128,7 +130,8 @@ impl Drop for Port {
 
 fn limits(device: &ibv_device_attr, port: &ibv_port_attr, is_iwarp: bool) -> Limits {
     let count = |value: i32| u32::try_from(value).unwrap_or(0);
-    // The handshake has one byte for each, and librdmacm gives 255 a meaning of its own.
+    // The CM messages have one byte each for responder resources and initiator depth, and to
+    // librdmacm 255 means "the device's maximum".
     let reads = |value: i32| count(value).min(254);
     Limits {
         connections: count(device.max_qp),
@@ -149,7 +152,7 @@ fn limits(device: &ibv_device_attr, port: &ibv_port_attr, is_iwarp: bool) -> Lim
     }
 }
 
-/// Groups of four hexadecimal digits, as `ibv_devinfo` writes a GUID.
+/// Formats a GUID or GID in groups of four hexadecimal digits, as `ibv_devinfo` does.
 fn grouped_hex(bytes: &[u8]) -> String {
     let groups: Vec<_> = bytes.chunks(2).map(|b| format!("{:02x}{:02x}", b[0], b[1])).collect();
     groups.join(":")

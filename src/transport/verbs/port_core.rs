@@ -5,12 +5,12 @@ use crate::{config::Settings, transport::AdapterInfo};
 use rdma_sys::ibv_port_attr;
 use std::sync::{Arc, atomic::AtomicBool};
 
-/// What a port's connections share with it.
+/// The part of a `Port` that its connections hold, and that may therefore outlive it.
 pub struct PortCore {
     pub info: AdapterInfo,
     pub number: u8,
     pub is_iwarp: bool,
-    /// As the last event has said.
+    /// Whether the latest asynchronous event for the port was `IBV_EVENT_PORT_ERR`.
     pub is_down: Arc<AtomicBool>,
     pub settings: Arc<Settings>,
     pub device: Arc<Device>,
@@ -27,12 +27,13 @@ impl PortCore {
         state.ok().and_then(|state| names.get(state).copied()).unwrap_or("UNKNOWN")
     }
 
+    /// The port and its current state, for log and error messages.
     pub fn condition(&self) -> String {
         format!("port {} of {} is {}", self.number, self.info.device, self.state())
     }
 }
 
-/// The port's MTU in bytes, as far as the settings allow.
+/// The port's active MTU in bytes, capped by the `reported_mtu` setting.
 pub fn mtu(port: &ibv_port_attr, settings: &Settings) -> u32 {
     (128 << port.active_mtu).clamp(256, 1 << settings.reported_mtu.ilog2())
 }

@@ -1,4 +1,6 @@
-//! A queue pair: making it, changing its state and posting to it.
+//! Queue pairs: creating a QP, changing its state, and posting work requests to it.
+//!
+//! Every `ibv_post_send` and `ibv_post_recv` of the library is in this module.
 
 use super::{
     Raw, check,
@@ -19,6 +21,7 @@ use std::{
     time::Duration,
 };
 
+/// A slice of `Sge` is passed to the driver as an array of `ibv_sge`, without a copy.
 const _: () = assert!(
     size_of::<Sge>() == size_of::<ibv_sge>()
         && offset_of!(Sge, address) == offset_of!(ibv_sge, addr)
@@ -26,9 +29,11 @@ const _: () = assert!(
         && offset_of!(Sge, key) == offset_of!(ibv_sge, lkey)
 );
 
-/// The attempts that a path makes before it counts as lost. Soft-RoCE takes 7 for endless.
+/// How often a multipath QP transmits a packet before it fails: `retry_cnt` + 1. It is below the
+/// maximum, because Soft-RoCE treats a `retry_cnt` of 7 as infinite.
 const PATH_ATTEMPTS: u8 = 4;
-/// A path waits for a receive however long the peer's recovery takes.
+/// The `rnr_retry` of a multipath QP. The peer may have no receive posted for as long as its own
+/// failover takes.
 const RNR_RETRY_INFINITE: u8 = 7;
 
 /// The arguments of one `ibv_modify_qp` call.
@@ -50,9 +55,12 @@ pub struct QpIdentity {
     pub has_srq: bool,
 }
 
-/// What the connection manager has set.
+/// The attributes with which a multipath QP was connected. They are kept to count PSNs, and to
+/// connect the QPs of the self-test in the same way.
 pub struct QpParams {
+    /// The path MTU in bytes.
     pub mtu: u32,
+    /// The initial PSN of the send queue.
     pub first_psn: u32,
     transitions: Box<QpTransitions>,
 }
@@ -63,6 +71,7 @@ impl QpParams {
     }
 }
 
+/// An RC or UD QP. It keeps its PD, CQs and SRQ alive.
 pub struct QueuePair {
     raw: Raw<ibv_qp>,
     pub kind: ibv_qp_type::Type,
@@ -75,13 +84,14 @@ pub struct QueuePair {
 }
 
 impl QueuePair {
+    /// Creates a QP in the RESET state. Its `max_inline` may be less than was asked for.
     pub fn create(
         spec: &ConnectionSpec<'_>,
         kind: ibv_qp_type::Type,
         max_inline: u32,
     ) -> Result<Self> {
         let domain = &downcast::<Domain>(&**spec.domain)?.0;
-        // Verbs wants a completion queue even for a direction that is never used.
+        // `ibv_create_qp` needs both CQs, even if one of the work queues is never used.
         let fallback_cq = match spec.requests.completions.or(spec.receives.completions) {
             Some(queue) => queue.clone(),
             None => Arc::new(CompletionQueue::unwatched(&domain.device, 1)?),
@@ -108,13 +118,13 @@ impl QueuePair {
             sq_sig_all: 0,
         };
 
-        // No query tells how much a device can inline, so ask for less until it agrees.
+        // Verbs has no query for the largest `max_inline_data`, so retry with smaller values.
         let wanted = attributes.cap;
         let (raw, max_inline) = [max_inline, max_inline.min(64), 0]
             .into_iter()
             .map(|max_inline_data| {
                 attributes.cap = ibv_qp_cap { max_inline_data, ..wanted };
-                // SAFETY: the domain and the queues are alive, and the queue pair will hold them.
+                // SAFETY: the PD, CQs and SRQ are alive, and the `QueuePair` will hold them.
                 (unsafe { ibv_create_qp(domain.raw.get(), &mut attributes) }, max_inline_data)
             })
             .find(|(raw, _)| !raw.is_null())
@@ -140,12 +150,13 @@ impl QueuePair {
         self.kind == ibv_qp_type::IBV_QPT_UD
     }
 
+    /// The address of the `ibv_qp`, by which asynchronous events identify it.
     pub fn address(&self) -> usize {
         self.raw.get() as usize
     }
 
     pub fn number(&self) -> u32 {
-        // SAFETY: the queue pair is alive.
+        // SAFETY: `self` owns the QP.
         unsafe { (*self.raw.get()).qp_num }
     }
 
@@ -157,20 +168,24 @@ impl QueuePair {
         QpIdentity { number: self.number(), has_srq: self.shares_receives() }
     }
 
-    /// Makes it ready to send. A path passes the time after which it is to fail.
+    /// Moves an RC QP from INIT through RTR to RTS.
+    ///
+    /// `path_timeout` is given for a multipath QP. It replaces the ACK timeout and retry counts, so
+    /// that the QP fails within that time. The device's self-test is then run if it is still due.
     pub fn make_ready(
         &self,
         mut transitions: QpTransitions,
         path_timeout: Option<Duration>,
     ) -> Result<()> {
         if let Some(timeout) = path_timeout {
-            // In units of 4.096 us, as a power of two.
+            // The local ACK timeout is 4.096 us * 2^`timeout`, and applies to each attempt.
             transitions.rts.attributes.timeout =
                 (timeout.as_nanos() / 4096 / u128::from(PATH_ATTEMPTS)).ilog2() as u8;
             transitions.rts.attributes.retry_cnt = PATH_ATTEMPTS - 1;
             transitions.rts.attributes.rnr_retry = RNR_RETRY_INFINITE;
         }
-        // It is in the first state already, and the second step can carry what that one adds.
+        // The QP has been in INIT since its creation. The access flags and P_Key index of the
+        // connection manager's INIT transition are set with RTR instead, which saves a call.
         let ibv_qp_attr { qp_access_flags, pkey_index, .. } = transitions.init.attributes;
         let added = ibv_qp_attr_mask::IBV_QP_ACCESS_FLAGS | ibv_qp_attr_mask::IBV_QP_PKEY_INDEX;
         let rtr = ibv_qp_attr { qp_access_flags, pkey_index, ..copy(&transitions.rtr.attributes) };
@@ -191,13 +206,13 @@ impl QueuePair {
         Ok(())
     }
 
-    /// Set for a path whose peer has agreed to several.
+    /// `Some` once the QP is in RTS as a path of a multipath connection.
     #[inline]
     pub fn path_params(&self) -> Option<&QpParams> {
         self.path_params.get()
     }
 
-    /// Connects it to `peer`, on the port and with the attributes that `route` leaves by.
+    /// Connects this QP to `peer`, a QP on the same port, with the attributes in `params`.
     pub fn connect_loopback(&self, peer: &Self, params: &QpParams) -> Result<()> {
         let device = &self.domain.device;
         let QpTransitions { init, rtr, rts } = &*params.transitions;
@@ -213,15 +228,19 @@ impl QueuePair {
         Ok(())
     }
 
+    /// The QP's `rq_psn`. On a device that has passed the self-test, this is the PSN that the
+    /// responder expects next.
     pub fn expected_psn(&self) -> Result<u32> {
         let mut attributes = in_state(IBV_QPS_ERR);
         let mask = ibv_qp_attr_mask::IBV_QP_RQ_PSN.0 as _;
-        // SAFETY: the queue pair is alive, and both outputs are plain data.
+        // SAFETY: `self` owns the QP, and both outputs are writable. All zeros is a valid
+        // `ibv_qp_init_attr`.
         let code =
             unsafe { ibv_query_qp(self.raw.get(), &mut attributes, mask, &mut mem::zeroed()) };
         check(code, "query a queue pair").map(|()| attributes.rq_psn & sequence::PSN_MASK)
     }
 
+    /// Whether both CQs still work. A CQ that has overflowed delivers no more completions.
     fn can_complete(&self) -> bool {
         let mut queues = [&self.send_cq, &self.recv_cq]
             .into_iter()
@@ -229,15 +248,16 @@ impl QueuePair {
         queues.all(|queue| queue.is_ok_and(|queue| !queue.has_overflowed.load(Relaxed)))
     }
 
-    /// Flushes what is posted.
+    /// Moves the QP to the error state, which flushes its outstanding work requests.
     pub fn enter_error_state(&self) -> Result<()> {
         self.modify(in_state(IBV_QPS_ERR), ibv_qp_attr_mask::IBV_QP_STATE.0 as _)
     }
 
-    /// As `enter_error_state`, where an error means that no flush will come.
+    /// Like `enter_error_state`, but also fails if the flush completions will never arrive, so that
+    /// the caller does not wait for them.
     pub fn start_flush(&self) -> Result<()> {
         self.enter_error_state()?;
-        // Some drivers claim success for a dead device, and then flush nothing.
+        // On a failed device, some drivers let `ibv_modify_qp` succeed and then flush nothing.
         if self.domain.device.has_failed() || !self.can_complete() {
             return Err(Error::new(Fault::Internal, "the device or a completion queue has failed"));
         }
@@ -245,7 +265,7 @@ impl QueuePair {
     }
 
     pub fn modify(&self, mut attributes: ibv_qp_attr, mask: c_int) -> Result<()> {
-        // SAFETY: the queue pair is alive.
+        // SAFETY: `self` owns the QP.
         let code = unsafe { ibv_modify_qp(self.raw.get(), &mut attributes, mask) };
         check(code, "change the state of a queue pair")
     }
@@ -257,8 +277,9 @@ impl QueuePair {
     #[inline(always)]
     pub unsafe fn post_send(&self, work: &mut ibv_send_wr) -> Result<()> {
         let mut bad_wr = ptr::null_mut();
-        // SAFETY: the queue pair is alive, and the driver only reads the segments, which
-        // describe memory that their owner posted.
+        // SAFETY: `self` owns the QP, and the caller guarantees the pointers in `work`. The device
+        // checks each SGE against its lkey. Inline data is read unchecked, from memory that the
+        // program has posted or that `Path::post_bytes` has borrowed.
         let code = unsafe { ibv_post_send(self.raw.get(), work, &mut bad_wr) };
         check(code, "post the request; check its segments against the endpoint's attributes")
     }
@@ -267,7 +288,8 @@ impl QueuePair {
     pub fn post_receive(&self, id: u64, segments: &[Sge]) -> Result<()> {
         let mut work = receive_request(id, segments);
         let mut bad_wr = ptr::null_mut();
-        // SAFETY: the queue pair is alive, and the driver copies the request.
+        // SAFETY: `self` owns the QP. The work request and its SGE list outlive the call, which
+        // copies them.
         let code = unsafe { ibv_post_recv(self.raw.get(), &mut work, &mut bad_wr) };
         check(code, "post the receive; check its segments against max_recv_iov")
     }
@@ -281,7 +303,7 @@ impl QueuePair {
 pub struct RcQueuePair(Arc<QueuePair>);
 
 impl RcQueuePair {
-    /// A reliable one, in the state that takes receives.
+    /// Creates an RC QP and moves it to INIT, where receives can be posted.
     pub fn new(spec: &ConnectionSpec<'_>, port: u8, max_inline: u32) -> Result<Self> {
         let queue_pair = QueuePair::create(spec, ibv_qp_type::IBV_QPT_RC, max_inline)?;
         let mask = ibv_qp_attr_mask::IBV_QP_STATE
@@ -297,7 +319,8 @@ impl RcQueuePair {
         self.post_with_inline_limit(request, self.max_inline)
     }
 
-    /// A payload of up to `max_inline` bytes is copied by the driver, which checks no lkey.
+    /// Posts `request`, with `IBV_SEND_INLINE` if it is a send or write of at most `max_inline`
+    /// bytes. The driver then copies the payload, and no lkey is checked.
     #[inline(always)]
     pub fn post_with_inline_limit(&self, request: &Request<'_>, max_inline: u32) -> Result<()> {
         // SAFETY: the work request is from `send_request`, which binds no MW, and the QP is RC.
@@ -314,6 +337,10 @@ impl Deref for RcQueuePair {
     }
 }
 
+/// Builds the work request for an RC QP. It points into `request.segments`.
+///
+/// A bind becomes an RDMA write of no bytes, and a datagram becomes a send. `MemoryWindow::bind`
+/// and `Datagrams::post_request` fill in the rest.
 #[inline(always)]
 pub fn send_request(request: &Request<'_>, max_inline: u32) -> ibv_send_wr {
     let remote_addr = request.remote.address;
@@ -321,13 +348,14 @@ pub fn send_request(request: &Request<'_>, max_inline: u32) -> ibv_send_wr {
     let rdma = wr_t { rdma: rdma_t { remote_addr, rkey } };
     let atomic =
         |compare_add, swap| wr_t { atomic: atomic_t { remote_addr, compare_add, swap, rkey } };
+    // The subtraction wraps for an empty payload, which is therefore not inline.
     let inline = request.length.wrapping_sub(1) < max_inline;
     let (opcode, wr, imm_data, inline) = match request.operation {
         Operation::Send | Operation::Datagram => (IBV_WR_SEND, rdma, 0, inline),
         Operation::SendImmediate(value) => (IBV_WR_SEND_WITH_IMM, rdma, value, inline),
         Operation::SendInvalidate(key) => (IBV_WR_SEND_WITH_INV, rdma, key, inline),
         Operation::Write | Operation::Bind(_) => (IBV_WR_RDMA_WRITE, rdma, 0, inline),
-        // Stock puts the value on the wire in host order.
+        // Immediate data is not converted to network byte order, because stock does not.
         Operation::WriteImmediate(value) => (IBV_WR_RDMA_WRITE_WITH_IMM, rdma, value, inline),
         Operation::Read => (IBV_WR_RDMA_READ, rdma, 0, false),
         Operation::FetchAdd(add) => (IBV_WR_ATOMIC_FETCH_AND_ADD, atomic(add, 0), 0, false),
@@ -347,11 +375,12 @@ pub fn send_request(request: &Request<'_>, max_inline: u32) -> ibv_send_wr {
             | flag(inline, ibv_send_flags::IBV_SEND_INLINE),
         imm_data_invalidated_rkey_union: imm_data_invalidated_rkey_union_t { imm_data },
         wr,
-        // SAFETY: the structure is plain data.
+        // SAFETY: all zeros is a valid `ibv_send_wr`, with a null `next`.
         ..unsafe { mem::zeroed() }
     }
 }
 
+/// Builds a receive work request, which points into `segments`.
 #[inline]
 pub fn receive_request(id: u64, segments: &[Sge]) -> ibv_recv_wr {
     ibv_recv_wr {
@@ -363,18 +392,19 @@ pub fn receive_request(id: u64, segments: &[Sge]) -> ibv_recv_wr {
 }
 
 fn copy(attributes: &ibv_qp_attr) -> ibv_qp_attr {
-    // SAFETY: the structure is plain data.
+    // SAFETY: `ibv_qp_attr` holds only integers and owns nothing. The bindings just lack `Copy`.
     unsafe { ptr::read(attributes) }
 }
 
+/// QP attributes that are all zero except for `qp_state`.
 pub fn in_state(state: ibv_qp_state::Type) -> ibv_qp_attr {
-    // SAFETY: the structure is plain data.
+    // SAFETY: all zeros is a valid `ibv_qp_attr`.
     ibv_qp_attr { qp_state: state, ..unsafe { mem::zeroed() } }
 }
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
-        // SAFETY: this is the queue pair's only owner.
+        // SAFETY: `self` is the QP's only owner, and its PD, CQs and SRQ are dropped after this.
         log_failure(unsafe { ibv_destroy_qp(self.raw.get()) }, "destroy a queue pair");
     }
 }

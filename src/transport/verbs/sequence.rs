@@ -1,7 +1,8 @@
-//! Packet sequence numbers, and the proof that a device reports them.
+//! Arithmetic on packet sequence numbers (PSNs), and a self-test of whether a device reports them.
 //!
-//! Verbs does not promise that a queried `rq_psn` is the one that the responder expects next.
-//! Some drivers return the value that was set, and some count large writes differently.
+//! An exact failover needs the PSN that the responder expects next. Verbs does not promise that a
+//! queried `rq_psn` is that one. Some drivers return the value that was set, and some count large
+//! writes differently.
 
 use super::{
     completion_queue::CompletionQueue,
@@ -19,24 +20,29 @@ use std::{
     time::{Duration, Instant},
 };
 
+/// A PSN has 24 bits.
 pub const PSN_MASK: u32 = (1 << 24) - 1;
+/// The size of the self-test's write and read: many packets, and not a multiple of any MTU.
 const LARGE_BYTES: u32 = 300 * 1024 + 1;
-/// A trial that fails takes seconds, which a device with no loopback must not cost every path.
+/// How often a device's self-test is attempted. A failed attempt takes seconds, and on a device
+/// without loopback every new path would otherwise be delayed by one.
 const SELF_TESTS: u32 = 3;
 const TIMEOUT: Duration = Duration::from_secs(2);
 
-/// How many sequence numbers a request takes. A read takes one for each packet of its answer.
+/// How many PSNs a work request takes. An RDMA read takes one for each packet of its response.
 #[inline]
 pub fn packets(operation: Operation, length: u32, mtu: u32) -> u32 {
     match operation {
         Operation::FetchAdd(_) | Operation::CompareSwap { .. } => 1,
-        // An MTU is a power of two.
+        // The shift divides by the MTU, which is a power of two.
         _ => (length.saturating_sub(1) >> mtu.trailing_zeros()) + 1,
     }
 }
 
-/// How far a responder that expects `expected_psn` has got with `requests`, which are the last
-/// before `next_psn`. `None` if that PSN is not among theirs.
+/// How much of `requests` a responder has executed, given the PSN that it expects next.
+///
+/// `requests` are the opcodes and lengths of the latest work requests, oldest first, and `next_psn`
+/// follows their last packet. Returns `None` if `expected_psn` is outside their range.
 pub fn progress(
     requests: &[(Operation, u32)],
     mtu: u32,
@@ -55,7 +61,8 @@ pub fn progress(
     Some(Progress { whole, bytes: arrived * mtu })
 }
 
-/// Finds out, once for each device, on two queue pairs that are joined like `route`'s own end.
+/// Sets `Device::reports_rq_psn` if it is still unknown, by a test on two loopback QPs that are
+/// connected with the attributes in `params`.
 pub fn self_test(device: &Arc<Device>, params: &QpParams) {
     let mut failed_self_tests = device.failed_self_tests.lock();
     if device.reports_rq_psn.get().is_some() || *failed_self_tests >= SELF_TESTS {
@@ -76,6 +83,7 @@ pub fn self_test(device: &Arc<Device>, params: &QpParams) {
     }
 }
 
+/// Sends a known number of packets, and returns whether the responder's `rq_psn` matches it.
 fn try_on_loopback(device: &Arc<Device>, params: &QpParams) -> Result<bool> {
     let domain: Arc<dyn transport::Domain> = Arc::new(Domain::new(device)?);
     let queue: Arc<dyn transport::CompletionQueue> =
@@ -97,7 +105,8 @@ fn try_on_loopback(device: &Arc<Device>, params: &QpParams) -> Result<bool> {
     requester.connect_loopback(&responder, params)?;
     responder.connect_loopback(&requester, params)?;
 
-    // The send is cut: its receive has room for two of its three packets.
+    // The receive has room for only two of the send's three packets. The send therefore fails
+    // partway, which shows whether `rq_psn` is right in the middle of a message.
     responder.post_receive(0, &[memory.segment(0, 2 * params.mtu)])?;
     let mut expected = params.first_psn + 2;
     for (operation, length) in [
@@ -126,6 +135,7 @@ fn try_on_loopback(device: &Arc<Device>, params: &QpParams) -> Result<bool> {
     Ok(responder.expected_psn()? == expected & PSN_MASK)
 }
 
+/// Polls for the requester's next work completion. `None` after `TIMEOUT`.
 fn next_request_status(queue: &dyn transport::CompletionQueue) -> Option<Status> {
     let start = Instant::now();
     let mut batch = [Completion::default(); BATCH];

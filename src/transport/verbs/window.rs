@@ -1,4 +1,5 @@
-//! A memory window of type 2, which admits one queue pair and which the peer can invalidate.
+//! Type 2 memory windows (MWs). Such an MW is accessible only through the QP that bound it, and the
+//! peer can revoke it with a send with invalidate.
 
 use super::{
     Raw,
@@ -12,10 +13,12 @@ use std::{ptr, sync::Arc};
 
 pub struct MemoryWindow {
     raw: Raw<ibv_mw>,
+    /// The rkey that the MW has once it is bound.
     key: u32,
     memory: Memory,
     access: Access,
-    /// Its own, since a region that allows windows must be writable, and an LMR need not be.
+    /// A separate MR for the MW. An MR under a writable MW needs local write access, which the
+    /// program's LMR may lack.
     backing: Region,
 }
 
@@ -23,10 +26,11 @@ impl MemoryWindow {
     pub fn new(queue_pair: &RcQueuePair, memory: Memory, access: Access) -> Result<Self> {
         let flags = ibv_access_flags::IBV_ACCESS_MW_BIND | ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
         let backing = Region::new(&queue_pair.domain, memory, flags.0)?;
-        // SAFETY: the domain is alive, and the backing region holds it.
+        // SAFETY: the PD is alive, and `backing` keeps it so for as long as the MW.
         let raw = unsafe { ibv_alloc_mw(queue_pair.domain.raw.get(), ibv_mw_type::IBV_MW_TYPE_2) };
         let raw = Raw::created(raw.unwrap_or(ptr::null_mut()), "create a memory window")?;
-        // SAFETY: the window is alive. The lowest byte of its key is the binder's to choose.
+        // The low byte of a type 2 rkey is ours to choose, so it is changed at random.
+        // SAFETY: the MW has just been allocated.
         let key = unsafe { (*raw.get()).rkey } ^ (getrandom::u32().unwrap_or(0) % 255 + 1);
         Ok(Self { raw, key, memory, access, backing })
     }
@@ -35,6 +39,7 @@ impl MemoryWindow {
         self.key
     }
 
+    /// Posts the `IBV_WR_BIND_MW` work request, with the id and flags of `request`.
     pub fn bind(&self, queue_pair: &RcQueuePair, request: &Request<'_>) -> Result<()> {
         let mut work = send_request(request, 0);
         work.opcode = ibv_wr_opcode::IBV_WR_BIND_MW;
@@ -65,7 +70,7 @@ impl transport::Region for Arc<MemoryWindow> {
 
 impl Drop for MemoryWindow {
     fn drop(&mut self) {
-        // SAFETY: this is the window's only owner. Its region is dropped after it.
+        // SAFETY: `self` is the MW's only owner, and the MR is dropped after this.
         log_failure(unsafe { ibv_dealloc_mw(self.raw.get()) }, "free a memory window");
     }
 }

@@ -1,3 +1,5 @@
+//! The fuzz target for the private data of rdma_cm replies and rejections.
+
 use super::private_data::{decode_rejection, decode_reply, encode_reply};
 use crate::fuzzing::Target;
 

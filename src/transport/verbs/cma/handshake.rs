@@ -1,4 +1,8 @@
-//! One connection's dealings with rdma_cm, from the first address lookup to the last reply.
+//! The state machine that connects and disconnects one QP through rdma_cm.
+//!
+//! The active side resolves the address and the route, sends a REQ, moves its QP to RTS on the REP,
+//! and sends the RTU. The passive side moves its QP to RTS, sends the REP, and waits for the RTU.
+//! Either side ends the connection with a DREQ.
 
 use super::{
     id::{Channel, Event, Id, Parameters},
@@ -27,20 +31,22 @@ use std::{
     time::Duration,
 };
 
-/// Reasons for a rejection, from the InfiniBand specification.
+/// REJ reason codes, from the InfiniBand specification.
 const INVALID_SERVICE_ID: i32 = 8;
 const CONSUMER_REJECT: i32 = 28;
-/// The most that verbs allows. For a missing receive it means "for ever".
+/// The largest retry count that verbs allows. As an RNR retry count it means infinite.
 const RETRIES: u8 = 7;
-/// A request has no spare byte. It asks for several paths by having no flow control, where
-/// stock has, and insists on them by this count of retries.
+/// A REQ's private data has no spare byte, so multipath is signalled in its other fields.
+/// `flow_control` = 0, which stock never sends, asks for multipath. This retry count in addition
+/// means that multipath is required.
 const RETRIES_IF_REQUIRED: u8 = 6;
 
-/// How long a sender pauses when it finds no receive: 0.64 ms, in the encoding of verbs.
-/// rdma_cm's own choice is 655 ms.
+/// The delay that an RNR NAK asks of the sender: 12 encodes 0.64 ms. rdma_cm's default is 655 ms.
 const MIN_RNR_TIMER: u8 = 12;
+/// How often a postponed disconnect checks whether the port is up again.
 const PORT_RECHECK: Duration = Duration::from_secs(1);
 
+/// A REQ that a listener has received, with the id that rdma_cm created for it.
 pub struct ConnectRequest {
     pub id: Id,
     pub peer: SocketAddr,
@@ -73,19 +79,23 @@ impl transport::ConnectRequest for ConnectRequest {
 
 struct Connecting {
     params: ConnectParams,
+    /// How often address or route resolution has failed.
     timeouts: u32,
     backoff: ConnectBackoff,
+    /// The timer for the next attempt, after a REJ that says that nothing listens.
     pause: Option<Timer>,
 }
 
 enum Phase {
     Idle,
     Connecting(Box<Connecting>),
+    /// The REP has been sent, and the RTU has not arrived yet.
     Accepting,
     Connected,
-    /// The peer has asked to disconnect, or the handshake has failed.
+    /// The peer has sent a DREQ, or the handshake has failed.
     Ended,
-    /// The id stays for the peer's reply, so that the kernel repeats a request that is lost.
+    /// `stop` has been called. After a DREQ the id is kept until the DREP or a timeout, so that the
+    /// kernel retransmits a lost DREQ.
     Stopped,
 }
 
@@ -101,7 +111,7 @@ pub struct Handshake {
     channel: Arc<Channel>,
     context: CmContext,
     state: Mutex<State>,
-    /// While a worker has one of its events: those that have come since.
+    /// `Some` while a worker is handling the REP. Later events wait here, to keep their order.
     backlog: Mutex<Option<VecDeque<Event>>>,
 }
 
@@ -132,11 +142,12 @@ impl handshake::Handshake for Handshake {
         let mut state = self.state.lock();
         let queue_pair = state.queue_pair.as_ref().ok_or_else(stopped)?;
         let ConnectRequest { mut id, request, .. } = downcast_box(request)?;
-        // The listener may be another IA's, which may be closed before this connection ends.
+        // Move the id to our own event channel. The listener may belong to another IA, which may be
+        // closed before this connection ends.
         id.move_to(&self.channel)?;
         let limits = &self.port.info.limits;
         let reply = Parameters {
-            // iWARP carries the length itself.
+            // iWARP carries the length of private data, so the reply needs no trailer.
             private_data: match self.port.is_iwarp {
                 true => data.to_vec(),
                 false => private_data::encode_reply(data, offer),
@@ -186,11 +197,14 @@ impl Handshake {
         Arc::new(Self { port, channel, context, state, backlog: Mutex::default() })
     }
 
-    /// It waits for its link to be up. Nothing could be sent before, and trying to would
-    /// stop the connection manager of a Soft-RoCE port for good.
+    /// Sends the DREQ or DREP that `phase` calls for, and destroys the id unless a DREP is awaited.
+    ///
+    /// While the port is down this is postponed. The message could not be sent, and on Soft-RoCE
+    /// the attempt would stop the port's connection manager permanently.
     fn disconnect(self: &Arc<Self>, state: &mut State, phase: Phase, is_path: bool) {
         let Some(id) = &state.id else { return };
-        // A path can end before the event has come.
+        // Multipath can give up a path before `IBV_EVENT_PORT_ERR` arrives, so for a path the
+        // netdev is checked too.
         if self.port.is_down.load(Relaxed)
             || (is_path && !netdev::is_running(&self.port.info.interface.name))
         {
@@ -213,8 +227,11 @@ impl Handshake {
         id.on_event(move |event| handshake.dispatch(event));
     }
 
-    /// An answer has the queue pair made ready, which is too slow for the reactor. The rest is
-    /// the reactor's again, so that no completion overtakes the event.
+    /// Handles an rdma_cm event, on the reactor thread.
+    ///
+    /// A REP needs the QP moved to RTS, which is too slow for the reactor, so a worker does that.
+    /// The reactor then sends the RTU and reports `Established`, so that it cannot deliver a work
+    /// completion ahead of that event.
     fn dispatch(self: &Arc<Self>, event: Event) {
         let mut backlog = self.backlog.lock();
         if let Some(backlog) = &mut *backlog {
@@ -243,7 +260,8 @@ impl Handshake {
         });
     }
 
-    /// Makes the queue pair ready, unless the answer will not do.
+    /// Moves the QP to RTS after a REP. Returns false if the handshake has ended meanwhile, or if
+    /// multipath is required and the peer has not offered it.
     fn handle_reply(&self, offer: Option<Offer>) -> Result<bool> {
         let state = &mut *self.state.lock();
         let State {
@@ -270,6 +288,7 @@ impl Handshake {
         Ok(true)
     }
 
+    /// Takes the next postponed event. When none is left, events are handled directly again.
     fn next_in_backlog(&self) -> Option<Event> {
         let mut backlog = self.backlog.lock();
         let event = backlog.as_mut()?.pop_front();
@@ -277,7 +296,8 @@ impl Handshake {
         event
     }
 
-    /// Runs one step under the lock, and reports its outcome without it.
+    /// Runs `step` under the state lock. If it yields an event, updates the phase and tells the
+    /// observer after releasing the lock.
     fn step(&self, step: impl FnOnce(&mut State) -> Result<Option<ConnectionEvent>>) {
         let mut state = self.state.lock();
         let outcome = step(&mut state).unwrap_or_else(|error| {
@@ -296,7 +316,8 @@ impl Handshake {
         (self.context.observer)(outcome);
     }
 
-    /// Starts an attempt, on a new id: a failed one cannot be used again.
+    /// Starts a connection attempt by resolving the peer's address. Each attempt needs a new id,
+    /// because rdma_cm cannot reuse one that has failed.
     fn resolve(self: &Arc<Self>, params: &ConnectParams) -> Result<Id> {
         let local = self.port.info.address;
         let settings = &self.port.settings;
@@ -356,7 +377,8 @@ impl Handshake {
             RDMA_CM_EVENT_ADDR_RESOLVED => id.resolve_route(settings.route_timeout)?,
             RDMA_CM_EVENT_ROUTE_RESOLVED => {
                 match self.send_request(id, queue_pair, &connecting.params) {
-                    // Soft-iWARP makes its TCP connection within the call.
+                    // Soft-iWARP connects its TCP socket inside `rdma_connect`, so a refusal is an
+                    // error of that call and not an event.
                     Err(error) if error.fault() == Fault::Refused => {
                         return Ok(self.rejected(connecting, -libc::ECONNREFUSED, &[]));
                     }
@@ -369,7 +391,7 @@ impl Handshake {
             RDMA_CM_EVENT_ROUTE_ERROR if try_again(settings.route_attempts) => {
                 id.resolve_route(settings.route_timeout)?;
             }
-            // On iWARP the kernel has made the queue pair ready.
+            // Only iWARP has this event on the active side. The kernel has moved the QP to RTS.
             RDMA_CM_EVENT_ESTABLISHED => return Ok(Some(ConnectionEvent::Established(data))),
             RDMA_CM_EVENT_REJECTED => return Ok(self.rejected(connecting, event.status, &data)),
             RDMA_CM_EVENT_ADDR_ERROR | RDMA_CM_EVENT_ROUTE_ERROR | RDMA_CM_EVENT_UNREACHABLE => {
@@ -398,13 +420,16 @@ impl Handshake {
         id.connect(&request, queue_pair.identity())
     }
 
+    /// Handles a REJ. Returns the event to report, or `None` if nothing listens yet and another
+    /// attempt has been scheduled.
     fn rejected(
         self: &Arc<Self>,
         connecting: &mut Connecting,
         reason: i32,
         data: &[u8],
     ) -> Option<ConnectionEvent> {
-        // iWARP's reasons are error numbers that say little, so there the private data decides.
+        // On iWARP the reason is a negative errno, which does not say who rejected. There, private
+        // data shows that it was the peer's program.
         let is_errno = reason < 0;
         if let Some(data) = private_data::decode_rejection(data)
             && (reason == CONSUMER_REJECT || is_errno)
@@ -428,8 +453,10 @@ impl Handshake {
     }
 }
 
-/// The accepting side passes its answer, which the connection manager has not seen yet. `traffic_class`
-/// is given the traffic class of the connection manager's route.
+/// Asks rdma_cm for the QP's transitions, and applies our RNR timer and traffic class to them.
+///
+/// The passive side passes its `reply` for the RDMA read limits, which rdma_cm does not know before
+/// `rdma_accept`. `traffic_class` maps the class of rdma_cm's route to the one to use.
 fn transitions(
     id: &Id,
     reply: Option<&Parameters>,

@@ -1,9 +1,10 @@
-//! librdmacm's event channels and ids.
+//! Wrappers for librdmacm's event channels and ids.
 //!
-//! No id is given a queue pair. librdmacm would change that queue pair's state on the reactor
-//! thread, unlocked, while a program's thread might be destroying it.
+//! No id is given a QP. librdmacm would change that QP's state on the reactor thread, unlocked,
+//! while a program's thread might be destroying it.
 //!
-//! Forks are held off during the calls in which librdmacm takes a lock for the whole process.
+//! `fork` is held off during the calls in which librdmacm takes its process-wide lock, since a
+//! child would inherit that lock held.
 
 use crate::{
     runtime::{fork, sync::Mutex},
@@ -33,7 +34,7 @@ const LISTEN_BACKLOG: c_int = 65536;
 const OPTION_LEVEL_ID: c_int = 0;
 const OPTION_TOS: c_int = 0;
 
-/// What two ends tell each other when they connect.
+/// The fields of `rdma_conn_param` that a REQ or REP carries, with the private data owned.
 #[derive(Clone, Debug, Default)]
 pub struct Parameters {
     pub private_data: Vec<u8>,
@@ -44,19 +45,21 @@ pub struct Parameters {
     pub rnr_retries: u8,
 }
 
+/// A copy of an `rdma_cm_event` that has already been acknowledged.
 pub struct Event {
     pub kind: rdma_cm_event_type::Type,
     pub status: c_int,
     pub parameters: Parameters,
-    /// The id that a request to a listener brings.
+    /// The new connection's id, for `RDMA_CM_EVENT_CONNECT_REQUEST`.
     pub new_id: Option<Id>,
 }
 
 type Handler = Arc<dyn Fn(Event) + Send + Sync>;
 
+/// A non-blocking `rdma_event_channel`, which dispatches each event to the handler of its id.
 pub struct Channel {
     raw: Raw<rdma_event_channel>,
-    /// By the address of the id.
+    /// Keyed by the address of the `rdma_cm_id`.
     handlers: Mutex<HashMap<usize, Handler>>,
 }
 
@@ -96,8 +99,9 @@ impl Channel {
         }
     }
 
-    /// The event is copied and acknowledged before its handler runs, because destroying an
-    /// id waits for that, perhaps under a lock that the handler needs.
+    /// Takes the next event, with the handler of its id. The event is copied and acknowledged
+    /// before the handler runs: `rdma_destroy_id` waits for the acknowledgement, and its caller may
+    /// hold a lock that the handler needs.
     fn next_event(self: &Arc<Self>) -> Option<(Option<Handler>, Event)> {
         let _no_fork = fork::hold_off();
         let mut raw = ptr::null_mut();
@@ -135,7 +139,8 @@ impl Channel {
         Some((handler, event))
     }
 
-    /// Lets go of the ids that only their own handlers keep alive.
+    /// Drops all handlers. A handler holds the handshake that owns its id, so an id that still
+    /// awaits a DREP would otherwise never be destroyed.
     pub fn forget_handlers(&self) {
         let handlers = mem::take(&mut *self.handlers.lock());
         drop(handlers);
@@ -160,8 +165,8 @@ impl Drop for Channel {
 ///
 /// That does not exclude the reactor: while an address or route is being resolved,
 /// `rdma_get_cm_event` writes the id's addresses, route and device without its owner's lock. So
-/// each step of a connect is started only by the event that ends the step before. The exception
-/// is `local_port`, which may be called at any time, and means nothing until the address is resolved.
+/// each step of a connect is started only by the event that ends the step before. The exception is
+/// `local_port`, which may be called at any time, and means nothing until the address is resolved.
 pub struct Id {
     raw: Raw<rdma_cm_id>,
     channel: Arc<Channel>,
@@ -172,15 +177,16 @@ fn millis(timeout: Duration) -> c_int {
 }
 
 impl Id {
-    /// Events that come before this is called are dropped.
+    /// Sets the handler of this id's events. Events that were delivered earlier are lost.
     pub fn on_event(&self, handler: impl Fn(Event) + Send + Sync + 'static) {
         self.channel.handlers.lock().insert(self.raw.get() as usize, Arc::new(handler));
     }
 
-    /// Has the id's events, the pending ones too, arrive on `channel`. It has no handler yet.
+    /// Migrates the id and its pending events to `channel`. The id must not have a handler yet.
     pub fn move_to(&mut self, channel: &Arc<Channel>) -> Result<()> {
         if !Arc::ptr_eq(&self.channel, channel) {
-            // SAFETY: the id and the channel are alive, and each event is acknowledged at once.
+            // SAFETY: the id and the channel are alive. The call waits for the id's events to be
+            // acknowledged, which `next_event` does at once.
             let code = unsafe { rdma_migrate_id(self.raw.get(), channel.raw.get()) };
             check(code, "move an rdma_cm id")?;
             self.channel = channel.clone();
@@ -188,7 +194,7 @@ impl Id {
         Ok(())
     }
 
-    /// `None` until the id is bound to a device.
+    /// The name of the id's RDMA device, or `None` until it is bound to one.
     pub fn device_name(&self) -> Option<String> {
         // SAFETY: `self` owns the id, whose `verbs` is null or a context that is open while it is.
         let context = unsafe { (*self.raw.get()).verbs.as_ref() }?;
@@ -198,17 +204,17 @@ impl Id {
     }
 
     pub fn port_number(&self) -> u8 {
-        // SAFETY: the id is alive.
+        // SAFETY: `self` owns the id.
         unsafe { (*self.raw.get()).port_num }
     }
 
     pub fn local_port(&self) -> u16 {
-        // SAFETY: the id is alive.
+        // SAFETY: `self` owns the id.
         u16::from_be(unsafe { rdma_get_src_port(self.raw.get()) })
     }
 
     pub fn peer(&self) -> Option<SocketAddr> {
-        // SAFETY: the id is alive, and the address sits in a whole `sockaddr_storage`.
+        // SAFETY: `self` owns the id, and the address sits in a whole `sockaddr_storage`.
         let storage = unsafe {
             let address = &raw const (*self.raw.get()).route.addr.dst_addr_union;
             SockaddrStorage::from_raw(address.cast(), None)
@@ -219,20 +225,20 @@ impl Id {
     pub fn bind(&self, address: SocketAddr) -> Result<()> {
         let _no_fork = fork::hold_off();
         let storage = SockaddrStorage::from(address);
-        // SAFETY: the id is alive, and the address is only read.
+        // SAFETY: `self` owns the id, and the address is only read.
         let code = unsafe { rdma_bind_addr(self.raw.get(), storage.as_ptr().cast_mut()) };
         check(code, &format!("bind rdma_cm to {address}"))
     }
 
     pub fn listen(&self) -> Result<()> {
         let _no_fork = fork::hold_off();
-        // SAFETY: the id is alive.
+        // SAFETY: `self` owns the id.
         check(unsafe { rdma_listen(self.raw.get(), LISTEN_BACKLOG) }, "listen")
     }
 
     pub fn set_type_of_service(&self, mut tos: u8) -> Result<()> {
         let value = (&raw mut tos).cast();
-        // SAFETY: the id is alive, and this option is one byte.
+        // SAFETY: `self` owns the id, and this option is one byte.
         let code =
             unsafe { rdma_set_option(self.raw.get(), OPTION_LEVEL_ID, OPTION_TOS, value, 1) };
         check(code, "set the type of service")
@@ -244,60 +250,62 @@ impl Id {
         let target = SockaddrStorage::from(to);
         let source = source.as_ptr().cast_mut();
         let target = target.as_ptr().cast_mut();
-        // SAFETY: the id is alive, and the addresses are only read.
+        // SAFETY: `self` owns the id, and the addresses are only read.
         let code = unsafe { rdma_resolve_addr(self.raw.get(), source, target, millis(limit)) };
         check(code, "resolve the peer's address")
     }
 
     pub fn resolve_route(&self, limit: Duration) -> Result<()> {
         let _no_fork = fork::hold_off();
-        // SAFETY: the id is alive.
+        // SAFETY: `self` owns the id.
         check(unsafe { rdma_resolve_route(self.raw.get(), millis(limit)) }, "resolve the route")
     }
 
-    /// The attributes, and their mask, that take this connection's queue pair to `state`.
+    /// The arguments of `ibv_modify_qp` that move this connection's QP to `state`.
     pub fn attributes_for(&self, state: ibv_qp_state::Type) -> Result<QpTransition> {
         let mut attributes = in_state(state);
         let mut mask = 0;
-        // SAFETY: the id is alive, and both outputs are writable.
+        // SAFETY: `self` owns the id, and both outputs are writable.
         let code = unsafe { rdma_init_qp_attr(self.raw.get(), &mut attributes, &mut mask) };
         check(code, "get the connection's attributes").map(|()| QpTransition { attributes, mask })
     }
 
     pub fn connect(&self, parameters: &Parameters, queue_pair: QpIdentity) -> Result<()> {
-        // SAFETY: the id is alive, and the private data outlives the call, which copies it.
+        // SAFETY: `self` owns the id, and the private data outlives the call, which copies it.
         check(unsafe { rdma_connect(self.raw.get(), &mut parameters.raw(queue_pair)) }, "connect")
     }
 
     pub fn accept(&self, parameters: &Parameters, queue_pair: QpIdentity) -> Result<()> {
-        // SAFETY: as for `connect`.
+        // SAFETY: `self` owns the id, and the private data outlives the call, which copies it.
         check(unsafe { rdma_accept(self.raw.get(), &mut parameters.raw(queue_pair)) }, "accept")
     }
 
     pub fn reject(&self, private_data: &[u8]) -> Result<()> {
         let length = u8::try_from(private_data.len())
             .map_err(|_| Error::new(Fault::BadArgument, "too much private data"))?;
-        // SAFETY: as for `connect`.
+        // SAFETY: `self` owns the id, and `private_data` has `length` bytes, which the call copies.
         check(
             unsafe { rdma_reject(self.raw.get(), private_data.as_ptr().cast(), length) },
             "reject",
         )
     }
 
-    /// Sends the handshake's last message.
+    /// Sends the RTU.
     pub fn establish(&self) -> Result<()> {
-        // SAFETY: the id is alive.
+        // SAFETY: `self` owns the id.
         check(unsafe { rdma_establish(self.raw.get()) }, "finish the handshake")
     }
 
-    /// Lets data that has arrived stand in for a last message that was lost.
+    /// Tells rdma_cm that a packet has reached the QP, which establishes the connection even if the
+    /// RTU was lost.
     pub fn notify_comm_est(&self) {
-        // SAFETY: the id is alive. The call fails, harmlessly, if the message came after all.
+        // SAFETY: `self` owns the id. The call fails harmlessly if the RTU has arrived meanwhile.
         unsafe { rdma_notify(self.raw.get(), ibv_event_type::IBV_EVENT_COMM_EST) };
     }
 
+    /// Sends a DREQ, or the DREP if the peer has sent a DREQ.
     pub fn disconnect(&self) -> Result<()> {
-        // SAFETY: the id is alive.
+        // SAFETY: `self` owns the id.
         check(unsafe { rdma_disconnect(self.raw.get()) }, "disconnect")
     }
 }

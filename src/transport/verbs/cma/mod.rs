@@ -1,4 +1,5 @@
-//! Connections made through rdma_cm, as stock's `cma` provider makes them.
+//! The `cma` connection manager: it connects QPs through rdma_cm, compatibly with stock's provider
+//! of that name.
 
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
@@ -46,7 +47,7 @@ pub fn anchor(
     }
 }
 
-/// The RDMA port that has this address.
+/// The RDMA port that has the IP address of `interface`, if any.
 pub fn port_behind(interface: &Interface) -> Option<transport::PortName> {
     anchor(&has_devices().then(Channel::new)?.ok()?, interface).ok().map(|(_, port)| port)
 }

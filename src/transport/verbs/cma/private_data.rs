@@ -1,21 +1,23 @@
-//! Private data as it travels through rdma_cm.
+//! The layout of private data in rdma_cm's replies (REP) and rejections (REJ).
 //!
-//! InfiniBand and RoCE pad it with zeros and carry no length. Answers get theirs in bytes
-//! that stock never reads. A request has none to spare, and arrives as 56 bytes.
+//! InfiniBand and RoCE pad private data with zeros, and do not carry its length. We put the length
+//! of a REP's or REJ's data in bytes that stock never reads. A REQ has no spare byte, so its data
+//! always arrives as 56 bytes.
 
 use crate::transport::{Offer, PrivateDataLimits};
 
 pub const LIMITS: PrivateDataLimits = PrivateDataLimits { request: 56, accept: 160, reject: 144 };
 
+/// The size of a REP's private data on the wire.
 const REPLY_BYTES: usize = 196;
-/// Ends a reply, before the length byte: "dr" and the version of this layout.
+/// Marks a REP as ours: "dr" and the version of this layout. Only the length byte follows it.
 const REPLY_TAG: [u8; 3] = [b'd', b'r', 1];
-/// Starts a rejection: the DAT version. Stock's own version follows; ours is `REJECT_TAG`
-/// and the length.
+/// The first two bytes of a REJ's private data. In the next two, stock puts its provider's version,
+/// and we put `REJECT_TAG` and the length.
 const DAT_VERSION: [u8; 2] = [2, 0];
 const REJECT_TAG: u8 = 0x81;
 
-/// Whether the bytes just after the program's are an offer.
+/// The offset of the flag that says whether a multipath offer follows the program's data.
 const HAS_OFFER_AT: usize = 191;
 
 pub fn encode_reply(data: &[u8], offer: Option<Offer>) -> Vec<u8> {
@@ -29,6 +31,7 @@ pub fn encode_reply(data: &[u8], offer: Option<Offer>) -> Vec<u8> {
     reply
 }
 
+/// Returns the program's data and the multipath offer. A REP from stock is returned whole.
 pub fn decode_reply(mut reply: Vec<u8>) -> (Vec<u8>, Option<Offer>) {
     let mut offer = None;
     if let [.., has_offer, a, b, c, length] = reply[..]
@@ -45,7 +48,8 @@ pub fn encode_rejection(data: &[u8]) -> Vec<u8> {
     [&DAT_VERSION[..], &[REJECT_TAG, data.len() as u8], data].concat()
 }
 
-/// `None` if no program is behind the rejection: the kernel's own is all zeros.
+/// Returns the program's data, or `None` if the peer's kernel and not its program sent the REJ, in
+/// which case the private data is all zeros.
 pub fn decode_rejection(rejection: &[u8]) -> Option<Vec<u8>> {
     match rejection {
         _ if rejection.iter().all(|&byte| byte == 0) => None,

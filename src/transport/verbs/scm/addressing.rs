@@ -1,4 +1,5 @@
-//! What rdma_cm would otherwise work out: GIDs, the partition and a queue pair's attributes.
+//! Works out for scm what rdma_cm would otherwise supply: the source GID, the P_Key index, the
+//! address vector and the attributes of each QP transition.
 
 use super::gid::{self, Gid};
 use crate::{
@@ -19,34 +20,39 @@ use std::{
     time::{Duration, Instant},
 };
 
+/// `IBV_LINK_LAYER_ETHERNET`.
 const ETHERNET: u8 = 2;
+/// `IBV_QPF_GRH_REQUIRED`.
 const GRH_REQUIRED: u8 = 1;
-/// How long it is believed that the port has no GID of some kind.
+/// How long the cached GID table is trusted when it has no GID of the wanted kind.
 const MISSING_GID_TTL: Duration = Duration::from_secs(5);
-/// A partition key's highest bit says only whether the membership is full.
+/// The partition number in a P_Key. The highest bit says only whether membership is full.
 const PKEY_MASK: u16 = 0x7FFF;
-/// Tables are long and slow to read, and their entries are at the start.
+/// The highest GID index that is read. GID tables are long and slow to read, and the entries in use
+/// are at the start.
 const GIDS_SEARCHED: u8 = 32;
 
-/// What a handshake has settled.
+/// The QP attributes that follow from the request and the reply.
 pub struct NegotiatedParams {
     pub own_gid: Gid,
     pub peer_gid: [u8; 16],
     pub peer_lid: u16,
     pub peer_qpn: u32,
     pub first_psn: u32,
-    /// An `ibv_mtu`.
+    /// The path MTU, as an `ibv_mtu`.
     pub mtu: u8,
     pub responder_resources: u8,
     pub initiator_depth: u8,
     pub traffic_class: TrafficClass,
 }
 
+/// One port's addressing information, shared by all its handshakes.
 pub struct Addressing {
     device: Arc<Device>,
     port: u8,
     settings: Arc<Settings>,
     is_ethernet: bool,
+    /// Whether packets need a global route header (GRH).
     is_global: bool,
     ack_timer: u8,
     has_atomics: bool,
@@ -70,10 +76,11 @@ impl Addressing {
             (0..of_port.pkey_tbl_len)
                 .find(|&index| device.partition_key(port, index).ok() == Some(key))
         };
-        // Two limited members cannot reach each other.
+        // Prefer the P_Key with full membership: two limited members cannot reach each other.
         let pkey_index =
             if wanted == 0 { Some(0) } else { find(wanted | !PKEY_MASK).or_else(|| find(wanted)) };
-        // Job scripts set one key for all ports, and stock goes on with a port that lacks it.
+        // A missing P_Key is not an error. Job scripts set one key for all ports, and stock carries
+        // on with a port that lacks it.
         let pkey_index = pkey_index.unwrap_or_else(|| {
             log::warn!(
                 "{} is not in partition {wanted:#x}, so it uses its first; see partition_key",
@@ -119,7 +126,9 @@ impl Addressing {
         indexes.filter_map(read).collect()
     }
 
-    /// The table is read again if what is chosen from it has changed with the port's addresses.
+    /// Applies `choose` to the cached GID table. GIDs change with the port's IP addresses, so the
+    /// table is first read again if the chosen entry is stale, or if none fits and the cache is
+    /// old.
     fn choose(&self, choose: impl Fn(&[Gid]) -> Option<Gid>) -> Option<Gid> {
         let GidCache { gids, read_at } = &mut *self.gids.lock();
         let is_current = |gid: Gid| self.device.gid(self.port, gid.index).ok() == Some(gid.value);
@@ -141,9 +150,10 @@ impl Addressing {
         self.choose(|gids| gid::routable(gids, peer))
     }
 
+    /// The address vector of the peer's port, for an RC QP or for an AH.
     pub fn destination(&self, negotiated: &NegotiatedParams) -> ibv_ah_attr {
         let settings = &self.settings;
-        // SAFETY: the structure is plain data.
+        // SAFETY: all zeros is a valid `ibv_ah_attr`.
         let mut address: ibv_ah_attr = unsafe { mem::zeroed() };
         address.dlid = negotiated.peer_lid;
         address.port_num = self.port;

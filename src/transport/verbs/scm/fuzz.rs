@@ -1,3 +1,5 @@
+//! The fuzz target for the parser of scm's socket messages.
+
 use super::message::{Extension, Header, REQUEST, Reader};
 use crate::{
     fuzzing::Target,

@@ -1,4 +1,4 @@
-//! Choosing among a port's GIDs.
+//! Chooses the source GID for a connection from a port's GID table.
 
 use std::net::Ipv6Addr;
 
@@ -6,7 +6,7 @@ use std::net::Ipv6Addr;
 pub struct Gid {
     pub index: u8,
     pub value: [u8; 16],
-    /// RoCE v2, and not link-local.
+    /// Whether packets from this GID can cross IP routers: it is RoCE v2, and not link-local.
     is_routable: bool,
 }
 
@@ -16,6 +16,7 @@ impl Gid {
     }
 }
 
+/// The kind of address in a GID, in order of preference.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Family {
     V4,
@@ -31,13 +32,14 @@ fn family(gid: [u8; 16]) -> Family {
     }
 }
 
-/// The one that stock would use, unless `peer`'s is known and needs another.
+/// The first GID of the same family as `peer`, or else the port's first GID, which is the one that
+/// stock uses.
 pub fn plain(gids: &[Gid], peer: Option<[u8; 16]>) -> Option<Gid> {
     let is_like = |gid: &&Gid| peer.map(family) == Some(family(gid.value));
     gids.iter().find(is_like).or(gids.first()).copied()
 }
 
-/// One that crosses routers, of the family of `peer`'s if that is known.
+/// A routable GID of the same family as `peer`. With no `peer`, IPv4 is preferred.
 pub fn routable(gids: &[Gid], peer: Option<[u8; 16]>) -> Option<Gid> {
     let fits =
         |gid: &&Gid| gid.is_routable && peer.is_none_or(|peer| family(peer) == family(gid.value));
@@ -53,7 +55,7 @@ mod tests {
         let values = ["fe80::1", "2001:db8::1", "::ffff:198.18.0.1"]
             .map(|text| text.parse::<Ipv6Addr>().unwrap().octets());
         let [local, v6, v4] = values.map(Some);
-        // Each address has RoCE v1 and then v2.
+        // Each address has two table entries: RoCE v1, then RoCE v2.
         let gids: Vec<_> = (0..6)
             .map(|index| Gid::new(index, values[usize::from(index / 2)], index % 2 == 1))
             .collect();

@@ -1,6 +1,10 @@
-//! One connection's socket, from the request to the goodbye.
+//! The state machine that connects and disconnects one QP over a TCP socket.
 //!
-//! For a datagram queue pair the same exchange only finds the peer, and the socket is then closed.
+//! The active side sends a request. The passive side moves its QP to RTS and replies. The active
+//! side moves its own QP to RTS and sends the RTU. The socket then stays open, and a disconnect
+//! request (DREQ) or its closing ends the connection.
+//!
+//! For a UD QP the same exchange only looks up the peer's address, and the socket is then closed.
 
 use super::{
     Addressing,
@@ -38,8 +42,10 @@ use std::{
     time::Duration,
 };
 
+/// The initial PSN that stock always uses.
 const STOCK_PSN: u32 = 1;
-/// A goodbye can overtake the acknowledgement of the very message that has prompted it.
+/// How long a peer's DREQ is held back. It travels over TCP, and can overtake the RC ACK of the
+/// very message that prompted it. Flushing the QP at once would fail that send.
 const LAST_ACK_WAIT: Duration = Duration::from_millis(10);
 
 struct Connecting {
@@ -54,9 +60,9 @@ struct Connecting {
 enum Phase {
     Idle,
     Connecting(Box<Connecting>),
-    /// A worker is making the queue pair ready.
+    /// A worker is moving the QP to RTS, or creating the AH for a UD peer.
     Preparing,
-    /// The reply has been sent. This is reported when the peer says that it is ready.
+    /// The reply has been sent. The event is reported when the peer's RTU arrives.
     Accepting(ConnectionEvent),
     Connected,
     Ended,
@@ -100,11 +106,12 @@ impl Handshake {
         Arc::new(Self { port: port.clone(), addressing: addressing.clone(), context, state })
     }
 
+    /// Whether the handshake is over. It never blocks, and says false if the lock is taken.
     pub fn has_ended(&self) -> bool {
         self.state.try_lock().is_some_and(|state| matches!(state.phase, Phase::Ended))
     }
 
-    /// Describes this end.
+    /// Builds the header that describes our port and QP to the peer.
     fn header(
         &self,
         kind: u16,
@@ -114,7 +121,8 @@ impl Handshake {
     ) -> Result<Header> {
         let PortCore { device, number, info, .. } = &*self.port;
         let port = device.port_attributes(*number)?;
-        // The socket may work while the port does not, and each try would then block for a while.
+        // Refuse a multipath QP on a port that is not active. The socket may work all the same, and
+        // each attempt would then block a worker in `ibv_modify_qp`.
         if self.context.path_timeout.is_some() && !self.port.is_active() {
             return Err(Error::new(Fault::BadAddress, self.port.condition()));
         }
@@ -127,7 +135,8 @@ impl Handshake {
         Ok(header)
     }
 
-    /// What follows from the two headers, where `own_gid` faces the peer's plain GID.
+    /// Derives the QP attributes from both headers. The destination is the GID in the peer's
+    /// header, which `accept` may replace with the peer's routable GID.
     fn negotiated(&self, own: &Header, peer: &Header, own_gid: Gid) -> NegotiatedParams {
         let limits = &self.port.info.limits;
         NegotiatedParams {
@@ -148,7 +157,8 @@ impl Handshake {
         }
     }
 
-    /// Makes the queue pair ready for the peer, and returns the event that will say so.
+    /// Moves an RC QP to RTS, or creates the peer's AH for a UD QP. Returns the event to report
+    /// when the handshake is complete.
     fn make_ready(
         &self,
         queue_pair: &QueuePair,
@@ -172,6 +182,7 @@ impl Handshake {
         Ok(ConnectionEvent::Established(answer))
     }
 
+    /// Has the reactor call `on_socket_ready` whenever the socket is ready for `interest`.
     fn watch(self: &Arc<Self>, state: &mut State, interest: Interest) -> Result<()> {
         let socket = state.socket.clone().ok_or_else(stopped)?;
         let this = Arc::downgrade(self);
@@ -187,6 +198,7 @@ impl Handshake {
         Ok(())
     }
 
+    /// Runs `step` after `delay`, unless the returned timer is dropped first.
     fn after(
         self: &Arc<Self>,
         delay: Duration,
@@ -201,7 +213,8 @@ impl Handshake {
         Some(self.port.device.reactor.after(delay, task))
     }
 
-    /// Runs one step under the lock, and reports its outcome without it.
+    /// Runs `step` under the state lock. If it yields an event, updates the phase and tells the
+    /// observer after releasing the lock.
     fn step(self: &Arc<Self>, step: impl FnOnce(&Arc<Self>, &mut State) -> Outcome) {
         let mut state = self.state.lock();
         if matches!(state.phase, Phase::Ended) {
@@ -220,7 +233,8 @@ impl Handshake {
             ConnectionEvent::Established(_) => {
                 state.phase = Phase::Connected;
                 state.reader = Reader::default();
-                // A path has heartbeats, and must outlive the network that its socket is on.
+                // Turn TCP keepalive off for a multipath QP. It has heartbeats of its own, and must
+                // survive a failure of the network that carries the socket.
                 if state.queue_pair.as_ref().is_some_and(|pair| pair.path_params().is_some())
                     && let Some(socket) = &state.socket
                 {
@@ -239,6 +253,7 @@ impl Handshake {
         (self.context.observer)(outcome);
     }
 
+    /// Ends the handshake, and closes the socket after sending `final_message`.
     fn close(&self, state: &mut State, final_message: &[u8]) {
         state.phase = Phase::Ended;
         state.watch = None;
@@ -249,6 +264,7 @@ impl Handshake {
         }
     }
 
+    /// Starts a non-blocking TCP connect to the peer's listener.
     fn start_attempt(self: &Arc<Self>, state: &mut State) -> Outcome {
         let Phase::Connecting(connecting) = &mut state.phase else { return Ok(None) };
         let peer =
@@ -260,7 +276,7 @@ impl Handshake {
         self.watch(state, Interest::EPOLLOUT).map(|()| None)
     }
 
-    /// Does what the socket is ready for.
+    /// Sends or reads the message that the current phase expects.
     fn on_socket_ready(self: &Arc<Self>, state: &mut State) -> Outcome {
         let (Some(socket), Some(watch)) = (&state.socket, &state.watch) else { return Ok(None) };
         match &mut state.phase {
@@ -282,8 +298,8 @@ impl Handshake {
                 }
                 _ => Some(ConnectionEvent::Refused),
             }),
-            // Any byte is a goodbye. So is a closed socket: programs exit without disconnecting,
-            // and their peers expect what stock reports.
+            // Any byte counts as a DREQ. So does a closed socket: programs exit without
+            // disconnecting, and their peers expect `Disconnected`, as stock reports it.
             Phase::Connected => Ok(match state.reader.bytes(socket, 1) {
                 Ok(None) => None,
                 Err(cause)
@@ -306,6 +322,8 @@ impl Handshake {
         }
     }
 
+    /// Handles a socket error while connecting. Returns the event to report, or `None` if nothing
+    /// listens yet and another attempt has been scheduled.
     fn connect_again(
         self: &Arc<Self>,
         state: &mut State,
@@ -346,8 +364,9 @@ impl Handshake {
         self.prepare(state, negotiated, is_path, resolution, answer.rtu()).map(|()| None)
     }
 
-    /// Has a worker make the queue pair ready, which can wait a second for a neighbour. The
-    /// reactor then sends `message`, so that no completion overtakes the event.
+    /// Runs `make_ready` on a worker, since on RoCE it can wait a second for neighbour resolution.
+    /// The reactor then sends `message`, the reply or the RTU, so that it cannot deliver a work
+    /// completion ahead of the connection event.
     fn prepare(
         self: &Arc<Self>,
         state: &mut State,
@@ -363,6 +382,7 @@ impl Handshake {
         state.watch = None;
         self.port.device.reactor.offload(move || {
             let event = this.make_ready(&queue_pair, &negotiated, is_path, resolution);
+            // If `stop` was called meanwhile, the QP must not be left in RTS.
             if this.state.lock().queue_pair.is_none() {
                 return drop(queue_pair.enter_error_state());
             }
@@ -390,6 +410,7 @@ impl Handshake {
 }
 
 impl Connecting {
+    /// Sends the request the first time that the socket is ready, and then waits for the reply.
     fn send_request(&mut self, socket: &Socket, watch: &Watch) -> io::Result<()> {
         if !self.has_sent_request {
             if let Some(own) = socket.local_addr()?.as_socket() {
@@ -420,7 +441,7 @@ impl handshake::Handshake for Handshake {
         let mut extension = Extension::new(params.paths, None);
         extension.tos = self.port.settings.traffic_class(self.context.qos).tos;
         extension.qualifier = (params.qualifier as u32).into();
-        // So that a late packet of an earlier queue pair with this number is not taken.
+        // A random PSN keeps the QP from accepting a late packet for an earlier QP with its QPN.
         extension.first_psn = getrandom::u32().unwrap_or(STOCK_PSN).into();
         extension.routable_gid = routable_gid.map(|gid| gid.value).unwrap_or_default();
         state.phase = Phase::Connecting(Box::new(Connecting {

@@ -1,4 +1,7 @@
-//! The messages on the socket. Numbers are big-endian.
+//! The wire format of scm's messages, which is stock's. Numbers are big-endian.
+//!
+//! A request, reply or rejection is a `Header` followed by private data. The RTU and the disconnect
+//! request are four bytes each.
 
 use super::LIMITS;
 use crate::transport::{Offer, Paths};
@@ -15,14 +18,15 @@ use zerocopy::{
 const VERSION: u16 = 9;
 const OLDEST_VERSION: u16 = 6;
 const HEADER_BYTES: usize = size_of::<Header>();
-/// What follows the header of versions 6 and 7.
+/// The bytes of padding between the header and the private data in versions 6 and 7.
 const PADDING: usize = 2;
-/// Between two of our ends. The answer to a join is longer than stock allows.
+/// The most private data in a reply that has our extension. The reply to a multipath join needs
+/// more than stock allows.
 const MAX_PRIVATE_DATA: usize = 256;
-/// "dr" and the version of the extension.
+/// Marks an `Extension` as ours: "dr" and the version of its layout.
 const TAG: [u8; 3] = [b'd', b'r', 1];
 const PATHS: [Paths; 4] = [Paths::One, Paths::Requested, Paths::Required, Paths::Join];
-/// 2048 bytes, for peers too old to say.
+/// `IBV_MTU_2048`, assumed for a peer whose header has no valid MTU.
 const ASSUMED_MTU: u8 = 4;
 
 pub const REQUEST: u16 = 1;
@@ -32,12 +36,14 @@ const RTU: u16 = 5;
 pub const RTU_BYTES: usize = 4;
 pub const DISCONNECT_REQUEST: [u8; 4] = [0, 0, 0xDE, 0xAD];
 
+/// The fixed part of a request, reply or rejection. It describes the sender's QP.
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 pub struct Header {
     version: U16,
     pub kind: U16,
     _for_datagrams: [u8; 12],
+    /// The length of the private data.
     length: U16,
     _ids: [u8; 10],
     responder_resources: u8,
@@ -49,32 +55,35 @@ pub struct Header {
     pub qpn: U32,
     pub gid: [u8; 16],
     _port_and_level: [u8; 3],
-    /// An `ibv_qp_type`.
+    /// The sender's QP type, as an `ibv_qp_type`.
     pub service: u8,
-    /// The `sockaddr_in` of the sender's end.
+    /// The sender's socket address, as a `sockaddr_in`.
     socket: [u8; 28],
     extension: Extension,
 }
 
 const _: () = assert!(HEADER_BYTES == 148);
 
-/// Ours, where stock has two alternate paths that it never reads.
+/// Our additions to the header. They occupy the fields for two alternate paths, which stock never
+/// reads.
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 pub struct Extension {
     tag: [u8; 3],
-    /// That of its message, since stock may send a request's bytes back in its answer.
+    /// A copy of `Header::kind`. Stock may echo these bytes of a request in its reply, and a
+    /// mismatch reveals that.
     kind: u8,
+    /// An index into `PATHS`.
     paths: u8,
     pub tos: u8,
     has_offer: u8,
-    /// In a reply: the request's `routable_gid` has been taken.
+    /// In a reply: 1 if the passive side has chosen the request's `routable_gid`.
     pub is_routable: u8,
     /// The low bits of the qualifier. Listeners of earlier releases refuse a request without them.
     pub qualifier: U32,
-    /// The first packet sequence number of both directions.
+    /// The initial PSN of both directions.
     pub first_psn: U32,
-    /// In a request: a GID that crosses routers, or zeros.
+    /// In a request: a routable RoCE v2 GID of the sender, or zeros if it has none.
     pub routable_gid: [u8; 16],
     offer: Offer,
 }
@@ -111,17 +120,17 @@ impl Header {
         }
     }
 
-    /// `None` from stock.
+    /// The header's extension, or `None` if the sender is stock.
     pub fn extension(&self) -> Option<&Extension> {
         Some(&self.extension).filter(|own| own.tag == TAG && u16::from(own.kind) == self.kind.get())
     }
 
-    /// How many reads the sender takes at once, if its version says.
+    /// How many RDMA reads the sender's QP accepts at once. Versions before 7 do not say.
     pub fn responder_resources(&self) -> Option<u8> {
         (self.version.get() >= 7).then_some(self.responder_resources)
     }
 
-    /// An `ibv_mtu`.
+    /// The sender's MTU, as an `ibv_mtu`.
     pub fn mtu(&self) -> u8 {
         if self.version.get() >= 9 && (1..=5).contains(&self.mtu) { self.mtu } else { ASSUMED_MTU }
     }
@@ -138,13 +147,14 @@ impl Header {
         }
     }
 
-    /// The whole message, for a peer that has sent `request` if it is an answer.
+    /// Serialises the header and `private_data`. A reply or rejection passes the peer's `request`,
+    /// whose version decides the padding.
     pub fn encode(mut self, private_data: &[u8], request: Option<&Self>) -> Vec<u8> {
         self.length = (private_data.len() as u16).into();
         [self.as_bytes(), &[0; PADDING][..request.map_or(0, Self::padding)], private_data].concat()
     }
 
-    /// What the side that connects sends last, after this reply.
+    /// The RTU with which the active side answers this reply.
     pub fn rtu(&self) -> Vec<u8> {
         [self.version.get().to_be_bytes(), RTU.to_be_bytes()].concat()
     }
@@ -166,12 +176,12 @@ pub fn is_rtu(bytes: &[u8]) -> bool {
     bytes.ends_with(&RTU.to_be_bytes())
 }
 
-/// One message, as it trickles in.
+/// Collects one message from a non-blocking socket, over as many reads as it takes.
 #[derive(Default)]
 pub struct Reader(Vec<u8>);
 
 impl Reader {
-    /// The first `length` bytes, once they are there.
+    /// Reads up to the message's first `length` bytes. `None` until all of them have arrived.
     pub fn bytes(&mut self, socket: &Socket, length: usize) -> io::Result<Option<&[u8]>> {
         let missing = length.saturating_sub(self.0.len());
         match socket.take(missing as u64).read_to_end(&mut self.0) {
@@ -181,7 +191,7 @@ impl Reader {
         }
     }
 
-    /// The header and the private data, once all of them are there.
+    /// Reads the header and the private data. `None` until both are complete.
     pub fn message(&mut self, socket: &Socket) -> io::Result<Option<(Header, Vec<u8>)>> {
         let Some(header) = self.bytes(socket, HEADER_BYTES)?.map(Header::parse).transpose()? else {
             return Ok(None);
@@ -191,7 +201,8 @@ impl Reader {
         if self.bytes(socket, end)?.is_none() {
             return Ok(None);
         }
-        // Stock's second attempt has the old header's padding, and still says version 9.
+        // When stock retries a connect, it pads its request as versions 6 and 7 do, but still
+        // claims version 9. Exactly `PADDING` further bytes on the socket reveal that.
         if header.kind.get() == REQUEST && header.extension().is_none() {
             self.bytes(socket, end + PADDING + 1).ok();
             end += if self.0.len() == end + PADDING { PADDING } else { 0 };
@@ -205,7 +216,7 @@ mod tests {
     use super::*;
     use socket2::{Domain, Type};
 
-    /// As stock would send it.
+    /// Builds a request as stock would send it.
     fn request(version: u8, padding: &[u8], data: &[u8]) -> Vec<u8> {
         let mut header = [0; 148];
         header[1] = version;

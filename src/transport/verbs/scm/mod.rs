@@ -1,5 +1,7 @@
-//! Connections made over a TCP socket, as stock's `scm` provider makes them. The RDMA port
-//! needs no IP address: any netdev will do for the socket.
+//! The `scm` connection manager: it connects QPs by exchanging their addresses over a TCP socket,
+//! compatibly with stock's provider of that name.
+//!
+//! The RDMA port needs no IP address, since the socket can use any netdev.
 
 mod addressing;
 #[cfg(any(test, feature = "fuzzing"))]
@@ -17,7 +19,7 @@ use crate::transport::PrivateDataLimits;
 
 pub const LIMITS: PrivateDataLimits = PrivateDataLimits { request: 68, accept: 68, reject: 68 };
 
-/// Stock's choice, which a stock peer needs.
+/// The TCP port for a connection qualifier. The offset of 1000 is stock's, and must match.
 fn tcp_port(qualifier: u64) -> u16 {
     (qualifier as u16).wrapping_add(1000)
 }

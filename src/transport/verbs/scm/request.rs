@@ -1,4 +1,4 @@
-//! Listening, and the requests that come.
+//! The passive side of scm before the accept: the listening socket, and the requests read from it.
 
 use super::{
     message::{Extension, Header, REJECT, REQUEST, Reader},
@@ -13,6 +13,7 @@ use rdma_sys::ibv_qp_type::{IBV_QPT_RC, IBV_QPT_UD};
 use socket2::Socket;
 use std::{io, net::SocketAddr, sync::Arc};
 
+/// A peer's request, with the socket on which it is to be accepted or rejected.
 pub struct ConnectRequest {
     pub socket: Arc<Socket>,
     pub peer: SocketAddr,
