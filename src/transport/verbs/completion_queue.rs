@@ -1,4 +1,6 @@
-//! A completion queue with a channel of its own.
+//! Completion queues: polling and arming a CQ, and translating each `ibv_wc` to a `Completion`.
+//!
+//! Every CQ has its own completion channel, so the channel's descriptor stands for that CQ alone.
 
 use super::{
     Raw, check,
@@ -20,8 +22,9 @@ use std::{
     },
 };
 
-/// Software drivers pass on the kernel's bit for it, which here means a good checksum. No reliable
-/// queue pair has those.
+/// The `wc_flags` that mark a send with invalidate. Software drivers pass on the kernel's
+/// `IB_WC_WITH_INVALIDATE` unchanged, and in libibverbs that bit is `IBV_WC_IP_CSUM_OK`. An RC QP
+/// never reports a checksum, so the bit is unambiguous.
 const INVALIDATED: u32 = ibv_wc_flags::IBV_WC_WITH_INV.0 | ibv_wc_flags::IBV_WC_IP_CSUM_OK.0;
 
 struct Channel {
@@ -31,7 +34,7 @@ struct Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        // SAFETY: the channel's one queue has been destroyed, or was never made.
+        // SAFETY: the channel's only CQ has been destroyed, or was never created.
         let code = unsafe { ibv_destroy_comp_channel(self.raw.get()) };
         log_failure(code, "destroy a completion channel");
     }
@@ -39,14 +42,16 @@ impl Drop for Channel {
 
 pub struct CompletionQueue {
     pub raw: Raw<ibv_cq>,
+    /// Set by `IBV_EVENT_CQ_ERR`.
     pub has_overflowed: Arc<AtomicBool>,
+    /// Whether the CQ is armed for solicited completions only.
     pub is_solicited_only: bool,
     overflow: Option<Subscription>,
     channel: Channel,
 }
 
 impl CompletionQueue {
-    /// One that nothing sleeps on.
+    /// Creates a CQ that is only polled, and whose overflow is reported to nobody.
     pub fn unwatched(device: &Arc<Device>, depth: u32) -> Result<Self> {
         Self::new(device, depth, 0, Wake::Any, Arc::new(drop))
     }
@@ -75,7 +80,8 @@ impl CompletionQueue {
         let raw = Raw::created(raw, format_args!("create a completion queue of {depth}"))
             .map_err(|error| error.with_advice(Fault::NoResources, locked_memory_advice()))?;
         let has_overflowed = Arc::new(AtomicBool::new(false));
-        let (reactor, flag) = (device.reactor.clone(), has_overflowed.clone());
+        let reactor = device.reactor.clone();
+        let flag = has_overflowed.clone();
         let overflow = device.subscribe(Subject::Object(raw.get() as usize), move |_| {
             flag.store(true, Relaxed);
             let on_overflow = on_overflow.clone();
@@ -92,63 +98,77 @@ impl CompletionQueue {
 impl transport::CompletionQueue for CompletionQueue {
     fn poll(&self, batch: &mut Batch) -> usize {
         let mut entries = [const { MaybeUninit::<ibv_wc>::uninit() }; BATCH];
-        // SAFETY: the queue is alive, and there is room for `BATCH` entries.
+        // SAFETY: `self` owns the CQ, and `entries` has room for `BATCH` completions.
         let count = unsafe { ibv_poll_cq(self.raw.get(), BATCH as _, entries.as_mut_ptr().cast()) };
-        // A queue that has failed says so through an asynchronous event.
+        // A polling error is ignored here: a failed CQ is reported by an asynchronous event.
         let Ok(count @ 1..) = usize::try_from(count) else { return 0 };
         for (completion, entry) in batch.iter_mut().zip(&entries).take(count) {
-            // SAFETY: the driver has written this entry.
+            // SAFETY: `ibv_poll_cq` has written the first `count` entries.
             *completion = unsafe { translate(entry.as_ptr(), self.is_solicited_only) };
         }
         count
     }
 
     fn arm(&self) -> bool {
-        let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
-        // SAFETY: the channel does not block and serves this queue alone. Each event is
-        // acknowledged at once, so destroying the queue never waits.
-        unsafe {
-            let has_fired = ibv_get_cq_event(self.channel.raw.get(), &mut queue, &mut context) == 0;
-            if has_fired {
-                ibv_ack_cq_events(queue, 1);
-            }
-            let code = ibv_req_notify_cq(self.raw.get(), self.is_solicited_only.into());
-            log_failure(code, "arm a completion queue");
-            has_fired && self.is_solicited_only
+        let mut queue = ptr::null_mut();
+        let mut context = ptr::null_mut();
+        // SAFETY: the completion channel is open, and both outputs are writable.
+        let code = unsafe { ibv_get_cq_event(self.channel.raw.get(), &mut queue, &mut context) };
+        let has_fired = code == 0;
+        if has_fired {
+            // SAFETY: `queue` is this CQ, the only one on the channel. Acknowledging each event at
+            // once means that `ibv_destroy_cq` never waits.
+            unsafe { ibv_ack_cq_events(queue, 1) };
         }
+        // SAFETY: `self` owns the CQ.
+        let code = unsafe { ibv_req_notify_cq(self.raw.get(), self.is_solicited_only.into()) };
+        log_failure(code, "arm a completion queue");
+        has_fired && self.is_solicited_only
     }
 
     fn grow(&self, depth: u32) -> Result<()> {
-        // SAFETY: the queue is alive.
+        // SAFETY: `self` owns the CQ.
         check(unsafe { ibv_resize_cq(self.raw.get(), depth as _) }, "enlarge a completion queue")
     }
 }
 
+/// Translates a work completion. `is_quiet` is copied to the result of a successful receive.
+///
 /// # Safety
-/// A driver must have written `entry`. Only the fields that verbs defines for it are read.
+/// `ibv_poll_cq` must have written `entry`. Fields that verbs leaves undefined for its status and
+/// opcode may be uninitialised: they are not read.
 #[inline(always)]
 pub unsafe fn translate(entry: *const ibv_wc, is_quiet: bool) -> Completion {
-    // SAFETY: the id, status and queue pair are always set, the opcode on success, the length
-    // and flags of a receive, and the immediate value or key with its flag.
-    unsafe {
-        let mut completion =
-            Completion { id: (*entry).wr_id, connection: (*entry).qp_num, ..Default::default() };
-        if (*entry).status != IBV_WC_SUCCESS {
-            completion.status = failure((*entry).status);
-        } else if (*entry).opcode & ibv_wc_opcode::IBV_WC_RECV != 0 {
-            (completion.length, completion.is_quiet) = ((*entry).byte_len, is_quiet);
-            let flags = (*entry).wc_flags & (ibv_wc_flags::IBV_WC_WITH_IMM.0 | INVALIDATED);
-            if flags != 0 {
-                completion.immediate = (*entry).imm_data_invalidated_rkey_union.imm_data;
-                completion.arrival = match (*entry).opcode {
-                    _ if flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 == 0 => Arrival::SendInvalidate,
-                    ibv_wc_opcode::IBV_WC_RECV => Arrival::SendImmediate,
-                    _ => Arrival::WriteImmediate,
-                };
-            }
-        }
-        completion
+    // SAFETY: every work completion has `wr_id`.
+    let id = unsafe { (*entry).wr_id };
+    // SAFETY: every work completion has `qp_num`.
+    let connection = unsafe { (*entry).qp_num };
+    let mut completion = Completion { id, connection, ..Default::default() };
+    // SAFETY: every work completion has `status`.
+    let status = unsafe { (*entry).status };
+    if status != IBV_WC_SUCCESS {
+        completion.status = failure(status);
+        return completion;
     }
+    // SAFETY: a successful work completion has `opcode`.
+    let opcode = unsafe { (*entry).opcode };
+    if opcode & ibv_wc_opcode::IBV_WC_RECV != 0 {
+        // SAFETY: a successful receive has `byte_len`.
+        completion.length = unsafe { (*entry).byte_len };
+        completion.is_quiet = is_quiet;
+        // SAFETY: a successful receive has `wc_flags`.
+        let flags = unsafe { (*entry).wc_flags } & (ibv_wc_flags::IBV_WC_WITH_IMM.0 | INVALIDATED);
+        if flags != 0 {
+            // SAFETY: the flags say that the union holds immediate data or an invalidated rkey.
+            completion.immediate = unsafe { (*entry).imm_data_invalidated_rkey_union.imm_data };
+            completion.arrival = match opcode {
+                _ if flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 == 0 => Arrival::SendInvalidate,
+                ibv_wc_opcode::IBV_WC_RECV => Arrival::SendImmediate,
+                _ => Arrival::WriteImmediate,
+            };
+        }
+    }
+    completion
 }
 
 #[inline]
@@ -181,9 +201,10 @@ impl AsFd for CompletionQueue {
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
-        // The subscription is by address, which the next queue may get.
+        // Unsubscribe first: the subscription is keyed by the CQ's address, which a new CQ may
+        // reuse.
         self.overflow = None;
-        // SAFETY: every queue pair on the queue held it, so none is left.
+        // SAFETY: every QP that used the CQ held a reference to it, so all are destroyed.
         log_failure(unsafe { ibv_destroy_cq(self.raw.get()) }, "destroy a completion queue");
     }
 }

@@ -1,11 +1,12 @@
-//! A queue pair and its handshake, as one connection.
+//! The verbs implementation of `Connection`: an RC QP, and the handshake that connects it.
 
 use super::{
     device::{Device, DeviceEvent, Subject, Subscription},
     express::ExpressConnection,
     handshake::{CmContext, Handshake},
-    port::PortCore,
-    queue_pair::QueuePair,
+    manager::Manager,
+    port_core::PortCore,
+    queue_pair::RcQueuePair,
     window::MemoryWindow,
 };
 use crate::transport::{
@@ -21,39 +22,44 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// Some drivers never say that a queue pair has finished with its shared receive queue.
-const LAST_RECEIVE_WAIT: Duration = Duration::from_millis(20);
+/// How long to wait for `IBV_EVENT_QP_LAST_WQE_REACHED`, which some drivers never send.
+const LAST_WQE_WAIT: Duration = Duration::from_millis(20);
 
 pub struct Connection {
-    // The subscription is by the queue pair's address, so it goes first.
+    // Declared first, so that it is dropped before the QP: it is keyed by the QP's address, which a
+    // new QP may reuse.
     _events: Subscription,
-    pub queue_pair: Arc<QueuePair>,
+    pub queue_pair: RcQueuePair,
     pub handshake: Arc<dyn Handshake>,
     pub device: Arc<Device>,
-    last_receive_taken: Arc<AtomicBool>,
-    /// The windows whose binds have yet to be posted.
+    last_wqe_reached: Arc<AtomicBool>,
+    /// The MWs from `open_window` whose bind work requests have not been posted yet.
     unbound: Vec<Weak<MemoryWindow>>,
 }
 
 impl Connection {
     pub fn new(
         port: &Arc<PortCore>,
+        manager: &Manager,
         spec: ConnectionSpec<'_>,
         max_inline: u32,
         path_timeout: Option<Duration>,
     ) -> Result<Self> {
-        let queue_pair = Arc::new(QueuePair::new(&spec, port.number, max_inline)?);
+        let queue_pair = RcQueuePair::new(&spec, port.number, max_inline)?;
         let context = CmContext { observer: spec.observer.clone(), path_timeout, qos: spec.qos };
-        let handshake = port.handshake(&queue_pair, context);
-        let last_receive_taken = Arc::new(AtomicBool::new(false));
+        let handshake = manager.handshake(port, &queue_pair, context);
+        let last_wqe_reached = Arc::new(AtomicBool::new(false));
         let events = port.device.subscribe(Subject::Object(queue_pair.address()), {
-            let (reactor, taken) = (port.device.reactor.clone(), last_receive_taken.clone());
-            let (handshake, observer) = (handshake.clone(), spec.observer);
+            let reactor = port.device.reactor.clone();
+            let reached = last_wqe_reached.clone();
+            let handshake = handshake.clone();
+            let observer = spec.observer;
             move |event| {
-                let (handshake, observer) = (handshake.clone(), observer.clone());
+                let handshake = handshake.clone();
+                let observer = observer.clone();
                 match event {
-                    DeviceEvent::LastWqeReached => taken.store(true, Relaxed),
-                    DeviceEvent::CommEst => reactor.defer(move || handshake.note_data_arrived()),
+                    DeviceEvent::LastWqeReached => reached.store(true, Relaxed),
+                    DeviceEvent::CommEst => reactor.defer(move || handshake.notify_comm_est()),
                     _ => reactor.defer(move || observer(ConnectionEvent::QpFatal)),
                 }
             }
@@ -63,17 +69,18 @@ impl Connection {
             queue_pair,
             handshake,
             device: port.device.clone(),
-            last_receive_taken,
+            last_wqe_reached,
             unbound: Vec::new(),
         })
     }
 
-    /// With no such window, the request only takes its turn.
+    /// Posts the bind for the MW with the rkey `key`. If there is no such MW, an RDMA write of no
+    /// bytes is posted instead, so that the request still completes in order.
     #[cold]
     fn bind(&mut self, key: u32, request: &Request<'_>) -> Result<()> {
-        let is_meant =
+        let is_wanted =
             |window: &Weak<MemoryWindow>| window.upgrade().is_some_and(|it| it.key() == key);
-        let index = self.unbound.iter().position(is_meant);
+        let index = self.unbound.iter().position(is_wanted);
         match index.and_then(|index| self.unbound.swap_remove(index).upgrade()) {
             Some(window) => window.bind(&self.queue_pair, request),
             None => self.queue_pair.post_request(request),
@@ -81,13 +88,15 @@ impl Connection {
     }
 }
 
-/// Destroying a queue pair sooner could lose a shared receive that it has taken.
-pub fn await_last_receive(device: &Device, is_taken: &AtomicBool) {
-    let deadline = Instant::now() + LAST_RECEIVE_WAIT;
+/// Waits for `IBV_EVENT_QP_LAST_WQE_REACHED` on a QP that uses an SRQ. If the QP were destroyed
+/// sooner, a receive that it has taken from the SRQ might never complete.
+pub fn await_last_wqe(device: &Device, is_reached: &AtomicBool) {
+    let deadline = Instant::now() + LAST_WQE_WAIT;
     loop {
-        // This may be the reactor thread, or hold a lock that the reactor waits for.
+        // Read the events here. The reactor cannot be relied on to do it: the caller may be the
+        // reactor, or hold a lock that it is waiting for.
         device.deliver_events();
-        if is_taken.load(Relaxed) || Instant::now() > deadline {
+        if is_reached.load(Relaxed) || Instant::now() > deadline {
             return;
         }
         thread::sleep(Duration::from_micros(50));
@@ -103,16 +112,16 @@ impl transport::Connection for Connection {
         self.handshake.local_port()
     }
 
-    fn connect(&mut self, dial: ConnectParams) -> Result<()> {
-        self.handshake.clone().connect(dial)
+    fn connect(&mut self, params: ConnectParams) -> Result<()> {
+        self.handshake.clone().connect(params)
     }
 
     fn accept(
         &mut self,
-        incoming: Box<dyn transport::ConnectRequest>,
+        request: Box<dyn transport::ConnectRequest>,
         private_data: &[u8],
     ) -> Result<()> {
-        self.handshake.clone().accept(incoming, private_data, None)
+        self.handshake.clone().accept(request, private_data, None)
     }
 
     fn post_request(&mut self, request: &Request<'_>) -> Result<()> {
@@ -141,7 +150,7 @@ impl transport::Connection for Connection {
         self.handshake.clone().stop();
         self.queue_pair.start_flush()?;
         if self.queue_pair.shares_receives() {
-            await_last_receive(&self.device, &self.last_receive_taken);
+            await_last_wqe(&self.device, &self.last_wqe_reached);
         }
         Ok(())
     }

@@ -1,12 +1,13 @@
-//! An unreliable datagram queue pair, as a connection that can be made any number of times.
+//! The `Connection` for a UD QP.
 //!
-//! Each connect or accept only finds a peer. A request's `remote` then says where it goes.
+//! A UD QP is never connected. Each `connect` or `accept` on it only looks up one peer's address
+//! and QPN, and any number of them may run. Each send names its destination in `Request::remote`.
 
 use super::{
-    connection::await_last_receive,
+    connection::await_last_wqe,
     device::{DeviceEvent, Subject, Subscription},
     handshake::{CmContext, Handshake as _},
-    port::PortCore,
+    port_core::PortCore,
     queue_pair::{QueuePair, in_state, send_request},
     scm::{Addressing, Handshake},
 };
@@ -19,15 +20,17 @@ use std::sync::{
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-/// Stock's, which a stock peer sends and expects.
-const QUEUE_KEY: u32 = 0x7865_4321;
+/// The Q_Key that stock uses for every UD QP.
+const QKEY: u32 = 0x7865_4321;
 
 pub struct Datagrams {
     _events: Subscription,
     queue_pair: Arc<QueuePair>,
+    /// The handshakes that have been started to look up peers.
     lookups: Vec<Arc<Handshake>>,
+    /// The destination of the latest send, for the drain work request.
     last_destination: Remote,
-    last_receive_taken: Arc<AtomicBool>,
+    last_wqe_reached: Arc<AtomicBool>,
     context: CmContext,
     addressing: Arc<Addressing>,
     port: Arc<PortCore>,
@@ -46,27 +49,35 @@ impl Datagrams {
             (IBV_QPS_RTR, Mask(0)),
             (IBV_QPS_RTS, Mask::IBV_QP_SQ_PSN),
         ] {
-            let (port_num, pkey_index) = (port.number, addressing.partition_index);
-            let attributes =
-                ibv_qp_attr { port_num, pkey_index, qkey: QUEUE_KEY, ..in_state(state) };
+            let port_num = port.number;
+            let pkey_index = addressing.pkey_index;
+            let attributes = ibv_qp_attr { port_num, pkey_index, qkey: QKEY, ..in_state(state) };
             queue_pair.modify(attributes, (mask | Mask::IBV_QP_STATE).0 as _)?;
         }
-        let last_receive_taken = Arc::new(AtomicBool::new(false));
-        let taken = last_receive_taken.clone();
-        let on_event =
-            move |event| _ = taken.fetch_or(event == DeviceEvent::LastWqeReached, Relaxed);
+        let last_wqe_reached = Arc::new(AtomicBool::new(false));
+        let reached = last_wqe_reached.clone();
+        let on_event = move |event| {
+            reached.fetch_or(event == DeviceEvent::LastWqeReached, Relaxed);
+        };
         Ok(Self {
             _events: port.device.subscribe(Subject::Object(queue_pair.address()), on_event),
             queue_pair: Arc::new(queue_pair),
             lookups: Vec::new(),
             last_destination: Remote::default(),
-            last_receive_taken,
+            last_wqe_reached,
             context: CmContext { observer: spec.observer, path_timeout: None, qos: spec.qos },
             addressing: addressing.clone(),
             port: port.clone(),
         })
     }
 
+    fn stop_lookups(&mut self) {
+        for lookup in self.lookups.drain(..) {
+            lookup.stop();
+        }
+    }
+
+    /// Starts a handshake with `start`, and keeps it so that `stop` can end it.
     fn look_up(&mut self, start: impl FnOnce(Arc<Handshake>) -> Result<()>) -> Result<()> {
         if self.lookups.len() == self.lookups.capacity() {
             self.lookups.retain(|lookup| !lookup.has_ended());
@@ -86,15 +97,16 @@ impl transport::Connection for Datagrams {
         0
     }
 
-    fn connect(&mut self, dial: ConnectParams) -> Result<()> {
-        self.look_up(|lookup| lookup.connect(dial))
+    fn connect(&mut self, params: ConnectParams) -> Result<()> {
+        self.look_up(|lookup| lookup.connect(params))
     }
 
-    fn accept(&mut self, incoming: Box<dyn transport::ConnectRequest>, data: &[u8]) -> Result<()> {
-        self.look_up(|lookup| lookup.accept(incoming, data, None))
+    fn accept(&mut self, request: Box<dyn transport::ConnectRequest>, data: &[u8]) -> Result<()> {
+        self.look_up(|lookup| lookup.accept(request, data, None))
     }
 
-    /// Any other operation is the marker after `stop`, which needs an address but never leaves.
+    /// Posts a UD send. The only other request that arrives here is the drain work request after
+    /// `stop`. It is flushed and never sent, but the driver still needs a valid AH for it.
     fn post_request(&mut self, request: &Request<'_>) -> Result<()> {
         let is_datagram = request.operation == Operation::Datagram;
         let destination = if is_datagram { request.remote } else { self.last_destination };
@@ -104,10 +116,11 @@ impl transport::Connection for Datagrams {
         }
         let send = Request { operation: Operation::Send, fenced: false, ..*request };
         let mut work = send_request(&send, self.queue_pair.max_inline);
-        let (ah, remote_qpn) = (destination.address as *mut ibv_ah, destination.key);
-        work.wr.ud = ud_t { ah, remote_qpn, remote_qkey: QUEUE_KEY };
+        let ah = destination.address as *mut ibv_ah;
+        let remote_qpn = destination.key;
+        work.wr.ud = ud_t { ah, remote_qpn, remote_qkey: QKEY };
         self.last_destination = destination;
-        // SAFETY: the address handle lives as long as the domain.
+        // SAFETY: `wr.ud.ah` has been checked to be an AH of this PD, and so outlives the QP.
         unsafe { self.queue_pair.post_send(&mut work) }
     }
 
@@ -116,10 +129,10 @@ impl transport::Connection for Datagrams {
     }
 
     fn stop(&mut self) -> Result<()> {
-        self.lookups.drain(..).for_each(Handshake::stop);
+        self.stop_lookups();
         self.queue_pair.start_flush()?;
         if self.queue_pair.shares_receives() {
-            await_last_receive(&self.port.device, &self.last_receive_taken);
+            await_last_wqe(&self.port.device, &self.last_wqe_reached);
         }
         Ok(())
     }
@@ -127,6 +140,6 @@ impl transport::Connection for Datagrams {
 
 impl Drop for Datagrams {
     fn drop(&mut self) {
-        self.lookups.drain(..).for_each(Handshake::stop);
+        self.stop_lookups();
     }
 }

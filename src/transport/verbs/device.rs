@@ -1,4 +1,5 @@
-//! An RDMA device, shared by all adapters on its ports, and its asynchronous events.
+//! An open RDMA device (`ibv_context`): its queries, and the delivery of its asynchronous events.
+//! All adapters on the device's ports share it.
 
 use super::{Raw, check, log_failure, set_nonblocking};
 use crate::{
@@ -21,94 +22,110 @@ use std::{
     },
 };
 
+/// The `vendor_id` of Mellanox and NVIDIA adapters.
 const MELLANOX: u32 = 0x02c9;
 
-/// What an event is about.
+/// The object that an asynchronous event refers to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Subject {
     Device,
     Port(u8),
-    /// A queue pair, a completion queue or a shared receive queue, by address.
+    /// A QP, CQ or SRQ, identified by the address of its verbs structure.
     Object(usize),
 }
 
+/// The asynchronous events that the library acts on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DeviceEvent {
+    /// The subject has failed: a QP or CQ error, a port that has gone down, or a fatal device
+    /// error.
     Failed,
     PortUp,
-    /// Data arrived before the connection manager's last message.
+    /// A packet reached a QP in RTR, before the connection manager's RTU did.
     CommEst,
-    /// A queue pair in error will take no more from its shared receive queue.
+    /// A QP in the error state will consume no more receives from its SRQ.
     LastWqeReached,
-    /// A shared receive queue is below its limit.
-    RunningLow,
+    /// An SRQ holds fewer receives than its `srq_limit`.
+    SrqLimitReached,
 }
 
-/// Runs on any thread, perhaps under the library's locks: it may set a flag or defer work.
+/// Handles an asynchronous event. It may run on any thread and under any of the library's locks, so
+/// it may only set a flag or defer work to the reactor.
 type Handler = Arc<dyn Fn(DeviceEvent) + Send + Sync>;
 
 pub struct Device {
     _watch: Option<Watch>,
     pub reactor: Arc<Reactor>,
+    /// Keyed by subject and a serial number, since one subject can have several subscribers.
     handlers: Mutex<BTreeMap<(Subject, u64), Handler>>,
     subscriptions: AtomicU64,
     vectors_given: AtomicU32,
     has_failed: AtomicBool,
-    /// Known of one maker's drivers. Software drivers make a system call for each request.
+    /// Whether `ibv_post_send` is known to make no system call, so that it cannot be a pthread
+    /// cancellation point. This is assumed only for Mellanox. Software drivers enter the kernel.
     pub posts_in_user_space: bool,
-    /// Whether it has proved that it reports the packet sequence number that it expects.
+    /// Whether `ibv_query_qp` returns the PSN that a responder expects next. Unset until
+    /// `sequence::self_test` has found out.
     pub reports_rq_psn: OnceLock<bool>,
-    /// Held during a trial.
+    /// How many self-tests could not be completed. The lock is held for the whole of a self-test,
+    /// so that only one runs at a time.
     pub failed_self_tests: Mutex<u32>,
     context: Context,
 }
 
-/// Never librdmacm's, whose queue of events a forked child would share with its parent.
+/// A device context of our own. librdmacm's context is not used, because a forked child would
+/// inherit it, and would take asynchronous events that are meant for its parent.
 struct Context(Raw<ibv_context>);
 
 impl Context {
     fn open(name: &str) -> Result<Self> {
-        let (_no_fork, mut count) = (fork::hold_off(), 0);
-        // SAFETY: the list holds `count` devices until it is freed, and each name is a C string.
-        unsafe {
-            let list = Raw::created(ibv_get_device_list(&mut count), "list the RDMA devices")?;
-            let is_meant = |device: &&*mut ibv_device| {
-                CStr::from_ptr(ibv_get_device_name(**device)).to_bytes() == name.as_bytes()
-            };
-            let opened = match std::slice::from_raw_parts(list.get(), count as usize)
-                .iter()
-                .find(is_meant)
-            {
-                Some(&device) => Raw::created(ibv_open_device(device), format_args!("open {name}")),
-                None => Err(Error::new(
-                    Fault::BadAddress,
-                    format_args!("libibverbs has no driver for {name}"),
-                )),
-            };
-            ibv_free_device_list(list.get());
-            opened.map(Self)
-        }
+        let _no_fork = fork::hold_off();
+        let mut count = 0;
+        // SAFETY: `count` is writable.
+        let list = unsafe { ibv_get_device_list(&mut count) };
+        let list = Raw::created(list, "list the RDMA devices")?;
+        // SAFETY: the list holds `count` devices until it is freed below.
+        let devices = unsafe { std::slice::from_raw_parts(list.get(), count as usize) };
+        let is_wanted = |device: &&*mut ibv_device| {
+            // SAFETY: the list keeps the device alive, and its name is a C string.
+            let found = unsafe { CStr::from_ptr(ibv_get_device_name(**device)) };
+            found.to_bytes() == name.as_bytes()
+        };
+        let opened = match devices.iter().find(is_wanted) {
+            Some(&device) => {
+                // SAFETY: the list keeps the device alive.
+                let context = unsafe { ibv_open_device(device) };
+                Raw::created(context, format_args!("open {name}"))
+            }
+            None => Err(Error::new(
+                Fault::BadAddress,
+                format_args!("libibverbs has no driver for {name}"),
+            )),
+        };
+        // SAFETY: `devices` is not used again, and an opened device outlives the list.
+        unsafe { ibv_free_device_list(list.get()) };
+        opened.map(Self)
     }
 
     fn attributes(&self) -> Result<ibv_device_attr> {
-        // SAFETY: the structure is plain data, and the context is open.
-        unsafe {
-            let mut attributes = mem::zeroed();
-            check(ibv_query_device(self.0.get(), &mut attributes), "query the device")?;
-            Ok(attributes)
-        }
+        // SAFETY: all zeros is a valid `ibv_device_attr`.
+        let mut attributes = unsafe { mem::zeroed() };
+        // SAFETY: the context is open, and `attributes` is writable.
+        let code = unsafe { ibv_query_device(self.0.get(), &mut attributes) };
+        check(code, "query the device").map(|()| attributes)
     }
 }
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: everything on the device held it, so nothing is left.
+        // SAFETY: every object created on the context held the `Device`, so all are destroyed.
         log_failure(unsafe { ibv_close_device(self.0.get()) }, "close a device");
     }
 }
 
 impl Device {
-    /// All who open it in this process share it.
+    /// Opens the device called `name`, or returns it if this process has it open and it has not
+    /// failed.
     pub fn named(name: &str, reactor: &Arc<Reactor>) -> Result<Arc<Self>> {
         static OPEN: PerProcess<Mutex<Vec<Weak<Device>>>> = PerProcess::new();
         let mut open = OPEN.get().lock();
@@ -122,10 +139,11 @@ impl Device {
 
         let context = Context::open(name)?;
         let posts_in_user_space = context.attributes()?.vendor_id == MELLANOX;
-        // SAFETY: the context is open, and so is its descriptor.
+        // SAFETY: `async_fd` stays open as long as `context`, which outlives this borrow.
         let events = unsafe { BorrowedFd::borrow_raw((*context.0.get()).async_fd) };
         set_nonblocking(events)?;
-        // A copy, since a device that is being closed may still be watching the original.
+        // The reactor gets a duplicate descriptor. A device that is being closed may still have a
+        // watch registered under the original's number.
         let events =
             events.try_clone_to_owned().map_err(|cause| Error::os("copy a descriptor", cause))?;
         let mut watched = Ok(());
@@ -142,7 +160,8 @@ impl Device {
                 reactor: reactor.clone(),
                 handlers: Mutex::default(),
                 subscriptions: AtomicU64::new(0),
-                // The ranks on a host must not all start at the same one.
+                // Start from the process id, so that the MPI ranks on one host do not all put their
+                // first CQ on the same completion vector.
                 vectors_given: AtomicU32::new(std::process::id()),
                 has_failed: AtomicBool::new(false),
                 posts_in_user_space,
@@ -163,7 +182,8 @@ impl Device {
         self.has_failed.load(Relaxed)
     }
 
-    /// Its completion vectors in turn, or the first `limit` of them if that is not 0.
+    /// The completion vector for the next CQ, round robin. A `limit` other than 0 restricts the
+    /// choice to the first `limit` vectors.
     pub fn next_vector(&self, limit: u32) -> u32 {
         // SAFETY: the context is open.
         let count = unsafe { (*self.context()).num_comp_vectors }.max(1) as u32;
@@ -187,23 +207,24 @@ impl Device {
     }
 
     pub fn port_attributes(&self, port: u8) -> Result<ibv_port_attr> {
-        // SAFETY: the structure is plain data; the exported call fills its older, leading part.
-        unsafe {
-            let mut attributes: ibv_port_attr = mem::zeroed();
-            let code = ibv_query_port(self.context(), port, (&raw mut attributes).cast());
-            check(code, "query the port").map(|()| attributes)
-        }
+        // SAFETY: all zeros is a valid `ibv_port_attr`.
+        let mut attributes: ibv_port_attr = unsafe { mem::zeroed() };
+        // SAFETY: the context is open. The exported `ibv_query_port` takes the old layout of the
+        // structure, which is a prefix of the current one.
+        let code = unsafe { ibv_query_port(self.context(), port, (&raw mut attributes).cast()) };
+        check(code, "query the port").map(|()| attributes)
     }
 
     pub fn gid(&self, port: u8, index: u8) -> Result<[u8; 16]> {
         let mut gid = ibv_gid { raw: [0; 16] };
-        // SAFETY: the context is open, and both members of the union are plain bytes.
-        unsafe {
-            check(ibv_query_gid(self.context(), port, index.into(), &mut gid), "query the GID")?;
-            Ok(gid.raw)
-        }
+        // SAFETY: the context is open, and `gid` is writable.
+        let code = unsafe { ibv_query_gid(self.context(), port, index.into(), &mut gid) };
+        check(code, "query the GID")?;
+        // SAFETY: all 16 bytes of the union are initialised.
+        Ok(unsafe { gid.raw })
     }
 
+    /// The P_Key at `index` of the port's table, in host byte order.
     pub fn partition_key(&self, port: u8, index: u16) -> Result<u16> {
         let mut key = 0;
         // SAFETY: the context is open, and the output is writable.
@@ -211,6 +232,7 @@ impl Device {
         check(code, "query a partition key").map(|()| u16::from_be(key))
     }
 
+    /// Calls `handler` for each asynchronous event about `subject`, until the result is dropped.
     pub fn subscribe(
         self: &Arc<Self>,
         subject: Subject,
@@ -221,57 +243,67 @@ impl Device {
         Subscription { device: self.clone(), key }
     }
 
+    /// Reads all pending asynchronous events, without blocking, and calls their handlers.
     pub fn deliver_events(&self) {
         let mut event = MaybeUninit::<ibv_async_event>::zeroed();
         // SAFETY: the context is open, and the call writes one event or nothing.
         while unsafe { ibv_get_async_event(self.context(), event.as_mut_ptr()) } == 0 {
-            // SAFETY: the event has been filled in.
-            let news = unsafe { classify(event.as_ptr()) };
-            // An object cannot be destroyed, nor its address reused, before the acknowledgement.
-            let handlers: Vec<_> = news.map_or_else(Vec::new, |(subject, _)| {
+            // SAFETY: the event was zeroed, and `ibv_get_async_event` has just filled it in.
+            let classified = unsafe { classify(event.as_ptr()) };
+            // Look the handlers up before acknowledging the event. Until then its QP, CQ or SRQ
+            // cannot be destroyed, so the address cannot belong to a newer object.
+            let handlers: Vec<_> = classified.map_or_else(Vec::new, |(subject, _)| {
                 let all = self.handlers.lock();
                 all.range((subject, 0)..=(subject, u64::MAX)).map(|(_, h)| h.clone()).collect()
             });
-            // SAFETY: each event is acknowledged exactly once.
+            // SAFETY: the event came from `ibv_get_async_event`, and is acknowledged only here.
             unsafe { ibv_ack_async_event(event.as_mut_ptr()) };
-            if let Some((subject, news)) = news {
+            if let Some((subject, device_event)) = classified {
                 self.has_failed.fetch_or(subject == Subject::Device, Relaxed);
-                handlers.iter().for_each(|handler| handler(news));
+                for handler in &handlers {
+                    handler(device_event);
+                }
             }
         }
     }
 }
 
+/// Translates an asynchronous event, or returns `None` for one that needs no action.
+///
 /// # Safety
-/// `event` must have come from `ibv_get_async_event`.
+/// `event` must point to a structure that was zeroed and then filled by `ibv_get_async_event`.
 unsafe fn classify(event: *const ibv_async_event) -> Option<(Subject, DeviceEvent)> {
-    // SAFETY: the type is read as an integer, because rdma-core has more of them than the
-    // enum. The union was zeroed, so either member can be read.
-    let (kind, object, port) = unsafe {
-        (
-            (&raw const (*event).event_type).cast::<u32>().read(),
-            Subject::Object((*event).element.qp as usize),
-            Subject::Port((*event).element.port_num as u8),
-        )
-    };
+    // SAFETY: `event` is valid. Its type is read as an integer, because a newer rdma-core may
+    // report types that the Rust enum lacks.
+    let kind = unsafe { (&raw const (*event).event_type).cast::<u32>().read() };
+    // SAFETY: the whole union is initialised, and the pointer is only used as a number.
+    let object = Subject::Object(unsafe { (*event).element.qp } as usize);
+    // SAFETY: the whole union is initialised.
+    let port = Subject::Port(unsafe { (*event).element.port_num } as u8);
     let is = |known: ibv_event_type| kind == known as u32;
     let failures =
         [IBV_EVENT_CQ_ERR, IBV_EVENT_QP_FATAL, IBV_EVENT_QP_REQ_ERR, IBV_EVENT_QP_ACCESS_ERR];
-    Some(match () {
-        () if failures.into_iter().any(is) => (object, DeviceEvent::Failed),
-        () if is(IBV_EVENT_COMM_EST) => (object, DeviceEvent::CommEst),
-        () if is(IBV_EVENT_QP_LAST_WQE_REACHED) => (object, DeviceEvent::LastWqeReached),
-        () if is(IBV_EVENT_SRQ_LIMIT_REACHED) => (object, DeviceEvent::RunningLow),
-        () if is(IBV_EVENT_PORT_ERR) => (port, DeviceEvent::Failed),
-        () if is(IBV_EVENT_PORT_ACTIVE) => (port, DeviceEvent::PortUp),
-        () if is(IBV_EVENT_DEVICE_FATAL) => (Subject::Device, DeviceEvent::Failed),
-        () => {
-            log::debug!("verbs event {kind} needs no action");
-            return None;
-        }
-    })
+    if failures.into_iter().any(is) {
+        Some((object, DeviceEvent::Failed))
+    } else if is(IBV_EVENT_COMM_EST) {
+        Some((object, DeviceEvent::CommEst))
+    } else if is(IBV_EVENT_QP_LAST_WQE_REACHED) {
+        Some((object, DeviceEvent::LastWqeReached))
+    } else if is(IBV_EVENT_SRQ_LIMIT_REACHED) {
+        Some((object, DeviceEvent::SrqLimitReached))
+    } else if is(IBV_EVENT_PORT_ERR) {
+        Some((port, DeviceEvent::Failed))
+    } else if is(IBV_EVENT_PORT_ACTIVE) {
+        Some((port, DeviceEvent::PortUp))
+    } else if is(IBV_EVENT_DEVICE_FATAL) {
+        Some((Subject::Device, DeviceEvent::Failed))
+    } else {
+        log::debug!("verbs event {kind} needs no action");
+        None
+    }
 }
 
+/// Keeps a handler of asynchronous events registered.
 pub struct Subscription {
     device: Arc<Device>,
     key: (Subject, u64),
@@ -279,6 +311,8 @@ pub struct Subscription {
 
 impl Drop for Subscription {
     fn drop(&mut self) {
+        // The handler is dropped after the lock is released, since what it owns may unsubscribe
+        // too.
         let handler = self.device.handlers.lock().remove(&self.key);
         drop(handler);
     }

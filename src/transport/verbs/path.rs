@@ -1,7 +1,12 @@
-//! A connection that counts its packets, so that a packet sequence number says which of its
-//! requests the peer has carried out.
+//! One path of a multipath connection: an RC QP that counts the PSNs of its work requests.
+//!
+//! After a failure, the peer reports the PSN that its responder expected next. The count turns that
+//! PSN into the work requests that were executed, so that only the others are replayed.
 
-use super::{connection::Connection, port::PortCore, queue_pair::QueuePair, sequence};
+use super::{
+    connection::Connection, manager::Manager, port_core::PortCore, queue_pair::RcQueuePair,
+    sequence,
+};
 use crate::transport::{
     self, Access, ConnectParams, Connection as _, ConnectionSpec, Error, Fault, MIN_INLINE, Memory,
     Offer, Operation, PathSpec, Progress, Region, Request, Result, Sge,
@@ -10,26 +15,37 @@ use std::sync::Arc;
 
 pub struct Path {
     connection: Connection,
+    /// How many PSNs the work requests posted before `quiesce` take up, wrapping.
     packets: u32,
     is_quiesced: bool,
 }
 
 impl Path {
-    pub fn new(port: &Arc<PortCore>, spec: ConnectionSpec<'_>, path: PathSpec) -> Result<Self> {
+    pub fn new(
+        port: &Arc<PortCore>,
+        manager: &Manager,
+        spec: ConnectionSpec<'_>,
+        path: PathSpec,
+    ) -> Result<Self> {
         let wanted = if path.is_control { 0 } else { port.settings.max_inline };
-        let connection = Connection::new(port, spec, wanted.max(MIN_INLINE), Some(path.timeout))?;
+        let connection =
+            Connection::new(port, manager, spec, wanted.max(MIN_INLINE), Some(path.timeout))?;
         if connection.queue_pair.max_inline < MIN_INLINE {
             return Err(Error::new(Fault::BadArgument, "the device cannot send inline"));
         }
         Ok(Self { connection, packets: 0, is_quiesced: false })
     }
 
-    fn queue_pair(&self) -> &QueuePair {
+    fn queue_pair(&self) -> &RcQueuePair {
         &self.connection.queue_pair
     }
 
     fn packets_in(&self, operation: Operation, length: u32) -> u32 {
-        sequence::packets(operation, length, self.queue_pair().route().map_or(1, |route| route.mtu))
+        sequence::packets(
+            operation,
+            length,
+            self.queue_pair().path_params().map_or(1, |params| params.mtu),
+        )
     }
 
     #[inline]
@@ -55,20 +71,20 @@ impl transport::Connection for Path {
         self.connection.local_port()
     }
 
-    fn connect(&mut self, dial: ConnectParams) -> Result<()> {
-        self.connection.connect(dial)
+    fn connect(&mut self, params: ConnectParams) -> Result<()> {
+        self.connection.connect(params)
     }
 
     fn accept(
         &mut self,
-        incoming: Box<dyn transport::ConnectRequest>,
+        request: Box<dyn transport::ConnectRequest>,
         private_data: &[u8],
     ) -> Result<()> {
-        self.connection.accept(incoming, private_data)
+        self.connection.accept(request, private_data)
     }
 
-    /// Never inline: a short request may be a piece of a long one, whose lkey and bounds the
-    /// device has to check. What is to be inline comes through `post_bytes`.
+    /// Never posts inline. A short work request may be one stripe of a long transfer, whose lkey
+    /// and bounds the device must check. Inline data is posted through `post_bytes`.
     fn post_request(&mut self, request: &Request<'_>) -> Result<()> {
         self.post(request, 0)
     }
@@ -89,11 +105,11 @@ impl transport::Connection for Path {
 impl transport::Path for Path {
     fn accept_with_offer(
         &mut self,
-        incoming: Box<dyn transport::ConnectRequest>,
+        request: Box<dyn transport::ConnectRequest>,
         private_data: &[u8],
         offer: Offer,
     ) -> Result<()> {
-        self.connection.handshake.clone().accept(incoming, private_data, Some(offer))
+        self.connection.handshake.clone().accept(request, private_data, Some(offer))
     }
 
     fn offer(&self) -> Option<Offer> {
@@ -119,7 +135,7 @@ impl transport::Path for Path {
         self.queue_pair().start_flush()?;
         self.post_receive(receive_id, &[])?;
         self.post_request(&Request::drain_wr(request_id))?;
-        // Soft-RoCE flushes a receive only when its state is set.
+        // Soft-RoCE flushes a receive posted in the error state only on the next `ibv_modify_qp`.
         self.queue_pair().start_flush()
     }
 
@@ -129,8 +145,8 @@ impl transport::Path for Path {
     }
 
     fn resolve(&self, report: u64, requests: &[(Operation, u32)]) -> Option<Progress> {
-        let route = self.queue_pair().route()?;
-        let next_psn = route.first_psn.wrapping_add(self.packets);
-        sequence::progress(requests, route.mtu, next_psn, report as u32)
+        let params = self.queue_pair().path_params()?;
+        let next_psn = params.first_psn.wrapping_add(self.packets);
+        sequence::progress(requests, params.mtu, next_psn, report as u32)
     }
 }

@@ -1,4 +1,5 @@
-//! An RDMA port, with the connection manager that it was opened for.
+//! The verbs implementation of `Adapter`: one open port of an RDMA device, which creates PDs, CQs,
+//! QPs and listeners.
 
 use super::{
     cma::{self, Channel},
@@ -7,10 +8,10 @@ use super::{
     datagram::Datagrams,
     device::{Device, DeviceEvent, Subject, Subscription},
     domain::Domain,
-    handshake::{CmContext, Handshake},
     has_devices,
+    manager::Manager,
     path::Path,
-    queue_pair::QueuePair,
+    port_core::{PortCore, mtu},
     scm::{self, Addressing},
 };
 use crate::{
@@ -27,63 +28,12 @@ use std::sync::{
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-enum Manager {
-    RdmaCm(Arc<Channel>),
-    Sockets(Arc<Addressing>),
-}
-
-/// What a port's connections share with it.
-pub struct PortCore {
-    pub info: AdapterInfo,
-    pub number: u8,
-    pub is_iwarp: bool,
-    /// As the last event has said.
-    pub is_down: Arc<AtomicBool>,
-    pub settings: Arc<Settings>,
-    manager: Manager,
-    pub device: Arc<Device>,
-}
-
-impl PortCore {
-    pub fn handshake(
-        self: &Arc<Self>,
-        queue_pair: &Arc<QueuePair>,
-        context: CmContext,
-    ) -> Arc<dyn Handshake> {
-        match &self.manager {
-            Manager::RdmaCm(channel) => cma::Handshake::new(self, channel, queue_pair, context),
-            Manager::Sockets(addressing) => {
-                scm::Handshake::new(self, addressing, queue_pair, context)
-            }
-        }
-    }
-
-    pub fn is_active(&self) -> bool {
-        self.state() == "ACTIVE"
-    }
-
-    fn state(&self) -> &'static str {
-        let state = self.device.port_attributes(self.number).map(|port| port.state as usize);
-        let names = ["NOP", "DOWN", "INIT", "ARMED", "ACTIVE", "DEFER"];
-        state.ok().and_then(|state| names.get(state).copied()).unwrap_or("UNKNOWN")
-    }
-
-    pub fn condition(&self) -> String {
-        format!("port {} of {} is {}", self.number, self.info.device, self.state())
-    }
-}
-
 pub struct Port {
     _watch: Option<Watch>,
     _events: [Subscription; 2],
-    /// Without it, librdmacm would set the device up again for each connection.
-    _anchor: Option<cma::Id>,
+    _anchor: Option<cma::Anchor>,
+    manager: Manager,
     core: Arc<PortCore>,
-}
-
-/// The port's MTU in bytes, as far as the settings allow.
-pub fn mtu(port: &ibv_port_attr, settings: &Settings) -> u32 {
-    (128 << port.active_mtu).clamp(256, 1 << settings.reported_mtu.ilog2())
 }
 
 impl Port {
@@ -93,7 +43,8 @@ impl Port {
         reactor: &Arc<Reactor>,
         observer: Observer<AdapterEvent>,
     ) -> Result<Self> {
-        // librdmacm and this library each open the device, and libibverbs reads sysfs meanwhile.
+        // Fail early if file descriptors are short. librdmacm and this library each open the
+        // device, and libibverbs needs further descriptors to read sysfs meanwhile.
         crate::runtime::event_fd::check_spare_descriptors(8)?;
         if !has_devices() {
             let advice = format_args!("this host has no RDMA device; try tcp-{}", interface.name);
@@ -108,17 +59,19 @@ impl Port {
             }
             None => {
                 let channel = Channel::new()?;
-                let (id, port) = cma::anchor(&channel, interface)?;
-                anchor = Some(id);
+                let (bound, port) = cma::anchor(&channel, interface)?;
+                anchor = Some(bound);
                 (Device::named(&port.device, reactor)?, port.number, Manager::RdmaCm(channel))
             }
         };
-        let (is_iwarp, has_sockets) = (device.is_iwarp(), interface.serves.is_some());
+        let is_iwarp = device.is_iwarp();
+        let has_sockets = interface.serves.is_some();
         if is_iwarp && has_sockets {
             let why = "iWARP needs rdma_cm; use a libdaplofa line, or ofa-v2-<netdev>";
             return Err(Error::new(Fault::BadAddress, why));
         }
-        let (attributes, of_port) = (device.attributes()?, device.port_attributes(number)?);
+        let attributes = device.attributes()?;
+        let of_port = device.port_attributes(number)?;
         let has = |flags: ibv_device_cap_flags| attributes.device_cap_flags & flags.0 != 0;
         let has_windows = attributes.max_mw > 0
             && has(ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2A
@@ -141,7 +94,9 @@ impl Port {
         };
         let is_down = Arc::new(AtomicBool::new(false));
         let events = [Subject::Device, Subject::Port(number)].map(|subject| {
-            let (reactor, observer, is_down) = (reactor.clone(), observer.clone(), is_down.clone());
+            let reactor = reactor.clone();
+            let observer = observer.clone();
+            let is_down = is_down.clone();
             device.subscribe(subject, move |event| {
                 let event = match (subject, event) {
                     (Subject::Device, _) => AdapterEvent::Failed,
@@ -160,22 +115,14 @@ impl Port {
             }
             Manager::Sockets(_) => None,
         };
-        let core = PortCore {
-            info,
-            number,
-            is_iwarp,
-            is_down,
-            settings: settings.clone(),
-            manager,
-            device,
-        };
-        Ok(Self { _watch: watch, _events: events, _anchor: anchor, core: Arc::new(core) })
+        let core = PortCore { info, number, is_iwarp, is_down, settings: settings.clone(), device };
+        Ok(Self { _watch: watch, _events: events, _anchor: anchor, manager, core: Arc::new(core) })
     }
 }
 
 impl Drop for Port {
     fn drop(&mut self) {
-        if let Manager::RdmaCm(channel) = &self.core.manager {
+        if let Manager::RdmaCm(channel) = &self.manager {
             channel.forget_handlers();
         }
     }
@@ -183,7 +130,8 @@ impl Drop for Port {
 
 fn limits(device: &ibv_device_attr, port: &ibv_port_attr, is_iwarp: bool) -> Limits {
     let count = |value: i32| u32::try_from(value).unwrap_or(0);
-    // The handshake has one byte for each, and librdmacm gives 255 a meaning of its own.
+    // The CM messages have one byte each for responder resources and initiator depth, and to
+    // librdmacm 255 means "the device's maximum".
     let reads = |value: i32| count(value).min(254);
     Limits {
         connections: count(device.max_qp),
@@ -204,7 +152,7 @@ fn limits(device: &ibv_device_attr, port: &ibv_port_attr, is_iwarp: bool) -> Lim
     }
 }
 
-/// Groups of four hexadecimal digits, as `ibv_devinfo` writes a GUID.
+/// Formats a GUID or GID in groups of four hexadecimal digits, as `ibv_devinfo` does.
 fn grouped_hex(bytes: &[u8]) -> String {
     let groups: Vec<_> = bytes.chunks(2).map(|b| format!("{:02x}{:02x}", b[0], b[1])).collect();
     groups.join(":")
@@ -224,7 +172,7 @@ impl Adapter for Port {
         let guid = device.attributes().map_or(0, |device| device.node_guid);
         let mtu = device.port_attributes(*number).map_or(0, |port| mtu(&port, settings));
         let manager = if info.interface.serves.is_some() { "SCM" } else { "CMA" };
-        let verdict = device.reports_rq_psn.get();
+        let reports_rq_psn = device.reports_rq_psn.get();
         vec![
             ("DAT_IB_PROVIDER_NAME", manager.to_owned()),
             ("DAT_IB_DEVICE_NAME", info.device.clone()),
@@ -242,7 +190,9 @@ impl Adapter for Port {
             ("DAT_IB_PORT_NUMBER", number.to_string()),
             (
                 "DATRAIL_EXACT_FAILOVER",
-                verdict.map_or("UNKNOWN", |&it| if it { "TRUE" } else { "FALSE" }).to_owned(),
+                reports_rq_psn
+                    .map_or("UNKNOWN", |&it| if it { "TRUE" } else { "FALSE" })
+                    .to_owned(),
             ),
         ]
     }
@@ -266,7 +216,13 @@ impl Adapter for Port {
         &self,
         spec: ConnectionSpec<'_>,
     ) -> Result<Box<dyn transport::Connection>> {
-        Ok(Box::new(Connection::new(&self.core, spec, self.core.settings.max_inline, None)?))
+        Ok(Box::new(Connection::new(
+            &self.core,
+            &self.manager,
+            spec,
+            self.core.settings.max_inline,
+            None,
+        )?))
     }
 
     fn create_path(
@@ -274,11 +230,11 @@ impl Adapter for Port {
         spec: ConnectionSpec<'_>,
         path: PathSpec,
     ) -> Result<Box<dyn transport::Path>> {
-        Ok(Box::new(Path::new(&self.core, spec, path)?))
+        Ok(Box::new(Path::new(&self.core, &self.manager, spec, path)?))
     }
 
     fn create_datagrams(&self, spec: ConnectionSpec<'_>) -> Result<Box<dyn transport::Connection>> {
-        match &self.core.manager {
+        match &self.manager {
             Manager::Sockets(addressing) => {
                 Ok(Box::new(Datagrams::new(&self.core, addressing, spec)?))
             }
@@ -291,7 +247,7 @@ impl Adapter for Port {
         qualifier: u64,
         on_request: Observer<Box<dyn transport::ConnectRequest>>,
     ) -> Result<Listener> {
-        match &self.core.manager {
+        match &self.manager {
             Manager::RdmaCm(channel) => {
                 cma::listen(channel, self.core.info.address, qualifier, on_request)
             }

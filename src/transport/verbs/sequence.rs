@@ -1,13 +1,14 @@
-//! Packet sequence numbers, and the proof that a device reports them.
+//! Arithmetic on packet sequence numbers (PSNs), and a self-test of whether a device reports them.
 //!
-//! Verbs does not promise that a queried `rq_psn` is the one that the responder expects next.
-//! Some drivers return the value that was set, and some count large writes differently.
+//! An exact failover needs the PSN that the responder expects next. Verbs does not promise that a
+//! queried `rq_psn` is that one. Some drivers return the value that was set, and some count large
+//! writes differently.
 
 use super::{
     completion_queue::CompletionQueue,
     device::Device,
     domain::Domain,
-    queue_pair::{QpParams, QueuePair},
+    queue_pair::{QpParams, RcQueuePair},
 };
 use crate::transport::{
     self, Access, BATCH, Completion, ConnectionSpec, Error, Fault, Operation, Progress, QueueSpec,
@@ -19,24 +20,29 @@ use std::{
     time::{Duration, Instant},
 };
 
+/// A PSN has 24 bits.
 pub const PSN_MASK: u32 = (1 << 24) - 1;
-const LARGE: u32 = 300 * 1024 + 1;
-/// A trial that fails takes seconds, which a device with no loopback must not cost every path.
+/// The size of the self-test's write and read: many packets, and not a multiple of any MTU.
+const LARGE_BYTES: u32 = 300 * 1024 + 1;
+/// How often a device's self-test is attempted. A failed attempt takes seconds, and on a device
+/// without loopback every new path would otherwise be delayed by one.
 const SELF_TESTS: u32 = 3;
 const TIMEOUT: Duration = Duration::from_secs(2);
 
-/// How many sequence numbers a request takes. A read takes one for each packet of its answer.
+/// How many PSNs a work request takes. An RDMA read takes one for each packet of its response.
 #[inline]
 pub fn packets(operation: Operation, length: u32, mtu: u32) -> u32 {
     match operation {
         Operation::FetchAdd(_) | Operation::CompareSwap { .. } => 1,
-        // An MTU is a power of two.
+        // The shift divides by the MTU, which is a power of two.
         _ => (length.saturating_sub(1) >> mtu.trailing_zeros()) + 1,
     }
 }
 
-/// How far a responder that expects `expected_psn` has got with `requests`, which are the last
-/// before `next_psn`. `None` if that PSN is not among theirs.
+/// How much of `requests` a responder has executed, given the PSN that it expects next.
+///
+/// `requests` are the opcodes and lengths of the latest work requests, oldest first, and `next_psn`
+/// follows their last packet. Returns `None` if `expected_psn` is outside their range.
 pub fn progress(
     requests: &[(Operation, u32)],
     mtu: u32,
@@ -55,13 +61,16 @@ pub fn progress(
     Some(Progress { whole, bytes: arrived * mtu })
 }
 
-/// Finds out, once for each device, on two queue pairs that are joined like `route`'s own end.
-pub fn self_test(device: &Arc<Device>, route: &QpParams) {
+/// Sets `Device::reports_rq_psn` if it is still unknown, by a test on two loopback QPs that are
+/// connected with the attributes in `params`.
+pub fn self_test(device: &Arc<Device>, params: &QpParams) {
     let mut failed_self_tests = device.failed_self_tests.lock();
     if device.reports_rq_psn.get().is_some() || *failed_self_tests >= SELF_TESTS {
         return;
     }
-    match try_on_loopback(device, route).map(|knows| *device.reports_rq_psn.get_or_init(|| knows)) {
+    match try_on_loopback(device, params)
+        .map(|reports| *device.reports_rq_psn.get_or_init(|| reports))
+    {
         Ok(true) => log::info!("{} can fail over exactly", device.name()),
         Ok(false) => log::warn!("{} cannot tell which writes have landed", device.name()),
         Err(error) => {
@@ -74,35 +83,37 @@ pub fn self_test(device: &Arc<Device>, route: &QpParams) {
     }
 }
 
-fn try_on_loopback(device: &Arc<Device>, route: &QpParams) -> Result<bool> {
+/// Sends a known number of packets, and returns whether the responder's `rq_psn` matches it.
+fn try_on_loopback(device: &Arc<Device>, params: &QpParams) -> Result<bool> {
     let domain: Arc<dyn transport::Domain> = Arc::new(Domain::new(device)?);
     let queue: Arc<dyn transport::CompletionQueue> =
         Arc::new(CompletionQueue::unwatched(device, 16)?);
     let access =
         Access { local_write: true, remote_read: true, remote_write: true, remote_atomic: false };
-    let memory = Scratch::new(&*domain, LARGE, access)?;
-    let lane = || QueueSpec { completions: Some(&queue), depth: 4, segments: 1 };
+    let memory = Scratch::new(&*domain, LARGE_BYTES, access)?;
+    let queue_spec = || QueueSpec { completions: Some(&queue), depth: 4, segments: 1 };
     let spec = ConnectionSpec {
         domain: &domain,
-        requests: lane(),
-        receives: lane(),
+        requests: queue_spec(),
+        receives: queue_spec(),
         shared_receives: None,
         qos: Default::default(),
         observer: Arc::new(drop),
     };
-    let [requester, responder] = [(); 2].map(|()| QueuePair::new(&spec, route.port(), 0));
-    let (requester, responder) = (requester?, responder?);
-    requester.join_locally(&responder, route)?;
-    responder.join_locally(&requester, route)?;
+    let requester = RcQueuePair::new(&spec, params.port(), 0)?;
+    let responder = RcQueuePair::new(&spec, params.port(), 0)?;
+    requester.connect_loopback(&responder, params)?;
+    responder.connect_loopback(&requester, params)?;
 
-    // The send is cut: its receive has room for two of its three packets.
-    responder.post_receive(0, &[memory.segment(0, 2 * route.mtu)])?;
-    let mut expected = route.first_psn + 2;
+    // The receive has room for only two of the send's three packets. The send therefore fails
+    // partway, which shows whether `rq_psn` is right in the middle of a message.
+    responder.post_receive(0, &[memory.segment(0, 2 * params.mtu)])?;
+    let mut expected = params.first_psn + 2;
     for (operation, length) in [
-        (Operation::Write, LARGE),
-        (Operation::Read, LARGE),
+        (Operation::Write, LARGE_BYTES),
+        (Operation::Read, LARGE_BYTES),
         (Operation::Write, 0),
-        (Operation::Send, 3 * route.mtu),
+        (Operation::Send, 3 * params.mtu),
     ] {
         let segments = &[memory.segment(0, length)][..length.min(1) as usize];
         requester.post_request(&Request {
@@ -112,18 +123,22 @@ fn try_on_loopback(device: &Arc<Device>, route: &QpParams) -> Result<bool> {
             remote: memory.remote(),
             ..Request::drain_wr(1)
         })?;
-        let is_whole = operation != Operation::Send;
-        if next_request_status(&*queue).map(|status| status == Status::Success) != Some(is_whole) {
+        let should_succeed = operation != Operation::Send;
+        if next_request_status(&*queue).map(|status| status == Status::Success)
+            != Some(should_succeed)
+        {
             return Err(Error::new(Fault::Internal, "a transfer to itself failed"));
         }
-        expected += if is_whole { packets(operation, length, route.mtu) } else { 0 };
+        expected += if should_succeed { packets(operation, length, params.mtu) } else { 0 };
     }
     responder.enter_error_state()?;
     Ok(responder.expected_psn()? == expected & PSN_MASK)
 }
 
+/// Polls for the requester's next work completion. `None` after `TIMEOUT`.
 fn next_request_status(queue: &dyn transport::CompletionQueue) -> Option<Status> {
-    let (start, mut batch) = (Instant::now(), [Completion::default(); BATCH]);
+    let start = Instant::now();
+    let mut batch = [Completion::default(); BATCH];
     while start.elapsed() < TIMEOUT {
         let count = queue.poll(&mut batch);
         if let Some(completion) = batch[..count].iter().find(|completion| completion.id == 1) {

@@ -1,4 +1,8 @@
-//! One connection's dealings with rdma_cm, from the first address lookup to the last reply.
+//! The state machine that connects and disconnects one QP through rdma_cm.
+//!
+//! The active side resolves the address and the route, sends a REQ, moves its QP to RTS on the REP,
+//! and sends the RTU. The passive side moves its QP to RTS, sends the REP, and waits for the RTU.
+//! Either side ends the connection with a DREQ.
 
 use super::{
     id::{Channel, Event, Id, Parameters},
@@ -13,8 +17,8 @@ use crate::{
         destination, downcast_box, netdev, port_of,
         verbs::{
             handshake::{self, CmContext, stopped},
-            port::PortCore,
-            queue_pair::{QpTransitions, QueuePair},
+            port_core::PortCore,
+            queue_pair::{QpTransition, QpTransitions, QueuePair},
         },
     },
 };
@@ -27,20 +31,22 @@ use std::{
     time::Duration,
 };
 
-/// Reasons for a rejection, from the InfiniBand specification.
-const NO_SUCH_SERVICE: i32 = 8;
-const CONSUMER_DEFINED: i32 = 28;
-/// The most that verbs allows. For a missing receive it means "for ever".
+/// REJ reason codes, from the InfiniBand specification.
+const INVALID_SERVICE_ID: i32 = 8;
+const CONSUMER_REJECT: i32 = 28;
+/// The largest retry count that verbs allows. As an RNR retry count it means infinite.
 const RETRIES: u8 = 7;
-/// A request has no spare byte. It asks for several paths by having no flow control, where
-/// stock has, and insists on them by this count of retries.
+/// A REQ's private data has no spare byte, so multipath is signalled in its other fields.
+/// `flow_control` = 0, which stock never sends, asks for multipath. This retry count in addition
+/// means that multipath is required.
 const RETRIES_IF_REQUIRED: u8 = 6;
 
-/// How long a sender pauses when it finds no receive: 0.64 ms, in the encoding of verbs.
-/// rdma_cm's own choice is 655 ms.
+/// The delay that an RNR NAK asks of the sender: 12 encodes 0.64 ms. rdma_cm's default is 655 ms.
 const MIN_RNR_TIMER: u8 = 12;
-const LINK_CHECK: Duration = Duration::from_secs(1);
+/// How often a postponed disconnect checks whether the port is up again.
+const PORT_RECHECK: Duration = Duration::from_secs(1);
 
+/// A REQ that a listener has received, with the id that rdma_cm created for it.
 pub struct ConnectRequest {
     pub id: Id,
     pub peer: SocketAddr,
@@ -72,20 +78,24 @@ impl transport::ConnectRequest for ConnectRequest {
 }
 
 struct Connecting {
-    dial: ConnectParams,
+    params: ConnectParams,
+    /// How often address or route resolution has failed.
     timeouts: u32,
     backoff: ConnectBackoff,
+    /// The timer for the next attempt, after a REJ that says that nothing listens.
     pause: Option<Timer>,
 }
 
 enum Phase {
     Idle,
     Connecting(Box<Connecting>),
+    /// The REP has been sent, and the RTU has not arrived yet.
     Accepting,
     Connected,
-    /// The peer has asked to disconnect, or the handshake has failed.
+    /// The peer has sent a DREQ, or the handshake has failed.
     Ended,
-    /// The id stays for the peer's reply, so that the kernel repeats a request that is lost.
+    /// `stop` has been called. After a DREQ the id is kept until the DREP or a timeout, so that the
+    /// kernel retransmits a lost DREQ.
     Stopped,
 }
 
@@ -101,7 +111,7 @@ pub struct Handshake {
     channel: Arc<Channel>,
     context: CmContext,
     state: Mutex<State>,
-    /// While a worker has one of its events: those that have come since.
+    /// `Some` while a worker is handling the REP. Later events wait here, to keep their order.
     backlog: Mutex<Option<VecDeque<Event>>>,
 }
 
@@ -114,29 +124,30 @@ impl handshake::Handshake for Handshake {
         self.state.lock().offer
     }
 
-    fn connect(self: Arc<Self>, dial: ConnectParams) -> Result<()> {
+    fn connect(self: Arc<Self>, params: ConnectParams) -> Result<()> {
         let mut state = self.state.lock();
-        state.id = Some(self.resolve(&dial)?);
-        let backoff = ConnectBackoff::new(&dial, &self.port.settings);
+        state.id = Some(self.resolve(&params)?);
+        let backoff = ConnectBackoff::new(&params, &self.port.settings);
         state.phase =
-            Phase::Connecting(Box::new(Connecting { dial, timeouts: 0, backoff, pause: None }));
+            Phase::Connecting(Box::new(Connecting { params, timeouts: 0, backoff, pause: None }));
         Ok(())
     }
 
     fn accept(
         self: Arc<Self>,
-        incoming: Box<dyn transport::ConnectRequest>,
+        request: Box<dyn transport::ConnectRequest>,
         data: &[u8],
         offer: Option<Offer>,
     ) -> Result<()> {
         let mut state = self.state.lock();
         let queue_pair = state.queue_pair.as_ref().ok_or_else(stopped)?;
-        let ConnectRequest { mut id, request, .. } = downcast_box(incoming)?;
-        // The listener may be another IA's, which may be closed before this connection ends.
+        let ConnectRequest { mut id, request, .. } = downcast_box(request)?;
+        // Move the id to our own event channel. The listener may belong to another IA, which may be
+        // closed before this connection ends.
         id.move_to(&self.channel)?;
         let limits = &self.port.info.limits;
-        let answer = Parameters {
-            // iWARP carries the length itself.
+        let reply = Parameters {
+            // iWARP carries the length of private data, so the reply needs no trailer.
             private_data: match self.port.is_iwarp {
                 true => data.to_vec(),
                 false => private_data::encode_reply(data, offer),
@@ -145,21 +156,22 @@ impl handshake::Handshake for Handshake {
             initiator_depth: request.initiator_depth.min(limits.initiator_depth as u8),
             ..request
         };
-        self.follow(&id);
+        self.handle_events_of(&id);
         let traffic_class =
             |asked| self.port.settings.traffic_class_to_answer(asked, self.context.qos);
         queue_pair.make_ready(
-            transitions(&id, Some(&answer), traffic_class)?,
+            transitions(&id, Some(&reply), traffic_class)?,
             self.context.path_timeout,
         )?;
-        id.accept(&answer, queue_pair.identity())?;
-        (state.id, state.phase) = (Some(id), Phase::Accepting);
+        id.accept(&reply, queue_pair.identity())?;
+        state.id = Some(id);
+        state.phase = Phase::Accepting;
         Ok(())
     }
 
-    fn note_data_arrived(&self) {
+    fn notify_comm_est(&self) {
         if let State { phase: Phase::Accepting, id: Some(id), .. } = &*self.state.lock() {
-            id.note_data_arrived();
+            id.notify_comm_est();
         }
     }
 
@@ -167,7 +179,7 @@ impl handshake::Handshake for Handshake {
         let mut state = self.state.lock();
         let Some(queue_pair) = state.queue_pair.take() else { return };
         let phase = mem::replace(&mut state.phase, Phase::Stopped);
-        self.hang_up(&mut state, phase, queue_pair.route().is_some());
+        self.disconnect(&mut state, phase, queue_pair.path_params().is_some());
     }
 }
 
@@ -180,38 +192,46 @@ impl Handshake {
     ) -> Arc<Self> {
         let queue_pair = Some(queue_pair.clone());
         let state = Mutex::new(State { phase: Phase::Idle, id: None, queue_pair, offer: None });
-        let (port, channel) = (port.clone(), channel.clone());
+        let port = port.clone();
+        let channel = channel.clone();
         Arc::new(Self { port, channel, context, state, backlog: Mutex::default() })
     }
 
-    /// It waits for its link to be up. Nothing could be sent before, and trying to would
-    /// stop the connection manager of a Soft-RoCE port for good.
-    fn hang_up(self: &Arc<Self>, state: &mut State, phase: Phase, is_path: bool) {
+    /// Sends the DREQ or DREP that `phase` calls for, and destroys the id unless a DREP is awaited.
+    ///
+    /// While the port is down this is postponed. The message could not be sent, and on Soft-RoCE
+    /// the attempt would stop the port's connection manager permanently.
+    fn disconnect(self: &Arc<Self>, state: &mut State, phase: Phase, is_path: bool) {
         let Some(id) = &state.id else { return };
-        // A path can end before the event has come.
+        // Multipath can give up a path before `IBV_EVENT_PORT_ERR` arrives, so for a path the
+        // netdev is checked too.
         if self.port.is_down.load(Relaxed)
             || (is_path && !netdev::is_running(&self.port.info.interface.name))
         {
             let handshake = Arc::downgrade(self);
-            return self.port.device.reactor.defer_by(LINK_CHECK, move || {
+            return self.port.device.reactor.defer_by(PORT_RECHECK, move || {
                 if let Some(handshake) = handshake.upgrade() {
-                    handshake.hang_up(&mut handshake.state.lock(), phase, is_path);
+                    handshake.disconnect(&mut handshake.state.lock(), phase, is_path);
                 }
             });
         }
-        let has_asked = matches!(phase, Phase::Connected | Phase::Ended) && id.disconnect().is_ok();
-        if !(has_asked && matches!(phase, Phase::Connected)) {
+        let has_sent_dreq =
+            matches!(phase, Phase::Connected | Phase::Ended) && id.disconnect().is_ok();
+        if !(has_sent_dreq && matches!(phase, Phase::Connected)) {
             state.id = None;
         }
     }
 
-    fn follow(self: &Arc<Self>, id: &Id) {
+    fn handle_events_of(self: &Arc<Self>, id: &Id) {
         let handshake = self.clone();
         id.on_event(move |event| handshake.dispatch(event));
     }
 
-    /// An answer has the queue pair made ready, which is too slow for the reactor. The rest is
-    /// the reactor's again, so that no completion overtakes the event.
+    /// Handles an rdma_cm event, on the reactor thread.
+    ///
+    /// A REP needs the QP moved to RTS, which is too slow for the reactor, so a worker does that.
+    /// The reactor then sends the RTU and reports `Established`, so that it cannot deliver a work
+    /// completion ahead of that event.
     fn dispatch(self: &Arc<Self>, event: Event) {
         let mut backlog = self.backlog.lock();
         if let Some(backlog) = &mut *backlog {
@@ -224,7 +244,7 @@ impl Handshake {
         let handshake = self.clone();
         self.port.device.reactor.offload(move || {
             let (data, offer) = private_data::decode_reply(event.parameters.private_data);
-            let is_ready = handshake.take_answer(offer);
+            let is_ready = handshake.handle_reply(offer);
             handshake.port.device.reactor.clone().defer(move || {
                 handshake.step(|state| match (&state.phase, &state.id) {
                     (Phase::Connecting(_), Some(id)) => Ok(Some(match is_ready? {
@@ -240,8 +260,9 @@ impl Handshake {
         });
     }
 
-    /// Makes the queue pair ready, unless the answer will not do.
-    fn take_answer(&self, offer: Option<Offer>) -> Result<bool> {
+    /// Moves the QP to RTS after a REP. Returns false if the handshake has ended meanwhile, or if
+    /// multipath is required and the peer has not offered it.
+    fn handle_reply(&self, offer: Option<Offer>) -> Result<bool> {
         let state = &mut *self.state.lock();
         let State {
             phase: Phase::Connecting(connecting),
@@ -252,7 +273,7 @@ impl Handshake {
         else {
             return Ok(false);
         };
-        let paths = connecting.dial.paths;
+        let paths = connecting.params.paths;
         if paths == Paths::Required && offer.is_none() {
             return Ok(false);
         }
@@ -267,6 +288,7 @@ impl Handshake {
         Ok(true)
     }
 
+    /// Takes the next postponed event. When none is left, events are handled directly again.
     fn next_in_backlog(&self) -> Option<Event> {
         let mut backlog = self.backlog.lock();
         let event = backlog.as_mut()?.pop_front();
@@ -274,7 +296,8 @@ impl Handshake {
         event
     }
 
-    /// Runs one step under the lock, and reports its outcome without it.
+    /// Runs `step` under the state lock. If it yields an event, updates the phase and tells the
+    /// observer after releasing the lock.
     fn step(&self, step: impl FnOnce(&mut State) -> Result<Option<ConnectionEvent>>) {
         let mut state = self.state.lock();
         let outcome = step(&mut state).unwrap_or_else(|error| {
@@ -293,15 +316,17 @@ impl Handshake {
         (self.context.observer)(outcome);
     }
 
-    /// Starts an attempt, on a new id: a failed one cannot be used again.
-    fn resolve(self: &Arc<Self>, dial: &ConnectParams) -> Result<Id> {
-        let (local, settings) = (self.port.info.address, &self.port.settings);
+    /// Starts a connection attempt by resolving the peer's address. Each attempt needs a new id,
+    /// because rdma_cm cannot reuse one that has failed.
+    fn resolve(self: &Arc<Self>, params: &ConnectParams) -> Result<Id> {
+        let local = self.port.info.address;
+        let settings = &self.port.settings;
         let id = self.channel.create_id()?;
         if let tos @ 1.. = settings.traffic_class(self.context.qos).tos {
             id.set_type_of_service(tos)?;
         }
-        self.follow(&id);
-        let peer = destination(local, dial.address.ip(), port_of(dial.qualifier));
+        self.handle_events_of(&id);
+        let peer = destination(local, params.address.ip(), port_of(params.qualifier));
         id.resolve_address(local, peer, settings.address_timeout)?;
         Ok(id)
     }
@@ -347,12 +372,13 @@ impl Handshake {
             connecting.timeouts += 1;
             event.status == -libc::ETIMEDOUT && connecting.timeouts < attempts
         };
-        let answer = event.parameters.private_data;
+        let data = event.parameters.private_data;
         match event.kind {
             RDMA_CM_EVENT_ADDR_RESOLVED => id.resolve_route(settings.route_timeout)?,
             RDMA_CM_EVENT_ROUTE_RESOLVED => {
-                match self.send_request(id, queue_pair, &connecting.dial) {
-                    // Soft-iWARP makes its TCP connection within the call.
+                match self.send_request(id, queue_pair, &connecting.params) {
+                    // Soft-iWARP connects its TCP socket inside `rdma_connect`, so a refusal is an
+                    // error of that call and not an event.
                     Err(error) if error.fault() == Fault::Refused => {
                         return Ok(self.rejected(connecting, -libc::ECONNREFUSED, &[]));
                     }
@@ -360,17 +386,17 @@ impl Handshake {
                 }
             }
             RDMA_CM_EVENT_ADDR_ERROR if try_again(settings.address_attempts) => {
-                *id = self.resolve(&connecting.dial)?;
+                *id = self.resolve(&connecting.params)?;
             }
             RDMA_CM_EVENT_ROUTE_ERROR if try_again(settings.route_attempts) => {
                 id.resolve_route(settings.route_timeout)?;
             }
-            // On iWARP the kernel has made the queue pair ready.
-            RDMA_CM_EVENT_ESTABLISHED => return Ok(Some(ConnectionEvent::Established(answer))),
-            RDMA_CM_EVENT_REJECTED => return Ok(self.rejected(connecting, event.status, &answer)),
+            // Only iWARP has this event on the active side. The kernel has moved the QP to RTS.
+            RDMA_CM_EVENT_ESTABLISHED => return Ok(Some(ConnectionEvent::Established(data))),
+            RDMA_CM_EVENT_REJECTED => return Ok(self.rejected(connecting, event.status, &data)),
             RDMA_CM_EVENT_ADDR_ERROR | RDMA_CM_EVENT_ROUTE_ERROR | RDMA_CM_EVENT_UNREACHABLE => {
                 let cause = std::io::Error::from_raw_os_error(event.status.wrapping_abs());
-                log::warn!("rdma_cm cannot reach {}: {cause}", connecting.dial.address.ip());
+                log::warn!("rdma_cm cannot reach {}: {cause}", connecting.params.address.ip());
                 return Ok(Some(ConnectionEvent::Unreachable));
             }
             _ => return Ok(Some(ConnectionEvent::Broken)),
@@ -378,36 +404,39 @@ impl Handshake {
         Ok(None)
     }
 
-    fn send_request(&self, id: &Id, queue_pair: &QueuePair, dial: &ConnectParams) -> Result<()> {
+    fn send_request(&self, id: &Id, queue_pair: &QueuePair, params: &ConnectParams) -> Result<()> {
         if self.port.is_iwarp {
-            let (attributes, mask) = id.attributes_for(IBV_QPS_INIT)?;
+            let QpTransition { attributes, mask } = id.attributes_for(IBV_QPS_INIT)?;
             queue_pair.modify(attributes, mask)?;
         }
         let request = Parameters {
-            private_data: dial.private_data.clone(),
-            responder_resources: dial.responder_resources as u8,
-            initiator_depth: dial.initiator_depth as u8,
-            flow_control: matches!(dial.paths, Paths::One | Paths::Join).into(),
-            retries: if dial.paths == Paths::Required { RETRIES_IF_REQUIRED } else { RETRIES },
-            receiver_retries: RETRIES,
+            private_data: params.private_data.clone(),
+            responder_resources: params.responder_resources as u8,
+            initiator_depth: params.initiator_depth as u8,
+            flow_control: matches!(params.paths, Paths::One | Paths::Join).into(),
+            retries: if params.paths == Paths::Required { RETRIES_IF_REQUIRED } else { RETRIES },
+            rnr_retries: RETRIES,
         };
         id.connect(&request, queue_pair.identity())
     }
 
+    /// Handles a REJ. Returns the event to report, or `None` if nothing listens yet and another
+    /// attempt has been scheduled.
     fn rejected(
         self: &Arc<Self>,
         connecting: &mut Connecting,
         reason: i32,
-        answer: &[u8],
+        data: &[u8],
     ) -> Option<ConnectionEvent> {
-        // iWARP's reasons are error numbers that say little, so there the private data decides.
-        let is_vague = reason < 0;
-        if let Some(data) = private_data::decode_rejection(answer)
-            && (reason == CONSUMER_DEFINED || is_vague)
+        // On iWARP the reason is a negative errno, which does not say who rejected. There, private
+        // data shows that it was the peer's program.
+        let is_errno = reason < 0;
+        if let Some(data) = private_data::decode_rejection(data)
+            && (reason == CONSUMER_REJECT || is_errno)
         {
             return Some(ConnectionEvent::Rejected(data));
         }
-        let nothing_listens = reason == NO_SUCH_SERVICE || is_vague;
+        let nothing_listens = reason == INVALID_SERVICE_ID || is_errno;
         let Some(pause) = connecting.backoff.next_pause().filter(|_| nothing_listens) else {
             return Some(ConnectionEvent::Refused);
         };
@@ -415,7 +444,7 @@ impl Handshake {
         connecting.pause = Some(self.port.device.reactor.after(pause, move || {
             handshake.step(|state| {
                 if let Phase::Connecting(connecting) = &state.phase {
-                    state.id = Some(handshake.resolve(&connecting.dial)?);
+                    state.id = Some(handshake.resolve(&connecting.params)?);
                 }
                 Ok(None)
             });
@@ -424,24 +453,31 @@ impl Handshake {
     }
 }
 
-/// The accepting side passes its answer, which the connection manager has not seen yet. `traffic_class`
-/// is given the traffic class of the connection manager's route.
+/// Asks rdma_cm for the QP's transitions, and applies our RNR timer and traffic class to them.
+///
+/// The passive side passes its `reply` for the RDMA read limits, which rdma_cm does not know before
+/// `rdma_accept`. `traffic_class` maps the class of rdma_cm's route to the one to use.
 fn transitions(
     id: &Id,
-    answer: Option<&Parameters>,
+    reply: Option<&Parameters>,
     traffic_class: impl Fn(u8) -> TrafficClass,
 ) -> Result<QpTransitions> {
     let step = |state| {
-        let (mut attributes, mask) = id.attributes_for(state)?;
+        let QpTransition { mut attributes, mask } = id.attributes_for(state)?;
         let address = &mut attributes.ah_attr;
         let TrafficClass { tos, service_level } = traffic_class(address.grh.traffic_class);
-        (address.grh.traffic_class, address.sl) = (tos, service_level.unwrap_or(address.sl));
+        address.grh.traffic_class = tos;
+        address.sl = service_level.unwrap_or(address.sl);
         attributes.min_rnr_timer = MIN_RNR_TIMER;
-        if let Some(answer) = answer {
-            attributes.max_dest_rd_atomic = answer.responder_resources;
-            attributes.max_rd_atomic = answer.initiator_depth;
+        if let Some(reply) = reply {
+            attributes.max_dest_rd_atomic = reply.responder_resources;
+            attributes.max_rd_atomic = reply.initiator_depth;
         }
-        Ok((attributes, mask))
+        Ok(QpTransition { attributes, mask })
     };
-    Ok([step(IBV_QPS_INIT)?, step(IBV_QPS_RTR)?, step(IBV_QPS_RTS)?])
+    Ok(QpTransitions {
+        init: step(IBV_QPS_INIT)?,
+        rtr: step(IBV_QPS_RTR)?,
+        rts: step(IBV_QPS_RTS)?,
+    })
 }

@@ -1,4 +1,5 @@
-//! What rdma_cm would otherwise work out: GIDs, the partition and a queue pair's attributes.
+//! Works out for scm what rdma_cm would otherwise supply: the source GID, the P_Key index, the
+//! address vector and the attributes of each QP transition.
 
 use super::gid::{self, Gid};
 use crate::{
@@ -8,7 +9,7 @@ use crate::{
         Error, Fault, Result,
         verbs::{
             device::Device,
-            queue_pair::{QpTransitions, in_state},
+            queue_pair::{QpTransition, QpTransitions, in_state},
         },
     },
 };
@@ -19,58 +20,68 @@ use std::{
     time::{Duration, Instant},
 };
 
+/// `IBV_LINK_LAYER_ETHERNET`.
 const ETHERNET: u8 = 2;
+/// `IBV_QPF_GRH_REQUIRED`.
 const GRH_REQUIRED: u8 = 1;
-/// How long it is believed that the port has no GID of some kind.
-const GID_MEMORY: Duration = Duration::from_secs(5);
-/// A partition key's highest bit says only whether the membership is full.
-const PARTITION_MASK: u16 = 0x7FFF;
-/// Tables are long and slow to read, and their entries are at the start.
+/// How long the cached GID table is trusted when it has no GID of the wanted kind.
+const MISSING_GID_TTL: Duration = Duration::from_secs(5);
+/// The partition number in a P_Key. The highest bit says only whether membership is full.
+const PKEY_MASK: u16 = 0x7FFF;
+/// The highest GID index that is read. GID tables are long and slow to read, and the entries in use
+/// are at the start.
 const GIDS_SEARCHED: u8 = 32;
 
-/// What a handshake has settled.
+/// The QP attributes that follow from the request and the reply.
 pub struct NegotiatedParams {
     pub own_gid: Gid,
     pub peer_gid: [u8; 16],
     pub peer_lid: u16,
-    pub peer_queue_pair: u32,
+    pub peer_qpn: u32,
     pub first_psn: u32,
-    /// An `ibv_mtu`.
+    /// The path MTU, as an `ibv_mtu`.
     pub mtu: u8,
     pub responder_resources: u8,
     pub initiator_depth: u8,
     pub traffic_class: TrafficClass,
 }
 
+/// One port's addressing information, shared by all its handshakes.
 pub struct Addressing {
     device: Arc<Device>,
     port: u8,
     settings: Arc<Settings>,
     is_ethernet: bool,
+    /// Whether packets need a global route header (GRH).
     is_global: bool,
     ack_timer: u8,
     has_atomics: bool,
-    pub partition_index: u16,
-    /// The port's first GID, or the one that the settings name, and then the others on RoCE.
-    gids: Mutex<(Vec<Gid>, Option<Instant>)>,
+    pub pkey_index: u16,
+    gids: Mutex<GidCache>,
+}
+
+#[derive(Default)]
+struct GidCache {
+    /// The GID that `gid_index` names. Without that setting: GID 0, and on RoCE those after it.
+    gids: Vec<Gid>,
+    read_at: Option<Instant>,
 }
 
 impl Addressing {
     pub fn new(device: &Arc<Device>, port: u8, settings: &Arc<Settings>) -> Result<Self> {
-        let (attributes, of_port) = (device.attributes()?, device.port_attributes(port)?);
-        let wanted = settings.partition_key as u16 & PARTITION_MASK;
+        let attributes = device.attributes()?;
+        let of_port = device.port_attributes(port)?;
+        let wanted = settings.partition_key as u16 & PKEY_MASK;
         let find = |key| {
             (0..of_port.pkey_tbl_len)
                 .find(|&index| device.partition_key(port, index).ok() == Some(key))
         };
-        // Two limited members cannot reach each other.
-        let partition_index = if wanted == 0 {
-            Some(0)
-        } else {
-            find(wanted | !PARTITION_MASK).or_else(|| find(wanted))
-        };
-        // Job scripts set one key for all ports, and stock goes on with a port that lacks it.
-        let partition_index = partition_index.unwrap_or_else(|| {
+        // Prefer the P_Key with full membership: two limited members cannot reach each other.
+        let pkey_index =
+            if wanted == 0 { Some(0) } else { find(wanted | !PKEY_MASK).or_else(|| find(wanted)) };
+        // A missing P_Key is not an error. Job scripts set one key for all ports, and stock carries
+        // on with a port that lacks it.
+        let pkey_index = pkey_index.unwrap_or_else(|| {
             log::warn!(
                 "{} is not in partition {wanted:#x}, so it uses its first; see partition_key",
                 device.name()
@@ -93,7 +104,7 @@ impl Addressing {
                 || settings.global_routing != 0,
             ack_timer: attributes.local_ca_ack_delay.max(settings.ack_timer as u8),
             has_atomics: attributes.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE,
-            partition_index,
+            pkey_index,
             gids: Mutex::default(),
         })
     }
@@ -103,7 +114,8 @@ impl Addressing {
             Some(index) => index as u8..=index as u8,
             None => 0..=if self.is_ethernet { GIDS_SEARCHED } else { 0 },
         };
-        let (device, port) = (self.device.name(), self.port);
+        let device = self.device.name();
+        let port = self.port;
         let read = |index| {
             let value = self.device.gid(port, index).ok().filter(|gid| *gid != [0; 16])?;
             let kind =
@@ -114,13 +126,16 @@ impl Addressing {
         indexes.filter_map(read).collect()
     }
 
-    /// The table is read again if what is chosen from it has changed with the port's addresses.
+    /// Applies `choose` to the cached GID table. GIDs change with the port's IP addresses, so the
+    /// table is first read again if the chosen entry is stale, or if none fits and the cache is
+    /// old.
     fn choose(&self, choose: impl Fn(&[Gid]) -> Option<Gid>) -> Option<Gid> {
-        let (gids, read) = &mut *self.gids.lock();
+        let GidCache { gids, read_at } = &mut *self.gids.lock();
         let is_current = |gid: Gid| self.device.gid(self.port, gid.index).ok() == Some(gid.value);
-        let is_recent = || read.is_some_and(|read| read.elapsed() < GID_MEMORY);
+        let is_recent = || read_at.is_some_and(|time| time.elapsed() < MISSING_GID_TTL);
         if !choose(gids).map_or_else(is_recent, is_current) {
-            (*gids, *read) = (self.read_gids(), Some(Instant::now()));
+            *gids = self.read_gids();
+            *read_at = Some(Instant::now());
         }
         choose(gids)
     }
@@ -135,16 +150,18 @@ impl Addressing {
         self.choose(|gids| gid::routable(gids, peer))
     }
 
+    /// The address vector of the peer's port, for an RC QP or for an AH.
     pub fn destination(&self, negotiated: &NegotiatedParams) -> ibv_ah_attr {
         let settings = &self.settings;
-        // SAFETY: the structure is plain data.
+        // SAFETY: all zeros is a valid `ibv_ah_attr`.
         let mut address: ibv_ah_attr = unsafe { mem::zeroed() };
-        (address.dlid, address.port_num) = (negotiated.peer_lid, self.port);
+        address.dlid = negotiated.peer_lid;
+        address.port_num = self.port;
         address.sl = negotiated.traffic_class.service_level.unwrap_or(settings.service_level as u8);
         if self.is_global {
             address.is_global = 1;
-            (address.grh.dgid.raw, address.grh.sgid_index) =
-                (negotiated.peer_gid, negotiated.own_gid.index);
+            address.grh.dgid.raw = negotiated.peer_gid;
+            address.grh.sgid_index = negotiated.own_gid.index;
             address.grh.hop_limit = settings.hop_limit as u8;
             address.grh.traffic_class = match negotiated.traffic_class.tos {
                 0 => settings.traffic_class as u8,
@@ -162,11 +179,11 @@ impl Addressing {
         let step = |state, mask: Mask| {
             let attributes = ibv_qp_attr {
                 port_num: self.port,
-                pkey_index: self.partition_index,
+                pkey_index: self.pkey_index,
                 qp_access_flags: access.0 | atomics,
                 ah_attr: self.destination(negotiated),
                 path_mtu: negotiated.mtu.into(),
-                dest_qp_num: negotiated.peer_queue_pair,
+                dest_qp_num: negotiated.peer_qpn,
                 rq_psn: negotiated.first_psn,
                 sq_psn: negotiated.first_psn,
                 max_dest_rd_atomic: negotiated.responder_resources,
@@ -177,14 +194,14 @@ impl Addressing {
                 retry_cnt: settings.ack_retries as u8,
                 ..in_state(state)
             };
-            (attributes, (mask | Mask::IBV_QP_STATE).0 as _)
+            QpTransition { attributes, mask: (mask | Mask::IBV_QP_STATE).0 as _ }
         };
-        [
-            step(
+        QpTransitions {
+            init: step(
                 IBV_QPS_INIT,
                 Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS,
             ),
-            step(
+            rtr: step(
                 IBV_QPS_RTR,
                 Mask::IBV_QP_AV
                     | Mask::IBV_QP_PATH_MTU
@@ -193,7 +210,7 @@ impl Addressing {
                     | Mask::IBV_QP_MAX_DEST_RD_ATOMIC
                     | Mask::IBV_QP_MIN_RNR_TIMER,
             ),
-            step(
+            rts: step(
                 IBV_QPS_RTS,
                 Mask::IBV_QP_SQ_PSN
                     | Mask::IBV_QP_TIMEOUT
@@ -201,6 +218,6 @@ impl Addressing {
                     | Mask::IBV_QP_RNR_RETRY
                     | Mask::IBV_QP_MAX_QP_RD_ATOMIC,
             ),
-        ]
+        }
     }
 }

@@ -1,13 +1,17 @@
-//! One connection's socket, from the request to the goodbye.
+//! The state machine that connects and disconnects one QP over a TCP socket.
 //!
-//! For a datagram queue pair the same exchange only finds the peer, and the socket is then closed.
+//! The active side sends a request. The passive side moves its QP to RTS and replies. The active
+//! side moves its own QP to RTS and sends the RTU. The socket then stays open, and a disconnect
+//! request (DREQ) or its closing ends the connection.
+//!
+//! For a UD QP the same exchange only looks up the peer's address, and the socket is then closed.
 
 use super::{
     Addressing,
     addressing::NegotiatedParams,
     gid::Gid,
     message::{
-        self, DISCONNECT_REQUEST, Extension, Header, READY_BYTES, REJECT, REPLY, REQUEST, Reader,
+        self, DISCONNECT_REQUEST, Extension, Header, REJECT, REPLY, REQUEST, RTU_BYTES, Reader,
     },
     request::ConnectRequest,
     tcp_port,
@@ -23,7 +27,7 @@ use crate::{
         downcast_box, socket,
         verbs::{
             handshake::{self, CmContext, stopped},
-            port::{PortCore, mtu},
+            port_core::{PortCore, mtu},
             queue_pair::QueuePair,
             sequence::PSN_MASK,
         },
@@ -38,25 +42,27 @@ use std::{
     time::Duration,
 };
 
+/// The initial PSN that stock always uses.
 const STOCK_PSN: u32 = 1;
-/// A goodbye can overtake the acknowledgement of the very message that has prompted it.
-const LAST_ACKNOWLEDGEMENT_WAIT: Duration = Duration::from_millis(10);
+/// How long a peer's DREQ is held back. It travels over TCP, and can overtake the RC ACK of the
+/// very message that prompted it. Flushing the QP at once would fail that send.
+const LAST_ACK_WAIT: Duration = Duration::from_millis(10);
 
 struct Connecting {
-    dial: ConnectParams,
+    params: ConnectParams,
     backoff: ConnectBackoff,
     request: Header,
     plain_gid: Gid,
     routable_gid: Option<Gid>,
-    has_asked: bool,
+    has_sent_request: bool,
 }
 
 enum Phase {
     Idle,
     Connecting(Box<Connecting>),
-    /// A worker is making the queue pair ready.
+    /// A worker is moving the QP to RTS, or creating the AH for a UD peer.
     Preparing,
-    /// The reply has been sent. This is reported when the peer says that it is ready.
+    /// The reply has been sent. The event is reported when the peer's RTU arrives.
     Accepting(ConnectionEvent),
     Connected,
     Ended,
@@ -100,11 +106,12 @@ impl Handshake {
         Arc::new(Self { port: port.clone(), addressing: addressing.clone(), context, state })
     }
 
+    /// Whether the handshake is over. It never blocks, and says false if the lock is taken.
     pub fn has_ended(&self) -> bool {
         self.state.try_lock().is_some_and(|state| matches!(state.phase, Phase::Ended))
     }
 
-    /// Describes this end.
+    /// Builds the header that describes our port and QP to the peer.
     fn header(
         &self,
         kind: u16,
@@ -114,26 +121,32 @@ impl Handshake {
     ) -> Result<Header> {
         let PortCore { device, number, info, .. } = &*self.port;
         let port = device.port_attributes(*number)?;
-        // The socket may work while the port does not, and each try would then block for a while.
+        // Refuse a multipath QP on a port that is not active. The socket may work all the same, and
+        // each attempt would then block a worker in `ibv_modify_qp`.
         if self.context.path_timeout.is_some() && !self.port.is_active() {
             return Err(Error::new(Fault::BadAddress, self.port.condition()));
         }
         let mtu = (mtu(&port, &self.port.settings).ilog2() - 7) as u8;
         let mut header = Header::new(kind, info.limits.responder_resources as u8, mtu, extension);
-        (header.lid, header.gid) = (port.lid.into(), gid.value);
-        (header.queue_pair, header.service) = (queue_pair.number().into(), queue_pair.kind as u8);
+        header.lid = port.lid.into();
+        header.gid = gid.value;
+        header.qpn = queue_pair.number().into();
+        header.service = queue_pair.kind as u8;
         Ok(header)
     }
 
-    /// What follows from the two headers, where `own_gid` faces the peer's plain GID.
+    /// Derives the QP attributes from both headers. The destination is the GID in the peer's
+    /// header, which `accept` may replace with the peer's routable GID.
     fn negotiated(&self, own: &Header, peer: &Header, own_gid: Gid) -> NegotiatedParams {
         let limits = &self.port.info.limits;
         NegotiatedParams {
             own_gid,
             peer_gid: peer.gid,
             peer_lid: peer.lid.get(),
-            peer_queue_pair: peer.queue_pair.get(),
-            first_psn: peer.extension().map_or(STOCK_PSN, |ours| ours.first_psn.get() & PSN_MASK),
+            peer_qpn: peer.qpn.get(),
+            first_psn: peer
+                .extension()
+                .map_or(STOCK_PSN, |extension| extension.first_psn.get() & PSN_MASK),
             mtu: own.mtu().min(peer.mtu()),
             responder_resources: limits.responder_resources as u8,
             initiator_depth: peer
@@ -144,7 +157,8 @@ impl Handshake {
         }
     }
 
-    /// Makes the queue pair ready for the peer, and returns the event that will say so.
+    /// Moves an RC QP to RTS, or creates the peer's AH for a UD QP. Returns the event to report
+    /// when the handshake is complete.
     fn make_ready(
         &self,
         queue_pair: &QueuePair,
@@ -155,7 +169,7 @@ impl Handshake {
         if queue_pair.is_datagram() {
             resolution.destination.address =
                 queue_pair.domain.address_handle(self.addressing.destination(negotiated))?;
-            resolution.destination.key = negotiated.peer_queue_pair;
+            resolution.destination.key = negotiated.peer_qpn;
             return Ok(ConnectionEvent::Resolved(Box::new(resolution)));
         }
         let path_timeout = self.context.path_timeout.filter(|_| is_path);
@@ -168,9 +182,15 @@ impl Handshake {
         Ok(ConnectionEvent::Established(answer))
     }
 
+    /// Has the reactor call `on_socket_ready` whenever the socket is ready for `interest`.
     fn watch(self: &Arc<Self>, state: &mut State, interest: Interest) -> Result<()> {
-        let (socket, this) = (state.socket.clone().ok_or_else(stopped)?, Arc::downgrade(self));
-        let on_ready = move || this.upgrade().iter().for_each(|this| this.step(Self::converse));
+        let socket = state.socket.clone().ok_or_else(stopped)?;
+        let this = Arc::downgrade(self);
+        let on_ready = move || {
+            if let Some(this) = this.upgrade() {
+                this.step(Self::on_socket_ready);
+            }
+        };
         state
             .watch
             .insert(self.port.device.reactor.watch(socket, on_ready)?)
@@ -178,17 +198,23 @@ impl Handshake {
         Ok(())
     }
 
+    /// Runs `step` after `delay`, unless the returned timer is dropped first.
     fn after(
         self: &Arc<Self>,
         delay: Duration,
         step: fn(&Arc<Self>, &mut State) -> Outcome,
     ) -> Option<Timer> {
         let this = Arc::downgrade(self);
-        let task = move || this.upgrade().iter().for_each(|this| this.step(step));
+        let task = move || {
+            if let Some(this) = this.upgrade() {
+                this.step(step);
+            }
+        };
         Some(self.port.device.reactor.after(delay, task))
     }
 
-    /// Runs one step under the lock, and reports its outcome without it.
+    /// Runs `step` under the state lock. If it yields an event, updates the phase and tells the
+    /// observer after releasing the lock.
     fn step(self: &Arc<Self>, step: impl FnOnce(&Arc<Self>, &mut State) -> Outcome) {
         let mut state = self.state.lock();
         if matches!(state.phase, Phase::Ended) {
@@ -205,59 +231,75 @@ impl Handshake {
         state.timer = None;
         match outcome {
             ConnectionEvent::Established(_) => {
-                (state.phase, state.reader) = (Phase::Connected, Reader::default());
-                // A path has heartbeats, and must outlive the network that its socket is on.
-                if state.queue_pair.as_ref().is_some_and(|pair| pair.route().is_some()) {
-                    state.socket.iter().for_each(|socket| _ = socket.set_keepalive(false));
+                state.phase = Phase::Connected;
+                state.reader = Reader::default();
+                // Turn TCP keepalive off for a multipath QP. It has heartbeats of its own, and must
+                // survive a failure of the network that carries the socket.
+                if state.queue_pair.as_ref().is_some_and(|pair| pair.path_params().is_some())
+                    && let Some(socket) = &state.socket
+                {
+                    socket.set_keepalive(false).ok();
                 }
             }
             ConnectionEvent::Resolved(_) => self.close(&mut state, &[]),
             ConnectionEvent::Disconnected => self.close(&mut state, &DISCONNECT_REQUEST),
-            _ => (state.phase, state.watch, state.socket) = (Phase::Ended, None, None),
+            _ => {
+                state.phase = Phase::Ended;
+                state.watch = None;
+                state.socket = None;
+            }
         }
         drop(state);
         (self.context.observer)(outcome);
     }
 
-    fn close(&self, state: &mut State, last_words: &[u8]) {
-        (state.phase, state.watch, state.timer) = (Phase::Ended, None, None);
+    /// Ends the handshake, and closes the socket after sending `final_message`.
+    fn close(&self, state: &mut State, final_message: &[u8]) {
+        state.phase = Phase::Ended;
+        state.watch = None;
+        state.timer = None;
         if let Some(socket) = state.socket.take() {
-            socket::send_whole(&socket, last_words).ok();
+            socket::send_whole(&socket, final_message).ok();
             socket::close_in_order(socket, &self.port.device.reactor);
         }
     }
 
-    fn dial(self: &Arc<Self>, state: &mut State) -> Outcome {
+    /// Starts a non-blocking TCP connect to the peer's listener.
+    fn start_attempt(self: &Arc<Self>, state: &mut State) -> Outcome {
         let Phase::Connecting(connecting) = &mut state.phase else { return Ok(None) };
         let peer =
-            SocketAddr::new(connecting.dial.address.ip(), tcp_port(connecting.dial.qualifier));
+            SocketAddr::new(connecting.params.address.ip(), tcp_port(connecting.params.qualifier));
         let socket = socket::connecting(self.port.info.address, peer, 0, &self.port.settings)?;
-        (connecting.has_asked, state.reader) = (false, Reader::default());
+        connecting.has_sent_request = false;
+        state.reader = Reader::default();
         state.socket = Some(Arc::new(socket));
         self.watch(state, Interest::EPOLLOUT).map(|()| None)
     }
 
-    /// Does what the socket is ready for.
-    fn converse(self: &Arc<Self>, state: &mut State) -> Outcome {
+    /// Sends or reads the message that the current phase expects.
+    fn on_socket_ready(self: &Arc<Self>, state: &mut State) -> Outcome {
         let (Some(socket), Some(watch)) = (&state.socket, &state.watch) else { return Ok(None) };
         match &mut state.phase {
             Phase::Connecting(connecting) => {
-                match connecting.ask(socket, watch).and_then(|()| state.reader.message(socket)) {
+                match connecting
+                    .send_request(socket, watch)
+                    .and_then(|()| state.reader.message(socket))
+                {
                     Ok(None) => Ok(None),
-                    Ok(Some((answer, data))) => self.take_answer(state, answer, data),
+                    Ok(Some((answer, data))) => self.handle_reply(state, answer, data),
                     Err(cause) if cause.kind() == ErrorKind::WouldBlock => Ok(None),
                     Err(cause) => Ok(self.connect_again(state, &cause)),
                 }
             }
-            Phase::Accepting(event) => Ok(match state.reader.bytes(socket, READY_BYTES) {
+            Phase::Accepting(event) => Ok(match state.reader.bytes(socket, RTU_BYTES) {
                 Ok(None) => None,
-                Ok(Some(bytes)) if message::is_ready(bytes) => {
+                Ok(Some(bytes)) if message::is_rtu(bytes) => {
                     Some(mem::replace(event, ConnectionEvent::Broken))
                 }
                 _ => Some(ConnectionEvent::Refused),
             }),
-            // Any byte is a goodbye. So is a closed socket: programs exit without disconnecting,
-            // and their peers expect what stock reports.
+            // Any byte counts as a DREQ. So does a closed socket: programs exit without
+            // disconnecting, and their peers expect `Disconnected`, as stock reports it.
             Phase::Connected => Ok(match state.reader.bytes(socket, 1) {
                 Ok(None) => None,
                 Err(cause)
@@ -271,8 +313,8 @@ impl Handshake {
                 }
                 _ => {
                     let report = |_: &_, _: &mut _| Ok(Some(ConnectionEvent::Disconnected));
-                    (state.watch, state.timer) =
-                        (None, self.after(LAST_ACKNOWLEDGEMENT_WAIT, report));
+                    state.watch = None;
+                    state.timer = self.after(LAST_ACK_WAIT, report);
                     None
                 }
             }),
@@ -280,6 +322,8 @@ impl Handshake {
         }
     }
 
+    /// Handles a socket error while connecting. Returns the event to report, or `None` if nothing
+    /// listens yet and another attempt has been scheduled.
     fn connect_again(
         self: &Arc<Self>,
         state: &mut State,
@@ -289,37 +333,40 @@ impl Handshake {
         if let Some(pause) =
             connecting.backoff.next_pause().filter(|_| socket::nothing_listens(cause))
         {
-            (state.watch, state.socket, state.timer) = (None, None, self.after(pause, Self::dial));
+            state.watch = None;
+            state.socket = None;
+            state.timer = self.after(pause, Self::start_attempt);
             return None;
         }
-        let (ip, port) = (connecting.dial.address.ip(), tcp_port(connecting.dial.qualifier));
+        let ip = connecting.params.address.ip();
+        let port = tcp_port(connecting.params.qualifier);
         log::warn!("cannot connect to {ip}, TCP port {port}: {cause}");
         Some(socket::failure(cause, ConnectionEvent::Refused))
     }
 
-    fn take_answer(self: &Arc<Self>, state: &mut State, answer: Header, data: Vec<u8>) -> Outcome {
+    fn handle_reply(self: &Arc<Self>, state: &mut State, answer: Header, data: Vec<u8>) -> Outcome {
         let Phase::Connecting(connecting) = &state.phase else { return Ok(None) };
-        let (ours, paths) = (answer.extension(), connecting.dial.paths);
-        state.offer = ours.and_then(Extension::offer);
-        let will_do = answer.service == connecting.request.service
+        let extension = answer.extension();
+        let paths = connecting.params.paths;
+        state.offer = extension.and_then(Extension::offer);
+        let is_acceptable = answer.service == connecting.request.service
             && (state.offer.is_some() || paths != Paths::Required);
         match answer.kind.get() {
             REJECT => return Ok(Some(ConnectionEvent::Rejected(data))),
-            REPLY if will_do => {}
+            REPLY if is_acceptable => {}
             _ => return Ok(Some(ConnectionEvent::Refused)),
         }
-        let is_routable = ours.is_some_and(|ours| ours.is_routable == 1);
+        let is_routable = extension.is_some_and(|extension| extension.is_routable == 1);
         let gid = connecting.routable_gid.filter(|_| is_routable).unwrap_or(connecting.plain_gid);
-        let (negotiated, resolution) = (
-            self.negotiated(&connecting.request, &answer, gid),
-            Resolution::of(connecting.dial.address, data, false),
-        );
+        let negotiated = self.negotiated(&connecting.request, &answer, gid);
+        let resolution = Resolution::of(connecting.params.address, data, false);
         let is_path = paths == Paths::Join || state.offer.is_some();
-        self.prepare(state, negotiated, is_path, resolution, answer.ready()).map(|()| None)
+        self.prepare(state, negotiated, is_path, resolution, answer.rtu()).map(|()| None)
     }
 
-    /// Has a worker make the queue pair ready, which can wait a second for a neighbour. The
-    /// reactor then sends `message`, so that no completion overtakes the event.
+    /// Runs `make_ready` on a worker, since on RoCE it can wait a second for neighbour resolution.
+    /// The reactor then sends `message`, the reply or the RTU, so that it cannot deliver a work
+    /// completion ahead of the connection event.
     fn prepare(
         self: &Arc<Self>,
         state: &mut State,
@@ -328,17 +375,21 @@ impl Handshake {
         resolution: Resolution,
         message: Vec<u8>,
     ) -> Result<()> {
-        let (this, queue_pair) = (self.clone(), state.queue_pair.clone().ok_or_else(stopped)?);
+        let this = self.clone();
+        let queue_pair = state.queue_pair.clone().ok_or_else(stopped)?;
         let is_passive = resolution.is_passive;
-        (state.phase, state.watch) = (Phase::Preparing, None);
+        state.phase = Phase::Preparing;
+        state.watch = None;
         self.port.device.reactor.offload(move || {
             let event = this.make_ready(&queue_pair, &negotiated, is_path, resolution);
+            // If `stop` was called meanwhile, the QP must not be left in RTS.
             if this.state.lock().queue_pair.is_none() {
                 return drop(queue_pair.enter_error_state());
             }
             drop(queue_pair);
             let step = move |this: &Arc<Self>, state: &mut State| {
-                let (event, socket) = (event?, state.socket.as_ref().ok_or_else(stopped)?);
+                let event = event?;
+                let socket = state.socket.as_ref().ok_or_else(stopped)?;
                 socket::send_whole(socket, &message)
                     .map_err(|cause| Error::os("answer the peer", cause))?;
                 this.watch(state, Interest::EPOLLIN)?;
@@ -359,15 +410,14 @@ impl Handshake {
 }
 
 impl Connecting {
-    fn ask(&mut self, socket: &Socket, watch: &Watch) -> io::Result<()> {
-        if !self.has_asked {
-            socket
-                .local_addr()?
-                .as_socket()
-                .into_iter()
-                .for_each(|own| self.request.set_socket(own));
-            socket::send_whole(socket, &self.request.encode(&self.dial.private_data, None))?;
-            self.has_asked = true;
+    /// Sends the request the first time that the socket is ready, and then waits for the reply.
+    fn send_request(&mut self, socket: &Socket, watch: &Watch) -> io::Result<()> {
+        if !self.has_sent_request {
+            if let Some(own) = socket.local_addr()?.as_socket() {
+                self.request.set_socket(own);
+            }
+            socket::send_whole(socket, &self.request.encode(&self.params.private_data, None))?;
+            self.has_sent_request = true;
             watch.set_interest(Interest::EPOLLIN);
         }
         Ok(())
@@ -383,53 +433,54 @@ impl handshake::Handshake for Handshake {
         self.state.lock().offer
     }
 
-    fn connect(self: Arc<Self>, dial: ConnectParams) -> Result<()> {
+    fn connect(self: Arc<Self>, params: ConnectParams) -> Result<()> {
         let state = &mut *self.state.lock();
         let queue_pair = state.queue_pair.as_ref().ok_or_else(stopped)?;
-        let (plain_gid, routable_gid) =
-            (self.addressing.plain_gid(None)?, self.addressing.routable_gid(None));
-        let mut extension = Extension::new(dial.paths, None);
+        let plain_gid = self.addressing.plain_gid(None)?;
+        let routable_gid = self.addressing.routable_gid(None);
+        let mut extension = Extension::new(params.paths, None);
         extension.tos = self.port.settings.traffic_class(self.context.qos).tos;
-        extension.qualifier = (dial.qualifier as u32).into();
-        // So that a late packet of an earlier queue pair with this number is not taken.
+        extension.qualifier = (params.qualifier as u32).into();
+        // A random PSN keeps the QP from accepting a late packet for an earlier QP with its QPN.
         extension.first_psn = getrandom::u32().unwrap_or(STOCK_PSN).into();
         extension.routable_gid = routable_gid.map(|gid| gid.value).unwrap_or_default();
         state.phase = Phase::Connecting(Box::new(Connecting {
             request: self.header(REQUEST, queue_pair, plain_gid, extension)?,
-            backoff: ConnectBackoff::new(&dial, &self.port.settings),
-            dial,
+            backoff: ConnectBackoff::new(&params, &self.port.settings),
+            params,
             plain_gid,
             routable_gid,
-            has_asked: false,
+            has_sent_request: false,
         }));
-        self.dial(state).map(drop)
+        self.start_attempt(state).map(drop)
     }
 
     fn accept(
         self: Arc<Self>,
-        incoming: Box<dyn transport::ConnectRequest>,
+        request: Box<dyn transport::ConnectRequest>,
         answer: &[u8],
         offer: Option<Offer>,
     ) -> Result<()> {
-        let ConnectRequest { socket, peer, header: request, private_data } =
-            downcast_box(incoming)?;
+        let ConnectRequest { socket, peer, header: request, private_data } = downcast_box(request)?;
         let state = &mut *self.state.lock();
         let queue_pair = state.queue_pair.as_ref().ok_or_else(stopped)?;
-        let asked = request.extension();
-        let offered = asked.map(|ours| ours.routable_gid).filter(|gid| *gid != [0; 16]);
+        let peer_extension = request.extension();
+        let offered =
+            peer_extension.map(|extension| extension.routable_gid).filter(|gid| *gid != [0; 16]);
         let routable = offered.and_then(|peer| self.addressing.routable_gid(Some(peer)));
         let gid = routable.map_or_else(|| self.addressing.plain_gid(Some(request.gid)), Ok)?;
 
         let mut extension = Extension::new(Paths::One, offer);
         extension.is_routable = routable.is_some().into();
-        extension.first_psn = asked.map_or(STOCK_PSN.into(), |ours| ours.first_psn);
+        extension.first_psn =
+            peer_extension.map_or(STOCK_PSN.into(), |extension| extension.first_psn);
         let mut reply = self.header(REPLY, queue_pair, gid, extension)?;
         let mut negotiated = self.negotiated(&reply, &request, gid);
         negotiated.peer_gid = routable.and(offered).unwrap_or(request.gid);
-        negotiated.traffic_class = self
-            .port
-            .settings
-            .traffic_class_to_answer(asked.map_or(0, |ours| ours.tos), self.context.qos);
+        negotiated.traffic_class = self.port.settings.traffic_class_to_answer(
+            peer_extension.map_or(0, |extension| extension.tos),
+            self.context.qos,
+        );
         reply.mtu = negotiated.mtu;
         reply.set_socket(SocketAddr::new(self.port.info.address.ip(), socket::local_port(&socket)));
 
@@ -442,7 +493,8 @@ impl handshake::Handshake for Handshake {
         let state = &mut *self.state.lock();
         state.queue_pair = None;
         if !matches!(state.phase, Phase::Connected | Phase::Accepting(_)) {
-            (state.watch, state.socket) = (None, None);
+            state.watch = None;
+            state.socket = None;
         }
         self.close(state, &DISCONNECT_REQUEST);
     }

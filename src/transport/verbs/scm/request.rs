@@ -1,4 +1,4 @@
-//! Listening, and the requests that come.
+//! The passive side of scm before the accept: the listening socket, and the requests read from it.
 
 use super::{
     message::{Extension, Header, REJECT, REQUEST, Reader},
@@ -7,12 +7,13 @@ use super::{
 use crate::transport::{
     self, Error, Fault, Observer, Paths, Result,
     socket::{self, Listener, RequestParser},
-    verbs::port::PortCore,
+    verbs::port_core::PortCore,
 };
 use rdma_sys::ibv_qp_type::{IBV_QPT_RC, IBV_QPT_UD};
 use socket2::Socket;
 use std::{io, net::SocketAddr, sync::Arc};
 
+/// A peer's request, with the socket on which it is to be accepted or rejected.
 pub struct ConnectRequest {
     pub socket: Arc<Socket>,
     pub peer: SocketAddr,
@@ -71,6 +72,7 @@ pub fn listen(
             })))
         })
     };
-    let (settings, reactor) = (&port.settings, &port.device.reactor);
+    let settings = &port.settings;
+    let reactor = &port.device.reactor;
     Ok(Box::new(Listener::open(address, settings, reactor, new_parser, on_request)?))
 }
