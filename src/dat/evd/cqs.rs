@@ -1,5 +1,5 @@
 //! The CQs behind an EVD: sizing them, binding work queues to them, arming and polling them.
-//! `translate` is where a work completion becomes an event.
+//! `queue_events` is where a work completion becomes an event.
 
 use super::{DRAIN_WR, Evd, Event, INTERNAL_SIGNAL, NO_NOTIFY, Transfer, WrLog};
 use crate::{
@@ -382,7 +382,7 @@ impl Evd {
         };
         let completions = express.completions();
         let count = completions.len();
-        let wakes_waiter = translate(completions, &cqs[*index], wr_logs, self.queue.back());
+        let wakes_waiter = queue_events(completions, &cqs[*index], wr_logs, self.queue.back());
         self.note_batch(count, wakes_waiter)
     }
 
@@ -405,7 +405,7 @@ impl Evd {
     fn take_batch(&mut self, index: usize, count: usize) -> bool {
         let Cqs { cqs, wr_logs, batch, .. } = &self.cqs;
         let wakes_waiter =
-            translate(batch[..count].iter(), &cqs[index], wr_logs, self.queue.back());
+            queue_events(batch[..count].iter(), &cqs[index], wr_logs, self.queue.back());
         self.note_batch(count, wakes_waiter)
     }
 
@@ -422,7 +422,7 @@ impl Evd {
 
 /// Queues the events for `completions`, and says whether any is to wake a waiter.
 #[inline(always)]
-fn translate(
+fn queue_events(
     completions: impl Iterator<Item: Copy + Into<Completion>>,
     cq: &Cq,
     wr_logs: &Slab<Arc<WrLog>>,
@@ -437,16 +437,16 @@ fn translate(
                 queue.push(Event::Transfer(transfer));
                 wakes_waiter = true;
             }
-            None => wakes_waiter |= translate_slow(cq, wr_log, entry, queue),
+            None => wakes_waiter |= queue_event_slowly(cq, wr_log, entry, queue),
         }
     }
     wakes_waiter
 }
 
-/// The slow path of `translate`, for errors, flushes, records with flag bits, SRQ receives, binds
+/// The slow path of `queue_events`, for errors, flushes, records with flag bits, SRQ receives, binds
 /// and extension operations. Returns whether the completion is to wake a waiter.
 #[inline(never)]
-fn translate_slow(
+fn queue_event_slowly(
     cq: &Cq,
     wr_log: Option<&Arc<WrLog>>,
     entry: impl Into<Completion>,

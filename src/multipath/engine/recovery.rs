@@ -168,7 +168,7 @@ impl Engine {
                 }
             };
             if let Some(report) = path.peer_report.filter(|_| !path.wrs.is_empty()) {
-                self.resolve(io, index, report);
+                self.settle_or_replay(io, index, report);
                 self.schedule(io);
                 self.complete_ops(io);
             }
@@ -183,7 +183,7 @@ impl Engine {
 
     /// Settles a lost path's outstanding work requests by the peer's report: each has either
     /// succeeded or is queued for replay. See "What is replayed" in `docs/protocol.md`.
-    fn resolve(&mut self, io: &mut impl Io, index: usize, report: Report) {
+    fn settle_or_replay(&mut self, io: &mut impl Io, index: usize, report: Report) {
         let Some(progress) = progress(io, &self.paths[index], report) else {
             return self.fail_oldest(io, Status::Transport, Cause::InDoubt);
         };
