@@ -37,7 +37,8 @@ pub unsafe extern "C" fn dat_registry_list_providers(
         }
         entries.truncate(capacity as usize);
         ensure!(!list.is_null(), DAT_INVALID_PARAMETER, DAT_INVALID_ARG3, "the list is null");
-        // SAFETY: `list` is not null, so it holds `capacity` pointers, and there are no more entries.
+        // SAFETY: `list` is not null, so it holds `capacity` pointers, and `entries` was truncated
+        // to `capacity`.
         let slots = unsafe { std::slice::from_raw_parts(list, entries.len()) };
         let has_null = slots.iter().any(|slot| slot.is_null());
         ensure!(

@@ -71,7 +71,7 @@ guards! {
     ExpressKeepsTurn,
     /// The express path is not taken while the peer has RMRs, whose rkeys need translating.
     ExpressAvoidsRmrs,
-    /// An express completion waits for earlier ops.
+    /// A request that was posted straight to the primary QP completes only after earlier ops.
     ExpressCompletesInTurn,
     /// A write off the primary path is not retired if its placement read fails.
     UnplacedWriteStays,

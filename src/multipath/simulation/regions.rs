@@ -18,7 +18,7 @@ pub const IA_RAIL_BUFFERS: u32 = key_of(1);
 pub const READ_ONLY: u32 = key_of(2);
 /// A target that the other devices could not register.
 pub const IA_RAIL_TARGET: u32 = key_of(3);
-/// Targets that are freed and registered again.
+/// The rkeys of RDMA targets that are freed and registered again.
 pub const TARGETS: [u32; 2] = [key_of(4), key_of(5)];
 /// The memory that RMRs are bound to.
 pub const BOUND: u32 = key_of(6);

@@ -30,7 +30,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// How long the reactor keeps a socket after a poller has left a peer's RDMA request waiting on it.
+/// How long the reactor goes on serving a socket itself, after the program has stopped polling with
+/// a peer's RDMA request unread.
 /// Such a program polls for a while and then spins on its memory, and will do so again.
 const KEEP_ON_REACTOR: Duration = Duration::from_millis(100);
 

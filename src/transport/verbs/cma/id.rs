@@ -209,7 +209,8 @@ impl Id {
     }
 
     pub fn local_port(&self) -> u16 {
-        // SAFETY: `self` owns the id.
+        // SAFETY: `self` owns the id, so it is alive. While its address is being resolved the reactor
+        // may be writing the port, and the result is then meaningless.
         u16::from_be(unsafe { rdma_get_src_port(self.raw.get()) })
     }
 
