@@ -136,7 +136,7 @@ TEST(a_message_is_acknowledged_though_its_answer_fails)
     OK(SEND(a, 0, 8, 1, 0));
     poll_for(b.received);
     b.memory.local_key ^= 1;
-    OK(SEND(b, 0, 8, 2, 0));
+    OK(SEND(b, 0, MESSAGE, 2, 0));
     EXPECT_DTO(b.sent, 2, ERR_LOCAL_PROTECTION);
     EXPECT_DTO(a.sent, 1, SUCCESS);
 }
