@@ -200,6 +200,22 @@ TEST(a_write_past_its_lmr_does_not_fail_the_good_one_before_it)
     follow_a_good_transfer(false, PAST_THE_LMR);
 }
 
+/* Only the write's tail, which is short enough to be inline, reaches outside the LMR. */
+TEST(a_striped_write_whose_tail_overruns_its_lmr_fails)
+{
+    enum { SIZE = 1 << 18, OVERRUN = 16 };
+
+    connect_on_both_rails();
+    struct buffer source = new_buffer(a.adapter, 2 * SIZE), target = new_buffer(a.adapter, 2 * SIZE);
+    memset(source.bytes, 1, 2 * SIZE);
+    OK(dat_lmr_create(a.adapter->ia, DAT_MEM_TYPE_VIRTUAL, (DAT_REGION_DESCRIPTION){.for_va = source.bytes},
+                      SIZE, a.adapter->pz, ALL_ACCESS, DAT_VA_TYPE_VA, &source.lmr, &source.local_key, NULL,
+                      NULL, NULL));
+    post(false, LOCAL(source, 0, SIZE + OVERRUN), REMOTE(target, 0, SIZE + OVERRUN), 1);
+    EXPECT_DTO(a.sent, 1, ERR_LOCAL_PROTECTION);
+    CHECK(is_zero(target.bytes + SIZE, OVERRUN));
+}
+
 TEST(a_read_with_a_wrong_rkey_does_not_fail_the_good_one_before_it)
 {
     follow_a_good_transfer(true, WRONG_RKEY);

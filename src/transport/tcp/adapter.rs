@@ -130,8 +130,7 @@ impl Adapter for TcpAdapter {
         spec: ConnectionSpec<'_>,
         path: PathSpec,
     ) -> Result<Box<dyn transport::Path>> {
-        let timeout = path.is_control.then_some(path.timeout);
-        Ok(Box::new(Connection::new(&self.core, spec, timeout)?))
+        Ok(Box::new(Connection::new(&self.core, spec, Some(path))?))
     }
 
     fn listen(

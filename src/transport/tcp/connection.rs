@@ -11,15 +11,12 @@ use super::{
 };
 use crate::config::{Qos, Settings};
 use crate::transport::{
-    self, Access, ConnectionSpec, Dial, Memory, Offer, Operation, Progress, QueueSpec, Region,
-    Request, Result, Segment, downcast, downcast_box, downcast_shared,
+    self, Access, ConnectionSpec, Dial, Memory, Offer, Operation, PathSpec, Progress, QueueSpec,
+    Region, Request, Result, Segment, downcast, downcast_box, downcast_shared,
 };
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU32, Ordering::Relaxed},
-    },
-    time::Duration,
+use std::sync::{
+    Arc,
+    atomic::{AtomicU32, Ordering::Relaxed},
 };
 
 pub struct Connection {
@@ -36,7 +33,7 @@ impl Connection {
     pub fn new(
         adapter: &Arc<AdapterCore>,
         spec: ConnectionSpec<'_>,
-        timeout: Option<Duration>,
+        path: Option<PathSpec>,
     ) -> Result<Self> {
         static MADE: AtomicU32 = AtomicU32::new(0);
         let number = MADE.fetch_add(1, Relaxed);
@@ -52,7 +49,10 @@ impl Connection {
             spec.shared_receives.map(|queue| downcast_shared::<SharedQueue>(queue.clone()));
         let shared = shared.transpose()?;
         let Domain { keys, arrivals } = downcast(&**spec.domain)?;
-        let max_inline = adapter.settings.max_inline;
+        // On a path, a short request may be the tail of a long one, whose lkey and bounds have to be
+        // checked. What is to be inline there comes through `post_bytes`.
+        let max_inline = if path.is_some() { 0 } else { adapter.settings.max_inline };
+        let timeout = path.filter(|path| path.is_control).map(|path| path.timeout);
         let link = Link::new(adapter, arrivals, spec.observer, |link| Wiring {
             link,
             number,
