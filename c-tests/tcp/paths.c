@@ -1,60 +1,23 @@
 /* Failover on loopback, where valgrind can watch it. c-tests/multipath has the faults of real rails. */
-#include "fixture.h"
-
-#include <arpa/inet.h>
-#include <dat2/datrail.h>
-#include <linux/filter.h>
+#include "loopback_rails.h"
 
 /* Long enough for several chunks on each path. */
 enum { STRIPED = 1 << 18 };
 
-static const char *const rails[] = {"127.0.0.1", "127.0.0.2"};
 static struct side a, b;
-
-static DATRAIL_PATH path_of(struct side *side, int rail)
-{
-    DATRAIL_PATH paths[2] = {0};
-
-    OK(datrail_query_paths(side->ep, 2, paths, &(DAT_COUNT){0}));
-    return paths[rail];
-}
 
 static void connect_on_both_rails(void)
 {
-    setenv("DATRAIL_MULTIPATH", "always", 1);
-    setenv("DATRAIL_RAILS", rails[1], 1);
-    /* Valgrind's pauses must not cost the path that is to survive. */
-    setenv("DATRAIL_PATH_TIMEOUT", "10000", 1);
+    use_both_rails();
     connected_pair(&a, &b);
     for (int rail = 0; rail < 2; rail++)
         UNTIL(path_of(&a, rail).is_up && path_of(&b, rail).is_up);
 }
 
-static bool leads_to(int descriptor, int rail)
-{
-    struct sockaddr_in peer = {0};
-
-    return getpeername(descriptor, (struct sockaddr *)&peer, &(socklen_t){sizeof peer}) == 0 &&
-           peer.sin_family == AF_INET && peer.sin_addr.s_addr == inet_addr(rails[rail]);
-}
-
 static void cut(int rail)
 {
-    for (int descriptor = 0; descriptor < 1024; descriptor++)
-        if (leads_to(descriptor, rail))
-            shutdown(descriptor, SHUT_RDWR);
+    shut_down_rail(rail);
     UNTIL(path_of(&a, rail).traffic.failovers > 0);
-}
-
-/* Has the rail's sockets drop all that arrives, or no longer. TCP repeats it after 200 ms or more. */
-static void set_stalled(int rail, bool is_stalled)
-{
-    struct sock_filter verdict = BPF_STMT(BPF_RET | BPF_K, is_stalled ? 0 : UINT32_MAX);
-    struct sock_fprog filter = {.len = 1, .filter = &verdict};
-
-    for (int descriptor = 0; descriptor < 1024; descriptor++)
-        if (leads_to(descriptor, rail))
-            OK(setsockopt(descriptor, SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof filter));
 }
 
 static void post(bool is_read, DAT_LMR_TRIPLET *local, DAT_RMR_TRIPLET *remote, int cookie)
