@@ -30,7 +30,7 @@ TEST_PACKAGES := g++ jq groff-base python3 python3-pip iproute2 valgrind dapl2-u
 BENCH_PACKAGES := iproute2 libfabric-bin ucx-utils
 
 .PHONY: all install uninstall deb rpm headers test test-native test-lab test-hosts test-packages \
-    test-programs intel-mpi demo bench bench-tcp bench-verbs bench-multipath soak clean
+    test-programs earlier-release intel-mpi demo bench bench-tcp bench-verbs bench-multipath soak clean
 .DELETE_ON_ERROR:
 # Two runs of apt, or of the lab, would get in each other's way.
 .NOTPARALLEL:
@@ -134,8 +134,8 @@ TEST_CFLAGS := -std=gnu11 -D_GNU_SOURCE -O1 -g -Wall -Wextra -Werror -pthread -I
 TEST_LIBS := -L$(DIST)/lib -ldat2
 HARNESS := $(wildcard c-tests/harness/*)
 FIXTURE := $(filter-out %/runner.c,$(HARNESS))
-PROGRAMS := api-tests redirected-api-tests pair-tests multipath-tests tcp-tests transfer unload scale \
-    bench instructions priority bare-verbs slow-firmware.so forgetful-device.so late-flush.so
+PROGRAMS := api-tests redirected-api-tests pair-tests multipath-tests tcp-tests release-tests transfer unload \
+    scale bench instructions priority bare-verbs slow-firmware.so forgetful-device.so late-flush.so
 
 API_TESTS := $(DIST)/bin/api-tests $(DIST)/bin/redirected-api-tests
 $(API_TESTS): $(wildcard c-tests/api/*.[ch]) $(HARNESS)
@@ -151,6 +151,8 @@ $(DIST)/redirection.o: c-tests/api/redirect $(HEADERS)
 $(DIST)/bin/pair-tests: $(wildcard c-tests/pair/*) $(HARNESS)
 $(DIST)/bin/multipath-tests: $(wildcard c-tests/multipath/*) c-tests/pair/peer.c c-tests/pair/capture.c $(HARNESS)
 $(DIST)/bin/tcp-tests: $(wildcard c-tests/tcp/*) $(HARNESS)
+$(DIST)/bin/release-tests: c-tests/release/transfers.c $(wildcard c-tests/tcp/loopback_rails.[ch] c-tests/pair/peer.[ch]) \
+    $(HARNESS)
 $(DIST)/bin/bench: c-tests/bench/bench.c $(FIXTURE)
 $(DIST)/bin/instructions: c-tests/bench/instructions.c c-tests/bench/counting.h $(FIXTURE)
 $(DIST)/bin/priority: c-tests/bench/priority.c c-tests/pair/peer.c $(FIXTURE)
@@ -174,12 +176,26 @@ test-packages:
 test-programs: test-packages all $(addprefix $(DIST)/bin/,$(PROGRAMS))
 	c-tests/install-test $(DIST)/installed
 
+# The release that this library must stay compatible with.
+RELEASE_COMMIT := 7061f020ca93eb43f3ab938d38483483fdb0d584
+RELEASE_DIST := $(abspath $(CARGO_TARGET_DIR))/earlier-releases/$(RELEASE_COMMIT)
+# For builds whose speed no test depends on. Link-time optimisation takes minutes.
+QUICK_PROFILE := CARGO_PROFILE_RELEASE_LTO=off CARGO_PROFILE_RELEASE_CODEGEN_UNITS=64 \
+    CARGO_PROFILE_RELEASE_OPT_LEVEL=1
+
+# A commit never changes, so this has no prerequisites.
+$(RELEASE_DIST)/lib/libdat2.so.2:
+	env $(QUICK_PROFILE) c-tests/release/build $(RELEASE_COMMIT) $(RELEASE_DIST)
+
+earlier-release: $(RELEASE_DIST)/lib/libdat2.so.2
+
 test: test-native test-lab
 
-test-native: test-programs deb rpm
+test-native: test-programs earlier-release deb rpm
 	$(CARGO) test --locked
 	c-tests/abi-test $(DIST)
 	c-tests/tcp-suite $(DIST)
+	c-tests/release-suite $(DIST) $(RELEASE_DIST)
 	c-tests/command-suite $(DIST)
 	c-tests/package-test $(DIST)
 

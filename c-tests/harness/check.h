@@ -1,5 +1,6 @@
 /* A small test runner. Each test runs in a process of its own, on the library that the
- * loader finds; TEST_LIBRARY says whether that should be "datrail" or "stock". */
+ * loader finds; TEST_LIBRARY says whether that should be "datrail", "stock" or
+ * "release", which is the earlier datrail that c-tests/release-suite tests against. */
 #ifndef CHECK_H
 #define CHECK_H
 

@@ -64,6 +64,9 @@ TEST(a_peer_that_exits_without_disconnecting_gives_disconnected)
 {
     if (is_on_tcp() && getenv("DATRAIL_MULTIPATH"))
         skip("a heartbeat that is unread at the exit resets its socket");
+    const char *exiting_library = need(is_server() ? "TEST_PEER_LIBRARY" : "TEST_LIBRARY");
+    if (is_on_tcp() && strcmp(exiting_library, "release") == 0)
+        skip("the release resets its sockets at the exit");
     struct side side = new_side(open_adapter());
 
     connect_to_peer(&side);
