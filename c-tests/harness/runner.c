@@ -27,6 +27,14 @@ static bool is_selected(const char *name, int count, char **patterns)
     return count == 0;
 }
 
+static bool matches_a_test(char *pattern)
+{
+    for (int i = 0; i < test_count; i++)
+        if (is_selected(tests[i].name, 1, &pattern))
+            return true;
+    return false;
+}
+
 static int run(const struct test *test)
 {
     pid_t child = fork();
@@ -59,6 +67,13 @@ int main(int argc, char **argv)
     if (library)
         EQUAL(on_stock, strcmp(library, "stock") == 0);
 
+    /* Otherwise a renamed test would drop out of a suite unnoticed. */
+    for (int i = 1; i < argc; i++) {
+        if (!matches_a_test(argv[i])) {
+            printf("FAIL no test matches %s\n", argv[i]);
+            failed++;
+        }
+    }
     for (test_number = 0; test_number < test_count; test_number++) {
         const struct test *test = &tests[test_number];
 
