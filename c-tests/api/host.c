@@ -185,6 +185,8 @@ OURS(signals_lose_nothing, "waiting")
         connected_pair(&a, &b);
         for (int i = 0; i < 30; i++) {
             OK(RECEIVE(b, 0, BUFFER, i));
+            /* Nothing has been sent, so only a signal can end this wait. */
+            EQUAL(dat_evd_wait(b.received, FOR_EVER, 1, &(DAT_EVENT){0}, &(DAT_COUNT){0}), DAT_INTERRUPTED_CALL);
             OK(SEND(a, 0, BUFFER, i, 0));
             EQUAL(despite_signals(b.received).event_data.dto_completion_event_data.user_cookie.as_64, i);
             OK(despite_signals(a.sent).event_data.dto_completion_event_data.status);

@@ -12,12 +12,19 @@ static int rounds(int most)
     return getenv("UNDER_VALGRIND") || getenv("IN_LAB") ? most / 10 : most;
 }
 
-/* What a call may answer while its objects are ending. */
-static bool goes_on(DAT_RETURN code)
+/* Fails the test unless `code` is a success, one of the types listed, or DAT_INVALID_HANDLE, which any
+ * call gets once another thread has freed its object. Returns whether the object may still exist. */
+#define GOES_ON(code, ...) goes_on(__LINE__, code, (DAT_RETURN[]){DAT_INVALID_HANDLE, ##__VA_ARGS__, DAT_SUCCESS})
+
+/* The list `allowed` ends with DAT_SUCCESS. */
+static bool goes_on(int line, DAT_RETURN code, const DAT_RETURN *allowed)
 {
     DAT_RETURN type = DAT_GET_TYPE(code);
 
-    CHECK(type != DAT_INTERNAL_ERROR);
+    while (*allowed != type && *allowed != DAT_SUCCESS)
+        allowed++;
+    if (*allowed == DAT_SUCCESS)
+        check_equal(__FILE__, line, "the return code", code, DAT_SUCCESS);
     sched_yield();
     return type != DAT_INVALID_HANDLE && type != DAT_ABORT;
 }
@@ -31,7 +38,7 @@ static void *post(void *argument)
     do {
         code = turn++ % 2 ? RECEIVE(*side, 0, MESSAGE, 0) : SEND(*side, 0, MESSAGE, 0, 0);
         posted += code == DAT_SUCCESS;
-    } while (goes_on(code) && turn < 300);
+    } while (GOES_ON(code, DAT_INSUFFICIENT_RESOURCES) && turn < 300);
     return NULL;
 }
 
@@ -39,22 +46,24 @@ static void *reap(void *evd)
 {
     DAT_EVENT event;
     DAT_RETURN code;
-    int turn = 0;
+    /* Only this EVD has two threads, of which one is refused while the other waits. */
+    DAT_RETURN refusal = evd == a.sent ? DAT_INVALID_STATE : DAT_SUCCESS;
 
-    do {
-        code = turn++ % 2 ? dat_evd_dequeue(evd, &event) : dat_evd_wait(evd, FOR_EVER, 1, &event, &(DAT_COUNT){0});
+    for (bool waits = true;; waits = !waits) {
+        code = waits ? dat_evd_wait(evd, FOR_EVER, 1, &event, &(DAT_COUNT){0}) : dat_evd_dequeue(evd, &event);
         completed += code == DAT_SUCCESS;
-    } while (goes_on(code));
-    return NULL;
+        if (!GOES_ON(code, waits ? DAT_ABORT : DAT_QUEUE_EMPTY, refusal))
+            return NULL;
+    }
 }
 
 static void *end(void *argument)
 {
     struct side *side = argument;
 
-    goes_on(dat_ep_disconnect(side->ep, rand() % 2));
-    goes_on(dat_ep_free(side->ep));
-    goes_on(dat_lmr_free(side->memory.lmr));
+    GOES_ON(dat_ep_disconnect(side->ep, rand() % 2));
+    GOES_ON(dat_ep_free(side->ep));
+    GOES_ON(dat_lmr_free(side->memory.lmr));
     return NULL;
 }
 
@@ -142,7 +151,8 @@ OURS(each_attempt_ends_in_one_event_while_listeners_come_and_go, "events")
             OK(dat_psp_free(listener.psp)), listener.psp = NULL;
         /* On rdma_cm, the port is taken for as long as a connection to it lasts. */
         else if (!listener.psp)
-            goes_on(dat_psp_create(adapter->ia, listener.qualifier, adapter->requests, 0, &listener.psp));
+            CHECK(GOES_ON(dat_psp_create(adapter->ia, listener.qualifier, adapter->requests, 0, &listener.psp),
+                          DAT_CONN_QUAL_IN_USE));
     }
     for (int i = 0; i < COUNT(clients); i++)
         OK(pthread_join(threads[i], NULL));
