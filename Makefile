@@ -1,4 +1,5 @@
 # make            builds target/dist/lib/libdat2.so.2 and target/dist/bin/datrail
+# make check      runs the unit, ABI and tcp-lo tests, with no root and no lab
 # make test       runs every test
 # make demo       connects two programs and moves data
 # make bench      runs bench-tcp, and in the lab bench-verbs and bench-multipath
@@ -26,11 +27,13 @@ HEADERS := $(wildcard include/dat2/*.h)
 SOURCES := Cargo.toml Cargo.lock build.rs $(HEADERS) $(shell find src build -type f)
 
 BUILD_PACKAGES := gcc libc6-dev pkg-config libclang-dev libibverbs-dev librdmacm-dev
-TEST_PACKAGES := g++ jq groff-base python3 python3-pip iproute2 valgrind dapl2-utils libdapl-dev
+CHECK_PACKAGES := g++ python3 iproute2 dapl2-utils libdapl-dev
+TEST_PACKAGES := $(CHECK_PACKAGES) jq groff-base python3-pip valgrind
 BENCH_PACKAGES := iproute2 libfabric-bin ucx-utils
 
-.PHONY: all install uninstall deb rpm headers test test-native test-lab test-hosts test-packages \
-    test-programs earlier-release intel-mpi demo bench bench-tcp bench-verbs bench-multipath soak clean
+.PHONY: all install uninstall deb rpm headers check check-programs test test-build test-native test-lab \
+    test-hosts test-packages test-programs earlier-release intel-mpi \
+    demo bench bench-tcp bench-verbs bench-multipath soak clean
 .DELETE_ON_ERROR:
 # Two runs of apt, or of the lab, would get in each other's way.
 .NOTPARALLEL:
@@ -189,21 +192,39 @@ $(RELEASE_DIST)/lib/libdat2.so.2:
 
 earlier-release: $(RELEASE_DIST)/lib/libdat2.so.2
 
+TIMED := c-tests/timed
+
+# The quick build has a folder of its own, so that it is never installed or packaged.
+CHECK_TARGET_DIR := $(abspath $(CARGO_TARGET_DIR))/check
+
+check-programs: $(LIBRARY) $(addprefix $(DIST)/bin/,api-tests tcp-tests pair-tests)
+
+check:
+	@build/need-packages $(CHECK_PACKAGES)
+	$(TIMED) build env $(QUICK_PROFILE) $(MAKE) CARGO_TARGET_DIR=$(CHECK_TARGET_DIR) check-programs
+	$(TIMED) "build of the unit tests" $(CARGO) test --locked --no-run
+	CARGO="$(CARGO)" $(TIMED) "all tests" c-tests/quick-suite $(CHECK_TARGET_DIR)/dist
+
 test: test-native test-lab
 
-test-native: test-programs earlier-release deb rpm
-	$(CARGO) test --locked
-	c-tests/abi-test $(DIST)
-	c-tests/tcp-suite $(DIST)
-	c-tests/release-suite $(DIST) $(RELEASE_DIST)
-	c-tests/command-suite $(DIST)
-	c-tests/package-test $(DIST)
+test-build:
+	$(TIMED) build $(MAKE) test-programs
+
+test-native: test-build
+	$(TIMED) "build of the earlier release" $(MAKE) earlier-release
+	$(TIMED) "deb and rpm" $(MAKE) deb rpm
+	$(TIMED) "cargo test" $(CARGO) test --locked
+	$(TIMED) abi-test c-tests/abi-test $(DIST)
+	$(TIMED) tcp-suite c-tests/tcp-suite $(DIST)
+	$(TIMED) release-suite c-tests/release-suite $(DIST) $(RELEASE_DIST)
+	$(TIMED) command-suite c-tests/command-suite $(DIST)
+	$(TIMED) package-test c-tests/package-test $(DIST)
 
 intel-mpi: test-packages
 	c-tests/mpi/prepare $(DIST) $(CC) $(TEST_CFLAGS)
 
-test-lab: test-programs intel-mpi
-	LAB_TIMEOUT=$${LAB_TIMEOUT:-1200} c-tests/lab/run c-tests/verbs-suite $(DIST)
+test-lab: test-build intel-mpi
+	LAB_TIMEOUT=$${LAB_TIMEOUT:-1200} $(TIMED) lab c-tests/lab/run c-tests/verbs-suite $(DIST)
 
 # Start this on two hosts at once; docs/testing.md says how.
 test-hosts: test-programs

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What all test scripts source: counting results, and waiting.
+# What all test scripts source: counting results, timing, and waiting.
 
 passed=0 failed=0 skipped=0
 
@@ -45,9 +45,30 @@ tally() { # title, command
     else
         fail "$1 (exit status $status)"
     fi
-    # Stock is noisy, so all but the skips and the counts is shown only after a failure.
-    [ "$status" != 0 ] || output=$(grep -E "^skip |$counts" <<<"$output")
+    # Stock is noisy, so all but the skips, times and counts is shown only after a failure.
+    [ "$status" != 0 ] || output=$(grep -E "^(skip|time) |$counts" <<<"$output")
     grep -v '^ok ' <<<"$output" | sed "\$s|^|$1: |"
+}
+
+# The start is kept in the arguments, because the command could overwrite a local variable.
+timed() { # name, command
+    set -- "$SECONDS" "$@"
+    "${@:3}"
+    local status=$?
+    printf 'time %4d s  %s\n' $((SECONDS - $1)) "$2"
+    return $status
+}
+
+# A suite's parts are its functions whose names end in _part.
+run_parts() { # names, without _part
+    local part
+    for part; do
+        if declare -F "${part}_part" >/dev/null; then
+            timed "${0##*/} $part" "${part}_part"
+        else
+            fail "${0##*/} has no part named $part"
+        fi
+    done
 }
 
 summary() {
