@@ -1,4 +1,5 @@
 # make            builds target/dist/lib/libdat2.so.2 and target/dist/bin/datrail
+# make check      runs the unit, ABI and tcp-lo tests, with no root and no lab
 # make test       runs every test
 # make demo       connects two programs and moves data
 # make bench      runs bench-tcp, and in the lab bench-verbs and bench-multipath
@@ -26,11 +27,13 @@ HEADERS := $(wildcard include/dat2/*.h)
 SOURCES := Cargo.toml Cargo.lock build.rs $(HEADERS) $(shell find src build -type f)
 
 BUILD_PACKAGES := gcc libc6-dev pkg-config libclang-dev libibverbs-dev librdmacm-dev
-TEST_PACKAGES := g++ jq groff-base python3 python3-pip iproute2 valgrind dapl2-utils libdapl-dev
+CHECK_PACKAGES := g++ python3 iproute2 dapl2-utils libdapl-dev
+TEST_PACKAGES := $(CHECK_PACKAGES) jq groff-base python3-pip valgrind
 BENCH_PACKAGES := iproute2 libfabric-bin ucx-utils
 
-.PHONY: all install uninstall deb rpm headers test test-native test-lab test-hosts test-packages \
-    test-programs intel-mpi demo bench bench-tcp bench-verbs bench-multipath soak clean
+.PHONY: all install uninstall deb rpm headers check check-programs test test-build test-native test-lab \
+    test-hosts test-packages test-programs earlier-release intel-mpi \
+    demo bench bench-tcp bench-verbs bench-multipath soak clean
 .DELETE_ON_ERROR:
 # Two runs of apt, or of the lab, would get in each other's way.
 .NOTPARALLEL:
@@ -134,8 +137,8 @@ TEST_CFLAGS := -std=gnu11 -D_GNU_SOURCE -O1 -g -Wall -Wextra -Werror -pthread -I
 TEST_LIBS := -L$(DIST)/lib -ldat2
 HARNESS := $(wildcard c-tests/harness/*)
 FIXTURE := $(filter-out %/runner.c,$(HARNESS))
-PROGRAMS := api-tests redirected-api-tests pair-tests multipath-tests tcp-tests transfer unload scale \
-    bench instructions priority bare-verbs slow-firmware.so forgetful-device.so late-flush.so
+PROGRAMS := api-tests redirected-api-tests pair-tests multipath-tests tcp-tests release-tests transfer unload \
+    scale bench instructions priority bare-verbs slow-firmware.so forgetful-device.so late-flush.so
 
 API_TESTS := $(DIST)/bin/api-tests $(DIST)/bin/redirected-api-tests
 $(API_TESTS): $(wildcard c-tests/api/*.[ch]) $(HARNESS)
@@ -151,6 +154,8 @@ $(DIST)/redirection.o: c-tests/api/redirect $(HEADERS)
 $(DIST)/bin/pair-tests: $(wildcard c-tests/pair/*) $(HARNESS)
 $(DIST)/bin/multipath-tests: $(wildcard c-tests/multipath/*) c-tests/pair/peer.c c-tests/pair/capture.c $(HARNESS)
 $(DIST)/bin/tcp-tests: $(wildcard c-tests/tcp/*) $(HARNESS)
+$(DIST)/bin/release-tests: c-tests/release/transfers.c $(wildcard c-tests/tcp/loopback_rails.[ch] c-tests/pair/peer.[ch]) \
+    $(HARNESS)
 $(DIST)/bin/bench: c-tests/bench/bench.c $(FIXTURE)
 $(DIST)/bin/instructions: c-tests/bench/instructions.c c-tests/bench/counting.h $(FIXTURE)
 $(DIST)/bin/priority: c-tests/bench/priority.c c-tests/pair/peer.c $(FIXTURE)
@@ -174,20 +179,52 @@ test-packages:
 test-programs: test-packages all $(addprefix $(DIST)/bin/,$(PROGRAMS))
 	c-tests/install-test $(DIST)/installed
 
+# The release that this library must stay compatible with.
+RELEASE_COMMIT := 7061f020ca93eb43f3ab938d38483483fdb0d584
+RELEASE_DIST := $(abspath $(CARGO_TARGET_DIR))/earlier-releases/$(RELEASE_COMMIT)
+# For builds whose speed no test depends on. Link-time optimisation takes minutes.
+QUICK_PROFILE := CARGO_PROFILE_RELEASE_LTO=off CARGO_PROFILE_RELEASE_CODEGEN_UNITS=64 \
+    CARGO_PROFILE_RELEASE_OPT_LEVEL=1
+
+# A commit never changes, so this has no prerequisites.
+$(RELEASE_DIST)/lib/libdat2.so.2:
+	env $(QUICK_PROFILE) c-tests/release/build $(RELEASE_COMMIT) $(RELEASE_DIST)
+
+earlier-release: $(RELEASE_DIST)/lib/libdat2.so.2
+
+TIMED := c-tests/timed
+
+# The quick build has a folder of its own, so that it is never installed or packaged.
+CHECK_TARGET_DIR := $(abspath $(CARGO_TARGET_DIR))/check
+
+check-programs: $(LIBRARY) $(addprefix $(DIST)/bin/,api-tests tcp-tests pair-tests)
+
+check:
+	@build/need-packages $(CHECK_PACKAGES)
+	$(TIMED) build env $(QUICK_PROFILE) $(MAKE) CARGO_TARGET_DIR=$(CHECK_TARGET_DIR) check-programs
+	$(TIMED) "build of the unit tests" $(CARGO) test --locked --no-run
+	CARGO="$(CARGO)" $(TIMED) "all tests" c-tests/quick-suite $(CHECK_TARGET_DIR)/dist
+
 test: test-native test-lab
 
-test-native: test-programs deb rpm
-	$(CARGO) test --locked
-	c-tests/abi-test $(DIST)
-	c-tests/tcp-suite $(DIST)
-	c-tests/command-suite $(DIST)
-	c-tests/package-test $(DIST)
+test-build:
+	$(TIMED) build $(MAKE) test-programs
+
+test-native: test-build
+	$(TIMED) "build of the earlier release" $(MAKE) earlier-release
+	$(TIMED) "deb and rpm" $(MAKE) deb rpm
+	$(TIMED) "cargo test" $(CARGO) test --locked
+	$(TIMED) abi-test c-tests/abi-test $(DIST)
+	$(TIMED) tcp-suite c-tests/tcp-suite $(DIST)
+	$(TIMED) release-suite c-tests/release-suite $(DIST) $(RELEASE_DIST)
+	$(TIMED) command-suite c-tests/command-suite $(DIST)
+	$(TIMED) package-test c-tests/package-test $(DIST)
 
 intel-mpi: test-packages
 	c-tests/mpi/prepare $(DIST) $(CC) $(TEST_CFLAGS)
 
-test-lab: test-programs intel-mpi
-	LAB_TIMEOUT=$${LAB_TIMEOUT:-1200} c-tests/lab/run c-tests/verbs-suite $(DIST)
+test-lab: test-build intel-mpi
+	LAB_TIMEOUT=$${LAB_TIMEOUT:-1200} $(TIMED) lab c-tests/lab/run c-tests/verbs-suite $(DIST)
 
 # Start this on two hosts at once; docs/testing.md says how.
 test-hosts: test-programs
