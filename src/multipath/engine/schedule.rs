@@ -286,8 +286,8 @@ impl Engine {
     /// Cuts the next chunk from the front of `range` and chooses its path. `None` if it has to
     /// wait.
     ///
-    /// Only a QP orders two transfers of the same bytes. So while a chunk of an op that this one
-    /// repeats is outstanding, the same bytes either follow it on its QP or wait for it.
+    /// Only a QP orders two transfers of the same bytes. So while a chunk of an earlier op to the
+    /// same range is outstanding, the same bytes either follow it on its QP or wait for it.
     fn next_chunk(&mut self, io: &mut impl Io, index: usize, range: &Range<u32>) -> Option<Chunk> {
         let mut carrier = self.choose_path(io, index, None)?;
         let ahead = self.repeated_chunks(index).find(|(_, bytes)| bytes.contains(&range.start));
