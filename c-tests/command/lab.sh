@@ -44,7 +44,7 @@ doctor_tests() {
         prlimit --memlock=$((1 << 30)) "${doctor[@]}"
     check "doctor: a GID that is not there" finds problem gid 'no GID 99' env DATRAIL_GID_INDEX=99 "${doctor[@]}"
     check "doctor: an adapter that will not open" finds problem transfer 'scm will not open' \
-        env DAPL_IB_PKEY=0x1234 "$datrail" doctor
+        env DAPL_SCM_NETDEV=absent0 "$datrail" doctor
     check "doctor: a GID that crosses no router" finds warning gid 'no router' env DATRAIL_GID_INDEX=0 "${doctor[@]}"
     check "doctor: a device that cannot fail over" finds warning failover 'cannot tell' \
         env LD_PRELOAD="$dist/bin/forgetful-device.so" "${doctor[@]}"
