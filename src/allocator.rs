@@ -4,9 +4,10 @@
 //! from inside the hook. If the library allocated through those functions, it would be re-entered
 //! while it holds its own locks. So it runs dlmalloc on pages that it maps by direct system calls.
 //!
-//! A fork takes no heap lock, because the host's own fork handlers may call the library. A child
-//! that finds the heap locked leaves it alone, and starts the next one. The byte after each block
-//! records which heap the block came from.
+//! A fork takes no heap lock, because the host's own fork handlers may call the library. So a child
+//! leaves its parent's heap alone, and starts the next one. It cannot trust even an unlocked heap:
+//! the kernel copies pages that an MR has pinned at another instant than the rest. The byte after
+//! each block records which heap the block came from.
 
 use crate::sync::Mutex;
 use dlmalloc::Dlmalloc;
@@ -17,8 +18,9 @@ use std::{
     sync::atomic::{AtomicU8, Ordering::Relaxed},
 };
 
-/// The number of private heaps, and also the heap number that stands for libc's allocator.
-const LIBC: u8 = 8;
+/// The number of private heaps, and also the heap number that stands for libc's allocator, which
+/// serves a process that is as many forks away from the one that loaded the library.
+const LIBC: u8 = 32;
 
 /// The fuzzers' sanitizer sees only libc's allocator.
 #[cfg_attr(not(feature = "fuzzing"), global_allocator)]
@@ -36,7 +38,7 @@ pub fn is_idle() -> bool {
 
 /// To be called in a forked child, before it allocates.
 pub fn in_child() {
-    ALLOCATOR.abandon_locked_heap();
+    ALLOCATOR.start_next_heap();
 }
 
 struct Allocator {
@@ -53,9 +55,8 @@ impl Allocator {
         }
     }
 
-    /// The thread that held the lock does not exist in a child, and has left the heap half changed.
-    fn abandon_locked_heap(&self) {
-        if self.is_locked() {
+    fn start_next_heap(&self) {
+        if self.current.load(Relaxed) < LIBC {
             self.current.fetch_add(1, Relaxed);
         }
     }
@@ -157,16 +158,15 @@ mod tests {
         // SAFETY: each block is freed once, with the layout that it was allocated with.
         let free = |block| unsafe { allocator.dealloc(block, layout) };
 
-        allocator.abandon_locked_heap();
-        assert_eq!(allocator.current.load(Relaxed), 0);
         let mut block = allocate();
         for heap in &allocator.heaps {
             std::mem::forget(heap.lock());
-            allocator.abandon_locked_heap();
+            allocator.start_next_heap();
             free(block);
             block = allocate();
             assert!(!block.is_null() && block.addr().is_multiple_of(64));
         }
+        allocator.start_next_heap();
         assert_eq!(allocator.current.load(Relaxed), LIBC);
         free(block);
     }
