@@ -22,9 +22,8 @@ LIBRARY := $(DIST)/lib/libdat2.so.2
 COMMAND := $(DIST)/bin/datrail
 MANUAL := $(DIST)/share/man/man1/datrail.1
 PACKAGES := $(DIST)/packages
-ARCHIVE := $(CARGO_TARGET_DIR)/release/libdatrail.a
 HEADERS := $(wildcard include/dat2/*.h)
-SOURCES := Cargo.toml Cargo.lock build.rs $(HEADERS) $(shell find src build -type f)
+SOURCES := Cargo.toml Cargo.lock build.rs $(HEADERS) $(shell find src build cdylib -type f)
 
 BUILD_PACKAGES := gcc libc6-dev pkg-config libclang-dev libibverbs-dev librdmacm-dev
 CHECK_PACKAGES := g++ python3 iproute2 dapl2-utils libdapl-dev
@@ -40,20 +39,10 @@ BENCH_PACKAGES := iproute2 libfabric-bin ucx-utils
 
 all: $(LIBRARY) $(COMMAND) $(MANUAL)
 
-$(ARCHIVE): $(SOURCES)
+$(LIBRARY): $(SOURCES)
 	@build/need-packages $(BUILD_PACKAGES)
-	$(CARGO) rustc --locked --release --lib --crate-type staticlib
-	@touch $@
-
-# rustc cannot give its exports a symbol version, so the C compiler does the last link.
-# The library's thread may outlive a dlclose, hence nodelete.
-$(LIBRARY): $(ARCHIVE)
-	@mkdir -p $(@D)
-	@$(CC) -shared -o $@ $(LDFLAGS) \
-	    $$(sed -n 's/^ *\(dat[a-z_]*\);$$/-Wl,-u,\1/p' build/libdat2.map) $< \
-	    -Wl,-soname,libdat2.so.2,--version-script=build/libdat2.map,--no-undefined-version \
-	    -Wl,--gc-sections,-z,nodelete,-z,defs,-z,relro,-z,now,-Bsymbolic \
-	    $$(pkg-config --libs libibverbs librdmacm) -pthread -ldl -lm
+	$(CARGO) build --locked --release
+	@install -D $(CARGO_TARGET_DIR)/release/libdat2.so $@
 	@ln -sf libdat2.so.2 $(@D)/libdat2.so
 
 $(COMMAND): $(SOURCES) $(shell find command -type f)
