@@ -30,7 +30,7 @@ CHECK_PACKAGES := g++ python3 iproute2 dapl2-utils libdapl-dev
 TEST_PACKAGES := $(CHECK_PACKAGES) jq groff-base python3-pip valgrind
 BENCH_PACKAGES := iproute2 libfabric-bin ucx-utils
 
-.PHONY: all install uninstall deb rpm headers check check-programs test test-build test-native test-lab \
+.PHONY: all install uninstall deb rpm headers check checked-build check-programs test test-build test-native test-lab \
     test-hosts test-packages test-programs earlier-release intel-mpi \
     demo bench bench-tcp bench-verbs bench-multipath soak clean
 .DELETE_ON_ERROR:
@@ -39,10 +39,14 @@ BENCH_PACKAGES := iproute2 libfabric-bin ucx-utils
 
 all: $(LIBRARY) $(COMMAND) $(MANUAL)
 
+# checked-build overrides these two.
+PROFILE_FLAGS := --release
+PROFILE_FOLDER := release
+
 $(LIBRARY): $(SOURCES)
 	@build/need-packages $(BUILD_PACKAGES)
-	$(CARGO) build --locked --release
-	@install -D $(CARGO_TARGET_DIR)/release/libdat2.so $@
+	$(CARGO) build --locked $(PROFILE_FLAGS)
+	@install -D $(CARGO_TARGET_DIR)/$(PROFILE_FOLDER)/libdat2.so $@
 	@ln -sf libdat2.so.2 $(@D)/libdat2.so
 
 $(COMMAND): $(SOURCES) $(shell find command -type f)
@@ -183,28 +187,33 @@ earlier-release: $(RELEASE_DIST)/lib/libdat2.so.2
 
 TIMED := c-tests/timed
 
-# The quick build has a folder of its own, so that it is never installed or packaged.
-CHECK_TARGET_DIR := $(abspath $(CARGO_TARGET_DIR))/check
+# The library with debug assertions, which check the lock order. It has a folder of its own, so that it
+# is never installed or packaged. Built along with the unit tests, it shares their dependencies.
+CHECK_DIST := $(abspath $(CARGO_TARGET_DIR))/check
+
+checked-build:
+	$(TIMED) "build with debug assertions" $(MAKE) DIST=$(CHECK_DIST) \
+	    PROFILE_FLAGS='--profile test --lib --tests' PROFILE_FOLDER=debug check-programs
 
 check-programs: $(LIBRARY) $(addprefix $(DIST)/bin/,api-tests tcp-tests pair-tests)
 
 check:
 	@build/need-packages $(CHECK_PACKAGES)
-	$(TIMED) build env $(QUICK_PROFILE) $(MAKE) CARGO_TARGET_DIR=$(CHECK_TARGET_DIR) check-programs
-	$(TIMED) "build of the unit tests" $(CARGO) test --locked --no-run
-	CARGO="$(CARGO)" $(TIMED) "all tests" c-tests/quick-suite $(CHECK_TARGET_DIR)/dist
+	@$(MAKE) checked-build
+	CARGO="$(CARGO)" $(TIMED) "all tests" c-tests/quick-suite $(CHECK_DIST)
 
 test: test-native test-lab
 
 test-build:
 	$(TIMED) build $(MAKE) test-programs
 
-test-native: test-build
+test-native: test-build checked-build
 	$(TIMED) "build of the earlier release" $(MAKE) earlier-release
 	$(TIMED) "deb and rpm" $(MAKE) deb rpm
 	$(TIMED) "cargo test" $(CARGO) test --locked
 	$(TIMED) abi-test c-tests/abi-test $(DIST)
 	$(TIMED) tcp-suite c-tests/tcp-suite $(DIST)
+	$(TIMED) "tcp-suite with debug assertions" c-tests/tcp-suite $(CHECK_DIST) transport hooks multipath_hooks
 	$(TIMED) release-suite c-tests/release-suite $(DIST) $(RELEASE_DIST)
 	$(TIMED) command-suite c-tests/command-suite $(DIST)
 	$(TIMED) package-test c-tests/package-test $(DIST)

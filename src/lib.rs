@@ -1,7 +1,7 @@
 //! A drop-in `libdat2.so.2`: the DAT 2.0 (uDAPL) C ABI.
 //!
 //! Imports point down only: `abi`, `dat`, `multipath`, `memory`, `transport`, `runtime`, `config`.
-//! `docs/architecture.md` explains the layers, the threads and the lock order.
+//! `docs/architecture.md` explains the layers and the threads, and `runtime::rank` the lock order.
 
 #[forbid(unsafe_code)]
 #[macro_use]

@@ -11,6 +11,7 @@ use crate::{
     runtime::{
         arena,
         fork::{self, PerProcess},
+        rank,
         sync::{ReentrantMutex, RwLock},
     },
     spec::*,
@@ -63,7 +64,7 @@ struct Registration {
     open_count: usize,
 }
 
-static REGISTRATIONS: PerProcess<RwLock<Vec<Registration>>> = PerProcess::new();
+static REGISTRATIONS: PerProcess<RwLock<rank::Leaf, Vec<Registration>>> = PerProcess::new();
 /// Whether `REGISTRATIONS` has any entry, so that a process with no foreign provider never takes
 /// that lock on the data path.
 static HAS_ANY: AtomicBool = AtomicBool::new(false);
@@ -121,7 +122,9 @@ pub fn keep_across(start_afresh: impl FnOnce()) {
             table: known.table,
             open_count: 0,
         };
-        REGISTRATIONS.get().write().extend(parents.iter().map(inherit));
+        let inherited = parents.iter().map(inherit).collect();
+        drop(parents);
+        *REGISTRATIONS.get().write() = inherited;
     }
 }
 
@@ -244,7 +247,7 @@ pub fn close(ia: DAT_IA_HANDLE, flags: DAT_CLOSE_FLAGS) -> Option<DAT_RETURN> {
 /// library is never unloaded, since its threads and its stale handles may outlive its last IA.
 fn load(line: &Entry, key: &Key) -> Result<usize> {
     // Reentrant, because a provider's `dat_provider_init` may open an IA of another provider.
-    static LOADING: PerProcess<ReentrantMutex<()>> = PerProcess::new();
+    static LOADING: PerProcess<ReentrantMutex<rank::ProviderLoading, ()>> = PerProcess::new();
     let library = match &line.provider {
         Provider::Foreign(library) => library.as_str(),
         _ => "",

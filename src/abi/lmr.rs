@@ -12,6 +12,7 @@ use crate::{
         ia::Ia,
         lmr::{Lmr, Source},
     },
+    runtime::rank,
     spec::*,
     transport::Memory,
 };
@@ -48,7 +49,7 @@ pub unsafe extern "C" fn dat_lmr_create(
         registered_size,
         registered_address
     ));
-    call("dat_lmr_create", || {
+    call_from_malloc_hook("dat_lmr_create", || {
         // SAFETY: the program has set the member of `region` that `mem_type` selects, and keeps
         // the memory valid until it frees the LMR.
         let source = unsafe { source(mem_type, region, length) }?;
@@ -67,6 +68,11 @@ pub unsafe extern "C" fn dat_lmr_create(
         }
         Ok(())
     })
+}
+
+/// As `call`, for the exports that MPI's registration caches call from their hooks on `malloc`.
+fn call_from_malloc_hook(name: &'static str, body: impl FnOnce() -> Result<()>) -> DAT_RETURN {
+    rank::allow_from_malloc_hook(|| call(name, body))
 }
 
 /// # Safety
@@ -117,7 +123,7 @@ pub unsafe extern "C" fn dat_lmr_query(
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_lmr_free(lmr: DAT_LMR_HANDLE) -> DAT_RETURN {
     forward!(lmr_free_func(lmr));
-    call("dat_lmr_free", || Lmr::free(Handle::from_raw(lmr)))
+    call_from_malloc_hook("dat_lmr_free", || Lmr::free(Handle::from_raw(lmr)))
 }
 
 /// Does nothing, as memory is coherent with the adapter.

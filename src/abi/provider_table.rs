@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     dat::{handle::Handle, ia::Ia, registry},
-    runtime::{fork::PerProcess, sync::Mutex},
+    runtime::{fork::PerProcess, rank, sync::Mutex},
 };
 use std::{
     collections::BTreeMap,
@@ -31,7 +31,7 @@ unsafe extern "C" {
 /// The address of the table for the IA with this name. A table is never freed, because stale
 /// handles still point to it.
 pub fn address_for(name: &str) -> usize {
-    static TABLES: PerProcess<Mutex<BTreeMap<String, usize>>> = PerProcess::new();
+    static TABLES: PerProcess<Mutex<rank::Leaf, BTreeMap<String, usize>>> = PerProcess::new();
     *TABLES.get().lock().entry(name.to_owned()).or_insert_with(|| {
         let device_name = CString::new(name).unwrap_or_default().into_raw();
         Box::into_raw(Box::new(table(device_name))).expose_provenance()

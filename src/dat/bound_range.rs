@@ -6,7 +6,7 @@ use super::{
     rmr::Rmr,
 };
 use crate::{
-    runtime::sync::Mutex,
+    runtime::{rank, sync::Mutex},
     transport::{Access, Memory, Region},
 };
 use std::{
@@ -34,8 +34,8 @@ struct PendingBind {
 /// range calls the driver, so none is dropped under these locks.
 #[derive(Default)]
 pub struct BoundRanges {
-    open: Mutex<HashMap<u32, Arc<BoundRange>>>,
-    binds: Mutex<VecDeque<PendingBind>>,
+    open: Mutex<rank::Leaf, HashMap<u32, Arc<BoundRange>>>,
+    binds: Mutex<rank::Leaf, VecDeque<PendingBind>>,
 }
 
 impl BoundRanges {

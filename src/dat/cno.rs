@@ -11,6 +11,7 @@ use super::{
 use crate::{
     runtime::{
         event_fd::EventFd,
+        rank,
         sync::{Mutex, MutexGuard, ReentrantMutex},
     },
     spec::*,
@@ -83,9 +84,9 @@ impl State {
 /// The part of a CNO that its waiters and EVDs share, so that neither holds the CNO's own lock.
 #[derive(Default)]
 struct Shared {
-    state: Mutex<State>,
+    state: Mutex<rank::CnoState, State>,
     /// Held while the agent runs. It is reentrant because the agent may itself free the CNO.
-    calling: ReentrantMutex<()>,
+    calling: ReentrantMutex<rank::CnoAgent, ()>,
 }
 
 impl Shared {

@@ -1,6 +1,6 @@
 //! Keeps an IA's connection requests in order, though their QPs are created in parallel.
 
-use crate::runtime::sync::Mutex;
+use crate::runtime::{rank, sync::Mutex};
 use std::{
     collections::BTreeMap,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
@@ -14,7 +14,7 @@ pub type Step = Box<dyn FnOnce() + Send>;
 #[derive(Default)]
 pub struct ConnectSequencer {
     next_ticket: AtomicU64,
-    waiting: Mutex<Waiting>,
+    waiting: Mutex<rank::ConnectSequencer, Waiting>,
 }
 
 #[derive(Default)]

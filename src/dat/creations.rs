@@ -4,11 +4,14 @@
 //! which calls the program's `malloc`, whose hook may call `dat_lmr_create` on the same IA.
 
 use super::Result;
-use crate::runtime::sync::{Condvar, Mutex, MutexGuard};
+use crate::runtime::{
+    rank,
+    sync::{Condvar, Mutex, MutexGuard},
+};
 
 #[derive(Default)]
 pub struct Creations {
-    state: Mutex<State>,
+    state: Mutex<rank::Leaf, State>,
     all_finished: Condvar,
 }
 
@@ -53,7 +56,7 @@ impl Creations {
         }
     }
 
-    fn wait_for_all(&self) -> MutexGuard<'_, State> {
+    fn wait_for_all(&self) -> MutexGuard<'_, rank::Leaf, State> {
         let mut state = self.state.lock();
         while state.finished != state.started {
             state.has_waiter = true;

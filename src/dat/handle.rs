@@ -9,6 +9,7 @@ use crate::{
     runtime::{
         arena,
         fork::LeakedOnce,
+        rank,
         sync::{MappedMutexGuard, Mutex, MutexGuard},
     },
     spec::*,
@@ -26,9 +27,12 @@ const INDEX_BITS: u32 = 22;
 const CAPACITY: usize = 1 << INDEX_BITS;
 const CHUNK: usize = 256;
 
-pub type Locked<T> = MappedMutexGuard<'static, T>;
+/// A locked object, or a part of one.
+pub type Locked<T, Part = T> = MappedMutexGuard<'static, <T as Object>::Rank, Part>;
 
 pub trait Object: Send + Sized + 'static {
+    type Rank: rank::Rank;
+
     const KIND: DAT_HANDLE_TYPE;
     const NAME: &'static str;
     /// The error subtype for a bad handle of this kind, unless the call has a more specific one.
@@ -38,10 +42,12 @@ pub trait Object: Send + Sized + 'static {
     fn ia(&self) -> &Arc<IaCore>;
 }
 
-/// Implements `Object` for a type with an `ia` field.
+/// Implements `Object` for a type with an `ia` field, and a lock rank of the same name.
 macro_rules! object {
-    ($type:ty, $name:literal, $kind:expr, $invalid:expr) => {
+    ($type:ident, $name:literal, $kind:expr, $invalid:expr) => {
         impl $crate::dat::handle::Object for $type {
+            type Rank = $crate::runtime::rank::$type;
+
             const KIND: $crate::spec::DAT_HANDLE_TYPE = $kind;
             const NAME: &'static str = $name;
             const INVALID: $crate::spec::DAT_RETURN_SUBTYPE = $invalid;
@@ -68,16 +74,16 @@ struct Entry<T> {
 
 /// Aligned so that threads on neighbouring objects share no cache line.
 #[repr(align(64))]
-struct Slot<T> {
-    entry: Mutex<Option<Entry<T>>>,
+struct Slot<T: Object> {
+    entry: Mutex<T::Rank, Option<Entry<T>>>,
     /// The address of the `IaCore` of the slot's latest object, so that `all_of` need not lock the
     /// objects of other IAs.
     owner: AtomicUsize,
 }
 
-pub struct Table<T> {
+pub struct Table<T: Object> {
     chunks: [LeakedOnce<[Slot<T>; CHUNK]>; CAPACITY / CHUNK],
-    free_list: LeakedOnce<Mutex<FreeList>>,
+    free_list: LeakedOnce<Mutex<rank::Leaf, FreeList>>,
 }
 
 #[derive(Default)]
@@ -113,7 +119,7 @@ impl<T: Object> Table<T> {
         Some(&self.chunks.get(index / CHUNK)?.get()?[index % CHUNK])
     }
 
-    fn free_list(&self) -> MutexGuard<'static, FreeList> {
+    fn free_list(&self) -> MutexGuard<'static, rank::Leaf, FreeList> {
         self.free_list.get_or_init(Box::default).lock()
     }
 
@@ -219,7 +225,7 @@ impl<T: Object> Handle<T> {
     }
 
     #[inline]
-    fn entry(self) -> Option<Locked<Entry<T>>> {
+    fn entry(self) -> Option<Locked<T, Entry<T>>> {
         let slot = T::table().slot(self.0)?.entry.lock();
         MutexGuard::try_map(slot, |slot| slot.as_mut().filter(|entry| entry.handle == self.0)).ok()
     }
@@ -241,7 +247,7 @@ impl<T: Object> Handle<T> {
     }
 
     /// The consumer context, as in `dat_set_consumer_context`.
-    pub fn context(self) -> Result<Locked<u64>> {
+    pub fn context(self) -> Result<Locked<T, u64>> {
         let entry = self.entry().ok_or_else(|| self.invalid(DAT_NO_SUBTYPE))?;
         Ok(MappedMutexGuard::map(entry, |entry| &mut entry.context))
     }

@@ -16,6 +16,7 @@ use crate::{
     config::{Entry, Settings},
     multipath::Rails,
     runtime::{
+        rank,
         reactor::{Lease, Reactor},
         sync::Mutex,
     },
@@ -40,11 +41,11 @@ pub struct IaCore {
     pub address: AbiBuffer,
     pub counters: IaCounters,
     /// The traffic of the EPs that have been freed.
-    pub past_traffic: Mutex<Traffic>,
+    pub past_traffic: Mutex<rank::Leaf, Traffic>,
     pub async_evd: OnceLock<Handle<Evd>>,
     /// Every set of named attributes that a query has returned, since the program may still point
     /// into any of them.
-    pub named_attributes: Mutex<Vec<(NamedAttributes, AbiBuffer)>>,
+    pub named_attributes: Mutex<rank::Leaf, Vec<(NamedAttributes, AbiBuffer)>>,
     /// Each accept in progress holds a clone, so the reference count tells whether there are any.
     pub accepting: Arc<()>,
     /// Counts the port's state changes, so that a timer can tell whether the port has stayed down.

@@ -1,7 +1,7 @@
 //! DAT's objects, rules and state machines, the same for every transport.
 //!
 //! Objects refer to each other by handle, so a late event for a freed object finds nothing.
-//! `docs/architecture.md` gives the order in which their locks are taken.
+//! `runtime::rank` gives the order in which their locks are taken.
 //!
 //! In terms of verbs, an IA is an open port, a PZ is a PD, an LMR is an MR, an RMR is a memory
 //! window, an EP owns a QP, and an EVD owns CQs. Work requests are posted in `ep/post.rs`, and

@@ -7,11 +7,15 @@ use super::{
     ia_core::IaCore,
     lmr::Lmr,
 };
-use crate::{memory::MultiPd, runtime::sync::Mutex, spec::*};
+use crate::{
+    memory::MultiPd,
+    runtime::{rank, sync::Mutex},
+    spec::*,
+};
 use std::{collections::HashMap, sync::Arc};
 
 /// A PZ's LMRs, by lkey.
-type Lmrs = Arc<Mutex<HashMap<u32, Handle<Lmr>>>>;
+type Lmrs = Arc<Mutex<rank::Leaf, HashMap<u32, Handle<Lmr>>>>;
 
 pub struct Pz {
     ia: Arc<IaCore>,

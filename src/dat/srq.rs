@@ -9,7 +9,7 @@ use super::{
     pz::{Pz, PzRef},
 };
 use crate::{
-    runtime::sync::Mutex,
+    runtime::{rank, sync::Mutex},
     spec::*,
     transport::{Sge, SharedQueue},
 };
@@ -21,7 +21,7 @@ pub const SRQ_WR_ID: u64 = 1 << 63;
 
 /// The cookies of an SRQ's outstanding receives. Those complete in any order, so this is no ring.
 #[derive(Clone)]
-pub struct SrqCookies(Arc<Mutex<Slab<u64>>>);
+pub struct SrqCookies(Arc<Mutex<rank::SrqCookies, Slab<u64>>>);
 
 impl SrqCookies {
     /// How many completions the SRQ can have outstanding.

@@ -9,7 +9,10 @@
 //! lock.
 
 use crate::{
-    runtime::sync::{Mutex, RwLock},
+    runtime::{
+        rank,
+        sync::{Mutex, RwLock},
+    },
     transport::{Access, Adapter, Domain, Error, Fault, Memory, Region, Result, Sge},
 };
 use std::{
@@ -83,8 +86,8 @@ struct State {
 pub struct MultiPd {
     ia_rail: Arc<dyn Domain>,
     /// Held while PDs are added, so that only one thread does it.
-    adding_rails: Mutex<()>,
-    state: RwLock<State>,
+    adding_rails: Mutex<rank::AddingRails, ()>,
+    state: RwLock<rank::RegionTable, State>,
 }
 
 impl MultiPd {
@@ -402,7 +405,7 @@ mod tests {
 
     /// A PD that gives out the key that was freed last, as a driver's cache does.
     #[derive(Clone)]
-    struct Stack(Arc<Mutex<Vec<u32>>>);
+    struct Stack(Arc<Mutex<rank::Leaf, Vec<u32>>>);
 
     struct Key(u32, Stack);
 

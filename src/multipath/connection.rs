@@ -13,6 +13,7 @@ use super::{
 use crate::{
     memory::{MultiPd, Quarantine, RkeyHolder},
     runtime::{
+        rank,
         reactor::{Reactor, Timer},
         sync::Mutex,
     },
@@ -51,7 +52,7 @@ struct State {
 /// The part of a connection that CQs, timers, join listeners and the PZ call back into.
 pub(super) struct Shared {
     /// `None` once the connection has been dropped.
-    state: Mutex<Option<State>>,
+    state: Mutex<rank::MultipathConnection, Option<State>>,
     token: Token,
     reactor: Arc<Reactor>,
     this: Weak<Self>,

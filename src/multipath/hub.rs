@@ -12,6 +12,7 @@ use crate::{
     runtime::{
         cancellation,
         event_fd::EventFd,
+        rank,
         reactor::{Interest, Reactor, Watch},
         sync::Mutex,
     },
@@ -73,11 +74,11 @@ struct Drive {
 }
 
 pub struct Hub {
-    drive: Mutex<Drive>,
-    sources: Mutex<Sources>,
+    drive: Mutex<rank::HubPolling, Drive>,
+    sources: Mutex<rank::HubCqs, Sources>,
     has_new_use: AtomicBool,
-    routes: Mutex<HashMap<QpId, Weak<Shared>>>,
-    output: Mutex<Output>,
+    routes: Mutex<rank::Leaf, HashMap<QpId, Weak<Shared>>>,
+    output: Mutex<rank::HubOutput, Output>,
     /// How many completions the output holds.
     ready: AtomicU32,
     event_fd: EventFd,

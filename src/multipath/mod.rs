@@ -1,7 +1,7 @@
 //! Carries one DAT connection over several paths, with striping and failover.
 //!
 //! `docs/protocol.md` specifies the protocol and defines its terms. `docs/multipath.md` says what a
-//! program can rely on, and `docs/architecture.md` gives the lock order.
+//! program can rely on, and `runtime::rank` gives the lock order.
 //!
 //! `engine` is the protocol, with no I/O and no clock, and `wire` encodes its messages.
 //! `connection` drives an engine for one endpoint, and `network` gives that engine real QPs.

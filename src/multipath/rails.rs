@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     config::{Multipath, Provider, Settings},
-    runtime::{reactor::Reactor, sync::Mutex},
+    runtime::{rank, reactor::Reactor, sync::Mutex},
     transport::{
         self, Adapter, AdapterEvent, ConnectRequest, Error, Fault, Listener, Result,
         netdev::Interface,
@@ -39,9 +39,9 @@ pub struct Rails {
     adapters: OnceLock<Vec<Arc<dyn Adapter>>>,
     /// Takes the completions of control QPs, which no program polls.
     pub(super) control_hub: OnceLock<Arc<Hub>>,
-    listeners: Mutex<Vec<Option<JoinListener>>>,
+    listeners: Mutex<rank::JoinListeners, Vec<Option<JoinListener>>>,
     /// The IA's multipath connections, by the token that a join request must show.
-    connections: Mutex<HashMap<Token, Weak<Shared>>>,
+    connections: Mutex<rank::Leaf, HashMap<Token, Weak<Shared>>>,
 }
 
 pub(super) fn random<const N: usize>() -> Result<[u8; N]> {

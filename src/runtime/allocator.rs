@@ -9,7 +9,7 @@
 //! the kernel copies pages that an MR has pinned at another instant than the rest. The byte after
 //! each block records which heap the block came from.
 
-use super::sync::Mutex;
+use super::{rank, sync::Mutex};
 use dlmalloc::Dlmalloc;
 use rustix::mm::{self, MapFlags, ProtFlags};
 use std::{
@@ -42,7 +42,7 @@ pub fn in_child() {
 }
 
 struct Allocator {
-    heaps: [Mutex<Dlmalloc<Pages>>; LIBC as usize],
+    heaps: [Mutex<rank::Heap, Dlmalloc<Pages>>; LIBC as usize],
     /// The number of the heap that new blocks come from.
     current: AtomicU8,
 }

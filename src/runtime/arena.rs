@@ -4,7 +4,7 @@
 //! to. So a handle is the address of a cell in an arena that is never unmapped. A stale handle
 //! can still be read, and a made-up one is refused by its address alone.
 
-use super::{fork::PerProcess, sync::Mutex};
+use super::{fork::PerProcess, rank, sync::Mutex};
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 use std::{
     ptr,
@@ -43,7 +43,7 @@ struct Freed {
 static BASE: AtomicPtr<Cell> = AtomicPtr::new(ptr::null_mut());
 /// How many cells have ever been given out. It grows only under the lock of `FREED`.
 static USED: AtomicUsize = AtomicUsize::new(0);
-static FREED: PerProcess<Mutex<Freed>> = PerProcess::new();
+static FREED: PerProcess<Mutex<rank::Leaf, Freed>> = PerProcess::new();
 
 #[inline]
 fn cell(index: usize) -> Option<&'static Cell> {

@@ -4,7 +4,7 @@
 //! objects, it would wait for locks that nobody holds, and shut the parent's sockets down.
 
 use super::{
-    cancellation,
+    cancellation, rank,
     sync::{self, RwLock, RwLockReadGuard, RwLockWriteGuard},
 };
 use once_cell::race::OnceBox;
@@ -89,7 +89,7 @@ impl<T: Default + Send + Sync + 'static> PerProcess<T> {
 /// reading, and a fork for writing.
 #[derive(Default)]
 struct Gate {
-    lock: RwLock<()>,
+    lock: RwLock<rank::ForkGate, ()>,
     /// The fork that holds the lock has exceeded `GATE_TIMEOUT`, so further calls do not wait for it.
     is_overdue: AtomicBool,
 }
@@ -100,13 +100,13 @@ static GATE: PerProcess<Gate> = PerProcess::new();
 const GATE_TIMEOUT: Duration = Duration::from_secs(2);
 
 thread_local! {
-    static CLOSED_GATE: Cell<Option<ManuallyDrop<RwLockWriteGuard<'static, ()>>>> =
+    static CLOSED_GATE: Cell<Option<ManuallyDrop<RwLockWriteGuard<'static, rank::ForkGate, ()>>>> =
         const { Cell::new(None) };
 }
 
 /// Makes forks wait until the result is dropped. It is for calls in which other code takes a
 /// lock that a child would need. It may be nested, since a fork never queues for the gate.
-pub fn hold_off() -> Option<RwLockReadGuard<'static, ()>> {
+pub fn hold_off() -> Option<RwLockReadGuard<'static, rank::ForkGate, ()>> {
     let gate = GATE.get();
     let timeout = if gate.is_overdue.load(Relaxed) { Duration::ZERO } else { GATE_TIMEOUT };
     let held = sync::try_for(timeout, || gate.lock.try_read());

@@ -3,7 +3,9 @@
 use super::{
     error::{Error, Result},
     event_fd::EventFd,
+    fatal,
     fork::PerProcess,
+    rank,
     sync::Mutex,
     threads::{Task, join_unless_current, spawn_without_signals, survive},
     workers::Workers,
@@ -11,9 +13,11 @@ use super::{
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::pthread::{Pthread, pthread_self};
 use std::{
+    cell::Cell,
     collections::{BTreeMap, HashMap},
     mem,
     os::fd::AsFd,
+    panic::Location,
     sync::{Arc, OnceLock, Weak},
     thread::JoinHandle,
     time::{Duration, Instant},
@@ -24,6 +28,21 @@ pub type Interest = EpollFlags;
 const EVENT_FD_TOKEN: u64 = 0;
 /// The workers that set up QPs mostly sleep in calls to firmware, so there can be more than CPUs.
 const SETUP_THREADS: usize = 8;
+
+thread_local! {
+    static IS_REACTOR: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Aborts a debug build on the reactor thread. It goes before a call that may sleep, which would
+/// hold up every connection's events and heartbeats.
+#[inline]
+#[track_caller]
+#[allow(dead_code)]
+pub fn assert_may_block() {
+    if cfg!(debug_assertions) && IS_REACTOR.get() {
+        fatal::abort(format_args!("the reactor would block at {}", Location::caller()));
+    }
+}
 
 struct Handler {
     source: Arc<dyn AsFd + Send + Sync>,
@@ -39,7 +58,7 @@ pub struct Lease {
 
 impl Lease {
     pub fn take() -> Result<Arc<Self>> {
-        static CURRENT: PerProcess<Mutex<Weak<Lease>>> = PerProcess::new();
+        static CURRENT: PerProcess<Mutex<rank::ReactorLease, Weak<Lease>>> = PerProcess::new();
         let mut current = CURRENT.get().lock();
         if let Some(lease) = current.upgrade() {
             return Ok(lease);
@@ -73,7 +92,7 @@ impl Drop for Lease {
 pub struct Reactor {
     epoll: Epoll,
     event_fd: EventFd,
-    state: Mutex<State>,
+    state: Mutex<rank::Reactor, State>,
     thread: OnceLock<Pthread>,
     setup: Arc<Workers>,
     disposal: Arc<Workers>,
@@ -177,6 +196,9 @@ impl Reactor {
 
     fn run(&self) {
         self.thread.get_or_init(pthread_self);
+        if cfg!(debug_assertions) {
+            IS_REACTOR.set(true);
+        }
         let mut events = [EpollEvent::empty(); 64];
         while let Some(timeout) = self.prepare_to_sleep() {
             let count = self.epoll.wait(&mut events, timeout).unwrap_or(0);
@@ -280,5 +302,31 @@ mod tests {
         let _timer = lease.reactor().after(Duration::from_millis(2), report(3));
         drop(sender);
         assert_eq!(receiver.iter().collect::<Vec<_>>(), [1, 2, 3]);
+    }
+
+    /// Waits until `assert_may_block` has passed wherever `run` sends it.
+    fn block_through(run: impl FnOnce(&Reactor, Task)) {
+        let lease = Lease::take().unwrap();
+        let (sender, receiver) = mpsc::channel();
+        let block = move || {
+            assert_may_block();
+            sender.send(()).unwrap();
+        };
+        run(lease.reactor(), Box::new(block));
+        receiver.recv().unwrap();
+    }
+
+    #[test]
+    fn the_program_and_the_workers_may_block() {
+        block_through(|_, task| task());
+        block_through(|reactor, task| reactor.offload(task));
+    }
+
+    #[test]
+    #[cfg(debug_assertions)]
+    fn the_reactor_may_not_block() {
+        fatal::assert_aborts("the reactor would block at src/runtime/reactor.rs", || {
+            block_through(|reactor, task| reactor.defer(task));
+        });
     }
 }

@@ -2,6 +2,7 @@
 //! reactor. A thread is started when a job finds none idle.
 
 use super::{
+    rank,
     sync::{Condvar, Mutex, MutexGuard},
     threads::{Task, join_unless_current, spawn_without_signals, survive},
 };
@@ -10,7 +11,7 @@ use std::{collections::VecDeque, mem, sync::Arc, thread::JoinHandle};
 pub struct Workers {
     name: &'static str,
     limit: usize,
-    state: Mutex<State>,
+    state: Mutex<rank::Workers, State>,
     has_news: Condvar,
 }
 
@@ -26,7 +27,7 @@ struct State {
 
 impl Workers {
     pub fn new(name: &'static str, limit: usize) -> Arc<Self> {
-        Arc::new(Self { name, limit, state: Mutex::default(), has_news: Condvar::new() })
+        Arc::new(Self { name, limit, state: Mutex::default(), has_news: Condvar::default() })
     }
 
     /// Returns the jobs for which there is no thread, and never will be.

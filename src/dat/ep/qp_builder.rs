@@ -11,7 +11,7 @@ use crate::{
     dat::{Result, connect_sequencer::Step, handle::Handle, ia_core::IaCore},
     memory::MultiPd,
     multipath,
-    runtime::sync::Mutex,
+    runtime::{rank, sync::Mutex},
     spec::*,
     transport::{
         self, CompletionQueue, ConnectParams, ConnectRequest, Connection, ConnectionSpec, Paths,
@@ -52,7 +52,7 @@ impl Drop for Ticket {
 }
 
 /// A QP that was created in advance. The lock is held while it is being created.
-pub(super) type PrebuiltQp = Arc<Mutex<Option<BuiltQp>>>;
+pub(super) type PrebuiltQp = Arc<Mutex<rank::PrebuiltQp, Option<BuiltQp>>>;
 
 pub(super) struct BuiltQp {
     built_by: QpBuilder,

@@ -4,6 +4,7 @@
 use crate::{
     config::Settings,
     runtime::{
+        rank,
         reactor::{Interest, Reactor, Timer, Watch},
         sync::Mutex,
     },
@@ -58,7 +59,7 @@ impl State {
 }
 
 struct Acceptor {
-    state: Mutex<State>,
+    state: Mutex<rank::Listener, State>,
     socket: Arc<Socket>,
     new_parser: Box<dyn Fn() -> RequestParser + Send + Sync>,
     on_request: Observer<Box<dyn ConnectRequest>>,

@@ -11,6 +11,7 @@ pub use listener::{Listener, RequestParser};
 use crate::{
     config::Settings,
     runtime::{
+        rank,
         reactor::{Reactor, Timer, Watch},
         sync::Mutex,
     },
@@ -121,7 +122,7 @@ pub fn close_in_order(socket: Arc<Socket>, reactor: &Arc<Reactor>) {
     }
     // The reactor owns both closures, and they keep the watch and the timer alive through `holders`
     // until either of them calls `release`.
-    let holders = Arc::new(Mutex::new(None::<(Watch, Timer)>));
+    let holders = Arc::new(Mutex::<rank::ClosingSocket, Option<(Watch, Timer)>>::new(None));
     let release = {
         let holders = holders.clone();
         move || drop(holders.lock().take())

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     config::Settings,
-    runtime::{reactor::Reactor, sync::Mutex},
+    runtime::{rank, reactor::Reactor, sync::Mutex},
     transport::{
         self, Adapter, AdapterInfo, ConnectRequest, ConnectionSpec, Limits, Observer, PathSpec,
         PrivateDataLimits, Result, Wake,
@@ -24,7 +24,7 @@ const QUEUE_DEPTH: u32 = 1 << 16;
 pub struct TcpAdapter {
     core: Arc<AdapterCore>,
     /// Shared by the adapter's PDs, so that together they take one epoll descriptor.
-    arrivals: Mutex<Weak<Arrivals>>,
+    arrivals: Mutex<rank::TcpAdapter, Weak<Arrivals>>,
 }
 
 impl TcpAdapter {

@@ -6,7 +6,10 @@
 
 use super::stream::Stream;
 use crate::{
-    runtime::sync::{Mutex, RwLock, RwLockReadGuard},
+    runtime::{
+        rank,
+        sync::{Mutex, RwLock, RwLockReadGuard},
+    },
     transport::{Error, Result},
 };
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
@@ -16,9 +19,9 @@ use std::sync::{Arc, Weak};
 
 pub struct Arrivals {
     epoll: Epoll,
-    watched: Mutex<Watched>,
+    watched: Mutex<rank::Leaf, Watched>,
     /// Read-locked by each thread that may hold data which it has read and not yet stored.
-    readers: RwLock<()>,
+    readers: RwLock<rank::TcpReaders, ()>,
 }
 
 #[derive(Default)]
@@ -59,7 +62,7 @@ impl Arrivals {
 
     /// A guard to hold from reading a socket until its data is placed, so that `place` waits for
     /// it.
-    pub fn reading(&self) -> RwLockReadGuard<'_, ()> {
+    pub fn reading(&self) -> RwLockReadGuard<'_, rank::TcpReaders, ()> {
         self.readers.read()
     }
 

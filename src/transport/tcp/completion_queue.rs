@@ -11,6 +11,7 @@ use crate::{
         allocator, cancellation,
         event_fd::EventFd,
         fork::{self, PerProcess},
+        rank,
         reactor::{Interest, Reactor},
         sync::{self, Mutex, MutexGuard},
     },
@@ -57,7 +58,7 @@ struct State {
 }
 
 pub struct CompletionQueue {
-    state: Mutex<State>,
+    state: Mutex<rank::TcpCq, State>,
     wake: Wake,
     /// Counts the polls that served the sockets.
     drives: AtomicU32,
@@ -68,7 +69,8 @@ pub struct CompletionQueue {
 }
 
 /// Every CQ of this process, by address, for `send_acks_at_exit`.
-static LIVE: PerProcess<Mutex<BTreeMap<usize, Weak<CompletionQueue>>>> = PerProcess::new();
+static LIVE: PerProcess<Mutex<rank::Leaf, BTreeMap<usize, Weak<CompletionQueue>>>> =
+    PerProcess::new();
 
 /// Sends the delayed acknowledgements when the process exits. A program may exit as soon as it has
 /// its last message, which an RDMA adapter would already have acknowledged.

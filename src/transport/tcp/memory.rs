@@ -5,7 +5,10 @@
 
 use super::{MAX_SEGMENTS, arrivals::Arrivals, receives::SharedQueue};
 use crate::{
-    runtime::sync::{RwLock, RwLockReadGuard},
+    runtime::{
+        rank,
+        sync::{RwLock, RwLockReadGuard},
+    },
     transport::{self, Access, Error, Fault, Memory, Result, Sge},
 };
 use arrayvec::ArrayVec;
@@ -69,7 +72,7 @@ type Regions = HashMap<u32, Record>;
 
 /// A PD's MRs and memory windows, by key. One key serves as both lkey and rkey.
 #[derive(Default)]
-pub struct Keys(RwLock<Regions>);
+pub struct Keys(RwLock<rank::TcpKeys, Regions>);
 
 impl Keys {
     /// Registers `memory`, which the caller knows to be mapped, under a random key. With a
@@ -157,7 +160,7 @@ pub struct Grant<'a> {
     /// Has room for one more iovec than a work request has SGEs: a header or an overflow buffer.
     pieces: ArrayVec<libc::iovec, { MAX_SEGMENTS + 1 }>,
     need: Need,
-    _regions: RwLockReadGuard<'a, Regions>,
+    _regions: RwLockReadGuard<'a, rank::TcpKeys, Regions>,
 }
 
 impl Grant<'_> {

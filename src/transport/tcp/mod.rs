@@ -2,7 +2,7 @@
 //!
 //! A work request is posted through `connection`, queued in `session` and written by `outbound`.
 //! The peer executes it in `inbound`, and its acknowledgement completes it. `stream` owns the
-//! socket. `docs/tcp.md` has the wire protocol, and `docs/architecture.md` the lock order.
+//! socket. `docs/tcp.md` has the wire protocol, and `runtime::rank` the lock order.
 
 mod adapter;
 mod adapter_core;

@@ -6,7 +6,7 @@ use super::{
     stream::{Stream, prune_dropped_streams},
 };
 use crate::{
-    runtime::sync::Mutex,
+    runtime::{rank, sync::Mutex},
     transport::{self, Observer, Result, Sge, total_length},
 };
 use std::{
@@ -43,7 +43,7 @@ struct LowWatermark {
 
 pub struct SharedQueue {
     pub keys: Arc<Keys>,
-    pool: Mutex<Pool>,
+    pool: Mutex<rank::TcpSrq, Pool>,
 }
 
 impl SharedQueue {

@@ -16,6 +16,7 @@ use super::{
 };
 use crate::{
     runtime::{
+        rank,
         reactor::{Interest, Timer, Watch},
         sync::{self, Mutex},
     },
@@ -96,7 +97,7 @@ struct State {
 }
 
 pub struct Stream {
-    state: Mutex<State>,
+    state: Mutex<rank::TcpStream, State>,
     this: Weak<Self>,
     observer: Observer<ConnectionEvent>,
     adapter: Arc<AdapterCore>,

@@ -5,6 +5,7 @@ use super::{Raw, check, log_failure, set_nonblocking};
 use crate::{
     runtime::{
         fork::{self, PerProcess},
+        rank,
         reactor::{Reactor, Watch},
         sync::Mutex,
     },
@@ -57,7 +58,7 @@ pub struct Device {
     _watch: Option<Watch>,
     pub reactor: Arc<Reactor>,
     /// Keyed by subject and a serial number, since one subject can have several subscribers.
-    handlers: Mutex<BTreeMap<(Subject, u64), Handler>>,
+    handlers: Mutex<rank::Leaf, BTreeMap<(Subject, u64), Handler>>,
     subscriptions: AtomicU64,
     vectors_given: AtomicU32,
     has_failed: AtomicBool,
@@ -69,7 +70,7 @@ pub struct Device {
     pub reports_rq_psn: OnceLock<bool>,
     /// How many self-tests could not be completed. The lock is held for the whole of a self-test,
     /// so that only one runs at a time.
-    pub failed_self_tests: Mutex<u32>,
+    pub failed_self_tests: Mutex<rank::SelfTest, u32>,
     context: Context,
 }
 
@@ -127,7 +128,7 @@ impl Device {
     /// Opens the device called `name`, or returns it if this process has it open and it has not
     /// failed.
     pub fn named(name: &str, reactor: &Arc<Reactor>) -> Result<Arc<Self>> {
-        static OPEN: PerProcess<Mutex<Vec<Weak<Device>>>> = PerProcess::new();
+        static OPEN: PerProcess<Mutex<rank::OpenDevices, Vec<Weak<Device>>>> = PerProcess::new();
         let mut open = OPEN.get().lock();
         open.retain(|device| device.strong_count() > 0);
         let same = |device: &Arc<Self>| {

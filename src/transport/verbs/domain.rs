@@ -8,7 +8,10 @@ use super::{
     queue_pair::receive_request,
 };
 use crate::{
-    runtime::sync::{Mutex, RwLock},
+    runtime::{
+        rank,
+        sync::{Mutex, RwLock},
+    },
     transport::{self, Access, Fault, Memory, Observer, Result, Sge},
 };
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
@@ -23,7 +26,7 @@ use std::{
 pub struct RawDomain {
     pub raw: Raw<ibv_pd>,
     pub device: Arc<Device>,
-    address_handles: RwLock<AddressHandles>,
+    address_handles: RwLock<rank::Leaf, AddressHandles>,
 }
 
 /// A PD's AHs, one for each destination. None is destroyed before the PD, because programs free an
@@ -205,7 +208,7 @@ impl Drop for Region {
 /// An SRQ.
 pub struct SharedQueue {
     pub raw: Raw<ibv_srq>,
-    low_watermark: Mutex<Option<Subscription>>,
+    low_watermark: Mutex<rank::SrqLimit, Option<Subscription>>,
     domain: Arc<RawDomain>,
 }
 

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     config::TrafficClass,
-    runtime::{reactor::Timer, sync::Mutex},
+    runtime::{rank, reactor::Timer, sync::Mutex},
     transport::{
         self, ConnectParams, ConnectionEvent, Fault, Offer, Paths, Result,
         backoff::ConnectBackoff,
@@ -110,9 +110,9 @@ pub struct Handshake {
     port: Arc<PortCore>,
     channel: Arc<Channel>,
     context: CmContext,
-    state: Mutex<State>,
+    state: Mutex<rank::Handshake, State>,
     /// `Some` while a worker is handling the REP. Later events wait here, to keep their order.
-    backlog: Mutex<Option<VecDeque<Event>>>,
+    backlog: Mutex<rank::CmBacklog, Option<VecDeque<Event>>>,
 }
 
 impl handshake::Handshake for Handshake {

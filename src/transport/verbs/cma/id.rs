@@ -7,7 +7,7 @@
 //! child would inherit that lock held.
 
 use crate::{
-    runtime::{fork, sync::Mutex},
+    runtime::{fork, rank, sync::Mutex},
     transport::{
         Error, Fault, Result, netdev,
         verbs::{
@@ -60,7 +60,7 @@ type Handler = Arc<dyn Fn(Event) + Send + Sync>;
 pub struct Channel {
     raw: Raw<rdma_event_channel>,
     /// Keyed by the address of the `rdma_cm_id`.
-    handlers: Mutex<HashMap<usize, Handler>>,
+    handlers: Mutex<rank::Leaf, HashMap<usize, Handler>>,
 }
 
 impl Channel {

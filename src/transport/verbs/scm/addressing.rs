@@ -4,7 +4,7 @@
 use super::gid::{self, Gid};
 use crate::{
     config::{Settings, TrafficClass},
-    runtime::sync::Mutex,
+    runtime::{rank, sync::Mutex},
     transport::{
         Error, Fault, Result,
         verbs::{
@@ -57,7 +57,7 @@ pub struct Addressing {
     ack_timer: u8,
     has_atomics: bool,
     pub pkey_index: u16,
-    gids: Mutex<GidCache>,
+    gids: Mutex<rank::Leaf, GidCache>,
 }
 
 #[derive(Default)]

@@ -18,6 +18,7 @@ use super::{
 };
 use crate::{
     runtime::{
+        rank,
         reactor::{Interest, Timer, Watch},
         sync::Mutex,
     },
@@ -82,7 +83,7 @@ pub struct Handshake {
     port: Arc<PortCore>,
     addressing: Arc<Addressing>,
     context: CmContext,
-    state: Mutex<State>,
+    state: Mutex<rank::Handshake, State>,
 }
 
 type Outcome = Result<Option<ConnectionEvent>>;
