@@ -10,8 +10,9 @@ use crate::{
     dat::{
         Result, count,
         handle::Handle,
-        ia::{AsyncTarget, Ia, IaCore},
+        ia::{Ia, IaCore},
         ia_attributes::name_field,
+        ia_open::AsyncTarget,
         registry,
     },
     runtime::diagnostics,
@@ -119,7 +120,7 @@ pub unsafe extern "C" fn dat_ia_query(
         let ia = Ia::core(Handle::from_raw(ia))?;
         // SAFETY: `ia_attr` and `provider_attr` are each null or writable.
         unsafe { describe(&ia, ia_mask, ia_attr, provider_mask, provider_attr) }?;
-        let evd = ia.async_evd.get().unwrap_or(&Handle::NULL).raw();
+        let evd = ia.async_evd.get().map_or(std::ptr::null_mut(), |evd| evd.raw());
         // SAFETY: `async_evd` is null or writable.
         unsafe { store(async_evd, evd) };
         Ok(())

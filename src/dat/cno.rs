@@ -3,9 +3,9 @@
 use super::{
     Result,
     evd::Evd,
-    handle::{Handle, object},
+    handle::Handle,
     ia::Ia,
-    ia_core::IaCore,
+    ia_core::{IaCore, object},
     sleep::{self, Step, Waking},
 };
 use crate::{

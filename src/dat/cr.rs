@@ -5,8 +5,8 @@ use super::{
     abi_buffer::AbiBuffer,
     count,
     ep::Ep,
-    handle::{Handle, object},
-    ia_core::IaCore,
+    handle::Handle,
+    ia_core::{IaCore, object},
     service_point::Reservation,
 };
 use crate::{spec::*, transport::ConnectRequest};

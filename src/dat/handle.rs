@@ -4,7 +4,7 @@
 //! A slot is never freed, and its lock is the object's lock. So one lock both proves a
 //! handle live and keeps it so: no race between a free and a use can reach freed memory.
 
-use super::{Error, Result, ia_core::IaCore};
+use super::{Error, Result};
 use crate::{
     runtime::{
         arena,
@@ -30,7 +30,14 @@ const CHUNK: usize = 256;
 /// A locked object, or a part of one.
 pub type Locked<T, Part = T> = MappedMutexGuard<'static, <T as Object>::Rank, Part>;
 
+/// The IA that an object belongs to, as far as the tables need to know it.
+pub trait Owner {
+    /// Counts the creation or the freeing of an object.
+    fn note(&self, kind: DAT_HANDLE_TYPE, is_freed: bool);
+}
+
 pub trait Object: Send + Sized + 'static {
+    type Owner: Owner;
     type Rank: rank::Rank;
 
     const KIND: DAT_HANDLE_TYPE;
@@ -39,32 +46,8 @@ pub trait Object: Send + Sized + 'static {
     const INVALID: DAT_RETURN_SUBTYPE;
 
     fn table() -> &'static Table<Self>;
-    fn ia(&self) -> &Arc<IaCore>;
+    fn ia(&self) -> &Arc<Self::Owner>;
 }
-
-/// Implements `Object` for a type with an `ia` field, and a lock rank of the same name.
-macro_rules! object {
-    ($type:ident, $name:literal, $kind:expr, $invalid:expr) => {
-        impl $crate::dat::handle::Object for $type {
-            type Rank = $crate::runtime::rank::$type;
-
-            const KIND: $crate::spec::DAT_HANDLE_TYPE = $kind;
-            const NAME: &'static str = $name;
-            const INVALID: $crate::spec::DAT_RETURN_SUBTYPE = $invalid;
-
-            #[inline]
-            fn table() -> &'static $crate::dat::handle::Table<Self> {
-                static TABLE: $crate::dat::handle::Table<$type> = $crate::dat::handle::Table::new();
-                &TABLE
-            }
-
-            fn ia(&self) -> &std::sync::Arc<$crate::dat::ia_core::IaCore> {
-                &self.ia
-            }
-        }
-    };
-}
-pub(super) use object;
 
 struct Entry<T> {
     handle: usize,
@@ -76,7 +59,7 @@ struct Entry<T> {
 #[repr(align(64))]
 struct Slot<T: Object> {
     entry: Mutex<T::Rank, Option<Entry<T>>>,
-    /// The address of the `IaCore` of the slot's latest object, so that `all_of` need not lock the
+    /// The address of the `Owner` of the slot's latest object, so that `all_of` need not lock the
     /// objects of other IAs.
     owner: AtomicUsize,
 }
@@ -171,6 +154,20 @@ pub fn claimed_kind(handle: DAT_HANDLE) -> DAT_HANDLE_TYPE {
     arena::object_of(handle as usize) >> INDEX_BITS
 }
 
+/// A handle without its type, for a module that lies below the object's own.
+#[derive(Clone, Copy, PartialEq)]
+pub struct UntypedHandle(usize);
+
+impl UntypedHandle {
+    pub fn raw(self) -> DAT_HANDLE {
+        self.0 as DAT_HANDLE
+    }
+
+    pub fn typed<T>(self) -> Handle<T> {
+        Handle(self.0, PhantomData)
+    }
+}
+
 /// A handle to a `T`. It may be stale or arbitrary, and is validated each time it is locked.
 pub struct Handle<T>(usize, PhantomData<fn() -> T>);
 
@@ -206,6 +203,10 @@ impl<T: Object> Handle<T> {
         self.0 as DAT_HANDLE
     }
 
+    pub fn untyped(self) -> UntypedHandle {
+        UntypedHandle(self.0)
+    }
+
     /// Creates an object. Its slot is locked while `build` runs, so a thread that learns the handle
     /// early blocks until the object is in place.
     pub fn create(provider_table: usize, build: impl FnOnce(Self) -> Result<T>) -> Result<Self> {
@@ -218,7 +219,7 @@ impl<T: Object> Handle<T> {
             })?;
         let mut entry = slot.entry.lock();
         let object = build(Self(handle, PhantomData)).inspect_err(|_| table.release(handle))?;
-        object.ia().counters.note(T::KIND, false);
+        object.ia().note(T::KIND, false);
         slot.owner.store(Arc::as_ptr(object.ia()) as usize, Relaxed);
         *entry = Some(Entry { handle, context: 0, object });
         Ok(Self(handle, PhantomData))
@@ -259,7 +260,7 @@ impl<T: Object> Handle<T> {
         let mut slot = T::table().slot(self.0).ok_or_else(invalid)?.entry.lock();
         let entry = slot.as_mut().filter(|entry| entry.handle == self.0).ok_or_else(invalid)?;
         prepare(&mut entry.object)?;
-        entry.object.ia().counters.note(T::KIND, true);
+        entry.object.ia().note(T::KIND, true);
         T::table().release(self.0);
         slot.take().map(|entry| entry.object).ok_or_else(invalid)
     }
@@ -269,7 +270,7 @@ impl<T: Object> Handle<T> {
     }
 
     /// The objects of this kind that belong to `ia`.
-    pub fn all_of(ia: &Arc<IaCore>) -> Vec<Self> {
+    pub fn all_of(ia: &Arc<T::Owner>) -> Vec<Self> {
         let slots = T::table().chunks.iter().map_while(LeakedOnce::get).flatten();
         let belonging = |slot: &Slot<T>| {
             let slot = slot.entry.lock();

@@ -6,8 +6,8 @@ pub use super::ia_core::IaCore;
 
 use super::{
     Result,
-    evd::Evd,
-    handle::{Handle, Object, object},
+    handle::Handle,
+    ia_core::{IaObject, object},
 };
 use crate::{
     runtime::reactor::{Lease, Watch},
@@ -15,32 +15,15 @@ use crate::{
 };
 use std::sync::Arc;
 
-/// Returns the address of the `DAT_PROVIDER` table for an adapter's name.
-pub type TableOf = fn(&str) -> usize;
-
-/// An async EVD, freed with the last IA that reports to it.
-pub struct AsyncEvd(pub Handle<Evd>);
-
-impl Drop for AsyncEvd {
-    fn drop(&mut self) {
-        self.0.remove();
-    }
-}
-
 pub struct Ia {
     pub(super) _monitor: Option<Watch>,
-    pub(super) _async_evd: Arc<AsyncEvd>,
+    /// Keeps the async EVD, which other IAs may share, from being freed.
+    pub(super) _async_evd: Arc<dyn Send + Sync>,
     pub ia: Arc<IaCore>,
     pub(super) _lease: Arc<Lease>,
 }
 
 object!(Ia, "IA", DAT_HANDLE_TYPE_IA, DAT_INVALID_HANDLE_IA);
-
-/// The async EVD of an IA that is being opened: a new one, or that of another IA.
-pub enum AsyncTarget {
-    New { length: DAT_COUNT },
-    Shared(Handle<Evd>),
-}
 
 impl Ia {
     /// Returns the IA's shared state. The IA's lock is released again, since `dat_lmr_create` needs
@@ -50,7 +33,7 @@ impl Ia {
     }
 
     /// Creates an object that belongs to the IA.
-    pub fn create<T: Object>(
+    pub fn create<T: IaObject>(
         handle: Handle<Self>,
         build: impl FnOnce(&Arc<IaCore>, Handle<T>) -> Result<T>,
     ) -> Result<Handle<T>> {

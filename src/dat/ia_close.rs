@@ -8,7 +8,7 @@ use super::{
     evd::Evd,
     handle::{Handle, Object},
     ia::Ia,
-    ia_core::IaCore,
+    ia_core::{IaCore, IaObject},
     lmr::Lmr,
     pz::Pz,
     rmr::Rmr,
@@ -47,7 +47,7 @@ impl Ia {
     }
 }
 
-fn remove_all<T: Object>(ia: &Arc<IaCore>) {
+fn remove_all<T: IaObject>(ia: &Arc<IaCore>) {
     for object in Handle::<T>::all_of(ia) {
         object.remove();
     }
@@ -58,7 +58,7 @@ fn program_evds(ia: &Arc<IaCore>) -> impl Iterator<Item = Handle<Evd>> {
 }
 
 fn check_unused(ia: &Arc<IaCore>) -> Result<()> {
-    fn count<T: Object>(ia: &Arc<IaCore>) -> (usize, &'static str) {
+    fn count<T: IaObject>(ia: &Arc<IaCore>) -> (usize, &'static str) {
         (Handle::<T>::all_of(ia).len(), T::NAME)
     }
     let evds = (program_evds(ia).count(), Evd::NAME);

@@ -1,6 +1,4 @@
-//! The state that an IA shares with its objects.
-//!
-//! This module calls none of those objects: it names `Ia` and `Evd` only to type two handles.
+//! The state that an IA shares with its objects. This module imports none of them.
 
 use super::{
     Result,
@@ -8,9 +6,7 @@ use super::{
     connect_sequencer::ConnectSequencer,
     counter_table::IaCounters,
     creations::Creations,
-    evd::Evd,
-    handle::{Handle, Object},
-    ia::Ia,
+    handle::{Object, Owner, UntypedHandle},
 };
 use crate::{
     config::{Entry, Settings},
@@ -29,7 +25,7 @@ type NamedAttributes = Vec<(&'static str, String)>;
 
 /// The state of an IA that all its objects share, and can use without the IA's lock.
 pub struct IaCore {
-    pub handle: Handle<Ia>,
+    pub handle: UntypedHandle,
     pub name: String,
     /// The address of the `DAT_PROVIDER` table that all its handles point to.
     pub provider_table: usize,
@@ -42,7 +38,7 @@ pub struct IaCore {
     pub counters: IaCounters,
     /// The traffic of the EPs that have been freed.
     pub past_traffic: Mutex<rank::Leaf, Traffic>,
-    pub async_evd: OnceLock<Handle<Evd>>,
+    pub async_evd: OnceLock<UntypedHandle>,
     /// Every set of named attributes that a query has returned, since the program may still point
     /// into any of them.
     pub named_attributes: Mutex<rank::Leaf, Vec<(NamedAttributes, AbiBuffer)>>,
@@ -53,14 +49,50 @@ pub struct IaCore {
     pub(super) creations: Creations,
 }
 
+impl Owner for IaCore {
+    fn note(&self, kind: DAT_HANDLE_TYPE, is_freed: bool) {
+        self.counters.note(kind, is_freed);
+    }
+}
+
+/// An object that belongs to an `IaCore`, as every DAT object does.
+pub trait IaObject: Object<Owner = IaCore> {}
+
+impl<T: Object<Owner = IaCore>> IaObject for T {}
+
+/// Implements `Object` for a type with an `ia` field, and a lock rank of the same name.
+macro_rules! object {
+    ($type:ident, $name:literal, $kind:expr, $invalid:expr) => {
+        impl $crate::dat::handle::Object for $type {
+            type Owner = $crate::dat::ia_core::IaCore;
+            type Rank = $crate::runtime::rank::$type;
+
+            const KIND: $crate::spec::DAT_HANDLE_TYPE = $kind;
+            const NAME: &'static str = $name;
+            const INVALID: $crate::spec::DAT_RETURN_SUBTYPE = $invalid;
+
+            #[inline]
+            fn table() -> &'static $crate::dat::handle::Table<Self> {
+                static TABLE: $crate::dat::handle::Table<$type> = $crate::dat::handle::Table::new();
+                &TABLE
+            }
+
+            fn ia(&self) -> &std::sync::Arc<$crate::dat::ia_core::IaCore> {
+                &self.ia
+            }
+        }
+    };
+}
+pub(super) use object;
+
 impl IaCore {
     /// Opens the port. `on_event` is called with `handle` for each of the port's events.
     pub(super) fn open(
         entry: Entry,
         provider_table: usize,
-        handle: Handle<Ia>,
+        handle: UntypedHandle,
         lease: &Lease,
-        on_event: fn(Handle<Ia>, AdapterEvent),
+        on_event: fn(UntypedHandle, AdapterEvent),
     ) -> Result<Arc<Self>> {
         let settings = Arc::new(Settings::of(&entry));
         let observer = Arc::new(move |event| on_event(handle, event));
@@ -97,7 +129,7 @@ impl IaCore {
 
     /// Refuses an object of another device. IAs of one name share their device, here as in stock,
     /// so programs mix their objects.
-    pub fn check_can_use<T: Object>(&self, object: &T, subtype: u32) -> Result<()> {
+    pub fn check_can_use<T: IaObject>(&self, object: &T, subtype: u32) -> Result<()> {
         let other = object.ia();
         let own = self.adapter.info();
         let theirs = other.adapter.info();

@@ -4,13 +4,22 @@ use super::{
     Result,
     ep::Ep,
     evd::Evd,
-    handle::Handle,
-    ia::{AsyncTarget, Ia, Query, TableOf},
-    ia_core::IaCore,
+    handle::{Handle, UntypedHandle},
+    ia::{Ia, Query},
+    ia_core::{IaCore, IaObject},
     monitor, registry,
 };
 use crate::{runtime::reactor::Lease, spec::*, transport::AdapterEvent};
 use std::sync::{Arc, atomic::Ordering::Relaxed};
+
+/// Returns the address of the `DAT_PROVIDER` table for an adapter's name.
+pub type TableOf = fn(&str) -> usize;
+
+/// The async EVD of an IA that is being opened: a new one, or that of another IA.
+pub enum AsyncTarget {
+    New { length: DAT_COUNT },
+    Shared(Handle<Evd>),
+}
 
 impl Ia {
     pub fn open(
@@ -18,24 +27,15 @@ impl Ia {
         table_of: TableOf,
         target: AsyncTarget,
     ) -> Result<(Handle<Self>, Handle<Evd>)> {
-        // Taken outside the new IA's lock, and so dropped outside it if the open fails.
-        let lease = Lease::take()?;
         let mut async_handle = Handle::NULL;
-        let entry = registry::look_up(name)?;
-        let provider_table = table_of(&entry.name);
-        let handle = Handle::create(provider_table, |handle| {
-            let ia = IaCore::open(entry, provider_table, handle, &lease, on_adapter_event)?;
+        let handle = open(name, table_of, |ia, lease| {
             let async_evd = match target {
                 AsyncTarget::New { length } => Evd::create_async(&ia, length)?,
                 AsyncTarget::Shared(evd) => evd.lock_as(DAT_INVALID_HANDLE_EVD_ASYNC)?.share()?,
             };
-            async_handle = *ia.async_evd.get_or_init(|| async_evd.0);
-            Ok(Self {
-                _monitor: monitor::start(&ia),
-                _async_evd: async_evd,
-                ia,
-                _lease: lease.clone(),
-            })
+            async_handle = async_evd.0;
+            ia.async_evd.get_or_init(|| async_handle.untyped());
+            Ok(Self { _monitor: monitor::start(&ia), _async_evd: async_evd, ia, _lease: lease })
         })?;
         Ok((handle, async_handle))
     }
@@ -43,15 +43,29 @@ impl Ia {
 
 impl Query {
     pub fn open(name: &str, table_of: TableOf) -> Result<Handle<Self>> {
-        let lease = Lease::take()?;
-        let entry = registry::look_up(name)?;
-        let provider_table = table_of(&entry.name);
-        let ia = IaCore::open(entry, provider_table, Handle::NULL, &lease, on_adapter_event)?;
-        Handle::create(provider_table, |_| Ok(Self { ia, _lease: lease.clone() }))
+        open(name, table_of, |ia, lease| Ok(Self { ia, _lease: lease }))
     }
 }
 
-fn on_adapter_event(handle: Handle<Ia>, event: AdapterEvent) {
+/// Opens the adapter `name`, and has `build` make the object that owns it.
+fn open<T: IaObject>(
+    name: &str,
+    table_of: TableOf,
+    build: impl FnOnce(Arc<IaCore>, Arc<Lease>) -> Result<T>,
+) -> Result<Handle<T>> {
+    // Taken outside the new object's lock, and so dropped outside it if the open fails.
+    let lease = Lease::take()?;
+    let entry = registry::look_up(name)?;
+    let provider_table = table_of(&entry.name);
+    Handle::create(provider_table, |handle| {
+        let ia = IaCore::open(entry, provider_table, handle.untyped(), &lease, on_adapter_event)?;
+        build(ia, lease.clone())
+    })
+}
+
+/// A `Query` gets no events, since its handle is not that of an `Ia`.
+fn on_adapter_event(handle: UntypedHandle, event: AdapterEvent) {
+    let handle = handle.typed::<Ia>();
     let Some(ia) = handle.find().map(|ia| ia.ia.clone()) else { return };
     log::warn!("{}: {event:?}", ia.name);
     let report = |reason| ia.report(DAT_ASYNC_ERROR_IA_CATASTROPHIC, handle.raw(), reason);

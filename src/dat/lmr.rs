@@ -5,9 +5,9 @@ use super::{
     Result,
     abi_buffer::AbiBuffer,
     evd::Evd,
-    handle::{Handle, Use, Users, object},
+    handle::{Handle, Use, Users},
     ia::Ia,
-    ia_core::IaCore,
+    ia_core::{IaCore, object},
     pz::{Pz, PzRef},
 };
 use crate::{
@@ -90,12 +90,12 @@ impl Lmr {
                 (memory, Origin::Shared(AbiBuffer::private_data(&id)), ia)
             }
             Source::Lmr(handle) => {
-                handle.lock().map(|lmr| (lmr.memory, Origin::Lmr(handle), lmr.ia.handle))?
+                handle.lock().map(|lmr| (lmr.memory, Origin::Lmr(handle), lmr.ia.handle.typed()))?
             }
         };
         Ia::create(ia, |ia, handle| {
             ensure!(
-                owner == ia.handle,
+                owner.untyped() == ia.handle,
                 DAT_INVALID_HANDLE,
                 DAT_INVALID_HANDLE_LMR,
                 "the LMR belongs to another IA"

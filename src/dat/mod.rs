@@ -25,7 +25,7 @@ pub mod ia;
 pub mod ia_attributes;
 mod ia_close;
 mod ia_core;
-mod ia_open;
+pub mod ia_open;
 pub mod lmr;
 pub mod monitor;
 pub mod objects;

@@ -2,9 +2,9 @@
 
 use super::{
     Result,
-    handle::{Handle, Use, Users, object},
+    handle::{Handle, Use, Users},
     ia::Ia,
-    ia_core::IaCore,
+    ia_core::{IaCore, object},
     lmr::Lmr,
 };
 use crate::{

@@ -7,9 +7,9 @@ use super::{
     Result,
     bound_range::{BoundRange, BoundRanges},
     ep::{Bind, Ep},
-    handle::{Handle, Object, Use, object},
+    handle::{Handle, Object, Use},
     ia::Ia,
-    ia_core::IaCore,
+    ia_core::{IaCore, object},
     lmr::{self, Lmr},
     pz::{Pz, PzRef},
 };

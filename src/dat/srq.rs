@@ -3,9 +3,9 @@
 use super::{
     Result, count,
     evd::Evd,
-    handle::{Handle, Use, Users, object},
+    handle::{Handle, Use, Users},
     ia::Ia,
-    ia_core::IaCore,
+    ia_core::{IaCore, object},
     pz::{Pz, PzRef},
 };
 use crate::{

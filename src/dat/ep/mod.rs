@@ -24,9 +24,9 @@ use super::{
     counter_table::EpCounters,
     cr::RequestBuffers,
     evd::Evd,
-    handle::{Handle, Use, object},
+    handle::{Handle, Use},
     ia::Ia,
-    ia_core::IaCore,
+    ia_core::{IaCore, object},
     pz::{Pz, PzRef},
     srq::{Srq, SrqRef},
 };

@@ -19,9 +19,9 @@ use super::{
     cno::{Attachment, Cno},
     count,
     counter_table::EvdCounters,
-    handle::{Handle, Use, Users, object},
-    ia::{AsyncEvd, Ia},
-    ia_core::IaCore,
+    handle::{Handle, Use, Users},
+    ia::Ia,
+    ia_core::{IaCore, object},
 };
 use crate::{runtime::event_fd::EventFd, spec::*, transport::Wake};
 use cqs::Cqs;
@@ -70,6 +70,15 @@ enum Sleep {
     /// Woken by `dat_evd_set_unwaitable`. The wait fails even if that is undone before the waiter
     /// runs.
     Evicted,
+}
+
+/// An async EVD, freed with the last IA that reports to it.
+pub struct AsyncEvd(pub Handle<Evd>);
+
+impl Drop for AsyncEvd {
+    fn drop(&mut self) {
+        self.0.remove();
+    }
 }
 
 object!(Evd, "EVD", DAT_HANDLE_TYPE_EVD, DAT_NO_SUBTYPE);
@@ -399,7 +408,7 @@ impl IaCore {
         if number < DAT_HA_DOWN_TO_1 {
             self.counters.increment(DCNT_IA_ASYNC_ERROR);
         }
-        if let Some(mut evd) = self.async_evd.get().and_then(|evd| evd.find()) {
+        if let Some(mut evd) = self.async_evd.get().and_then(|evd| evd.typed::<Evd>().find()) {
             evd.push_async(Event::Async { number, subject: subject as usize, reason });
         }
     }

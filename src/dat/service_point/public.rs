@@ -5,9 +5,9 @@ use crate::{
     dat::{
         Result,
         evd::Evd,
-        handle::{Handle, object},
+        handle::Handle,
         ia::Ia,
-        ia_core::IaCore,
+        ia_core::{IaCore, object},
     },
     spec::*,
     transport::ConnectRequest,
