@@ -21,4 +21,7 @@ mod runtime;
 pub mod spec;
 mod transport;
 
+// For the crate in `cdylib`.
+pub use runtime::logger::{Destructor, adopt_destructor};
+
 const _: () = assert!(usize::BITS == 64, "the layouts are those of 64-bit Linux");

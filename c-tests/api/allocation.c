@@ -69,6 +69,27 @@ OURS(a_leak_checker_can_have_the_library_use_libc, "allocator")
     CHECK(hook_calls_for_many_evds() > 0);
 }
 
+static void *log_two_lines(void *unused)
+{
+    for (int i = 0; i < 2; i++)
+        CHECK(dat_ep_free(NULL) != DAT_SUCCESS);
+    EQUAL(hook_calls, 0);
+    return unused;
+}
+
+/* A thread's first line may be logged under a lock that a hook needs. */
+OURS(logging_does_not_enter_the_programs_hooks, "allocator")
+{
+    pthread_t thread;
+
+    need_hooks();
+    capture_log("error");
+    open_adapter();
+    OK(pthread_create(&thread, NULL, log_two_lines, NULL));
+    OK(pthread_join(thread, NULL));
+    CHECK(log_has("Z ERROR datrail::abi] dat_ep_free: DAT_INVALID_HANDLE"));
+}
+
 /* On a multipath connection, each of these regions has had its rkeys sent to the peer. */
 OURS(a_hook_frees_lmrs_that_connections_have_used, "allocator")
 {

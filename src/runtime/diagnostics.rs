@@ -1,31 +1,10 @@
 //! The log, which is silent unless `DATRAIL_LOG` or `DAPL_DBG_TYPE` asks for it, and the choice
 //! of libc's allocator for leak checks.
 
-use super::{allocator, cancellation, fork};
+use super::{allocator, fork, logger};
 use crate::config::parse_number;
-use log::{LevelFilter, Log, Metadata, Record};
-use nix::errno::Errno;
-use std::{env, io, panic, sync::Once};
-
-/// Takes no lock, which a forked child could inherit. A line is one write.
-struct Logger(env_filter::Filter);
-
-impl Log for Logger {
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        self.0.enabled(metadata)
-    }
-
-    fn log(&self, record: &Record<'_>) {
-        if self.0.matches(record) {
-            let (_postponed, now) = (cancellation::postpone(), jiff::Timestamp::now());
-            let (level, target, text) = (record.level(), record.target(), record.args());
-            let line = format!("[{now:.3} {level:<5} {target}] {text}\n");
-            while nix::unistd::write(io::stderr(), line.as_bytes()) == Err(Errno::EINTR) {}
-        }
-    }
-
-    fn flush(&self) {}
-}
+use log::LevelFilter;
+use std::{env, panic, sync::Once};
 
 /// Sets the log up, once. The library carries its own copies of `log` and of the standard
 /// library, so neither this logger nor this panic hook reaches a host written in Rust.
@@ -38,11 +17,7 @@ pub fn start() {
         let ours = env::var("DATRAIL_LOG").ok();
         let stock = env::var("DAPL_DBG_TYPE").ok();
         if let Some(filter) = filter(ours.as_deref(), stock.as_deref()) {
-            let filter = env_filter::Builder::new().parse(&filter).build();
-            let level = filter.filter();
-            if log::set_logger(Box::leak(Box::new(Logger(filter)))).is_ok() {
-                log::set_max_level(level);
-            }
+            logger::install(&filter);
         }
         match env::var("DATRAIL_ALLOCATOR").unwrap_or_default().trim() {
             "" | "private" => {}

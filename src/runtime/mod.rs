@@ -10,6 +10,7 @@ pub mod error;
 pub mod event_fd;
 mod fatal;
 pub mod fork;
+pub mod logger;
 pub mod rank;
 pub mod reactor;
 pub mod sync;

@@ -4,7 +4,10 @@
 //! parking_lot's own locks queue their sleepers in one table for the whole process. A forked child
 //! inherits that table with pointers into the stacks of threads that it does not have.
 
-use super::rank::{self, Rank};
+use super::{
+    logger,
+    rank::{self, Level, Rank},
+};
 use lock_api::{GetThreadId, GuardNoSend, RawMutex as _, RawRwLock as _};
 use rustix_futex_sync::{RawCondvar, RawMutex, RawRwLock};
 use std::{
@@ -28,6 +31,10 @@ pub struct Ranked<R, Raw>(Raw, PhantomData<fn() -> R>);
 impl<R: Rank, Raw> Ranked<R, Raw> {
     #[inline(always)]
     fn acquire(&self, lock: impl FnOnce(&Raw)) {
+        // Of the locks that a hook on `malloc` needs, lines are logged only under this one.
+        if R::LEVEL == Level::TcpStream {
+            logger::prepare_thread();
+        }
         rank::check_may_wait(R::LEVEL);
         lock(&self.0);
         rank::note_locked(R::LEVEL);

@@ -39,13 +39,13 @@ impl Workers {
             state.running += 1;
             let this = self.clone();
             // Starting a thread calls the host's `malloc`, whose hook may submit a job.
-            let spawn = || spawn_without_signals(self.name, move || this.work());
+            let spawn = || {
+                spawn_without_signals(self.name, move || this.work())
+                    .inspect_err(|error| log::warn!("{error}"))
+            };
             match MutexGuard::unlocked(&mut state, spawn) {
                 Ok(thread) => state.threads.push(thread),
-                Err(error) => {
-                    log::warn!("{error}");
-                    state.running -= 1;
-                }
+                Err(_) => state.running -= 1,
             }
         }
         if state.running == 0 {

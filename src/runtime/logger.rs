@@ -1,0 +1,115 @@
+//! The logger: one env_logger for each process, which writes to descriptor 2.
+//!
+//! A line may be logged under a TCP stream's lock, where the program's `malloc` must not be called
+//! (see `allocator`). env_logger keeps its buffer in a thread-local, for which libc would allocate
+//! twice. `prepare_thread` and `adopt_destructor` each avoid one of the two.
+
+use super::{cancellation, fork::PerProcess};
+use env_logger::{Builder, Target};
+use log::{LevelFilter, Log, Metadata, Record};
+use std::{cell::Cell, ffi::c_void, hint, io};
+
+/// Starts to log what `filter` selects, which is in env_logger's syntax.
+pub fn install(filter: &str) {
+    let filter = Builder::new().parse_filters(filter).build();
+    let level = filter.filter();
+    if log::set_logger(Box::leak(Box::new(Logger { filter }))).is_ok() {
+        log::set_max_level(level);
+    }
+}
+
+struct Logger {
+    /// Only selects lines. It takes no lock for that, so forked children share it.
+    filter: env_logger::Logger,
+}
+
+impl Log for Logger {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        self.filter.enabled(metadata)
+    }
+
+    fn log(&self, record: &Record<'_>) {
+        // A signal handler that has interrupted a line would wait for its own thread's lock.
+        if !self.filter.matches(record) || IS_WRITING.get() {
+            return;
+        }
+        let _postponed = cancellation::postpone();
+        // Formatted first, so that a `Display` which panics can be logged in its turn.
+        let text = record.args().to_string();
+        let mut line = Record::builder();
+        line.level(record.level()).target(record.target());
+
+        IS_WRITING.set(true);
+        WRITER.get().0.log(&line.args(format_args!("{text}")).build());
+        IS_WRITING.set(false);
+        if let Some((destructor, value)) = ADOPTED.take() {
+            // SAFETY: env_logger has returned, so nothing refers to its thread-local. The standard
+            // library marks that as destroyed, and env_logger then uses a new buffer for each line.
+            unsafe { destructor(value) };
+        }
+    }
+
+    fn flush(&self) {}
+}
+
+/// Formats and writes lines, under a lock that a forked child must not inherit.
+struct Writer(env_logger::Logger);
+
+static WRITER: PerProcess<Writer> = PerProcess::new();
+
+impl Default for Writer {
+    fn default() -> Self {
+        Self(
+            Builder::new()
+                .filter_level(LevelFilter::Trace)
+                .format_timestamp_millis()
+                .format_indent(None)
+                .target(Target::Pipe(Box::new(Descriptor2)))
+                .build(),
+        )
+    }
+}
+
+/// Standard error without the lock of `io::Stderr`, which is one for all generations.
+struct Descriptor2;
+
+impl io::Write for Descriptor2 {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        Ok(nix::unistd::write(io::stderr(), line)?)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub type Destructor = unsafe extern "C" fn(*mut c_void);
+
+thread_local! {
+    /// Whether this thread is inside env_logger.
+    static IS_WRITING: Cell<bool> = const { Cell::new(false) };
+    static ADOPTED: Cell<Option<(Destructor, *mut c_void)>> = const { Cell::new(None) };
+}
+
+/// Has libc allocate this thread's block of thread-locals now, if the log is on. For a library that
+/// was loaded by `dlopen`, libc does that when the thread first uses one.
+#[inline(always)]
+pub fn prepare_thread() {
+    if log::max_level() != LevelFilter::Off {
+        hint::black_box(IS_WRITING.get());
+    }
+}
+
+/// Takes over the destructor of env_logger's thread-local, to run it when the line has been
+/// written. Returns false for that of any other. To register a destructor, libc calls `calloc`
+/// and takes the lock that `dlopen` holds.
+///
+/// # Safety
+/// `destructor` may be called once with `value`, on this thread, when `value` is not in use.
+pub unsafe fn adopt_destructor(destructor: Destructor, value: *mut c_void) -> bool {
+    let adopts = IS_WRITING.get() && ADOPTED.get().is_none();
+    if adopts {
+        ADOPTED.set(Some((destructor, value)));
+    }
+    adopts
+}
