@@ -213,7 +213,7 @@ test-native: test-build checked-build
 	$(TIMED) "cargo test" $(CARGO) test --locked
 	$(TIMED) abi-test c-tests/abi-test $(DIST)
 	$(TIMED) tcp-suite c-tests/tcp-suite $(DIST)
-	$(TIMED) "tcp-suite with debug assertions" c-tests/tcp-suite $(CHECK_DIST) transport hooks multipath_hooks
+	$(TIMED) "tcp-suite with debug assertions" c-tests/tcp-suite $(CHECK_DIST) transport logged_hooks multipath_hooks
 	$(TIMED) release-suite c-tests/release-suite $(DIST) $(RELEASE_DIST)
 	$(TIMED) command-suite c-tests/command-suite $(DIST)
 	$(TIMED) package-test c-tests/package-test $(DIST)

@@ -17,6 +17,8 @@ fn main() -> Result<(), env::VarError> {
         "-Wl,--no-undefined-version",
         // This export is defined in C, so rustc does not know to keep it.
         "-Wl,--undefined=dat_extension_op",
+        // src/lib.rs says why.
+        "-Wl,--wrap=__cxa_thread_atexit_impl",
         // The library's threads and fork handlers may outlive a dlclose.
         "-Wl,-z,nodelete",
         "-Wl,-z,defs,-z,relro,-z,now",

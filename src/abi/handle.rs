@@ -12,8 +12,7 @@ use crate::{dat::objects, spec::*};
 pub extern "C" fn dat_set_consumer_context(handle: DAT_HANDLE, context: DAT_CONTEXT) -> DAT_RETURN {
     forward!(set_consumer_context_func(handle, context));
     call("dat_set_consumer_context", || {
-        *objects::context(handle)? = context_bits(context);
-        Ok(())
+        objects::with_context(handle, |stored| *stored = context_bits(context))
     })
 }
 
@@ -25,7 +24,7 @@ pub unsafe extern "C" fn dat_get_consumer_context(
 ) -> DAT_RETURN {
     forward!(get_consumer_context_func(handle, context));
     call("dat_get_consumer_context", || {
-        let as_64 = *objects::context(handle)?;
+        let as_64 = objects::with_context(handle, |stored| *stored)?;
         // SAFETY: `context` is null or writable.
         let context = unsafe { output(context, DAT_INVALID_ARG2) }?;
         context.write(DAT_CONTEXT { as_64 });

@@ -247,10 +247,10 @@ impl<T: Object> Handle<T> {
         self.find().ok_or_else(|| self.invalid(subtype))
     }
 
-    /// The consumer context, as in `dat_set_consumer_context`.
-    pub fn context(self) -> Result<Locked<T, u64>> {
-        let entry = self.entry().ok_or_else(|| self.invalid(DAT_NO_SUBTYPE))?;
-        Ok(MappedMutexGuard::map(entry, |entry| &mut entry.context))
+    /// Calls `act` on the consumer context, as in `dat_set_consumer_context`.
+    pub fn with_context<R>(self, act: impl FnOnce(&mut u64) -> R) -> Result<R> {
+        let mut entry = self.entry().ok_or_else(|| self.invalid(DAT_NO_SUBTYPE))?;
+        Ok(act(&mut entry.context))
     }
 
     /// Removes the object from its table if `prepare` succeeds. The object is returned so that the

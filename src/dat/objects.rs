@@ -6,7 +6,7 @@ use super::{
     cr::Cr,
     ep::Ep,
     evd::Evd,
-    handle::{Handle, Locked, Object, claimed_kind},
+    handle::{Handle, Object, claimed_kind},
     ia::{Ia, Query},
     lmr::Lmr,
     pz::Pz,
@@ -16,26 +16,26 @@ use super::{
 };
 use crate::spec::*;
 
-/// The consumer context, as in `dat_set_consumer_context`.
-pub fn context(handle: DAT_HANDLE) -> Result<Locked<u64>> {
+/// Calls `act` on the consumer context, as in `dat_set_consumer_context`.
+pub fn with_context<R>(handle: DAT_HANDLE, act: impl FnOnce(&mut u64) -> R) -> Result<R> {
     match claimed_kind(handle) {
-        DAT_HANDLE_TYPE_CNO => Handle::<Cno>::from_raw(handle).context(),
-        DAT_HANDLE_TYPE_CR => Handle::<Cr>::from_raw(handle).context(),
-        DAT_HANDLE_TYPE_CSP => Handle::<Csp>::from_raw(handle).context(),
-        DAT_HANDLE_TYPE_EP => Handle::<Ep>::from_raw(handle).context(),
-        DAT_HANDLE_TYPE_EVD => Handle::<Evd>::from_raw(handle).context(),
-        DAT_HANDLE_TYPE_LMR => Handle::<Lmr>::from_raw(handle).context(),
-        DAT_HANDLE_TYPE_PSP => Handle::<Psp>::from_raw(handle).context(),
-        DAT_HANDLE_TYPE_PZ => Handle::<Pz>::from_raw(handle).context(),
-        DAT_HANDLE_TYPE_RMR => Handle::<Rmr>::from_raw(handle).context(),
-        DAT_HANDLE_TYPE_RSP => Handle::<Rsp>::from_raw(handle).context(),
-        DAT_HANDLE_TYPE_SRQ => Handle::<Srq>::from_raw(handle).context(),
-        _ => Handle::<Ia>::from_raw(handle).context(),
+        DAT_HANDLE_TYPE_CNO => Handle::<Cno>::from_raw(handle).with_context(act),
+        DAT_HANDLE_TYPE_CR => Handle::<Cr>::from_raw(handle).with_context(act),
+        DAT_HANDLE_TYPE_CSP => Handle::<Csp>::from_raw(handle).with_context(act),
+        DAT_HANDLE_TYPE_EP => Handle::<Ep>::from_raw(handle).with_context(act),
+        DAT_HANDLE_TYPE_EVD => Handle::<Evd>::from_raw(handle).with_context(act),
+        DAT_HANDLE_TYPE_LMR => Handle::<Lmr>::from_raw(handle).with_context(act),
+        DAT_HANDLE_TYPE_PSP => Handle::<Psp>::from_raw(handle).with_context(act),
+        DAT_HANDLE_TYPE_PZ => Handle::<Pz>::from_raw(handle).with_context(act),
+        DAT_HANDLE_TYPE_RMR => Handle::<Rmr>::from_raw(handle).with_context(act),
+        DAT_HANDLE_TYPE_RSP => Handle::<Rsp>::from_raw(handle).with_context(act),
+        DAT_HANDLE_TYPE_SRQ => Handle::<Srq>::from_raw(handle).with_context(act),
+        _ => Handle::<Ia>::from_raw(handle).with_context(act),
     }
 }
 
 pub fn kind(handle: DAT_HANDLE) -> Result<DAT_HANDLE_TYPE> {
-    context(handle).map(|_| claimed_kind(handle))
+    with_context(handle, |_| claimed_kind(handle))
 }
 
 /// Invalidates every handle that a forked child has inherited.

@@ -67,7 +67,7 @@ pub struct BindOptions {
 
 impl Rmr {
     pub fn create(pz: Handle<Pz>, scope: DAT_RMR_SCOPE) -> Result<Handle<Self>> {
-        let ia = pz.lock()?.ia().handle;
+        let ia = pz.lock()?.ia().handle.typed();
         Ia::create(ia, |ia, _| {
             let info = ia.adapter.info();
             ensure!(

@@ -161,6 +161,8 @@ mod tests {
         let mut block = allocate();
         for heap in &allocator.heaps {
             std::mem::forget(heap.lock());
+            // At a real fork, the lock is held by another thread.
+            rank::note_unlocked(rank::Level::Heap);
             allocator.start_next_heap();
             free(block);
             block = allocate();

@@ -1,5 +1,6 @@
 //! The error of the layers below DAT: a class, which `dat` turns into a return code, and a message.
 
+use nix::errno::Errno;
 use std::{fmt, io};
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -46,7 +47,7 @@ impl Error {
             libc::EAFNOSUPPORT | libc::EADDRNOTAVAIL | libc::ENODEV => (Fault::BadAddress, ""),
             _ => (Fault::Internal, ""),
         };
-        Self::new(fault, format_args!("cannot {attempt}: {cause}{advice}"))
+        Self::new(fault, format_args!("cannot {attempt}: {}{advice}", describe(&cause)))
     }
 
     /// As `os`, for a call that has just set `errno`.
@@ -75,5 +76,14 @@ impl Error {
 impl fmt::Display for Error {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(&self.0.1)
+    }
+}
+
+/// The text of `cause`. Its own `Display` calls `strerror_r`, which enters the program's hooks on
+/// `malloc` and `free`, and so must not run under a TCP stream's lock.
+pub fn describe(cause: &io::Error) -> String {
+    match cause.raw_os_error() {
+        Some(number) => format!("{} (os error {number})", Errno::from_raw(number).desc()),
+        None => cause.to_string(),
     }
 }

@@ -8,7 +8,7 @@ use super::{
     logger,
     rank::{self, Level, Rank},
 };
-use lock_api::{GetThreadId, GuardNoSend, RawMutex as _, RawRwLock as _};
+use lock_api::{GetThreadId, GuardNoSend};
 use rustix_futex_sync::{RawCondvar, RawMutex, RawRwLock};
 use std::{
     marker::PhantomData,

@@ -14,8 +14,8 @@ use super::{
     Result,
     cr::Cr,
     evd::{Evd, Event},
-    handle::{Handle, Object, Use},
-    ia_core::IaCore,
+    handle::{Handle, Use},
+    ia_core::{IaCore, IaObject},
 };
 use crate::{
     spec::*,
@@ -32,7 +32,7 @@ use std::{
 /// The qualifiers that `dat_psp_create_any` tries. Open MPI keeps the result in 16 bits.
 const FREE_QUALIFIERS: RangeInclusive<u64> = 1024..=65535;
 
-trait ServicePoint: Object {
+trait ServicePoint: IaObject {
     fn qualifier(&self) -> u64;
     fn on_request(&mut self, handle: Handle<Self>, request: Box<dyn ConnectRequest>);
 }

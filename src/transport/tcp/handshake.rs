@@ -6,6 +6,7 @@ use super::{
     adapter_core::AdapterCore,
     frame::{HEADER_BYTES, Header, Kind},
 };
+use crate::runtime::error::describe;
 use crate::transport::{
     ConnectParams, ConnectionEvent, Offer, Paths, Result, backoff::ConnectBackoff, destination,
     port_of, socket,
@@ -108,9 +109,10 @@ impl Connector {
         }
         let ConnectParams { address, qualifier, .. } = &self.params;
         log::warn!(
-            "cannot connect to {}, TCP port {}: {cause}",
+            "cannot connect to {}, TCP port {}: {}",
             address.ip(),
-            tcp_port(*qualifier)
+            tcp_port(*qualifier),
+            describe(&cause)
         );
         Progress::Done(socket::failure(&cause, ConnectionEvent::Refused))
     }
