@@ -5,6 +5,7 @@ use super::MAX_RAILS;
 pub use crate::memory::RailKeys;
 use crate::transport::{Offer, Remote};
 use std::net::{IpAddr, Ipv6Addr};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const VERSION: u8 = 1;
 pub const MESSAGE_BYTES: usize = 64;
@@ -23,89 +24,190 @@ impl PathId {
     pub const FIRST: Self = Self { rail_pair: 0, incarnation: 0 };
 }
 
-#[derive(Default)]
-struct Writer(Vec<u8>);
+/// The messages as they are on the wire. No field is aligned, and each flag is a byte that is 0 or
+/// 1.
+mod layout {
+    use super::{MAX_RAILS, Token};
+    use zerocopy::{
+        FromBytes, Immutable, IntoBytes,
+        little_endian::{U16, U32, U64},
+    };
 
-impl Writer {
-    fn put(mut self, bytes: impl AsRef<[u8]>) -> Self {
-        self.0.extend(bytes.as_ref());
-        self
+    #[derive(FromBytes, IntoBytes, Immutable)]
+    #[repr(C)]
+    pub struct Path {
+        pub rail_pair: u8,
+        pub incarnation: U32,
     }
 
-    fn path(self, path: PathId) -> Self {
-        self.put([path.rail_pair]).put(path.incarnation.to_le_bytes())
+    #[derive(FromBytes, IntoBytes, Immutable)]
+    #[repr(C)]
+    pub struct Remote {
+        pub address: U64,
+        pub rkey: U32,
     }
 
-    fn remote(self, remote: Remote) -> Self {
-        self.put(remote.address.to_le_bytes()).put(remote.key.to_le_bytes())
+    #[derive(FromBytes, IntoBytes, Immutable)]
+    #[repr(C)]
+    pub struct Offer {
+        pub version: u8,
+        pub token: Token,
+        pub qualifier: U16,
     }
 
-    fn keys(self, keys: RailKeys) -> Self {
-        keys.iter().fold(self, |writer, key| {
-            writer.put([key.is_some().into()]).put(key.unwrap_or(0).to_le_bytes())
-        })
+    #[derive(FromBytes, IntoBytes, Immutable)]
+    #[repr(C)]
+    pub struct Join {
+        pub version: u8,
+        pub token: Token,
+        pub path: Path,
+        pub qp_role: u8,
+        pub rail: u8,
+        pub probe_address: Remote,
     }
 
-    fn padded<const N: usize>(self) -> [u8; N] {
-        std::array::from_fn(|index| self.0.get(index).copied().unwrap_or(0))
+    /// Followed by one `JoinAddress` for each of the `rails`.
+    #[derive(FromBytes, IntoBytes, Immutable)]
+    #[repr(C)]
+    pub struct JoinReply {
+        pub version: u8,
+        pub probe_address: Remote,
+        pub rails: u8,
+    }
+
+    #[derive(FromBytes, IntoBytes, Immutable)]
+    #[repr(C)]
+    pub struct JoinAddress {
+        /// An IPv6 address, or an IPv4 address mapped to one.
+        pub address: [u8; 16],
+        pub qualifier: U16,
+    }
+
+    /// The start of each send on a control QP. `kind` says which body follows.
+    #[derive(FromBytes, IntoBytes, Immutable)]
+    #[repr(C)]
+    pub struct Envelope {
+        pub version: u8,
+        pub acknowledged: U32,
+        pub kind: u8,
+        pub number: U32,
+    }
+
+    /// The values of `Envelope::kind`.
+    pub mod kind {
+        pub const ACKNOWLEDGEMENT_ONLY: u8 = 0;
+        pub const PATH_UP: u8 = 1;
+        pub const PATH_LOST: u8 = 2;
+        pub const SET_PRIMARY: u8 = 3;
+        pub const PRIMARY_READY: u8 = 4;
+        pub const RKEY_QUERY: u8 = 5;
+        pub const RKEY_REPLY: u8 = 6;
+        pub const RKEY_REVOKE: u8 = 7;
+        pub const RMR_RKEYS: u8 = 8;
+    }
+
+    #[derive(FromBytes, IntoBytes, Immutable)]
+    #[repr(C)]
+    pub struct PathLost {
+        pub path: Path,
+        pub receives: U32,
+        pub has_position: u8,
+        pub position: U64,
+    }
+
+    /// The body of `RKEY_REPLY` and `RMR_RKEYS`.
+    #[derive(FromBytes, IntoBytes, Immutable)]
+    #[repr(C)]
+    pub struct Rkeys {
+        /// The rkey by which the program knows the region.
+        pub rkey: U32,
+        pub on_rails: [RailKey; MAX_RAILS],
+    }
+
+    #[derive(FromBytes, IntoBytes, Immutable)]
+    #[repr(C)]
+    pub struct RailKey {
+        pub is_present: u8,
+        pub rkey: U32,
+    }
+
+    /// The body of `RKEY_QUERY` and `RKEY_REVOKE`.
+    pub type Rkey = U32;
+}
+
+impl layout::Path {
+    fn new(path: PathId) -> Self {
+        Self { rail_pair: path.rail_pair, incarnation: path.incarnation.into() }
+    }
+
+    fn decode(self) -> Option<PathId> {
+        Some(PathId { rail_pair: rail_index(self.rail_pair)?, incarnation: self.incarnation.get() })
     }
 }
 
-struct Reader<'a>(&'a [u8]);
-
-impl<'a> Reader<'a> {
-    /// Checks and skips the version byte. `None` for any other version.
-    fn new(bytes: &'a [u8]) -> Option<Self> {
-        bytes.strip_prefix(&[VERSION]).map(Self)
+impl layout::Remote {
+    fn new(remote: Remote) -> Self {
+        Self { address: remote.address.into(), rkey: remote.key.into() }
     }
 
-    fn take<const N: usize>(&mut self) -> Option<[u8; N]> {
-        let (head, rest) = self.0.split_first_chunk()?;
-        self.0 = rest;
-        Some(*head)
-    }
-
-    fn byte(&mut self) -> Option<u8> {
-        self.take().map(u8::from_le_bytes)
-    }
-
-    fn index(&mut self) -> Option<u8> {
-        self.byte().filter(|&index| usize::from(index) < MAX_RAILS)
-    }
-
-    fn u32(&mut self) -> Option<u32> {
-        self.take().map(u32::from_le_bytes)
-    }
-
-    fn path(&mut self) -> Option<PathId> {
-        Some(PathId { rail_pair: self.index()?, incarnation: self.u32()? })
-    }
-
-    fn keys(&mut self) -> Option<RailKeys> {
-        let mut keys = RailKeys::default();
-        for key in &mut keys {
-            *key = (self.byte()? != 0).then_some(self.u32()?);
-        }
-        Some(keys)
-    }
-
-    fn remote(&mut self) -> Option<Remote> {
-        Some(Remote { address: u64::from_le_bytes(self.take()?), key: self.u32()? })
+    fn decode(self) -> Remote {
+        Remote { address: self.address.get(), key: self.rkey.get() }
     }
 }
 
-fn versioned() -> Writer {
-    Writer::default().put([VERSION])
+impl layout::Rkeys {
+    fn new(rkey: u32, keys: RailKeys) -> Self {
+        let on_rails = keys.map(|key| layout::RailKey {
+            is_present: key.is_some().into(),
+            rkey: key.unwrap_or(0).into(),
+        });
+        Self { rkey: rkey.into(), on_rails }
+    }
+
+    fn decode(self, message: fn(u32, RailKeys) -> Message) -> Message {
+        let keys = self.on_rails.map(|key| (key.is_present != 0).then_some(key.rkey.get()));
+        message(self.rkey.get(), keys)
+    }
+}
+
+/// `None` if the peer has named a rail, or a pair of rails, that cannot exist.
+fn rail_index(index: u8) -> Option<u8> {
+    (usize::from(index) < MAX_RAILS).then_some(index)
+}
+
+/// Takes a `T` from the front of `bytes`. `None` if they are too few.
+fn take<T: FromBytes>(bytes: &mut &[u8]) -> Option<T> {
+    let (value, rest) = T::read_from_prefix(bytes).ok()?;
+    *bytes = rest;
+    Some(value)
+}
+
+/// Takes the start of a message, whose first byte is the version. `None` for any other version.
+fn take_versioned<T: FromBytes>(bytes: &mut &[u8]) -> Option<T> {
+    if bytes.first() == Some(&VERSION) { take(bytes) } else { None }
+}
+
+/// `head`, then `body`, then zeros up to `N` bytes.
+fn padded<const N: usize, Head: IntoBytes + Immutable, Body: IntoBytes + Immutable>(
+    head: Head,
+    body: Body,
+) -> [u8; N] {
+    const { assert!(size_of::<Head>() + size_of::<Body>() <= N) };
+    let mut bytes = [0; N];
+    let (start, rest) = bytes.split_at_mut(size_of::<Head>());
+    start.copy_from_slice(head.as_bytes());
+    rest[..size_of::<Body>()].copy_from_slice(body.as_bytes());
+    bytes
 }
 
 /// Encodes an offer: the token, and the qualifier at which the passive side listens for joins.
 pub fn encode_offer(token: Token, qualifier: u16) -> Offer {
-    versioned().put(token).put(qualifier.to_le_bytes()).padded()
+    padded(layout::Offer { version: VERSION, token, qualifier: qualifier.into() }, ())
 }
 
 pub fn decode_offer(offer: &Offer) -> Option<(Token, u16)> {
-    let mut reader = Reader::new(offer)?;
-    Some((reader.take()?, u16::from_le_bytes(reader.take()?)))
+    let offer: layout::Offer = take_versioned(&mut &offer[..])?;
+    Some((offer.token, offer.qualifier.get()))
 }
 
 /// A path has two QPs, so that control messages never wait behind data.
@@ -129,20 +231,26 @@ pub struct Join {
 
 impl Join {
     pub fn encode(&self) -> Vec<u8> {
-        versioned()
-            .put(self.token)
-            .path(self.path)
-            .put([self.qp_role as u8, self.rail])
-            .remote(self.probe_address)
-            .0
+        let join = layout::Join {
+            version: VERSION,
+            token: self.token,
+            path: layout::Path::new(self.path),
+            qp_role: self.qp_role as u8,
+            rail: self.rail,
+            probe_address: layout::Remote::new(self.probe_address),
+        };
+        join.as_bytes().to_vec()
     }
 
-    pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let mut reader = Reader::new(bytes)?;
-        let token = reader.take()?;
-        let path = reader.path()?;
-        let qp_role = *[QpRole::Data, QpRole::Control].get(usize::from(reader.byte()?))?;
-        Some(Self { token, path, qp_role, rail: reader.index()?, probe_address: reader.remote()? })
+    pub fn decode(mut bytes: &[u8]) -> Option<Self> {
+        let join: layout::Join = take_versioned(&mut bytes)?;
+        Some(Self {
+            token: join.token,
+            path: join.path.decode()?,
+            qp_role: *[QpRole::Data, QpRole::Control].get(usize::from(join.qp_role))?,
+            rail: rail_index(join.rail)?,
+            probe_address: join.probe_address.decode(),
+        })
     }
 }
 
@@ -162,29 +270,31 @@ pub struct JoinReply {
 
 impl JoinReply {
     pub fn encode(&self) -> Vec<u8> {
-        let start = versioned().remote(self.probe_address).put([self.join_addresses.len() as u8]);
-        let add = |writer: Writer, join_address: &JoinAddress| {
-            let address = match join_address.address {
-                IpAddr::V4(address) => address.to_ipv6_mapped(),
-                IpAddr::V6(address) => address,
-            };
-            writer.put(address.octets()).put(join_address.qualifier.to_le_bytes())
+        let reply = layout::JoinReply {
+            version: VERSION,
+            probe_address: layout::Remote::new(self.probe_address),
+            rails: self.join_addresses.len() as u8,
         };
-        self.join_addresses.iter().fold(start, add).0
+        let mut bytes = reply.as_bytes().to_vec();
+        for &JoinAddress { address, qualifier } in &self.join_addresses {
+            let address = match address {
+                IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
+                IpAddr::V6(address) => address.octets(),
+            };
+            bytes.extend(layout::JoinAddress { address, qualifier: qualifier.into() }.as_bytes());
+        }
+        bytes
     }
 
-    pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let mut reader = Reader::new(bytes)?;
-        let probe_address = reader.remote()?;
-        let count = usize::from(reader.byte()?);
-        let join_address = |_| {
-            let address = Ipv6Addr::from(reader.take::<16>()?).to_canonical();
-            Some(JoinAddress { address, qualifier: u16::from_le_bytes(reader.take()?) })
-        };
-        Some(Self {
-            probe_address,
-            join_addresses: (0..count.min(MAX_RAILS)).map(join_address).collect::<Option<_>>()?,
-        })
+    pub fn decode(mut bytes: &[u8]) -> Option<Self> {
+        let reply: layout::JoinReply = take_versioned(&mut bytes)?;
+        let mut join_addresses = Vec::new();
+        for _ in 0..usize::from(reply.rails).min(MAX_RAILS) {
+            let layout::JoinAddress { address, qualifier } = take(&mut bytes)?;
+            let address = Ipv6Addr::from(address).to_canonical();
+            join_addresses.push(JoinAddress { address, qualifier: qualifier.get() });
+        }
+        Some(Self { probe_address: reply.probe_address.decode(), join_addresses })
     }
 }
 
@@ -229,50 +339,61 @@ pub struct Envelope {
 
 impl Envelope {
     pub fn encode(&self) -> [u8; MESSAGE_BYTES] {
-        let writer = versioned().put(self.acknowledged.to_le_bytes());
-        let Some((number, message)) = self.content else { return writer.padded() };
-        let start = |kind: u8| writer.put([kind]).put(number.to_le_bytes());
+        use layout::{Path, Rkey, Rkeys, kind::*};
+        let head = |kind| layout::Envelope {
+            version: VERSION,
+            acknowledged: self.acknowledged.into(),
+            kind,
+            number: self.content.map_or(0, |(number, _)| number).into(),
+        };
+        let Some((_, message)) = self.content else {
+            return padded(head(ACKNOWLEDGEMENT_ONLY), ());
+        };
         match message {
-            Message::PathUp(path) => start(1).path(path),
-            Message::PathLost(path, Report { position, receives }) => start(2)
-                .path(path)
-                .put(receives.to_le_bytes())
-                .put([position.is_some().into()])
-                .put(position.unwrap_or(0).to_le_bytes()),
-            Message::SetPrimary(path) => start(3).path(path),
-            Message::PrimaryReady(path) => start(4).path(path),
-            Message::RkeyQuery(key) => start(5).put(key.to_le_bytes()),
-            Message::RkeyReply(key, keys) => start(6).put(key.to_le_bytes()).keys(keys),
-            Message::RmrRkeys(key, keys) => start(8).put(key.to_le_bytes()).keys(keys),
-            Message::RkeyRevoke(key) => start(7).put(key.to_le_bytes()),
+            Message::PathUp(path) => padded(head(PATH_UP), Path::new(path)),
+            Message::PathLost(path, Report { position, receives }) => {
+                let body = layout::PathLost {
+                    path: Path::new(path),
+                    receives: receives.into(),
+                    has_position: position.is_some().into(),
+                    position: position.unwrap_or(0).into(),
+                };
+                padded(head(PATH_LOST), body)
+            }
+            Message::SetPrimary(path) => padded(head(SET_PRIMARY), Path::new(path)),
+            Message::PrimaryReady(path) => padded(head(PRIMARY_READY), Path::new(path)),
+            Message::RkeyQuery(rkey) => padded(head(RKEY_QUERY), Rkey::new(rkey)),
+            Message::RkeyReply(rkey, keys) => padded(head(RKEY_REPLY), Rkeys::new(rkey, keys)),
+            Message::RkeyRevoke(rkey) => padded(head(RKEY_REVOKE), Rkey::new(rkey)),
+            Message::RmrRkeys(rkey, keys) => padded(head(RMR_RKEYS), Rkeys::new(rkey, keys)),
         }
-        .padded()
     }
 
-    pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let mut reader = Reader::new(bytes)?;
-        let acknowledged = reader.u32()?;
-        let kind = reader.byte()?;
-        let number = reader.u32()?;
-        let message = match kind {
-            0 => return Some(Self { acknowledged, content: None }),
-            1 => Message::PathUp(reader.path()?),
-            2 => {
-                let path = reader.path()?;
-                let receives = reader.u32()?;
-                let is_known = reader.byte()? != 0;
-                let position = is_known.then_some(u64::from_le_bytes(reader.take()?));
-                Message::PathLost(path, Report { position, receives })
+    pub fn decode(mut bytes: &[u8]) -> Option<Self> {
+        use layout::{Path, Rkey, Rkeys, kind::*};
+        let head: layout::Envelope = take_versioned(&mut bytes)?;
+        let acknowledged = head.acknowledged.get();
+        let body = &mut bytes;
+        let message = match head.kind {
+            ACKNOWLEDGEMENT_ONLY => return Some(Self { acknowledged, content: None }),
+            PATH_UP => Message::PathUp(take::<Path>(body)?.decode()?),
+            PATH_LOST => {
+                let lost: layout::PathLost = take(body)?;
+                let report = Report {
+                    position: (lost.has_position != 0).then_some(lost.position.get()),
+                    receives: lost.receives.get(),
+                };
+                Message::PathLost(lost.path.decode()?, report)
             }
-            3 => Message::SetPrimary(reader.path()?),
-            4 => Message::PrimaryReady(reader.path()?),
-            5 => Message::RkeyQuery(reader.u32()?),
-            6 => Message::RkeyReply(reader.u32()?, reader.keys()?),
-            7 => Message::RkeyRevoke(reader.u32()?),
-            8 => Message::RmrRkeys(reader.u32()?, reader.keys()?),
+            SET_PRIMARY => Message::SetPrimary(take::<Path>(body)?.decode()?),
+            PRIMARY_READY => Message::PrimaryReady(take::<Path>(body)?.decode()?),
+            RKEY_QUERY => Message::RkeyQuery(take::<Rkey>(body)?.get()),
+            RKEY_REPLY => take::<Rkeys>(body)?.decode(Message::RkeyReply),
+            RKEY_REVOKE => Message::RkeyRevoke(take::<Rkey>(body)?.get()),
+            RMR_RKEYS => take::<Rkeys>(body)?.decode(Message::RmrRkeys),
             _ => return None,
         };
-        Some(Self { acknowledged, content: Some((number, message)) })
+        Some(Self { acknowledged, content: Some((head.number.get(), message)) })
     }
 }
 
