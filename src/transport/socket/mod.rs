@@ -4,9 +4,13 @@
 //! A socket resets its connection unless it is closed in order. So the end of the stream
 //! means a disconnect, even within a frame, and a reset means that the peer died.
 
+mod connector;
 mod listener;
+mod reader;
 
+pub use connector::{Connector, Progress};
 pub use listener::{Listener, RequestParser};
+pub use reader::Reader;
 
 use crate::{
     config::Settings,
@@ -59,28 +63,6 @@ pub fn bound(address: SocketAddr, tos: u8, settings: &Settings) -> Result<Socket
         Ok(socket)
     };
     open().map_err(|cause| Error::os(format_args!("open a socket at {address}"), cause))
-}
-
-/// A socket at `local` that has begun to connect.
-pub fn connecting(
-    local: SocketAddr,
-    peer: SocketAddr,
-    tos: u8,
-    settings: &Settings,
-) -> Result<Socket> {
-    let socket = bound(local, tos, settings)?;
-    match socket.connect(&peer.into()) {
-        Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => {
-            Err(Error::os(format_args!("connect from {} to {peer}", local.ip()), cause))
-        }
-        _ => Ok(socket),
-    }
-}
-
-/// Whether a connect failed for lack of a listener. A reset counts, because a listener that is
-/// closed resets the connections that it had not yet accepted.
-pub fn nothing_listens(cause: &io::Error) -> bool {
-    matches!(cause.kind(), ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset)
 }
 
 /// The event for a socket error: `Unreachable` for a timeout or a missing route, else `otherwise`.

@@ -6,15 +6,13 @@ use super::{
     adapter_core::AdapterCore,
     frame::{HEADER_BYTES, Header, Kind},
 };
+pub use crate::transport::socket::Progress;
 use crate::transport::{
-    ConnectParams, ConnectionEvent, Offer, Paths, Result, backoff::ConnectBackoff, destination,
-    port_of, socket,
+    ConnectParams, ConnectionEvent, Offer, Paths, Result, port_of,
+    socket::{self, Reader},
 };
 use socket2::Socket;
-use std::{
-    io::{self, ErrorKind, Read},
-    time::Duration,
-};
+use std::io::{self, ErrorKind};
 
 /// The TCP port for a connection qualifier. Qualifiers below 1024 are folded to high ports as large
 /// ones are, so that listening on them needs no privilege, unlike with rdma_cm.
@@ -25,123 +23,75 @@ pub fn tcp_port(qualifier: u64) -> u16 {
 
 /// Collects one handshake frame from a non-blocking socket, and reads nothing beyond its end.
 #[derive(Default)]
-pub struct HandshakeReader(Vec<u8>);
+pub struct HandshakeReader(Reader);
 
 impl HandshakeReader {
     /// Returns the header and the private data, or `None` until the whole frame has arrived.
     pub fn read(&mut self, socket: &Socket) -> io::Result<Option<(Header, Vec<u8>)>> {
-        loop {
-            let header = (self.0.len() >= HEADER_BYTES).then(|| Header::parse(&self.0));
-            let header = header.transpose().map_err(io::Error::other)?;
-            let length = match header {
-                None => HEADER_BYTES,
-                Some(header) if header.kind as u8 > Kind::Ready as u8 => {
-                    return Err(io::Error::other("data before the handshake"));
-                }
-                Some(header) => HEADER_BYTES + header.length.get() as usize,
-            };
-            if let Some(header) = header.filter(|_| self.0.len() == length) {
-                return Ok(Some((header, self.0.split_off(HEADER_BYTES))));
-            }
-            match socket.take((length - self.0.len()) as u64).read_to_end(&mut self.0) {
-                Ok(_) if self.0.len() < length => return Err(ErrorKind::UnexpectedEof.into()),
-                Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Ok(None),
-                outcome => outcome.map(drop)?,
-            }
-        }
+        read_frame(&mut self.0, socket)
     }
 }
 
-/// The outcome of one step of a handshake.
-pub enum Progress {
-    Pending,
-    /// Nothing listens yet: start again, with a new socket, after this pause.
-    TryAgain(Duration),
-    Done(ConnectionEvent),
+fn read_frame(reader: &mut Reader, socket: &Socket) -> io::Result<Option<(Header, Vec<u8>)>> {
+    let Some(bytes) = reader.bytes(socket, HEADER_BYTES)? else { return Ok(None) };
+    let header = Header::parse(bytes).map_err(io::Error::other)?;
+    if header.kind as u8 > Kind::Ready as u8 {
+        return Err(io::Error::other("data before the handshake"));
+    }
+    let frame = reader.bytes(socket, HEADER_BYTES + header.length.get() as usize)?;
+    Ok(frame.map(|frame| (header, frame[HEADER_BYTES..].to_vec())))
 }
 
-/// The active side of a handshake.
+/// The active side of a handshake: a `socket::Connector` that speaks this transport's frames.
 pub struct Connector {
+    connector: socket::Connector,
     params: ConnectParams,
     tos: u8,
-    backoff: ConnectBackoff,
-    has_sent_request: bool,
-    reader: HandshakeReader,
+    /// The multipath offer in the peer's accept, if there was one.
     pub offer: Option<Offer>,
 }
 
 impl Connector {
     pub fn new(params: ConnectParams, tos: u8, adapter: &AdapterCore) -> Self {
-        let backoff = ConnectBackoff::new(&params, &adapter.settings);
-        Self {
-            params,
-            tos,
-            backoff,
-            has_sent_request: false,
-            reader: HandshakeReader::default(),
-            offer: None,
-        }
+        let port = tcp_port(params.qualifier);
+        let connector =
+            socket::Connector::new(adapter.info.address, &params, port, tos, &adapter.settings);
+        Self { connector, params, tos, offer: None }
     }
 
     /// Starts an attempt, on a new socket.
     pub fn start(&mut self, adapter: &AdapterCore) -> Result<Socket> {
-        self.has_sent_request = false;
-        self.reader = HandshakeReader::default();
-        let local = adapter.info.address;
-        let peer = destination(local, self.params.address.ip(), tcp_port(self.params.qualifier));
-        socket::connecting(local, peer, self.tos, &adapter.settings)
+        self.connector.start(&adapter.settings)
     }
 
     /// Whether the connect frame is still unsent, so that the socket must be watched for writing.
     pub fn is_connecting(&self) -> bool {
-        !self.has_sent_request
+        self.connector.is_connecting()
     }
 
     pub fn advance(&mut self, socket: &Socket) -> Progress {
-        let cause = match self.exchange_frames(socket) {
-            Ok(None) => return Progress::Pending,
-            Ok(Some(outcome)) => return Progress::Done(outcome),
-            Err(cause) => cause,
+        let Self { connector, params, tos, offer } = self;
+        let request = || {
+            let header = Header::connect(params.qualifier, params.paths, *tos);
+            Ok(header.handshake_frame(&params.private_data, None))
         };
-        if let Some(pause) = self.backoff.next_pause().filter(|_| socket::nothing_listens(&cause)) {
-            return Progress::TryAgain(pause);
-        }
-        let ConnectParams { address, qualifier, .. } = &self.params;
-        log::warn!(
-            "cannot connect to {}, TCP port {}: {cause}",
-            address.ip(),
-            tcp_port(*qualifier)
-        );
-        Progress::Done(socket::failure(&cause, ConnectionEvent::Refused))
-    }
-
-    fn exchange_frames(&mut self, socket: &Socket) -> io::Result<Option<ConnectionEvent>> {
-        if !self.has_sent_request {
-            let request = Header::connect(self.params.qualifier, self.params.paths, self.tos)
-                .handshake_frame(&self.params.private_data, None);
-            match socket::send_whole(socket, &request) {
-                Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Ok(None),
-                outcome => outcome?,
+        connector.advance(socket, request, |reader| {
+            let Some((reply, private_data)) = read_frame(reader, socket)? else { return Ok(None) };
+            match reply.kind {
+                Kind::Accept if params.paths == Paths::Required && reply.offer().is_none() => {
+                    Ok(Some(ConnectionEvent::Refused))
+                }
+                Kind::Accept => {
+                    *offer = reply.offer();
+                    let ready = Header::new(Kind::Ready, 0, 0).handshake_frame(&[], None);
+                    socket::send_whole(socket, &ready)?;
+                    Ok(Some(ConnectionEvent::Established(private_data)))
+                }
+                Kind::Reject => Ok(Some(ConnectionEvent::Rejected(private_data))),
+                // Anything else counts as a refusal. With no listener, a socket whose ephemeral port
+                // equals its destination port connects to itself, and reads its own connect frame.
+                _ => Err(ErrorKind::ConnectionRefused.into()),
             }
-            self.has_sent_request = true;
-        }
-        let Some((reply, private_data)) = self.reader.read(socket)? else { return Ok(None) };
-        match reply.kind {
-            Kind::Accept if self.params.paths == Paths::Required && reply.offer().is_none() => {
-                Ok(Some(ConnectionEvent::Refused))
-            }
-            Kind::Accept => {
-                self.offer = reply.offer();
-                socket::send_whole(
-                    socket,
-                    &Header::new(Kind::Ready, 0, 0).handshake_frame(&[], None),
-                )?;
-                Ok(Some(ConnectionEvent::Established(private_data)))
-            }
-            Kind::Reject => Ok(Some(ConnectionEvent::Rejected(private_data))),
-            // Anything else counts as a refusal. With no listener, a socket whose ephemeral port
-            // equals its destination port connects to itself, and reads its own connect frame.
-            _ => Err(ErrorKind::ConnectionRefused.into()),
-        }
+        })
     }
 }

@@ -1,16 +1,16 @@
 //! The fuzz target for the parser of scm's socket messages.
 
-use super::message::{Extension, Header, REQUEST, Reader};
+use super::message::{self, Extension, Header, REQUEST};
 use crate::{
     fuzzing::Target,
-    transport::{Paths, fuzz::trickle},
+    transport::{Paths, fuzz::trickle, socket::Reader},
 };
 
 pub const SOCKET_HANDSHAKE: Target = Target {
     name: "socket-handshake",
     run: |bytes| {
         let mut reader = Reader::default();
-        trickle(bytes, |socket| match reader.message(socket) {
+        trickle(bytes, |socket| match message::read(&mut reader, socket) {
             Ok(Some((header, data))) => {
                 assert!(data.len() <= 256 && (1..=5).contains(&header.mtu()));
                 assert!(header.encode(&data, Some(&header)).ends_with(&data));

@@ -10,9 +10,7 @@ use super::{
     Addressing,
     addressing::NegotiatedParams,
     gid::Gid,
-    message::{
-        self, DISCONNECT_REQUEST, Extension, Header, REJECT, REPLY, REQUEST, RTU_BYTES, Reader,
-    },
+    message::{self, DISCONNECT_REQUEST, Extension, Header, REJECT, REPLY, REQUEST, RTU_BYTES},
     request::ConnectRequest,
     tcp_port,
 };
@@ -23,8 +21,8 @@ use crate::{
     },
     transport::{
         self, ConnectParams, ConnectionEvent, Error, Fault, Offer, Paths, Resolution, Result,
-        backoff::ConnectBackoff,
-        downcast_box, socket,
+        downcast_box,
+        socket::{self, Connector, Progress, Reader},
         verbs::{
             handshake::{self, CmContext, stopped},
             port_core::{PortCore, mtu},
@@ -34,13 +32,7 @@ use crate::{
     },
 };
 use socket2::Socket;
-use std::{
-    io::{self, ErrorKind},
-    mem,
-    net::SocketAddr,
-    sync::Arc,
-    time::Duration,
-};
+use std::{io::ErrorKind, mem, net::SocketAddr, sync::Arc, time::Duration};
 
 /// The initial PSN that stock always uses.
 const STOCK_PSN: u32 = 1;
@@ -50,11 +42,22 @@ const LAST_ACK_WAIT: Duration = Duration::from_millis(10);
 
 struct Connecting {
     params: ConnectParams,
-    backoff: ConnectBackoff,
+    connector: Connector,
     request: Header,
     plain_gid: Gid,
     routable_gid: Option<Gid>,
-    has_sent_request: bool,
+}
+
+/// How the wait for the peer's reply has ended.
+enum Answer {
+    Message { header: Header, private_data: Vec<u8> },
+    Failure(ConnectionEvent),
+}
+
+impl From<ConnectionEvent> for Answer {
+    fn from(event: ConnectionEvent) -> Self {
+        Self::Failure(event)
+    }
 }
 
 enum Phase {
@@ -73,6 +76,7 @@ struct State {
     socket: Option<Arc<Socket>>,
     watch: Option<Watch>,
     timer: Option<Timer>,
+    /// Collects the RTU, and later the DREQ.
     reader: Reader,
     queue_pair: Option<Arc<QueuePair>>,
     offer: Option<Offer>,
@@ -267,12 +271,7 @@ impl Handshake {
     /// Starts a non-blocking TCP connect to the peer's listener.
     fn start_attempt(self: &Arc<Self>, state: &mut State) -> Outcome {
         let Phase::Connecting(connecting) = &mut state.phase else { return Ok(None) };
-        let peer =
-            SocketAddr::new(connecting.params.address.ip(), tcp_port(connecting.params.qualifier));
-        let socket = socket::connecting(self.port.info.address, peer, 0, &self.port.settings)?;
-        connecting.has_sent_request = false;
-        state.reader = Reader::default();
-        state.socket = Some(Arc::new(socket));
+        state.socket = Some(Arc::new(connecting.connector.start(&self.port.settings)?));
         self.watch(state, Interest::EPOLLOUT).map(|()| None)
     }
 
@@ -280,17 +279,19 @@ impl Handshake {
     fn on_socket_ready(self: &Arc<Self>, state: &mut State) -> Outcome {
         let (Some(socket), Some(watch)) = (&state.socket, &state.watch) else { return Ok(None) };
         match &mut state.phase {
-            Phase::Connecting(connecting) => {
-                match connecting
-                    .send_request(socket, watch)
-                    .and_then(|()| state.reader.message(socket))
-                {
-                    Ok(None) => Ok(None),
-                    Ok(Some((answer, data))) => self.handle_reply(state, answer, data),
-                    Err(cause) if cause.kind() == ErrorKind::WouldBlock => Ok(None),
-                    Err(cause) => Ok(self.connect_again(state, &cause)),
+            Phase::Connecting(connecting) => match connecting.advance(socket, watch) {
+                Progress::Pending => Ok(None),
+                Progress::TryAgain(pause) => {
+                    state.watch = None;
+                    state.socket = None;
+                    state.timer = self.after(pause, Self::start_attempt);
+                    Ok(None)
                 }
-            }
+                Progress::Done(Answer::Message { header, private_data }) => {
+                    self.handle_reply(state, header, private_data)
+                }
+                Progress::Done(Answer::Failure(event)) => Ok(Some(event)),
+            },
             Phase::Accepting(event) => Ok(match state.reader.bytes(socket, RTU_BYTES) {
                 Ok(None) => None,
                 Ok(Some(bytes)) if message::is_rtu(bytes) => {
@@ -320,28 +321,6 @@ impl Handshake {
             }),
             Phase::Idle | Phase::Preparing | Phase::Ended => Ok(None),
         }
-    }
-
-    /// Handles a socket error while connecting. Returns the event to report, or `None` if nothing
-    /// listens yet and another attempt has been scheduled.
-    fn connect_again(
-        self: &Arc<Self>,
-        state: &mut State,
-        cause: &io::Error,
-    ) -> Option<ConnectionEvent> {
-        let Phase::Connecting(connecting) = &mut state.phase else { return None };
-        if let Some(pause) =
-            connecting.backoff.next_pause().filter(|_| socket::nothing_listens(cause))
-        {
-            state.watch = None;
-            state.socket = None;
-            state.timer = self.after(pause, Self::start_attempt);
-            return None;
-        }
-        let ip = connecting.params.address.ip();
-        let port = tcp_port(connecting.params.qualifier);
-        log::warn!("cannot connect to {ip}, TCP port {port}: {cause}");
-        Some(socket::failure(cause, ConnectionEvent::Refused))
     }
 
     fn handle_reply(self: &Arc<Self>, state: &mut State, answer: Header, data: Vec<u8>) -> Outcome {
@@ -411,16 +390,22 @@ impl Handshake {
 
 impl Connecting {
     /// Sends the request the first time that the socket is ready, and then waits for the reply.
-    fn send_request(&mut self, socket: &Socket, watch: &Watch) -> io::Result<()> {
-        if !self.has_sent_request {
+    fn advance(&mut self, socket: &Socket, watch: &Watch) -> Progress<Answer> {
+        let was_connecting = self.connector.is_connecting();
+        let request = || {
             if let Some(own) = socket.local_addr()?.as_socket() {
                 self.request.set_socket(own);
             }
-            socket::send_whole(socket, &self.request.encode(&self.params.private_data, None))?;
-            self.has_sent_request = true;
+            Ok(self.request.encode(&self.params.private_data, None))
+        };
+        let progress = self.connector.advance(socket, request, |reader| {
+            let reply = message::read(reader, socket)?;
+            Ok(reply.map(|(header, private_data)| Answer::Message { header, private_data }))
+        });
+        if was_connecting && !self.connector.is_connecting() {
             watch.set_interest(Interest::EPOLLIN);
         }
-        Ok(())
+        progress
     }
 }
 
@@ -446,11 +431,16 @@ impl handshake::Handshake for Handshake {
         extension.routable_gid = routable_gid.map(|gid| gid.value).unwrap_or_default();
         state.phase = Phase::Connecting(Box::new(Connecting {
             request: self.header(REQUEST, queue_pair, plain_gid, extension)?,
-            backoff: ConnectBackoff::new(&params, &self.port.settings),
+            connector: Connector::new(
+                self.port.info.address,
+                &params,
+                tcp_port(params.qualifier),
+                0,
+                &self.port.settings,
+            ),
             params,
             plain_gid,
             routable_gid,
-            has_sent_request: false,
         }));
         self.start_attempt(state).map(drop)
     }

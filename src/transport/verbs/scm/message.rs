@@ -4,10 +4,10 @@
 //! request are four bytes each.
 
 use super::LIMITS;
-use crate::transport::{Offer, Paths};
+use crate::transport::{Offer, Paths, socket::Reader};
 use socket2::Socket;
 use std::{
-    io::{self, ErrorKind, Read},
+    io::{self, ErrorKind},
     net::SocketAddr,
 };
 use zerocopy::{
@@ -176,39 +176,23 @@ pub fn is_rtu(bytes: &[u8]) -> bool {
     bytes.ends_with(&RTU.to_be_bytes())
 }
 
-/// Collects one message from a non-blocking socket, over as many reads as it takes.
-#[derive(Default)]
-pub struct Reader(Vec<u8>);
-
-impl Reader {
-    /// Reads up to the message's first `length` bytes. `None` until all of them have arrived.
-    pub fn bytes(&mut self, socket: &Socket, length: usize) -> io::Result<Option<&[u8]>> {
-        let missing = length.saturating_sub(self.0.len());
-        match socket.take(missing as u64).read_to_end(&mut self.0) {
-            Err(cause) if cause.kind() == ErrorKind::WouldBlock => Ok(None),
-            Err(cause) => Err(cause),
-            Ok(_) => self.0.get(..length).map(Some).ok_or(ErrorKind::UnexpectedEof.into()),
-        }
+/// Reads a header and its private data. `None` until both are complete.
+pub fn read(reader: &mut Reader, socket: &Socket) -> io::Result<Option<(Header, Vec<u8>)>> {
+    let Some(header) = reader.bytes(socket, HEADER_BYTES)?.map(Header::parse).transpose()? else {
+        return Ok(None);
+    };
+    let length = usize::from(header.length.get());
+    let mut end = HEADER_BYTES + header.padding() + length;
+    if reader.bytes(socket, end)?.is_none() {
+        return Ok(None);
     }
-
-    /// Reads the header and the private data. `None` until both are complete.
-    pub fn message(&mut self, socket: &Socket) -> io::Result<Option<(Header, Vec<u8>)>> {
-        let Some(header) = self.bytes(socket, HEADER_BYTES)?.map(Header::parse).transpose()? else {
-            return Ok(None);
-        };
-        let length = usize::from(header.length.get());
-        let mut end = HEADER_BYTES + header.padding() + length;
-        if self.bytes(socket, end)?.is_none() {
-            return Ok(None);
-        }
-        // When stock retries a connect, it pads its request as versions 6 and 7 do, but still
-        // claims version 9. Exactly `PADDING` further bytes on the socket reveal that.
-        if header.kind.get() == REQUEST && header.extension().is_none() {
-            self.bytes(socket, end + PADDING + 1).ok();
-            end += if self.0.len() == end + PADDING { PADDING } else { 0 };
-        }
-        Ok(Some((header, self.0[end - length..end].to_vec())))
+    // When stock retries a connect, it pads its request as versions 6 and 7 do, but still claims
+    // version 9. Exactly `PADDING` further bytes on the socket reveal that.
+    if header.kind.get() == REQUEST && header.extension().is_none() {
+        reader.bytes(socket, end + PADDING + 1).ok();
+        end += if reader.collected().len() == end + PADDING { PADDING } else { 0 };
     }
+    Ok(Some((header, reader.collected()[end - length..end].to_vec())))
 }
 
 #[cfg(test)]
@@ -236,7 +220,7 @@ mod tests {
         for piece in pieces {
             assert!(message.is_none());
             far.send(piece)?;
-            message = reader.message(&near)?;
+            message = super::read(&mut reader, &near)?;
         }
         Ok(message)
     }

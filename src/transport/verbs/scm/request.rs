@@ -1,12 +1,12 @@
 //! The passive side of scm before the accept: the listening socket, and the requests read from it.
 
 use super::{
-    message::{Extension, Header, REJECT, REQUEST, Reader},
+    message::{self, Extension, Header, REJECT, REQUEST},
     tcp_port,
 };
 use crate::transport::{
     self, Error, Fault, Observer, Paths, Result,
-    socket::{self, Listener, RequestParser},
+    socket::{self, Listener, Reader, RequestParser},
     verbs::port_core::PortCore,
 };
 use rdma_sys::ibv_qp_type::{IBV_QPT_RC, IBV_QPT_UD};
@@ -58,7 +58,9 @@ pub fn listen(
     let new_parser = move || -> RequestParser {
         let mut reader = Reader::default();
         Box::new(move |socket, peer| {
-            let Some((header, private_data)) = reader.message(socket)? else { return Ok(None) };
+            let Some((header, private_data)) = message::read(&mut reader, socket)? else {
+                return Ok(None);
+            };
             if header.kind.get() != REQUEST
                 || !matches!(header.service.into(), IBV_QPT_RC | IBV_QPT_UD)
             {
