@@ -11,7 +11,7 @@ pub use crate::{
     multipath::MAX_RAILS,
     runtime::diagnostics::start as start_log,
     transport::{
-        PortName, discover, find_home, find_rails, locate,
+        PortName, discover, find_home, find_rails, find_rdma_port, locate,
         netdev::{Interface, interfaces, socket_address},
         port_behind, ports,
     },

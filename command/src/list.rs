@@ -35,11 +35,8 @@ impl Adapter {
         let settings = Settings::of(entry);
         let (opened, home) =
             (Session::open(&entry.name, 0), inspect::find_home(entry, &settings).ok());
-        let port_of = |rail: &inspect::Interface| match entry.provider {
-            Provider::Tcp => None,
-            _ => rail.serves.clone().or_else(|| inspect::port_behind(rail)),
-        };
-        let port = home.as_ref().and_then(port_of);
+        let description = entry.provider.description();
+        let port = home.as_ref().and_then(|home| inspect::find_rdma_port(&entry.provider, home));
         let rails = home
             .iter()
             .filter(|_| opened.is_ok())
@@ -48,18 +45,13 @@ impl Adapter {
             rails.take(if settings.multipath == Multipath::Off { 1 } else { inspect::MAX_RAILS });
         Self {
             name: entry.name.clone(),
-            transport: match entry.provider {
-                Provider::RdmaCm => "rdma_cm",
-                Provider::Sockets => "sockets",
-                Provider::Tcp => "tcp",
-                Provider::Foreign(_) => "other",
-            },
-            device: match (&port, &entry.provider) {
-                (Some(port), _) => port.to_string(),
-                (None, Provider::Sockets) => {
+            transport: description.label,
+            device: match &port {
+                Some(port) => port.to_string(),
+                None if description.names_rdma_port => {
                     PortName { device: entry.device.clone(), number: entry.port }.to_string()
                 }
-                (None, _) => entry.device.clone(),
+                None => entry.device.clone(),
             },
             state: opened
                 .as_ref()
@@ -86,14 +78,14 @@ pub fn entries() -> Result<Vec<Entry>> {
     let ports = inspect::ports();
     let of_ports = ports.iter().flat_map(|port| {
         host::netdev(port)
-            .map(|netdev| format!("ofa-v2-{netdev}"))
+            .map(|netdev| Provider::RdmaCm.adapter_name(netdev))
             .into_iter()
             .chain([port.adapter_name()])
     });
     let of_netdevs = inspect::interfaces()
         .unwrap_or_default()
         .into_iter()
-        .map(|known| format!("tcp-{}", known.name));
+        .map(|known| Provider::Tcp.adapter_name(known.name));
     for entry in of_ports.chain(of_netdevs).filter_map(|name| inspect::locate(&name)) {
         if entries.iter().all(|listed| listed.name != entry.name) {
             entries.push(entry);
@@ -152,16 +144,12 @@ pub fn list(options: &Options) -> Result<()> {
 fn print_dat_conf() -> Result<()> {
     let mut text = String::from("# This host's adapters, from `datrail list --dat-conf`.\n");
     for Entry { name, provider, device, port, .. } in inspect::discover(Vec::new()) {
-        let line = |suffix, library| {
-            format!(
-                "{name}{suffix} u2.0 nonthreadsafe default {library} dapl.2.0 \"{device} {port}\" \"\"\n"
-            )
-        };
-        text += &match provider {
-            Provider::Sockets => line("", "libdaploscm.so.2") + &line("u", "libdaploucm.so.2"),
-            Provider::Tcp => line("", "libdatrail-tcp.so"),
-            _ => line("", "libdaplofa.so.2"),
-        };
+        for library in provider.description().libraries {
+            text += &format!(
+                "{name}{} u2.0 nonthreadsafe default {} dapl.2.0 \"{device} {port}\" \"\"\n",
+                library.name_suffix, library.file
+            );
+        }
     }
     Ok(std::io::stdout().write_all(text.as_bytes())?)
 }

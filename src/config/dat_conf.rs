@@ -1,5 +1,6 @@
 //! Finds and parses dat.conf.
 
+use super::Provider;
 use std::{
     env,
     ffi::OsStr,
@@ -12,17 +13,6 @@ use std::{
 const USUAL_PLACES: [&str; 3] = ["/etc/dat.conf", "/etc/rdma/dat.conf", "/usr/local/etc/dat.conf"];
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_NAME_BYTES: usize = 255;
-
-/// What the library named on a line stands for.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Provider {
-    RdmaCm,
-    /// Verbs, with handshakes over TCP.
-    Sockets,
-    Tcp,
-    /// A library that this one does not replace, and loads.
-    Foreign(String),
-}
 
 /// One adapter of dat.conf.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -130,13 +120,14 @@ fn parse_entry(fields: &[String]) -> Result<Option<Entry>, String> {
     if !keyword(default, "default")? || version != ('u', 2, 0) {
         return Ok(None);
     }
-    let (mut words, provider) = (parameters.split_whitespace(), provider(library));
+    let provider = Provider::of_library(library);
+    let mut words = parameters.split_whitespace();
     let device = match provider {
         Provider::Foreign(_) => parameters,
         _ => words.next().ok_or("field 7 names no device")?,
     };
-    let port = match (&provider, words.next().unwrap_or("1")) {
-        (Provider::Sockets, port) => super::parse_number(port)
+    let port = match words.next().unwrap_or("1") {
+        port if provider.description().names_rdma_port => super::parse_number(port)
             .and_then(|number| number.try_into().ok())
             .ok_or_else(|| format!("{port:?} is not a port number"))?,
         _ => 0,
@@ -165,16 +156,6 @@ fn keyword(field: &str, word: &str) -> Result<bool, String> {
         Ok(negated.is_none())
     } else {
         Err(format!("{field:?} is neither {word} nor non{word}"))
-    }
-}
-
-fn provider(library: &str) -> Provider {
-    let file = library.rsplit('/').next().unwrap_or(library);
-    match file.split('.').next().unwrap_or(file).to_ascii_lowercase().as_str() {
-        "libdaplofa" => Provider::RdmaCm,
-        "libdaploscm" | "libdaploucm" => Provider::Sockets,
-        "libdatrail-tcp" => Provider::Tcp,
-        _ => Provider::Foreign(library.to_owned()),
     }
 }
 

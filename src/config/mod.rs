@@ -3,10 +3,12 @@
 mod dat_conf;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
+mod provider;
 mod qos;
 mod settings;
 
-pub use dat_conf::{Entry, Provider, read_dat_conf};
+pub use dat_conf::{Entry, read_dat_conf};
+pub use provider::Provider;
 pub use qos::{CLASSES, Qos, TrafficClass};
 pub use settings::{IpVersion, Multipath, SETTINGS, Settings};
 

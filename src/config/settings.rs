@@ -1,7 +1,7 @@
 //! Every setting, in one table. `docs/settings.md` is checked against it.
 
 use super::{
-    Entry, Provider, parse_number,
+    Entry, parse_number,
     qos::{CLASSES, MapEntries, Qos, QosMap},
 };
 use std::{env, ops::RangeInclusive, time::Duration};
@@ -248,8 +248,7 @@ impl Settings {
     /// The defaults, overridden by the last field of a dat.conf line, then by stock's
     /// variables, then by ours.
     pub fn of(entry: &Entry) -> Self {
-        // Programs on stock's socket provider reuse a buffer that short as soon as it is posted.
-        let defaults = if entry.provider == Provider::Sockets { "max_inline=200" } else { "" };
+        let defaults = entry.provider.description().defaults;
         Self::load(&format!("{defaults} {}", entry.settings))
     }
 

@@ -10,6 +10,8 @@ mod discovery;
 pub mod fuzz;
 pub mod netdev;
 mod path;
+mod provider;
+mod rails;
 mod scratch;
 mod socket;
 mod tcp;
@@ -18,7 +20,8 @@ mod work;
 
 pub use crate::runtime::error::{Error, Fault, Result};
 pub use discovery::{
-    discover, discover_for_programs, find_home, find_rails, locate, open, open_interface,
+    discover, discover_for_programs, find_home, find_rails, find_rdma_port, locate, open,
+    open_interface,
 };
 pub use netdev::PortName;
 pub use path::*;

@@ -7,7 +7,7 @@ use crate::{
     session::{Event, Session, Target},
 };
 use anyhow::{Result, ensure};
-use datrail::inspect;
+use datrail::inspect::{self, Provider};
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 const BYTES: u32 = 256 << 10;
@@ -16,7 +16,7 @@ const PATIENCE: Duration = Duration::from_secs(15);
 pub fn check(report: &mut Report, only: Option<String>) {
     let names = match only {
         Some(name) => vec![name],
-        None if inspect::ports().is_empty() => vec!["tcp-lo".to_owned()],
+        None if inspect::ports().is_empty() => vec![Provider::Tcp.adapter_name("lo")],
         None => working_rdma_adapters(report),
     };
     if names.is_empty() {
@@ -67,7 +67,9 @@ fn working_rdma_adapters(report: &mut Report) -> Vec<String> {
             );
         }
     }
-    adapters.retain(|adapter| adapter.works() && adapter.transport != "tcp");
+    adapters.retain(|adapter| {
+        adapter.works() && adapter.transport != Provider::Tcp.description().label
+    });
     adapters.sort_by_key(|adapter| (adapter.device.clone(), adapter.transport));
     adapters.dedup_by_key(|adapter| (adapter.device.clone(), adapter.transport));
     adapters.into_iter().map(|adapter| adapter.name).collect()
