@@ -1,8 +1,8 @@
 //! `datrail list`
 
-use crate::{host, messages, output, session::Session};
+use crate::{output, session::Session};
 use anyhow::{Result, anyhow};
-use datrail::inspect::{self, Entry, Multipath, PortName, Provider, Settings};
+use datrail::inspect::{self, Cause, Entry, LeftOutRail, Multipath, PortName, Provider, Settings};
 use serde::Serialize;
 use std::{io::Write, net::IpAddr};
 
@@ -33,20 +33,24 @@ pub struct Adapter {
 impl Adapter {
     pub fn examine(entry: &Entry) -> Self {
         let settings = Settings::of(entry);
-        let (opened, home) =
-            (Session::open(&entry.name, 0), inspect::find_home(entry, &settings).ok());
         let description = entry.provider.description();
-        let port = home.as_ref().and_then(|home| inspect::find_rdma_port(&entry.provider, home));
-        let rails = home
-            .iter()
-            .filter(|_| opened.is_ok())
-            .flat_map(|home| inspect::find_rails(&entry.provider, home, &settings));
-        let rails =
-            rails.take(if settings.multipath == Multipath::Off { 1 } else { inspect::MAX_RAILS });
+        let opened = Session::open(&entry.name, 0);
+        let placement = inspect::place(entry, &settings).ok();
+        let mut rails = Vec::new();
+        if opened.is_ok()
+            && let Ok(choice) = inspect::rails(entry, &settings)
+        {
+            rails = choice.rails;
+            rails.truncate(if settings.multipath == Multipath::Off {
+                1
+            } else {
+                inspect::MAX_RAILS
+            });
+        }
         Self {
             name: entry.name.clone(),
             transport: description.label,
-            device: match &port {
+            device: match placement.as_ref().and_then(|placement| placement.rdma_port.as_ref()) {
                 Some(port) => port.to_string(),
                 None if description.names_rdma_port => {
                     PortName { device: entry.device.clone(), number: entry.port }.to_string()
@@ -57,12 +61,9 @@ impl Adapter {
                 .as_ref()
                 .ok()
                 .and_then(|session| session.attribute(c"DAT_IB_PORT_STATUS")),
-            gigabits: match (&port, &home) {
-                (Some(port), _) => host::port_gigabits(port),
-                (None, home) => home.as_ref().and_then(|home| host::netdev_gigabits(&home.name)),
-            },
-            address: home.as_ref().map(|home| home.address.ip()),
-            rails: rails.map(|rail| rail.label()).collect(),
+            gigabits: placement.as_ref().and_then(|placement| placement.gigabits),
+            address: placement.map(|placement| placement.interface.address.ip()),
+            rails: rails.iter().map(inspect::Interface::label).collect(),
             problem: opened.err().map(|error| error.to_string()),
         }
     }
@@ -77,7 +78,8 @@ pub fn entries() -> Result<Vec<Entry>> {
     let mut entries = inspect::discover(inspect::read_dat_conf().map_err(|why| anyhow!(why))?);
     let ports = inspect::ports();
     let of_ports = ports.iter().flat_map(|port| {
-        host::netdev(port)
+        port.details()
+            .netdev
             .map(|netdev| Provider::RdmaCm.adapter_name(netdev))
             .into_iter()
             .chain([port.adapter_name()])
@@ -94,11 +96,19 @@ pub fn entries() -> Result<Vec<Entry>> {
     Ok(entries)
 }
 
-/// Why names in the setting `rails` are left out.
-pub fn wrong_rails(entry: &Entry) -> Vec<String> {
-    let settings = Settings::of(entry);
-    let Ok(home) = inspect::find_home(entry, &settings) else { return Vec::new() };
-    messages::listen(|| inspect::find_rails(&entry.provider, &home, &settings)).1
+/// The names in the setting `rails` that give this adapter no rail.
+pub fn wrong_rails(entry: &Entry) -> Vec<LeftOutRail> {
+    inspect::rails(entry, &Settings::of(entry)).map_or(Vec::new(), |choice| choice.left_out)
+}
+
+/// If the adapter `name` is on a device that this host lacks: that problem, without the list of the
+/// devices that the host has.
+fn missing_device(name: &str) -> Option<String> {
+    let entry = inspect::look_up(name).ok()?;
+    match inspect::place(&entry, &Settings::check(Some(&entry), drop)).err()?.cause() {
+        Cause::NotOnHost { problem, .. } => Some(problem.clone()),
+        _ => None,
+    }
 }
 
 /// Has each name mean its own adapter from now on, and returns the one that was forced.
@@ -124,8 +134,8 @@ pub fn list(options: &Options) -> Result<()> {
     let row = |adapter: &Adapter| {
         let Adapter { name, transport, device, state, gigabits, address, rails, problem } = adapter;
         let rest = match problem {
-            // Without what the host does have, since the rows above show that.
-            Some(why) => format!("will not open: {}", why.split(" (it has ").next().unwrap_or(why)),
+            // The rows above show which devices the host has, so the table does not repeat them.
+            Some(why) => format!("will not open: {}", missing_device(name).as_ref().unwrap_or(why)),
             None => format!(
                 "{}\t{}\t{}\t{}",
                 output::or_dash(state.as_ref()),

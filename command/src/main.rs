@@ -5,12 +5,12 @@
 
 mod bench;
 mod doctor;
-mod host;
 mod installation;
 mod list;
+mod logging;
 mod manual;
-mod messages;
 mod output;
+mod procfs;
 mod run;
 mod session;
 mod stat;
@@ -67,7 +67,7 @@ fn execute(command: Command) -> anyhow::Result<bool> {
 
 #[unsafe(no_mangle)]
 extern "C" fn main() -> c_int {
-    messages::start();
+    logging::start();
     let outcome = execute(Command::parse()).inspect_err(|error| eprintln!("datrail: {error:#}"));
     // Unlike a return, this flushes Rust's standard output.
     std::process::exit(match outcome {

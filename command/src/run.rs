@@ -90,7 +90,9 @@ pub fn run(Options { ia, multipath, rails, qos, program }: Options) -> Result<In
         && let Some(entry) =
             entry.and_then(Result::ok).or_else(|| inspect::list().into_iter().next())
     {
-        list::wrong_rails(&entry).iter().for_each(|complaint| eprintln!("datrail: {complaint}"));
+        for rail in list::wrong_rails(&entry) {
+            eprintln!("datrail: {rail}");
+        }
     }
     let arguments = program.into_iter().map(|argument| CString::new(argument.into_vec()));
     let arguments = arguments.collect::<Result<Vec<_>, _>>()?;

@@ -1,10 +1,10 @@
 //! An open adapter with one buffer and one dispatcher, through the same calls as a C program's.
 
-use crate::messages;
 use anyhow::{Result, anyhow, bail, ensure};
-use datrail::{abi::*, spec::*};
+use datrail::{abi::*, inspect, spec::*};
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 use std::{
+    cell::Cell,
     ffi::{CStr, CString},
     mem,
     net::{IpAddr, SocketAddr},
@@ -47,14 +47,19 @@ pub struct Session {
     pub buffer: Box<[AtomicU8]>,
 }
 
-/// Turns a call's code into the library's reason for it.
+thread_local! {
+    /// The library's reason for the last DAT call that failed on this thread.
+    static REASON: Cell<Option<String>> = const { Cell::new(None) };
+}
+
+/// Makes one DAT call. If it fails, the error holds the library's reason.
 fn call(act: impl FnOnce() -> DAT_RETURN) -> Result<()> {
-    let (code, messages) = messages::listen(act);
-    let reason = messages.last().and_then(|message| message.splitn(3, ": ").nth(2));
-    match (code, reason) {
+    inspect::observe_failed_calls(|failure| REASON.set(failure.reason.map(String::from)));
+    REASON.set(None);
+    match (act(), REASON.take()) {
         (DAT_SUCCESS, _) => Ok(()),
-        (_, Some(reason)) => bail!("{reason}"),
-        _ => bail!("DAT code {code:#x}"),
+        (_, Some(reason)) => bail!(reason),
+        (code, None) => bail!("DAT code {code:#x}"),
     }
 }
 
@@ -109,7 +114,7 @@ impl Session {
             })?;
             SockaddrStorage::from_raw(attributes.ia_address_ptr, None)
         };
-        let address = address.as_ref().and_then(datrail::inspect::socket_address);
+        let address = address.as_ref().and_then(inspect::socket_address);
         address.map(|address| address.ip()).ok_or_else(|| anyhow!("the adapter has no IP address"))
     }
 

@@ -85,6 +85,7 @@ fn hot_entry(name: &'static str, body: impl FnOnce() -> Result<DAT_RETURN>) -> D
     #[inline(never)]
     fn failed(name: &str, error: Error) -> DAT_RETURN {
         log::error!("{name}: {error}");
+        crate::runtime::error::report_failed_call(error.code(), error.reason());
         error.code()
     }
     catch_unwind(AssertUnwindSafe(|| body().unwrap_or_else(|error| failed(name, error))))

@@ -1,6 +1,6 @@
 //! Finds and parses dat.conf.
 
-use super::Provider;
+use super::{Mistake, Provider};
 use std::{
     env,
     ffi::OsStr,
@@ -31,32 +31,39 @@ pub struct Entry {
 
 /// The DAT 2.0 entries in file order. Only an unreadable `DAT_OVERRIDE` is an error.
 pub fn read_dat_conf() -> Result<Vec<Entry>, String> {
+    check_dat_conf(Mistake::log)
+}
+
+/// As `read_dat_conf`, but passes each mistake to `complain` instead of logging it.
+pub fn check_dat_conf(mut complain: impl FnMut(Mistake)) -> Result<Vec<Entry>, String> {
     let named = env::var_os("DAT_OVERRIDE").unwrap_or_default();
     // A job script that was saved with CRLF leaves the CR.
     if let path @ [_, ..] = named.as_bytes().strip_suffix(b"\r").unwrap_or(named.as_bytes()) {
         let path = Path::new(OsStr::from_bytes(path));
-        return read(path).map_err(|error| {
+        return read(path, &mut complain).map_err(|error| {
             format!("cannot read {}, which DAT_OVERRIDE names: {error}", path.display())
         });
     }
     for path in USUAL_PLACES {
-        match read(Path::new(path)) {
+        match read(Path::new(path), &mut complain) {
             Ok(entries) => return Ok(entries),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            Err(error) => log::warn!("cannot read {path}: {error}"),
+            Err(error) => {
+                complain(Mistake::UnreadableFile { path: path.into(), cause: error.to_string() })
+            }
         }
     }
     Ok(Vec::new())
 }
 
-fn read(path: &Path) -> io::Result<Vec<Entry>> {
+fn read(path: &Path, complain: &mut impl FnMut(Mistake)) -> io::Result<Vec<Entry>> {
     // Without O_NONBLOCK, opening a FIFO would hang the program.
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
     let mut bytes = Vec::new();
     if file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE_BYTES {
         return Err(io::Error::other("it is larger than 1 MiB"));
     }
-    Ok(parse(&bytes, |line, cause| log::warn!("{}:{line}: skipped: {cause}", path.display())))
+    Ok(parse(&bytes, |line, cause| complain(Mistake::WrongLine { path: path.into(), line, cause })))
 }
 
 pub(super) fn parse(bytes: &[u8], mut complain: impl FnMut(usize, String)) -> Vec<Entry> {

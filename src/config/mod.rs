@@ -3,11 +3,13 @@
 mod dat_conf;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
+mod mistake;
 mod provider;
 mod qos;
 mod settings;
 
-pub use dat_conf::{Entry, read_dat_conf};
+pub use dat_conf::{Entry, check_dat_conf, read_dat_conf};
+pub use mistake::Mistake;
 pub use provider::Provider;
 pub use qos::{CLASSES, Qos, TrafficClass};
 pub use settings::{IpVersion, Multipath, SETTINGS, Settings};

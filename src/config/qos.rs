@@ -1,6 +1,9 @@
 //! Classes of service, and how their packets are marked.
 
-use super::{Settings, parse_number, settings::Domain};
+use super::{
+    Settings, parse_number,
+    settings::{Complain, Domain},
+};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Qos {
@@ -37,7 +40,7 @@ pub type QosMap = [TrafficClass; CLASSES.len()];
 pub(super) struct MapEntries;
 
 impl Domain<QosMap> for MapEntries {
-    fn parse(&self, text: &str) -> Option<QosMap> {
+    fn parse(&self, text: &str, complain: Complain<'_>) -> Option<QosMap> {
         let mut map = DEFAULT_TOS.map(|tos| TrafficClass { tos, service_level: None });
         let byte = |text| u8::try_from(parse_number(text)?).ok();
         for entry in text.split(',').filter(|entry| !entry.trim().is_empty()) {
@@ -46,7 +49,8 @@ impl Domain<QosMap> for MapEntries {
                 [class, tos, level] => (class, tos, Some(byte(level).filter(|&level| level < 16)?)),
                 _ => return None,
             };
-            map[CLASSES.parse(class)? as usize] = TrafficClass { tos: byte(tos)?, service_level };
+            map[CLASSES.parse(class, complain)? as usize] =
+                TrafficClass { tos: byte(tos)?, service_level };
         }
         Some(map)
     }
@@ -83,14 +87,14 @@ mod tests {
 
     #[test]
     fn a_map_changes_the_classes_that_it_names() {
-        let map = MapEntries.parse("Premium:0x60:3, economy:8,").unwrap();
+        let map = MapEntries.parse("Premium:0x60:3, economy:8,", &mut drop).unwrap();
         assert_eq!(map.map(|traffic_class| traffic_class.tos), [0, 40, 184, 8, 0x60]);
         assert_eq!(
             map.map(|traffic_class| traffic_class.service_level),
             [None, None, None, None, Some(3)]
         );
         for wrong in ["premium", "gold:1", "premium:256", "premium:1:16", "premium:1:1:1"] {
-            assert_eq!(MapEntries.parse(wrong), None, "{wrong}");
+            assert_eq!(MapEntries.parse(wrong, &mut drop), None, "{wrong}");
         }
     }
 }

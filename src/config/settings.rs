@@ -1,7 +1,7 @@
 //! Every setting, in one table. `docs/settings.md` is checked against it.
 
 use super::{
-    Entry, parse_number,
+    Entry, Mistake, parse_number,
     qos::{CLASSES, MapEntries, Qos, QosMap},
 };
 use std::{env, ops::RangeInclusive, time::Duration};
@@ -10,19 +10,21 @@ const PREFIX: &str = "DATRAIL_";
 /// Variables of ours that hold for the whole process, and so are not in the table.
 const PROCESS_VARIABLES: [&str; 3] = ["LOG", "IA", "ALLOCATOR"];
 
+pub(super) type Complain<'a> = &'a mut dyn FnMut(Mistake);
+
 /// The values that a setting admits.
 pub(super) trait Domain<T> {
-    fn parse(&self, text: &str) -> Option<T>;
+    fn parse(&self, text: &str, complain: Complain<'_>) -> Option<T>;
     fn describe(&self) -> String;
 }
 
 /// A number outside the range is clamped: old job scripts must keep working.
 impl Domain<u32> for RangeInclusive<u32> {
-    fn parse(&self, text: &str) -> Option<u32> {
+    fn parse(&self, text: &str, complain: Complain<'_>) -> Option<u32> {
         let number = parse_number(text)?;
         let clamped = number.clamp((*self.start()).into(), (*self.end()).into());
         if clamped != number {
-            log::warn!("{number} is outside {}; using {clamped}", self.describe());
+            complain(Mistake::Clamped { number, range: self.describe(), used: clamped });
         }
         clamped.try_into().ok()
     }
@@ -35,8 +37,8 @@ impl Domain<u32> for RangeInclusive<u32> {
 struct Millis(RangeInclusive<u32>);
 
 impl Domain<Duration> for Millis {
-    fn parse(&self, text: &str) -> Option<Duration> {
-        Some(Duration::from_millis(self.0.parse(text)?.into()))
+    fn parse(&self, text: &str, complain: Complain<'_>) -> Option<Duration> {
+        Some(Duration::from_millis(self.0.parse(text, complain)?.into()))
     }
 
     fn describe(&self) -> String {
@@ -47,8 +49,8 @@ impl Domain<Duration> for Millis {
 struct Micros(RangeInclusive<u32>);
 
 impl Domain<Duration> for Micros {
-    fn parse(&self, text: &str) -> Option<Duration> {
-        Some(Duration::from_micros(self.0.parse(text)?.into()))
+    fn parse(&self, text: &str, complain: Complain<'_>) -> Option<Duration> {
+        Some(Duration::from_micros(self.0.parse(text, complain)?.into()))
     }
 
     fn describe(&self) -> String {
@@ -57,7 +59,7 @@ impl Domain<Duration> for Micros {
 }
 
 impl<T: Copy, const N: usize> Domain<T> for [(&str, T); N] {
-    fn parse(&self, text: &str) -> Option<T> {
+    fn parse(&self, text: &str, _: Complain<'_>) -> Option<T> {
         let known = self.iter().find(|(word, _)| word.eq_ignore_ascii_case(text.trim()));
         known.map(|(_, value)| *value)
     }
@@ -87,11 +89,11 @@ pub enum Multipath {
 struct Automatic(RangeInclusive<u32>);
 
 impl Domain<Option<u32>> for Automatic {
-    fn parse(&self, text: &str) -> Option<Option<u32>> {
+    fn parse(&self, text: &str, complain: Complain<'_>) -> Option<Option<u32>> {
         if text.trim().eq_ignore_ascii_case("auto") {
             Some(None)
         } else {
-            self.0.parse(text).map(Some)
+            self.0.parse(text, complain).map(Some)
         }
     }
 
@@ -103,7 +105,7 @@ impl Domain<Option<u32>> for Automatic {
 struct Name;
 
 impl Domain<String> for Name {
-    fn parse(&self, text: &str) -> Option<String> {
+    fn parse(&self, text: &str, _: Complain<'_>) -> Option<String> {
         Some(text.trim().to_owned())
     }
 
@@ -115,7 +117,7 @@ impl Domain<String> for Name {
 struct Names;
 
 impl Domain<Vec<String>> for Names {
-    fn parse(&self, text: &str) -> Option<Vec<String>> {
+    fn parse(&self, text: &str, _: Complain<'_>) -> Option<Vec<String>> {
         Some(
             text.split(',')
                 .map(str::trim)
@@ -136,7 +138,7 @@ pub struct Row {
     pub stock_variable: Option<&'static str>,
     pub meaning: &'static str,
     pub range: fn() -> String,
-    store: fn(&mut Settings, &str) -> Option<()>,
+    store: fn(&mut Settings, &str, Complain<'_>) -> Option<()>,
 }
 
 macro_rules! settings {
@@ -155,8 +157,8 @@ macro_rules! settings {
             stock_variable: $stock,
             meaning: $meaning,
             range: || Domain::<$type>::describe(&$domain),
-            store: |settings, text| {
-                settings.$name = Domain::<$type>::parse(&$domain, text)?;
+            store: |settings, text, complain| {
+                settings.$name = Domain::<$type>::parse(&$domain, text, complain)?;
                 Some(())
             },
         },)*];
@@ -244,25 +246,32 @@ settings! {
     rnr_retries: u32 = "7" in 0..=7, Some("DAPL_RNR_RETRY");
 }
 
+fn environment() -> Vec<(String, String)> {
+    env::vars_os()
+        .map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()))
+        .collect()
+}
+
 impl Settings {
     /// The defaults, overridden by the last field of a dat.conf line, then by stock's
     /// variables, then by ours.
     pub fn of(entry: &Entry) -> Self {
-        let defaults = entry.provider.description().defaults;
-        Self::load(&format!("{defaults} {}", entry.settings))
+        Self::check(Some(entry), Mistake::log)
     }
 
-    pub fn load(dat_conf_field: &str) -> Self {
-        let variables = env::vars_os()
-            .map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()))
-            .collect::<Vec<_>>();
-        Self::from_sources(dat_conf_field, &variables, |problem| log::warn!("{problem}"))
+    /// As `of`, but passes each mistake to `complain` instead of logging it. With no entry, only the
+    /// environment overrides the defaults.
+    pub fn check(entry: Option<&Entry>, complain: impl FnMut(Mistake)) -> Self {
+        let dat_conf_field = entry.map_or(String::new(), |entry| {
+            format!("{} {}", entry.provider.description().defaults, entry.settings)
+        });
+        Self::from_sources(&dat_conf_field, &environment(), complain)
     }
 
     pub(super) fn from_sources(
         dat_conf_field: &str,
         variables: &[(String, String)],
-        mut complain: impl FnMut(String),
+        mut complain: impl FnMut(Mistake),
     ) -> Self {
         let defaults = SETTINGS.iter().map(|row| ("the defaults", row.name, row.default));
         let from_file = dat_conf_field.split_whitespace().map(|word| {
@@ -286,14 +295,17 @@ impl Settings {
 
         let mut settings = Self::default();
         for (source, name, value) in defaults.chain(from_file).chain(from_stock).chain(from_ours) {
-            match SETTINGS.iter().find(|row| row.name.eq_ignore_ascii_case(name)) {
-                None => complain(format!("{source}: there is no setting {name:?}; ignored")),
-                Some(row) if (row.store)(&mut settings, value).is_none() => complain(format!(
-                    "{source}: {} takes {}, not {value:?}; ignored",
-                    row.name,
-                    (row.range)()
-                )),
-                Some(_) => {}
+            let Some(row) = SETTINGS.iter().find(|row| row.name.eq_ignore_ascii_case(name)) else {
+                complain(Mistake::UnknownSetting { source: source.into(), name: name.into() });
+                continue;
+            };
+            if (row.store)(&mut settings, value, &mut complain).is_none() {
+                complain(Mistake::WrongValue {
+                    source: source.into(),
+                    name: row.name,
+                    range: (row.range)(),
+                    value: value.into(),
+                });
             }
         }
         settings
@@ -307,7 +319,12 @@ mod tests {
     fn load(field: &str, variables: &[(&str, &str)]) -> (Settings, Vec<String>) {
         let variables: Vec<_> = variables.iter().map(|&(k, v)| (k.into(), v.into())).collect();
         let mut complaints = Vec::new();
-        (Settings::from_sources(field, &variables, |text| complaints.push(text)), complaints)
+        (
+            Settings::from_sources(field, &variables, |mistake| {
+                complaints.push(mistake.to_string())
+            }),
+            complaints,
+        )
     }
 
     #[test]
@@ -341,7 +358,9 @@ mod tests {
 
     #[test]
     fn numbers_are_clamped() {
-        assert_eq!(load("tos=99999999999", &[]).0.tos, 255);
+        let (settings, complaints) = load("tos=99999999999", &[]);
+        assert_eq!(settings.tos, 255);
+        assert_eq!(complaints, ["99999999999 is outside 0 to 255; using 255"]);
     }
 
     #[test]

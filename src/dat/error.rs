@@ -49,6 +49,10 @@ impl Error {
         self.code
     }
 
+    pub fn reason(&self) -> Option<&str> {
+        self.reason.as_deref().map(String::as_str)
+    }
+
     pub fn is(&self, kind: DAT_RETURN_TYPE) -> bool {
         self.code & DAT_TYPE_MASK == kind
     }

@@ -5,6 +5,7 @@ use super::{
     Adapter, AdapterEvent, Observer, PortName, Result,
     netdev::{self, Interface},
     provider::operations,
+    rails::RailChoice,
     verbs,
 };
 use crate::{
@@ -128,8 +129,17 @@ pub fn find_rdma_port(provider: &Provider, interface: &Interface) -> Option<Port
 }
 
 /// The rails for multipath of an adapter on the interface `own`, which is the first of them.
-pub fn find_rails(provider: &Provider, own: &Interface, settings: &Settings) -> Vec<Interface> {
+pub fn choose_rails(provider: &Provider, own: &Interface, settings: &Settings) -> RailChoice {
     (operations(provider).find_rails)(own, settings)
+}
+
+/// As `choose_rails`, but logs the names that are left out.
+pub fn find_rails(provider: &Provider, own: &Interface, settings: &Settings) -> Vec<Interface> {
+    let choice = choose_rails(provider, own, settings);
+    for rail in choice.left_out {
+        log::warn!("{rail}");
+    }
+    choice.rails
 }
 
 pub fn open(

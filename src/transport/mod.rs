@@ -20,15 +20,18 @@ mod work;
 
 pub use crate::runtime::error::{Error, Fault, Result};
 pub use discovery::{
-    discover, discover_for_programs, find_home, find_rails, find_rdma_port, locate, open,
-    open_interface,
+    choose_rails, discover, discover_for_programs, find_home, find_rails, find_rdma_port, locate,
+    open, open_interface,
 };
 pub use netdev::PortName;
 pub use path::*;
+pub use rails::{LeftOutRail, LeftOutReason, RailChoice};
 pub use scratch::Scratch;
 #[cfg(test)]
 pub use verbs::sequence;
-pub use verbs::{ExpressConnection, ExpressQueue, port_behind, ports};
+pub use verbs::{
+    ExpressConnection, ExpressQueue, GidEntry, PortDetails, PortState, port_behind, ports,
+};
 pub use work::*;
 
 use crate::config::Qos;

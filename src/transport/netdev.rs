@@ -76,6 +76,12 @@ pub fn interfaces() -> Result<Vec<Interface>> {
     Ok(interfaces)
 }
 
+/// The speed of a netdev's link in Gb/s, if it has one.
+pub fn gigabits(name: &str) -> Option<f64> {
+    let speed = std::fs::read_to_string(format!("/sys/class/net/{name}/speed")).ok()?;
+    Some(f64::from(speed.trim().parse::<u32>().ok()?) / 1000.0)
+}
+
 pub fn is_running(name: &str) -> bool {
     let mut entries = getifaddrs().into_iter().flatten();
     entries.any(|entry| {
@@ -133,6 +139,6 @@ pub fn resolve(device: &str, version: IpVersion) -> Result<Interface> {
     found.cloned().ok_or_else(|| {
         let known: Vec<_> =
             all.iter().map(|known| format!("{} {}", known.name, known.address.ip())).collect();
-        Error::new(Fault::BadAddress, format!("{device} {cause} (it has {})", known.join(", ")))
+        Error::not_on_host(format!("{device} {cause}"), known.join(", "))
     })
 }

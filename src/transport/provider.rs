@@ -2,9 +2,10 @@
 //! has the providers' names.
 
 use super::{
-    Adapter, AdapterEvent, Error, Fault, Observer, PortName, Result,
+    Adapter, AdapterEvent, Error, Observer, PortName, Result,
     netdev::{self, Interface},
-    rails, tcp, verbs,
+    rails::{self, RailChoice},
+    tcp, verbs,
 };
 use crate::{
     config::{Entry, Provider, Settings},
@@ -27,7 +28,7 @@ pub struct Operations {
     /// Whether an adapter on this interface is worth listing first.
     pub works: fn(&Interface) -> bool,
     /// The rails of an adapter on this interface, which is itself the first.
-    pub find_rails: fn(&Interface, &Settings) -> Vec<Interface>,
+    pub find_rails: fn(&Interface, &Settings) -> RailChoice,
     pub open: Open,
 }
 
@@ -81,9 +82,8 @@ fn interface_for_port(entry: &Entry, settings: &Settings) -> Result<Interface> {
     let known = verbs::ports();
     if !known.contains(&port) {
         let known: Vec<_> = known.iter().map(PortName::to_string).collect();
-        let why =
-            format_args!("{port} is not an RDMA port of this host (it has [{}])", known.join(", "));
-        return Err(Error::new(Fault::BadAddress, why));
+        let problem = format!("{port} is not an RDMA port of this host");
+        return Err(Error::not_on_host(problem, format!("[{}]", known.join(", "))));
     }
     Ok(Interface { serves: Some(port), ..netdev::for_sockets(&settings.socket_netdev)? })
 }

@@ -2,10 +2,43 @@
 //! the setting `rails` names or, by default, that are active.
 
 use super::{
+    Error,
     netdev::{self, Interface},
     verbs,
 };
 use crate::config::{IpVersion, Settings};
+use std::fmt;
+
+pub struct RailChoice {
+    pub rails: Vec<Interface>,
+    pub left_out: Vec<LeftOutRail>,
+}
+
+/// A name in the setting `rails` that gives no rail.
+#[derive(Debug)]
+pub struct LeftOutRail {
+    pub name: String,
+    pub reason: LeftOutReason,
+}
+
+#[derive(Debug)]
+pub enum LeftOutReason {
+    Unresolved(Error),
+    /// One of the rail and the adapter has an IPv4 address, and the other an IPv6 address.
+    OtherFamily,
+    NoRdmaPort,
+}
+
+impl fmt::Display for LeftOutRail {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let reason: &dyn fmt::Display = match &self.reason {
+            LeftOutReason::Unresolved(error) => error,
+            LeftOutReason::OtherFamily => &"its address is of another family",
+            LeftOutReason::NoRdmaPort => &"it names no RDMA port",
+        };
+        write!(formatter, "rail {} is left out: {reason}", self.name)
+    }
+}
 
 /// For providers that open an IP address. `port_of` names the port behind an interface; by default
 /// each port gives one rail.
@@ -13,7 +46,7 @@ pub fn by_address(
     own: &Interface,
     settings: &Settings,
     port_of: fn(&Interface) -> Option<String>,
-) -> Vec<Interface> {
+) -> RailChoice {
     let mut known = netdev::interfaces().unwrap_or_default();
     known.retain(|other| other.address.is_ipv4() == own.address.is_ipv4());
     let mut rails = vec![own.clone()];
@@ -27,37 +60,40 @@ pub fn by_address(
                 rails.push(other);
             }
         }
-        return rails;
+        return RailChoice { rails, left_out: Vec::new() };
     }
     let version = if own.address.is_ipv4() { IpVersion::V4 } else { IpVersion::V6 };
+    let mut left_out = Vec::new();
     for name in &settings.rails {
+        let mut leave_out = |reason| left_out.push(LeftOutRail { name: name.clone(), reason });
         let found = netdev::resolve(name, version).or_else(|error| {
             known.iter().find(|other| port_of(other).as_ref() == Some(name)).cloned().ok_or(error)
         });
         match found {
             Ok(rail) if rails.iter().any(|known| known.address == rail.address) => {}
             Ok(rail) if rail.address.is_ipv4() == own.address.is_ipv4() => rails.push(rail),
-            Ok(_) => log::warn!("rail {name} is left out: its address is of another family"),
-            Err(error) => log::warn!("rail {name} is left out: {error}"),
+            Ok(_) => leave_out(LeftOutReason::OtherFamily),
+            Err(error) => leave_out(LeftOutReason::Unresolved(error)),
         }
     }
-    rails
+    RailChoice { rails, left_out }
 }
 
 /// For the socket connection manager. An RDMA port's handshakes use its IPv4 address if it has one,
 /// and otherwise that of `own`.
-pub fn by_rdma_port(own: &Interface, settings: &Settings) -> Vec<Interface> {
+pub fn by_rdma_port(own: &Interface, settings: &Settings) -> RailChoice {
     let mut addressed = netdev::interfaces().unwrap_or_default();
     addressed.retain(|known| known.address.is_ipv4() && !known.address.ip().is_loopback());
     for known in &mut addressed {
         known.serves = verbs::port_behind(known);
     }
     let ports = verbs::ports();
+    let mut left_out = Vec::new();
     let named = |name: &String| {
         let by_address = || verbs::port_behind(&netdev::resolve(name, IpVersion::V4).ok()?);
         let port = ports.iter().find(|port| port.to_string() == *name).cloned().or_else(by_address);
         if port.is_none() {
-            log::warn!("rail {name} is left out: it names no RDMA port");
+            left_out.push(LeftOutRail { name: name.clone(), reason: LeftOutReason::NoRdmaPort });
         }
         port
     };
@@ -72,5 +108,5 @@ pub fn by_rdma_port(own: &Interface, settings: &Settings) -> Vec<Interface> {
             rails.push(Interface { serves, ..its_own.unwrap_or(own).clone() });
         }
     }
-    rails
+    RailChoice { rails, left_out }
 }

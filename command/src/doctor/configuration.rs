@@ -1,7 +1,7 @@
 //! dat.conf, the settings and this process's limit on locked memory.
 
 use super::Report;
-use crate::{messages, output};
+use crate::output;
 use datrail::inspect::{self, Settings};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
@@ -9,36 +9,39 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 const LEAST_LOCKED_MEMORY: u64 = 64 << 20;
 
 pub fn check(report: &mut Report) {
-    let (entries, complaints) = messages::listen(inspect::read_dat_conf);
+    let mut mistakes = Vec::new();
+    let entries = inspect::check_dat_conf(|mistake| mistakes.push(mistake));
     match &entries {
         Err(why) => report.problem("dat.conf", why.clone(), "correct DAT_OVERRIDE, or unset it"),
-        Ok(entries) if entries.is_empty() && complaints.is_empty() => {
+        Ok(entries) if entries.is_empty() && mistakes.is_empty() => {
             report.ok("dat.conf", "there is no line for DAT 2.0, and none is needed".to_owned());
         }
-        Ok(entries) if complaints.is_empty() => {
+        Ok(entries) if mistakes.is_empty() => {
             report
                 .ok("dat.conf", format!("{} lines for DAT 2.0, and none is wrong", entries.len()));
         }
         Ok(_) => {}
     }
-    for complaint in complaints {
+    for mistake in mistakes {
         report.problem(
             "dat.conf",
-            complaint,
+            mistake.to_string(),
             "mend it; `datrail list --dat-conf` prints correct lines",
         );
     }
 
     let advice = "`man 7 datrail` lists the settings";
-    let (_, of_environment) = messages::listen(|| Settings::load(""));
-    of_environment
-        .iter()
-        .for_each(|complaint| report.problem("settings", complaint.clone(), advice));
+    let mut of_environment = Vec::new();
+    Settings::check(None, |mistake| {
+        report.problem("settings", mistake.to_string(), advice);
+        of_environment.push(mistake);
+    });
     for entry in entries.unwrap_or_default() {
-        let (_, complaints) = messages::listen(|| Settings::of(&entry));
-        for complaint in complaints.iter().filter(|complaint| !of_environment.contains(complaint)) {
-            report.problem("settings", format!("for {}, {complaint}", entry.name), advice);
-        }
+        Settings::check(Some(&entry), |mistake| {
+            if !of_environment.contains(&mistake) {
+                report.problem("settings", format!("for {}, {mistake}", entry.name), advice);
+            }
+        });
     }
     check_locked_memory(report);
 }

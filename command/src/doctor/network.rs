@@ -1,8 +1,8 @@
 //! The RDMA ports: their states, addresses, GIDs and subnets.
 
 use super::Report;
-use crate::host;
-use datrail::inspect::{self, Interface, PortName, Settings};
+use crate::procfs;
+use datrail::inspect::{self, GidEntry, Interface, PortDetails, PortName, PortState, Settings};
 
 pub fn check(report: &mut Report) {
     let ports = inspect::ports();
@@ -16,11 +16,14 @@ pub fn check(report: &mut Report) {
     }
     let mut rails = Vec::new();
     for port in &ports {
-        let (state, addresses) = (host::state(port).unwrap_or_default(), host::addresses(port));
-        let netdev = host::netdev(port).unwrap_or("<netdev>".to_owned());
-        if state != "ACTIVE" {
-            let advice = match state.as_str() {
-                "INIT" | "ARMED" => "start a subnet manager, such as opensm".to_owned(),
+        let PortDetails { state, is_roce, netdev, .. } = port.details();
+        let addresses = inspect::addresses(port);
+        let netdev = netdev.unwrap_or("<netdev>".to_owned());
+        if state != PortState::Active {
+            let advice = match state {
+                PortState::Init | PortState::Armed => {
+                    "start a subnet manager, such as opensm".to_owned()
+                }
                 _ => format!("check its cable, and `ip link set {netdev} up`"),
             };
             report.warning("ports", format!("{port} is {state}"), advice);
@@ -37,7 +40,7 @@ pub fn check(report: &mut Report) {
                 format!("`ip address add <address> dev {netdev}`, or use {}", port.adapter_name()),
             ),
         }
-        if host::is_roce(port) {
+        if is_roce {
             check_gid(report, port, &netdev);
         }
         rails.extend(addresses.into_iter().next());
@@ -47,25 +50,26 @@ pub fn check(report: &mut Report) {
 
 /// rdma_cm finds its own GID. The socket manager has to choose.
 fn check_gid(report: &mut Report, port: &PortName, netdev: &str) {
-    let chosen = Settings::load("").gid_index;
+    let chosen = Settings::check(None, drop).gid_index;
     let index = chosen.unwrap_or(0);
-    let (Some(gid), Some(kind)) = (host::gid(port, index), host::gid_kind(port, index)) else {
+    let Some(entry) = port.gid(index) else {
         let advice = format!(
             "`ibv_devinfo -v -d {}` lists them; correct or unset DATRAIL_GID_INDEX",
             port.device
         );
         return report.problem("gid", format!("{port} has no GID {index}"), advice);
     };
-    let is_v2 = |index| host::gid_kind(port, index).is_some_and(|kind| kind.contains("v2"));
+    let GidEntry { gid, kind } = &entry;
     let is_routable = |&index: &u32| {
-        is_v2(index) && host::gid(port, index).is_some_and(|gid| !gid.is_unicast_link_local())
+        port.gid(index)
+            .is_some_and(|entry| entry.is_roce_v2() && !entry.gid.is_unicast_link_local())
     };
     let routable = chosen.map_or(0..=32, |index| index..=index).find(is_routable);
     let text = format!("the socket manager on {port} uses GID {index}, {gid} ({kind})");
     let interfaces = inspect::interfaces().unwrap_or_default();
     let is_on_netdev = interfaces.iter().any(|known| known.address.ip() == gid.to_canonical());
     match routable {
-        _ if is_v2(index) && !is_on_netdev => report.warning(
+        _ if entry.is_roce_v2() && !is_on_netdev => report.warning(
             "gid",
             format!(
                 "{text}{}, but {netdev} lacks that address",
@@ -91,7 +95,7 @@ fn check_gid(report: &mut Report, port: &PortName, netdev: &str) {
 fn check_subnets(report: &mut Report, rails: &[Interface]) {
     let answers_for_itself = |rail: &Interface| {
         let setting =
-            |name: &str| host::read(&format!("/proc/sys/net/ipv4/conf/{name}/arp_ignore"));
+            |name: &str| procfs::read(&format!("/proc/sys/net/ipv4/conf/{name}/arp_ignore"));
         [setting("all"), setting(&rail.name)].into_iter().flatten().any(|value| value != "0")
     };
     for (index, first) in rails.iter().enumerate() {

@@ -2,12 +2,11 @@
 
 use super::Report;
 use crate::{
-    host,
     list::{self, Adapter},
     session::{Event, Session, Target},
 };
 use anyhow::{Result, ensure};
-use datrail::inspect::{self, Provider};
+use datrail::inspect::{self, PortState, Provider};
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 const BYTES: u32 = 256 << 10;
@@ -24,12 +23,8 @@ pub fn check(report: &mut Report, only: Option<String>) {
     }
     let mut devices = Vec::new();
     for name in names {
-        for complaint in inspect::look_up(&name).iter().flat_map(list::wrong_rails) {
-            report.problem(
-                "settings",
-                format!("for {name}, {complaint}"),
-                "correct the setting rails",
-            );
+        for rail in inspect::look_up(&name).iter().flat_map(list::wrong_rails) {
+            report.problem("settings", format!("for {name}, {rail}"), "correct the setting rails");
         }
         let (session, has_paths) = match transfer(&name) {
             Ok(outcome) => outcome,
@@ -54,7 +49,7 @@ fn working_rdma_adapters(report: &mut Report) -> Vec<String> {
     let mut adapters: Vec<_> =
         list::entries().unwrap_or_default().iter().map(Adapter::examine).collect();
     let active =
-        inspect::ports().into_iter().filter(|port| host::state(port).as_deref() == Some("ACTIVE"));
+        inspect::ports().into_iter().filter(|port| port.details().state == PortState::Active);
     let active: Vec<_> = active.map(|port| port.to_string()).collect();
     for Adapter { name, problem, .. } in
         adapters.iter().filter(|adapter| active.contains(&adapter.device))

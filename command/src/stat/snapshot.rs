@@ -1,6 +1,6 @@
 //! Asking processes for their connections. `src/dat/monitor.rs` is the other end.
 
-use crate::{host, installation};
+use crate::{installation, procfs};
 use anyhow::{Context, Result, bail};
 use datrail::inspect::{MONITOR_HEADING, MONITOR_PREFIX};
 use nix::{
@@ -56,7 +56,7 @@ pub struct Path {
 /// One for each open adapter. A name holds the process's id in its own namespace.
 fn socket_names(pid: Option<u32>) -> BTreeSet<String> {
     let inner = pid.map(|pid| {
-        let status = host::read(&format!("/proc/{pid}/status")).unwrap_or_default();
+        let status = procfs::read(&format!("/proc/{pid}/status")).unwrap_or_default();
         let ids = status.lines().find_map(|line| line.strip_prefix("NSpid:"));
         format!(
             "{}/",
@@ -170,7 +170,7 @@ pub fn take(only: Option<u32>) -> Result<Vec<Process>> {
         }
     }
     let describe = |(pid, connections)| {
-        let command = host::read(&format!("/proc/{pid}/comm")).unwrap_or_default();
+        let command = procfs::read(&format!("/proc/{pid}/comm")).unwrap_or_default();
         Process { pid, command: command.replace(char::is_control, "?"), connections }
     };
     Ok(found.into_iter().map(describe).collect())
@@ -178,7 +178,7 @@ pub fn take(only: Option<u32>) -> Result<Vec<Process>> {
 
 /// Why a process that exists has no socket.
 pub fn explain_absence(pid: u32) -> &'static str {
-    let maps = host::read(&format!("/proc/{pid}/maps")).unwrap_or_default();
+    let maps = procfs::read(&format!("/proc/{pid}/maps")).unwrap_or_default();
     let library = maps
         .lines()
         .filter_map(|line| line.get(line.find('/')?..))

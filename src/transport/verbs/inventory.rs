@@ -1,8 +1,8 @@
-//! Lists this host's RDMA ports. It reads sysfs, because libibverbs prints warnings on a host that
-//! was never set up for RDMA.
+//! Lists and describes this host's RDMA ports. It reads sysfs, because libibverbs prints warnings on
+//! a host that was never set up for RDMA.
 
 use crate::transport::PortName;
-use std::fs;
+use std::{fmt, fs, net::Ipv6Addr};
 
 const DEVICES: &str = "/sys/class/infiniband";
 
@@ -28,7 +28,117 @@ pub fn ports() -> Vec<PortName> {
     ports
 }
 
-pub fn is_active(PortName { device, number }: &PortName) -> bool {
-    let state = fs::read_to_string(format!("{DEVICES}/{device}/ports/{number}/state"));
-    state.is_ok_and(|state| state.trim_end().ends_with("ACTIVE"))
+pub fn is_active(port: &PortName) -> bool {
+    port.state() == PortState::Active
+}
+
+/// `ibv_port_state`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PortState {
+    Nop,
+    Down,
+    Init,
+    Armed,
+    Active,
+    ActiveDefer,
+    Unknown,
+}
+
+impl PortState {
+    const NAMES: [(Self, &str); 6] = [
+        (Self::Nop, "NOP"),
+        (Self::Down, "DOWN"),
+        (Self::Init, "INIT"),
+        (Self::Armed, "ARMED"),
+        (Self::Active, "ACTIVE"),
+        (Self::ActiveDefer, "ACTIVE_DEFER"),
+    ];
+
+    /// Parses sysfs's form, such as `4: ACTIVE`.
+    fn parse(text: &str) -> Self {
+        let known =
+            Self::NAMES.into_iter().find(|&(_, name)| text.rsplit(' ').next() == Some(name));
+        known.map_or(Self::Unknown, |(state, _)| state)
+    }
+}
+
+impl fmt::Display for PortState {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let known = Self::NAMES.into_iter().find(|(state, _)| state == self);
+        formatter.write_str(known.map_or("UNKNOWN", |(_, name)| name))
+    }
+}
+
+pub struct PortDetails {
+    pub state: PortState,
+    pub is_roce: bool,
+    /// The link's rate in Gb/s.
+    pub gigabits: Option<f64>,
+    /// The Ethernet netdev that the port is on, or else its first netdev for IP over InfiniBand.
+    pub netdev: Option<String>,
+}
+
+/// One entry of a port's GID table.
+pub struct GidEntry {
+    pub gid: Ipv6Addr,
+    /// The kernel's name for the GID's type, such as `RoCE v2`.
+    pub kind: String,
+}
+
+impl GidEntry {
+    pub fn is_roce_v2(&self) -> bool {
+        self.kind.contains("v2")
+    }
+}
+
+fn read(path: &str) -> Option<String> {
+    fs::read_to_string(path).ok().map(|text| text.trim().to_owned())
+}
+
+impl PortName {
+    fn attribute(&self, name: &str) -> Option<String> {
+        read(&format!("{DEVICES}/{}/ports/{}/{name}", self.device, self.number))
+    }
+
+    fn state(&self) -> PortState {
+        PortState::parse(&self.attribute("state").unwrap_or_default())
+    }
+
+    pub fn details(&self) -> PortDetails {
+        PortDetails {
+            state: self.state(),
+            is_roce: self.attribute("gid_attrs/types/0").is_some_and(|kind| kind.contains("RoCE"))
+                && self.attribute("link_layer").as_deref() == Some("Ethernet"),
+            gigabits: self.attribute("rate").and_then(|rate| rate.split(' ').next()?.parse().ok()),
+            netdev: self.attribute("gid_attrs/ndevs/0").or_else(|| self.ipoib_netdev()),
+        }
+    }
+
+    /// The first netdev of the same PCI function whose `dev_port`, which counts from 0, is this port.
+    fn ipoib_netdev(&self) -> Option<String> {
+        let dev_port = Some(self.number.checked_sub(1)?.to_string());
+        names_in(&format!("{DEVICES}/{}/device/net", self.device))
+            .filter(|name| read(&format!("/sys/class/net/{name}/dev_port")) == dev_port)
+            .min()
+    }
+
+    /// `None` if that entry of the GID table is empty.
+    pub fn gid(&self, index: u32) -> Option<GidEntry> {
+        Some(GidEntry {
+            gid: self.attribute(&format!("gids/{index}"))?.parse().ok()?,
+            kind: self.attribute(&format!("gid_attrs/types/{index}"))?,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::PortState;
+
+    #[test]
+    fn a_state_is_read_as_sysfs_writes_it() {
+        assert_eq!(PortState::parse("4: ACTIVE"), PortState::Active);
+        assert_eq!(PortState::parse("5: ACTIVE_DEFER").to_string(), "ACTIVE_DEFER");
+        assert_eq!(PortState::parse(""), PortState::Unknown);
+    }
 }

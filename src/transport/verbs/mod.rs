@@ -28,7 +28,7 @@ mod window;
 
 pub use cma::port_behind;
 pub use express::{ExpressConnection, ExpressQueue};
-pub use inventory::{has_devices, is_active, ports};
+pub use inventory::{GidEntry, PortDetails, PortState, has_devices, is_active, ports};
 pub use port::Port;
 #[cfg(any(test, feature = "fuzzing"))]
 pub use {cma::fuzz::CMA_ANSWERS, scm::fuzz::SOCKET_HANDSHAKE};

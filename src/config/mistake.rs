@@ -1,0 +1,61 @@
+//! What can be wrong in dat.conf or in a setting. No mistake stops an adapter from opening: the
+//! library logs each one, and `datrail doctor` reports it.
+
+use std::{fmt, path::PathBuf};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Mistake {
+    UnreadableFile {
+        path: PathBuf,
+        cause: String,
+    },
+    WrongLine {
+        path: PathBuf,
+        line: usize,
+        cause: String,
+    },
+    /// `source` is `dat.conf`, or the name of an environment variable.
+    UnknownSetting {
+        source: String,
+        name: String,
+    },
+    WrongValue {
+        source: String,
+        name: &'static str,
+        range: String,
+        value: String,
+    },
+    Clamped {
+        number: u64,
+        range: String,
+        used: u64,
+    },
+}
+
+impl Mistake {
+    pub(super) fn log(self) {
+        log::warn!("{self}");
+    }
+}
+
+impl fmt::Display for Mistake {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::UnreadableFile { path, cause } => {
+                write!(formatter, "cannot read {}: {cause}", path.display())
+            }
+            Self::WrongLine { path, line, cause } => {
+                write!(formatter, "{}:{line}: skipped: {cause}", path.display())
+            }
+            Self::UnknownSetting { source, name } => {
+                write!(formatter, "{source}: there is no setting {name:?}; ignored")
+            }
+            Self::WrongValue { source, name, range, value } => {
+                write!(formatter, "{source}: {name} takes {range}, not {value:?}; ignored")
+            }
+            Self::Clamped { number, range, used } => {
+                write!(formatter, "{number} is outside {range}; using {used}")
+            }
+        }
+    }
+}
