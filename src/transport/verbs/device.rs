@@ -65,7 +65,7 @@ pub struct Device {
     /// cancellation point. This is assumed only for Mellanox. Software drivers enter the kernel.
     pub posts_in_user_space: bool,
     /// Whether `ibv_query_qp` returns the PSN that a responder expects next. Unset until
-    /// `sequence::self_test` has found out.
+    /// `self_test::run` has found out.
     pub reports_rq_psn: OnceLock<bool>,
     /// How many self-tests could not be completed. The lock is held for the whole of a self-test,
     /// so that only one runs at a time.

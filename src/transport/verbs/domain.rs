@@ -5,7 +5,6 @@ use super::{
     Raw, check,
     device::{Device, DeviceEvent, Subject, Subscription},
     log_failure,
-    queue_pair::receive_request,
 };
 use crate::{
     runtime::sync::{Mutex, RwLock},
@@ -211,7 +210,12 @@ pub struct SharedQueue {
 
 impl transport::SharedQueue for SharedQueue {
     fn post_receive(&self, id: u64, segments: &[Sge]) -> Result<()> {
-        let mut request = receive_request(id, segments);
+        let mut request = ibv_recv_wr {
+            wr_id: id,
+            next: ptr::null_mut(),
+            sg_list: segments.as_ptr().cast_mut().cast(),
+            num_sge: segments.len() as _,
+        };
         let mut bad_wr = ptr::null_mut();
         // SAFETY: `self` owns the SRQ. The work request and its SGE list outlive the call, which
         // copies them.

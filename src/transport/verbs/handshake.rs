@@ -1,5 +1,9 @@
 //! The interface that both connection managers, `cma` and `scm`, offer to the owner of a QP.
 
+use super::{
+    queue_pair::{QpTransitions, QueuePair},
+    self_test,
+};
 use crate::{
     config::Qos,
     transport::{
@@ -34,6 +38,20 @@ pub trait Handshake: Send + Sync {
     fn notify_comm_est(&self) {}
     /// Disconnects, or abandons an unfinished handshake, and drops the reference to the QP.
     fn stop(self: Arc<Self>);
+}
+
+/// Moves an RC QP to RTS. For a multipath QP, which has a `path_timeout`, it then runs the device's
+/// self-test if that is still due.
+pub fn make_ready(
+    queue_pair: &QueuePair,
+    transitions: QpTransitions,
+    path_timeout: Option<Duration>,
+) -> Result<()> {
+    queue_pair.make_ready(transitions, path_timeout)?;
+    if let Some(params) = queue_pair.path_params() {
+        self_test::run(&queue_pair.domain.device, params);
+    }
+    Ok(())
 }
 
 pub fn stopped() -> Error {

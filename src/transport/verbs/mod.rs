@@ -23,6 +23,7 @@ mod port;
 mod port_core;
 mod queue_pair;
 mod scm;
+mod self_test;
 pub mod sequence;
 mod window;
 

@@ -171,7 +171,7 @@ impl QueuePair {
     /// Moves an RC QP from INIT through RTR to RTS.
     ///
     /// `path_timeout` is given for a multipath QP. It replaces the ACK timeout and retry counts, so
-    /// that the QP fails within that time. The device's self-test is then run if it is still due.
+    /// that the QP fails within that time.
     pub fn make_ready(
         &self,
         mut transitions: QpTransitions,
@@ -194,14 +194,11 @@ impl QueuePair {
         if path_timeout.is_some() {
             let mtu = 128 << transitions.rtr.attributes.path_mtu;
             let first_psn = transitions.rts.attributes.sq_psn & sequence::PSN_MASK;
-            sequence::self_test(
-                &self.domain.device,
-                self.path_params.get_or_init(|| QpParams {
-                    mtu,
-                    first_psn,
-                    transitions: Box::new(transitions),
-                }),
-            );
+            self.path_params.get_or_init(|| QpParams {
+                mtu,
+                first_psn,
+                transitions: Box::new(transitions),
+            });
         }
         Ok(())
     }

@@ -159,7 +159,8 @@ impl handshake::Handshake for Handshake {
         self.handle_events_of(&id);
         let traffic_class =
             |asked| self.port.settings.traffic_class_to_answer(asked, self.context.qos);
-        queue_pair.make_ready(
+        handshake::make_ready(
+            queue_pair,
             transitions(&id, Some(&reply), traffic_class)?,
             self.context.path_timeout,
         )?;
@@ -280,7 +281,8 @@ impl Handshake {
         let is_path = paths == Paths::Join || offer.is_some();
         let traffic_class =
             |tos| TrafficClass { tos, ..self.port.settings.traffic_class(self.context.qos) };
-        queue_pair.make_ready(
+        handshake::make_ready(
+            queue_pair,
             transitions(id, None, traffic_class)?,
             self.context.path_timeout.filter(|_| is_path),
         )?;

@@ -177,11 +177,10 @@ impl Handshake {
             return Ok(ConnectionEvent::Resolved(Box::new(resolution)));
         }
         let path_timeout = self.context.path_timeout.filter(|_| is_path);
-        queue_pair.make_ready(self.addressing.transitions(negotiated), path_timeout).map_err(
-            |error| {
+        handshake::make_ready(queue_pair, self.addressing.transitions(negotiated), path_timeout)
+            .map_err(|error| {
                 error.with_advice(Fault::BadAddress, "check that the ports meet, and see gid_index")
-            },
-        )?;
+            })?;
         let answer = if resolution.is_passive { Vec::new() } else { resolution.private_data };
         Ok(ConnectionEvent::Established(answer))
     }
