@@ -45,6 +45,13 @@ TEST(a_connection_goes_through_its_states)
 
     OK(dat_ep_query(a.ep, DAT_EP_FIELD_ALL, &param));
     CHECK(param.ep_state == DAT_EP_STATE_CONNECTED && param.remote_port_qual == listener.qualifier);
+    if (!on_stock) {
+        DAT_EP_PARAM passive;
+
+        EQUAL(param.local_port_qual, request.remote_port_qual);
+        OK(dat_ep_query(b.ep, DAT_EP_FIELD_ALL, &passive));
+        CHECK(param.local_port_qual != 0 && passive.local_port_qual != 0);
+    }
     EQUAL(((struct sockaddr_in *)param.remote_ia_address_ptr)->sin_addr.s_addr,
           ((struct sockaddr_in *)adapter->attr.ia_address_ptr)->sin_addr.s_addr);
     FAILS(dat_ep_reset(a.ep), DAT_INVALID_STATE, DAT_INVALID_STATE_EP_CONNECTED);

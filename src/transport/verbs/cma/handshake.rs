@@ -117,7 +117,7 @@ pub struct Handshake {
 
 impl handshake::Handshake for Handshake {
     fn local_port(&self) -> u16 {
-        self.state.lock().id.as_ref().map_or(0, Id::local_port)
+        self.state.lock().id.as_ref().map_or(0, |id| id.local_port)
     }
 
     fn offer(&self) -> Option<Offer> {
@@ -376,7 +376,10 @@ impl Handshake {
         };
         let data = event.parameters.private_data;
         match event.kind {
-            RDMA_CM_EVENT_ADDR_RESOLVED => id.resolve_route(settings.route_timeout)?,
+            RDMA_CM_EVENT_ADDR_RESOLVED => {
+                id.local_port = event.local_port;
+                id.resolve_route(settings.route_timeout)?;
+            }
             RDMA_CM_EVENT_ROUTE_RESOLVED => {
                 match self.send_request(id, queue_pair, &connecting.params) {
                     // Soft-iWARP connects its TCP socket inside `rdma_connect`, so a refusal is an

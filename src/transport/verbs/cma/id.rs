@@ -50,6 +50,9 @@ pub struct Event {
     pub kind: rdma_cm_event_type::Type,
     pub status: c_int,
     pub parameters: Parameters,
+    /// The id's source port for `RDMA_CM_EVENT_ADDR_RESOLVED` and `RDMA_CM_EVENT_CONNECT_REQUEST`,
+    /// and otherwise 0.
+    pub local_port: u16,
     /// The new connection's id, for `RDMA_CM_EVENT_CONNECT_REQUEST`.
     pub new_id: Option<Id>,
 }
@@ -88,7 +91,11 @@ impl Channel {
             rdma_create_id(self.raw.get(), &mut id, ptr::null_mut(), rdma_port_space::RDMA_PS_TCP)
         };
         check(code, "create an rdma_cm id")?;
-        Ok(Id { raw: Raw::created(id, "create an rdma_cm id")?, channel: self.clone() })
+        Ok(Id {
+            raw: Raw::created(id, "create an rdma_cm id")?,
+            channel: self.clone(),
+            local_port: 0,
+        })
     }
 
     pub fn deliver_events(self: &Arc<Self>) {
@@ -127,12 +134,21 @@ impl Channel {
             rnr_retries: given.rnr_retry_count,
         };
         let is_request = kind == RDMA_CM_EVENT_CONNECT_REQUEST;
-        let new_id = ptr::NonNull::new(id)
-            .filter(|_| is_request)
-            .map(|id| Id { raw: Raw(id), channel: self.clone() });
+        let local_port = if is_request || kind == RDMA_CM_EVENT_ADDR_RESOLVED {
+            // SAFETY: the id cannot be freed before the event is acknowledged. Its source address is
+            // now written only by `rdma_get_cm_event`, which no other thread calls on this channel.
+            u16::from_be(unsafe { rdma_get_src_port(id) })
+        } else {
+            0
+        };
+        let new_id = ptr::NonNull::new(id).filter(|_| is_request).map(|id| Id {
+            raw: Raw(id),
+            channel: self.clone(),
+            local_port,
+        });
         let subject = if is_request { listen_id } else { id };
         let handler = self.handlers.lock().get(&(subject as usize)).cloned();
-        let event = Event { kind, status, parameters, new_id };
+        let event = Event { kind, status, parameters, local_port, new_id };
         // SAFETY: this is the event's only acknowledgement, and `raw` is not used again.
         unsafe { rdma_ack_cm_event(raw) };
         log::trace!("rdma_cm event {kind}, status {}, for {subject:p}", event.status);
@@ -165,11 +181,14 @@ impl Drop for Channel {
 ///
 /// That does not exclude the reactor: while an address or route is being resolved,
 /// `rdma_get_cm_event` writes the id's addresses, route and device without its owner's lock. So
-/// each step of a connect is started only by the event that ends the step before. The exception is
-/// `local_port`, which may be called at any time, and means nothing until the address is resolved.
+/// each step of a connect is started only by the event that ends the step before, and the source
+/// port, which a program may ask for at any time, is read from a copy.
 pub struct Id {
     raw: Raw<rdma_cm_id>,
     channel: Arc<Channel>,
+    /// The copy of the source port. On the active side it is 0 until the id's owner sets it from the
+    /// event that resolves the address.
+    pub local_port: u16,
 }
 
 fn millis(timeout: Duration) -> c_int {
@@ -206,12 +225,6 @@ impl Id {
     pub fn port_number(&self) -> u8 {
         // SAFETY: `self` owns the id.
         unsafe { (*self.raw.get()).port_num }
-    }
-
-    pub fn local_port(&self) -> u16 {
-        // SAFETY: `self` owns the id, so it is alive. While its address is being resolved the reactor
-        // may be writing the port, and the result is then meaningless.
-        u16::from_be(unsafe { rdma_get_src_port(self.raw.get()) })
     }
 
     pub fn peer(&self) -> Option<SocketAddr> {
