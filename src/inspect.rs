@@ -34,7 +34,7 @@ pub struct Placement {
 }
 
 pub fn place(entry: &Entry, settings: &Settings) -> Result<Placement, Error> {
-    let interface = transport::find_home(entry, settings)?;
+    let interface = transport::find_interface(entry, settings)?;
     let rdma_port = transport::find_rdma_port(&entry.provider, &interface);
     let gigabits = match &rdma_port {
         Some(port) => port.details().gigabits,
@@ -45,7 +45,11 @@ pub fn place(entry: &Entry, settings: &Settings) -> Result<Placement, Error> {
 
 /// The rails that an adapter would have, and the names in the setting `rails` that give none.
 pub fn rails(entry: &Entry, settings: &Settings) -> Result<RailChoice, Error> {
-    Ok(transport::choose_rails(&entry.provider, &transport::find_home(entry, settings)?, settings))
+    Ok(transport::choose_rails(
+        &entry.provider,
+        &transport::find_interface(entry, settings)?,
+        settings,
+    ))
 }
 
 /// The IP addresses of an RDMA port, other than link-local ones.

@@ -115,7 +115,7 @@ OURS(every_wrong_argument_is_refused_and_changes_nothing, "arguments")
     OK(dat_rsp_create(ia, spare.qualifier, reserved.ep, requests, &rsp));
     OK(dat_csp_create(ia, &comm, address, requests, &csp));
     OK(dat_csp_query(csp, DAT_CSP_FIELD_ALL, &common));
-    OK(dial(&asker, listener.qualifier, 0, NULL));
+    OK(connect_locally(&asker, listener.qualifier, 0, NULL));
     DAT_CR_HANDLE cr = next_request(adapter);
     struct side gone = new_side(adapter);
     OK(dat_ep_free(stale[0] = gone.ep));

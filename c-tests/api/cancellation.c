@@ -53,7 +53,7 @@ static void *go_through_everything_doomed(void *has_finished)
     OK(pthread_cancel(pthread_self()));
     struct adapter *adapter = open_adapter();
     a = new_side(adapter), b = new_side(adapter);
-    OK(dial(&a, listen_anywhere(adapter).qualifier, 0, NULL));
+    OK(connect_locally(&a, listen_anywhere(adapter).qualifier, 0, NULL));
     DAT_EVENT_DATA request = poll_for(adapter->requests, DAT_CONNECTION_REQUEST_EVENT);
     OK(dat_cr_accept(request.cr_arrival_event_data.cr_handle, b.ep, 0, NULL));
     poll_for(a.connection, DAT_CONNECTION_EVENT_ESTABLISHED);

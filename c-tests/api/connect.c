@@ -15,7 +15,7 @@ static void set_up(void)
     listener = listen_anywhere(adapter);
 }
 
-static DAT_RETURN dial_with(DAT_IA_ADDRESS_PTR address, DAT_TIMEOUT timeout)
+static DAT_RETURN connect_to_address(DAT_IA_ADDRESS_PTR address, DAT_TIMEOUT timeout)
 {
     return dat_ep_connect(a.ep, address, listener.qualifier, timeout, 0, NULL, DAT_QOS_BEST_EFFORT,
                           DAT_CONNECT_DEFAULT_FLAG);
@@ -27,12 +27,12 @@ TEST(a_connection_goes_through_its_states)
     DAT_EP_PARAM param;
 
     set_up();
-    OK(dial(&a, listener.qualifier, 6, "hello"));
+    OK(connect_locally(&a, listener.qualifier, 6, "hello"));
     DAT_CR_ARRIVAL_EVENT_DATA arrival =
         EXPECT(adapter->requests, DAT_CONNECTION_REQUEST_EVENT).cr_arrival_event_data;
     CHECK(arrival.sp_handle.psp_handle == listener.psp && arrival.conn_qual == listener.qualifier);
     EQUAL(state_of(a.ep), DAT_EP_STATE_ACTIVE_CONNECTION_PENDING);
-    FAILS(dial(&a, 1, 0, NULL), DAT_INVALID_STATE, DAT_INVALID_STATE_EP_ACTCONNPENDING);
+    FAILS(connect_locally(&a, 1, 0, NULL), DAT_INVALID_STATE, DAT_INVALID_STATE_EP_ACTCONNPENDING);
 
     OK(dat_cr_query(arrival.cr_handle, (DAT_CR_PARAM_MASK)DAT_CSP_FIELD_ALL, &request));
     CHECK(request.private_data_size >= 6 && !strcmp(request.private_data, "hello"));
@@ -68,8 +68,8 @@ TEST(a_connection_goes_through_its_states)
 TEST(connect_checks_its_arguments)
 {
     set_up();
-    FAILS(dial_with(NULL, FOR_EVER), DAT_INVALID_PARAMETER, DAT_INVALID_ARG2);
-    FAILS(dial_with(adapter->attr.ia_address_ptr, 0), DAT_INVALID_PARAMETER, DAT_INVALID_ARG4);
+    FAILS(connect_to_address(NULL, FOR_EVER), DAT_INVALID_PARAMETER, DAT_INVALID_ARG2);
+    FAILS(connect_to_address(adapter->attr.ia_address_ptr, 0), DAT_INVALID_PARAMETER, DAT_INVALID_ARG4);
     FAILS_WITH(dat_ep_connect(a.ep, adapter->attr.ia_address_ptr, 1, FOR_EVER, 0, NULL, 0x100, 0),
                DAT_MODEL_NOT_SUPPORTED);
     EQUAL(state_of(a.ep), DAT_EP_STATE_UNCONNECTED);
@@ -78,7 +78,7 @@ TEST(connect_checks_its_arguments)
 TEST(a_rejected_ep_can_be_reset_and_used)
 {
     set_up();
-    OK(dial(&a, listener.qualifier, 0, NULL));
+    OK(connect_locally(&a, listener.qualifier, 0, NULL));
     OK(dat_cr_reject(next_request(adapter), 5, "busy"));
     EQUAL(strcmp(EXPECT_CONNECTION(a, PEER_REJECTED).private_data, "busy"), 0);
     EQUAL(state_of(a.ep), DAT_EP_STATE_DISCONNECTED);
@@ -96,7 +96,7 @@ OURS(a_rejection_flushes_the_receives, "events")
 {
     set_up();
     OK(RECEIVE(a, 0, 8, 1));
-    OK(dial(&a, listener.qualifier, 0, NULL));
+    OK(connect_locally(&a, listener.qualifier, 0, NULL));
     OK(dat_cr_reject(next_request(adapter), 0, NULL));
     EXPECT_CONNECTION(a, PEER_REJECTED);
     OK(dat_ep_reset(a.ep));
@@ -116,7 +116,7 @@ OURS(a_silent_address_gives_one_event, "events")
 
     /* No guest has it. */
     ((unsigned char *)&silent.sin_addr)[3] = 200;
-    OK(dial_with((DAT_IA_ADDRESS_PTR)&silent, 300000));
+    OK(connect_to_address((DAT_IA_ADDRESS_PTR)&silent, 300000));
     int number = next_event(a.connection).event_number;
     CHECK(number == DAT_CONNECTION_EVENT_UNREACHABLE || number == DAT_CONNECTION_EVENT_TIMED_OUT);
     CHECK(log_has(".200 has not answered") && log_has(adapter->attr.adapter_name) && log_has(" is ACTIVE"));
@@ -127,7 +127,7 @@ OURS(a_silent_address_gives_one_event, "events")
 OURS(an_abandoned_request_keeps_no_thread_busy, "events")
 {
     set_up();
-    OK(dial(&a, listener.qualifier, 0, NULL));
+    OK(connect_locally(&a, listener.qualifier, 0, NULL));
     next_request(adapter);
     OK(dat_ep_free(a.ep));
     /* One that spun would keep this from ever ending. */
@@ -143,7 +143,7 @@ TEST(nothing_listens)
 {
     set_up();
     OK(dat_psp_free(listener.psp));
-    OK(dial(&a, listener.qualifier, 0, NULL));
+    OK(connect_locally(&a, listener.qualifier, 0, NULL));
     EXPECT_CONNECTION(a, NON_PEER_REJECTED);
 }
 
@@ -163,7 +163,7 @@ OURS(a_listener_may_come_late, "late-listener")
     setenv("DATRAIL_LISTENER_WAIT", "60000", 1);
     set_up();
     OK(dat_psp_free(listener.psp));
-    OK(dial(&a, listener.qualifier, 0, NULL));
+    OK(connect_locally(&a, listener.qualifier, 0, NULL));
     FAILS_WITH(dat_evd_wait(a.connection, 100000, 1, &(DAT_EVENT){0}, &(DAT_COUNT){0}),
                DAT_TIMEOUT_EXPIRED);
     OK(dat_psp_create(adapter->ia, listener.qualifier, adapter->requests, 0, &listener.psp));
@@ -174,7 +174,7 @@ OURS(a_listener_may_come_late, "late-listener")
 TEST(an_unanswered_request_times_out)
 {
     set_up();
-    OK(dial_with(adapter->attr.ia_address_ptr, 200000));
+    OK(connect_to_address(adapter->attr.ia_address_ptr, 200000));
     EXPECT_CONNECTION(a, TIMED_OUT);
     EQUAL(state_of(a.ep), DAT_EP_STATE_DISCONNECTED);
 }
@@ -183,7 +183,7 @@ OURS(a_cancelled_connect_ends_in_one_event, "events")
 {
     set_up();
     OK(RECEIVE(a, 0, 8, 1));
-    OK(dial_with(adapter->attr.ia_address_ptr, 200000));
+    OK(connect_to_address(adapter->attr.ia_address_ptr, 200000));
     OK(dat_ep_disconnect(a.ep, DAT_CLOSE_ABRUPT_FLAG));
     next_event(a.connection);
     EXPECT_DTO(a.received, 1, ERR_FLUSHED);
@@ -194,7 +194,7 @@ OURS(a_cancelled_connect_ends_in_one_event, "events")
 OURS(accepting_an_abandoned_request_fails_by_event, "events")
 {
     set_up();
-    OK(dial(&a, listener.qualifier, 0, NULL));
+    OK(connect_locally(&a, listener.qualifier, 0, NULL));
     DAT_CR_HANDLE cr = next_request(adapter);
     OK(dat_ep_free(a.ep));
     OK(RECEIVE(b, 0, 8, 1));
@@ -211,15 +211,15 @@ OURS(private_data_is_bounded_and_measured, "private-data")
     set_up();
     fill(data, sizeof data, 1);
     int limit = adapter->provider.max_private_data_size;
-    FAILS(dial(&a, listener.qualifier, limit + 1, data), DAT_INVALID_PARAMETER, DAT_INVALID_ARG5);
-    FAILS(dial(&a, listener.qualifier, INT32_MAX, data), DAT_INVALID_PARAMETER, DAT_INVALID_ARG5);
-    FAILS(dial(&a, listener.qualifier, -1, data), DAT_INVALID_PARAMETER, DAT_INVALID_ARG5);
-    FAILS(dial(&a, listener.qualifier, 1, NULL), DAT_INVALID_PARAMETER, DAT_INVALID_ARG6);
-    OK(dial(&a, listener.qualifier, limit, data));
+    FAILS(connect_locally(&a, listener.qualifier, limit + 1, data), DAT_INVALID_PARAMETER, DAT_INVALID_ARG5);
+    FAILS(connect_locally(&a, listener.qualifier, INT32_MAX, data), DAT_INVALID_PARAMETER, DAT_INVALID_ARG5);
+    FAILS(connect_locally(&a, listener.qualifier, -1, data), DAT_INVALID_PARAMETER, DAT_INVALID_ARG5);
+    FAILS(connect_locally(&a, listener.qualifier, 1, NULL), DAT_INVALID_PARAMETER, DAT_INVALID_ARG6);
+    OK(connect_locally(&a, listener.qualifier, limit, data));
     OK(dat_cr_reject(next_request(adapter), 3, data));
     EQUAL(EXPECT_CONNECTION(a, PEER_REJECTED).private_data_size, 3);
     OK(dat_ep_reset(a.ep));
-    OK(dial(&a, listener.qualifier, 0, NULL));
+    OK(connect_locally(&a, listener.qualifier, 0, NULL));
     DAT_CR_HANDLE cr = next_request(adapter);
     bool is_on_cma = !is_on_tcp() && !is_on_sockets();
     FAILS(dat_cr_accept(cr, b.ep, (is_on_cma ? 160 : limit) + 1, data), DAT_INVALID_PARAMETER, DAT_INVALID_ARG3);
@@ -234,7 +234,7 @@ TEST(dup_connect_reaches_the_same_service)
     set_up();
     struct side c = new_side(adapter), d = new_side(adapter);
     FAILS_WITH(dat_ep_dup_connect(c.ep, a.ep, FOR_EVER, 0, NULL, 0), DAT_INVALID_STATE);
-    OK(dial(&a, listener.qualifier, 0, NULL));
+    OK(connect_locally(&a, listener.qualifier, 0, NULL));
     OK(dat_cr_accept(next_request(adapter), b.ep, 0, NULL));
     EXPECT_CONNECTION(a, ESTABLISHED);
     OK(dat_ep_dup_connect(c.ep, a.ep, FOR_EVER, 0, NULL, 0));
@@ -334,7 +334,7 @@ OURS(ipv6_carries_a_connection, "ipv6")
     set_up();
     EQUAL(adapter->attr.ia_address_ptr->sa_family, AF_INET6);
     struct sockaddr_in v4 = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-    FAILS_WITH(dial_with((DAT_IA_ADDRESS_PTR)&v4, FOR_EVER), DAT_INVALID_ADDRESS);
+    FAILS_WITH(connect_to_address((DAT_IA_ADDRESS_PTR)&v4, FOR_EVER), DAT_INVALID_ADDRESS);
     join(&a, &b);
     OK(RECEIVE(b, 0, MESSAGE, 1));
     OK(SEND(a, 0, MESSAGE, 1, 0));
@@ -361,7 +361,7 @@ OURS(a_thousand_connects_at_once_all_succeed_and_end_once, "set-up")
     for (int i = 0; i < 2 * CONNECTIONS; i++) {
         OK(dat_ep_create(adapter->ia, adapter->pz, side.received, side.sent, side.connection, &attr,
                          &side.ep));
-        OK(i < CONNECTIONS ? dial(&side, qualifier, 0, NULL)
+        OK(i < CONNECTIONS ? connect_locally(&side, qualifier, 0, NULL)
                            : dat_cr_accept(next_request(adapter), side.ep, 0, NULL));
     }
     for (int i = 0; i < COUNT(ends); i++)

@@ -51,7 +51,7 @@ static DAT_CR_HANDLE ask(struct side *side)
 {
     DAT_EVENT_DATA data;
 
-    OK(dial(side, listener.qualifier, 4, "who"));
+    OK(connect_locally(side, listener.qualifier, 4, "who"));
     expect_extension(adapter->requests, DAT_IB_UD_CONNECTION_REQUEST_EVENT, DAT_IB_UD_CONNECT_REQUEST, &data);
     return data.cr_arrival_event_data.cr_handle;
 }
@@ -155,7 +155,7 @@ OURS(a_datagram_endpoint_outlives_its_mistakes, "datagrams")
     expect_extension(a.connection, DAT_IB_UD_CONNECTION_REJECT_EVENT, DAT_IB_UD_CONNECT_REJECT, &data);
     EQUAL(strcmp(data.connect_event_data.private_data, "no"), 0);
     OK(dat_psp_free(listener.psp));
-    OK(dial(&a, listener.qualifier, 0, NULL));
+    OK(connect_locally(&a, listener.qualifier, 0, NULL));
     expect_extension(a.connection, DAT_IB_UD_CONNECTION_ERROR_EVENT, DAT_IB_UD_CONNECT_ERROR, &data);
     FAILS_WITH(SEND_TO(a, 8, &made_up, 0, 0), DAT_INVALID_PARAMETER);
     FAILS_WITH(SEND_TO(a, 8, NULL, 0, 0), DAT_INVALID_PARAMETER);

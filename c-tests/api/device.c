@@ -61,7 +61,7 @@ static void cut_spare_rail(void)
     EXPECT_DTO(c.sent, 2, SUCCESS);
     EXPECT_EMPTY(c.adapter->async);
     d = new_side(c.adapter);
-    OK(dial(&d, SHARED, 0, NULL));
+    OK(connect_locally(&d, SHARED, 0, NULL));
     OK(dat_cr_reject(next_request(c.adapter), 0, NULL));
     EXPECT_CONNECTION(d, PEER_REJECTED);
 

@@ -149,7 +149,7 @@ OURS(connects_overlap_in_the_background_and_leave_in_order, "set-up")
     holds_creations = true;
     for (int i = 0; i < COUNT(sides); i++) {
         sides[i] = new_side(adapter);
-        OK(dial(&sides[i], listener.qualifier, sizeof i, &i));
+        OK(connect_locally(&sides[i], listener.qualifier, sizeof i, &i));
         UNTIL(creations_held == i + 1);
     }
     holds_creations = false;
@@ -174,7 +174,7 @@ OURS(an_endpoint_can_give_up_before_it_has_its_queue_pair, "set-up")
     struct side side = new_side(open_one_path_on_verbs());
 
     OK(RECEIVE(side, 0, 8, 1));
-    OK(dial(&side, listen_anywhere(side.adapter).qualifier, 0, NULL));
+    OK(connect_locally(&side, listen_anywhere(side.adapter).qualifier, 0, NULL));
     UNTIL(creations_held == 1);
     OK(dat_ep_disconnect(side.ep, DAT_CLOSE_ABRUPT_FLAG));
     EXPECT_CONNECTION(side, DISCONNECTED);
@@ -192,11 +192,11 @@ OURS(a_queue_pair_that_cannot_be_made_is_a_connection_event, "set-up")
     struct side a = new_side(open_one_path_on_verbs());
     struct listener listener = listen_anywhere(a.adapter);
 
-    OK(dial(&a, listener.qualifier, 0, NULL));
+    OK(connect_locally(&a, listener.qualifier, 0, NULL));
     EXPECT_CONNECTION(a, NON_PEER_REJECTED);
     fails_creations = false;
     OK(dat_ep_reset(a.ep));
-    OK(dial(&a, listener.qualifier, 0, NULL));
+    OK(connect_locally(&a, listener.qualifier, 0, NULL));
     DAT_CR_HANDLE request = next_request(a.adapter);
     fails_creations = true;
     struct side b = new_side(a.adapter);
@@ -293,7 +293,7 @@ OURS(a_post_that_the_driver_refuses_fails_and_takes_no_slot, "arguments")
     EXPECT_DTO(a.sent, 3, SUCCESS);
 }
 
-OURS(a_goodbye_that_overtakes_an_acknowledgement_flushes_nothing, "events")
+OURS(a_dreq_that_overtakes_an_acknowledgement_flushes_nothing, "events")
 {
     struct side a = new_side(open_one_path_on_verbs()), b = new_side(a.adapter);
 
@@ -336,7 +336,7 @@ OURS(a_queue_pair_that_finds_no_route_is_not_established, "set-up")
 
     /* The side that accepts comes first. */
     failing_route = 1;
-    OK(dial(&a, listen_anywhere(a.adapter).qualifier, 0, NULL));
+    OK(connect_locally(&a, listen_anywhere(a.adapter).qualifier, 0, NULL));
     OK(dat_cr_accept(next_request(a.adapter), b.ep, 0, NULL));
     EXPECT_CONNECTION(a, UNREACHABLE);
     EXPECT_CONNECTION(b, ACCEPT_COMPLETION_ERROR);

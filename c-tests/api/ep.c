@@ -88,9 +88,9 @@ TEST(an_ep_without_its_parts_cannot_connect)
     DAT_IA_HANDLE ia = side.adapter->ia;
 
     OK(dat_ep_create(ia, NULL, side.received, side.sent, side.connection, NULL, &side.ep));
-    FAILS(dial(&side, 5000, 0, NULL), DAT_INVALID_STATE, DAT_INVALID_STATE_EP_NOTREADY);
+    FAILS(connect_locally(&side, 5000, 0, NULL), DAT_INVALID_STATE, DAT_INVALID_STATE_EP_NOTREADY);
     OK(dat_ep_create(ia, side.adapter->pz, side.received, side.sent, NULL, NULL, &side.ep));
-    FAILS(dial(&side, 5000, 0, NULL), DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_EVD_CONN);
+    FAILS(connect_locally(&side, 5000, 0, NULL), DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_EVD_CONN);
 }
 
 TEST(ep_modify_respects_fields_and_states)

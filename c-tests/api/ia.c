@@ -129,7 +129,7 @@ OURS(abrupt_close_leaves_nothing, "closing")
     struct side pending = new_side(a.adapter);
     OK(dat_srq_create(a.adapter->ia, a.adapter->pz, &(DAT_SRQ_ATTR){4, 1, 0}, &srq));
     OK(RECEIVE(b, 0, MESSAGE, 1));
-    OK(dial(&pending, listen_anywhere(a.adapter).qualifier, 0, NULL));
+    OK(connect_locally(&pending, listen_anywhere(a.adapter).qualifier, 0, NULL));
     DAT_CR_HANDLE cr = next_request(a.adapter);
     start_waiter(&waiter, a.sent);
 
@@ -255,7 +255,7 @@ static struct adapter *join_through_another_ia(struct side *a, struct side *b)
 
     *a = new_side(open_adapter());
     *b = new_side(a->adapter);
-    OK(dial(a, listen_anywhere(listening).qualifier, 0, NULL));
+    OK(connect_locally(a, listen_anywhere(listening).qualifier, 0, NULL));
     OK(dat_cr_accept(next_request(listening), b->ep, 0, NULL));
     EXPECT_CONNECTION(*a, ESTABLISHED);
     EXPECT_CONNECTION(*b, ESTABLISHED);

@@ -48,7 +48,7 @@ OURS(every_kind_of_handle_points_to_a_full_provider_table, "handles")
     OK(table->srq_create_func(ia, adapter->pz, &(DAT_SRQ_ATTR){4, 1, 0}, &srq));
     OK(extension(table, need("TEST_IA"), DAT_IB_OPEN_QUERY_OP, &query, (DAT_IA_ATTR_MASK)DAT_IA_FIELD_ALL, &attr,
                  (DAT_PROVIDER_ATTR_MASK)0, NULL));
-    OK(dial(&side, listener.qualifier, 0, NULL));
+    OK(connect_locally(&side, listener.qualifier, 0, NULL));
     DAT_HANDLE handles[] = {ia, cno, rmr, srq, query, adapter->async, adapter->pz, side.ep, side.sent,
                             side.memory.lmr, listener.psp, next_request(adapter)};
     for (int i = 0; i < COUNT(handles); i++)

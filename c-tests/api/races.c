@@ -108,7 +108,7 @@ static void *connect_again_and_again(void *argument)
     struct side *side = argument;
 
     for (int i = 0; i < rounds(150); i++) {
-        OK(dial(side, listener.qualifier, 0, NULL));
+        OK(connect_locally(side, listener.qualifier, 0, NULL));
         if (next_event(side->connection).event_number == DAT_CONNECTION_EVENT_ESTABLISHED) {
             OK(dat_ep_disconnect(side->ep, i % 2));
             EXPECT_CONNECTION(*side, DISCONNECTED);
@@ -194,7 +194,7 @@ static void step(struct model *model, unsigned choice)
     bool is_idle = model->phase == IDLE, is_unconnected = state_of(side->ep) == DAT_EP_STATE_UNCONNECTED;
     switch (choice % 16) {
     case 0:
-        code = dial(side, listener.qualifier, 0, NULL);
+        code = connect_locally(side, listener.qualifier, 0, NULL);
         EQUAL(code == DAT_SUCCESS, is_unconnected);
         model->phase = is_unconnected ? TRYING : model->phase;
         break;

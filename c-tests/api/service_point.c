@@ -32,7 +32,7 @@ TEST(a_large_qualifier_can_be_used_again_while_its_connection_lives)
     for (int round = 0; round < 2; round++) {
         struct side a = new_side(adapter), b = new_side(adapter);
 
-        OK(dial(&a, qualifier, 0, NULL));
+        OK(connect_locally(&a, qualifier, 0, NULL));
         DAT_EVENT_DATA data = EXPECT(adapter->requests, DAT_CONNECTION_REQUEST_EVENT);
         EQUAL(data.cr_arrival_event_data.conn_qual, qualifier);
         OK(dat_cr_accept(data.cr_arrival_event_data.cr_handle, b.ep, 0, NULL));
@@ -52,7 +52,7 @@ TEST(qualifiers_that_share_a_port_reach_one_listener)
     OK(dat_psp_create(adapter->ia, FIRST, adapter->requests, 0, &(DAT_PSP_HANDLE){0}));
     FAILS_WITH(dat_psp_create(adapter->ia, second, adapter->requests, 0, &(DAT_PSP_HANDLE){0}),
                DAT_CONN_QUAL_IN_USE);
-    OK(dial(&side, second, 0, NULL));
+    OK(connect_locally(&side, second, 0, NULL));
     /* The TCP transport has no stock peer, and tells them apart. */
     if (!is_on_tcp()) {
         DAT_CR_ARRIVAL_EVENT_DATA request =
@@ -83,7 +83,7 @@ OURS(a_flood_of_garbage_keeps_nobody_out, "overflow")
         OK(connect(peer, (struct sockaddr *)&door, sizeof door));
         send(peer, garbage, size, MSG_NOSIGNAL);
     }
-    OK(dial(&side, qualifier, 4, "real"));
+    OK(connect_locally(&side, qualifier, 4, "real"));
     DAT_CR_PARAM request;
     OK(dat_cr_query(next_request(side.adapter), DAT_CR_FIELD_ALL, &request));
     CHECK(request.private_data_size == 4 && !memcmp(request.private_data, "real", 4));
@@ -97,12 +97,12 @@ OURS(a_full_evd_rejects_requests, "overflow")
 
     adapter->requests = new_evd(adapter, 2, DAT_EVD_CR_FLAG);
     DAT_CONN_QUAL qualifier = listen_anywhere(adapter).qualifier;
-    OK(dial(&a, qualifier, 0, NULL));
+    OK(connect_locally(&a, qualifier, 0, NULL));
     UNTIL(dat_evd_wait(adapter->requests, 0, 2, &(DAT_EVENT){0}, &queued) && queued == 1);
     OK(dat_ep_create(adapter->ia, adapter->pz, a.received, a.sent, a.connection, NULL, &b.ep));
-    OK(dial(&b, qualifier, 0, NULL));
+    OK(connect_locally(&b, qualifier, 0, NULL));
     OK(dat_ep_create(adapter->ia, adapter->pz, a.received, a.sent, a.connection, NULL, &b.ep));
-    OK(dial(&b, qualifier, 0, NULL));
+    OK(connect_locally(&b, qualifier, 0, NULL));
     EXPECT_CONNECTION(a, PEER_REJECTED);
 }
 
@@ -142,12 +142,12 @@ TEST(an_rsp_serves_one_request)
     OK(dat_rsp_query(rsp, DAT_RSP_FIELD_ALL, &param));
     CHECK(param.ep_handle == b.ep && param.conn_qual == qualifier);
     FAILS(dat_ep_free(b.ep), DAT_INVALID_STATE, DAT_INVALID_STATE_EP_RESERVED);
-    OK(dial(&a, qualifier, 0, NULL));
+    OK(connect_locally(&a, qualifier, 0, NULL));
     DAT_CR_HANDLE cr = next_request(adapter);
     EQUAL(state_of(b.ep), DAT_EP_STATE_PASSIVE_CONNECTION_PENDING);
     OK(dat_cr_accept(cr, NULL, 0, NULL));
     EXPECT_CONNECTION(b, ESTABLISHED);
-    OK(dial(&late, qualifier, 0, NULL));
+    OK(connect_locally(&late, qualifier, 0, NULL));
     EXPECT_CONNECTION(late, PEER_REJECTED);
     OK(dat_rsp_free(rsp));
     EQUAL(state_of(b.ep), DAT_EP_STATE_CONNECTED);
@@ -162,7 +162,7 @@ TEST(an_rsp_gives_its_ep_back)
     OK(dat_rsp_free(reserve(&b, &qualifier)));
     EQUAL(state_of(b.ep), DAT_EP_STATE_UNCONNECTED);
     reserve(&b, &qualifier);
-    OK(dial(&a, qualifier, 0, NULL));
+    OK(connect_locally(&a, qualifier, 0, NULL));
     OK(dat_cr_reject(next_request(adapter), 0, NULL));
     EQUAL(state_of(b.ep), DAT_EP_STATE_UNCONNECTED);
 }
@@ -184,7 +184,7 @@ OURS(a_psp_makes_endpoints_if_asked, "service-points")
     EQUAL(adapter->provider.ep_creator, DAT_PSP_CREATES_EP_IFASKED);
     OK(dat_psp_create_any(adapter->ia, &listener.qualifier, adapter->requests, DAT_PSP_PROVIDER_FLAG,
                           &listener.psp));
-    OK(dial(&active, listener.qualifier, 0, NULL));
+    OK(connect_locally(&active, listener.qualifier, 0, NULL));
     DAT_CR_HANDLE request = next_request(adapter);
     passive.ep = provided_ep(request);
     EQUAL(state_of(passive.ep), DAT_EP_STATE_TENTATIVE_CONNECTION_PENDING);
@@ -194,7 +194,7 @@ OURS(a_psp_makes_endpoints_if_asked, "service-points")
     EXPECT_CONNECTION(active, PEER_REJECTED);
 
     OK(dat_ep_reset(active.ep));
-    OK(dial(&active, listener.qualifier, 0, NULL));
+    OK(connect_locally(&active, listener.qualifier, 0, NULL));
     passive.ep = provided_ep(request = next_request(adapter));
     FAILS(dat_cr_accept(request, NULL, 0, NULL), DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_EVD_CONN);
     OK(dat_ep_modify(passive.ep,
@@ -221,7 +221,7 @@ OURS(a_request_is_handed_to_another_service_point, "service-points")
     DAT_RSP_HANDLE second = reserve(&passive, &qualifier);
     DAT_CR_PARAM param;
 
-    OK(dial(&active, first.qualifier, 5, "pass"));
+    OK(connect_locally(&active, first.qualifier, 5, "pass"));
     DAT_CR_HANDLE request = next_request(adapter);
     FAILS(dat_cr_handoff(request, elsewhere.qualifier), DAT_INVALID_PARAMETER, DAT_INVALID_ARG2);
     OK(dat_cr_handoff(request, qualifier));

@@ -62,7 +62,7 @@ static void connect_to_other(const int *listening)
         EXPECT_CONNECTION(side, ESTABLISHED);
     } else {
         EQUAL(read(listening[0], &(char){0}, 1), 1);
-        OK(dial(&side, QUALIFIER, 0, NULL));
+        OK(connect_locally(&side, QUALIFIER, 0, NULL));
         memcpy(&target, EXPECT_CONNECTION(side, ESTABLISHED).private_data, sizeof target);
     }
     pin();
@@ -152,7 +152,7 @@ static double calls(void)
         OK(dat_ep_create(side.adapter->ia, side.adapter->pz, more.received, more.sent,
                          more.connection, &attr, &more.ep));
         OK(is_server ? dat_cr_accept(next_request(side.adapter), more.ep, 0, NULL)
-                     : dial(&more, QUALIFIER, 0, NULL));
+                     : connect_locally(&more, QUALIFIER, 0, NULL));
         inside += seconds() - start;
     }
     for (int i = 0; i < CONNECTIONS; i++)

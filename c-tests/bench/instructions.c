@@ -31,7 +31,7 @@ static void add_endpoints(int count)
         for (struct side *end = ends; end < ends + 2; end++)
             OK(dat_ep_create(a.adapter->ia, a.adapter->pz, end->received, end->sent,
                              end->connection, &attr, &end->ep));
-        OK(dial(&ends[0], listener.qualifier, 0, NULL));
+        OK(connect_locally(&ends[0], listener.qualifier, 0, NULL));
         OK(dat_cr_accept(next_request(a.adapter), ends[1].ep, 0, NULL));
         EXPECT_CONNECTION(a, ESTABLISHED);
         EXPECT_CONNECTION(a, ESTABLISHED);

@@ -47,7 +47,7 @@ int main(int argc, char **argv)
             OK(dat_ep_create(side.adapter->ia, side.adapter->pz, side.received, side.sent, side.connection, NULL, &all[i]));
             side.ep = all[i];
             OK(RECEIVE(side, 0, 8, 0));
-            OK(is_server() ? dat_cr_accept(next_request(side.adapter), side.ep, 0, NULL) : dial_peer(&side, &peer, 0, NULL));
+            OK(is_server() ? dat_cr_accept(next_request(side.adapter), side.ep, 0, NULL) : start_connect(&side, &peer, 0, NULL));
             EXPECT_CONNECTION(side, ESTABLISHED);
             UNTIL(paths_up(side.ep) >= paths);
         }

@@ -150,7 +150,7 @@ struct listener listen_anywhere(struct adapter *adapter)
     return listener;
 }
 
-DAT_RETURN dial(struct side *side, DAT_CONN_QUAL qualifier, int size, const void *data)
+DAT_RETURN connect_locally(struct side *side, DAT_CONN_QUAL qualifier, int size, const void *data)
 {
     return dat_ep_connect(side->ep, side->adapter->attr.ia_address_ptr, qualifier, FOR_EVER, size,
                           (void *)data, DAT_QOS_BEST_EFFORT, DAT_CONNECT_DEFAULT_FLAG);
@@ -165,7 +165,7 @@ void join(struct side *active, struct side *passive)
 {
     struct listener listener = listen_anywhere(passive->adapter);
 
-    OK(dial(active, listener.qualifier, 0, NULL));
+    OK(connect_locally(active, listener.qualifier, 0, NULL));
     OK(dat_cr_accept(next_request(passive->adapter), passive->ep, 0, NULL));
     EQUAL(EXPECT_CONNECTION(*active, ESTABLISHED).ep_handle, active->ep);
     EQUAL(EXPECT_CONNECTION(*passive, ESTABLISHED).ep_handle, passive->ep);

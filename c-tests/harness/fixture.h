@@ -60,7 +60,7 @@ struct side new_side_with(struct adapter *adapter, const DAT_EP_ATTR *attr);
 struct side new_side(struct adapter *adapter);
 
 struct listener listen_anywhere(struct adapter *adapter);
-DAT_RETURN dial(struct side *side, DAT_CONN_QUAL qualifier, int size, const void *data);
+DAT_RETURN connect_locally(struct side *side, DAT_CONN_QUAL qualifier, int size, const void *data);
 DAT_CR_HANDLE next_request(struct adapter *adapter);
 void join(struct side *active, struct side *passive);
 /* Two connected endpoints on one adapter. */

@@ -33,14 +33,14 @@ TEST(the_required_flag_needs_two_paths)
 
     CHECK(rail_count() > 1);
     OK(is_server() ? dat_cr_accept(next_request(side.adapter), side.ep, 0, NULL)
-                   : dial_with_flags(&side, &peer, DAT_CONNECT_MULTIPATH_REQUIRED_FLAG));
+                   : connect_with_flags(&side, &peer, DAT_CONNECT_MULTIPATH_REQUIRED_FLAG));
     EXPECT_CONNECTION(side, ESTABLISHED);
     CHECK(paths_up(&side) > 1);
     meet();
 
     setenv("DATRAIL_RAILS", "rail0", 1);
     side = new_side(open_adapter());
-    FAILS_WITH(dial_with_flags(&side, &peer, DAT_CONNECT_MULTIPATH_REQUIRED_FLAG),
+    FAILS_WITH(connect_with_flags(&side, &peer, DAT_CONNECT_MULTIPATH_REQUIRED_FLAG),
                DAT_MODEL_NOT_SUPPORTED);
 }
 
@@ -55,7 +55,7 @@ TEST(a_peer_without_rails_refuses_the_required_flag_and_serves_the_other)
         struct side side = new_side(open_adapter());
         struct card peer = swap_cards(&side, 0);
         OK(is_server() ? dat_cr_accept(next_request(side.adapter), side.ep, 0, NULL)
-                       : dial_with_flags(&side, &peer, is_required ? 2 : 1));
+                       : connect_with_flags(&side, &peer, is_required ? 2 : 1));
         if (is_required && is_server()) {
             EXPECT_CONNECTION(side, ACCEPT_COMPLETION_ERROR);
         } else if (is_required) {
@@ -81,7 +81,7 @@ static void set_up(void)
 }
 
 /* Moves the lead off the adapters' own rail, where keys have to be translated. */
-static void move_the_lead(void)
+static void move_the_primary_path(void)
 {
     if (!is_server()) {
         set_fault(0, DROPS_ALL);
@@ -144,7 +144,7 @@ TEST(every_path_carries_the_class_and_heartbeats_have_their_own)
 TEST(only_the_program_that_asked_hears_of_paths)
 {
     set_up();
-    move_the_lead();
+    move_the_primary_path();
     if (is_server()) {
         EXPECT_EMPTY(side.adapter->async);
     } else if (rail_count() == 2) {
@@ -155,10 +155,10 @@ TEST(only_the_program_that_asked_hears_of_paths)
     meet();
 }
 
-TEST(an_atomic_finds_the_home_rail)
+TEST(an_atomic_finds_the_ias_own_rail)
 {
     set_up();
-    move_the_lead();
+    move_the_primary_path();
     OK(dat_ib_post_fetch_and_add(side.ep, 5, LOCAL(side.memory, 8, 8), COOKIE(1),
                                  REMOTE(peer.memory, 0, 8), 0));
     EXPECT_DTO(side.sent, 1, SUCCESS);
@@ -169,7 +169,7 @@ TEST(an_atomic_finds_the_home_rail)
 TEST(a_bad_key_breaks_it_as_on_one_path)
 {
     set_up();
-    move_the_lead();
+    move_the_primary_path();
     peer.memory.remote_key ^= 1;
     if (!is_server()) {
         OK(WRITE(side, MESSAGE, REMOTE(peer.memory, 0, MESSAGE), 1, 0));
@@ -209,7 +209,7 @@ TEST(a_segment_past_its_region_breaks_one_that_fell_back)
 TEST(a_freed_region_is_refused_on_every_rail)
 {
     set_up();
-    move_the_lead();
+    move_the_primary_path();
     for (int round = 0; round < 2; round++) {
         if (!is_server()) {
             fill(side.memory.bytes, LARGE, round);
@@ -265,7 +265,7 @@ TEST(a_killed_peer_ends_it_with_one_event)
 {
     set_up();
     OK(RECEIVE(side, 0, 8, 1));
-    move_the_lead();
+    move_the_primary_path();
     if (!is_server())
         _exit(0);
     EQUAL(next_event(side.connection).event_number, event_for_a_dead_peer());

@@ -33,7 +33,7 @@ static void each_rail_in_turn(struct side *side, enum fault fault, const char *n
 
         await_progress();
         longest_stall(&resumed);
-        bool was_lead = path_of(side, rail).is_lead;
+        bool was_primary = path_of(side, rail).is_lead;
         cut(side, rail, fault);
         double noticed = seconds();
         await_progress();
@@ -43,7 +43,7 @@ static void each_rail_in_turn(struct side *side, enum fault fault, const char *n
         double healed = seconds();
         heal(side, rail);
         printf("figure: %s, %s: stall %.2f s = detection %.2f + switch-over %.2f; back in %.2f s\n",
-               name, was_lead ? "lead" : "other", stall, stall - switched, switched,
+               name, was_primary ? "lead" : "other", stall, stall - switched, switched,
                seconds() - healed);
     }
 }
@@ -207,7 +207,7 @@ static void reconnect(struct side *other, struct card *peer, int round)
     fill(other->memory.bytes + MESSAGE, MESSAGE, round);
     OK(RECEIVE(*other, 0, MESSAGE, 1));
     OK(is_server() ? dat_cr_accept(next_request(other->adapter), other->ep, 0, NULL)
-                   : dial_with_flags(other, peer, round % 2 ? DAT_CONNECT_MULTIPATH_FLAG : 0));
+                   : connect_with_flags(other, peer, round % 2 ? DAT_CONNECT_MULTIPATH_FLAG : 0));
     EXPECT_CONNECTION(*other, ESTABLISHED);
     OK(SEND(*other, MESSAGE, MESSAGE, 2, 0));
     EXPECT_DTO(other->sent, 2, SUCCESS);

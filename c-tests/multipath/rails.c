@@ -58,7 +58,7 @@ void set_fault(int rail, enum fault fault)
         shell("ip link set rail%d down", rail);
 }
 
-DAT_RETURN dial_with_flags(struct side *side, struct card *peer, DAT_CONNECT_FLAGS flags)
+DAT_RETURN connect_with_flags(struct side *side, struct card *peer, DAT_CONNECT_FLAGS flags)
 {
     return dat_ep_connect(side->ep, (DAT_IA_ADDRESS_PTR)&peer->address, peer->qualifier, FOR_EVER,
                           0, NULL, DAT_QOS_BEST_EFFORT, flags);
@@ -75,7 +75,7 @@ struct card connect_on_all_rails(struct side *side)
     struct card peer = swap_cards(side, 0);
 
     OK(is_server() ? dat_cr_accept(next_request(side->adapter), side->ep, 0, NULL)
-                   : dial_with_flags(side, &peer, DAT_CONNECT_MULTIPATH_FLAG));
+                   : connect_with_flags(side, &peer, DAT_CONNECT_MULTIPATH_FLAG));
     EXPECT_CONNECTION(*side, ESTABLISHED);
     UNTIL(paths_up(side) == rails);
     meet();

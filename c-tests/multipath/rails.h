@@ -12,7 +12,7 @@ enum fault { HEALTHY, NO_CARRIER, DROPS_ALL, DROPS_ACKNOWLEDGEMENTS, SWITCHED_OF
 int rail_count(void);
 void set_fault(int rail, enum fault fault);
 
-DAT_RETURN dial_with_flags(struct side *side, struct card *peer, DAT_CONNECT_FLAGS flags);
+DAT_RETURN connect_with_flags(struct side *side, struct card *peer, DAT_CONNECT_FLAGS flags);
 /* Returns when the connection has a path on every rail. */
 struct card connect_on_all_rails(struct side *side);
 /* In the lab, path r is on rail r. */

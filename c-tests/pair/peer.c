@@ -70,7 +70,7 @@ struct card swap_cards(struct side *side, DAT_CONN_QUAL qualifier)
     return theirs;
 }
 
-DAT_RETURN dial_peer(struct side *side, struct card *peer, int size, const void *data)
+DAT_RETURN start_connect(struct side *side, struct card *peer, int size, const void *data)
 {
     return dat_ep_connect(side->ep, (DAT_IA_ADDRESS_PTR)&peer->address, peer->qualifier, FOR_EVER,
                           size, (void *)data, DAT_QOS_BEST_EFFORT, DAT_CONNECT_DEFAULT_FLAG);
@@ -81,7 +81,7 @@ struct card connect_to_peer(struct side *side)
     struct card peer = swap_cards(side, 0);
 
     OK(is_server() ? dat_cr_accept(next_request(side->adapter), side->ep, 0, NULL)
-                   : dial_peer(side, &peer, 0, NULL));
+                   : start_connect(side, &peer, 0, NULL));
     EXPECT_CONNECTION(*side, ESTABLISHED);
     return peer;
 }

@@ -21,7 +21,7 @@ struct card {
 
 /* The server listens on the qualifier given, or on any if it is 0. */
 struct card swap_cards(struct side *side, DAT_CONN_QUAL qualifier);
-DAT_RETURN dial_peer(struct side *side, struct card *peer, int size, const void *data);
+DAT_RETURN start_connect(struct side *side, struct card *peer, int size, const void *data);
 struct card connect_to_peer(struct side *side);
 
 DAT_EVENT_NUMBER event_for_a_dead_peer(void);

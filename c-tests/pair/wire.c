@@ -20,10 +20,10 @@ TEST(private_data_crosses_at_its_limits)
         OK(dat_cr_accept(next_request(side.adapter), side.ep, accepts, data));
         EXPECT_CONNECTION(side, ESTABLISHED);
     } else {
-        OK(dial_peer(&side, &peer, asks, data));
+        OK(start_connect(&side, &peer, asks, data));
         CHECK(holds(EXPECT_CONNECTION(side, PEER_REJECTED).private_data, rejects, 1));
         side = new_side(side.adapter);
-        OK(dial_peer(&side, &peer, 0, NULL));
+        OK(start_connect(&side, &peer, 0, NULL));
         DAT_CONNECTION_EVENT_DATA answer = EXPECT_CONNECTION(side, ESTABLISHED);
         CHECK(answer.private_data_size >= accepts && holds(answer.private_data, accepts, 1));
     }

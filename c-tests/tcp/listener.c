@@ -152,7 +152,7 @@ static void leave_and_finish(void *peers, DAT_EVD_HANDLE unused)
     put_frame(((int *)peers)[1], FRAME(.kind = READY));
 }
 
-TEST(a_goodbye_does_not_overtake_the_end_of_another_handshake)
+TEST(a_peer_close_does_not_overtake_the_end_of_another_handshake)
 {
     struct adapter *adapter = open_adapter();
     struct side side = new_side(adapter);

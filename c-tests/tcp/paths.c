@@ -50,7 +50,7 @@ TEST(a_path_that_has_carried_nothing_is_lost_and_returns)
     EQUAL(state_of(a.ep), DAT_EP_STATE_CONNECTED);
 }
 
-TEST(requests_that_wait_on_a_lost_lead_arrive_once_and_in_order)
+TEST(requests_that_wait_on_a_lost_primary_path_arrive_once_and_in_order)
 {
     connect_on_both_rails();
     struct buffer target = new_buffer(b.adapter, BUFFER);

@@ -68,7 +68,7 @@ void expect_service(struct adapter *adapter, DAT_CONN_QUAL qualifier)
 {
     struct side a = new_side(adapter), b = new_side(adapter);
 
-    OK(dial(&a, qualifier ? qualifier : listen_anywhere(adapter).qualifier, 0, NULL));
+    OK(connect_locally(&a, qualifier ? qualifier : listen_anywhere(adapter).qualifier, 0, NULL));
     OK(dat_cr_accept(next_request(adapter), b.ep, 0, NULL));
     EXPECT_CONNECTION(a, ESTABLISHED);
     OK(RECEIVE(b, 0, MESSAGE, 1));

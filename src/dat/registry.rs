@@ -61,7 +61,7 @@ pub fn relationship(first: &str, second: &str) -> Result<DAT_HA_RELATIONSHIP> {
     let rails_of = |name| -> Result<_> {
         let entry = look_up(name)?;
         let settings = Settings::of(&entry);
-        let own = transport::find_home(&entry, &settings)?;
+        let own = transport::find_interface(&entry, &settings)?;
         let mut rails = transport::find_rails(&entry.provider, &own, &settings);
         rails.retain(|_| settings.multipath != Multipath::Off);
         Ok(AdapterRails { provider: entry.provider, own, rails })

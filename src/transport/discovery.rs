@@ -114,12 +114,12 @@ pub fn discover_for_programs(configured: Vec<Entry>) -> Vec<Entry> {
 }
 
 fn works(entry: &Entry) -> bool {
-    find_home(entry, &Settings::of(entry))
+    find_interface(entry, &Settings::of(entry))
         .is_ok_and(|interface| (operations(&entry.provider).works)(&interface))
 }
 
 /// The interface that an entry's adapter is opened on, which is also the IA's own rail.
-pub fn find_home(entry: &Entry, settings: &Settings) -> Result<Interface> {
+pub fn find_interface(entry: &Entry, settings: &Settings) -> Result<Interface> {
     (operations(&entry.provider).find_interface)(entry, settings)
 }
 
@@ -148,7 +148,7 @@ pub fn open(
     reactor: &Arc<Reactor>,
     observer: Observer<AdapterEvent>,
 ) -> Result<Arc<dyn Adapter>> {
-    open_interface(&entry.provider, &find_home(entry, settings)?, settings, reactor, observer)
+    open_interface(&entry.provider, &find_interface(entry, settings)?, settings, reactor, observer)
 }
 
 pub fn open_interface(

@@ -20,8 +20,8 @@ mod work;
 
 pub use crate::runtime::error::{Error, Fault, Result};
 pub use discovery::{
-    choose_rails, discover, discover_for_programs, find_home, find_rails, find_rdma_port, locate,
-    open, open_interface,
+    choose_rails, discover, discover_for_programs, find_interface, find_rails, find_rdma_port,
+    locate, open, open_interface,
 };
 pub use netdev::PortName;
 pub use path::*;

@@ -1,6 +1,6 @@
 //! The side that measures.
 
-use super::{LARGEST, Options, read_greeting};
+use super::{LARGEST, Options, decode_target};
 use crate::{
     output,
     session::{DEPTH, Endpoint, Event, Session, Target},
@@ -13,8 +13,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-const PATIENCE: Duration = Duration::from_secs(30);
-const JOIN_PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(30);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(5);
 /// Keeps fast rails busy, and does not take slow ones too long to drain.
 const BYTES_IN_FLIGHT: u32 = 8 << 20;
 
@@ -33,22 +33,22 @@ struct Row {
     multipath: Option<Figures>,
 }
 
-struct Link<'a> {
+struct Connection<'a> {
     session: &'a Session,
     ep: Endpoint,
     target: Target,
 }
 
-impl<'a> Link<'a> {
+impl<'a> Connection<'a> {
     fn connect(
         session: &'a Session,
         peer: IpAddr,
         qualifier: u64,
         is_multipath: bool,
     ) -> Result<Self> {
-        let ep = session.connect(peer, qualifier, is_multipath, PATIENCE / 2)?;
-        let Event::Established(answer) = session.expect(PATIENCE)? else { bail!("it spoke first") };
-        let target = read_greeting(&answer).context("that is not this version of datrail bench")?;
+        let ep = session.connect(peer, qualifier, is_multipath, TIMEOUT / 2)?;
+        let Event::Established(answer) = session.expect(TIMEOUT)? else { bail!("it spoke first") };
+        let target = decode_target(&answer).context("that is not this version of datrail bench")?;
         Ok(Self { session, ep, target })
     }
 
@@ -59,7 +59,7 @@ impl<'a> Link<'a> {
             thread::sleep(Duration::from_millis(20));
             let (up, known) = self.session.paths(self.ep)?;
             if (up == known && up != 1)
-                || start.elapsed() > JOIN_PATIENCE / if up == known { 5 } else { 1 }
+                || start.elapsed() > JOIN_TIMEOUT / if up == known { 5 } else { 1 }
             {
                 return Ok(up);
             }
@@ -69,7 +69,7 @@ impl<'a> Link<'a> {
     fn round_trip(&self, bytes: u32) -> Result<()> {
         self.session.receive(self.ep, LARGEST, LARGEST)?;
         self.session.send(self.ep, bytes)?;
-        self.session.expect(PATIENCE).map(drop)
+        self.session.expect(TIMEOUT).map(drop)
     }
 
     fn latency(&self, bytes: u32, time: Duration) -> Result<f64> {
@@ -94,7 +94,7 @@ impl<'a> Link<'a> {
             if done == posted {
                 return Ok((done * u64::from(bytes)) as f64 / start.elapsed().as_secs_f64());
             }
-            self.session.expect(PATIENCE)?;
+            self.session.expect(TIMEOUT)?;
             done += 1;
         }
     }
@@ -121,11 +121,11 @@ pub fn measure(session: &Session, name: &str, host: &str, options: &Options) -> 
     let peer =
         peer.with_context(|| format!("{host} has no address of the family of {name}'s"))?.ip();
     let connect = |is_multipath| {
-        Link::connect(session, peer, options.qualifier, is_multipath)
+        Connection::connect(session, peer, options.qualifier, is_multipath)
             .with_context(|| format!("cannot connect from {name} to `datrail bench` on {peer}"))
     };
-    let (plain, spread) = (connect(false)?, connect(true)?);
-    let paths = spread.await_paths()?.max(1);
+    let (plain, striped) = (connect(false)?, connect(true)?);
+    let paths = striped.await_paths()?.max(1);
     // With JSON on the standard output, the table is the progress.
     let show = |line: String| if options.json { eprintln!("{line}") } else { println!("{line}") };
     let title = if paths > 1 { format!("{paths} rails") } else { "no second path".to_owned() };
@@ -134,7 +134,7 @@ pub fn measure(session: &Session, name: &str, host: &str, options: &Options) -> 
     let mut rows = Vec::new();
     for &bytes in &options.sizes {
         let one_rail = plain.measure(bytes, options.seconds)?;
-        let multipath = (paths > 1).then(|| spread.measure(bytes, options.seconds)).transpose()?;
+        let multipath = (paths > 1).then(|| striped.measure(bytes, options.seconds)).transpose()?;
         show(format!("{bytes:>8}{}{}", columns(Some(&one_rail)), columns(multipath.as_ref())));
         rows.push(Row { bytes, one_rail, multipath });
     }

@@ -11,7 +11,7 @@ use datrail::inspect;
 use std::env;
 
 /// The name and the version of the protocol.
-const GREETING: &[u8] = b"datrail bench 1";
+const PROTOCOL: &[u8] = b"datrail bench 1";
 const LARGEST: u32 = 1 << 20;
 
 #[derive(clap::Args)]
@@ -36,12 +36,12 @@ pub struct Options {
     json: bool,
 }
 
-fn greet(target: Target) -> Vec<u8> {
-    [GREETING, &target.address.to_le_bytes(), &target.key.to_le_bytes()].concat()
+fn encode_target(target: Target) -> Vec<u8> {
+    [PROTOCOL, &target.address.to_le_bytes(), &target.key.to_le_bytes()].concat()
 }
 
-fn read_greeting(answer: &[u8]) -> Option<Target> {
-    let (address, rest) = answer.strip_prefix(GREETING)?.split_first_chunk()?;
+fn decode_target(answer: &[u8]) -> Option<Target> {
+    let (address, rest) = answer.strip_prefix(PROTOCOL)?.split_first_chunk()?;
     Some(Target {
         address: u64::from_le_bytes(*address),
         key: u32::from_le_bytes(*rest.first_chunk()?),

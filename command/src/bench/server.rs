@@ -1,6 +1,6 @@
 //! The side that answers. It ends when its last connection does.
 
-use super::{LARGEST, greet};
+use super::{LARGEST, encode_target};
 use crate::session::{Event, Session};
 use anyhow::{Context, Result};
 use std::time::Duration;
@@ -16,7 +16,7 @@ pub fn serve(session: &Session, name: &str, qualifier: u64) -> Result<()> {
         match session.next(Duration::MAX)? {
             Event::Request(request) => {
                 session.receive(
-                    session.accept(request, &greet(session.target()))?,
+                    session.accept(request, &encode_target(session.target()))?,
                     LARGEST,
                     LARGEST,
                 )?;

@@ -10,7 +10,7 @@ use datrail::inspect::{self, PortState, Provider};
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 const BYTES: u32 = 256 << 10;
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 
 pub fn check(report: &mut Report, only: Option<String>) {
     let names = match only {
@@ -37,7 +37,7 @@ pub fn check(report: &mut Report, only: Option<String>) {
         let verdict = session.attribute(c"DATRAIL_EXACT_FAILOVER").filter(|_| has_paths);
         let device = session.attribute(c"DAT_IB_DEVICE_NAME").unwrap_or_default();
         if !devices.contains(&device) {
-            judge_failover(report, &device, verdict.as_deref());
+            report_failover(report, &device, verdict.as_deref());
             devices.push(device);
         }
         report.ok("transfer", format!("{name} has moved {BYTES} bytes to itself"));
@@ -70,7 +70,7 @@ fn working_rdma_adapters(report: &mut Report) -> Vec<String> {
     adapters.into_iter().map(|adapter| adapter.name).collect()
 }
 
-fn judge_failover(report: &mut Report, device: &str, verdict: Option<&str>) {
+fn report_failover(report: &mut Report, device: &str, verdict: Option<&str>) {
     match verdict {
         Some("TRUE") => report.ok("failover", format!("{device} can fail over exactly")),
         Some("FALSE") => report.warning(
@@ -94,17 +94,17 @@ fn transfer(name: &str) -> Result<(Session, bool)> {
         .iter()
         .enumerate()
         .for_each(|(index, byte)| byte.store((index % 251 + 1) as u8, Relaxed));
-    let ep = session.connect(session.address()?, session.listen(None)?, true, PATIENCE)?;
+    let ep = session.connect(session.address()?, session.listen(None)?, true, TIMEOUT)?;
     let mut established = 0;
     while established < 2 {
-        match session.expect(PATIENCE)? {
+        match session.expect(TIMEOUT)? {
             Event::Request(request) => drop(session.accept(request, &[])?),
             _ => established += 1,
         }
     }
     let whole = session.target();
     session.write(ep, BYTES, Target { address: whole.address + u64::from(BYTES), ..whole })?;
-    session.expect(PATIENCE)?;
+    session.expect(TIMEOUT)?;
     ensure!(
         source.iter().zip(copy).all(|(a, b)| a.load(Relaxed) == b.load(Relaxed)),
         "the data has changed on its way"

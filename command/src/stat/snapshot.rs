@@ -15,7 +15,7 @@ use std::{
     os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd},
 };
 
-const PATIENCE: TimeVal = TimeVal::new(5, 0);
+const TIMEOUT: TimeVal = TimeVal::new(5, 0);
 /// Enough for a hundred thousand connections of eight paths.
 const MAX_ANSWER_BYTES: u64 = 128 << 20;
 
@@ -77,10 +77,10 @@ pub fn exists(pid: u32) -> bool {
 }
 
 /// With the process behind it, which the name cannot prove. `None` if it has been closed.
-fn dial(name: &str) -> Result<Option<(OwnedFd, u32)>> {
+fn connect_to_monitor(name: &str) -> Result<Option<(OwnedFd, u32)>> {
     let stream = socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
-    setsockopt(&stream, sockopt::SendTimeout, &PATIENCE)?;
-    setsockopt(&stream, sockopt::ReceiveTimeout, &PATIENCE)?;
+    setsockopt(&stream, sockopt::SendTimeout, &TIMEOUT)?;
+    setsockopt(&stream, sockopt::ReceiveTimeout, &TIMEOUT)?;
     match connect(stream.as_raw_fd(), &UnixAddr::new_abstract(name.as_bytes())?) {
         Err(Errno::ECONNREFUSED) => return Ok(None),
         outcome => outcome.with_context(|| format!("{} does not answer", name.escape_debug()))?,
@@ -154,7 +154,7 @@ pub fn take(only: Option<u32>) -> Result<Vec<Process>> {
     let mut ask = |name: &str| -> Result<()> {
         let is_wanted =
             |&(_, pid): &(OwnedFd, u32)| only.is_none_or(|only| only == pid) && exists(pid);
-        if let Some((stream, pid)) = dial(name)?.filter(is_wanted)
+        if let Some((stream, pid)) = connect_to_monitor(name)?.filter(is_wanted)
             && let Some(text) = fetch(&stream, pid)?
         {
             let connections = parse(&text)

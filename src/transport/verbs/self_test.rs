@@ -42,7 +42,7 @@ pub fn run(device: &Arc<Device>, params: &QpParams) {
         Err(error) => {
             *failed_self_tests += 1;
             log::warn!(
-                "trial {failed_self_tests} of {SELF_TESTS} has failed on {}: {error}",
+                "self-test {failed_self_tests} of {SELF_TESTS} has failed on {}: {error}",
                 device.name()
             );
         }
