@@ -41,7 +41,8 @@ TEST(posting_and_polling_allocate_nothing)
     EQUAL(hook_calls, 0);
 }
 
-/* Such EVDs need no driver call. They are enough to make a heap grow and shrink. */
+/* Counts the hook calls while thousands of EVDs are created and freed. These EVDs need no driver
+ * call, and are enough to make a heap grow and shrink. */
 static long hook_calls_for_many_evds(void)
 {
     static DAT_EVD_HANDLE evds[4000];

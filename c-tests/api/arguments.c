@@ -121,7 +121,7 @@ OURS(every_wrong_argument_is_refused_and_changes_nothing, "arguments")
     OK(dat_ep_free(stale[0] = gone.ep));
     OK(dat_evd_free(stale[1] = gone.sent));
     OK(dat_lmr_free(stale[2] = gone.memory.lmr));
-    /* It takes the slots that those have left. */
+    /* The new objects reuse the table slots that the freed ones have left. */
     new_side(adapter);
     live[0] = ia, live[1] = pz;
     OK(dat_ib_query_counters(ia, DCNT_IA_ALL_COUNTERS, before, 0));
@@ -134,7 +134,7 @@ OURS(every_wrong_argument_is_refused_and_changes_nothing, "arguments")
     TRY(dat_registry_add_provider, P(&out), P(&out));
     TRY(dat_registry_remove_provider, P(&out), P(&out));
     TRY(dat_registry_providers_related, P(name), P(name), P(&out));
-    /* It has words for any code, and either output is optional. */
+    /* dat_strerror accepts any code, and either of its outputs may be null. */
     OK(dat_strerror(-7, NULL, NULL));
     TRY_WITH(true, dat_get_handle_type, H(pz), P(&out));
     TRY_WITH(true, dat_get_consumer_context, H(pz), P(&out));

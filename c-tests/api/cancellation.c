@@ -59,7 +59,7 @@ static void *go_through_everything_doomed(void *has_finished)
     poll_for(a.connection, DAT_CONNECTION_EVENT_ESTABLISHED);
     poll_for(b.connection, DAT_CONNECTION_EVENT_ESTABLISHED);
 
-    /* From here on, a completion also rings a descriptor. */
+    /* With a CNO attached, a completion also writes to a descriptor. */
     OK(dat_cno_fd_create(adapter->ia, &fd, &cno));
     OK(dat_evd_modify_cno(b.received, cno));
     for (int size = 8; size <= BUFFER; size *= 2) {

@@ -185,7 +185,7 @@ static void *wait_on_cno(void *unused)
     return evd;
 }
 
-/* Each sleeper has a descriptor. */
+/* Starts a thread that waits, and returns once it has opened the descriptor on which it sleeps. */
 static pthread_t start_sleeper(void)
 {
     int before = entries_in("/proc/self/fd");

@@ -51,7 +51,7 @@ OURS(a_queue_that_the_peer_holds_up_is_reported_full, "suppression")
     set_up(4, 0, 0);
     for (int i = 0; i < 4; i++)
         OK(SEND(a, 0, 8, i, SUPPRESS));
-    /* If each of these waited, the test would run out of time. */
+    /* The send queue is full. If each refused post waited for a slot, the test would time out. */
     for (int i = 0; i < 4000; i++)
         FAILS_WITH(SEND(a, 0, 8, 4, SUPPRESS), DAT_INSUFFICIENT_RESOURCES);
     for (int i = 0; i < 4; i++)
@@ -60,7 +60,8 @@ OURS(a_queue_that_the_peer_holds_up_is_reported_full, "suppression")
     EXPECT_EMPTY(a.sent);
 }
 
-/* The fourth of them is one that the library signals for itself. */
+/* The library signals some suppressed requests for its own use, here the fourth. The failing write
+ * is tried before, at and after that position. */
 OURS(a_suppressed_request_fails_with_its_own_cookie, "suppression")
 {
     for (int bad = 2; bad <= 4; bad++) {

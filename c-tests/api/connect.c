@@ -114,7 +114,7 @@ OURS(a_silent_address_gives_one_event, "events")
     set_up();
     struct sockaddr_in silent = *(struct sockaddr_in *)adapter->attr.ia_address_ptr;
 
-    /* No guest has it. */
+    /* No guest of the lab has an address that ends in 200. */
     ((unsigned char *)&silent.sin_addr)[3] = 200;
     OK(connect_to_address((DAT_IA_ADDRESS_PTR)&silent, 300000));
     int number = next_event(a.connection).event_number;
@@ -130,7 +130,8 @@ OURS(an_abandoned_request_keeps_no_thread_busy, "events")
     OK(connect_locally(&a, listener.qualifier, 0, NULL));
     next_request(adapter);
     OK(dat_ep_free(a.ep));
-    /* One that spun would keep this from ever ending. */
+    /* Waits for the process to become idle. If a library thread were spinning, the test would time
+     * out. */
     for (double used = 1; used > 0.01;) {
         double before = seconds_on(CLOCK_PROCESS_CPUTIME_ID);
 
@@ -368,7 +369,7 @@ OURS(a_thousand_connects_at_once_all_succeed_and_end_once, "set-up")
         ends[i] = EXPECT_CONNECTION(side, ESTABLISHED).ep_handle;
     for (int i = 0; i < COUNT(ends); i++)
         OK(dat_ep_disconnect(ends[i], i % 2));
-    /* A second event for one of them would free it twice. */
+    /* If an EP had a second DISCONNECTED event, this would free it twice and fail. */
     for (int i = 0; i < COUNT(ends); i++)
         OK(dat_ep_free(EXPECT_CONNECTION(side, DISCONNECTED).ep_handle));
     EXPECT_EMPTY(side.connection);

@@ -1,7 +1,8 @@
 /* Ports and devices that fail. These tests cause that, and so run in the lab only. */
 #include "fixture.h"
 
-/* The kernel gives a port its address in its own time. */
+/* Waits for the netdev's IPv4 address to appear in the port's GID table, which the kernel fills
+ * asynchronously. */
 static void await_address(void)
 {
     UNTIL(system("grep -qs c613:0001 /sys/class/infiniband/rxe9/ports/1/gids/?") == 0);
@@ -21,7 +22,7 @@ static void bounce_spare_rail(void)
     struct adapter *adapter = open_spare_rail();
     DAT_PROVIDER_ATTR now;
 
-    /* It takes none of the device's events with it. */
+    /* Closing a second IA on the device must not end the first IA's asynchronous events. */
     close_adapter(open_named("ofa-v2-spare"));
     OK(system("ip link set spare down"));
     EQUAL(EXPECT(adapter->async, DAT_ASYNC_ERROR_IA_CATASTROPHIC).asynch_error_event_data.dat_handle,

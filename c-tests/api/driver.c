@@ -24,7 +24,7 @@ static atomic_bool is_flushed_early;
 
 struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *attr)
 {
-    /* The first is let go last. */
+    /* Held calls are released in reverse order, so the first QP is created last. */
     int place = holds_creations ? creations_held++ : -1;
 
     UNTIL(place < 0 || (!holds_creations && creations_held == place + 1));
@@ -40,7 +40,8 @@ int ibv_modify_qp(struct ibv_qp *queue_pair, struct ibv_qp_attr *attr, int mask)
 {
     struct ibv_qp_attr passed_on = *attr;
 
-    /* The device has no second partition, so the context marks those that have asked for it. */
+    /* Soft-RoCE has only one P_Key, so index 0 is passed on, and qp_context records that the QP
+     * asked for another. */
     if (has_partitions && (mask & IBV_QP_PKEY_INDEX)) {
         queue_pair->qp_context = attr->pkey_index ? queue_pair : NULL;
         passed_on.pkey_index = 0;
@@ -334,7 +335,7 @@ OURS(a_queue_pair_that_finds_no_route_is_not_established, "set-up")
 {
     struct side a = new_side(open_one_path_on_verbs()), b = new_side(a.adapter);
 
-    /* The side that accepts comes first. */
+    /* Fails the first transition to RTR, which is that of the passive side. */
     failing_route = 1;
     OK(connect_locally(&a, listen_anywhere(a.adapter).qualifier, 0, NULL));
     OK(dat_cr_accept(next_request(a.adapter), b.ep, 0, NULL));
@@ -354,7 +355,7 @@ OURS(a_failed_queue_is_reported_to_a_full_async_evd_and_a_migration_is_not, "dev
     while (++overflows <= 8)
         dat_evd_post_se(full, &(DAT_EVENT){.event_number = DAT_SOFTWARE_EVENT});
     owes_migration = true;
-    /* Once the queue has failed, so may the posts. */
+    /* These posts are not checked, since they may fail once the CQ has. */
     for (int i = 0; i < 16; i++)
         WRITE(b, 8, REMOTE(a.memory, 0, 8), i, 0);
     UNTIL(!owes_migration);

@@ -33,7 +33,8 @@ OURS(ia_query_fills_every_field, "queries")
 
     memset(&provider, 0xAA, sizeof provider);
     OK(dat_ia_query(adapter->ia, NULL, 0, NULL, DAT_PROVIDER_FIELD_ALL, &provider));
-    /* From here to there, the members are four bytes each, and have no padding between them. */
+    /* The query must overwrite every member. In this range each has four bytes, with no padding
+     * between them. */
     for (void *member = &provider.provider_version_major; member <= (void *)&provider.ha_loadbalancing; member += 4)
         CHECK(*(uint32_t *)member != 0xAAAAAAAA);
     EQUAL(provider.srq_supported, DAT_TRUE);
@@ -248,7 +249,8 @@ TEST(ias_of_one_name_can_use_each_others_zones)
     OK(dat_lmr_free(a.memory.lmr));
 }
 
-/* Connects two endpoints of one IA through the listener of another, and returns that. */
+/* Connects two endpoints of one IA through a listener on another IA, and returns the listening
+ * IA. */
 static struct adapter *join_through_another_ia(struct side *a, struct side *b)
 {
     struct adapter *listening = open_adapter();

@@ -80,7 +80,7 @@ OURS(an_empty_region_that_covers_no_page_is_a_length_error, "arguments")
     FAILS_WITH(try_lmr(adapter, DAT_MEM_TYPE_VIRTUAL, NULL, 0, adapter->pz), DAT_LENGTH_ERROR);
 }
 
-/* Each of these has the peer attempt an access that must be refused. */
+/* In the tests that follow, one side attempts a remote access that the other must refuse. */
 static struct side a, b;
 
 static void expect_refusal(const struct buffer *target)

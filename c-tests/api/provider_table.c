@@ -77,7 +77,7 @@ OURS(a_stale_handle_is_refused_while_65536_more_are_freed, "handles")
         FAILS_WITH(TABLE(stale)->rmr_free_func(stale), DAT_INVALID_HANDLE);
         OK(dat_rmr_free(rmr));
     }
-    /* The oldest is reused now, so handles take bounded memory. */
+    /* The oldest freed handle is reused now, so handles take bounded memory. */
     OK(dat_rmr_create(adapter->pz, &rmr));
     EQUAL(rmr, stale);
     FAILS_WITH(dat_rmr_free((char *)rmr + 8), DAT_INVALID_HANDLE);

@@ -18,7 +18,8 @@ static DAT_RETURN open_ia(const DAT_NAME_PTR name, DAT_COUNT length, DAT_EVD_HAN
     return DAT_SUCCESS;
 }
 
-/* Stock's registry finds the provider to release from this. */
+/* When an IA is closed, stock's registry uses this query's answer to find the provider to
+ * release. */
 static DAT_RETURN query_ia(DAT_IA_HANDLE ia, DAT_EVD_HANDLE *async, DAT_IA_ATTR_MASK ia_mask, DAT_IA_ATTR *attr,
                            DAT_PROVIDER_ATTR_MASK mask, DAT_PROVIDER_ATTR *provider)
 {
@@ -75,7 +76,8 @@ TEST(a_program_registers_a_provider_of_its_own)
     connected_pair(&a, &b);
     EQUAL(dat_ia_close(ia, DAT_CLOSE_GRACEFUL_FLAG), DAT_INVALID_STATE);
     FAILS_WITH(dat_registry_remove_provider(&table, &info), DAT_PROVIDER_IN_USE);
-    /* Stock closes it too, but reports a name that dat.conf lacks as not found. */
+    /* Stock also closes the IA, but then returns DAT_PROVIDER_NOT_FOUND because dat.conf lacks its
+     * name. */
     FAILS_WITH(dat_ia_close(ia, DAT_CLOSE_ABRUPT_FLAG), on_stock ? DAT_PROVIDER_NOT_FOUND : DAT_SUCCESS);
     OK(dat_registry_remove_provider(&table, &info));
     FAILS_WITH(dat_ia_open("own", 8, &(DAT_EVD_HANDLE){NULL}, &ia), DAT_PROVIDER_NOT_FOUND);

@@ -1,4 +1,5 @@
-/* Threads and chance on the same objects. Valgrind, and the counts here, judge the outcome. */
+/* Concurrent calls and random sequences of calls on the same objects. Valgrind and the counts here
+ * check the outcome. */
 #include "fixture.h"
 
 #include <stdatomic.h>
@@ -159,7 +160,7 @@ OURS(each_attempt_ends_in_one_event_while_listeners_come_and_go, "events")
     CHECK(accepted > 0 && ended == accepted);
 }
 
-/* What a walk knows of an endpoint from its events alone. */
+/* An endpoint's state, as a random walk infers it from events alone. */
 struct model {
     struct side side;
     enum { IDLE, TRYING, CONNECTED } phase;

@@ -4,7 +4,7 @@
 enum { START = 4096, SIZE = 2 * MESSAGE, BIND = 77 };
 
 static struct side owner, peer;
-/* The peer cannot reach it but through an RMR. */
+/* An LMR that the peer can access only through an RMR. */
 static struct buffer hidden;
 static DAT_RMR_HANDLE rmr;
 
@@ -25,7 +25,7 @@ static void expect_bind(DAT_DTO_COMPLETION_STATUS status)
     EQUAL(done.status, status);
 }
 
-/* Returns `hidden` under the window's key. */
+/* Binds the RMR to a range of `hidden`, and returns that buffer with the RMR's rkey. */
 static struct buffer bind_range(int offset, int size, int privileges)
 {
     struct buffer window;
@@ -137,7 +137,7 @@ IN_BOTH_SCOPES(binds_replace_each_other_in_order_with_sends)
     struct buffer first = set_up(scope, DAT_MEM_PRIV_ALL_FLAG), last;
 
     OK(RECEIVE(peer, SIZE, 8, 1));
-    /* More than the queue holds. */
+    /* More binds than the send queue holds. */
     for (int i = 0; i < 200; i++)
         OK(try_bind(&owner, 4 * START, SIZE, DAT_MEM_PRIV_ALL_FLAG, DAT_COMPLETION_SUPPRESS_FLAG, &last));
     OK(SEND(owner, 0, 8, 2, 0));
@@ -285,7 +285,7 @@ OURS(a_suppressed_bind_does_not_keep_its_lmr_after_an_invalidation, "rmrs")
     OK(try_bind(&owner, START, SIZE, DAT_MEM_PRIV_ALL_FLAG, DAT_COMPLETION_SUPPRESS_FLAG, &window));
     OK(SEND(owner, 0, 8, 0, DAT_COMPLETION_SUPPRESS_FLAG));
     EXPECT_DTO(peer.received, 1, SUCCESS);
-    /* The invalidation must wait for this. */
+    /* The send with invalidate must not revoke the rkey before this read has completed. */
     OK(dat_ep_post_rdma_read(peer.ep, 1, LOCAL(peer.memory, SIZE, SIZE), COOKIE(1),
                              REMOTE(window, START, SIZE), 0));
     OK(send_invalidating(true, window));

@@ -53,7 +53,8 @@ TEST(qualifiers_that_share_a_port_reach_one_listener)
     FAILS_WITH(dat_psp_create(adapter->ia, second, adapter->requests, 0, &(DAT_PSP_HANDLE){0}),
                DAT_CONN_QUAL_IN_USE);
     OK(connect_locally(&side, second, 0, NULL));
-    /* The TCP transport has no stock peer, and tells them apart. */
+    /* On verbs the two qualifiers fold to one port, as in stock, so the connect reaches the first
+     * listener. The TCP transport tells them apart. */
     if (!is_on_tcp()) {
         DAT_CR_ARRIVAL_EVENT_DATA request =
             EXPECT(adapter->requests, DAT_CONNECTION_REQUEST_EVENT).cr_arrival_event_data;

@@ -8,7 +8,8 @@
 
 #pragma weak datrail_query_paths
 
-/* Goes as far as it can, from the open to a write on a connection with all its paths. */
+/* Creates the objects for a connection, waits for all its paths, and writes on it. Returns false at
+ * the first step that fails. */
 static bool gets_through(DAT_IA_HANDLE ia)
 {
 #define STEP(call)                                                                                 \
@@ -37,7 +38,8 @@ static bool gets_through(DAT_IA_HANDLE ia)
     for (int i = 0; i < 2; i++)
         STEP(dat_ep_create(ia, pz, evd, evd, evd, NULL, &ends[i]));
     STEP(dat_ep_connect(ends[0], attr.ia_address_ptr, qualifier, FOR_EVER, 0, NULL, 0, DAT_CONNECT_MULTIPATH_FLAG));
-    /* What lacks a resource may wait for one. Giving up only moves on to a higher limit. */
+    /* A connect or join that lacks a resource may wait for it. Giving up here fails nothing: the
+     * caller only moves on to a higher limit. */
     for (int polls = 0; polls < 200; polls++, usleep(1000)) {
         if (dat_evd_dequeue(evd, &event) != DAT_SUCCESS) {
             OK(datrail_query_paths(ends[0], 2, paths, &count));
@@ -55,7 +57,7 @@ static bool gets_through(DAT_IA_HANDLE ia)
     return false;
 }
 
-/* Raises a limit step by step, so that each thing in turn is the one that fails. */
+/* Raises a resource limit step by step, so that each allocation in turn is the one that fails. */
 static void starve(int resource, rlim_t start, rlim_t step)
 {
     struct rlimit usual;

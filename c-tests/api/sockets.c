@@ -34,7 +34,7 @@ OURS(a_port_opens_by_name_and_its_kinds_of_line_meet, "sockets")
 OURS(the_address_of_stocks_ucm_is_refused, "sockets")
 {
     struct side side = new_side(open_on_sockets());
-    /* A LID and a queue pair. */
+    /* The ucm provider passes a LID and a QP number in the fields of an IPv6 socket address. */
     struct sockaddr_in6 block = {.sin6_family = AF_INET6, .sin6_port = 7, .sin6_flowinfo = 99};
 
     FAILS(dat_ep_connect(side.ep, (DAT_IA_ADDRESS_PTR)&block, 5000, FOR_EVER, 0, NULL, 0, 0),
@@ -62,7 +62,7 @@ TEST(a_partition_that_the_port_lacks_means_its_first)
     connected_pair(&a, &b);
 }
 
-/* Its link-local address is the GID, which every port has. */
+/* Such a port is addressed by its link-local GID, which every port has. */
 OURS(a_port_with_no_ip_address_of_its_own_connects, "sockets")
 {
     open_on_sockets();

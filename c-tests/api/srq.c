@@ -199,7 +199,7 @@ OURS(the_low_watermark_gives_one_event_for_each_setting, "watermarks")
         EXPECT_EMPTY(adapter->async);
         OK(SEND(sender, 0, 8, 0, 0));
         EXPECT_DTO(sender.sent, 0, SUCCESS);
-        /* Though nobody takes the messages. */
+        /* The watermark event comes although no receive completion has been dequeued. */
         if (left == 2)
             EXPECT_WATERMARK(adapter, srq, DAT_SRQ_LOW_WATERMARK_EVENT);
     }

@@ -57,7 +57,7 @@ TEST(a_send_waits_for_a_receive_and_holds_up_nothing_else)
     fill(a.memory.bytes + MESSAGE, 8, 2);
     OK(SEND(a, 0, MESSAGE, 1, 0));
     OK(SEND(a, MESSAGE, 8, 2, 0));
-    /* The second was inline, so its buffer is free already. */
+    /* The second send was inline, so its buffer may be overwritten already. */
     memset(a.memory.bytes + MESSAGE, 0, 8);
     OK(READ(b, 100, REMOTE(a.memory, 0, 100), 3));
     EXPECT_DTO(b.sent, 3, SUCCESS);

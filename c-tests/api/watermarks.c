@@ -59,7 +59,8 @@ OURS(the_hard_watermark_breaks_the_connection, "watermarks")
     EXPECT_DTO(a.received, 2, ERR_FLUSHED);
     EXPECT_DTO(a.received, 3, ERR_FLUSHED);
 
-    /* It stays set, and acts once there is a connection to break. */
+    /* The hard watermark survives a reset, and breaks the next connection as soon as that is
+     * made. */
     OK(dat_ep_reset(a.ep));
     OK(RECEIVE(a, 0, 8, 4));
     OK(RECEIVE(a, 0, 8, 5));

@@ -5,7 +5,7 @@
 #include <infiniband/verbs.h>
 #include <stdint.h>
 
-/* On Soft-RoCE, the entry that holds the IPv4 address. */
+/* On Soft-RoCE, the entry of the GID table that holds the netdev's IPv4 address. */
 enum { GID_INDEX = 1 };
 
 static struct ibv_context *context;

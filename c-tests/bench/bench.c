@@ -36,7 +36,8 @@ static void complete(DAT_EVD_HANDLE evd)
     EQUAL(event.event_data.dto_completion_event_data.status, DAT_DTO_SUCCESS);
 }
 
-/* Only the calling thread, as the other benchmarks do: the library's own is started already. */
+/* Pins only the calling thread to a CPU, as the other benchmarks do. The library's thread is
+ * running already, and stays unpinned. */
 static void pin(void)
 {
     cpu_set_t cpus;

@@ -24,7 +24,8 @@ static void add_endpoints(int count)
 {
     struct listener listener = listen_anywhere(a.adapter);
     DAT_EP_ATTR attr = attributes(1);
-    /* Both ends count, since valgrind cannot follow the mappings of twice as many queue pairs. */
+    /* Both ends of each connection count towards `count`, since valgrind cannot follow the mappings
+     * of twice as many QPs. */
     struct side ends[] = {a, a};
 
     for (; count > 0; count -= 2) {
@@ -43,7 +44,7 @@ static void await_two_paths(void)
     DATRAIL_PATH paths[2];
     DAT_COUNT count;
 
-    /* Stock lacks it. */
+    /* The function is looked up at run time, because stock lacks it. */
     __typeof__(datrail_query_paths) *query = dlsym(RTLD_DEFAULT, "datrail_query_paths");
 
     UNTIL(query(a.ep, 2, paths, &count) == DAT_SUCCESS && count == 2 &&

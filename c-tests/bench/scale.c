@@ -47,7 +47,8 @@ int main(int argc, char **argv)
             OK(dat_ep_create(side.adapter->ia, side.adapter->pz, side.received, side.sent, side.connection, NULL, &all[i]));
             side.ep = all[i];
             OK(RECEIVE(side, 0, 8, 0));
-            OK(is_server() ? dat_cr_accept(next_request(side.adapter), side.ep, 0, NULL) : start_connect(&side, &peer, 0, NULL));
+            OK(is_server() ? dat_cr_accept(next_request(side.adapter), side.ep, 0, NULL)
+                           : start_connect(&side, &peer, 0, NULL));
             EXPECT_CONNECTION(side, ESTABLISHED);
             UNTIL(paths_up(side.ep) >= paths);
         }
@@ -60,12 +61,13 @@ int main(int argc, char **argv)
         OK(SEND(side, 8, 8, 0, DAT_COMPLETION_SUPPRESS_FLAG));
         EXPECT_DTO(side.received, 0, SUCCESS);
     }
-    /* A connection takes more than this, if the heap that is measured is the library's. */
+    /* Guards against measuring the wrong heap: in the library's, a connection takes more than 1000
+     * bytes. */
     CHECK(bytes[0] > 1000);
-    /* Tables double, so halves are compared. */
+    /* Tables grow by doubling, so the second half of the connections is compared with the first. */
     CHECK(bytes[2] + bytes[3] < 1.25 * (bytes[0] + bytes[1]));
     meet();
     fflush(stdout);
-    /* The kernel is quicker at it. */
+    /* The kernel frees the connections faster than dat_ia_close would. */
     _exit(0);
 }

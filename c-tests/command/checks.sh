@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# For the tests of the datrail command. They set $datrail.
+# For the tests of the datrail command. The script that sources this sets $datrail.
 
 # Shows the JSON on its input if the jq expression is not true of it.
 holds() { # expression
@@ -9,7 +9,8 @@ holds() { # expression
     jq -en "[inputs] | length == 1 and (.[0] | $1)" <<<"$json" >/dev/null || { echo "$json" && return 1; }
 }
 
-# The command is a doctor. Its status must be 1 for a problem; other findings leave it open.
+# Runs a `datrail doctor` command, and checks that it reports this finding. Its exit status must be 1
+# if any finding is a problem, and otherwise 0.
 finds() { # level, check, pattern for the text, command
     local report status
     report=$("${@:4}" --json)

@@ -52,8 +52,8 @@ doctor_tests() {
 
 sent_on() { cat "/sys/class/net/$1/statistics/tx_bytes"; }
 
-# What has been posted lies between what a netdev had sent before and after, give or take the
-# headers and a window.
+# The bytes that `datrail stat` reports for a rail must lie between its netdev's counts before and
+# after the report, allowing for packet headers and for data that is posted but not yet sent.
 agrees_with_the_netdevs() { # process, each netdev's count at its start
     local before report after r
     for r in 0 1; do

@@ -1,3 +1,4 @@
+/* The checks that fail or skip a test; see check.h. */
 #include "check.h"
 
 #include <stdarg.h>

@@ -13,7 +13,7 @@
 #include <string.h>
 #include <unistd.h>
 
-/* Stock lacks these, and the same binary must load there. */
+/* These symbols are weak, because stock lacks them and the same binary must load there. */
 #pragma weak dat_cno_fd_create
 #pragma weak dat_cno_trigger
 #pragma weak dat_csp_create
@@ -36,7 +36,7 @@ void register_test(const char *name, const char *difference, void (*body)(void))
 
 /* A test that both libraries pass. */
 #define TEST(name) DEFINE_TEST(name, NULL)
-/* One that stock does not. `difference` names a row of docs/differences.md. */
+/* A test that stock does not pass. `difference` names a row of docs/differences.md. */
 #define OURS(name, difference) DEFINE_TEST(name, difference)
 
 extern bool on_stock;

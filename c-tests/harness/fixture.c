@@ -1,3 +1,4 @@
+/* The adapters, endpoints and connections that tests start from; see fixture.h. */
 #include "fixture.h"
 
 #include <dirent.h>
@@ -13,7 +14,7 @@ static int opens;
 
 static void close_adapters(void)
 {
-    /* Stock can hang or crash here, on what tests leave behind. */
+    /* Stock is left open: it can hang or crash when it closes an IA that still has objects. */
     for (int i = 0; i < MAX_ADAPTERS && !on_stock; i++)
         if (adapters[i].ia)
             close_adapter(&adapters[i]);
@@ -317,7 +318,7 @@ bool log_has(const char *text)
 
 void cap_memory(void)
 {
-    /* Valgrind's own would count. */
+    /* Under valgrind no limit is set, since valgrind's own memory would count against it. */
     if (!getenv("UNDER_VALGRIND"))
         OK(setrlimit(RLIMIT_DATA, &(struct rlimit){128 << 20, 128 << 20}));
 }

@@ -9,7 +9,7 @@
 
 #define FOR_EVER DAT_TIMEOUT_INFINITE
 #define ALL_ACCESS (DAT_MEM_PRIV_ALL_FLAG | DAT_IB_MEM_PRIV_REMOTE_ATOMIC)
-/* Too large to be sent inline. */
+/* A MESSAGE is too large to be sent inline. */
 enum { MESSAGE = 1000, BUFFER = 1 << 16 };
 
 struct adapter {
@@ -43,7 +43,7 @@ struct listener {
 struct adapter *open_named(const char *name);
 struct adapter *open_adapter(void);
 bool is_on_tcp(void);
-/* Verbs, through the socket manager. */
+/* Whether the adapter uses verbs with the socket connection manager. */
 bool is_on_sockets(void);
 void close_adapter(struct adapter *adapter);
 const char *provider_value(const DAT_PROVIDER_ATTR *provider, const char *name);
@@ -54,7 +54,7 @@ DAT_EVD_HANDLE new_evd(struct adapter *adapter, int length, DAT_EVD_FLAGS flags)
 struct buffer new_buffer_in(struct adapter *adapter, DAT_PZ_HANDLE pz, size_t size, int privileges);
 struct buffer new_buffer(struct adapter *adapter, size_t size);
 DAT_EP_ATTR attributes(int depth);
-/* With no endpoint yet. */
+/* A side with its EVDs and its buffer, but no endpoint yet. */
 struct side new_bare_side(struct adapter *adapter);
 struct side new_side_with(struct adapter *adapter, const DAT_EP_ATTR *attr);
 struct side new_side(struct adapter *adapter);
@@ -145,7 +145,7 @@ int finish_child(pid_t child);
 void capture_log(const char *level);
 bool log_has(const char *text);
 
-/* For the rest of the test. The runner caps its time. */
+/* Limits the process's data to 128 MiB for the rest of the test. */
 void cap_memory(void);
 
 #endif

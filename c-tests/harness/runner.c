@@ -1,3 +1,4 @@
+/* The main function of every test program: runs each test in a process of its own. */
 #include "check.h"
 
 #include <fnmatch.h>
@@ -62,7 +63,7 @@ int main(int argc, char **argv)
     int passed = 0, failed = 0, skipped = 0;
 
     setvbuf(stdout, NULL, _IOLBF, 0);
-    /* Stock has no name for this code. */
+    /* Stock is recognised by its dat_strerror, which has no name for DAT_PORT_IN_USE. */
     on_stock = dat_strerror(DAT_PORT_IN_USE, &(const char *){0}, NULL) != DAT_SUCCESS;
     if (library)
         EQUAL(on_stock, strcmp(library, "stock") == 0);

@@ -1,5 +1,6 @@
-/* Preloaded into stock in the lab. Soft-RoCE handles an acknowledgement in a kernel thread, which a
- * peer's goodbye can overtake. Stock then flushes a send that has arrived, and its programs fail. */
+/* Preloaded into stock in the lab, to delay its flushes. Soft-RoCE handles an ACK in a kernel
+ * thread, which a peer's DREQ can overtake. Stock then flushes a send that has arrived, and its
+ * programs fail. */
 #include "real_verbs.h"
 
 #include <unistd.h>

@@ -44,7 +44,7 @@ TEST(the_required_flag_needs_two_paths)
                DAT_MODEL_NOT_SUPPORTED);
 }
 
-/* The server has one rail, and then no multipath at all. */
+/* The server has one rail in some rounds, and multipath switched off in the others. */
 TEST(a_peer_without_rails_refuses_the_required_flag_and_serves_the_other)
 {
     for (int round = 0; round < 4 && rail_count() > 1; round++) {
@@ -80,7 +80,7 @@ static void set_up(void)
     peer = connect_on_all_rails(&side);
 }
 
-/* Moves the lead off the adapters' own rail, where keys have to be translated. */
+/* Moves the primary path off the IAs' own rail, to one where rkeys have to be translated. */
 static void move_the_primary_path(void)
 {
     if (!is_server()) {
@@ -294,11 +294,12 @@ TEST(a_disconnect_during_recovery_ends_it_with_one_event)
 
 TEST(it_breaks_when_no_path_returns)
 {
-    /* The client hears the server, and so must give up first. */
+    /* The faults drop only what the client sends. The client still receives, and is to give up
+     * first. */
     setenv("DATRAIL_RECONNECT_TIMEOUT", is_server() ? "10000" : "1000", 1);
     set_up();
     if (!is_server()) {
-        /* It finds no receive, and so stays pending. */
+        /* This send finds no receive, and so is still outstanding when the rails fail. */
         OK(SEND(side, 0, MESSAGE, 1, 0));
         for (int rail = 0; rail < rail_count(); rail++)
             set_fault(rail, DROPS_ALL);

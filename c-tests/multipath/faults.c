@@ -9,7 +9,7 @@ static uint64_t failovers(struct side *side, int rail)
     return path_of(side, rail).traffic.failovers;
 }
 
-/* Returns once the rail carries chunks again. */
+/* Ends the rail's fault, and returns once the rail carries chunks again. */
 static void heal(struct side *side, int rail)
 {
     set_fault(rail, HEALTHY);
@@ -91,7 +91,8 @@ static void rails_fail_during_recovery(struct side *side)
         int next = (rail + 1) % rail_count();
         uint64_t before = failovers(side, next);
 
-        /* The second rail is dead, and not yet known to be, when the first is found lost. */
+        /* When the loss of the first rail is detected, the next rail is dead too, but not yet known
+         * to be. */
         set_fault(rail, DROPS_ACKNOWLEDGEMENTS);
         usleep(200000);
         set_fault(next, DROPS_ALL);
@@ -135,7 +136,7 @@ TEST(exact_while_links_are_switched_off)
     run_traffic(links_are_switched_off);
 }
 
-/* As a firewall would. */
+/* Resets the TCP sockets on each rail, as a firewall would. */
 static void sockets_are_reset(struct side *side)
 {
     for (int rail = 0; rail < rail_count() && !is_server(); rail++) {
@@ -164,7 +165,8 @@ static void a_netdev_is_switched_off(struct side *side)
 {
     if (is_server())
         return;
-    /* With the lead on it, and the first rail there for the tests' own socket. */
+    /* Moves the primary path to rail 1 and switches that rail off. Rail 0 must stay, for the tests'
+     * own socket. */
     cut(side, 0, DROPS_ALL);
     heal(side, 0);
     CHECK(path_of(side, 1).is_lead);
@@ -189,7 +191,7 @@ static struct usage usage(struct side *side)
     struct usage now;
 
     UNTIL(paths_up(side) == rail_count());
-    /* A lost path is let go when its disconnect has been repeated and answered. */
+    /* A lost path's QPs are destroyed only when its DREQ has been retransmitted and answered. */
     sleep(20);
     FILE *count = popen("rdma resource show qp | grep -c 'type RC'", "r");
     EQUAL(fscanf(count, "%d", &now.queue_pairs), 1);
@@ -201,7 +203,7 @@ static struct usage usage(struct side *side)
     return now;
 }
 
-/* A second connection, from its connect to its reset. */
+/* Takes a second connection through its whole life, from the connect to dat_ep_reset. */
 static void reconnect(struct side *other, struct card *peer, int round)
 {
     fill(other->memory.bytes + MESSAGE, MESSAGE, round);
@@ -221,7 +223,7 @@ static void reconnect(struct side *other, struct card *peer, int round)
     meet();
 }
 
-/* The client's answer holds for both. */
+/* Returns the client's `goes_on` on both nodes. */
 static bool agree(bool goes_on)
 {
     bool theirs;
@@ -247,7 +249,7 @@ static void soak(struct side *side)
         if (!is_server()) {
             cut(side, (i + WARM_UP) % rail_count(), kinds[(i + WARM_UP) / rail_count() % COUNT(kinds)]);
             heal(side, (i + WARM_UP) % rail_count());
-            /* Unread, these would be kept. */
+            /* Drains the async EVD, whose queued events would otherwise count as growth. */
             for (DAT_EVENT event; dat_evd_dequeue(side->adapter->async, &event) == DAT_SUCCESS;)
                 CHECK(event.event_number == DAT_HA_DOWN_TO_1 ||
                       event.event_number == DAT_HA_UP_TO_MULTI_PATH);

@@ -1,3 +1,4 @@
+/* Makes multipath connections, and causes faults on their rails; see rails.h. */
 #include "rails.h"
 
 #include <stdarg.h>
@@ -26,7 +27,8 @@ __attribute__((format(printf, 1, 2))) static void shell(const char *format, ...)
 }
 
 /* Soft-RoCE's connection manager stops for good when the kernel refuses one of its packets, as it
- * may on a link with no carrier. A trapped packet counts as sent. They are those for queue pair 1. */
+ * may on a link with no carrier. So this filter traps its packets, which are those for QP 1. A
+ * trapped packet counts as sent. */
 #define TRAP_CONNECTION_MANAGER                                                                    \
     "tc filter add dev rail%1$d egress pref 1 protocol ip u32 match ip protocol 17 0xff"           \
     " match u32 1 0xffffff at 32 action trap"

@@ -1,3 +1,4 @@
+/* Generates and verifies the traffic that runs while rails fail; see traffic.h. */
 #include "traffic.h"
 
 #include <stdatomic.h>
@@ -33,7 +34,8 @@ static int words_in(uint64_t write)
     return sizes[write % COUNT(sizes)] / 8;
 }
 
-/* A write ends where its slot does. No word of it is zero. */
+/* The words of a write in `area`. They end where the write's slot does, and none of them is
+ * zero. */
 static uint64_t *words_of(int area, uint64_t write)
 {
     return (uint64_t *)(side.memory.bytes + area + (write % SLOTS + 1) * SLOT) - words_in(write);

@@ -1,3 +1,4 @@
+/* Captures packets on a netdev, to read their type-of-service bytes. */
 #include "peer.h"
 
 #include <arpa/inet.h>
@@ -15,7 +16,8 @@ int open_capture(const char *netdev)
 
     if (capture < 0)
         skip("capturing packets is not permitted");
-    /* Only the superuser may; the default is enough for a few packets. */
+    /* Only root may enlarge the buffer. A failure is ignored, since the default is enough for a few
+     * packets. */
     setsockopt(capture, SOL_SOCKET, SO_RCVBUFFORCE, &(int){16 << 20}, sizeof(int));
     OK(bind(capture, (struct sockaddr *)&link, sizeof link));
     return capture;

@@ -1,8 +1,10 @@
+/* How the two nodes of a test meet and connect; see peer.h. */
 #include "peer.h"
 
 #include <arpa/inet.h>
 
-/* Below the ephemeral ports. Each test has its own, so that a failure spoils no other. */
+/* The first port for the tests' own sockets, below the ephemeral range. Each test has its own port,
+ * so that a failure spoils no other test. */
 enum { FIRST_PORT = 15900 };
 
 bool is_server(void)

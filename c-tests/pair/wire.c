@@ -4,7 +4,7 @@
 TEST(private_data_crosses_at_its_limits)
 {
     struct side side = new_side(open_adapter());
-    /* Large, so that both ends must fold it alike. */
+    /* The qualifier is above 65535, so that both libraries must fold it to the same port. */
     struct card peer = swap_cards(&side, 94001);
     unsigned char data[160];
     int asks = is_on_sockets() ? 68 : 56, rejects = is_on_sockets() ? 68 : 144;
@@ -72,7 +72,7 @@ TEST(a_peer_that_exits_without_disconnecting_gives_disconnected)
     connect_to_peer(&side);
     meet();
     if (!is_server()) {
-        /* So that nothing closes it at the exit. */
+        /* Hides the IA from the fixture, which would close it at the exit. */
         side.adapter->ia = NULL;
         exit(0);
     }
@@ -86,7 +86,7 @@ TEST(a_message_is_acknowledged_though_its_receiver_exits_at_once)
     for (int i = 0; i < 50 && is_server(); i++)
         OK(RECEIVE(side, 0, 8, i));
     connect_to_peer(&side);
-    /* So that nothing closes it at the exit. */
+    /* Hides the IA from the fixture, which would close it at the exit. */
     side.adapter->ia = NULL;
     for (int i = 0; i < 50; i++) {
         if (is_server()) {

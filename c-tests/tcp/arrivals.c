@@ -38,7 +38,7 @@ static bool is_delivered(int socket)
 
 TEST(data_that_has_arrived_is_stored_before_its_lmr_is_freed)
 {
-    /* More frames than one turn at reading takes. */
+    /* More frames than the library reads from a socket in one go. */
     enum { WRITES = 20 };
     struct side side = new_side(open_adapter());
     int peer = raw_connect(&side);

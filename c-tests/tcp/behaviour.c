@@ -1,4 +1,4 @@
-/* What software has to do that an adapter does by itself. */
+/* What the TCP transport must do in software, and an RDMA adapter does in hardware. */
 #include "raw_peer.h"
 
 #include <glob.h>
@@ -77,7 +77,8 @@ TEST(the_library_comes_to_rest_when_a_connection_is_idle)
     connected_pair(&a, &b);
     poll_through_messages();
     start_waiter(&waiter, b.received);
-    /* A timer that never stopped would keep this from ever ending. */
+    /* Waits for an interval in which no library thread wakes. With a timer that never stopped, the
+     * test would time out. */
     do {
         before = other_threads_sleeps();
         usleep(1200000);

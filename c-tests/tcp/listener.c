@@ -47,7 +47,8 @@ TEST(silent_peers_are_bounded_and_keep_nobody_out)
     for (int i = 0; i < SILENT - KEPT; i++)
         expect_closed(peers[i]);
     expect_service(adapter, port);
-    /* Nothing pushes this one out. Once is enough for the wait. */
+    /* No later socket evicts the last one, so it is closed by the timeout. That is slow, and is not
+     * repeated under valgrind. */
     if (!getenv("UNDER_VALGRIND"))
         expect_closed(peers[SILENT - 1]);
 }
@@ -144,7 +145,8 @@ TEST(a_join_needs_its_connections_token)
     }
 }
 
-/* An agent runs on the library's thread, which so finds both at once, and the goodbye first. */
+/* Closes the first peer and completes the second one's handshake. As a proxy agent it runs on the
+ * reactor, which therefore finds both at once, and the close first. */
 static void leave_and_finish(void *peers, DAT_EVD_HANDLE unused)
 {
     (void)unused;

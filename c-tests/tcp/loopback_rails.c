@@ -1,3 +1,4 @@
+/* Two rails on loopback, and faults on their sockets; see loopback_rails.h. */
 #include "loopback_rails.h"
 
 #include <arpa/inet.h>

@@ -19,7 +19,7 @@ TEST(a_frame_may_arrive_a_byte_at_a_time)
     OK(RECEIVE(side, 0, MESSAGE, 1));
     for (size_t i = 0; i < sizeof message; i++) {
         EXPECT_EMPTY(side.received);
-        /* The tail is stored only when all of it is there. */
+        /* The last 64 bytes of a message are stored only once all of them have arrived. */
         CHECK(is_zero(side.memory.bytes + 400 - 64, 64));
         put(peer, (char *)&message + i, 1);
     }

@@ -1,3 +1,4 @@
+/* A peer that writes the TCP transport's frames by hand; see raw_peer.h. */
 #include "raw_peer.h"
 
 #include <arpa/inet.h>

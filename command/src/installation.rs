@@ -1,4 +1,5 @@
-//! Where the library that came with this command is.
+//! Finds the `libdat2.so.2` that was installed with this command, and tells it from other builds of
+//! libdat2.
 
 use anyhow::{Context, Result};
 use std::{
@@ -6,10 +7,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
-/// From the command's folder: the links that `make install` leaves, and the build's own layout.
+/// Where the library may be, relative to the command's folder: among the links that `make install`
+/// leaves, or in the build tree.
 const PLACES: [&str; 2] = ["../share/datrail/lib", "../lib"];
 const OUR_SYMBOL_VERSION: &[u8] = b"DATRAIL_0.1\0";
 
+/// Whether the file is datrail's library, which alone has our symbol version.
 pub fn is_ours(library: &Path) -> bool {
     fs::read(library).is_ok_and(|bytes| {
         bytes.windows(OUR_SYMBOL_VERSION.len()).any(|part| part == OUR_SYMBOL_VERSION)

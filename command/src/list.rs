@@ -1,4 +1,4 @@
-//! `datrail list`
+//! `datrail list`: opens each of this host's adapters, and shows its state or why it will not open.
 
 use crate::{output, session::Session};
 use anyhow::{Result, anyhow};
@@ -16,6 +16,7 @@ pub struct Options {
     json: bool,
 }
 
+/// One row of the list. The field names are those of the JSON.
 #[derive(Serialize)]
 pub struct Adapter {
     pub name: String,
@@ -26,7 +27,7 @@ pub struct Adapter {
     gigabits: Option<f64>,
     address: Option<IpAddr>,
     rails: Vec<String>,
-    /// Why it will not open.
+    /// Why the adapter will not open.
     pub problem: Option<String>,
 }
 
@@ -73,7 +74,8 @@ impl Adapter {
     }
 }
 
-/// What programs are told of, in that order, and then the names that open only when asked for.
+/// The adapters that `discover` lists, in its order, and then those that open only when a program
+/// asks for them by name.
 pub fn entries() -> Result<Vec<Entry>> {
     let mut entries = inspect::discover(inspect::read_dat_conf().map_err(|why| anyhow!(why))?);
     let ports = inspect::ports();
@@ -111,7 +113,7 @@ fn missing_device(name: &str) -> Option<String> {
     }
 }
 
-/// Has each name mean its own adapter from now on, and returns the one that was forced.
+/// Unsets `DATRAIL_IA`, so that each name opens its own adapter, and returns the value that it had.
 pub fn take_forced_adapter() -> Option<String> {
     let forced = inspect::forced_adapter();
     // SAFETY: no adapter has been opened, so there is no other thread.
@@ -150,7 +152,8 @@ pub fn list(options: &Options) -> Result<()> {
     output::table([heading].into_iter().chain(adapters.iter().map(row)))
 }
 
-/// It reads no dat.conf, so that its output can be sent to that very file.
+/// Prints a line for each adapter that works. No dat.conf is read, so the output can be redirected
+/// to that very file.
 fn print_dat_conf() -> Result<()> {
     let mut text = String::from("# This host's adapters, from `datrail list --dat-conf`.\n");
     for Entry { name, provider, device, port, .. } in inspect::discover(Vec::new()) {

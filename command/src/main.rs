@@ -1,6 +1,7 @@
-//! The `datrail` command.
+//! The `datrail` command: parses its arguments, and runs one of its subcommands.
 
-// Rust's own start-up would ignore SIGPIPE, and `run` must pass on what it was given.
+// Rust's own start-up would ignore SIGPIPE, but `run` must hand the program the signal dispositions
+// that the command was started with.
 #![no_main]
 
 mod bench;
@@ -49,7 +50,7 @@ enum Command {
     Manual { folder: PathBuf },
 }
 
-/// Whether all is well.
+/// Returns false if `doctor` has found a problem.
 fn execute(command: Command) -> anyhow::Result<bool> {
     match command {
         Command::List(options) => list::list(&options)?,

@@ -1,10 +1,10 @@
-//! The manual pages, made from the options and from the table of settings.
+//! Writes the manual pages, from the command-line options and from the table of settings.
 
 use anyhow::{Context, Result};
 use datrail::inspect;
 use std::{fs, path::Path};
 
-/// From the Markdown of a setting's meaning.
+/// Converts the Markdown of a setting's description to roff. A link keeps only its text.
 fn roff(markdown: &str) -> String {
     let mut text =
         markdown.trim().replace('\\', "\\e").replace(['`', '['], "").replace('µ', "\\(mc");

@@ -1,4 +1,4 @@
-//! Tables, quantities and JSON.
+//! Formats the command's output, as tables or JSON, and the quantities in it.
 
 use anyhow::Result;
 use serde::Serialize;
@@ -8,18 +8,19 @@ use std::{
 };
 use tabwriter::TabWriter;
 
-/// Columns are separated by tabs.
+/// Prints `rows` with their tab-separated columns aligned.
 pub fn table(rows: impl IntoIterator<Item = String>) -> Result<()> {
     let mut writer = TabWriter::new(io::stdout().lock());
     rows.into_iter().try_for_each(|row| writeln!(writer, "{row}"))?;
     Ok(writer.flush()?)
 }
 
-/// On one line, so that a stream of them can be read line by line.
+/// Prints `value` as one line of JSON, so that a stream of values can be read line by line.
 pub fn json(value: &impl Serialize) -> Result<()> {
     Ok(writeln!(io::stdout(), "{}", serde_json::to_string(value)?)?)
 }
 
+/// A number of bytes to three digits, in decimal units, such as `65.5 kB`.
 pub fn bytes(count: f64) -> String {
     let power = (0..5).find(|&power| count < 999.5 * 1000_f64.powi(power)).unwrap_or(5);
     let scaled = count / 1000_f64.powi(power);

@@ -1,4 +1,4 @@
-//! `datrail run`
+//! `datrail run`: executes a program in an environment that makes it load this library.
 
 use crate::{installation, list};
 use anyhow::{Result, ensure};
@@ -31,25 +31,30 @@ pub struct Options {
     program: Vec<OsString>,
 }
 
+/// The program could not be executed.
 #[derive(Debug)]
-pub struct NotStarted(CString, Errno);
+pub struct NotStarted {
+    program: CString,
+    cause: Errno,
+}
 
 impl NotStarted {
-    /// As a shell's.
+    /// The exit status that a shell gives for the same failure.
     pub fn status(&self) -> i32 {
-        if self.1 == Errno::ENOENT { 127 } else { 126 }
+        if self.cause == Errno::ENOENT { 127 } else { 126 }
     }
 }
 
 impl fmt::Display for NotStarted {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "cannot run {}: {}", self.0.to_string_lossy(), self.1.desc())
+        write!(formatter, "cannot run {}: {}", self.program.to_string_lossy(), self.cause.desc())
     }
 }
 
 impl std::error::Error for NotStarted {}
 
-/// A list of paths with `new` at its start, or else at its end.
+/// The list of paths in `variable`, with `new` added at its start if `is_first`, and else at its
+/// end.
 fn extended(variable: &str, new: &OsStr, is_first: bool) -> OsString {
     match env::var_os(variable).filter(|old| !old.is_empty()) {
         Some(old) if is_first => [new, &old].join(OsStr::new(":")),
@@ -66,8 +71,9 @@ pub fn run(Options { ia, multipath, rails, qos, program }: Options) -> Result<In
         "the loader cannot take the colon in {}",
         library.display()
     );
-    // The search path is for dlopen. The preload beats a program's own path, but splits at spaces;
-    // it goes last because sanitizers insist on being first.
+    // LD_LIBRARY_PATH serves programs that use dlopen, and LD_PRELOAD overrides a program's RPATH.
+    // The loader splits LD_PRELOAD at spaces, so a path with one is replaced by the soname. The
+    // library is preloaded last, because sanitizers insist on being first.
     let preload = if path.as_bytes().contains(&b' ') { OsStr::new("libdat2.so.2") } else { path };
     let has_rails = rails.is_some();
     let variables = [
@@ -79,10 +85,13 @@ pub fn run(Options { ia, multipath, rails, qos, program }: Options) -> Result<In
         ("DATRAIL_QOS", qos.map(Into::into)),
     ];
     for (name, value) in variables {
-        // SAFETY: there is no other thread.
-        value.into_iter().for_each(|value| unsafe { env::set_var(name, value) });
+        if let Some(value) = value {
+            // SAFETY: no adapter has been opened, so there is no other thread.
+            unsafe { env::set_var(name, value) };
+        }
     }
-    // Only a warning: the program may be a launcher, whose ranks run on other hosts.
+    // A missing adapter or rail is only a warning: the program may be a launcher, whose ranks run
+    // on other hosts.
     let entry = ia.as_deref().map(inspect::look_up);
     if let (Some(name), Some(Err(_))) = (&ia, &entry) {
         eprintln!("datrail: this host has no adapter {name}; see `datrail list`");
@@ -97,5 +106,5 @@ pub fn run(Options { ia, multipath, rails, qos, program }: Options) -> Result<In
     let arguments = program.into_iter().map(|argument| CString::new(argument.into_vec()));
     let arguments = arguments.collect::<Result<Vec<_>, _>>()?;
     Ok(execvp(&arguments[0], &arguments)
-        .map_err(|errno| NotStarted(arguments[0].clone(), errno))?)
+        .map_err(|cause| NotStarted { program: arguments[0].clone(), cause })?)
 }

@@ -1,4 +1,5 @@
-//! An open adapter with one buffer and one dispatcher, through the same calls as a C program's.
+//! An open IA with one PZ, one LMR and one EVD, on which `list`, `doctor` and `bench` work. It
+//! makes the same DAT calls as a C program.
 
 use anyhow::{Result, anyhow, bail, ensure};
 use datrail::{abi::*, inspect, spec::*};
@@ -20,9 +21,10 @@ pub const DEPTH: u32 = 64;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Endpoint(DAT_EP_HANDLE);
 
+/// A connection request (CR).
 pub struct Request(DAT_CR_HANDLE);
 
-/// The start of a session's buffer, as its peers name it.
+/// The address and rkey by which peers reach a session's buffer.
 #[derive(Clone, Copy)]
 pub struct Target {
     pub address: u64,
@@ -31,19 +33,32 @@ pub struct Target {
 
 pub enum Event {
     Request(Request),
+    /// On the active side, this holds the private data of the accept.
     Established(Vec<u8>),
+    /// A connection or a connect has ended, for this reason. Its EP has been freed.
     Ended(&'static str),
-    Received(Endpoint, u32),
+    Received {
+        ep: Endpoint,
+        length: u32,
+    },
+    /// A request has completed.
     Done,
-    /// An `Ended` follows.
+    /// A request or a receive has failed. An `Ended` follows.
     Failed,
+}
+
+/// A connection's paths. A plain connection has none.
+pub struct PathCount {
+    pub up: usize,
+    pub known: usize,
 }
 
 pub struct Session {
     ia: DAT_IA_HANDLE,
     pz: DAT_PZ_HANDLE,
     evd: DAT_EVD_HANDLE,
-    keys: (DAT_LMR_CONTEXT, DAT_RMR_CONTEXT),
+    lkey: DAT_LMR_CONTEXT,
+    rkey: DAT_RMR_CONTEXT,
     pub buffer: Box<[AtomicU8]>,
 }
 
@@ -70,82 +85,83 @@ fn micros(time: Duration) -> DAT_TIMEOUT {
 const NO_COOKIE: DAT_DTO_COOKIE = DAT_CONTEXT { as_64: 0 };
 
 impl Session {
+    /// Opens the IA `name`, and registers a buffer of `bytes` unless that is 0.
     pub fn open(name: &str, bytes: u32) -> Result<Self> {
         let buffer = (0..bytes).map(|_| AtomicU8::new(0)).collect();
-        let (name, mut ia) = (CString::new(name)?, null_mut());
-        // SAFETY: every pointer is valid for its call, and the buffer outlives the adapter.
-        unsafe {
-            call(|| {
-                dat_ia_openv(name.as_ptr().cast_mut(), 8, &mut null_mut(), &mut ia, 2, 0, DAT_TRUE)
+        let name = CString::new(name)?;
+        let mut ia = null_mut();
+        // SAFETY: `name` is a C string, which is only read, and both outputs are writable.
+        call(|| unsafe {
+            dat_ia_openv(name.as_ptr().cast_mut(), 8, &mut null_mut(), &mut ia, 2, 0, DAT_TRUE)
+        })?;
+        let mut this = Self { ia, pz: null_mut(), evd: null_mut(), lkey: 0, rkey: 0, buffer };
+        // SAFETY: the output is writable.
+        call(|| unsafe { dat_pz_create(ia, &mut this.pz) })?;
+        // SAFETY: the output is writable.
+        call(|| unsafe {
+            dat_evd_create(ia, 1024, null_mut(), DAT_EVD_DEFAULT_FLAG, &mut this.evd)
+        })?;
+        if bytes > 0 {
+            let region = DAT_REGION_DESCRIPTION { for_va: this.buffer.as_ptr().cast_mut().cast() };
+            // SAFETY: each output is writable or null. The buffer's bytes are atomics, so they may
+            // change at any time, and the buffer is freed only after `drop` has closed the IA.
+            call(|| unsafe {
+                dat_lmr_create(
+                    ia,
+                    DAT_MEM_TYPE_VIRTUAL,
+                    region,
+                    bytes.into(),
+                    this.pz,
+                    DAT_MEM_PRIV_ALL_FLAG,
+                    DAT_VA_TYPE_VA,
+                    &mut null_mut(),
+                    &mut this.lkey,
+                    &mut this.rkey,
+                    null_mut(),
+                    null_mut(),
+                )
             })?;
-            let mut this = Self { ia, pz: null_mut(), evd: null_mut(), keys: (0, 0), buffer };
-            call(|| dat_pz_create(ia, &mut this.pz))?;
-            call(|| dat_evd_create(ia, 1024, null_mut(), DAT_EVD_DEFAULT_FLAG, &mut this.evd))?;
-            if bytes > 0 {
-                let region =
-                    DAT_REGION_DESCRIPTION { for_va: this.buffer.as_ptr().cast_mut().cast() };
-                call(|| {
-                    dat_lmr_create(
-                        ia,
-                        DAT_MEM_TYPE_VIRTUAL,
-                        region,
-                        bytes.into(),
-                        this.pz,
-                        DAT_MEM_PRIV_ALL_FLAG,
-                        DAT_VA_TYPE_VA,
-                        &mut null_mut(),
-                        &mut this.keys.0,
-                        &mut this.keys.1,
-                        null_mut(),
-                        null_mut(),
-                    )
-                })?;
-            }
-            Ok(this)
         }
+        Ok(this)
     }
 
     pub fn address(&self) -> Result<IpAddr> {
-        // SAFETY: the structure is plain data, and its address is valid while the adapter is open.
-        let address = unsafe {
-            let mut attributes: DAT_IA_ATTR = mem::zeroed();
-            call(|| {
-                dat_ia_query(self.ia, null_mut(), DAT_IA_FIELD_ALL, &mut attributes, 0, null_mut())
-            })?;
-            SockaddrStorage::from_raw(attributes.ia_address_ptr, None)
-        };
+        // SAFETY: the structure holds only integers and raw pointers, for which zero is valid.
+        let mut attributes: DAT_IA_ATTR = unsafe { mem::zeroed() };
+        // SAFETY: each output is writable or null.
+        call(|| unsafe {
+            dat_ia_query(self.ia, null_mut(), DAT_IA_FIELD_ALL, &mut attributes, 0, null_mut())
+        })?;
+        // SAFETY: the query has returned a socket address, which is valid while the IA is open.
+        let address = unsafe { SockaddrStorage::from_raw(attributes.ia_address_ptr, None) };
         let address = address.as_ref().and_then(inspect::socket_address);
         address.map(|address| address.ip()).ok_or_else(|| anyhow!("the adapter has no IP address"))
     }
 
-    /// A provider-specific attribute, as it is now.
+    /// The current value of a provider-specific attribute.
     pub fn attribute(&self, name: &CStr) -> Option<String> {
-        // SAFETY: as for `address`. The list has that many pairs of C strings.
-        unsafe {
-            let mut provider: DAT_PROVIDER_ATTR = mem::zeroed();
-            call(|| {
-                dat_ia_query(
-                    self.ia,
-                    null_mut(),
-                    0,
-                    null_mut(),
-                    DAT_PROVIDER_FIELD_ALL,
-                    &mut provider,
-                )
-            })
-            .ok()?;
-            let count = provider.num_provider_specific_attr as usize;
-            let mut all = slice::from_raw_parts(provider.provider_specific_attr, count).iter();
-            let found = all.find(|attribute| CStr::from_ptr(attribute.name) == name)?;
-            Some(CStr::from_ptr(found.value).to_string_lossy().into_owned())
-        }
+        // SAFETY: the structure holds only integers and raw pointers, for which zero is valid.
+        let mut provider: DAT_PROVIDER_ATTR = unsafe { mem::zeroed() };
+        // SAFETY: each output is writable or null.
+        call(|| unsafe {
+            dat_ia_query(self.ia, null_mut(), 0, null_mut(), DAT_PROVIDER_FIELD_ALL, &mut provider)
+        })
+        .ok()?;
+        let count = provider.num_provider_specific_attr as usize;
+        // SAFETY: the query has returned `count` attributes, which are valid while the IA is open.
+        let all = unsafe { slice::from_raw_parts(provider.provider_specific_attr, count) };
+        // SAFETY: an attribute's name is a C string.
+        let found =
+            all.iter().find(|attribute| unsafe { CStr::from_ptr(attribute.name) } == name)?;
+        // SAFETY: an attribute's value is a C string.
+        Some(unsafe { CStr::from_ptr(found.value) }.to_string_lossy().into_owned())
     }
 
     pub fn target(&self) -> Target {
-        Target { address: self.buffer.as_ptr() as u64, key: self.keys.1 }
+        Target { address: self.buffer.as_ptr() as u64, key: self.rkey }
     }
 
-    /// With no qualifier, finds a free one.
+    /// Listens on `qualifier`, or on any free one, and returns the one in use.
     pub fn listen(&self, qualifier: Option<u64>) -> Result<u64> {
         let mut chosen = qualifier.unwrap_or(0);
         // SAFETY: the outputs are writable.
@@ -159,20 +175,20 @@ impl Session {
     }
 
     fn endpoint(&self) -> Result<Endpoint> {
-        let (mut ep, evd) = (null_mut(), self.evd);
-        // SAFETY: the attributes are plain data, and the output is writable.
-        call(|| unsafe {
-            let attributes = DAT_EP_ATTR {
-                max_recv_dtos: 2,
-                max_request_dtos: DEPTH as _,
-                max_recv_iov: 1,
-                max_request_iov: 1,
-                max_rdma_read_in: 1,
-                max_rdma_read_out: 1,
-                ..mem::zeroed()
-            };
-            dat_ep_create(self.ia, self.pz, evd, evd, evd, &attributes, &mut ep)
-        })?;
+        let mut ep = null_mut();
+        let evd = self.evd;
+        let attributes = DAT_EP_ATTR {
+            max_recv_dtos: 2,
+            max_request_dtos: DEPTH as _,
+            max_recv_iov: 1,
+            max_request_iov: 1,
+            max_rdma_read_in: 1,
+            max_rdma_read_out: 1,
+            // SAFETY: the structure holds only integers and raw pointers, for which zero is valid.
+            ..unsafe { mem::zeroed() }
+        };
+        // SAFETY: the attributes point to nothing, and the output is writable.
+        call(|| unsafe { dat_ep_create(self.ia, self.pz, evd, evd, evd, &attributes, &mut ep) })?;
         Ok(Endpoint(ep))
     }
 
@@ -183,10 +199,11 @@ impl Session {
         is_multipath: bool,
         limit: Duration,
     ) -> Result<Endpoint> {
-        let (ep, address) = (self.endpoint()?, SockaddrStorage::from(SocketAddr::new(peer, 0)));
-        let (address, flags) =
-            (address.as_ptr().cast_mut(), u32::from(is_multipath) * DAT_CONNECT_MULTIPATH_FLAG);
-        // SAFETY: the address is only read.
+        let ep = self.endpoint()?;
+        let peer = SockaddrStorage::from(SocketAddr::new(peer, 0));
+        let address = peer.as_ptr().cast_mut();
+        let flags = if is_multipath { DAT_CONNECT_MULTIPATH_FLAG } else { 0 };
+        // SAFETY: `address` points to `peer`, which the call only reads.
         call(|| unsafe {
             dat_ep_connect(ep.0, address, qualifier, micros(limit), 0, null_mut(), 0, flags)
         })?;
@@ -194,20 +211,23 @@ impl Session {
     }
 
     pub fn accept(&self, request: Request, answer: &[u8]) -> Result<Endpoint> {
-        let (ep, data) = (self.endpoint()?, answer.as_ptr().cast_mut().cast());
-        // SAFETY: the answer is only read.
+        let ep = self.endpoint()?;
+        let data = answer.as_ptr().cast_mut().cast();
+        // SAFETY: `data` has that many bytes, and the call only reads them.
         call(|| unsafe { dat_cr_accept(request.0, ep.0, answer.len() as _, data) })?;
         Ok(ep)
     }
 
-    /// How many of its paths are up, and how many it has. A plain connection has none.
-    pub fn paths(&self, ep: Endpoint) -> Result<(usize, usize)> {
-        // SAFETY: the structures are plain data, and there is room for eight.
-        unsafe {
-            let (mut paths, mut count): ([DATRAIL_PATH; 8], _) = (mem::zeroed(), 0);
-            call(|| datrail_query_paths(ep.0, 8, paths.as_mut_ptr(), &mut count))?;
-            Ok((paths.iter().filter(|path| path.is_up != DAT_FALSE).count(), count as usize))
-        }
+    pub fn paths(&self, ep: Endpoint) -> Result<PathCount> {
+        // SAFETY: the structure holds only integers, for which zero is valid.
+        let mut paths: [DATRAIL_PATH; inspect::MAX_RAILS] = unsafe { mem::zeroed() };
+        let mut count = 0;
+        // SAFETY: `paths` has the capacity that is passed, and `count` is writable.
+        call(|| unsafe {
+            datrail_query_paths(ep.0, paths.len() as _, paths.as_mut_ptr(), &mut count)
+        })?;
+        let up = paths.iter().filter(|path| path.is_up != DAT_FALSE).count();
+        Ok(PathCount { up, known: count as usize })
     }
 
     fn segment(&self, offset: u32, length: u32) -> Result<DAT_LMR_TRIPLET> {
@@ -216,25 +236,25 @@ impl Session {
             "{length} bytes are too many"
         );
         let virtual_address = self.target().address + u64::from(offset);
-        Ok(DAT_LMR_TRIPLET { virtual_address, segment_length: length, lmr_context: self.keys.0 })
+        Ok(DAT_LMR_TRIPLET { virtual_address, segment_length: length, lmr_context: self.lkey })
     }
 
     pub fn receive(&self, ep: Endpoint, offset: u32, length: u32) -> Result<()> {
         let mut local = self.segment(offset, length)?;
-        // SAFETY: the segment lies in the buffer.
+        // SAFETY: the segment lies in the buffer, which outlives the IA.
         call(|| unsafe { dat_ep_post_recv(ep.0, 1, &mut local, NO_COOKIE, 0) })
     }
 
-    /// Sends the start of the buffer. Its success gives no event.
+    /// Sends the first `length` bytes of the buffer. The completion is suppressed unless it fails.
     pub fn send(&self, ep: Endpoint, length: u32) -> Result<()> {
         let mut local = self.segment(0, length)?;
-        // SAFETY: the segment lies in the buffer.
+        // SAFETY: the segment lies in the buffer, which outlives the IA.
         call(|| unsafe {
             dat_ep_post_send(ep.0, 1, &mut local, NO_COOKIE, DAT_COMPLETION_SUPPRESS_FLAG)
         })
     }
 
-    /// Writes the start of the buffer.
+    /// Posts an RDMA write of the first `length` bytes of the buffer.
     pub fn write(&self, ep: Endpoint, length: u32, to: Target) -> Result<()> {
         let mut local = self.segment(0, length)?;
         let remote = DAT_RMR_TRIPLET {
@@ -242,57 +262,63 @@ impl Session {
             segment_length: length,
             rmr_context: to.key,
         };
-        // SAFETY: the segment lies in the buffer.
+        // SAFETY: the segment lies in the buffer, which outlives the IA.
         call(|| unsafe { dat_ep_post_rdma_write(ep.0, 1, &mut local, NO_COOKIE, &remote, 0) })
     }
 
+    /// Waits up to `limit` for the next event.
     pub fn next(&self, limit: Duration) -> Result<Event> {
-        // SAFETY: the event is plain data, and only the member that its number selects is read.
-        unsafe {
-            let mut event: DAT_EVENT = mem::zeroed();
-            let code = loop {
-                match dat_evd_wait(self.evd, micros(limit), 1, &mut event, &mut 0) {
-                    DAT_INTERRUPTED_CALL => {}
-                    code => break code,
+        // SAFETY: an event holds only integers and raw pointers, for which zero is valid.
+        let mut event: DAT_EVENT = unsafe { mem::zeroed() };
+        let code = loop {
+            // SAFETY: both outputs are writable.
+            match unsafe { dat_evd_wait(self.evd, micros(limit), 1, &mut event, &mut 0) } {
+                DAT_INTERRUPTED_CALL => {}
+                code => break code,
+            }
+        };
+        ensure!(code == DAT_SUCCESS, "nothing has happened for {} s", limit.as_secs());
+        let data = event.event_data;
+        Ok(match event.event_number {
+            // SAFETY: the event's number selects this member.
+            DAT_DTO_COMPLETION_EVENT => match unsafe { data.dto_completion_event_data } {
+                done if done.status != DAT_DTO_SUCCESS => Event::Failed,
+                done if done.operation != DAT_DTO_RECEIVE => Event::Done,
+                done => {
+                    Event::Received { ep: Endpoint(done.ep_handle), length: done.transfered_length }
                 }
-            };
-            ensure!(code == DAT_SUCCESS, "nothing has happened for {} s", limit.as_secs());
-            let data = event.event_data;
-            Ok(match event.event_number {
-                DAT_DTO_COMPLETION_EVENT => match data.dto_completion_event_data {
-                    done if done.status != DAT_DTO_SUCCESS => Event::Failed,
-                    done if done.operation != DAT_DTO_RECEIVE => Event::Done,
-                    done => Event::Received(Endpoint(done.ep_handle), done.transfered_length),
-                },
-                DAT_CONNECTION_REQUEST_EVENT => {
-                    Event::Request(Request(data.cr_arrival_event_data.cr_handle))
-                }
-                DAT_CONNECTION_EVENT_ESTABLISHED => {
-                    Event::Established(match data.connect_event_data {
-                        answer if answer.private_data_size == 0 => Vec::new(),
-                        answer => slice::from_raw_parts(
-                            answer.private_data.cast(),
-                            answer.private_data_size as usize,
-                        )
-                        .to_vec(),
-                    })
-                }
-                number => {
-                    dat_ep_free(data.connect_event_data.ep_handle);
-                    Event::Ended(match number {
-                        DAT_CONNECTION_EVENT_PEER_REJECTED => "the peer has refused the connection",
-                        DAT_CONNECTION_EVENT_NON_PEER_REJECTED => {
-                            "nothing listens there for this kind of adapter"
-                        }
-                        DAT_CONNECTION_EVENT_TIMED_OUT | DAT_CONNECTION_EVENT_UNREACHABLE => {
-                            "the peer does not answer"
-                        }
-                        DAT_CONNECTION_EVENT_DISCONNECTED => "the peer has disconnected",
-                        _ => "the connection has broken",
-                    })
-                }
-            })
-        }
+            },
+            DAT_CONNECTION_REQUEST_EVENT => {
+                // SAFETY: the event's number selects this member.
+                Event::Request(Request(unsafe { data.cr_arrival_event_data.cr_handle }))
+            }
+            DAT_CONNECTION_EVENT_ESTABLISHED => {
+                // SAFETY: the event's number selects this member.
+                let answer = unsafe { data.connect_event_data };
+                Event::Established(match answer.private_data_size as usize {
+                    0 => Vec::new(),
+                    size => {
+                        // SAFETY: the EP keeps that many bytes of private data until it is freed.
+                        unsafe { slice::from_raw_parts(answer.private_data.cast(), size) }.to_vec()
+                    }
+                })
+            }
+            number => {
+                // SAFETY: every other event on this EVD is a connection event.
+                dat_ep_free(unsafe { data.connect_event_data.ep_handle });
+                Event::Ended(match number {
+                    DAT_CONNECTION_EVENT_PEER_REJECTED => "the peer has refused the connection",
+                    DAT_CONNECTION_EVENT_NON_PEER_REJECTED => {
+                        "nothing listens there for this kind of adapter"
+                    }
+                    DAT_CONNECTION_EVENT_TIMED_OUT | DAT_CONNECTION_EVENT_UNREACHABLE => {
+                        "the peer does not answer"
+                    }
+                    DAT_CONNECTION_EVENT_DISCONNECTED => "the peer has disconnected",
+                    _ => "the connection has broken",
+                })
+            }
+        })
     }
 
     /// As `next`, where the end of a connection is an error.

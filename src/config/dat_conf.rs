@@ -1,4 +1,7 @@
-//! Finds and parses dat.conf.
+//! Finds and parses dat.conf, DAT's static registry of adapters.
+//!
+//! A line has eight fields: the adapter's name, the API version, `threadsafe` or `nonthreadsafe`,
+//! `default` or `nondefault`, the provider's library, its version, the device, and settings.
 
 use super::{Mistake, Provider};
 use std::{
@@ -20,10 +23,10 @@ pub struct Entry {
     pub name: String,
     pub thread_safe: bool,
     pub provider: Provider,
-    /// A netdev, an IP address or this host's name; for `Sockets`, an RDMA device; for `Foreign`,
-    /// the whole field.
+    /// From field 7: a netdev, an IP address or this host's name. For `Sockets` it is an RDMA
+    /// device, and for `Foreign` the whole field.
     pub device: String,
-    /// For `Sockets`: that device's port.
+    /// For `Sockets`, the RDMA device's port number. Otherwise 0.
     pub port: u8,
     /// The last field: `name=value` settings.
     pub settings: String,
@@ -37,7 +40,7 @@ pub fn read_dat_conf() -> Result<Vec<Entry>, String> {
 /// As `read_dat_conf`, but passes each mistake to `complain` instead of logging it.
 pub fn check_dat_conf(mut complain: impl FnMut(Mistake)) -> Result<Vec<Entry>, String> {
     let named = env::var_os("DAT_OVERRIDE").unwrap_or_default();
-    // A job script that was saved with CRLF leaves the CR.
+    // A job script that was saved with CRLF line ends leaves a CR in the variable.
     if let path @ [_, ..] = named.as_bytes().strip_suffix(b"\r").unwrap_or(named.as_bytes()) {
         let path = Path::new(OsStr::from_bytes(path));
         return read(path, &mut complain).map_err(|error| {
@@ -66,6 +69,7 @@ fn read(path: &Path, complain: &mut impl FnMut(Mistake)) -> io::Result<Vec<Entry
     Ok(parse(&bytes, |line, cause| complain(Mistake::WrongLine { path: path.into(), line, cause })))
 }
 
+/// Skips each wrong line, and passes its number and the cause to `complain`.
 pub(super) fn parse(bytes: &[u8], mut complain: impl FnMut(usize, String)) -> Vec<Entry> {
     let text = String::from_utf8_lossy(bytes);
     let mut entries = Vec::new();
@@ -95,7 +99,8 @@ fn split_fields(line: &str) -> Result<Vec<String>, String> {
     Ok(fields)
 }
 
-/// Splits at the closing quote. A backslash protects the character after it.
+/// Splits the text after an opening quote into the field and what follows its closing quote. A
+/// backslash escapes the character after it.
 fn unquote(text: &str) -> Option<(String, &str)> {
     let mut field = String::new();
     let mut characters = text.chars();
@@ -108,7 +113,8 @@ fn unquote(text: &str) -> Option<(String, &str)> {
     }
 }
 
-/// `None` is a line that is in order but offers nothing to a DAT 2.0 program.
+/// Returns `None` for a line that is valid, but is blank, `nondefault` or not for user-level DAT
+/// 2.0.
 fn parse_entry(fields: &[String]) -> Result<Option<Entry>, String> {
     let (name, api, threading, default, library, parameters, settings) = match fields {
         [] => return Ok(None),
@@ -124,7 +130,7 @@ fn parse_entry(fields: &[String]) -> Result<Option<Entry>, String> {
     }
     let version = api_version(api).ok_or_else(|| format!("{api:?} is not a version like u2.0"))?;
     let thread_safe = keyword(threading, "threadsafe")?;
-    if !keyword(default, "default")? || version != ('u', 2, 0) {
+    if !keyword(default, "default")? || version != USER_DAT_2_0 {
         return Ok(None);
     }
     let provider = Provider::of_library(library);
@@ -149,10 +155,21 @@ fn parse_entry(fields: &[String]) -> Result<Option<Entry>, String> {
     }))
 }
 
-fn api_version(field: &str) -> Option<(char, u32, u32)> {
+/// Field 2, such as `u2.0`.
+#[derive(PartialEq, Eq)]
+struct ApiVersion {
+    /// `u` for user level, or `k` for the kernel.
+    level: char,
+    major: u32,
+    minor: u32,
+}
+
+const USER_DAT_2_0: ApiVersion = ApiVersion { level: 'u', major: 2, minor: 0 };
+
+fn api_version(field: &str) -> Option<ApiVersion> {
     let level = field.chars().next()?.to_ascii_lowercase();
     let (major, minor) = matches!(level, 'u' | 'k').then(|| field[1..].split_once('.'))??;
-    Some((level, major.parse().ok()?, minor.parse().ok()?))
+    Some(ApiVersion { level, major: major.parse().ok()?, minor: minor.parse().ok()? })
 }
 
 /// True for `word`, false for `nonword`. Only the start of the field counts, as in stock.

@@ -1,3 +1,5 @@
+//! The fuzz targets for the parsers of dat.conf and of the settings.
+
 use super::{Settings, dat_conf};
 use crate::fuzzing::Target;
 

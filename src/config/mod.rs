@@ -1,4 +1,5 @@
-//! dat.conf and the settings.
+//! The library's configuration: the adapters that dat.conf names, their providers, and the settings
+//! that dat.conf and the environment give each adapter.
 
 mod dat_conf;
 #[cfg(any(test, feature = "fuzzing"))]

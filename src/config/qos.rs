@@ -1,4 +1,5 @@
-//! Classes of service, and how their packets are marked.
+//! DAT's classes of service, and the traffic class and service level (SL) that each one's packets
+//! get.
 
 use super::{
     Settings, parse_number,
@@ -27,16 +28,18 @@ pub const CLASSES: [(&str, Qos); 5] = [
 pub struct TrafficClass {
     /// IP's type-of-service byte, which is the traffic class of verbs.
     pub tos: u8,
-    /// `None` leaves the one that the kernel or the subnet manager gives that byte.
+    /// `None` keeps the SL that the kernel or the subnet manager chooses for `tos`.
     pub service_level: Option<u8>,
 }
 
-/// The bytes of the code points AF11, EF, CS1 and AF41, after best effort's.
+/// Each class's type-of-service byte, in the order of `CLASSES`: unmarked, and then the DSCPs AF11,
+/// EF, CS1 and AF41.
 const DEFAULT_TOS: [u8; CLASSES.len()] = [0, 40, 184, 32, 136];
 
-/// By class.
+/// The traffic class of each class of service, indexed by `Qos`.
 pub type QosMap = [TrafficClass; CLASSES.len()];
 
+/// The syntax of the setting `qos_map`.
 pub(super) struct MapEntries;
 
 impl Domain<QosMap> for MapEntries {
@@ -61,7 +64,7 @@ impl Domain<QosMap> for MapEntries {
 }
 
 impl Settings {
-    /// For a connection that this side starts.
+    /// The traffic class of a connection that this side starts.
     pub fn traffic_class(&self, qos: Qos) -> TrafficClass {
         match self.qos_map[qos as usize] {
             traffic_class @ TrafficClass { tos: 0, .. } if qos == Qos::BestEffort => {
@@ -71,7 +74,9 @@ impl Settings {
         }
     }
 
-    /// For one that it accepts: a request that is marked decides for both directions.
+    /// The traffic class of a connection that this side accepts. If the peer's request has the
+    /// nonzero type of service `asked`, that holds for both directions. Otherwise the class `own`
+    /// applies.
     pub fn traffic_class_to_answer(&self, asked: u8, own: Qos) -> TrafficClass {
         let same = self.qos_map.into_iter().find(|traffic_class| traffic_class.tos == asked);
         match asked {

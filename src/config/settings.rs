@@ -1,4 +1,5 @@
-//! Every setting, in one table. `docs/settings.md` is checked against it.
+//! Every setting of an adapter, in one table, and how dat.conf and the environment override its
+//! defaults. `docs/settings.md` is checked against the table, and `man 7 datrail` is made from it.
 
 use super::{
     Entry, Mistake, parse_number,
@@ -7,7 +8,7 @@ use super::{
 use std::{env, ops::RangeInclusive, time::Duration};
 
 const PREFIX: &str = "DATRAIL_";
-/// Variables of ours that hold for the whole process, and so are not in the table.
+/// The `DATRAIL_` variables that hold for the whole process, and so are not in the table.
 const PROCESS_VARIABLES: [&str; 3] = ["LOG", "IA", "ALLOCATOR"];
 
 pub(super) type Complain<'a> = &'a mut dyn FnMut(Mistake);
@@ -132,11 +133,13 @@ impl Domain<Vec<String>> for Names {
     }
 }
 
+/// One row of the table of settings.
 pub struct Row {
     pub name: &'static str,
     pub default: &'static str,
     pub stock_variable: Option<&'static str>,
     pub meaning: &'static str,
+    /// Describes the values that the setting admits.
     pub range: fn() -> String,
     store: fn(&mut Settings, &str, Complain<'_>) -> Option<()>,
 }
@@ -168,7 +171,7 @@ macro_rules! settings {
 const HOUR_MS: u32 = 3_600_000;
 
 settings! {
-    /// Which of a netdev's addresses the adapter takes. `any` prefers IPv4.
+    /// Whether the adapter uses its netdev's IPv4 or IPv6 address. `any` prefers IPv4.
     ip_version: IpVersion = "any"
         in [("any", IpVersion::Any), ("4", IpVersion::V4), ("6", IpVersion::V6)], None;
     /// Which connections use [several paths](multipath.md): those that pass a flag, all, or none.
@@ -176,19 +179,19 @@ settings! {
         in [("flag", Multipath::Flag), ("always", Multipath::Always), ("off", Multipath::Off)], None;
     /// The rails besides the adapter's own, each a netdev, an address or `device:port`. By default, all that are active.
     rails: Vec<String> = "" in Names, None;
-    /// About how long a path may be silent before its traffic moves.
+    /// About how long a path may go without an acknowledgement before its traffic fails over to another.
     path_timeout: Duration = "600" in Millis(50..=HOUR_MS), None;
     /// How long a connection that has lost every path waits for one to return.
     reconnect_timeout: Duration = "10000" in Millis(1..=HOUR_MS), None;
     /// How long an RDMA port may be down before the connections that have no other path break.
     port_timeout: Duration = "10000" in Millis(1..=HOUR_MS), None;
-    /// Sends and writes of up to this many bytes are copied when they are posted. On the socket manager the default is 200.
+    /// Sends and RDMA writes of up to this many bytes are posted inline, which copies them. On the socket manager the default is 200.
     max_inline: u32 = "64" in 0..=1024, Some("DAPL_MAX_INLINE");
     /// The longest that `dat_evd_wait` polls before it sleeps. 0 sleeps at once.
     wait_spin: Duration = "50" in Micros(0..=10_000), None;
-    /// Over how many of a device's completion vectors the queues are spread. 0 means all.
+    /// How many of a device's completion vectors the CQs are spread over. 0 means all.
     completion_vectors: u32 = "0" in 0..=65_535, None;
-    /// How long a post waits for a slot that suppressed requests hold.
+    /// How long a post waits for room in a send queue that is full of requests whose completions are suppressed.
     slot_wait: Duration = "1000" in Millis(0..=HOUR_MS), None;
     /// Caps `max_dto_per_ep`. 0 leaves the device's limit.
     max_queue_depth: u32 = "0" in 0..=16_777_216, Some("DAPL_WR_MAX");
@@ -196,17 +199,17 @@ settings! {
     reported_mtu: u32 = "4096" in 256..=4096, Some("DAPL_IB_MTU");
     /// The [class](qos.md) of connections for which the program names none.
     qos: Qos = "best_effort" in CLASSES, None;
-    /// The type-of-service byte, and perhaps the service level, of the classes that are to differ from their [defaults](qos.md).
+    /// Overrides the [default](qos.md) type-of-service byte, and optionally the service level, of each class that it names.
     qos_map: QosMap = "" in MapEntries, None;
     /// The type-of-service byte of best-effort connections that this side starts. 0 leaves the default.
     tos: u32 = "0" in 0..=255, Some("DAPL_CM_TOS");
-    /// How long one attempt to resolve an address may take.
+    /// How long one attempt of rdma_cm to resolve the peer's address may take.
     address_timeout: Duration = "4000" in Millis(1..=HOUR_MS), Some("DAPL_CM_ARP_TIMEOUT_MS");
-    /// Attempts to resolve an address, while they time out.
+    /// How many attempts are made to resolve the peer's address. Only a timeout leads to another.
     address_attempts: u32 = "15" in 1..=1000, Some("DAPL_CM_ARP_RETRY_COUNT");
-    /// How long one attempt to resolve a route may take.
+    /// How long one attempt of rdma_cm to resolve the route may take.
     route_timeout: Duration = "4000" in Millis(1..=HOUR_MS), Some("DAPL_CM_ROUTE_TIMEOUT_MS");
-    /// Attempts to resolve a route, while they time out.
+    /// How many attempts are made to resolve the route. Only a timeout leads to another.
     route_attempts: u32 = "15" in 1..=1000, Some("DAPL_CM_ROUTE_RETRY_COUNT");
     /// How long a connect keeps trying while nothing listens. Many servers listen late.
     listener_wait: Duration = "500" in Millis(0..=HOUR_MS), None;
@@ -222,27 +225,27 @@ settings! {
     srq_in_events: bool = "off" in [("on", true), ("off", false)], None;
     /// Whether [`datrail stat`](command.md#stat) can see the adapter.
     monitor: bool = "on" in [("on", true), ("off", false)], None;
-    /// This and the rest are for the [socket manager](adapters.md#the-socket-manager): the netdev or IPv4 address of its sockets.
+    /// The netdev or IPv4 address for the handshakes of the [socket manager](adapters.md#the-socket-manager). This and the following settings apply to that manager only.
     socket_netdev: String = "" in Name, Some("DAPL_SCM_NETDEV");
-    /// The port's GID to use.
+    /// The index of the source GID in the port's GID table.
     gid_index: Option<u32> = "auto" in Automatic(0..=255), None;
-    /// The partition to use. 0, or one that the port lacks, means the port's first.
+    /// The partition key (P_Key). 0, or a key that the port lacks, means the port's first.
     partition_key: u32 = "0" in 0..=65_535, Some("DAPL_IB_PKEY");
-    /// The service level of classes for which `qos_map` has none.
+    /// The service level (SL) of classes for which `qos_map` has none.
     service_level: u32 = "0" in 0..=15, Some("DAPL_IB_SL");
-    /// 1 gives packets on InfiniBand a global header, which they always have on RoCE.
+    /// 1 gives packets on InfiniBand a global route header (GRH), which they always have on RoCE.
     global_routing: u32 = "0" in 0..=1, Some("DAPL_GLOBAL_ROUTING");
-    /// That header's hop limit.
+    /// The hop limit in the GRH.
     hop_limit: u32 = "255" in 0..=255, Some("DAPL_HOP_LIMIT");
-    /// Its traffic class, for connections that are otherwise unmarked.
+    /// The traffic class in the GRH, for connections whose type-of-service byte is 0.
     traffic_class: u32 = "0" in 0..=255, Some("DAPL_TCLASS");
-    /// A packet is sent again after 4.096 µs times 2 to this power, or the device's own delay if that is longer.
+    /// The QP's local ACK timeout: a packet is retransmitted after 4.096 µs times 2 to this power, or after the device's own ACK delay if that is longer.
     ack_timer: u32 = "20" in 0..=31, Some("DAPL_ACK_TIMER");
-    /// How often it is sent again.
+    /// How many times an unacknowledged packet is retransmitted.
     ack_retries: u32 = "7" in 0..=7, Some("DAPL_ACK_RETRY");
-    /// How long a sender pauses when it finds no receive, in the encoding of verbs. 12 is 0.64 ms.
+    /// How long a sender pauses after an RNR NAK, which says that no receive is posted, in the encoding of verbs. 12 is 0.64 ms.
     rnr_timer: u32 = "12" in 0..=31, Some("DAPL_RNR_TIMER");
-    /// How often it tries again. 7 means for ever.
+    /// How many times a sender retries after an RNR NAK. 7 means for ever.
     rnr_retries: u32 = "7" in 0..=7, Some("DAPL_RNR_RETRY");
 }
 
@@ -253,14 +256,14 @@ fn environment() -> Vec<(String, String)> {
 }
 
 impl Settings {
-    /// The defaults, overridden by the last field of a dat.conf line, then by stock's
-    /// variables, then by ours.
+    /// The defaults, overridden by the last field of a dat.conf line, then by stock's `DAPL_`
+    /// variables, then by the `DATRAIL_` variables.
     pub fn of(entry: &Entry) -> Self {
         Self::check(Some(entry), Mistake::log)
     }
 
-    /// As `of`, but passes each mistake to `complain` instead of logging it. With no entry, only the
-    /// environment overrides the defaults.
+    /// As `of`, but passes each mistake to `complain` instead of logging it. With no entry, only
+    /// the environment overrides the defaults.
     pub fn check(entry: Option<&Entry>, complain: impl FnMut(Mistake)) -> Self {
         let dat_conf_field = entry.map_or(String::new(), |entry| {
             format!("{} {}", entry.provider.description().defaults, entry.settings)

@@ -183,9 +183,8 @@ mod tests {
         assert_eq!(error.fault(), Fault::NoResources);
         let error = error.with_advice(Fault::BadAddress, "see `rdma link`");
         assert_eq!(error.fault(), Fault::BadAddress);
-        assert!(
-            matches!(error.cause(), Cause::Os { source, .. } if source.raw_os_error() == Some(libc::EMFILE))
-        );
+        let Cause::Os { source: kept, .. } = error.cause() else { panic!("{error:?}") };
+        assert_eq!(kept.raw_os_error(), Some(libc::EMFILE));
         assert_eq!(
             error.to_string(),
             format!("cannot open a socket: {}; raise `ulimit -n`; see `rdma link`", source())

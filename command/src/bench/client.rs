@@ -1,9 +1,9 @@
-//! The side that measures.
+//! The client of `datrail bench`, which measures a plain and a multipath connection in turn.
 
 use super::{LARGEST, Options, decode_target};
 use crate::{
     output,
-    session::{DEPTH, Endpoint, Event, Session, Target},
+    session::{DEPTH, Endpoint, Event, PathCount, Session, Target},
 };
 use anyhow::{Context, Result, bail};
 use serde::Serialize;
@@ -15,14 +15,15 @@ use std::{
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 const JOIN_TIMEOUT: Duration = Duration::from_secs(5);
-/// Keeps fast rails busy, and does not take slow ones too long to drain.
+/// The most bytes of outstanding writes: enough to keep fast rails busy, and not too many for slow
+/// ones to drain.
 const BYTES_IN_FLIGHT: u32 = 8 << 20;
 
 #[derive(Serialize)]
 struct Figures {
     /// Half a round trip of sends.
     latency_us: f64,
-    /// Of RDMA writes.
+    /// The bandwidth of RDMA writes.
     bytes_per_second: f64,
 }
 
@@ -57,10 +58,10 @@ impl<'a> Connection<'a> {
         let start = Instant::now();
         loop {
             thread::sleep(Duration::from_millis(20));
-            let (up, known) = self.session.paths(self.ep)?;
-            if (up == known && up != 1)
-                || start.elapsed() > JOIN_TIMEOUT / if up == known { 5 } else { 1 }
-            {
+            let PathCount { up, known } = self.session.paths(self.ep)?;
+            // A single known path may mean that the peer has not yet named its other rails.
+            let limit = if up == known { JOIN_TIMEOUT / 5 } else { JOIN_TIMEOUT };
+            if (up == known && up != 1) || start.elapsed() > limit {
                 return Ok(up);
             }
         }
@@ -74,7 +75,8 @@ impl<'a> Connection<'a> {
 
     fn latency(&self, bytes: u32, time: Duration) -> Result<f64> {
         self.round_trip(bytes)?;
-        let (start, mut trips) = (Instant::now(), 0);
+        let start = Instant::now();
+        let mut trips = 0;
         while trips == 0 || start.elapsed() < time {
             self.round_trip(bytes)?;
             trips += 1;
@@ -83,9 +85,11 @@ impl<'a> Connection<'a> {
     }
 
     fn bandwidth(&self, bytes: u32, time: Duration) -> Result<f64> {
-        // Half of the slots, since suppressed sends may hold the others.
+        // Use only half of the send queue, since suppressed sends may still hold the rest.
         let window = u64::from((BYTES_IN_FLIGHT / bytes).min(DEPTH / 2));
-        let (start, mut posted, mut done) = (Instant::now(), 0_u64, 0);
+        let start = Instant::now();
+        let mut posted = 0_u64;
+        let mut done = 0;
         loop {
             while posted - done < window && (posted == 0 || start.elapsed() < time) {
                 self.session.write(self.ep, bytes, self.target)?;
@@ -124,9 +128,10 @@ pub fn measure(session: &Session, name: &str, host: &str, options: &Options) -> 
         Connection::connect(session, peer, options.qualifier, is_multipath)
             .with_context(|| format!("cannot connect from {name} to `datrail bench` on {peer}"))
     };
-    let (plain, striped) = (connect(false)?, connect(true)?);
+    let plain = connect(false)?;
+    let striped = connect(true)?;
     let paths = striped.await_paths()?.max(1);
-    // With JSON on the standard output, the table is the progress.
+    // With --json, the table goes to standard error, where it shows the progress.
     let show = |line: String| if options.json { eprintln!("{line}") } else { println!("{line}") };
     let title = if paths > 1 { format!("{paths} rails") } else { "no second path".to_owned() };
     show(format!("{name} to {peer}\n{:8}{:>26}{title:>26}", "", "one rail"));

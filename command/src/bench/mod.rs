@@ -1,6 +1,7 @@
-//! `datrail bench`
+//! `datrail bench`: measures latency and bandwidth between two hosts, on one rail and on all.
 //!
-//! The server answers a request with a greeting, and each message with one as long.
+//! The private data of the server's accept holds `PROTOCOL` and the address and rkey of its buffer.
+//! The server answers each send with a send of the same length.
 
 mod client;
 mod server;
@@ -52,7 +53,8 @@ pub fn bench(options: &Options) -> Result<()> {
     let first = || inspect::list().into_iter().next().map(|entry| entry.name);
     let name = options.ia.clone().or(crate::list::take_forced_adapter()).or_else(first);
     let name = name.context("this host has no adapter; see `datrail doctor`")?;
-    // SAFETY: there is no other thread. The flag alone is to decide, for the comparison's sake.
+    // The client compares a plain connection with a multipath one, so the connect flag must decide.
+    // SAFETY: no adapter has been opened, so there is no other thread.
     unsafe { env::set_var("DATRAIL_MULTIPATH", "flag") };
     let session =
         Session::open(&name, 2 * LARGEST).with_context(|| format!("cannot open {name}"))?;

@@ -1,4 +1,4 @@
-//! The side that answers. It ends when its last connection does.
+//! The server of `datrail bench`, which echoes sends. It ends when its last connection does.
 
 use super::{LARGEST, encode_target};
 use crate::session::{Event, Session};
@@ -22,8 +22,8 @@ pub fn serve(session: &Session, name: &str, qualifier: u64) -> Result<()> {
                 )?;
                 connections += 1;
             }
-            // If either is refused, the connection is ending, and its event will say so.
-            Event::Received(ep, length) => {
+            // If either post is refused, the connection is ending, and its event will say so.
+            Event::Received { ep, length } => {
                 session.receive(ep, LARGEST, LARGEST).and_then(|()| session.send(ep, length)).ok();
             }
             Event::Ended(_) if connections == 1 => return Ok(()),

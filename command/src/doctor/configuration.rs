@@ -1,11 +1,11 @@
-//! dat.conf, the settings and this process's limit on locked memory.
+//! Checks dat.conf, the settings and this process's limit on locked memory.
 
 use super::Report;
 use crate::output;
 use datrail::inspect::{self, Settings};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
-/// Debian's own dtest registers over ten times this.
+/// A lower limit is reported as a problem. Debian's own dtest registers over ten times this.
 const LEAST_LOCKED_MEMORY: u64 = 64 << 20;
 
 pub fn check(report: &mut Report) {

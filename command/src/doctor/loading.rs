@@ -1,4 +1,4 @@
-//! Which libdat2 the loader would give a program.
+//! Checks, with `ldd`, which libdat2 the loader would give a program.
 
 use super::Report;
 use crate::installation;
@@ -11,10 +11,14 @@ use std::{
 
 const ADVICE: &str = "start the program with `datrail run --`, or install the datrail package";
 
+/// What `ldd` says about a program's DAT library.
 enum Need {
     Found(PathBuf),
+    /// The program links libdat2, and the loader cannot find it.
     Missing,
+    /// The program links libdat, the library of DAT 1.2.
     Dat1,
+    /// The program links neither.
     Nothing,
 }
 
@@ -30,14 +34,14 @@ fn ask_loader(ldd: &mut Command) -> Result<Need> {
     Ok(found.map_or(Need::Missing, |(path, _)| Need::Found(path.into())))
 }
 
-/// What a program gets that has no search path of its own.
+/// The libdat2 that a program gets if it has no search path of its own.
 fn by_default() -> Result<Need> {
     let need =
         ask_loader(Command::new("ldd").arg(env::current_exe()?).env("LD_PRELOAD", "libdat2.so.2"))?;
     Ok(if matches!(need, Need::Nothing) { Need::Missing } else { need })
 }
 
-/// As a shell would find it.
+/// Looks a bare program name up in `PATH`, as a shell would.
 fn locate(binary: &Path) -> PathBuf {
     let folders =
         env::var_os("PATH").filter(|_| binary.components().count() == 1).unwrap_or_default();
@@ -75,7 +79,8 @@ pub fn check(report: &mut Report, binary: Option<&Path>) {
             "name a dynamically linked program, not a script",
         ),
     };
-    (if binary.is_some() { Report::problem } else { Report::warning })(
-        report, "library", text, advice,
-    );
+    match binary {
+        Some(_) => report.problem("library", text, advice),
+        None => report.warning("library", text, advice),
+    }
 }

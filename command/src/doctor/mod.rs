@@ -1,4 +1,5 @@
-//! `datrail doctor`
+//! `datrail doctor`: checks this host's configuration, ports and library, tries a transfer, and
+//! reports each finding with advice.
 
 mod configuration;
 mod loading;
@@ -26,7 +27,7 @@ pub struct Options {
 #[serde(rename_all = "lowercase")]
 enum Level {
     Ok,
-    /// It may be meant, or matter to some programs only.
+    /// Something that may be intended, or may matter to some programs only.
     Warning,
     Problem,
 }
@@ -49,7 +50,9 @@ impl Report {
     fn add(&mut self, level: Level, check: &'static str, text: String, advice: Option<String>) {
         if self.is_shown {
             println!("{:<8} {check:<13} {text}", ["ok", "warning", "PROBLEM"][level as usize]);
-            advice.iter().for_each(|advice| println!("{:22} -> {advice}", ""));
+            if let Some(advice) = &advice {
+                println!("{:22} -> {advice}", "");
+            }
         }
         self.findings.push(Finding { level, check, text, advice });
     }
@@ -71,7 +74,7 @@ impl Report {
     }
 }
 
-/// Whether there is no problem.
+/// Runs every check, and returns false if one has found a problem.
 pub fn examine(options: &Options) -> Result<bool> {
     let adapter = options.ia.clone().or(list::take_forced_adapter());
     let mut report = Report { findings: Vec::new(), is_shown: !options.json };
@@ -79,7 +82,8 @@ pub fn examine(options: &Options) -> Result<bool> {
     network::check(&mut report);
     loading::check(&mut report, options.binary.as_deref());
     transfer::check(&mut report, adapter);
-    let (problems, warnings) = (report.count(Level::Problem), report.count(Level::Warning));
+    let problems = report.count(Level::Problem);
+    let warnings = report.count(Level::Warning);
     match options.json {
         true => {
             output::json(&serde_json::json!({"ok": problems == 0, "findings": report.findings}))?

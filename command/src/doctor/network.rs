@@ -1,4 +1,4 @@
-//! The RDMA ports: their states, addresses, GIDs and subnets.
+//! Checks the RDMA ports: their states, addresses, GIDs and subnets.
 
 use super::Report;
 use crate::procfs;
@@ -48,7 +48,8 @@ pub fn check(report: &mut Report) {
     check_subnets(report, &rails);
 }
 
-/// rdma_cm finds its own GID. The socket manager has to choose.
+/// Reports which source GID the socket connection manager would use on a RoCE port. rdma_cm needs
+/// no such check, since it derives the GID from the IP address.
 fn check_gid(report: &mut Report, port: &PortName, netdev: &str) {
     let chosen = Settings::check(None, drop).gid_index;
     let index = chosen.unwrap_or(0);
@@ -91,7 +92,8 @@ fn check_gid(report: &mut Report, port: &PortName, netdev: &str) {
     }
 }
 
-/// By default Linux answers ARP for any of its addresses on any netdev.
+/// Warns of rails that share a subnet. By default Linux answers ARP for any of its addresses on any
+/// netdev, so a peer may learn one port's MAC address for both rails.
 fn check_subnets(report: &mut Report, rails: &[Interface]) {
     let answers_for_itself = |rail: &Interface| {
         let setting =

@@ -1,4 +1,5 @@
-//! A transfer from each adapter to itself, which also has its device tried for failover.
+//! Checks each adapter by an RDMA write to itself. The connection asks for multipath, which also
+//! runs the device's self-test for exact failover.
 
 use super::Report;
 use crate::{
@@ -26,7 +27,7 @@ pub fn check(report: &mut Report, only: Option<String>) {
         for rail in inspect::look_up(&name).iter().flat_map(list::wrong_rails) {
             report.problem("settings", format!("for {name}, {rail}"), "correct the setting rails");
         }
-        let (session, has_paths) = match transfer(&name) {
+        let Transfer { session, was_multipath } = match transfer(&name) {
             Ok(outcome) => outcome,
             Err(error) => {
                 let advice = "mend what is above; `DATRAIL_LOG=debug datrail doctor` tells more";
@@ -34,7 +35,7 @@ pub fn check(report: &mut Report, only: Option<String>) {
                 continue;
             }
         };
-        let verdict = session.attribute(c"DATRAIL_EXACT_FAILOVER").filter(|_| has_paths);
+        let verdict = session.attribute(c"DATRAIL_EXACT_FAILOVER").filter(|_| was_multipath);
         let device = session.attribute(c"DAT_IB_DEVICE_NAME").unwrap_or_default();
         if !devices.contains(&device) {
             report_failover(report, &device, verdict.as_deref());
@@ -44,7 +45,8 @@ pub fn check(report: &mut Report, only: Option<String>) {
     }
 }
 
-/// One for each port and connection manager.
+/// The name of one working adapter for each pair of RDMA port and connection manager. Adapters on
+/// an active port that will not open are reported.
 fn working_rdma_adapters(report: &mut Report) -> Vec<String> {
     let mut adapters: Vec<_> =
         list::entries().unwrap_or_default().iter().map(Adapter::examine).collect();
@@ -86,14 +88,18 @@ fn report_failover(report: &mut Report, device: &str, verdict: Option<&str>) {
     }
 }
 
-/// Writes the first half of a buffer to the second, and says whether that was on multipath.
-fn transfer(name: &str) -> Result<(Session, bool)> {
+struct Transfer {
+    session: Session,
+    was_multipath: bool,
+}
+
+/// Connects the adapter to itself, and writes the first half of a buffer to the second.
+fn transfer(name: &str) -> Result<Transfer> {
     let session = Session::open(name, 2 * BYTES)?;
     let (source, copy) = session.buffer.split_at(BYTES as usize);
-    source
-        .iter()
-        .enumerate()
-        .for_each(|(index, byte)| byte.store((index % 251 + 1) as u8, Relaxed));
+    for (index, byte) in source.iter().enumerate() {
+        byte.store((index % 251 + 1) as u8, Relaxed);
+    }
     let ep = session.connect(session.address()?, session.listen(None)?, true, TIMEOUT)?;
     let mut established = 0;
     while established < 2 {
@@ -109,6 +115,6 @@ fn transfer(name: &str) -> Result<(Session, bool)> {
         source.iter().zip(copy).all(|(a, b)| a.load(Relaxed) == b.load(Relaxed)),
         "the data has changed on its way"
     );
-    let has_paths = session.paths(ep)?.1 > 0;
-    Ok((session, has_paths))
+    let was_multipath = session.paths(ep)?.known > 0;
+    Ok(Transfer { session, was_multipath })
 }

@@ -1,4 +1,4 @@
-//! `datrail stat`
+//! `datrail stat`: samples the connections of running processes twice, and shows each path's rates.
 
 mod snapshot;
 
@@ -79,11 +79,13 @@ impl Sample {
     }
 }
 
-/// While nothing moves, the shares are those of the totals.
+/// Fills in each path's rates since the sample `old`, and its share of the connection's rate. On an
+/// idle connection, the share is that of the bytes so far.
 fn add_rates(paths: &mut [Path], old: &[Path], seconds: f64) {
     for (index, path) in paths.iter_mut().enumerate() {
         let old = old.get(index).filter(|old| old.rail == path.rail);
-        let (out, inward) = old.map_or((0, 0), |old| (old.bytes_out, old.bytes_in));
+        let out = old.map_or(0, |old| old.bytes_out);
+        let inward = old.map_or(0, |old| old.bytes_in);
         path.bytes_out_per_second = path.bytes_out.saturating_sub(out) as f64 / seconds;
         path.bytes_in_per_second = path.bytes_in.saturating_sub(inward) as f64 / seconds;
     }
@@ -93,9 +95,9 @@ fn add_rates(paths: &mut [Path], old: &[Path], seconds: f64) {
         if is_busy { rate(path) } else { path.bytes_out as f64 + path.bytes_in as f64 }
     };
     let total: f64 = paths.iter().map(weight).sum();
-    paths
-        .iter_mut()
-        .for_each(|path| path.share = if total > 0.0 { weight(path) / total } else { 0.0 });
+    for path in paths {
+        path.share = if total > 0.0 { weight(path) / total } else { 0.0 };
+    }
 }
 
 fn row(connection: &Connection, path: &Path) -> String {

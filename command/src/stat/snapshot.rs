@@ -1,4 +1,5 @@
-//! Asking processes for their connections. `src/dat/monitor.rs` is the other end.
+//! Asks running processes for their connections, over the abstract socket that each open adapter
+//! listens on. `src/dat/monitor.rs` is the other end.
 
 use crate::{installation, procfs};
 use anyhow::{Context, Result, bail};
@@ -42,18 +43,20 @@ pub struct Path {
     pub local: String,
     pub remote: String,
     pub is_up: bool,
+    /// Whether this is the primary path. The JSON keeps the released name.
     pub is_lead: bool,
     pub bytes_out: u64,
     pub bytes_in: u64,
     pub failovers: u64,
     pub replayed_bytes: u64,
-    /// These three are from the sample before.
+    /// This and the next two fields are computed from the previous sample.
     pub bytes_out_per_second: f64,
     pub bytes_in_per_second: f64,
     pub share: f64,
 }
 
-/// One for each open adapter. A name holds the process's id in its own namespace.
+/// The monitor sockets of process `pid`, or of all processes: one for each open adapter. A name
+/// holds the id that the process has in its own PID namespace.
 fn socket_names(pid: Option<u32>) -> BTreeSet<String> {
     let inner = pid.map(|pid| {
         let status = procfs::read(&format!("/proc/{pid}/status")).unwrap_or_default();
@@ -63,10 +66,8 @@ fn socket_names(pid: Option<u32>) -> BTreeSet<String> {
             ids.and_then(|ids| ids.split_whitespace().next_back()).unwrap_or(&pid.to_string())
         )
     });
-    let (prefix, table) = (
-        format!("{MONITOR_PREFIX}{}", inner.unwrap_or_default()),
-        fs::read("/proc/net/unix").unwrap_or_default(),
-    );
+    let prefix = format!("{MONITOR_PREFIX}{}", inner.unwrap_or_default());
+    let table = fs::read("/proc/net/unix").unwrap_or_default();
     let table = String::from_utf8_lossy(&table);
     let names = table.lines().filter_map(|line| Some(line.split_once(" @")?.1));
     names.filter(|name| name.starts_with(&prefix)).map(String::from).collect()
@@ -76,8 +77,14 @@ pub fn exists(pid: u32) -> bool {
     fs::exists(format!("/proc/{pid}")).unwrap_or(false)
 }
 
-/// With the process behind it, which the name cannot prove. `None` if it has been closed.
-fn connect_to_monitor(name: &str) -> Result<Option<(OwnedFd, u32)>> {
+struct Monitor {
+    stream: OwnedFd,
+    /// From the socket's credentials, since any process could have chosen the socket's name.
+    pid: u32,
+}
+
+/// Returns `None` if the socket has been closed meanwhile.
+fn connect_to_monitor(name: &str) -> Result<Option<Monitor>> {
     let stream = socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
     setsockopt(&stream, sockopt::SendTimeout, &TIMEOUT)?;
     setsockopt(&stream, sockopt::ReceiveTimeout, &TIMEOUT)?;
@@ -86,12 +93,14 @@ fn connect_to_monitor(name: &str) -> Result<Option<(OwnedFd, u32)>> {
         outcome => outcome.with_context(|| format!("{} does not answer", name.escape_debug()))?,
     }
     let pid = getsockopt(&stream, sockopt::PeerCredentials)?.pid() as u32;
-    Ok(Some((stream, pid)))
+    Ok(Some(Monitor { stream, pid }))
 }
 
-/// `None` if the adapter has been closed meanwhile.
+/// Receives the monitor's report, which comes as a file descriptor. `None` if the adapter has been
+/// closed meanwhile.
 fn fetch(stream: &OwnedFd, pid: u32) -> Result<Option<String>> {
-    let (mut byte, mut space) = ([0], nix::cmsg_space!(RawFd));
+    let mut byte = [0];
+    let mut space = nix::cmsg_space!(RawFd);
     let mut data = [IoSliceMut::new(&mut byte)];
     let answer =
         recvmsg::<()>(stream.as_raw_fd(), &mut data, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC);
@@ -111,11 +120,13 @@ fn fetch(stream: &OwnedFd, pid: u32) -> Result<Option<String>> {
     Ok(Some(io::read_to_string(file.context("the answer is no file")?.take(MAX_ANSWER_BYTES))?))
 }
 
-/// Later versions may add kinds of line, and fields at the ends.
+/// Parses a monitor's report. Unknown lines and extra last fields, which later versions may add,
+/// are skipped.
 fn parse(text: &str) -> Option<Vec<Connection>> {
     let mut connections = Vec::<Connection>::new();
     for line in text.strip_prefix(MONITOR_HEADING)?.lines() {
-        // The text is another user's, when root reads it.
+        // Root may be reading another user's text, so control characters must not reach the
+        // terminal.
         let printable = |field: &str| field.replace(char::is_control, "?");
         match line.split('\t').collect::<Vec<_>>()[..] {
             ["connection", adapter, endpoint, state, peer, qualifier, ..] => {
@@ -148,13 +159,13 @@ fn parse(text: &str) -> Option<Vec<Connection>> {
     Some(connections)
 }
 
-/// Of one process, or else of all that answer.
+/// The connections of the process `only`, or else of all processes that answer.
 pub fn take(only: Option<u32>) -> Result<Vec<Process>> {
     let mut found = BTreeMap::<u32, Vec<Connection>>::new();
     let mut ask = |name: &str| -> Result<()> {
         let is_wanted =
-            |&(_, pid): &(OwnedFd, u32)| only.is_none_or(|only| only == pid) && exists(pid);
-        if let Some((stream, pid)) = connect_to_monitor(name)?.filter(is_wanted)
+            |&Monitor { pid, .. }: &Monitor| only.is_none_or(|only| only == pid) && exists(pid);
+        if let Some(Monitor { stream, pid }) = connect_to_monitor(name)?.filter(is_wanted)
             && let Some(text) = fetch(&stream, pid)?
         {
             let connections = parse(&text)
@@ -176,7 +187,7 @@ pub fn take(only: Option<u32>) -> Result<Vec<Process>> {
     Ok(found.into_iter().map(describe).collect())
 }
 
-/// Why a process that exists has no socket.
+/// Why a process that exists has no monitor socket, as the end of a sentence about the process.
 pub fn explain_absence(pid: u32) -> &'static str {
     let maps = procfs::read(&format!("/proc/{pid}/maps")).unwrap_or_default();
     let library = maps

@@ -88,8 +88,9 @@ impl Connector {
                     Ok(Some(ConnectionEvent::Established(private_data)))
                 }
                 Kind::Reject => Ok(Some(ConnectionEvent::Rejected(private_data))),
-                // Anything else counts as a refusal. With no listener, a socket whose ephemeral port
-                // equals its destination port connects to itself, and reads its own connect frame.
+                // Anything else counts as a refusal. With no listener, a socket whose ephemeral
+                // port equals its destination port connects to itself, and reads its own connect
+                // frame.
                 _ => Err(ErrorKind::ConnectionRefused.into()),
             }
         })

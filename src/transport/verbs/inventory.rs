@@ -1,5 +1,5 @@
-//! Lists and describes this host's RDMA ports. It reads sysfs, because libibverbs prints warnings on
-//! a host that was never set up for RDMA.
+//! Lists and describes this host's RDMA ports. It reads sysfs, because libibverbs prints warnings
+//! on a host that was never set up for RDMA.
 
 use crate::transport::PortName;
 use std::{fmt, fs, net::Ipv6Addr};
@@ -114,7 +114,8 @@ impl PortName {
         }
     }
 
-    /// The first netdev of the same PCI function whose `dev_port`, which counts from 0, is this port.
+    /// The first netdev of the same PCI function whose `dev_port`, which counts from 0, is this
+    /// port.
     fn ipoib_netdev(&self) -> Option<String> {
         let dev_port = Some(self.number.checked_sub(1)?.to_string());
         names_in(&format!("{DEVICES}/{}/device/net", self.device))

@@ -135,8 +135,9 @@ impl Channel {
         };
         let is_request = kind == RDMA_CM_EVENT_CONNECT_REQUEST;
         let local_port = if is_request || kind == RDMA_CM_EVENT_ADDR_RESOLVED {
-            // SAFETY: the id cannot be freed before the event is acknowledged. Its source address is
-            // now written only by `rdma_get_cm_event`, which no other thread calls on this channel.
+            // SAFETY: the id cannot be freed before the event is acknowledged. Its source address
+            // is now written only by `rdma_get_cm_event`, which no other thread calls on this
+            // channel.
             u16::from_be(unsafe { rdma_get_src_port(id) })
         } else {
             0
@@ -186,8 +187,8 @@ impl Drop for Channel {
 pub struct Id {
     raw: Raw<rdma_cm_id>,
     channel: Arc<Channel>,
-    /// The copy of the source port. On the active side it is 0 until the id's owner sets it from the
-    /// event that resolves the address.
+    /// The copy of the source port. On the active side it is 0 until the id's owner sets it from
+    /// the event that resolves the address.
     pub local_port: u16,
 }
 
