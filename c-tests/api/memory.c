@@ -166,7 +166,7 @@ TEST(a_wrong_local_key_fails_the_request)
 
     a.memory.local_key ^= 1;
     OK(WRITE(a, MESSAGE, REMOTE(target, 0, MESSAGE), 1, 0));
-    EXPECT_FAULT(a, a.sent, ERR_LOCAL_PROTECTION);
+    EXPECT_FAULT(a, a.sent, ERR_LOCAL_PROTECTION, ERR_LOCAL_EP);
     if (!on_stock)
         EXPECT_CONNECTION(a, BROKEN);
     CHECK(is_zero(target.bytes, MESSAGE));
@@ -178,7 +178,7 @@ TEST(a_receive_into_a_freed_region_fails)
     OK(RECEIVE(b, 0, MESSAGE, 2));
     OK(dat_lmr_free(b.memory.lmr));
     OK(SEND(a, 0, MESSAGE, 1, 0));
-    EXPECT_FAULT(b, b.received, ERR_LOCAL_PROTECTION);
+    EXPECT_FAULT(b, b.received, ERR_LOCAL_PROTECTION, ERR_LOCAL_EP);
     EXPECT_DTO(a.sent, 1, ERR_REMOTE_RESPONDER);
     CHECK(is_zero(b.memory.bytes, MESSAGE));
 }

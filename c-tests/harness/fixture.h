@@ -99,12 +99,13 @@ DAT_EVENT next_event(DAT_EVD_HANDLE evd);
         EQUAL(dto_.user_cookie.as_64, cookie);                                                     \
         dto_;                                                                                      \
     })
-/* Soft-RoCE reports local faults as a flush, or as a fault of the endpoint. */
-#define EXPECT_FAULT(side, evd, outcome)                                                           \
+/* Expects a completion with a local error. Soft-RoCE reports `on_soft_roce` for it, where the
+ * InfiniBand specification and the TCP transport have `outcome`. */
+#define EXPECT_FAULT(side, evd, outcome, on_soft_roce)                                             \
     do {                                                                                           \
         int status_ = next_event(evd).event_data.dto_completion_event_data.status;                 \
         if (strncmp((side).adapter->attr.adapter_name, "rxe", 3) == 0)                             \
-            CHECK(status_ != DAT_DTO_SUCCESS);                                                     \
+            EQUAL(status_, DAT_DTO_##on_soft_roce);                                                \
         else                                                                                       \
             EQUAL(status_, DAT_DTO_##outcome);                                                     \
     } while (0)

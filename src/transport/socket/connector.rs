@@ -1,6 +1,6 @@
-//! The active side of a handshake over a TCP socket, for the TCP transport and the socket connection
-//! manager: connect without blocking, send a request, read the reply, and start again while nothing
-//! listens.
+//! The active side of a handshake over a TCP socket, for the TCP transport and the socket
+//! connection manager: connect without blocking, send a request, read the reply, and start again
+//! while nothing listens.
 //!
 //! The caller owns the socket and the timer. It watches the socket for writing while
 //! `is_connecting`, and then for reading, and calls `advance` whenever the socket is ready.
@@ -75,9 +75,9 @@ impl Connector {
         !self.has_sent_request
     }
 
-    /// Sends the bytes of `request` once the socket is connected, and then calls `read_reply`, which
-    /// returns `None` until the reply is complete. A socket error that is not worth another attempt
-    /// ends the handshake with `Refused` or `Unreachable`.
+    /// Sends the bytes of `request` once the socket is connected, and then calls `read_reply`,
+    /// which returns `None` until the reply is complete. A socket error that is not worth another
+    /// attempt ends the handshake with `Refused` or `Unreachable`.
     pub fn advance<Outcome: From<ConnectionEvent>>(
         &mut self,
         socket: &Socket,
@@ -111,5 +111,94 @@ impl Connector {
         }
         log::warn!("cannot connect to {}, TCP port {}: {cause}", self.peer.ip(), self.peer.port());
         Progress::Done(failure(cause, ConnectionEvent::Refused).into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::transport::Paths;
+    use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+    use std::{
+        io::{Read, Write},
+        os::fd::AsFd,
+    };
+
+    /// A socket that holds a loopback port, and refuses connections until it listens.
+    fn server() -> Socket {
+        let socket = Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
+        socket.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
+        socket
+    }
+
+    fn settings() -> Settings {
+        Settings { listener_wait: Duration::from_millis(7), ..Settings::default() }
+    }
+
+    fn connector_to(server: &Socket, settings: &Settings) -> Connector {
+        let address = server.local_addr().unwrap().as_socket().unwrap();
+        let params = ConnectParams {
+            address,
+            qualifier: 0,
+            private_data: Vec::new(),
+            responder_resources: 0,
+            initiator_depth: 0,
+            paths: Paths::One,
+            deadline: None,
+        };
+        Connector::new((address.ip(), 0).into(), &params, address.port(), 0, settings)
+    }
+
+    /// Waits for the socket as the reactor would, and advances a handshake with a 4-byte reply.
+    fn advance(connector: &mut Connector, socket: &Socket) -> Progress {
+        let wanted = if connector.is_connecting() { PollFlags::POLLOUT } else { PollFlags::POLLIN };
+        poll(&mut [PollFd::new(socket.as_fd(), wanted)], PollTimeout::NONE).unwrap();
+        connector.advance(
+            socket,
+            || Ok(b"ping".to_vec()),
+            |reader| Ok(reader.bytes(socket, 4)?.map(|it| ConnectionEvent::Established(it.into()))),
+        )
+    }
+
+    #[test]
+    fn a_refusal_is_reported_once_the_pauses_add_up_to_listener_wait() {
+        let settings = settings();
+        let server = server();
+        let mut connector = connector_to(&server, &settings);
+        let pause = |millis| Progress::TryAgain(Duration::from_millis(millis));
+        for expected in [pause(2), pause(4), pause(1), Progress::Done(ConnectionEvent::Refused)] {
+            let socket = connector.start(&settings).unwrap();
+            assert_eq!(advance(&mut connector, &socket), expected);
+        }
+    }
+
+    #[test]
+    fn an_attempt_after_a_reset_sends_the_request_again_and_forgets_half_a_reply() {
+        let settings = settings();
+        let server = server();
+        server.listen(1).unwrap();
+        let mut connector = connector_to(&server, &settings);
+        let mut attempt = |start: &[u8], rest: Option<&[u8]>| {
+            let socket = connector.start(&settings).unwrap();
+            assert_eq!(advance(&mut connector, &socket), Progress::Pending);
+            let (mut peer, _) = server.accept().unwrap();
+            let mut request = [0; 4];
+            peer.read_exact(&mut request).unwrap();
+            assert_eq!(&request, b"ping");
+            peer.write_all(start).unwrap();
+            assert_eq!(advance(&mut connector, &socket), Progress::Pending);
+            match rest {
+                Some(rest) => peer.write_all(rest).unwrap(),
+                // The close then resets the connection.
+                None => peer.set_linger(Some(Duration::ZERO)).unwrap(),
+            }
+            drop(peer);
+            advance(&mut connector, &socket)
+        };
+        assert_eq!(attempt(b"xx", None), Progress::TryAgain(Duration::from_millis(2)));
+        assert_eq!(
+            attempt(b"po", Some(b"ng")),
+            Progress::Done(ConnectionEvent::Established(b"pong".into()))
+        );
     }
 }
