@@ -33,7 +33,8 @@ OURS(ia_query_fills_every_field, "queries")
 
     memset(&provider, 0xAA, sizeof provider);
     OK(dat_ia_query(adapter->ia, NULL, 0, NULL, DAT_PROVIDER_FIELD_ALL, &provider));
-    /* From here to there, the members are four bytes each, and have no padding between them. */
+    /* The query must overwrite every member. In this range each has four bytes, with no padding
+     * between them. */
     for (void *member = &provider.provider_version_major; member <= (void *)&provider.ha_loadbalancing; member += 4)
         CHECK(*(uint32_t *)member != 0xAAAAAAAA);
     EQUAL(provider.srq_supported, DAT_TRUE);
@@ -129,7 +130,7 @@ OURS(abrupt_close_leaves_nothing, "closing")
     struct side pending = new_side(a.adapter);
     OK(dat_srq_create(a.adapter->ia, a.adapter->pz, &(DAT_SRQ_ATTR){4, 1, 0}, &srq));
     OK(RECEIVE(b, 0, MESSAGE, 1));
-    OK(dial(&pending, listen_anywhere(a.adapter).qualifier, 0, NULL));
+    OK(connect_locally(&pending, listen_anywhere(a.adapter).qualifier, 0, NULL));
     DAT_CR_HANDLE cr = next_request(a.adapter);
     start_waiter(&waiter, a.sent);
 
@@ -248,14 +249,15 @@ TEST(ias_of_one_name_can_use_each_others_zones)
     OK(dat_lmr_free(a.memory.lmr));
 }
 
-/* Connects two endpoints of one IA through the listener of another, and returns that. */
+/* Connects two endpoints of one IA through a listener on another IA, and returns the listening
+ * IA. */
 static struct adapter *join_through_another_ia(struct side *a, struct side *b)
 {
     struct adapter *listening = open_adapter();
 
     *a = new_side(open_adapter());
     *b = new_side(a->adapter);
-    OK(dial(a, listen_anywhere(listening).qualifier, 0, NULL));
+    OK(connect_locally(a, listen_anywhere(listening).qualifier, 0, NULL));
     OK(dat_cr_accept(next_request(listening), b->ep, 0, NULL));
     EXPECT_CONNECTION(*a, ESTABLISHED);
     EXPECT_CONNECTION(*b, ESTABLISHED);

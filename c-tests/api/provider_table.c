@@ -48,7 +48,7 @@ OURS(every_kind_of_handle_points_to_a_full_provider_table, "handles")
     OK(table->srq_create_func(ia, adapter->pz, &(DAT_SRQ_ATTR){4, 1, 0}, &srq));
     OK(extension(table, need("TEST_IA"), DAT_IB_OPEN_QUERY_OP, &query, (DAT_IA_ATTR_MASK)DAT_IA_FIELD_ALL, &attr,
                  (DAT_PROVIDER_ATTR_MASK)0, NULL));
-    OK(dial(&side, listener.qualifier, 0, NULL));
+    OK(connect_locally(&side, listener.qualifier, 0, NULL));
     DAT_HANDLE handles[] = {ia, cno, rmr, srq, query, adapter->async, adapter->pz, side.ep, side.sent,
                             side.memory.lmr, listener.psp, next_request(adapter)};
     for (int i = 0; i < COUNT(handles); i++)
@@ -77,7 +77,7 @@ OURS(a_stale_handle_is_refused_while_65536_more_are_freed, "handles")
         FAILS_WITH(TABLE(stale)->rmr_free_func(stale), DAT_INVALID_HANDLE);
         OK(dat_rmr_free(rmr));
     }
-    /* The oldest is reused now, so handles take bounded memory. */
+    /* The oldest freed handle is reused now, so handles take bounded memory. */
     OK(dat_rmr_create(adapter->pz, &rmr));
     EQUAL(rmr, stale);
     FAILS_WITH(dat_rmr_free((char *)rmr + 8), DAT_INVALID_HANDLE);

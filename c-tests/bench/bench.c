@@ -36,7 +36,8 @@ static void complete(DAT_EVD_HANDLE evd)
     EQUAL(event.event_data.dto_completion_event_data.status, DAT_DTO_SUCCESS);
 }
 
-/* Only the calling thread, as the other benchmarks do: the library's own is started already. */
+/* Pins only the calling thread to a CPU, as the other benchmarks do. The library's thread is
+ * running already, and stays unpinned. */
 static void pin(void)
 {
     cpu_set_t cpus;
@@ -62,7 +63,7 @@ static void connect_to_other(const int *listening)
         EXPECT_CONNECTION(side, ESTABLISHED);
     } else {
         EQUAL(read(listening[0], &(char){0}, 1), 1);
-        OK(dial(&side, QUALIFIER, 0, NULL));
+        OK(connect_locally(&side, QUALIFIER, 0, NULL));
         memcpy(&target, EXPECT_CONNECTION(side, ESTABLISHED).private_data, sizeof target);
     }
     pin();
@@ -152,7 +153,7 @@ static double calls(void)
         OK(dat_ep_create(side.adapter->ia, side.adapter->pz, more.received, more.sent,
                          more.connection, &attr, &more.ep));
         OK(is_server ? dat_cr_accept(next_request(side.adapter), more.ep, 0, NULL)
-                     : dial(&more, QUALIFIER, 0, NULL));
+                     : connect_locally(&more, QUALIFIER, 0, NULL));
         inside += seconds() - start;
     }
     for (int i = 0; i < CONNECTIONS; i++)

@@ -24,14 +24,15 @@ static void add_endpoints(int count)
 {
     struct listener listener = listen_anywhere(a.adapter);
     DAT_EP_ATTR attr = attributes(1);
-    /* Both ends count, since valgrind cannot follow the mappings of twice as many queue pairs. */
+    /* Both ends of each connection count towards `count`, since valgrind cannot follow the mappings
+     * of twice as many QPs. */
     struct side ends[] = {a, a};
 
     for (; count > 0; count -= 2) {
         for (struct side *end = ends; end < ends + 2; end++)
             OK(dat_ep_create(a.adapter->ia, a.adapter->pz, end->received, end->sent,
                              end->connection, &attr, &end->ep));
-        OK(dial(&ends[0], listener.qualifier, 0, NULL));
+        OK(connect_locally(&ends[0], listener.qualifier, 0, NULL));
         OK(dat_cr_accept(next_request(a.adapter), ends[1].ep, 0, NULL));
         EXPECT_CONNECTION(a, ESTABLISHED);
         EXPECT_CONNECTION(a, ESTABLISHED);
@@ -43,7 +44,7 @@ static void await_two_paths(void)
     DATRAIL_PATH paths[2];
     DAT_COUNT count;
 
-    /* Stock lacks it. */
+    /* The function is looked up at run time, because stock lacks it. */
     __typeof__(datrail_query_paths) *query = dlsym(RTLD_DEFAULT, "datrail_query_paths");
 
     UNTIL(query(a.ep, 2, paths, &count) == DAT_SUCCESS && count == 2 &&

@@ -1,3 +1,4 @@
+/* The adapters, endpoints and connections that tests start from; see fixture.h. */
 #include "fixture.h"
 
 #include <dirent.h>
@@ -13,7 +14,7 @@ static int opens;
 
 static void close_adapters(void)
 {
-    /* Stock can hang or crash here, on what tests leave behind. */
+    /* Stock is left open: it can hang or crash when it closes an IA that still has objects. */
     for (int i = 0; i < MAX_ADAPTERS && !on_stock; i++)
         if (adapters[i].ia)
             close_adapter(&adapters[i]);
@@ -150,7 +151,7 @@ struct listener listen_anywhere(struct adapter *adapter)
     return listener;
 }
 
-DAT_RETURN dial(struct side *side, DAT_CONN_QUAL qualifier, int size, const void *data)
+DAT_RETURN connect_locally(struct side *side, DAT_CONN_QUAL qualifier, int size, const void *data)
 {
     return dat_ep_connect(side->ep, side->adapter->attr.ia_address_ptr, qualifier, FOR_EVER, size,
                           (void *)data, DAT_QOS_BEST_EFFORT, DAT_CONNECT_DEFAULT_FLAG);
@@ -165,7 +166,7 @@ void join(struct side *active, struct side *passive)
 {
     struct listener listener = listen_anywhere(passive->adapter);
 
-    OK(dial(active, listener.qualifier, 0, NULL));
+    OK(connect_locally(active, listener.qualifier, 0, NULL));
     OK(dat_cr_accept(next_request(passive->adapter), passive->ep, 0, NULL));
     EQUAL(EXPECT_CONNECTION(*active, ESTABLISHED).ep_handle, active->ep);
     EQUAL(EXPECT_CONNECTION(*passive, ESTABLISHED).ep_handle, passive->ep);
@@ -317,7 +318,7 @@ bool log_has(const char *text)
 
 void cap_memory(void)
 {
-    /* Valgrind's own would count. */
+    /* Under valgrind no limit is set, since valgrind's own memory would count against it. */
     if (!getenv("UNDER_VALGRIND"))
         OK(setrlimit(RLIMIT_DATA, &(struct rlimit){128 << 20, 128 << 20}));
 }

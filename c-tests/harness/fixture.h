@@ -9,7 +9,7 @@
 
 #define FOR_EVER DAT_TIMEOUT_INFINITE
 #define ALL_ACCESS (DAT_MEM_PRIV_ALL_FLAG | DAT_IB_MEM_PRIV_REMOTE_ATOMIC)
-/* Too large to be sent inline. */
+/* A MESSAGE is too large to be sent inline. */
 enum { MESSAGE = 1000, BUFFER = 1 << 16 };
 
 struct adapter {
@@ -43,7 +43,7 @@ struct listener {
 struct adapter *open_named(const char *name);
 struct adapter *open_adapter(void);
 bool is_on_tcp(void);
-/* Verbs, through the socket manager. */
+/* Whether the adapter uses verbs with the socket connection manager. */
 bool is_on_sockets(void);
 void close_adapter(struct adapter *adapter);
 const char *provider_value(const DAT_PROVIDER_ATTR *provider, const char *name);
@@ -54,13 +54,13 @@ DAT_EVD_HANDLE new_evd(struct adapter *adapter, int length, DAT_EVD_FLAGS flags)
 struct buffer new_buffer_in(struct adapter *adapter, DAT_PZ_HANDLE pz, size_t size, int privileges);
 struct buffer new_buffer(struct adapter *adapter, size_t size);
 DAT_EP_ATTR attributes(int depth);
-/* With no endpoint yet. */
+/* A side with its EVDs and its buffer, but no endpoint yet. */
 struct side new_bare_side(struct adapter *adapter);
 struct side new_side_with(struct adapter *adapter, const DAT_EP_ATTR *attr);
 struct side new_side(struct adapter *adapter);
 
 struct listener listen_anywhere(struct adapter *adapter);
-DAT_RETURN dial(struct side *side, DAT_CONN_QUAL qualifier, int size, const void *data);
+DAT_RETURN connect_locally(struct side *side, DAT_CONN_QUAL qualifier, int size, const void *data);
 DAT_CR_HANDLE next_request(struct adapter *adapter);
 void join(struct side *active, struct side *passive);
 /* Two connected endpoints on one adapter. */
@@ -99,12 +99,13 @@ DAT_EVENT next_event(DAT_EVD_HANDLE evd);
         EQUAL(dto_.user_cookie.as_64, cookie);                                                     \
         dto_;                                                                                      \
     })
-/* Soft-RoCE reports local faults as a flush, or as a fault of the endpoint. */
-#define EXPECT_FAULT(side, evd, outcome)                                                           \
+/* Expects a completion with a local error. Soft-RoCE reports `on_soft_roce` for it, where the
+ * InfiniBand specification and the TCP transport have `outcome`. */
+#define EXPECT_FAULT(side, evd, outcome, on_soft_roce)                                             \
     do {                                                                                           \
         int status_ = next_event(evd).event_data.dto_completion_event_data.status;                 \
         if (strncmp((side).adapter->attr.adapter_name, "rxe", 3) == 0)                             \
-            CHECK(status_ != DAT_DTO_SUCCESS);                                                     \
+            EQUAL(status_, DAT_DTO_##on_soft_roce);                                                \
         else                                                                                       \
             EQUAL(status_, DAT_DTO_##outcome);                                                     \
     } while (0)
@@ -145,7 +146,7 @@ int finish_child(pid_t child);
 void capture_log(const char *level);
 bool log_has(const char *text);
 
-/* For the rest of the test. The runner caps its time. */
+/* Limits the process's data to 128 MiB for the rest of the test. */
 void cap_memory(void);
 
 #endif

@@ -1,3 +1,4 @@
+/* Makes multipath connections, and causes faults on their rails; see rails.h. */
 #include "rails.h"
 
 #include <stdarg.h>
@@ -26,7 +27,8 @@ __attribute__((format(printf, 1, 2))) static void shell(const char *format, ...)
 }
 
 /* Soft-RoCE's connection manager stops for good when the kernel refuses one of its packets, as it
- * may on a link with no carrier. A trapped packet counts as sent. They are those for queue pair 1. */
+ * may on a link with no carrier. So this filter traps its packets, which are those for QP 1. A
+ * trapped packet counts as sent. */
 #define TRAP_CONNECTION_MANAGER                                                                    \
     "tc filter add dev rail%1$d egress pref 1 protocol ip u32 match ip protocol 17 0xff"           \
     " match u32 1 0xffffff at 32 action trap"
@@ -58,7 +60,7 @@ void set_fault(int rail, enum fault fault)
         shell("ip link set rail%d down", rail);
 }
 
-DAT_RETURN dial_with_flags(struct side *side, struct card *peer, DAT_CONNECT_FLAGS flags)
+DAT_RETURN connect_with_flags(struct side *side, struct card *peer, DAT_CONNECT_FLAGS flags)
 {
     return dat_ep_connect(side->ep, (DAT_IA_ADDRESS_PTR)&peer->address, peer->qualifier, FOR_EVER,
                           0, NULL, DAT_QOS_BEST_EFFORT, flags);
@@ -75,7 +77,7 @@ struct card connect_on_all_rails(struct side *side)
     struct card peer = swap_cards(side, 0);
 
     OK(is_server() ? dat_cr_accept(next_request(side->adapter), side->ep, 0, NULL)
-                   : dial_with_flags(side, &peer, DAT_CONNECT_MULTIPATH_FLAG));
+                   : connect_with_flags(side, &peer, DAT_CONNECT_MULTIPATH_FLAG));
     EXPECT_CONNECTION(*side, ESTABLISHED);
     UNTIL(paths_up(side) == rails);
     meet();

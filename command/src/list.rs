@@ -1,8 +1,8 @@
-//! `datrail list`
+//! `datrail list`: opens each of this host's adapters, and shows its state or why it will not open.
 
-use crate::{host, messages, output, session::Session};
+use crate::{output, session::Session};
 use anyhow::{Result, anyhow};
-use datrail::inspect::{self, Entry, Multipath, PortName, Provider, Settings};
+use datrail::inspect::{self, Cause, Entry, LeftOutRail, Multipath, PortName, Provider, Settings};
 use serde::Serialize;
 use std::{io::Write, net::IpAddr};
 
@@ -16,6 +16,7 @@ pub struct Options {
     json: bool,
 }
 
+/// One row of the list. The field names are those of the JSON.
 #[derive(Serialize)]
 pub struct Adapter {
     pub name: String,
@@ -26,51 +27,44 @@ pub struct Adapter {
     gigabits: Option<f64>,
     address: Option<IpAddr>,
     rails: Vec<String>,
-    /// Why it will not open.
+    /// Why the adapter will not open.
     pub problem: Option<String>,
 }
 
 impl Adapter {
     pub fn examine(entry: &Entry) -> Self {
         let settings = Settings::of(entry);
-        let (opened, home) =
-            (Session::open(&entry.name, 0), inspect::find_home(entry, &settings).ok());
-        let port_of = |rail: &inspect::Interface| match entry.provider {
-            Provider::Tcp => None,
-            _ => rail.serves.clone().or_else(|| inspect::port_behind(rail)),
-        };
-        let port = home.as_ref().and_then(port_of);
-        let rails = home
-            .iter()
-            .filter(|_| opened.is_ok())
-            .flat_map(|home| inspect::find_rails(&entry.provider, home, &settings));
-        let rails =
-            rails.take(if settings.multipath == Multipath::Off { 1 } else { inspect::MAX_RAILS });
+        let description = entry.provider.description();
+        let opened = Session::open(&entry.name, 0);
+        let placement = inspect::place(entry, &settings).ok();
+        let mut rails = Vec::new();
+        if opened.is_ok()
+            && let Ok(choice) = inspect::rails(entry, &settings)
+        {
+            rails = choice.rails;
+            rails.truncate(if settings.multipath == Multipath::Off {
+                1
+            } else {
+                inspect::MAX_RAILS
+            });
+        }
         Self {
             name: entry.name.clone(),
-            transport: match entry.provider {
-                Provider::RdmaCm => "rdma_cm",
-                Provider::Sockets => "sockets",
-                Provider::Tcp => "tcp",
-                Provider::Foreign(_) => "other",
-            },
-            device: match (&port, &entry.provider) {
-                (Some(port), _) => port.to_string(),
-                (None, Provider::Sockets) => {
+            transport: description.label,
+            device: match placement.as_ref().and_then(|placement| placement.rdma_port.as_ref()) {
+                Some(port) => port.to_string(),
+                None if description.names_rdma_port => {
                     PortName { device: entry.device.clone(), number: entry.port }.to_string()
                 }
-                (None, _) => entry.device.clone(),
+                None => entry.device.clone(),
             },
             state: opened
                 .as_ref()
                 .ok()
                 .and_then(|session| session.attribute(c"DAT_IB_PORT_STATUS")),
-            gigabits: match (&port, &home) {
-                (Some(port), _) => host::port_gigabits(port),
-                (None, home) => home.as_ref().and_then(|home| host::netdev_gigabits(&home.name)),
-            },
-            address: home.as_ref().map(|home| home.address.ip()),
-            rails: rails.map(|rail| rail.label()).collect(),
+            gigabits: placement.as_ref().and_then(|placement| placement.gigabits),
+            address: placement.map(|placement| placement.interface.address.ip()),
+            rails: rails.iter().map(inspect::Interface::label).collect(),
             problem: opened.err().map(|error| error.to_string()),
         }
     }
@@ -80,20 +74,22 @@ impl Adapter {
     }
 }
 
-/// What programs are told of, in that order, and then the names that open only when asked for.
+/// The adapters that `discover` lists, in its order, and then those that open only when a program
+/// asks for them by name.
 pub fn entries() -> Result<Vec<Entry>> {
     let mut entries = inspect::discover(inspect::read_dat_conf().map_err(|why| anyhow!(why))?);
     let ports = inspect::ports();
     let of_ports = ports.iter().flat_map(|port| {
-        host::netdev(port)
-            .map(|netdev| format!("ofa-v2-{netdev}"))
+        port.details()
+            .netdev
+            .map(|netdev| Provider::RdmaCm.adapter_name(netdev))
             .into_iter()
             .chain([port.adapter_name()])
     });
     let of_netdevs = inspect::interfaces()
         .unwrap_or_default()
         .into_iter()
-        .map(|known| format!("tcp-{}", known.name));
+        .map(|known| Provider::Tcp.adapter_name(known.name));
     for entry in of_ports.chain(of_netdevs).filter_map(|name| inspect::locate(&name)) {
         if entries.iter().all(|listed| listed.name != entry.name) {
             entries.push(entry);
@@ -102,14 +98,22 @@ pub fn entries() -> Result<Vec<Entry>> {
     Ok(entries)
 }
 
-/// Why names in the setting `rails` are left out.
-pub fn wrong_rails(entry: &Entry) -> Vec<String> {
-    let settings = Settings::of(entry);
-    let Ok(home) = inspect::find_home(entry, &settings) else { return Vec::new() };
-    messages::listen(|| inspect::find_rails(&entry.provider, &home, &settings)).1
+/// The names in the setting `rails` that give this adapter no rail.
+pub fn wrong_rails(entry: &Entry) -> Vec<LeftOutRail> {
+    inspect::rails(entry, &Settings::of(entry)).map_or(Vec::new(), |choice| choice.left_out)
 }
 
-/// Has each name mean its own adapter from now on, and returns the one that was forced.
+/// If the adapter `name` is on a device that this host lacks: that problem, without the list of the
+/// devices that the host has.
+fn missing_device(name: &str) -> Option<String> {
+    let entry = inspect::look_up(name).ok()?;
+    match inspect::place(&entry, &Settings::check(Some(&entry), drop)).err()?.cause() {
+        Cause::NotOnHost { problem, .. } => Some(problem.clone()),
+        _ => None,
+    }
+}
+
+/// Unsets `DATRAIL_IA`, so that each name opens its own adapter, and returns the value that it had.
 pub fn take_forced_adapter() -> Option<String> {
     let forced = inspect::forced_adapter();
     // SAFETY: no adapter has been opened, so there is no other thread.
@@ -132,8 +136,8 @@ pub fn list(options: &Options) -> Result<()> {
     let row = |adapter: &Adapter| {
         let Adapter { name, transport, device, state, gigabits, address, rails, problem } = adapter;
         let rest = match problem {
-            // Without what the host does have, since the rows above show that.
-            Some(why) => format!("will not open: {}", why.split(" (it has ").next().unwrap_or(why)),
+            // The rows above show which devices the host has, so the table does not repeat them.
+            Some(why) => format!("will not open: {}", missing_device(name).as_ref().unwrap_or(why)),
             None => format!(
                 "{}\t{}\t{}\t{}",
                 output::or_dash(state.as_ref()),
@@ -148,20 +152,17 @@ pub fn list(options: &Options) -> Result<()> {
     output::table([heading].into_iter().chain(adapters.iter().map(row)))
 }
 
-/// It reads no dat.conf, so that its output can be sent to that very file.
+/// Prints a line for each adapter that works. No dat.conf is read, so the output can be redirected
+/// to that very file.
 fn print_dat_conf() -> Result<()> {
     let mut text = String::from("# This host's adapters, from `datrail list --dat-conf`.\n");
     for Entry { name, provider, device, port, .. } in inspect::discover(Vec::new()) {
-        let line = |suffix, library| {
-            format!(
-                "{name}{suffix} u2.0 nonthreadsafe default {library} dapl.2.0 \"{device} {port}\" \"\"\n"
-            )
-        };
-        text += &match provider {
-            Provider::Sockets => line("", "libdaploscm.so.2") + &line("u", "libdaploucm.so.2"),
-            Provider::Tcp => line("", "libdatrail-tcp.so"),
-            _ => line("", "libdaplofa.so.2"),
-        };
+        for library in provider.description().libraries {
+            text += &format!(
+                "{name}{} u2.0 nonthreadsafe default {} dapl.2.0 \"{device} {port}\" \"\"\n",
+                library.name_suffix, library.file
+            );
+        }
     }
     Ok(std::io::stdout().write_all(text.as_bytes())?)
 }

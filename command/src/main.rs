@@ -1,16 +1,17 @@
-//! The `datrail` command.
+//! The `datrail` command: parses its arguments, and runs one of its subcommands.
 
-// Rust's own start-up would ignore SIGPIPE, and `run` must pass on what it was given.
+// Rust's own start-up would ignore SIGPIPE, but `run` must hand the program the signal dispositions
+// that the command was started with.
 #![no_main]
 
 mod bench;
 mod doctor;
-mod host;
 mod installation;
 mod list;
+mod logging;
 mod manual;
-mod messages;
 mod output;
+mod procfs;
 mod run;
 mod session;
 mod stat;
@@ -49,7 +50,7 @@ enum Command {
     Manual { folder: PathBuf },
 }
 
-/// Whether all is well.
+/// Returns false if `doctor` has found a problem.
 fn execute(command: Command) -> anyhow::Result<bool> {
     match command {
         Command::List(options) => list::list(&options)?,
@@ -67,7 +68,7 @@ fn execute(command: Command) -> anyhow::Result<bool> {
 
 #[unsafe(no_mangle)]
 extern "C" fn main() -> c_int {
-    messages::start();
+    logging::start();
     let outcome = execute(Command::parse()).inspect_err(|error| eprintln!("datrail: {error:#}"));
     // Unlike a return, this flushes Rust's standard output.
     std::process::exit(match outcome {

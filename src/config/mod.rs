@@ -1,12 +1,17 @@
-//! dat.conf and the settings.
+//! The library's configuration: the adapters that dat.conf names, their providers, and the settings
+//! that dat.conf and the environment give each adapter.
 
 mod dat_conf;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
+mod mistake;
+mod provider;
 mod qos;
 mod settings;
 
-pub use dat_conf::{Entry, Provider, read_dat_conf};
+pub use dat_conf::{Entry, check_dat_conf, read_dat_conf};
+pub use mistake::Mistake;
+pub use provider::Provider;
 pub use qos::{CLASSES, Qos, TrafficClass};
 pub use settings::{IpVersion, Multipath, SETTINGS, Settings};
 

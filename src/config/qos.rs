@@ -1,6 +1,10 @@
-//! Classes of service, and how their packets are marked.
+//! DAT's classes of service, and the traffic class and service level (SL) that each one's packets
+//! get.
 
-use super::{Settings, parse_number, settings::Domain};
+use super::{
+    Settings, parse_number,
+    settings::{Complain, Domain},
+};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Qos {
@@ -24,20 +28,22 @@ pub const CLASSES: [(&str, Qos); 5] = [
 pub struct TrafficClass {
     /// IP's type-of-service byte, which is the traffic class of verbs.
     pub tos: u8,
-    /// `None` leaves the one that the kernel or the subnet manager gives that byte.
+    /// `None` keeps the SL that the kernel or the subnet manager chooses for `tos`.
     pub service_level: Option<u8>,
 }
 
-/// The bytes of the code points AF11, EF, CS1 and AF41, after best effort's.
+/// Each class's type-of-service byte, in the order of `CLASSES`: unmarked, and then the DSCPs AF11,
+/// EF, CS1 and AF41.
 const DEFAULT_TOS: [u8; CLASSES.len()] = [0, 40, 184, 32, 136];
 
-/// By class.
+/// The traffic class of each class of service, indexed by `Qos`.
 pub type QosMap = [TrafficClass; CLASSES.len()];
 
+/// The syntax of the setting `qos_map`.
 pub(super) struct MapEntries;
 
 impl Domain<QosMap> for MapEntries {
-    fn parse(&self, text: &str) -> Option<QosMap> {
+    fn parse(&self, text: &str, complain: Complain<'_>) -> Option<QosMap> {
         let mut map = DEFAULT_TOS.map(|tos| TrafficClass { tos, service_level: None });
         let byte = |text| u8::try_from(parse_number(text)?).ok();
         for entry in text.split(',').filter(|entry| !entry.trim().is_empty()) {
@@ -46,7 +52,8 @@ impl Domain<QosMap> for MapEntries {
                 [class, tos, level] => (class, tos, Some(byte(level).filter(|&level| level < 16)?)),
                 _ => return None,
             };
-            map[CLASSES.parse(class)? as usize] = TrafficClass { tos: byte(tos)?, service_level };
+            map[CLASSES.parse(class, complain)? as usize] =
+                TrafficClass { tos: byte(tos)?, service_level };
         }
         Some(map)
     }
@@ -57,7 +64,7 @@ impl Domain<QosMap> for MapEntries {
 }
 
 impl Settings {
-    /// For a connection that this side starts.
+    /// The traffic class of a connection that this side starts.
     pub fn traffic_class(&self, qos: Qos) -> TrafficClass {
         match self.qos_map[qos as usize] {
             traffic_class @ TrafficClass { tos: 0, .. } if qos == Qos::BestEffort => {
@@ -67,7 +74,9 @@ impl Settings {
         }
     }
 
-    /// For one that it accepts: a request that is marked decides for both directions.
+    /// The traffic class of a connection that this side accepts. If the peer's request has the
+    /// nonzero type of service `asked`, that holds for both directions. Otherwise the class `own`
+    /// applies.
     pub fn traffic_class_to_answer(&self, asked: u8, own: Qos) -> TrafficClass {
         let same = self.qos_map.into_iter().find(|traffic_class| traffic_class.tos == asked);
         match asked {
@@ -83,14 +92,14 @@ mod tests {
 
     #[test]
     fn a_map_changes_the_classes_that_it_names() {
-        let map = MapEntries.parse("Premium:0x60:3, economy:8,").unwrap();
+        let map = MapEntries.parse("Premium:0x60:3, economy:8,", &mut drop).unwrap();
         assert_eq!(map.map(|traffic_class| traffic_class.tos), [0, 40, 184, 8, 0x60]);
         assert_eq!(
             map.map(|traffic_class| traffic_class.service_level),
             [None, None, None, None, Some(3)]
         );
         for wrong in ["premium", "gold:1", "premium:256", "premium:1:16", "premium:1:1:1"] {
-            assert_eq!(MapEntries.parse(wrong), None, "{wrong}");
+            assert_eq!(MapEntries.parse(wrong, &mut drop), None, "{wrong}");
         }
     }
 }

@@ -1,28 +1,31 @@
-//! Every setting, in one table. `docs/settings.md` is checked against it.
+//! Every setting of an adapter, in one table, and how dat.conf and the environment override its
+//! defaults. `docs/settings.md` is checked against the table, and `man 7 datrail` is made from it.
 
 use super::{
-    Entry, Provider, parse_number,
+    Entry, Mistake, parse_number,
     qos::{CLASSES, MapEntries, Qos, QosMap},
 };
 use std::{env, ops::RangeInclusive, time::Duration};
 
 const PREFIX: &str = "DATRAIL_";
-/// Variables of ours that hold for the whole process, and so are not in the table.
+/// The `DATRAIL_` variables that hold for the whole process, and so are not in the table.
 const PROCESS_VARIABLES: [&str; 3] = ["LOG", "IA", "ALLOCATOR"];
+
+pub(super) type Complain<'a> = &'a mut dyn FnMut(Mistake);
 
 /// The values that a setting admits.
 pub(super) trait Domain<T> {
-    fn parse(&self, text: &str) -> Option<T>;
+    fn parse(&self, text: &str, complain: Complain<'_>) -> Option<T>;
     fn describe(&self) -> String;
 }
 
 /// A number outside the range is clamped: old job scripts must keep working.
 impl Domain<u32> for RangeInclusive<u32> {
-    fn parse(&self, text: &str) -> Option<u32> {
+    fn parse(&self, text: &str, complain: Complain<'_>) -> Option<u32> {
         let number = parse_number(text)?;
         let clamped = number.clamp((*self.start()).into(), (*self.end()).into());
         if clamped != number {
-            log::warn!("{number} is outside {}; using {clamped}", self.describe());
+            complain(Mistake::Clamped { number, range: self.describe(), used: clamped });
         }
         clamped.try_into().ok()
     }
@@ -35,8 +38,8 @@ impl Domain<u32> for RangeInclusive<u32> {
 struct Millis(RangeInclusive<u32>);
 
 impl Domain<Duration> for Millis {
-    fn parse(&self, text: &str) -> Option<Duration> {
-        Some(Duration::from_millis(self.0.parse(text)?.into()))
+    fn parse(&self, text: &str, complain: Complain<'_>) -> Option<Duration> {
+        Some(Duration::from_millis(self.0.parse(text, complain)?.into()))
     }
 
     fn describe(&self) -> String {
@@ -47,8 +50,8 @@ impl Domain<Duration> for Millis {
 struct Micros(RangeInclusive<u32>);
 
 impl Domain<Duration> for Micros {
-    fn parse(&self, text: &str) -> Option<Duration> {
-        Some(Duration::from_micros(self.0.parse(text)?.into()))
+    fn parse(&self, text: &str, complain: Complain<'_>) -> Option<Duration> {
+        Some(Duration::from_micros(self.0.parse(text, complain)?.into()))
     }
 
     fn describe(&self) -> String {
@@ -57,7 +60,7 @@ impl Domain<Duration> for Micros {
 }
 
 impl<T: Copy, const N: usize> Domain<T> for [(&str, T); N] {
-    fn parse(&self, text: &str) -> Option<T> {
+    fn parse(&self, text: &str, _: Complain<'_>) -> Option<T> {
         let known = self.iter().find(|(word, _)| word.eq_ignore_ascii_case(text.trim()));
         known.map(|(_, value)| *value)
     }
@@ -87,11 +90,11 @@ pub enum Multipath {
 struct Automatic(RangeInclusive<u32>);
 
 impl Domain<Option<u32>> for Automatic {
-    fn parse(&self, text: &str) -> Option<Option<u32>> {
+    fn parse(&self, text: &str, complain: Complain<'_>) -> Option<Option<u32>> {
         if text.trim().eq_ignore_ascii_case("auto") {
             Some(None)
         } else {
-            self.0.parse(text).map(Some)
+            self.0.parse(text, complain).map(Some)
         }
     }
 
@@ -103,7 +106,7 @@ impl Domain<Option<u32>> for Automatic {
 struct Name;
 
 impl Domain<String> for Name {
-    fn parse(&self, text: &str) -> Option<String> {
+    fn parse(&self, text: &str, _: Complain<'_>) -> Option<String> {
         Some(text.trim().to_owned())
     }
 
@@ -115,7 +118,7 @@ impl Domain<String> for Name {
 struct Names;
 
 impl Domain<Vec<String>> for Names {
-    fn parse(&self, text: &str) -> Option<Vec<String>> {
+    fn parse(&self, text: &str, _: Complain<'_>) -> Option<Vec<String>> {
         Some(
             text.split(',')
                 .map(str::trim)
@@ -130,13 +133,15 @@ impl Domain<Vec<String>> for Names {
     }
 }
 
+/// One row of the table of settings.
 pub struct Row {
     pub name: &'static str,
     pub default: &'static str,
     pub stock_variable: Option<&'static str>,
     pub meaning: &'static str,
+    /// Describes the values that the setting admits.
     pub range: fn() -> String,
-    store: fn(&mut Settings, &str) -> Option<()>,
+    store: fn(&mut Settings, &str, Complain<'_>) -> Option<()>,
 }
 
 macro_rules! settings {
@@ -155,8 +160,8 @@ macro_rules! settings {
             stock_variable: $stock,
             meaning: $meaning,
             range: || Domain::<$type>::describe(&$domain),
-            store: |settings, text| {
-                settings.$name = Domain::<$type>::parse(&$domain, text)?;
+            store: |settings, text, complain| {
+                settings.$name = Domain::<$type>::parse(&$domain, text, complain)?;
                 Some(())
             },
         },)*];
@@ -166,7 +171,7 @@ macro_rules! settings {
 const HOUR_MS: u32 = 3_600_000;
 
 settings! {
-    /// Which of a netdev's addresses the adapter takes. `any` prefers IPv4.
+    /// Whether the adapter uses its netdev's IPv4 or IPv6 address. `any` prefers IPv4.
     ip_version: IpVersion = "any"
         in [("any", IpVersion::Any), ("4", IpVersion::V4), ("6", IpVersion::V6)], None;
     /// Which connections use [several paths](multipath.md): those that pass a flag, all, or none.
@@ -174,19 +179,19 @@ settings! {
         in [("flag", Multipath::Flag), ("always", Multipath::Always), ("off", Multipath::Off)], None;
     /// The rails besides the adapter's own, each a netdev, an address or `device:port`. By default, all that are active.
     rails: Vec<String> = "" in Names, None;
-    /// About how long a path may be silent before its traffic moves.
+    /// About how long a path may go without an acknowledgement before its traffic fails over to another.
     path_timeout: Duration = "600" in Millis(50..=HOUR_MS), None;
     /// How long a connection that has lost every path waits for one to return.
     reconnect_timeout: Duration = "10000" in Millis(1..=HOUR_MS), None;
     /// How long an RDMA port may be down before the connections that have no other path break.
     port_timeout: Duration = "10000" in Millis(1..=HOUR_MS), None;
-    /// Sends and writes of up to this many bytes are copied when they are posted. On the socket manager the default is 200.
+    /// Sends and RDMA writes of up to this many bytes are posted inline, which copies them. On the socket manager the default is 200.
     max_inline: u32 = "64" in 0..=1024, Some("DAPL_MAX_INLINE");
     /// The longest that `dat_evd_wait` polls before it sleeps. 0 sleeps at once.
     wait_spin: Duration = "50" in Micros(0..=10_000), None;
-    /// Over how many of a device's completion vectors the queues are spread. 0 means all.
+    /// How many of a device's completion vectors the CQs are spread over. 0 means all.
     completion_vectors: u32 = "0" in 0..=65_535, None;
-    /// How long a post waits for a slot that suppressed requests hold.
+    /// How long a post waits for room in a send queue that is full of requests whose completions are suppressed.
     slot_wait: Duration = "1000" in Millis(0..=HOUR_MS), None;
     /// Caps `max_dto_per_ep`. 0 leaves the device's limit.
     max_queue_depth: u32 = "0" in 0..=16_777_216, Some("DAPL_WR_MAX");
@@ -194,17 +199,17 @@ settings! {
     reported_mtu: u32 = "4096" in 256..=4096, Some("DAPL_IB_MTU");
     /// The [class](qos.md) of connections for which the program names none.
     qos: Qos = "best_effort" in CLASSES, None;
-    /// The type-of-service byte, and perhaps the service level, of the classes that are to differ from their [defaults](qos.md).
+    /// Overrides the [default](qos.md) type-of-service byte, and optionally the service level, of each class that it names.
     qos_map: QosMap = "" in MapEntries, None;
     /// The type-of-service byte of best-effort connections that this side starts. 0 leaves the default.
     tos: u32 = "0" in 0..=255, Some("DAPL_CM_TOS");
-    /// How long one attempt to resolve an address may take.
+    /// How long one attempt of rdma_cm to resolve the peer's address may take.
     address_timeout: Duration = "4000" in Millis(1..=HOUR_MS), Some("DAPL_CM_ARP_TIMEOUT_MS");
-    /// Attempts to resolve an address, while they time out.
+    /// How many attempts are made to resolve the peer's address. Only a timeout leads to another.
     address_attempts: u32 = "15" in 1..=1000, Some("DAPL_CM_ARP_RETRY_COUNT");
-    /// How long one attempt to resolve a route may take.
+    /// How long one attempt of rdma_cm to resolve the route may take.
     route_timeout: Duration = "4000" in Millis(1..=HOUR_MS), Some("DAPL_CM_ROUTE_TIMEOUT_MS");
-    /// Attempts to resolve a route, while they time out.
+    /// How many attempts are made to resolve the route. Only a timeout leads to another.
     route_attempts: u32 = "15" in 1..=1000, Some("DAPL_CM_ROUTE_RETRY_COUNT");
     /// How long a connect keeps trying while nothing listens. Many servers listen late.
     listener_wait: Duration = "500" in Millis(0..=HOUR_MS), None;
@@ -220,50 +225,56 @@ settings! {
     srq_in_events: bool = "off" in [("on", true), ("off", false)], None;
     /// Whether [`datrail stat`](command.md#stat) can see the adapter.
     monitor: bool = "on" in [("on", true), ("off", false)], None;
-    /// This and the rest are for the [socket manager](adapters.md#the-socket-manager): the netdev or IPv4 address of its sockets.
+    /// The netdev or IPv4 address for the handshakes of the [socket manager](adapters.md#the-socket-manager). This and the following settings apply to that manager only.
     socket_netdev: String = "" in Name, Some("DAPL_SCM_NETDEV");
-    /// The port's GID to use.
+    /// The index of the source GID in the port's GID table.
     gid_index: Option<u32> = "auto" in Automatic(0..=255), None;
-    /// The partition to use. 0, or one that the port lacks, means the port's first.
+    /// The partition key (P_Key). 0, or a key that the port lacks, means the port's first.
     partition_key: u32 = "0" in 0..=65_535, Some("DAPL_IB_PKEY");
-    /// The service level of classes for which `qos_map` has none.
+    /// The service level (SL) of classes for which `qos_map` has none.
     service_level: u32 = "0" in 0..=15, Some("DAPL_IB_SL");
-    /// 1 gives packets on InfiniBand a global header, which they always have on RoCE.
+    /// 1 gives packets on InfiniBand a global route header (GRH), which they always have on RoCE.
     global_routing: u32 = "0" in 0..=1, Some("DAPL_GLOBAL_ROUTING");
-    /// That header's hop limit.
+    /// The hop limit in the GRH.
     hop_limit: u32 = "255" in 0..=255, Some("DAPL_HOP_LIMIT");
-    /// Its traffic class, for connections that are otherwise unmarked.
+    /// The traffic class in the GRH, for connections whose type-of-service byte is 0.
     traffic_class: u32 = "0" in 0..=255, Some("DAPL_TCLASS");
-    /// A packet is sent again after 4.096 µs times 2 to this power, or the device's own delay if that is longer.
+    /// The QP's local ACK timeout: a packet is retransmitted after 4.096 µs times 2 to this power, or after the device's own ACK delay if that is longer.
     ack_timer: u32 = "20" in 0..=31, Some("DAPL_ACK_TIMER");
-    /// How often it is sent again.
+    /// How many times an unacknowledged packet is retransmitted.
     ack_retries: u32 = "7" in 0..=7, Some("DAPL_ACK_RETRY");
-    /// How long a sender pauses when it finds no receive, in the encoding of verbs. 12 is 0.64 ms.
+    /// How long a sender pauses after an RNR NAK, which says that no receive is posted, in the encoding of verbs. 12 is 0.64 ms.
     rnr_timer: u32 = "12" in 0..=31, Some("DAPL_RNR_TIMER");
-    /// How often it tries again. 7 means for ever.
+    /// How many times a sender retries after an RNR NAK. 7 means for ever.
     rnr_retries: u32 = "7" in 0..=7, Some("DAPL_RNR_RETRY");
 }
 
+fn environment() -> Vec<(String, String)> {
+    env::vars_os()
+        .map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()))
+        .collect()
+}
+
 impl Settings {
-    /// The defaults, overridden by the last field of a dat.conf line, then by stock's
-    /// variables, then by ours.
+    /// The defaults, overridden by the last field of a dat.conf line, then by stock's `DAPL_`
+    /// variables, then by the `DATRAIL_` variables.
     pub fn of(entry: &Entry) -> Self {
-        // Programs on stock's socket provider reuse a buffer that short as soon as it is posted.
-        let defaults = if entry.provider == Provider::Sockets { "max_inline=200" } else { "" };
-        Self::load(&format!("{defaults} {}", entry.settings))
+        Self::check(Some(entry), Mistake::log)
     }
 
-    pub fn load(dat_conf_field: &str) -> Self {
-        let variables = env::vars_os()
-            .map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()))
-            .collect::<Vec<_>>();
-        Self::from_sources(dat_conf_field, &variables, |problem| log::warn!("{problem}"))
+    /// As `of`, but passes each mistake to `complain` instead of logging it. With no entry, only
+    /// the environment overrides the defaults.
+    pub fn check(entry: Option<&Entry>, complain: impl FnMut(Mistake)) -> Self {
+        let dat_conf_field = entry.map_or(String::new(), |entry| {
+            format!("{} {}", entry.provider.description().defaults, entry.settings)
+        });
+        Self::from_sources(&dat_conf_field, &environment(), complain)
     }
 
     pub(super) fn from_sources(
         dat_conf_field: &str,
         variables: &[(String, String)],
-        mut complain: impl FnMut(String),
+        mut complain: impl FnMut(Mistake),
     ) -> Self {
         let defaults = SETTINGS.iter().map(|row| ("the defaults", row.name, row.default));
         let from_file = dat_conf_field.split_whitespace().map(|word| {
@@ -287,14 +298,17 @@ impl Settings {
 
         let mut settings = Self::default();
         for (source, name, value) in defaults.chain(from_file).chain(from_stock).chain(from_ours) {
-            match SETTINGS.iter().find(|row| row.name.eq_ignore_ascii_case(name)) {
-                None => complain(format!("{source}: there is no setting {name:?}; ignored")),
-                Some(row) if (row.store)(&mut settings, value).is_none() => complain(format!(
-                    "{source}: {} takes {}, not {value:?}; ignored",
-                    row.name,
-                    (row.range)()
-                )),
-                Some(_) => {}
+            let Some(row) = SETTINGS.iter().find(|row| row.name.eq_ignore_ascii_case(name)) else {
+                complain(Mistake::UnknownSetting { source: source.into(), name: name.into() });
+                continue;
+            };
+            if (row.store)(&mut settings, value, &mut complain).is_none() {
+                complain(Mistake::WrongValue {
+                    source: source.into(),
+                    name: row.name,
+                    range: (row.range)(),
+                    value: value.into(),
+                });
             }
         }
         settings
@@ -308,7 +322,12 @@ mod tests {
     fn load(field: &str, variables: &[(&str, &str)]) -> (Settings, Vec<String>) {
         let variables: Vec<_> = variables.iter().map(|&(k, v)| (k.into(), v.into())).collect();
         let mut complaints = Vec::new();
-        (Settings::from_sources(field, &variables, |text| complaints.push(text)), complaints)
+        (
+            Settings::from_sources(field, &variables, |mistake| {
+                complaints.push(mistake.to_string())
+            }),
+            complaints,
+        )
     }
 
     #[test]
@@ -342,7 +361,9 @@ mod tests {
 
     #[test]
     fn numbers_are_clamped() {
-        assert_eq!(load("tos=99999999999", &[]).0.tos, 255);
+        let (settings, complaints) = load("tos=99999999999", &[]);
+        assert_eq!(settings.tos, 255);
+        assert_eq!(complaints, ["99999999999 is outside 0 to 255; using 255"]);
     }
 
     #[test]

@@ -1,6 +1,6 @@
-//! The side that answers. It ends when its last connection does.
+//! The server of `datrail bench`, which echoes sends. It ends when its last connection does.
 
-use super::{LARGEST, greet};
+use super::{LARGEST, encode_target};
 use crate::session::{Event, Session};
 use anyhow::{Context, Result};
 use std::time::Duration;
@@ -16,14 +16,14 @@ pub fn serve(session: &Session, name: &str, qualifier: u64) -> Result<()> {
         match session.next(Duration::MAX)? {
             Event::Request(request) => {
                 session.receive(
-                    session.accept(request, &greet(session.target()))?,
+                    session.accept(request, &encode_target(session.target()))?,
                     LARGEST,
                     LARGEST,
                 )?;
                 connections += 1;
             }
-            // If either is refused, the connection is ending, and its event will say so.
-            Event::Received(ep, length) => {
+            // If either post is refused, the connection is ending, and its event will say so.
+            Event::Received { ep, length } => {
                 session.receive(ep, LARGEST, LARGEST).and_then(|()| session.send(ep, length)).ok();
             }
             Event::Ended(_) if connections == 1 => return Ok(()),

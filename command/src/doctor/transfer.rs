@@ -1,22 +1,22 @@
-//! A transfer from each adapter to itself, which also has its device tried for failover.
+//! Checks each adapter by an RDMA write to itself. The connection asks for multipath, which also
+//! runs the device's self-test for exact failover.
 
 use super::Report;
 use crate::{
-    host,
     list::{self, Adapter},
     session::{Event, Session, Target},
 };
 use anyhow::{Result, ensure};
-use datrail::inspect;
+use datrail::inspect::{self, PortState, Provider};
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 const BYTES: u32 = 256 << 10;
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 
 pub fn check(report: &mut Report, only: Option<String>) {
     let names = match only {
         Some(name) => vec![name],
-        None if inspect::ports().is_empty() => vec!["tcp-lo".to_owned()],
+        None if inspect::ports().is_empty() => vec![Provider::Tcp.adapter_name("lo")],
         None => working_rdma_adapters(report),
     };
     if names.is_empty() {
@@ -24,14 +24,10 @@ pub fn check(report: &mut Report, only: Option<String>) {
     }
     let mut devices = Vec::new();
     for name in names {
-        for complaint in inspect::look_up(&name).iter().flat_map(list::wrong_rails) {
-            report.problem(
-                "settings",
-                format!("for {name}, {complaint}"),
-                "correct the setting rails",
-            );
+        for rail in inspect::look_up(&name).iter().flat_map(list::wrong_rails) {
+            report.problem("settings", format!("for {name}, {rail}"), "correct the setting rails");
         }
-        let (session, has_paths) = match transfer(&name) {
+        let Transfer { session, was_multipath } = match transfer(&name) {
             Ok(outcome) => outcome,
             Err(error) => {
                 let advice = "mend what is above; `DATRAIL_LOG=debug datrail doctor` tells more";
@@ -39,22 +35,23 @@ pub fn check(report: &mut Report, only: Option<String>) {
                 continue;
             }
         };
-        let verdict = session.attribute(c"DATRAIL_EXACT_FAILOVER").filter(|_| has_paths);
+        let verdict = session.attribute(c"DATRAIL_EXACT_FAILOVER").filter(|_| was_multipath);
         let device = session.attribute(c"DAT_IB_DEVICE_NAME").unwrap_or_default();
         if !devices.contains(&device) {
-            judge_failover(report, &device, verdict.as_deref());
+            report_failover(report, &device, verdict.as_deref());
             devices.push(device);
         }
         report.ok("transfer", format!("{name} has moved {BYTES} bytes to itself"));
     }
 }
 
-/// One for each port and connection manager.
+/// The name of one working adapter for each pair of RDMA port and connection manager. Adapters on
+/// an active port that will not open are reported.
 fn working_rdma_adapters(report: &mut Report) -> Vec<String> {
     let mut adapters: Vec<_> =
         list::entries().unwrap_or_default().iter().map(Adapter::examine).collect();
     let active =
-        inspect::ports().into_iter().filter(|port| host::state(port).as_deref() == Some("ACTIVE"));
+        inspect::ports().into_iter().filter(|port| port.details().state == PortState::Active);
     let active: Vec<_> = active.map(|port| port.to_string()).collect();
     for Adapter { name, problem, .. } in
         adapters.iter().filter(|adapter| active.contains(&adapter.device))
@@ -67,13 +64,15 @@ fn working_rdma_adapters(report: &mut Report) -> Vec<String> {
             );
         }
     }
-    adapters.retain(|adapter| adapter.works() && adapter.transport != "tcp");
+    adapters.retain(|adapter| {
+        adapter.works() && adapter.transport != Provider::Tcp.description().label
+    });
     adapters.sort_by_key(|adapter| (adapter.device.clone(), adapter.transport));
     adapters.dedup_by_key(|adapter| (adapter.device.clone(), adapter.transport));
     adapters.into_iter().map(|adapter| adapter.name).collect()
 }
 
-fn judge_failover(report: &mut Report, device: &str, verdict: Option<&str>) {
+fn report_failover(report: &mut Report, device: &str, verdict: Option<&str>) {
     match verdict {
         Some("TRUE") => report.ok("failover", format!("{device} can fail over exactly")),
         Some("FALSE") => report.warning(
@@ -89,29 +88,33 @@ fn judge_failover(report: &mut Report, device: &str, verdict: Option<&str>) {
     }
 }
 
-/// Writes the first half of a buffer to the second, and says whether that was on multipath.
-fn transfer(name: &str) -> Result<(Session, bool)> {
+struct Transfer {
+    session: Session,
+    was_multipath: bool,
+}
+
+/// Connects the adapter to itself, and writes the first half of a buffer to the second.
+fn transfer(name: &str) -> Result<Transfer> {
     let session = Session::open(name, 2 * BYTES)?;
     let (source, copy) = session.buffer.split_at(BYTES as usize);
-    source
-        .iter()
-        .enumerate()
-        .for_each(|(index, byte)| byte.store((index % 251 + 1) as u8, Relaxed));
-    let ep = session.connect(session.address()?, session.listen(None)?, true, PATIENCE)?;
+    for (index, byte) in source.iter().enumerate() {
+        byte.store((index % 251 + 1) as u8, Relaxed);
+    }
+    let ep = session.connect(session.address()?, session.listen(None)?, true, TIMEOUT)?;
     let mut established = 0;
     while established < 2 {
-        match session.expect(PATIENCE)? {
+        match session.expect(TIMEOUT)? {
             Event::Request(request) => drop(session.accept(request, &[])?),
             _ => established += 1,
         }
     }
     let whole = session.target();
     session.write(ep, BYTES, Target { address: whole.address + u64::from(BYTES), ..whole })?;
-    session.expect(PATIENCE)?;
+    session.expect(TIMEOUT)?;
     ensure!(
         source.iter().zip(copy).all(|(a, b)| a.load(Relaxed) == b.load(Relaxed)),
         "the data has changed on its way"
     );
-    let has_paths = session.paths(ep)?.1 > 0;
-    Ok((session, has_paths))
+    let was_multipath = session.paths(ep)?.known > 0;
+    Ok(Transfer { session, was_multipath })
 }

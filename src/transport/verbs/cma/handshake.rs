@@ -117,7 +117,7 @@ pub struct Handshake {
 
 impl handshake::Handshake for Handshake {
     fn local_port(&self) -> u16 {
-        self.state.lock().id.as_ref().map_or(0, Id::local_port)
+        self.state.lock().id.as_ref().map_or(0, |id| id.local_port)
     }
 
     fn offer(&self) -> Option<Offer> {
@@ -159,7 +159,8 @@ impl handshake::Handshake for Handshake {
         self.handle_events_of(&id);
         let traffic_class =
             |asked| self.port.settings.traffic_class_to_answer(asked, self.context.qos);
-        queue_pair.make_ready(
+        handshake::make_ready(
+            queue_pair,
             transitions(&id, Some(&reply), traffic_class)?,
             self.context.path_timeout,
         )?;
@@ -280,7 +281,8 @@ impl Handshake {
         let is_path = paths == Paths::Join || offer.is_some();
         let traffic_class =
             |tos| TrafficClass { tos, ..self.port.settings.traffic_class(self.context.qos) };
-        queue_pair.make_ready(
+        handshake::make_ready(
+            queue_pair,
             transitions(id, None, traffic_class)?,
             self.context.path_timeout.filter(|_| is_path),
         )?;
@@ -374,7 +376,10 @@ impl Handshake {
         };
         let data = event.parameters.private_data;
         match event.kind {
-            RDMA_CM_EVENT_ADDR_RESOLVED => id.resolve_route(settings.route_timeout)?,
+            RDMA_CM_EVENT_ADDR_RESOLVED => {
+                id.local_port = event.local_port;
+                id.resolve_route(settings.route_timeout)?;
+            }
             RDMA_CM_EVENT_ROUTE_RESOLVED => {
                 match self.send_request(id, queue_pair, &connecting.params) {
                     // Soft-iWARP connects its TCP socket inside `rdma_connect`, so a refusal is an
