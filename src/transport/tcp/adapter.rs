@@ -2,8 +2,8 @@
 
 use super::{
     MAX_MESSAGE_BYTES, MAX_READS, MAX_SEGMENTS, adapter_core::AdapterCore, arrivals::Arrivals,
-    completion_queue::CompletionQueue, connection::Connection, frame::MAX_PRIVATE_DATA,
-    memory::Domain, request,
+    completion_queue::CompletionQueue, connection::Connection, domain::Domain,
+    frame::MAX_PRIVATE_DATA, request,
 };
 use crate::{
     config::Settings,

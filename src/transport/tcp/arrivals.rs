@@ -4,7 +4,6 @@
 //! if the program deregistered its MR first. An epoll set finds those sockets in one system call,
 //! however many connections there are.
 
-use super::stream::Stream;
 use crate::{
     runtime::sync::{Mutex, RwLock, RwLockReadGuard},
     transport::{Error, Result},
@@ -13,6 +12,13 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 use slab::Slab;
 use socket2::Socket;
 use std::sync::{Arc, Weak};
+
+/// The owner of a socket in which data can wait.
+pub trait SocketReader: Send + Sync {
+    /// Executes the frames that are in the socket now. Data that arrives meanwhile does not prolong
+    /// the call.
+    fn read_arrived(&self);
+}
 
 pub struct Arrivals {
     epoll: Epoll,
@@ -23,7 +29,7 @@ pub struct Arrivals {
 
 #[derive(Default)]
 struct Watched {
-    streams: Slab<Weak<Stream>>,
+    streams: Slab<Weak<dyn SocketReader>>,
     /// The buffer for `epoll_wait`, with room for an event from every stream.
     events: Vec<EpollEvent>,
 }
@@ -44,7 +50,7 @@ impl Arrivals {
 
     pub fn watch(
         self: &Arc<Self>,
-        stream: Weak<Stream>,
+        stream: Weak<dyn SocketReader>,
         socket: &Arc<Socket>,
     ) -> Result<ArrivalWatch> {
         let Watched { streams, events } = &mut *self.watched.lock();
@@ -73,7 +79,7 @@ impl Arrivals {
         drop(self.readers.write());
     }
 
-    fn readable_streams(&self) -> Vec<Arc<Stream>> {
+    fn readable_streams(&self) -> Vec<Arc<dyn SocketReader>> {
         let Watched { streams, events } = &mut *self.watched.lock();
         if streams.is_empty() {
             return Vec::new();

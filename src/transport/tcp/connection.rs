@@ -3,7 +3,8 @@
 use super::{
     adapter_core::AdapterCore,
     completion_queue::CompletionQueue,
-    memory::{Domain, Keys},
+    domain::Domain,
+    keys::Keys,
     receives::{Receive, SharedQueue},
     request::ConnectRequest,
     session::SessionConfig,
@@ -53,8 +54,8 @@ impl Connection {
         // checked. What is to be inline there comes through `post_bytes`.
         let max_inline = if path.is_some() { 0 } else { adapter.settings.max_inline };
         let timeout = path.filter(|path| path.is_control).map(|path| path.timeout);
-        let stream = Stream::new(adapter, arrivals, spec.observer, |stream| SessionConfig {
-            stream,
+        let stream = Stream::new(adapter, arrivals, spec.observer, |rnr_waiter| SessionConfig {
+            rnr_waiter,
             number,
             keys: keys.clone(),
             shared,

@@ -4,10 +4,10 @@
 use super::{
     frame::{Header, Kind},
     handshake::HandshakeReader,
-    inbound::Activity,
-    memory::Keys,
+    keys::Keys,
     receives::Receive,
-    session::{Session, SessionConfig},
+    session::{Activity, Session, SessionConfig},
+    stream::Stream,
 };
 use crate::{
     fuzzing::Target,
@@ -55,7 +55,7 @@ fn run(bytes: &[u8]) {
     substitute(&mut bytes, &PLACE, &address.to_le_bytes()[1..]);
 
     let mut session = Session::new(SessionConfig {
-        stream: Weak::new(),
+        rnr_waiter: Weak::<Stream>::new(),
         number: 1,
         keys,
         shared: None,

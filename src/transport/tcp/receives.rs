@@ -1,10 +1,6 @@
 //! Receive work requests, and the SRQ from which several QPs can take them.
 
-use super::{
-    SgeList, copy_segments,
-    memory::Keys,
-    stream::{Stream, prune_dropped_streams},
-};
+use super::{SgeList, copy_segments, keys::Keys, prune_dropped_streams};
 use crate::{
     runtime::sync::Mutex,
     transport::{self, Observer, Result, Sge, total_length},
@@ -27,11 +23,18 @@ impl Receive {
     }
 }
 
+/// A QP that takes its receives from an SRQ, and can wait for one.
+pub trait RnrWaiter: Send + Sync {
+    /// Adds a receive, and tells the peer to resume if it was paused by RNR. A QP that has stopped
+    /// returns the receive, so that the SRQ can give it to another.
+    fn add_receive(&self, receive: Receive) -> Option<Receive>;
+}
+
 #[derive(Default)]
 struct Pool {
     receives: VecDeque<Receive>,
     /// The streams that found the SRQ empty (RNR), oldest first. New receives go to them.
-    rnr_waiters: VecDeque<Weak<Stream>>,
+    rnr_waiters: VecDeque<Weak<dyn RnrWaiter>>,
     low_watermark: Option<LowWatermark>,
 }
 
@@ -52,8 +55,8 @@ impl SharedQueue {
     }
 
     /// Takes the next receive. If the SRQ is empty, queues `stream` to be given one that is posted
-    /// later, through `Stream::add_receive`.
-    pub fn take(&self, stream: &Weak<Stream>) -> Option<Receive> {
+    /// later, through `RnrWaiter::add_receive`.
+    pub fn take(&self, stream: &Weak<dyn RnrWaiter>) -> Option<Receive> {
         let mut pool = self.pool.lock();
         let receive = pool.receives.pop_front();
         if receive.is_none() {

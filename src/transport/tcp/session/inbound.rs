@@ -1,13 +1,15 @@
 //! The receive path of a QP: reads frames, executes the peer's requests, and completes this side's
 //! work requests as they are acknowledged.
 
-use super::{
-    MAX_READS,
-    frame::{HEADER_BYTES, Header, Kind, MAX_SHORT_FRAME, OPERAND_BYTES, Refusal},
-    memory::{Denied, Grant, Need},
-    session::{End, PendingFault, Reply, ReplySource, Session, Stall, violation},
+use super::{End, PendingFault, Reply, ReplySource, Session, Stall, violation};
+use crate::transport::{
+    Arrival, ConnectionEvent, Sge, Status,
+    tcp::{
+        MAX_READS,
+        frame::{HEADER_BYTES, Header, Kind, MAX_SHORT_FRAME, OPERAND_BYTES, Refusal},
+        keys::{Denied, Grant, Need},
+    },
 };
-use crate::transport::{Arrival, ConnectionEvent, Sge, Status};
 use nix::{
     errno::Errno,
     sys::socket::{MsgFlags, recv},
@@ -363,7 +365,7 @@ impl Session {
     /// the RNR state, and a `Pause` becomes due.
     fn find_receive(&mut self) -> Option<u32> {
         if let (true, Some(shared)) = (self.receives.is_empty(), &self.config.shared) {
-            self.receives.extend(shared.take(&self.config.stream));
+            self.receives.extend(shared.take(&self.config.rnr_waiter));
         }
         if self.receives.is_empty() {
             self.stall = Stall::Rnr;

@@ -2,21 +2,26 @@
 //!
 //! `inbound` and `outbound` add the methods of `Session` that read and write frames.
 
+mod flow_control;
+mod inbound;
+mod outbound;
+
+pub use inbound::Activity;
+
 use super::{
     SgeList,
     completion_queue::CompletionQueue,
     copy_segments,
-    flow_control::{FlowControl, Risk},
     frame::{HEADER_BYTES, Refusal},
-    inbound::Inbound,
-    memory::Keys,
-    outbound::Outbound,
-    receives::{Receive, SharedQueue},
-    stream::Stream,
+    keys::Keys,
+    receives::{Receive, RnrWaiter, SharedQueue},
 };
 use crate::transport::{
     Completion, ConnectionEvent, Error, Fault, Operation, Remote, Request, Result, Sge, Status,
 };
+use flow_control::{FlowControl, Risk};
+use inbound::Inbound;
+use outbound::Outbound;
 use smallvec::SmallVec;
 use std::{
     collections::VecDeque,
@@ -74,7 +79,8 @@ pub enum End {
 
 /// What a QP was created with: its number, its PD's keys, its SRQ and its CQs.
 pub struct SessionConfig {
-    pub stream: Weak<Stream>,
+    /// The QP itself, as its SRQ knows it.
+    pub rnr_waiter: Weak<dyn RnrWaiter>,
     pub number: u32,
     pub keys: Arc<Keys>,
     pub shared: Option<Arc<SharedQueue>>,

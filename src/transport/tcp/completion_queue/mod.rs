@@ -5,14 +5,17 @@
 //! and stops watching them; it would otherwise wake for every message only to find it already read.
 //! A periodic review returns them to the reactor once the polling stops.
 
-use super::stream::{Driver, EXIT_TIMEOUT, Stream, prune_dropped_streams};
+mod exit;
+
+pub use exit::EXIT_TIMEOUT;
+
+use super::prune_dropped_streams;
 use crate::{
     runtime::{
-        allocator, cancellation,
+        cancellation,
         event_fd::EventFd,
-        fork::{self, PerProcess},
         reactor::{Interest, Reactor},
-        sync::{self, Mutex, MutexGuard},
+        sync::{Mutex, MutexGuard},
     },
     transport::{self, Batch, Completion, Error, Result, Wake},
 };
@@ -21,11 +24,11 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollTimeout};
 use slab::Slab;
 use socket2::Socket;
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::VecDeque,
     mem,
     os::fd::{AsFd, BorrowedFd},
     sync::{
-        Arc, Once, Weak,
+        Arc, Weak,
         atomic::{AtomicU32, Ordering::Relaxed},
     },
     time::Duration,
@@ -39,21 +42,33 @@ const REVIEW_INTERVAL: Duration = Duration::from_millis(1);
 /// The fewest polls between two reviews for which the CQ keeps its sockets from the reactor.
 const MIN_POLLS_PER_REVIEW: u32 = 4;
 
+/// A QP whose socket is served by the threads that poll its CQs. No CQ's lock is held in a call.
+pub trait PolledStream: Send + Sync {
+    /// Reads and writes the socket, for a thread that polls `queue`.
+    fn poll(&self, queue: &CompletionQueue);
+    /// Sends the delayed acknowledgement, unless another frame has already carried it.
+    fn send_delayed_ack(&self);
+    /// As `send_delayed_ack`, while the process exits, when this very thread may hold the lock.
+    fn send_acks_at_exit(&self);
+    /// Has the reactor serve the socket again, because its CQ is no longer polled.
+    fn return_to_reactor(&self);
+}
+
 #[derive(Default)]
 struct State {
     completions: VecDeque<Completion>,
-    streams: Slab<Arc<Stream>>,
+    streams: Slab<Arc<dyn PolledStream>>,
     is_armed: bool,
     is_signalled: bool,
     /// A poll is serving the sockets and will return the completions added meanwhile, so `push`
     /// need not signal the eventfd.
     is_driven: bool,
     /// The streams that the reactor has handed over to this CQ's poller.
-    polled_streams: VecDeque<Weak<Stream>>,
+    polled_streams: VecDeque<Weak<dyn PolledStream>>,
     is_under_review: bool,
     /// Streams that are delaying an acknowledgement, in case the program's next request can carry
     /// it.
-    acks_pending: Vec<Weak<Stream>>,
+    acks_pending: Vec<Weak<dyn PolledStream>>,
 }
 
 pub struct CompletionQueue {
@@ -67,34 +82,9 @@ pub struct CompletionQueue {
     this: Weak<Self>,
 }
 
-/// Every CQ of this process, by address, for `send_acks_at_exit`.
-static LIVE: PerProcess<Mutex<BTreeMap<usize, Weak<CompletionQueue>>>> = PerProcess::new();
-
-/// Sends the delayed acknowledgements when the process exits. A program may exit as soon as it has
-/// its last message, which an RDMA adapter would already have acknowledged.
-extern "C" fn send_acks_at_exit() {
-    let _postponed = cancellation::postpone();
-    // A signal handler may have called `exit` while this thread held any of these locks.
-    let Some(()) = sync::try_for(EXIT_TIMEOUT, || allocator::is_idle().then_some(())) else {
-        return;
-    };
-    let Some(live) = sync::try_for(EXIT_TIMEOUT, || LIVE.get().try_lock()) else { return };
-    let queues: Vec<_> = live.values().filter_map(Weak::upgrade).collect();
-    drop(live);
-    for queue in &queues {
-        // Visit every stream, and not only `acks_pending`: another thread may have taken a stream
-        // off that list and not yet sent its acknowledgement.
-        let streams = sync::try_for(EXIT_TIMEOUT, || queue.state.try_lock())
-            .map(|state| state.streams.clone());
-        for (_, stream) in streams.iter().flatten() {
-            stream.send_acks_at_exit();
-        }
-    }
-}
-
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
-        LIVE.get().lock().remove(&(self.this.as_ptr() as usize));
+        exit::unregister(self);
     }
 }
 
@@ -113,10 +103,7 @@ impl CompletionQueue {
             reactor: reactor.clone(),
             this: this.clone(),
         });
-        static AT_EXIT: Once = Once::new();
-        // SAFETY: the library is never unloaded, so the handler is still mapped at exit.
-        fork::call_once(&AT_EXIT, || _ = unsafe { libc::atexit(send_acks_at_exit) });
-        LIVE.get().lock().insert(Arc::as_ptr(&queue) as usize, queue.this.clone());
+        exit::register(&queue);
         Ok(queue)
     }
 
@@ -139,7 +126,7 @@ impl CompletionQueue {
     /// Adds a stream's socket to those that a poll of this CQ serves.
     pub fn register(
         self: &Arc<Self>,
-        stream: Arc<Stream>,
+        stream: Arc<dyn PolledStream>,
         socket: &Arc<Socket>,
     ) -> Result<PollRegistration> {
         let token = self.state.lock().streams.insert(stream);
@@ -152,8 +139,8 @@ impl CompletionQueue {
     }
 
     /// Records that this CQ's poller serves `stream` in place of the reactor, until a review calls
-    /// `Stream::return_to_reactor`.
-    pub fn hand_to_poller(&self, stream: Weak<Stream>) {
+    /// `PolledStream::return_to_reactor`.
+    pub fn hand_to_poller(&self, stream: Weak<dyn PolledStream>) {
         let mut state = self.state.lock();
         prune_dropped_streams(&mut state.polled_streams);
         state.polled_streams.push_back(stream);
@@ -164,7 +151,7 @@ impl CompletionQueue {
 
     /// Has `stream` send its delayed acknowledgement at the next poll that finds the CQ empty, or
     /// else when it returns to the reactor.
-    pub fn note_ack_pending(&self, stream: Weak<Stream>) {
+    pub fn note_ack_pending(&self, stream: Weak<dyn PolledStream>) {
         self.state.lock().acks_pending.push(stream);
     }
 
@@ -194,12 +181,12 @@ impl CompletionQueue {
     }
 
     /// Serves the sockets that are ready. `only_stream` is the CQ's stream if it has just one.
-    fn drive(&self, only_stream: Option<Arc<Stream>>) {
+    fn drive(&self, only_stream: Option<Arc<dyn PolledStream>>) {
         self.drives.fetch_add(1, Relaxed);
         // With one socket, read it directly: asking epoll first would add a system call per
         // message.
         if let Some(stream) = only_stream {
-            return stream.service(Driver::Poller(self));
+            return stream.poll(self);
         }
         let mut events = [EpollEvent::empty(); READY_BATCH];
         let count = self.epoll.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
@@ -209,7 +196,7 @@ impl CompletionQueue {
         let ready: ArrayVec<_, READY_BATCH> = ready.cloned().collect();
         drop(state);
         for stream in &ready {
-            stream.service(Driver::Poller(self));
+            stream.poll(self);
         }
     }
 }

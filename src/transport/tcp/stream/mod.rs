@@ -1,46 +1,38 @@
 //! One connection's socket, from the handshake to the close.
 //!
-//! A `Stream` puts the socket and its `Session` under one lock, and decides which thread reads and
-//! writes it: the reactor, or a thread that polls one of the QP's CQs.
+//! A `Stream` puts the socket and its `Session` under one lock. `setup` connects it, and `polling`
+//! decides which thread reads and writes it: the reactor, or one that polls a CQ of the QP.
+
+mod polling;
+mod setup;
 
 use super::{
     adapter_core::AdapterCore,
-    arrivals::{ArrivalWatch, Arrivals},
+    arrivals::{ArrivalWatch, Arrivals, SocketReader},
     completion_queue::{CompletionQueue, PollRegistration},
-    frame::{Header, Kind},
-    handshake::{Connector, HandshakeReader, Progress},
-    inbound::Activity,
-    receives::Receive,
-    session::{End, Session, SessionConfig, violation},
+    handshake::{Connector, HandshakeReader},
+    receives::{Receive, RnrWaiter},
+    session::{Activity, End, Session, SessionConfig, violation},
     watchdog::Watchdog,
 };
 use crate::{
     runtime::{
         reactor::{Interest, Timer, Watch},
-        sync::{self, Mutex},
+        sync::Mutex,
     },
-    transport::{ConnectParams, ConnectionEvent, Error, Observer, Offer, Request, Result, socket},
+    transport::{ConnectionEvent, Observer, Offer, Request, Result, socket},
 };
 use rustix::io::ioctl_fionread;
 use socket2::Socket;
 use std::{
-    collections::VecDeque,
     mem,
     sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 
-/// How long the reactor goes on serving a socket itself, after the program has stopped polling with
-/// a peer's RDMA request unread.
-/// Such a program polls for a while and then spins on its memory, and will do so again.
-const KEEP_ON_REACTOR: Duration = Duration::from_millis(100);
-
-/// How long the exit handler waits for each lock.
-pub const EXIT_TIMEOUT: Duration = Duration::from_millis(10);
-
 /// The thread that is serving a socket: the reactor, or one that polls this CQ.
 #[derive(Clone, Copy)]
-pub enum Driver<'a> {
+enum Driver<'a> {
     Reactor,
     Poller(&'a CompletionQueue),
 }
@@ -135,24 +127,6 @@ impl Stream {
 
     pub fn local_port(&self) -> u16 {
         self.state.lock().socket.as_ref().map_or(0, |watched| socket::local_port(&watched.socket))
-    }
-
-    pub fn connect(&self, params: ConnectParams, tos: u8) -> Result<()> {
-        let state = &mut *self.state.lock();
-        state.phase = Phase::Connecting(Box::new(Connector::new(params, tos, &self.adapter)));
-        self.start_connect(state)
-    }
-
-    /// Takes over a socket on which an accept has been sent.
-    pub fn accept(&self, socket: Arc<Socket>) -> Result<()> {
-        let state = &mut *self.state.lock();
-        state.phase = Phase::AwaitingReady(HandshakeReader::default());
-        self.set_timer(state, self.adapter.settings.peer_timeout, |stream, state| {
-            if matches!(state.phase, Phase::AwaitingReady(_)) {
-                stream.end(state, violation("no answer to an accept"));
-            }
-        });
-        self.attach(state, socket, Interest::EPOLLIN)
     }
 
     /// Queues a work request, with `bytes` as inline data if given, and writes what the socket
@@ -268,7 +242,7 @@ impl Stream {
 
     /// Serves the socket as the phase requires: moves frames, discards input, or advances the
     /// handshake.
-    pub fn service(&self, driver: Driver<'_>) {
+    fn service(&self, driver: Driver<'_>) {
         let state = &mut *self.state.lock();
         match state.phase {
             Phase::Open => drop(self.exchange(state, driver)),
@@ -281,17 +255,6 @@ impl Stream {
                 }
             }
             _ => self.advance_handshake(state),
-        }
-    }
-
-    /// Executes the frames that are in the socket now. Data that arrives meanwhile does not prolong
-    /// the call.
-    pub fn read_arrived(&self) {
-        let state = &mut *self.state.lock();
-        let Some(WatchedSocket { socket, .. }) = &state.socket else { return };
-        let end = state.session.inbound.received + ioctl_fionread(socket).unwrap_or(0);
-        while state.session.inbound.received < end && self.exchange(state, Driver::Reactor).has_read
-        {
         }
     }
 
@@ -355,171 +318,6 @@ impl Stream {
         }
     }
 
-    /// Sends the delayed acknowledgement, unless another frame has already carried it.
-    pub fn send_delayed_ack(&self) {
-        let state = &mut *self.state.lock();
-        state.is_ack_pending = false;
-        self.write(state, true);
-    }
-
-    /// As `send_delayed_ack`, while the process exits, when this very thread may hold the lock.
-    pub fn send_acks_at_exit(&self) {
-        if let Some(mut state) = sync::try_for(EXIT_TIMEOUT, || self.state.try_lock())
-            && let Some(socket) = state.socket.as_ref().map(|watched| watched.socket.clone())
-        {
-            state.session.acknowledge_last(&socket);
-            // The kernel then ends the stream with a FIN, which the peer takes for a disconnect, as
-            // on verbs. The socket stays usable for the program's own exit handlers.
-            socket.set_linger(None).ok();
-        }
-    }
-
-    /// Hands the socket over from the reactor to one of the QP's CQs, if that is being polled.
-    fn offer_to_poller(&self, state: &mut State, driver: Driver<'_>) {
-        state.keep_on_reactor_until.take_if(|until| *until <= Instant::now());
-        let mut is_polling = state.poll_registrations.iter_mut().filter_map(|registration| {
-            let is_polling = match driver {
-                Driver::Poller(queue) => std::ptr::eq(queue, &*registration.queue),
-                Driver::Reactor => registration.is_polled_often(),
-            };
-            is_polling.then_some(&registration.queue)
-        });
-        if let (None, Some(queue)) = (state.keep_on_reactor_until, is_polling.next()) {
-            queue.hand_to_poller(self.this.clone());
-            state.poller = Some(queue.clone());
-            state.update_watch();
-        }
-    }
-
-    /// Has the reactor serve the socket again, because its CQ is no longer polled.
-    pub fn return_to_reactor(&self) {
-        let state = &mut *self.state.lock();
-        state.is_ack_pending = false;
-        // Serve the socket before clearing `poller`, so that `exchange` cannot hand it over again.
-        if self.exchange(state, Driver::Reactor).has_served_memory {
-            state.keep_on_reactor_until = Some(Instant::now() + KEEP_ON_REACTOR);
-        }
-        state.poller = None;
-        for registration in &mut state.poll_registrations {
-            // Restarts the count of polls, so that old ones do not cause another handover.
-            registration.is_polled_often();
-        }
-        state.update_watch();
-    }
-
-    /// Adds a receive, and tells the peer to resume if it was paused by RNR. A stream that has
-    /// stopped returns the receive, so that an SRQ can give it to another.
-    pub fn add_receive(&self, receive: Receive) -> Option<Receive> {
-        let state = &mut *self.state.lock();
-        if matches!(state.phase, Phase::Quiesced | Phase::Ended) {
-            return Some(receive);
-        }
-        state.session.add_receive(receive);
-        if state.session.is_rnr_notice_pending {
-            state.timer = None;
-            self.watch_shared_receive(state);
-            self.write(state, false);
-        }
-        None
-    }
-
-    /// Makes `socket` the stream's socket, and has the reactor watch it.
-    fn attach(&self, state: &mut State, socket: Arc<Socket>, interest: Interest) -> Result<()> {
-        let stream = self.this.clone();
-        let on_ready = move || {
-            if let Some(stream) = stream.upgrade() {
-                stream.service(Driver::Reactor);
-            }
-        };
-        let watch = self.adapter.reactor.watch(socket.clone(), on_ready)?;
-        state.socket = Some(WatchedSocket { socket, watch });
-        state.interest = interest;
-        state.update_watch();
-        Ok(())
-    }
-
-    fn start_connect(&self, state: &mut State) -> Result<()> {
-        let Phase::Connecting(connector) = &mut state.phase else { return Ok(()) };
-        let socket = Arc::new(connector.start(&self.adapter)?);
-        self.attach(state, socket, Interest::EPOLLOUT)?;
-        // On loopback the TCP connect has already finished, so do not wait for the reactor.
-        self.advance_handshake(state);
-        Ok(())
-    }
-
-    fn advance_handshake(&self, state: &mut State) {
-        let Some(WatchedSocket { socket, .. }) = &state.socket else { return };
-        let progress = match &mut state.phase {
-            Phase::Connecting(connector) => {
-                let progress = connector.advance(socket);
-                state.offer = connector.offer;
-                if !connector.is_connecting() && state.interest != Interest::EPOLLIN {
-                    state.interest = Interest::EPOLLIN;
-                    state.update_watch();
-                }
-                progress
-            }
-            Phase::AwaitingReady(ready) => match ready.read(socket) {
-                Ok(None) => Progress::Pending,
-                Ok(Some((Header { kind: Kind::Ready, .. }, _))) => {
-                    Progress::Done(ConnectionEvent::Established(Vec::new()))
-                }
-                _ => Progress::Done(ConnectionEvent::Refused),
-            },
-            Phase::Idle | Phase::Open | Phase::Quiesced | Phase::Ended => Progress::Pending,
-        };
-        match progress {
-            Progress::Pending => {}
-            Progress::TryAgain(pause) => {
-                state.socket = None;
-                self.set_timer(state, pause, |stream, state| {
-                    if let Err(error) = stream.start_connect(state) {
-                        stream.fail(state, &error);
-                    }
-                });
-            }
-            Progress::Done(event @ ConnectionEvent::Established(_)) => match self.open(state) {
-                Ok(()) => self.report(event),
-                Err(error) => self.fail(state, &error),
-            },
-            Progress::Done(event) => self.end(state, End::Orderly(event)),
-        }
-    }
-
-    /// Finishes the handshake: registers the socket with the QP's CQs and with `Arrivals`.
-    fn open(&self, state: &mut State) -> Result<()> {
-        let (Some(WatchedSocket { socket, .. }), Some(this)) = (&state.socket, self.this.upgrade())
-        else {
-            return Ok(());
-        };
-        let SessionConfig { request_completions, receive_completions, timeout, .. } =
-            &state.session.config;
-        if let Some(timeout) = timeout {
-            // Half, because `TCP_USER_TIMEOUT` only starts to count at the first retransmission.
-            socket
-                .set_tcp_user_timeout(Some(*timeout / 2))
-                .map_err(|cause| Error::os("set a timeout", cause))?;
-        }
-        for queue in [receive_completions, request_completions].into_iter().flatten() {
-            if !state
-                .poll_registrations
-                .iter()
-                .any(|registration| Arc::ptr_eq(&registration.queue, queue))
-            {
-                state.poll_registrations.push(queue.register(this.clone(), socket)?);
-            }
-        }
-        state.arrival_watch = Some(self.arrivals.watch(self.this.clone(), socket)?);
-        state.phase = Phase::Open;
-        state.timer = None;
-        Ok(())
-    }
-
-    fn fail(&self, state: &mut State, error: &Error) {
-        log::warn!("a handshake failed: {error}");
-        self.end(state, End::Reset);
-    }
-
     fn end(&self, state: &mut State, end: End) {
         let (event, is_orderly) = match end {
             End::Orderly(event) => (event, true),
@@ -552,18 +350,38 @@ impl Stream {
     }
 }
 
+impl RnrWaiter for Stream {
+    fn add_receive(&self, receive: Receive) -> Option<Receive> {
+        let state = &mut *self.state.lock();
+        if matches!(state.phase, Phase::Quiesced | Phase::Ended) {
+            return Some(receive);
+        }
+        state.session.add_receive(receive);
+        if state.session.is_rnr_notice_pending {
+            state.timer = None;
+            self.watch_shared_receive(state);
+            self.write(state, false);
+        }
+        None
+    }
+}
+
+impl SocketReader for Stream {
+    fn read_arrived(&self) {
+        let state = &mut *self.state.lock();
+        let Some(WatchedSocket { socket, .. }) = &state.socket else { return };
+        let end = state.session.inbound.received + ioctl_fionread(socket).unwrap_or(0);
+        while state.session.inbound.received < end && self.exchange(state, Driver::Reactor).has_read
+        {
+        }
+    }
+}
+
 impl State {
     fn update_watch(&self) {
         let interest = if self.poller.is_some() { Interest::empty() } else { self.interest };
         if let Some(WatchedSocket { watch, .. }) = &self.socket {
             watch.set_interest(interest);
         }
-    }
-}
-
-/// Removes dropped streams from a list that is about to reallocate, so that they cannot pile up.
-pub fn prune_dropped_streams(streams: &mut VecDeque<Weak<Stream>>) {
-    if streams.len() == streams.capacity() {
-        streams.retain(|stream| stream.strong_count() > 0);
     }
 }

@@ -1,14 +1,15 @@
 //! The send path of a QP: chooses the next frame among RNR notices, work requests, replies, faults
 //! and acknowledgements, and writes it to the socket.
 
-use super::{
-    MAX_READS,
-    flow_control::Admission,
-    frame::{HEADER_BYTES, Header, Kind, Refusal},
-    memory::Need,
-    session::{End, Pending, PendingFault, ReplySource, Session, Stall},
+use super::{End, Pending, PendingFault, ReplySource, Session, Stall, flow_control::Admission};
+use crate::transport::{
+    ConnectionEvent, Operation, Status,
+    tcp::{
+        MAX_READS,
+        frame::{HEADER_BYTES, Header, Kind, Refusal},
+        keys::Need,
+    },
 };
-use crate::transport::{ConnectionEvent, Operation, Status};
 use arrayvec::ArrayVec;
 use nix::{
     errno::Errno,
