@@ -2,6 +2,8 @@
  *
  *   latency         half the round trip of an 8-byte send, polling, in microseconds
  *   latency-wait    the same with dat_evd_wait
+ *   latency-write   the same with writes, whose target spins on its memory and dequeues, as MPI does
+ *   send-rate       thousands of 8-byte sends a second, polling, with 64 outstanding
  *   bandwidth       a stream of 1 MiB sends, polling, in GB/s
  *   write           a stream of 1 MiB writes to a target that makes no call, in GB/s
  *   rate            thousands of 8-byte writes a second, with dat_evd_wait
@@ -19,6 +21,7 @@
 
 enum { QUALIFIER = 7472, WARM_UP = 2000, ROUND_TRIPS = 20000 };
 enum { BLOCK = 1 << 20, BLOCKS = 2000, WINDOW = 32 };
+enum { MESSAGES = 500000, DEPTH = 64 };
 
 static struct side side;
 static bool is_server, waits;
@@ -46,23 +49,28 @@ static void pin(void)
     OK(sched_setaffinity(0, sizeof cpus, &cpus));
 }
 
-static void connect_to_other(const int *listening)
+static void connect_to_other(const int *listening, int receives)
 {
     struct adapter *adapter = open_adapter();
 
     side = new_side(adapter);
     side.memory = new_buffer(adapter, BLOCK);
     fill(side.memory.bytes, BLOCK, 1);
-    for (int i = 0; i < WINDOW; i++)
+    for (int i = 0; i < receives; i++)
         OK(RECEIVE(side, 0, BLOCK, 0));
     if (is_server) {
         OK(dat_psp_create(adapter->ia, QUALIFIER, adapter->requests, 0, &(DAT_PSP_HANDLE){0}));
         EQUAL(write(listening[1], "", 1), 1);
-        OK(dat_cr_accept(next_request(adapter), side.ep, sizeof target, REMOTE(side.memory, 0, BLOCK)));
+        DAT_CR_HANDLE request = next_request(adapter);
+        DAT_CR_PARAM asked;
+
+        OK(dat_cr_query(request, DAT_CR_FIELD_ALL, &asked));
+        memcpy(&target, asked.private_data, sizeof target);
+        OK(dat_cr_accept(request, side.ep, sizeof target, REMOTE(side.memory, 0, BLOCK)));
         EXPECT_CONNECTION(side, ESTABLISHED);
     } else {
         EQUAL(read(listening[0], &(char){0}, 1), 1);
-        OK(dial(&side, QUALIFIER, 0, NULL));
+        OK(dial(&side, QUALIFIER, sizeof target, REMOTE(side.memory, 0, BLOCK)));
         memcpy(&target, EXPECT_CONNECTION(side, ESTABLISHED).private_data, sizeof target);
     }
     pin();
@@ -84,6 +92,63 @@ static double latency(void)
             complete(side.received);
     }
     return (seconds() - start) / ROUND_TRIPS / 2 * 1e6;
+}
+
+/* Dequeues until the EVD is empty, and returns how many events there were. */
+static int drain(DAT_EVD_HANDLE evd)
+{
+    DAT_EVENT event;
+    int count = 0;
+
+    for (; dat_evd_dequeue(evd, &event) == DAT_SUCCESS; count++)
+        EQUAL(event.event_data.dto_completion_event_data.status, DAT_DTO_SUCCESS);
+    return count;
+}
+
+/* Each side writes the number of the round trip from its first word to the other's second. */
+static double write_latency(void)
+{
+    uint64_t *words = (uint64_t *)side.memory.bytes;
+    DAT_RMR_TRIPLET remote = {target.virtual_address + 8, 8, target.rmr_context};
+    double start = 0, elapsed;
+    int completed = 0;
+
+    for (int i = 1; i <= WARM_UP + ROUND_TRIPS; i++) {
+        if (i == WARM_UP + 1)
+            start = seconds();
+        words[0] = i;
+        if (!is_server)
+            OK(WRITE(side, 8, &remote, 0, 0));
+        while (__atomic_load_n(&words[1], __ATOMIC_ACQUIRE) != words[0])
+            completed += drain(side.sent);
+        if (is_server)
+            OK(WRITE(side, 8, &remote, 0, 0));
+    }
+    elapsed = seconds() - start;
+    while (completed < WARM_UP + ROUND_TRIPS)
+        completed += drain(side.sent);
+    return elapsed / ROUND_TRIPS / 2 * 1e6;
+}
+
+/* A send counts once it has completed, and so has been placed in a receive. */
+static double send_rate(void)
+{
+    double start = 0;
+
+    for (int i = -WARM_UP; i < MESSAGES + (is_server ? 0 : DEPTH); i++) {
+        if (i == 0)
+            start = seconds();
+        if (is_server) {
+            complete(side.received);
+            OK(RECEIVE(side, 0, BLOCK, 0));
+            continue;
+        }
+        if (i >= DEPTH - WARM_UP)
+            complete(side.sent);
+        if (i < MESSAGES)
+            OK(SEND(side, 0, 8, 0, 0));
+    }
+    return MESSAGES / (seconds() - start) / 1e3;
 }
 
 static double stream(bool writes)
@@ -179,9 +244,13 @@ int main(int argc, char **argv)
     OK(pipe(listening));
     waits = strcmp(what, "latency-wait") == 0;
     is_server = fork() == 0;
-    connect_to_other(listening);
+    connect_to_other(listening, strcmp(what, "send-rate") == 0 ? 2 * DEPTH : WINDOW);
     if (waits || strcmp(what, "latency") == 0)
         result = latency();
+    else if (strcmp(what, "latency-write") == 0)
+        result = write_latency();
+    else if (strcmp(what, "send-rate") == 0)
+        result = send_rate();
     else if (strcmp(what, "bandwidth") == 0 || strcmp(what, "write") == 0)
         result = stream(what[0] == 'w');
     else if (strcmp(what, "rate") == 0 || strcmp(what, "wake-ups") == 0)
