@@ -125,7 +125,8 @@ impl fmt::Display for Cause {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Os { attempt, source } => {
- write!(formatter, "cannot {attempt}: {}", describe(source)) }
+                write!(formatter, "cannot {attempt}: {}", describe(source))
+            }
             Self::NotOnHost { problem, present } => {
                 write!(formatter, "{problem} (it has {present})")
             }

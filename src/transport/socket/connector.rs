@@ -110,7 +110,12 @@ impl Connector {
         if nothing_listens && let Some(pause) = self.backoff.next_pause() {
             return Progress::TryAgain(pause);
         }
-        log::warn!("cannot connect to {}, TCP port {}: {}", self.peer.ip(), self.peer.port(), describe(cause));
+        log::warn!(
+            "cannot connect to {}, TCP port {}: {}",
+            self.peer.ip(),
+            self.peer.port(),
+            describe(cause)
+        );
         Progress::Done(failure(cause, ConnectionEvent::Refused).into())
     }
 }

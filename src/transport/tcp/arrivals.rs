@@ -4,7 +4,6 @@
 //! if the program deregistered its MR first. An epoll set finds those sockets in one system call,
 //! however many connections there are.
 
-use super::stream::Stream;
 use crate::{
     runtime::{
         rank,
@@ -17,6 +16,13 @@ use slab::Slab;
 use socket2::Socket;
 use std::sync::{Arc, Weak};
 
+/// The owner of a socket in which data can wait.
+pub trait SocketReader: Send + Sync {
+    /// Executes the frames that are in the socket now. Data that arrives meanwhile does not prolong
+    /// the call.
+    fn read_arrived(&self);
+}
+
 pub struct Arrivals {
     epoll: Epoll,
     watched: Mutex<rank::Leaf, Watched>,
@@ -26,7 +32,7 @@ pub struct Arrivals {
 
 #[derive(Default)]
 struct Watched {
-    streams: Slab<Weak<Stream>>,
+    streams: Slab<Weak<dyn SocketReader>>,
     /// The buffer for `epoll_wait`, with room for an event from every stream.
     events: Vec<EpollEvent>,
 }
@@ -47,7 +53,7 @@ impl Arrivals {
 
     pub fn watch(
         self: &Arc<Self>,
-        stream: Weak<Stream>,
+        stream: Weak<dyn SocketReader>,
         socket: &Arc<Socket>,
     ) -> Result<ArrivalWatch> {
         let Watched { streams, events } = &mut *self.watched.lock();
@@ -76,7 +82,7 @@ impl Arrivals {
         drop(self.readers.write());
     }
 
-    fn readable_streams(&self) -> Vec<Arc<Stream>> {
+    fn readable_streams(&self) -> Vec<Arc<dyn SocketReader>> {
         let Watched { streams, events } = &mut *self.watched.lock();
         if streams.is_empty() {
             return Vec::new();
