@@ -166,7 +166,11 @@ TEST(a_wrong_local_key_fails_the_request)
 
     a.memory.local_key ^= 1;
     OK(WRITE(a, MESSAGE, REMOTE(target, 0, MESSAGE), 1, 0));
-    EXPECT_FAULT(a, a.sent, ERR_LOCAL_PROTECTION, ERR_LOCAL_EP);
+    /* Multipath checks the lkey of a flushed request itself, to know whether a replay could help. */
+    if (getenv("DATRAIL_MULTIPATH"))
+        EXPECT_DTO(a.sent, 1, ERR_LOCAL_PROTECTION);
+    else
+        EXPECT_FAULT(a, a.sent, ERR_LOCAL_PROTECTION, ERR_FLUSHED);
     if (!on_stock)
         EXPECT_CONNECTION(a, BROKEN);
     CHECK(is_zero(target.bytes, MESSAGE));

@@ -138,7 +138,7 @@ TEST(a_short_receive_fails_both_ends)
     OK(RECEIVE(b, 0, 100, 1));
     OK(SEND(a, 0, MESSAGE, 2, 0));
     EXPECT_DTO(a.sent, 2, ERR_REMOTE_RESPONDER);
-    EXPECT_FAULT(b, b.received, ERR_LOCAL_LENGTH, ERR_REMOTE_RESPONDER);
+    EXPECT_FAULT(b, b.received, ERR_LOCAL_LENGTH, ERR_LOCAL_EP);
     UNTIL(state_of(b.ep) == DAT_EP_STATE_DISCONNECTED);
 }
 

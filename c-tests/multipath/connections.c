@@ -184,7 +184,7 @@ static void send_past_the_region(void)
     meet();
     if (!is_server()) {
         OK(SEND(side, LARGE - 8, MESSAGE, 2, 0));
-        EXPECT_FAULT(side, side.sent, ERR_LOCAL_PROTECTION, ERR_LOCAL_EP);
+        EXPECT_DTO(side.sent, 2, ERR_LOCAL_PROTECTION);
     }
     expect_one_ending();
     EXPECT_DTO(side.received, 1, ERR_FLUSHED);
