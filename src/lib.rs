@@ -1,7 +1,8 @@
 //! A drop-in `libdat2.so.2`: the DAT 2.0 (uDAPL) C ABI.
 //!
-//! Imports point down only: `abi`, `dat`, `multipath`, `memory`, `transport`, `runtime`, `config`.
-//! `docs/architecture.md` explains the layers and the threads, and `runtime::rank` the lock order.
+//! Imports point down only: `abi`, `dat`, `multipath`, `memory`, `queue`, `transport`, `runtime`,
+//! `config`. `docs/architecture.md` explains the layers and the threads, and `runtime::rank` the
+//! lock order.
 
 #[forbid(unsafe_code)]
 #[macro_use]
@@ -17,6 +18,7 @@ pub mod inspect;
 mod memory;
 #[forbid(unsafe_code)]
 mod multipath;
+mod queue;
 mod runtime;
 pub mod spec;
 mod transport;

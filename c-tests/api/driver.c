@@ -21,6 +21,8 @@ static struct ibv_context *_Atomic last_context;
 static struct ibv_qp *_Atomic last_sender;
 static atomic_int polls_until_acknowledged;
 static atomic_bool is_flushed_early;
+static struct ibv_qp *_Atomic held_at_destruction;
+static atomic_bool is_destruction_held;
 
 struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *attr)
 {
@@ -34,6 +36,15 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *att
     if (fails_creations)
         errno = ENOMEM;
     return made;
+}
+
+int ibv_destroy_qp(struct ibv_qp *queue_pair)
+{
+    if (queue_pair == held_at_destruction) {
+        is_destruction_held = true;
+        UNTIL(!held_at_destruction);
+    }
+    return REAL(ibv_destroy_qp)(queue_pair);
 }
 
 int ibv_modify_qp(struct ibv_qp *queue_pair, struct ibv_qp_attr *attr, int mask)
@@ -311,6 +322,68 @@ OURS(a_dreq_that_overtakes_an_acknowledgement_flushes_nothing, "events")
     EXPECT_CONNECTION(b, DISCONNECTED);
     CHECK(!is_flushed_early);
     EXPECT_DTO(b.sent, 2, SUCCESS);
+}
+
+/* Has `active` disconnect, and returns while the library is destroying the QP of `passive`. */
+static void hold_the_passive_sides_close(struct side *active, struct side *passive)
+{
+    join(active, passive);
+    real_post_send = last_context->ops.post_send;
+    last_context->ops.post_send = post_send;
+    OK(WRITE(*passive, 8, REMOTE(active->memory, 0, 8), 1, 0));
+    EXPECT_DTO(passive->sent, 1, SUCCESS);
+    OK(RECEIVE(*passive, 0, 8, 2));
+    held_at_destruction = last_sender;
+    OK(dat_ep_disconnect(active->ep, DAT_CLOSE_ABRUPT_FLAG));
+    UNTIL(is_destruction_held);
+}
+
+OURS(a_slow_close_holds_up_no_other_connection, "set-up")
+{
+    struct side a = new_side(open_one_path_on_verbs()), b = new_side(a.adapter);
+    struct side c = new_side(a.adapter), d = new_side(a.adapter);
+
+    OK(connect_locally(&c, listen_anywhere(a.adapter).qualifier, 0, NULL));
+    DAT_CR_HANDLE request = next_request(a.adapter);
+    hold_the_passive_sides_close(&a, &b);
+    OK(dat_cr_accept(request, d.ep, 0, NULL));
+    EXPECT_CONNECTION(c, ESTABLISHED);
+    EXPECT_CONNECTION(d, ESTABLISHED);
+    EXPECT_EMPTY(b.connection);
+    held_at_destruction = NULL;
+    /* A call that depends on the state waits for the close, and for all of its events. */
+    EQUAL(state_of(b.ep), DAT_EP_STATE_DISCONNECTED);
+    OK(dat_evd_dequeue(b.received, &(DAT_EVENT){0}));
+    OK(dat_evd_dequeue(b.connection, &(DAT_EVENT){0}));
+}
+
+OURS(a_slow_close_is_reported_before_the_same_hosts_next_request, "events")
+{
+    struct side a = new_side(open_one_path_on_verbs()), b = new_side(a.adapter), c = new_side(a.adapter);
+    DAT_UINT64 before, now;
+
+    hold_the_passive_sides_close(&a, &b);
+    OK(dat_ib_query_counters(a.adapter->ia, DCNT_IA_SP_CR, &before, 0));
+    OK(connect_locally(&c, listen_anywhere(a.adapter).qualifier, 0, NULL));
+    UNTIL(dat_ib_query_counters(a.adapter->ia, DCNT_IA_SP_CR, &now, 0) == DAT_SUCCESS && now > before);
+    EXPECT_EMPTY(a.adapter->requests);
+    held_at_destruction = NULL;
+    next_request(a.adapter);
+    OK(dat_evd_dequeue(b.connection, &(DAT_EVENT){0}));
+}
+
+OURS(an_endpoint_that_is_seen_disconnected_has_its_event_despite_a_slow_close, "events")
+{
+    struct side a = new_side(open_one_path_on_verbs()), b = new_side(a.adapter);
+    struct side c = new_side(a.adapter), d = new_side(a.adapter);
+
+    join(&c, &d);
+    hold_the_passive_sides_close(&a, &b);
+    OK(dat_ep_disconnect(c.ep, DAT_CLOSE_ABRUPT_FLAG));
+    OK(dat_evd_dequeue(c.connection, &(DAT_EVENT){0}));
+    UNTIL(state_of(d.ep) == DAT_EP_STATE_DISCONNECTED);
+    OK(dat_evd_dequeue(d.connection, &(DAT_EVENT){0}));
+    held_at_destruction = NULL;
 }
 
 TEST(stocks_variables_reach_the_queue_pair)

@@ -99,6 +99,91 @@ TEST(a_write_lands_after_its_target_stops_polling)
     }
 }
 
+/* A second connection whose receives complete on the EVD of `b`. */
+static void connect_another_pair(struct side *active, struct side *passive)
+{
+    *active = new_side(a.adapter);
+    *passive = new_bare_side(a.adapter);
+    passive->received = b.received;
+    OK(dat_ep_create(a.adapter->ia, a.adapter->pz, passive->received, passive->sent, passive->connection,
+                     NULL, &passive->ep));
+    join(active, passive);
+}
+
+TEST(a_busy_connection_does_not_starve_another_on_its_evd)
+{
+    struct side c, d;
+    DAT_RETURN code;
+    DAT_EVENT event;
+
+    connected_pair(&a, &b);
+    poll_through_messages();
+    connect_another_pair(&c, &d);
+    for (int round = 0; round < 3; round++) {
+        poll_through_messages();
+        OK(RECEIVE(d, 0, 8, 1));
+        OK(SEND(c, 0, 8, 1, 0));
+        /* Every poll of the shared EVD finds a write for `b` waiting. */
+        do {
+            OK(WRITE(a, 8, REMOTE(b.memory, 0, 8), 2, 0));
+            code = dat_evd_dequeue(b.received, &event);
+            poll_for(a.sent);
+        } while (code != DAT_SUCCESS);
+        EQUAL(event.event_data.dto_completion_event_data.ep_handle, d.ep);
+        poll_for(c.sent);
+    }
+}
+
+TEST(a_graceful_disconnect_ends_though_the_program_dequeues_only_its_own_completion)
+{
+    setenv("DATRAIL_DRAIN_TIMEOUT", "3600000", 1);
+    for (int round = 0; round < (getenv("UNDER_VALGRIND") ? 3 : 100); round++) {
+        connected_pair(&a, &b);
+        poll_through_messages();
+        OK(SEND(a, 0, 8, 1, 0));
+        OK(dat_ep_disconnect(a.ep, DAT_CLOSE_GRACEFUL_FLAG));
+        /* The send and the drain WR are acknowledged together, while this thread polls. */
+        OK(RECEIVE(b, 0, 8, 1));
+        for (int i = 0; i < 10; i++) {
+            if (dat_evd_dequeue(b.received, &(DAT_EVENT){0}) == DAT_SUCCESS)
+                break;
+            dat_evd_dequeue(a.received, &(DAT_EVENT){0});
+        }
+        dat_evd_dequeue(b.received, &(DAT_EVENT){0});
+        poll_for(a.sent);
+        EXPECT_CONNECTION(a, DISCONNECTED);
+        close_adapter(a.adapter);
+    }
+}
+
+TEST(a_disconnect_can_be_the_first_to_read_of_a_fault_in_a_long_write)
+{
+    enum { LONG = 32 << 20 };
+
+    connected_pair(&a, &b);
+    poll_through_messages();
+    struct buffer source = new_buffer(a.adapter, LONG);
+    poll_through_messages();
+    OK(dat_ep_post_rdma_write(a.ep, 1, LOCAL(source, 0, LONG), COOKIE(1), REMOTE(b.memory, 0, LONG), 0));
+    dat_evd_dequeue(b.received, &(DAT_EVENT){0});
+    OK(dat_ep_disconnect(a.ep, DAT_CLOSE_ABRUPT_FLAG));
+    EXPECT_CONNECTION(a, DISCONNECTED);
+}
+
+TEST(a_lone_transfer_from_a_region_that_was_unmapped_fails)
+{
+    if (getenv("UNDER_VALGRIND"))
+        skip("valgrind objects to the system call");
+    for (int is_read = 0; is_read < 2; is_read++) {
+        connected_pair(&a, &b);
+        OK(mprotect((is_read ? b : a).memory.bytes, BUFFER, PROT_NONE));
+        OK(is_read ? READ(a, MESSAGE, REMOTE(b.memory, 0, MESSAGE), 1)
+                   : WRITE(a, MESSAGE, REMOTE(b.memory, 0, MESSAGE), 1, 0));
+        EQUAL(next_event(a.sent).event_data.dto_completion_event_data.status,
+              is_read ? DAT_DTO_ERR_REMOTE_ACCESS : DAT_DTO_ERR_LOCAL_PROTECTION);
+    }
+}
+
 TEST(keys_follow_no_pattern)
 {
     struct adapter *adapter = open_adapter();

@@ -188,3 +188,28 @@ TEST(a_read_into_read_only_memory_does_not_fail_the_good_one_before_it)
 {
     follow_a_good_transfer(true, NO_LOCAL_RIGHT);
 }
+
+/* A worker registers the PZ's regions on the other rails when the peer's accept has come. */
+TEST(receives_can_be_posted_all_through_a_connect)
+{
+    enum { DEPTH = 16000 };
+    DAT_EP_ATTR attr = attributes(DEPTH);
+    DAT_EVENT event;
+
+    if (getenv("UNDER_VALGRIND"))
+        skip("it needs two threads to run at once");
+    use_both_rails();
+    struct adapter *adapter = open_adapter();
+    struct listener listener = listen_anywhere(adapter);
+    a = new_side_with(open_adapter(), &attr);
+    b = new_side(adapter);
+    for (int i = 0; i < 100000; i++)
+        OK(dat_lmr_create(a.adapter->ia, DAT_MEM_TYPE_VIRTUAL, (DAT_REGION_DESCRIPTION){.for_va = a.memory.bytes}, 8,
+                          a.adapter->pz, ALL_ACCESS, DAT_VA_TYPE_VA, &(DAT_LMR_HANDLE){0}, NULL, NULL, NULL, NULL));
+    OK(connect_locally(&a, listener.qualifier, 0, NULL));
+    OK(dat_cr_accept(next_request(adapter), b.ep, 0, NULL));
+    for (int posted = 0; dat_evd_dequeue(a.connection, &event) != DAT_SUCCESS; usleep(100))
+        if (posted++ < DEPTH)
+            OK(RECEIVE(a, 0, 8, 1));
+    EQUAL(event.event_number, DAT_CONNECTION_EVENT_ESTABLISHED);
+}

@@ -6,6 +6,7 @@ use crate::{
         Error, Result,
         handle::{Handle, Object},
     },
+    runtime::rare,
     spec::*,
     transport::{Remote, Sge, netdev},
 };
@@ -138,17 +139,18 @@ pub unsafe fn name(pointer: *const c_char, argument: DAT_RETURN_SUBTYPE) -> Resu
 /// completes.
 #[inline]
 pub unsafe fn segments<'a>(count: DAT_COUNT, list: *const DAT_LMR_TRIPLET) -> Result<&'a [Sge]> {
-    if (count as u32).wrapping_sub(1) < MAX_SEGMENTS && !list.is_null() {
-        // SAFETY: `list` holds `count` triplets, and a triplet has the layout of `Sge`.
-        return Ok(unsafe { slice::from_raw_parts(list.cast(), count as usize) });
-    }
     ensure!(
         count as u32 <= MAX_SEGMENTS,
         DAT_INVALID_PARAMETER,
         DAT_INVALID_ARG2,
         "a wild count of segments"
     );
-    if count == 0 { Ok(&[]) } else { Err(null(DAT_INVALID_ARG3)) }
+    if list.is_null() {
+        rare();
+        return if count == 0 { Ok(&[]) } else { Err(null(DAT_INVALID_ARG3)) };
+    }
+    // SAFETY: `list` holds `count` triplets, and a triplet has the layout of `Sge`.
+    Ok(unsafe { slice::from_raw_parts(list.cast(), count as u32 as usize) })
 }
 
 /// The local buffer of `dat_ep_post_rdma_read_to_rmr`, as an SGE that holds an rkey for its lkey.
@@ -168,6 +170,7 @@ pub unsafe fn read_target(triplet: *const DAT_RMR_TRIPLET) -> Result<Sge> {
 #[inline]
 pub unsafe fn remote(segments: &[Sge], triplet: *const DAT_RMR_TRIPLET) -> Result<Remote> {
     if segments.is_empty() {
+        rare();
         return Ok(Remote::default());
     }
     // SAFETY: there are segments, so `triplet` is null or readable.

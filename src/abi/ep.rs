@@ -2,14 +2,14 @@
 //! QP. Posting is in `dto`.
 
 use super::{
-    arguments::{self, input, output, query, store},
+    arguments::{self, input, output, store},
     call,
     foreign::forward,
 };
 use crate::{
     dat::{
         Result, duration,
-        ep::{Attributes, ConnectOptions, Ep, PartHandles},
+        ep::{Attributes, ConnectOptions, Destination, Ep, PartHandles},
         handle::Handle,
     },
     spec::*,
@@ -105,8 +105,12 @@ pub unsafe extern "C" fn dat_ep_query(
     param: *mut DAT_EP_PARAM,
 ) -> DAT_RETURN {
     forward!(ep_query_func(ep, mask, param));
-    // SAFETY: `param` is null or writable.
-    call("dat_ep_query", || unsafe { query(ep, param, Ep::parameters) })
+    call("dat_ep_query", || {
+        let ep = Ep::lock_current(Handle::from_raw(ep))?;
+        // SAFETY: `param` is null or writable.
+        unsafe { output(param, DAT_INVALID_ARG3) }?.write(ep.parameters());
+        Ok(())
+    })
 }
 
 /// Changes the PZ, EVDs or attributes of an EP that has not yet connected.
@@ -136,12 +140,12 @@ pub unsafe extern "C" fn dat_ep_get_status(
 ) -> DAT_RETURN {
     forward!(ep_get_status_func(ep, state, recv_idle, request_idle));
     call("dat_ep_get_status", || {
-        let (current, [receives, requests]) = Handle::<Ep>::from_raw(ep).lock()?.status();
+        let status = Ep::lock_current(Handle::from_raw(ep))?.status();
         // SAFETY: each of the three outputs is null or writable.
         unsafe {
-            store(state, current);
-            store(recv_idle, receives);
-            store(request_idle, requests);
+            store(state, status.state);
+            store(recv_idle, status.recv_idle);
+            store(request_idle, status.request_idle);
         }
         Ok(())
     })
@@ -224,7 +228,7 @@ pub unsafe extern "C" fn dat_ep_dup_connect(
 ) -> DAT_RETURN {
     forward!(ep_dup_connect_func(ep, connected, timeout, private_data_size, private_data, qos));
     call("dat_ep_dup_connect", || {
-        let (address, qualifier, flags) =
+        let Destination { address, qualifier, flags } =
             Handle::<Ep>::from_raw(connected).lock()?.destination()?;
         // SAFETY: `private_data` is null or readable for `private_data_size` bytes.
         let options = unsafe {
@@ -241,7 +245,7 @@ pub unsafe extern "C" fn dat_ep_dup_connect(
 pub extern "C" fn dat_ep_disconnect(ep: DAT_EP_HANDLE, flags: DAT_CLOSE_FLAGS) -> DAT_RETURN {
     forward!(ep_disconnect_func(ep, flags));
     call("dat_ep_disconnect", || {
-        Handle::<Ep>::from_raw(ep).lock()?.disconnect(flags == DAT_CLOSE_GRACEFUL_FLAG)
+        Ep::disconnect(Handle::from_raw(ep), flags == DAT_CLOSE_GRACEFUL_FLAG)
     })
 }
 
@@ -249,7 +253,7 @@ pub extern "C" fn dat_ep_disconnect(ep: DAT_EP_HANDLE, flags: DAT_CLOSE_FLAGS) -
 #[unsafe(no_mangle)]
 pub extern "C" fn dat_ep_reset(ep: DAT_EP_HANDLE) -> DAT_RETURN {
     forward!(ep_reset_func(ep));
-    call("dat_ep_reset", || Handle::<Ep>::from_raw(ep).lock()?.reset())
+    call("dat_ep_reset", || Ep::reset(Handle::from_raw(ep)))
 }
 
 /// Disconnects an EP abruptly, and frees it. Its events stay queued on their EVDs.
@@ -269,7 +273,8 @@ pub unsafe extern "C" fn dat_ep_recv_query(
 ) -> DAT_RETURN {
     forward!(ep_recv_query_func(ep, allocated, span));
     call("dat_ep_recv_query", || {
-        let held = Handle::<Ep>::from_raw(ep).lock()?.receives_held().unwrap_or(DAT_VALUE_UNKNOWN);
+        let mut ep = Ep::settle(Handle::from_raw(ep).lock()?)?;
+        let held = ep.receives_held().unwrap_or(DAT_VALUE_UNKNOWN);
         // SAFETY: each of the two outputs is null or writable.
         unsafe {
             store(allocated, held);

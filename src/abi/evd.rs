@@ -5,15 +5,15 @@ use super::{
     arguments::{input, output, query},
     call, call_for_code,
     event::{deliver, deliver_transfer},
-    fast_path,
+    failed,
     foreign::forward,
-    wait,
+    wait, without_panic,
 };
 use crate::{
     dat::{
         duration,
         evd::{Evd, Waited},
-        handle::Handle,
+        handle::{Handle, Locked},
     },
     spec::*,
 };
@@ -41,29 +41,44 @@ pub unsafe extern "C" fn dat_evd_create(
 /// Dequeues the next event, or returns DAT_QUEUE_EMPTY.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dat_evd_dequeue(evd: DAT_EVD_HANDLE, event: *mut DAT_EVENT) -> DAT_RETURN {
-    forward!(evd_dequeue_func(evd, event));
-    let dequeue_completion = || {
+    without_panic(|| {
         // SAFETY: `event` is null or writable.
-        let out = unsafe { event.cast::<MaybeUninit<DAT_EVENT>>().as_mut() }?;
-        Handle::<Evd>::from_raw(evd)
-            .find()?
-            .dequeue_transfer(|transfer| deliver_transfer(transfer, evd, out))
-    };
-    // SAFETY: `event` is null or writable.
-    fast_path(dequeue_completion).unwrap_or_else(|| unsafe { dequeue_any(evd, event) })
+        if let Some(out) = unsafe { event.cast::<MaybeUninit<DAT_EVENT>>().as_mut() }
+            && let Some(found) = Handle::<Evd>::from_raw(evd).try_lock()
+        {
+            let mut locked = match found {
+                Ok(locked) => locked,
+                Err(error) => return failed("dat_evd_dequeue", error),
+            };
+            let deliver = |transfer: &_, evd| deliver_transfer(transfer, evd, out);
+            return locked
+                .dequeue_completion(deliver)
+                .unwrap_or_else(|| dequeue_locked(locked, out));
+        }
+        // SAFETY: `event` is null or writable.
+        unsafe { dequeue_any(evd, event) }
+    })
 }
 
-/// The slow path of `dat_evd_dequeue`, which handles every kind of event and reports errors.
+/// The slow path of `dat_evd_dequeue`, for every kind of event.
+#[cold]
+#[inline(never)]
+fn dequeue_locked(mut evd: Locked<Evd>, event: &mut MaybeUninit<DAT_EVENT>) -> DAT_RETURN {
+    call_for_code("dat_evd_dequeue", move || Ok(deliver(evd.dequeue()?, evd.handle().raw(), event)))
+}
+
+/// The path of `dat_evd_dequeue` that waits for the EVD's lock, and reports bad arguments.
 ///
 /// # Safety
 /// `event` is null or writable.
+#[cold]
 #[inline(never)]
-unsafe extern "C" fn dequeue_any(evd: DAT_EVD_HANDLE, event: *mut DAT_EVENT) -> DAT_RETURN {
+unsafe fn dequeue_any(evd: DAT_EVD_HANDLE, event: *mut DAT_EVENT) -> DAT_RETURN {
+    forward!(evd_dequeue_func(evd, event));
     call_for_code("dat_evd_dequeue", || {
         // SAFETY: `event` is null or writable.
         let event = unsafe { output(event, DAT_INVALID_ARG2) }?;
-        let outcome = Handle::<Evd>::from_raw(evd).lock()?.dequeue()?;
-        Ok(deliver(outcome, evd, event))
+        Ok(dequeue_locked(Handle::from_raw(evd).lock()?, event))
     })
 }
 

@@ -2,9 +2,8 @@
 
 use crate::{
     dat::{
-        ep::Ep,
         evd::{Event, Peer, Transfer},
-        handle::Handle,
+        handle::UntypedHandle,
     },
     spec::*,
 };
@@ -83,7 +82,7 @@ impl EventOut {
     }
 
     #[inline(always)]
-    fn set_connection_data(&mut self, ep: Handle<Ep>, private_data: usize, size: DAT_COUNT) {
+    fn set_connection_data(&mut self, ep: UntypedHandle, private_data: usize, size: DAT_COUNT) {
         self.set_data(DAT_CONNECTION_EVENT_DATA {
             ep_handle: ep.raw(),
             private_data_size: size,

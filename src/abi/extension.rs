@@ -11,7 +11,7 @@ use super::{
 use crate::{
     dat::{
         counters,
-        ep::{Ep, Post},
+        ep::{Ep, Post, Qp},
         handle::Handle,
         ia::{Ia, Query},
     },
@@ -60,7 +60,7 @@ unsafe extern "C" fn datrail_post_extension(
         }
         let ep = Handle::<Ep>::from_raw(ep).lock()?;
         ep.check_offered(operation)?;
-        Ep::post_request(
+        Ep::post_request::<Qp>(
             ep,
             Post { operation, segments, remote, cookie: context_bits(cookie), flags },
         )

@@ -1,10 +1,7 @@
 //! Installs the fork handlers when the library is loaded. Installing them at first use could race
 //! with a fork in another thread.
 
-use crate::{
-    dat::objects,
-    runtime::{allocator, fork},
-};
+use crate::runtime::{allocator, arena, fork};
 
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -18,5 +15,5 @@ extern "C" fn at_load() {
 extern "C" fn in_child() {
     allocator::in_child();
     super::foreign::keep_across(fork::in_child);
-    objects::forget_all();
+    arena::disown_inherited();
 }

@@ -66,37 +66,43 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 /// and `pthread_cancel` is held off until the body returns.
 #[inline(always)]
 fn call(name: &'static str, body: impl FnOnce() -> Result<()>) -> DAT_RETURN {
-    call_for_code(name, || body().map(|()| DAT_SUCCESS))
+    let _postponed = cancellation::postpone();
+    hot_entry(name, body)
 }
 
 /// As `call`, for a body that chooses its return code. A code such as `DAT_QUEUE_EMPTY` is a normal
 /// result, and is not logged.
 #[inline(always)]
 fn call_for_code(name: &'static str, body: impl FnOnce() -> Result<DAT_RETURN>) -> DAT_RETURN {
-    let _postponed = cancellation::postpone();
-    hot_entry(name, body)
+    let mut code = DAT_SUCCESS;
+    let failure = call(name, || body().map(|chosen| code = chosen));
+    if failure == DAT_SUCCESS { code } else { failure }
 }
 
-/// As `call_for_code`, for the posting calls. To save instructions it does not hold off
-/// `pthread_cancel`: the body must do that before any system call.
+/// As `call`, for the posting calls. To save instructions it does not hold off `pthread_cancel`:
+/// the body must do that before any system call.
 #[inline(always)]
-fn hot_entry(name: &'static str, body: impl FnOnce() -> Result<DAT_RETURN>) -> DAT_RETURN {
-    #[cold]
-    #[inline(never)]
-    fn failed(name: &str, error: Error) -> DAT_RETURN {
+fn hot_entry(name: &'static str, body: impl FnOnce() -> Result<()>) -> DAT_RETURN {
+    without_panic(
+        #[inline(always)]
+        || body().map_or_else(|error| failed(name, error), |()| DAT_SUCCESS),
+    )
+}
+
+/// Logs the error of the export `name`, and returns its code.
+#[cold]
+#[inline(never)]
+fn failed(name: &str, error: Error) -> DAT_RETURN {
+    without_panic(|| {
         log::error!("{name}: {error}");
         crate::runtime::error::report_failed_call(error.code(), error.reason());
         error.code()
-    }
-    catch_unwind(AssertUnwindSafe(|| body().unwrap_or_else(|error| failed(name, error))))
-        .unwrap_or(DAT_CLASS_ERROR | DAT_INTERNAL_ERROR)
+    })
 }
 
-/// Runs an export's fast path, which returns `None` if the slow path must handle the call. As in
-/// `hot_entry`, a panic is caught and `pthread_cancel` is not held off.
 #[inline(always)]
-fn fast_path(body: impl FnOnce() -> Option<DAT_RETURN>) -> Option<DAT_RETURN> {
-    catch_unwind(AssertUnwindSafe(body)).unwrap_or(Some(DAT_CLASS_ERROR | DAT_INTERNAL_ERROR))
+fn without_panic(body: impl FnOnce() -> DAT_RETURN) -> DAT_RETURN {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or(DAT_CLASS_ERROR | DAT_INTERNAL_ERROR)
 }
 
 fn not_implemented(what: &str) -> Error {

@@ -1,10 +1,6 @@
 //! The memory ranges that RMRs are bound to, and the binds that have not completed yet.
 
-use super::{
-    handle::{Handle, Use},
-    lmr::Lmr,
-    rmr::Rmr,
-};
+use super::handle::{UntypedHandle, UntypedUse};
 use crate::{
     runtime::{rank, sync::Mutex},
     transport::{Access, Memory, Region},
@@ -20,12 +16,12 @@ pub struct BoundRange {
     pub region: Box<dyn Region>,
     pub memory: Memory,
     pub access: Access,
-    pub _lmr: Use<Lmr>,
+    pub _lmr: UntypedUse,
 }
 
 /// A bind that has been posted and has not completed.
 struct PendingBind {
-    rmr: Handle<Rmr>,
+    rmr: UntypedHandle,
     /// The ranges that must stay open until the bind has completed.
     held: Vec<Arc<BoundRange>>,
 }
@@ -72,7 +68,7 @@ impl BoundRanges {
         drop((open, held));
     }
 
-    pub fn begin_bind(&self, rmr: Handle<Rmr>, held: Vec<Arc<BoundRange>>) {
+    pub fn begin_bind(&self, rmr: UntypedHandle, held: Vec<Arc<BoundRange>>) {
         self.binds.lock().push_back(PendingBind { rmr, held });
     }
 
@@ -84,8 +80,8 @@ impl BoundRanges {
 
     /// Ends the oldest pending bind, and returns its RMR. Binds are always signalled, so there is
     /// one completion for each, in the order of posting.
-    pub fn finish_bind(&self) -> Handle<Rmr> {
+    pub fn finish_bind(&self) -> UntypedHandle {
         let bind = self.binds.lock().pop_front();
-        bind.map_or(Handle::NULL, |bind| bind.rmr)
+        bind.map_or(UntypedHandle::NULL, |bind| bind.rmr)
     }
 }

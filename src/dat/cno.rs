@@ -11,7 +11,7 @@ use super::{
 use crate::{
     runtime::{
         event_fd::EventFd,
-        rank,
+        rank, reactor,
         sync::{Mutex, MutexGuard, ReentrantMutex},
     },
     spec::*,
@@ -292,7 +292,7 @@ impl Attachment {
                 let _calling = shared.calling.lock();
                 let agent = shared.state.lock().agent.take();
                 if let Some(agent) = agent {
-                    (agent.call)(evd);
+                    reactor::allow_blocking(|| (agent.call)(evd));
                 }
             });
         }

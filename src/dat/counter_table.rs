@@ -47,7 +47,7 @@ impl<const N: usize> Counters<N> {
         self.add_locked(counter + 1, length.into());
     }
 
-    fn total(&self, counter: u32) -> u64 {
+    pub(super) fn total(&self, counter: u32) -> u64 {
         self.totals[counter as usize].load(Relaxed)
     }
 

@@ -1,13 +1,14 @@
 //! The error of a DAT call: its return code and, if diagnostics are on, its reason.
 
 use crate::{runtime::diagnostics, spec::*, transport};
-use std::fmt;
+use std::{fmt, num::NonZeroU32};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Debug)]
 pub struct Error {
-    code: DAT_RETURN,
+    /// The type's spare value keeps a `Result<()>` in two registers.
+    code: NonZeroU32,
     #[expect(clippy::box_collection, reason = "a thin pointer keeps results in registers")]
     reason: Option<Box<String>>,
 }
@@ -37,16 +38,16 @@ impl Error {
         why: fmt::Arguments<'_>,
     ) -> Self {
         let reason = diagnostics::wanted().then(|| Box::new(why.to_string()));
-        Self { code: DAT_CLASS_ERROR | kind | subtype, reason }
+        Self { code: const { NonZeroU32::new(DAT_CLASS_ERROR).unwrap() } | kind | subtype, reason }
     }
 
     /// Clears `DAT_CLASS_ERROR`, for codes where stock omits it: programs compare them unmasked.
     pub fn without_class_bit(self) -> Self {
-        Self { code: self.code & !DAT_CLASS_ERROR, ..self }
+        Self { code: NonZeroU32::new(self.code() & !DAT_CLASS_ERROR).unwrap_or(self.code), ..self }
     }
 
     pub fn code(&self) -> DAT_RETURN {
-        self.code
+        self.code.get()
     }
 
     pub fn reason(&self) -> Option<&str> {
@@ -54,7 +55,7 @@ impl Error {
     }
 
     pub fn is(&self, kind: DAT_RETURN_TYPE) -> bool {
-        self.code & DAT_TYPE_MASK == kind
+        self.code() & DAT_TYPE_MASK == kind
     }
 }
 
@@ -76,9 +77,9 @@ impl From<transport::Error> for Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(RETURN_TYPE_NAMES.name(self.code & DAT_TYPE_MASK))?;
-        if self.code & DAT_SUBTYPE_MASK != DAT_NO_SUBTYPE {
-            write!(formatter, " ({})", RETURN_SUBTYPE_NAMES.name(self.code & DAT_SUBTYPE_MASK))?;
+        formatter.write_str(RETURN_TYPE_NAMES.name(self.code() & DAT_TYPE_MASK))?;
+        if self.code() & DAT_SUBTYPE_MASK != DAT_NO_SUBTYPE {
+            write!(formatter, " ({})", RETURN_SUBTYPE_NAMES.name(self.code() & DAT_SUBTYPE_MASK))?;
         }
         if let Some(reason) = &self.reason {
             write!(formatter, ": {reason}")?;

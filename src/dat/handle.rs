@@ -1,34 +1,30 @@
-//! Handles, and the tables that they index.
+//! Handles, and the tables of the objects that they name.
 //!
-//! A handle is a cell of the `arena`, which holds its object's kind and the index of its slot.
+//! A handle is a cell of the `arena`, which points to the object's slot.
 //! A slot is never freed, and its lock is the object's lock. So one lock both proves a
 //! handle live and keeps it so: no race between a free and a use can reach freed memory.
 
 use super::{Error, Result};
 use crate::{
     runtime::{
-        arena,
-        fork::LeakedOnce,
+        arena::{self, Kind, Tagged},
+        fork::PerProcess,
         rank,
-        sync::{MappedMutexGuard, Mutex, MutexGuard},
+        slot::{self, Occupied},
+        sync::Mutex,
     },
     spec::*,
 };
 use std::{
     marker::PhantomData,
+    num::NonZeroUsize,
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
 };
 
-/// An object's number is its kind, above this many bits of its slot's index.
-const INDEX_BITS: u32 = 22;
-const CAPACITY: usize = 1 << INDEX_BITS;
-const CHUNK: usize = 256;
-
-/// A locked object, or a part of one.
-pub type Locked<T, Part = T> = MappedMutexGuard<'static, <T as Object>::Rank, Part>;
+pub type Locked<T> = Occupied<'static, <T as Object>::Rank, T>;
 
 /// The IA that an object belongs to, as far as the tables need to know it.
 pub trait Owner {
@@ -49,109 +45,73 @@ pub trait Object: Send + Sized + 'static {
     fn ia(&self) -> &Arc<Self::Owner>;
 }
 
-struct Entry<T> {
-    handle: usize,
-    context: u64,
-    object: T,
-}
-
-/// Aligned so that threads on neighbouring objects share no cache line.
-#[repr(align(64))]
 struct Slot<T: Object> {
-    entry: Mutex<T::Rank, Option<Entry<T>>>,
+    /// The key is the handle.
+    object: slot::Slot<T::Rank, T>,
+    /// The consumer context. It changes under the object's lock.
+    context: AtomicU64,
     /// The address of the `Owner` of the slot's latest object, so that `all_of` need not lock the
     /// objects of other IAs.
     owner: AtomicUsize,
 }
 
+/// Aligned so that threads on neighbouring objects share no cache line.
+#[repr(align(64))]
+struct Aligned<T>(T);
+
 pub struct Table<T: Object> {
-    chunks: [LeakedOnce<[Slot<T>; CHUNK]>; CAPACITY / CHUNK],
-    free_list: LeakedOnce<Mutex<rank::Leaf, FreeList>>,
+    kind: Kind<Slot<T>>,
+    slots: PerProcess<Mutex<rank::Leaf, Slots<T>>>,
 }
 
-#[derive(Default)]
-struct FreeList {
-    /// The indices of the slots that are empty again.
-    freed: Vec<usize>,
-    slots_used: usize,
+struct Slots<T: Object> {
+    all: Vec<&'static Tagged<Slot<T>>>,
+    empty: Vec<&'static Tagged<Slot<T>>>,
+}
+
+impl<T: Object> Default for Slots<T> {
+    fn default() -> Self {
+        Self { all: Vec::new(), empty: Vec::new() }
+    }
 }
 
 impl<T: Object> Table<T> {
     pub const fn new() -> Self {
-        Self {
-            chunks: [const { LeakedOnce::new() }; CAPACITY / CHUNK],
-            free_list: LeakedOnce::new(),
-        }
-    }
-
-    /// The number of the object in the first slot.
-    const FIRST_NUMBER: u32 = {
-        assert!(T::KIND < arena::NO_OBJECT >> INDEX_BITS, "a freed handle must match no kind");
-        T::KIND << INDEX_BITS
-    };
-
-    /// The index of a handle's slot. It is beyond the table if the handle is not of this kind.
-    #[inline]
-    fn index_of(handle: usize) -> usize {
-        arena::object_of(handle).wrapping_sub(Self::FIRST_NUMBER) as usize
-    }
-
-    #[inline]
-    fn slot(&self, handle: usize) -> Option<&Slot<T>> {
-        let index = Self::index_of(handle);
-        Some(&self.chunks.get(index / CHUNK)?.get()?[index % CHUNK])
-    }
-
-    fn free_list(&self) -> MutexGuard<'static, rank::Leaf, FreeList> {
-        self.free_list.get_or_init(Box::default).lock()
-    }
-
-    /// Empties the table in a forked child, so that all of the parent's handles become invalid.
-    pub fn forget(&self) {
-        self.free_list.forget();
-        _ = self.chunks.iter().all(LeakedOnce::forget);
+        Self { kind: Kind::new(T::KIND), slots: PerProcess::new() }
     }
 
     /// Returns a new handle that names an empty slot.
-    fn reserve(&self, provider_table: usize) -> Option<usize> {
-        let index = self.reserve_slot()?;
-        let handle = arena::allocate(provider_table, Self::FIRST_NUMBER + index as u32);
+    fn reserve(&'static self, provider_table: usize) -> Option<usize> {
+        let mut slots = self.slots.get().lock();
+        let slot = slots.empty.pop().unwrap_or_else(|| {
+            let slot = Slot {
+                object: slot::Slot::new(),
+                context: AtomicU64::new(0),
+                owner: AtomicUsize::new(0),
+            };
+            let slot = &Box::leak(Box::new(Aligned(self.kind.tag(slot)))).0;
+            slots.all.push(slot);
+            slot
+        });
+        drop(slots);
+        let handle = arena::allocate(provider_table, slot);
         if handle.is_none() {
-            self.free_list().freed.push(index);
+            self.slots.get().lock().empty.push(slot);
         }
         handle
     }
 
     /// Undoes `reserve`.
-    fn release(&self, handle: usize) {
-        let index = Self::index_of(handle);
+    fn release(&'static self, handle: usize) {
+        let slot = self.kind.find(handle);
         arena::free(handle);
-        self.free_list().freed.push(index);
-    }
-
-    fn reserve_slot(&self) -> Option<usize> {
-        let mut free_list = self.free_list();
-        if let Some(index) = free_list.freed.pop() {
-            return Some(index);
-        }
-        let index = free_list.slots_used;
-        let chunk = self.chunks.get(index / CHUNK)?;
-        if chunk.get().is_none() {
-            // Built on the heap: the caller's stack may be small.
-            let slots: Box<[_]> = (0..CHUNK)
-                .map(|_| Slot { entry: Mutex::new(None), owner: AtomicUsize::new(0) })
-                .collect();
-            let slots = slots.try_into().ok()?;
-            chunk.get_or_init(|| slots);
-        }
-        free_list.slots_used += 1;
-        Some(index)
+        self.slots.get().lock().empty.extend(slot);
     }
 }
 
 /// The kind of object that a handle names. This does not prove that the object is live.
 pub fn claimed_kind(handle: DAT_HANDLE) -> DAT_HANDLE_TYPE {
-    arena::object_of(handle as usize) >> INDEX_BITS
+    arena::kind_of(handle as usize)
 }
 
 /// A handle without its type, for a module that lies below the object's own.
@@ -159,6 +119,8 @@ pub fn claimed_kind(handle: DAT_HANDLE) -> DAT_HANDLE_TYPE {
 pub struct UntypedHandle(usize);
 
 impl UntypedHandle {
+    pub const NULL: Self = Self(0);
+
     pub fn raw(self) -> DAT_HANDLE {
         self.0 as DAT_HANDLE
     }
@@ -211,30 +173,45 @@ impl<T: Object> Handle<T> {
     /// early blocks until the object is in place.
     pub fn create(provider_table: usize, build: impl FnOnce(Self) -> Result<T>) -> Result<Self> {
         let table = T::table();
-        let (handle, slot) = table
-            .reserve(provider_table)
-            .and_then(|handle| Some((handle, table.slot(handle)?)))
-            .ok_or_else(|| {
-                error!(DAT_INSUFFICIENT_RESOURCES, DAT_RESOURCE_MEMORY, "too many {}s", T::NAME)
-            })?;
-        let mut entry = slot.entry.lock();
-        let object = build(Self(handle, PhantomData)).inspect_err(|_| table.release(handle))?;
-        object.ia().note(T::KIND, false);
-        slot.owner.store(Arc::as_ptr(object.ia()) as usize, Relaxed);
-        *entry = Some(Entry { handle, context: 0, object });
-        Ok(Self(handle, PhantomData))
+        let handle = Self(table.reserve(provider_table).unwrap_or(0), PhantomData);
+        let (slot, key) = handle.slot().ok_or_else(|| {
+            error!(DAT_INSUFFICIENT_RESOURCES, DAT_RESOURCE_MEMORY, "too many {}s", T::NAME)
+        })?;
+        slot.object.fill(key, || -> Result<T> {
+            let object = build(handle).inspect_err(|_| table.release(handle.0))?;
+            object.ia().note(T::KIND, false);
+            slot.owner.store(Arc::as_ptr(object.ia()) as usize, Relaxed);
+            slot.context.store(0, Relaxed);
+            Ok(object)
+        })?;
+        Ok(handle)
     }
 
-    #[inline]
-    fn entry(self) -> Option<Locked<T, Entry<T>>> {
-        let slot = T::table().slot(self.0)?.entry.lock();
-        MutexGuard::try_map(slot, |slot| slot.as_mut().filter(|entry| entry.handle == self.0)).ok()
+    /// The slot that the handle names, and the key under which its object must be there.
+    #[inline(always)]
+    fn slot(self) -> Option<(&'static Slot<T>, NonZeroUsize)> {
+        let key = NonZeroUsize::new(self.0)?;
+        Some((&T::table().kind.find(self.0)?.value, key))
     }
 
     /// Locks the object, or returns `None` if the handle is not live.
     #[inline]
     pub fn find(self) -> Option<Locked<T>> {
-        Some(MappedMutexGuard::map(self.entry()?, |entry| &mut entry.object))
+        let (slot, key) = self.slot()?;
+        slot.object.lock(key)
+    }
+
+    /// The lookup of the data path, which makes no call unless it returns an error. If it returns
+    /// `None`, the handle is not live or another thread has the lock, and `lock` must decide.
+    #[inline(always)]
+    pub fn try_lock(self) -> Option<Result<Locked<T>>> {
+        #[cold]
+        #[inline(never)]
+        fn just_freed<T: Object>() -> Error {
+            error!(DAT_INVALID_HANDLE, T::INVALID, "the {} has just been freed", T::NAME)
+        }
+        let (slot, key) = self.slot()?;
+        Some(slot.object.try_lock(key)?.ok_or_else(just_freed::<T>))
     }
 
     #[inline]
@@ -249,20 +226,22 @@ impl<T: Object> Handle<T> {
 
     /// Calls `act` on the consumer context, as in `dat_set_consumer_context`.
     pub fn with_context<R>(self, act: impl FnOnce(&mut u64) -> R) -> Result<R> {
-        let mut entry = self.entry().ok_or_else(|| self.invalid(DAT_NO_SUBTYPE))?;
-        Ok(act(&mut entry.context))
+        let locked = self.slot().and_then(|(slot, key)| Some((slot, slot.object.lock(key)?)));
+        let (slot, _object) = locked.ok_or_else(|| self.invalid(DAT_NO_SUBTYPE))?;
+        let mut context = slot.context.load(Relaxed);
+        let outcome = act(&mut context);
+        slot.context.store(context, Relaxed);
+        Ok(outcome)
     }
 
     /// Removes the object from its table if `prepare` succeeds. The object is returned so that the
     /// caller drops it after its lock has been released.
     pub fn remove_if(self, prepare: impl FnOnce(&mut T) -> Result<()>) -> Result<T> {
-        let invalid = || self.invalid(T::INVALID);
-        let mut slot = T::table().slot(self.0).ok_or_else(invalid)?.entry.lock();
-        let entry = slot.as_mut().filter(|entry| entry.handle == self.0).ok_or_else(invalid)?;
-        prepare(&mut entry.object)?;
-        entry.object.ia().note(T::KIND, true);
+        let mut object = self.lock()?;
+        prepare(&mut object)?;
+        object.ia().note(T::KIND, true);
         T::table().release(self.0);
-        slot.take().map(|entry| entry.object).ok_or_else(invalid)
+        Ok(Occupied::take(object))
     }
 
     pub fn remove(self) -> Option<T> {
@@ -271,16 +250,16 @@ impl<T: Object> Handle<T> {
 
     /// The objects of this kind that belong to `ia`.
     pub fn all_of(ia: &Arc<T::Owner>) -> Vec<Self> {
-        let slots = T::table().chunks.iter().map_while(LeakedOnce::get).flatten();
+        let owner = Arc::as_ptr(ia) as usize;
+        let slots = T::table().slots.get().lock();
+        let all = slots.all.iter().map(|&slot| &slot.value);
+        let candidates: Vec<_> = all.filter(|slot| slot.owner.load(Relaxed) == owner).collect();
+        drop(slots);
         let belonging = |slot: &Slot<T>| {
-            let slot = slot.entry.lock();
-            let entry = slot.as_ref().filter(|entry| Arc::ptr_eq(entry.object.ia(), ia))?;
-            Some(Self(entry.handle, PhantomData))
+            let (key, object) = slot.object.lock_any()?;
+            Arc::ptr_eq(object.ia(), ia).then_some(Self(key.get(), PhantomData))
         };
-        slots
-            .filter(|slot| slot.owner.load(Relaxed) == Arc::as_ptr(ia) as usize)
-            .filter_map(belonging)
-            .collect()
+        candidates.into_iter().filter_map(belonging).collect()
     }
 
     #[cold]
@@ -309,7 +288,16 @@ pub struct Use<T> {
     _count: Arc<()>,
 }
 
+/// A `Use` without its handle, for a module that lies below the object's own.
+pub struct UntypedUse {
+    _count: Arc<()>,
+}
+
 impl<T: Object> Use<T> {
+    pub fn untyped(self) -> UntypedUse {
+        UntypedUse { _count: self._count }
+    }
+
     pub fn raw_or_null(of: Option<&Self>) -> DAT_HANDLE {
         of.map_or(Handle::NULL, |used| used.handle).raw()
     }

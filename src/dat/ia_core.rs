@@ -6,6 +6,7 @@ use super::{
     connect_sequencer::ConnectSequencer,
     counter_table::IaCounters,
     creations::Creations,
+    event_order::EventOrder,
     handle::{Object, Owner, UntypedHandle},
 };
 use crate::{
@@ -47,6 +48,7 @@ pub struct IaCore {
     /// Counts the port's state changes, so that a timer can tell whether the port has stayed down.
     pub(super) port_changes: AtomicU64,
     pub(super) creations: Creations,
+    pub(super) event_order: EventOrder,
 }
 
 impl Owner for IaCore {
@@ -119,6 +121,7 @@ impl IaCore {
             named_attributes: Mutex::default(),
             accepting: Arc::default(),
             port_changes: AtomicU64::new(0),
+            event_order: EventOrder::default(),
             creations: Creations::default(),
         }))
     }

@@ -20,6 +20,7 @@ pub mod cr;
 mod creations;
 pub mod ep;
 pub mod evd;
+mod event_order;
 pub mod handle;
 pub mod ia;
 pub mod ia_attributes;
@@ -35,6 +36,7 @@ pub mod rmr;
 pub mod service_point;
 pub mod sleep;
 pub mod srq;
+mod srq_cookies;
 
 pub use error::{Error, Result};
 

@@ -6,8 +6,8 @@ use super::{
     cr::Cr,
     ep::Ep,
     evd::Evd,
-    handle::{Handle, Object, claimed_kind},
-    ia::{Ia, Query},
+    handle::{Handle, claimed_kind},
+    ia::Ia,
     lmr::Lmr,
     pz::Pz,
     rmr::Rmr,
@@ -36,21 +36,4 @@ pub fn with_context<R>(handle: DAT_HANDLE, act: impl FnOnce(&mut u64) -> R) -> R
 
 pub fn kind(handle: DAT_HANDLE) -> Result<DAT_HANDLE_TYPE> {
     with_context(handle, |_| claimed_kind(handle))
-}
-
-/// Invalidates every handle that a forked child has inherited.
-pub fn forget_all() {
-    Cno::table().forget();
-    Cr::table().forget();
-    Csp::table().forget();
-    Ep::table().forget();
-    Evd::table().forget();
-    Ia::table().forget();
-    Lmr::table().forget();
-    Psp::table().forget();
-    Pz::table().forget();
-    Query::table().forget();
-    Rmr::table().forget();
-    Rsp::table().forget();
-    Srq::table().forget();
 }

@@ -93,7 +93,7 @@ impl Rmr {
             DAT_NO_SUBTYPE,
             "the EP is in another PZ than the RMR"
         );
-        let mut bind = Bind { rmr: handle, key: None, held: Vec::new(), cookie, flags };
+        let mut bind = Bind { rmr: handle.untyped(), key: None, held: Vec::new(), cookie, flags };
         let Some(bound_ranges) = endpoint.bound_ranges() else {
             endpoint.flush_bind(&bind)?;
             drop(endpoint);
@@ -111,7 +111,7 @@ impl Rmr {
                     Arc::default(),
                 ),
             };
-            let bound = Arc::new(BoundRange { region, memory, access, _lmr: lmr });
+            let bound = Arc::new(BoundRange { region, memory, access, _lmr: lmr.untyped() });
             key = bound.region.remote_key();
             table.insert(&bound);
             binding = Some(Binding { bound: Arc::downgrade(&bound), table, ep, range, privileges });

@@ -7,36 +7,15 @@ use super::{
     ia::Ia,
     ia_core::{IaCore, object},
     pz::{Pz, PzRef},
+    srq_cookies::{SRQ_WR_ID, SrqCookies},
 };
 use crate::{
-    runtime::{rank, sync::Mutex},
+    runtime::sync::Mutex,
     spec::*,
     transport::{Sge, SharedQueue},
 };
 use slab::Slab;
 use std::sync::Arc;
-
-/// Set in the `wr_id` of an SRQ receive. The other bits are its key in `SrqCookies`.
-pub const SRQ_WR_ID: u64 = 1 << 63;
-
-/// The cookies of an SRQ's outstanding receives. Those complete in any order, so this is no ring.
-#[derive(Clone)]
-pub struct SrqCookies(Arc<Mutex<rank::SrqCookies, Slab<u64>>>);
-
-impl SrqCookies {
-    /// How many completions the SRQ can have outstanding.
-    pub fn capacity(&self) -> usize {
-        self.0.lock().capacity()
-    }
-
-    pub fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-    }
-
-    pub fn take(&self, id: u64) -> Option<u64> {
-        self.0.lock().try_remove((id & !SRQ_WR_ID) as usize)
-    }
-}
 
 pub struct Srq {
     queue: Arc<dyn SharedQueue>,

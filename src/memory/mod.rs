@@ -19,7 +19,7 @@ use std::{
     collections::{HashMap, VecDeque},
     sync::{
         Arc, Weak,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
 };
 
@@ -88,6 +88,7 @@ pub struct MultiPd {
     /// Held while PDs are added, so that only one thread does it.
     adding_rails: Mutex<rank::AddingRails, ()>,
     state: RwLock<rank::RegionTable, State>,
+    regions_freed: AtomicU64,
 }
 
 impl MultiPd {
@@ -99,6 +100,7 @@ impl MultiPd {
                 ..State::default()
             }),
             adding_rails: Mutex::default(),
+            regions_freed: AtomicU64::new(0),
             ia_rail,
         }
     }
@@ -302,6 +304,12 @@ impl MultiPd {
         })
     }
 
+    /// A count that changes whenever an earlier result of `local_key` may have become wrong.
+    #[inline]
+    pub fn regions_freed(&self) -> u64 {
+        self.regions_freed.load(Relaxed)
+    }
+
     /// Translates an lkey of rail 0 into that of the same region on `rail`.
     pub fn local_key(&self, key: u32, rail: u8) -> Option<u32> {
         self.use_on_rails(key);
@@ -375,6 +383,7 @@ impl Drop for Registration {
     fn drop(&mut self) {
         let mut state = self.multi_pd.state.write();
         state.local_keys.remove(&self.remote_key);
+        self.multi_pd.regions_freed.fetch_add(1, Relaxed);
         let Some(Record { regions, rkey_holders, .. }) = state.records.remove(&self.local_key)
         else {
             return;

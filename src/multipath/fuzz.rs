@@ -46,18 +46,17 @@ fn run(bytes: &[u8]) {
                 let length = 8 << (qp_id & 12) << (qp_id & 4);
                 let segments = &[Sge::made_up(0, length, 1)];
                 let remote = Remote { address: 0, key: 5 };
-                engine.add_request(&Request {
-                    operation,
-                    segments,
-                    length,
-                    remote,
-                    ..Request::drain_wr(posted)
-                });
+                let request =
+                    Request { operation, segments, length, remote, ..Request::drain_wr(posted) };
+                if !engine.post_direct(io, &request, false) {
+                    engine.add_request(io, &request, false);
+                }
                 posted += 1;
             }
             (3, _) => {
                 io.now += Duration::from_millis(100);
-                engine.tick(io);
+                engine.handle_join_sent(io, qp_id);
+                engine.handle_timeout(io);
                 engine.handle_completion(
                     io,
                     &Completion { id: Tag::ControlSend.id(qp_id), ..Completion::default() },
@@ -74,7 +73,7 @@ fn run(bytes: &[u8]) {
 
 /// Advances the engine, and completes the drain WRs of every QP that it quiesces.
 fn settle(engine: &mut Engine, io: &mut NullIo) {
-    engine.advance(io);
+    io.advance(engine);
     while let Some(qp_id) = io.drain_wrs.pop() {
         let drain_wr = Completion {
             id: Tag::DrainWr.id(qp_id),
@@ -82,7 +81,7 @@ fn settle(engine: &mut Engine, io: &mut NullIo) {
             ..Completion::default()
         };
         engine.handle_completion(io, &drain_wr);
-        engine.advance(io);
+        io.advance(engine);
     }
 }
 

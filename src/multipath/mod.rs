@@ -4,15 +4,17 @@
 //! program can rely on, and `runtime::rank` gives the lock order.
 //!
 //! `engine` is the protocol, with no I/O and no clock, and `wire` encodes its messages.
-//! `connection` drives an engine for one endpoint, and `network` gives that engine real QPs.
-//! `rails` opens an adapter's other ports and listens for joins. `hub` is the CQ that an EVD polls.
+//! `connection` runs an engine on real QPs, as the supervisor of one endpoint's work queues.
+//! `rails` opens an adapter's other ports and listens for joins. `cq_owner` is how a QP gets its
+//! CQs from an EVD, and `control_cqs` has those that no EVD polls.
 
 mod connection;
+mod control_cqs;
+mod cq_owner;
 mod engine;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
-mod hub;
-mod network;
+mod key_cache;
 #[cfg(any(test, feature = "fuzzing"))]
 mod null_io;
 mod rails;
@@ -21,7 +23,7 @@ mod simulation;
 mod wire;
 
 pub use crate::memory::MAX_RAILS;
-pub use connection::{Connection, Spec};
-pub use engine::{EXTRA_REQUESTS, FLUSH_EXPLANATION_WAIT};
-pub use hub::Hub;
+pub use connection::{Connection, QueueSpec, Spec};
+pub use cq_owner::{CqLease, CqOwner, Polled, Supervisor};
+pub use engine::{EXTRA_REQUESTS, FLUSH_EXPLANATION_WAIT, QpId, Tag};
 pub use rails::Rails;

@@ -6,6 +6,7 @@ use super::{
 };
 use crate::{
     memory::RailKeys,
+    queue::{Direction, PerQueue},
     transport::{netdev::Interface, *},
 };
 use std::{net::Ipv4Addr, time::Duration};
@@ -21,13 +22,26 @@ pub struct NullIo {
     pub events: Vec<ConnectionEvent>,
 }
 
+impl NullIo {
+    /// Advances the engine, and counts the requests that it has completed.
+    pub fn advance(&mut self, engine: &mut Engine) {
+        engine.advance(self);
+        let mut completions = Vec::new();
+        engine.take_completions(Direction::Requests, &mut completions);
+        for completion in completions {
+            assert_eq!(completion.id, self.completed, "requests complete once, and in order");
+            self.completed += 1;
+        }
+    }
+}
+
 impl Io for NullIo {
     fn now(&self) -> Duration {
         self.now
     }
-    fn start_join(&mut self, _: JoinAddress, _: Join) -> Option<QpId> {
+    fn start_join(&mut self, _: JoinAddress, _: Join) -> QpId {
         self.last_qp_id += 1;
-        Some(self.last_qp_id)
+        self.last_qp_id
     }
     fn close(&mut self, _: QpId) {}
     fn disconnect(&mut self, _: QpId) {}
@@ -37,16 +51,15 @@ impl Io for NullIo {
     fn post_placement_read(&mut self, _: QpId, _: u64, _: Remote) -> bool {
         true
     }
-    fn post_receive(&mut self, _: QpId, _: &[Sge]) -> bool {
+    fn post_receive(&mut self, _: QpId, _: u64, _: &[Sge]) -> bool {
         true
     }
     fn post_message(&mut self, _: QpId, message: &[u8; MESSAGE_BYTES]) -> bool {
         assert!(Envelope::decode(message).is_some());
         true
     }
-    fn quiesce(&mut self, qp_id: QpId) -> bool {
+    fn quiesce(&mut self, qp_id: QpId) {
         self.drain_wrs.extend([qp_id; 2]);
-        true
     }
     fn report(&self, _: QpId) -> Option<u64> {
         None
@@ -60,17 +73,16 @@ impl Io for NullIo {
     fn is_registered(&self, _: Sge, _: bool) -> bool {
         true
     }
-    fn local_key(&self, key: u32, _: u8) -> Option<u32> {
+    fn load_inline(&mut self, _: &[Sge], _: &mut [u8]) -> bool {
+        true
+    }
+    fn local_key(&mut self, key: u32, _: u8) -> Option<u32> {
         Some(key)
     }
     fn export_rkeys(&mut self, _: u32) -> RailKeys {
         RailKeys::default()
     }
-    fn complete_request(&mut self, id: u64, _: Status) {
-        assert_eq!(id, self.completed, "requests complete once, and in order");
-        self.completed += 1;
-    }
-    fn complete_receive(&mut self, _: Completion) {}
+    fn poll_requests(&mut self) {}
     fn notify(&mut self, event: ConnectionEvent) {
         self.events.push(event);
     }
@@ -84,9 +96,10 @@ pub fn new_engine() -> Engine {
         rails: vec![rail; 2],
         request_depth: 8,
         reconnect_timeout: Duration::from_secs(1),
+        heartbeat_interval: Duration::from_millis(100),
         is_required: false,
     };
-    Engine::new(config, 0)
+    Engine::new(config, 0, PerQueue::default())
 }
 
 #[cfg(test)]

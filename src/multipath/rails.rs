@@ -2,12 +2,12 @@
 //! which peers join further paths to a connection.
 
 use super::{
-    Hub, MAX_RAILS,
-    connection::Shared,
+    control_cqs::ControlCqs,
     wire::{Join, JoinAddress, Token},
 };
 use crate::{
     config::{Multipath, Provider, Settings},
+    memory::MAX_RAILS,
     runtime::{rank, reactor::Reactor, sync::Mutex},
     transport::{
         self, Adapter, AdapterEvent, ConnectRequest, Error, Fault, Listener, Result,
@@ -23,6 +23,12 @@ use std::{
 /// The range in which a listener picks its qualifier: below the kernel's ephemeral ports.
 const JOIN_QUALIFIERS: Range<u16> = 20000..32000;
 
+/// A connection, as the rails see it.
+pub(super) trait Member: Send + Sync {
+    fn on_rail_down(&self, rail: u8);
+    fn on_join(&self, rail: u8, join: &Join, request: Box<dyn ConnectRequest>);
+}
+
 struct JoinListener {
     qualifier: u16,
     _listener: Listener,
@@ -37,11 +43,10 @@ pub struct Rails {
     pub reactor: Arc<Reactor>,
     interfaces: OnceLock<Vec<Interface>>,
     adapters: OnceLock<Vec<Arc<dyn Adapter>>>,
-    /// Takes the completions of control QPs, which no program polls.
-    pub(super) control_hub: OnceLock<Arc<Hub>>,
+    pub(super) control_cqs: Arc<ControlCqs>,
     listeners: Mutex<rank::JoinListeners, Vec<Option<JoinListener>>>,
     /// The IA's multipath connections, by the token that a join request must show.
-    connections: Mutex<rank::Leaf, HashMap<Token, Weak<Shared>>>,
+    connections: Mutex<rank::Leaf, HashMap<Token, Weak<dyn Member>>>,
 }
 
 pub(super) fn random<const N: usize>() -> Result<[u8; N]> {
@@ -65,7 +70,7 @@ impl Rails {
             reactor: reactor.clone(),
             interfaces: OnceLock::new(),
             adapters: OnceLock::new(),
-            control_hub: OnceLock::new(),
+            control_cqs: ControlCqs::new(reactor),
             listeners: Mutex::default(),
             connections: Mutex::default(),
         })
@@ -128,11 +133,11 @@ impl Rails {
         }
     }
 
-    pub(super) fn add_connection(&self, token: Token, connection: &Arc<Shared>) {
-        self.connections.lock().insert(token, Arc::downgrade(connection));
+    pub(super) fn add_member(&self, token: Token, connection: Weak<dyn Member>) {
+        self.connections.lock().insert(token, connection);
     }
 
-    pub(super) fn remove_connection(&self, token: &Token) {
+    pub(super) fn remove_member(&self, token: &Token) {
         self.connections.lock().remove(token);
     }
 

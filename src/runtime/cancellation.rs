@@ -4,7 +4,7 @@
 //! do not survive. So whatever may make such a call on a program's thread postpones that first.
 //! `abi::wait` has the only place where it is allowed.
 
-use std::{ffi::c_int, marker::PhantomData};
+use std::{ffi::c_int, marker::PhantomData, mem::MaybeUninit};
 
 const PTHREAD_CANCEL_DISABLE: c_int = 1;
 
@@ -19,10 +19,12 @@ pub struct Postponed(c_int, PhantomData<*const ()>);
 /// Until the result is dropped, a request to cancel this thread stays pending.
 #[inline(always)]
 pub fn postpone() -> Postponed {
-    let mut before = 0;
-    // SAFETY: the output is writable.
-    unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut before) };
-    Postponed(before, PhantomData)
+    let mut before = MaybeUninit::uninit();
+    // SAFETY: the output is writable. The call fails only for an unknown state, so it sets that.
+    unsafe {
+        pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, before.as_mut_ptr());
+        Postponed(before.assume_init(), PhantomData)
+    }
 }
 
 impl Drop for Postponed {

@@ -10,55 +10,13 @@ use super::{
 use once_cell::race::OnceBox;
 use std::{
     cell::Cell,
-    marker::PhantomData,
     mem::ManuallyDrop,
-    ptr,
     sync::{
         Once,
-        atomic::{
-            AtomicBool, AtomicPtr, AtomicUsize,
-            Ordering::{AcqRel, Acquire, Relaxed, Release},
-        },
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
-
-/// A box that is made once and never freed. Unlike a `OnceBox` it can be emptied again, which a
-/// forked child does to the handle tables.
-pub struct LeakedOnce<T>(AtomicPtr<T>, PhantomData<Box<T>>);
-
-impl<T: Send + Sync + 'static> LeakedOnce<T> {
-    pub const fn new() -> Self {
-        Self(AtomicPtr::new(ptr::null_mut()), PhantomData)
-    }
-
-    #[inline]
-    pub fn get(&self) -> Option<&'static T> {
-        // SAFETY: it is null, or a box that has been leaked.
-        unsafe { self.0.load(Acquire).as_ref() }
-    }
-
-    pub fn get_or_init(&self, make: impl FnOnce() -> Box<T>) -> &'static T {
-        self.get().unwrap_or_else(|| {
-            let made = Box::into_raw(make());
-            // SAFETY: whichever box is kept is leaked, and nobody has seen the other.
-            unsafe {
-                match self.0.compare_exchange(ptr::null_mut(), made, AcqRel, Acquire) {
-                    Ok(_) => &*made,
-                    Err(earlier) => {
-                        drop(Box::from_raw(made));
-                        &*earlier
-                    }
-                }
-            }
-        })
-    }
-
-    /// Empties the cell and leaks its box. Returns false if it was empty.
-    pub fn forget(&self) -> bool {
-        self.get().inspect(|_| self.0.store(ptr::null_mut(), Release)).is_some()
-    }
-}
 
 /// How many forks lie between this process and the one that loaded the library.
 static GENERATION: AtomicUsize = AtomicUsize::new(0);

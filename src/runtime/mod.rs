@@ -13,6 +13,12 @@ pub mod fork;
 pub mod logger;
 pub mod rank;
 pub mod reactor;
+pub mod slot;
 pub mod sync;
-mod threads;
+pub mod threads;
 mod workers;
+
+/// Tells the compiler that the branch which calls this is seldom taken.
+#[cold]
+#[inline(always)]
+pub fn rare() {}

@@ -52,9 +52,14 @@ ranks! {
     Cr,
     Rmr,
     Ep,
+    /// Held while an EP's connection is stopped, flushed and destroyed.
+    Teardown,
+    /// Held by the thread that creates, changes or destroys a multipath connection's QPs.
+    QpFactory,
     Srq,
     Lmr,
     Pz,
+    EventOrder,
     Evd,
     Cno,
     /// What a CNO shares with its EVDs and its waiters.
@@ -62,15 +67,12 @@ ranks! {
     SrqCookies,
 
     // Multipath, and a PZ's memory on every rail.
-    /// Held by the thread that polls a hub's CQs.
-    HubPolling,
     MultipathConnection,
     JoinListeners,
     /// Held while a PZ is extended to further rails.
     AddingRails,
     RegionTable,
-    HubCqs,
-    HubOutput,
+    ControlCqs,
 
     // The transports.
     /// A listening socket's connections that have not yet sent a whole request.

@@ -28,6 +28,7 @@ pub type Interest = EpollFlags;
 const EVENT_FD_TOKEN: u64 = 0;
 /// The workers that set up QPs mostly sleep in calls to firmware, so there can be more than CPUs.
 const SETUP_THREADS: usize = 8;
+const FAILOVER_THREADS: usize = 4;
 
 thread_local! {
     static IS_REACTOR: Cell<bool> = const { Cell::new(false) };
@@ -37,10 +38,18 @@ thread_local! {
 /// hold up every connection's events and heartbeats.
 #[inline]
 #[track_caller]
-#[allow(dead_code)]
 pub fn assert_may_block() {
     if cfg!(debug_assertions) && IS_REACTOR.get() {
         fatal::abort(format_args!("the reactor would block at {}", Location::caller()));
+    }
+}
+
+/// Runs the program's own code, which may make any DAT call even on the reactor.
+pub fn allow_blocking(body: impl FnOnce()) {
+    let was_reactor = cfg!(debug_assertions) && IS_REACTOR.replace(false);
+    body();
+    if was_reactor {
+        IS_REACTOR.set(true);
     }
 }
 
@@ -82,6 +91,7 @@ impl Drop for Lease {
     fn drop(&mut self) {
         let Some(thread) = self.thread.take() else { return };
         self.reactor.setup.stop();
+        self.reactor.failover.stop();
         self.reactor.disposal.stop();
         self.reactor.state.lock().stopped = true;
         self.reactor.event_fd.signal();
@@ -95,6 +105,7 @@ pub struct Reactor {
     state: Mutex<rank::Reactor, State>,
     thread: OnceLock<Pthread>,
     setup: Arc<Workers>,
+    failover: Arc<Workers>,
     disposal: Arc<Workers>,
 }
 
@@ -129,6 +140,7 @@ impl Reactor {
             state: Mutex::default(),
             thread: OnceLock::new(),
             setup: Workers::new("datrail-setup", SETUP_THREADS),
+            failover: Workers::new("datrail-urgent", FAILOVER_THREADS),
             disposal: Workers::new("datrail-dispose", 1),
         })
     }
@@ -167,7 +179,16 @@ impl Reactor {
 
     /// Runs `task` beside others, on a worker if the process can have one.
     pub fn offload(&self, task: impl FnOnce() + Send + 'static) {
-        for task in self.setup.submit(Box::new(task)) {
+        self.submit(&self.setup, Box::new(task));
+    }
+
+    /// As `offload`, for a step of a failover, which must not queue behind the setup of connections.
+    pub fn offload_urgent(&self, task: impl FnOnce() + Send + 'static) {
+        self.submit(&self.failover, Box::new(task));
+    }
+
+    fn submit(&self, workers: &Arc<Workers>, task: Task) {
+        for task in workers.submit(task) {
             self.schedule(Duration::ZERO, task);
         }
     }

@@ -19,7 +19,6 @@ use std::{
 
 pub type Mutex<R, T> = lock_api::Mutex<Ranked<R, RawMutex>, T>;
 pub type MutexGuard<'a, R, T> = lock_api::MutexGuard<'a, Ranked<R, RawMutex>, T>;
-pub type MappedMutexGuard<'a, R, T> = lock_api::MappedMutexGuard<'a, Ranked<R, RawMutex>, T>;
 pub type ReentrantMutex<R, T> = lock_api::ReentrantMutex<Ranked<R, RawMutex>, ThisThread, T>;
 pub type RwLock<R, T> = lock_api::RwLock<Ranked<R, RawRwLock>, T>;
 pub type RwLockReadGuard<'a, R, T> = lock_api::RwLockReadGuard<'a, Ranked<R, RawRwLock>, T>;

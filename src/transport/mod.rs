@@ -5,6 +5,7 @@
 //! connection manager. A "request" is a work request on the send queue.
 
 mod backoff;
+mod cqe;
 mod discovery;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
@@ -19,6 +20,7 @@ mod verbs;
 mod work;
 
 pub use crate::runtime::error::{Error, Fault, Result};
+pub use cqe::{BATCH, Batch, Cqe};
 pub use discovery::{
     choose_rails, discover, discover_for_programs, find_interface, find_rails, find_rdma_port,
     locate, open, open_interface,
@@ -29,9 +31,7 @@ pub use rails::{LeftOutRail, LeftOutReason, RailChoice};
 pub use scratch::Scratch;
 #[cfg(test)]
 pub use verbs::sequence;
-pub use verbs::{
-    ExpressConnection, ExpressQueue, GidEntry, PortDetails, PortState, port_behind, ports,
-};
+pub use verbs::{GidEntry, Poller, PortDetails, PortState, Poster, port_behind, ports};
 pub use work::*;
 
 use crate::config::Qos;
@@ -243,13 +243,10 @@ pub trait Connection: Send {
     /// Disconnects: tells the peer, and starts to flush every work request that is or will be
     /// posted. An error means that no flush completions will come.
     fn stop(&mut self) -> Result<()>;
-    /// A handle that posts to the verbs QP without dynamic dispatch, if the transport has one.
-    fn express(&self) -> Option<ExpressConnection> {
+    /// Posts to the QP without dynamic dispatch, if it is an RC QP on verbs. The `Poster` must be
+    /// dropped no later than the `Connection`, since it keeps the QP alive.
+    fn poster(&self) -> Option<Poster> {
         None
-    }
-    /// The state and counters of each path of a multipath connection. Empty for any other.
-    fn path_statistics(&self) -> Vec<PathStatistics> {
-        Vec::new()
     }
 }
 

@@ -82,6 +82,7 @@ pub struct Traffic {
 
 impl Traffic {
     /// Counts a work request: an RDMA read as inbound traffic, and any other as outbound.
+    #[inline]
     pub fn count(&mut self, operation: Operation, length: u32) {
         let (operations, bytes) = match operation {
             Operation::Read => (&mut self.operations_in, &mut self.bytes_in),

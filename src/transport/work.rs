@@ -63,10 +63,14 @@ pub fn copy_of(segments: &[Sge]) -> SgeList {
 /// The bytes in all of `segments`, or `None` if one message cannot hold them.
 #[inline]
 pub fn total_length(segments: &[Sge]) -> Option<u32> {
-    match segments {
-        [only] => Some(only.length),
-        _ => segments.iter().try_fold(0_u32, |total, segment| total.checked_add(segment.length)),
+    if let [only] = segments {
+        return Some(only.length);
     }
+    let mut total = 0_u32;
+    for segment in segments {
+        total = total.checked_add(segment.length)?;
+    }
+    Some(total)
 }
 
 /// A range of addresses that its owner has allowed to be registered as an MR.
@@ -166,10 +170,15 @@ impl Operation {
         self.is_send() || matches!(self, Self::WriteImmediate(_))
     }
 
+    #[inline]
+    pub fn is_atomic(self) -> bool {
+        matches!(self, Self::FetchAdd(_) | Self::CompareSwap { .. })
+    }
+
     /// Whether it is an RDMA read or an atomic, whose SGEs receive the peer's response.
     #[inline]
     pub fn has_answer(self) -> bool {
-        matches!(self, Self::Read | Self::FetchAdd(_) | Self::CompareSwap { .. })
+        self == Self::Read || self.is_atomic()
     }
 }
 
@@ -183,11 +192,19 @@ pub struct Request<'a> {
     pub length: u32,
     /// Unused by a send, and by a request of no bytes.
     pub remote: Remote,
-    /// Whether success yields a completion. Failure always does.
-    pub signalled: bool,
-    /// Whether it waits for earlier RDMA reads and atomics to complete (`IBV_SEND_FENCE`).
-    pub fenced: bool,
-    pub solicited: bool,
+    pub flags: SendFlags,
+}
+
+bitflags::bitflags! {
+    /// A request's flags, with the values of `ibv_send_flags`.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct SendFlags: u16 {
+        /// The request waits for earlier RDMA reads and atomics to complete.
+        const FENCED = 1;
+        /// Success yields a completion. Failure always does.
+        const SIGNALLED = 1 << 1;
+        const SOLICITED = 1 << 2;
+    }
 }
 
 impl Request<'_> {
@@ -200,10 +217,14 @@ impl Request<'_> {
             segments: &[],
             length: 0,
             remote: Remote::default(),
-            signalled: true,
-            fenced: false,
-            solicited: false,
+            flags: SendFlags::SIGNALLED,
         }
+    }
+
+    /// Whether this is a send or a write of 1 to `max_inline` bytes.
+    #[inline(always)]
+    pub fn fits_inline(&self, max_inline: u32) -> bool {
+        !self.operation.has_answer() && self.length.wrapping_sub(1) < max_inline
     }
 }
 
@@ -249,14 +270,3 @@ pub struct Completion {
     pub length: u32,
     pub immediate: u32,
 }
-
-impl From<&Self> for Completion {
-    #[inline(always)]
-    fn from(completion: &Self) -> Self {
-        *completion
-    }
-}
-
-/// The most completions that one poll of a CQ returns.
-pub const BATCH: usize = 32;
-pub type Batch = [Completion; BATCH];

@@ -1,19 +1,18 @@
-//! What an EP holds from connect or accept until the connection ends: the transport's connection
-//! (on verbs, a QP) and its two work queues. Draining and flushing them is done here too.
+//! What an EP holds from connect or accept until the connection ends: its QP and its two work
+//! queues. Draining and flushing them is done here too.
 
 use super::{
     Ep,
     post::EarlyReceives,
-    work_queue::{PerQueue, QueueCaps, WorkQueue},
+    qp::{Qp, Target},
+    work_queue::{QueueCaps, WorkQueue},
 };
 use crate::{
-    dat::{
-        Error, Result,
-        evd::{DRAIN_WR, Record},
-    },
-    runtime::reactor::Timer,
+    dat::{Error, Result, evd::Origin, handle::Handle},
+    queue::{Direction, Marks, PerQueue, Record},
+    runtime::reactor::{self, Timer},
     spec::*,
-    transport::{Connection, ExpressConnection, Paths, Request},
+    transport::{Paths, Request},
 };
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -28,11 +27,9 @@ pub const RESERVED_REQUESTS: u32 = 1;
 const FLUSH_LIMIT: Duration = Duration::from_secs(2);
 
 pub(super) struct ActiveConnection {
-    /// The fast path for posting to the QP. It is set only while the EP is connected.
-    pub express: Option<ExpressConnection>,
     /// `None` until a worker has created the QP. It is declared, and so dropped, before the work
     /// queues: they report flushes when dropped, and the QP must be done with the buffers by then.
-    pub connection: Option<Box<dyn Connection>>,
+    pub qp: Option<Qp>,
     pub requests: WorkQueue,
     pub receives: WorkQueue,
     /// The pending timeout, if any: of a connect, a graceful disconnect or an unexplained flush.
@@ -51,6 +48,7 @@ impl Ep {
         let request_evd = resources.request_evd.as_ref();
         let receive_evd = resources.receive_evd.as_ref();
         let requests = QueueCaps {
+            direction: Direction::Requests,
             evd: request_evd,
             depth: request_evd.map_or(0, |_| attributes.max_request_dtos as u32),
             reserved: RESERVED_REQUESTS,
@@ -59,6 +57,7 @@ impl Ep {
             flags: attributes.request_completion_flags & DAT_COMPLETION_UNSIGNALLED_FLAG,
         };
         let receives = QueueCaps {
+            direction: Direction::Receives,
             evd: receive_evd,
             depth: receive_evd
                 .filter(|_| srq_ref.is_none())
@@ -75,13 +74,20 @@ impl Ep {
 impl ActiveConnection {
     /// Opens the work queues for `ep`'s next connection. `install` adds the QP later.
     pub fn open(ep: &Ep, paths: Paths) -> Result<Self> {
-        let bound_ranges = Arc::default();
+        let srq = ep.srq().filter(|_| ep.ia.settings.srq_in_events);
+        let origin = Origin {
+            ep: ep.handle.untyped(),
+            srq_event_handle: srq.map_or(ep.handle.untyped(), Handle::untyped),
+            counters: ep.counters.clone(),
+            bound_ranges: Arc::default(),
+            is_datagram: ep.is_datagram(),
+            on_alert: Ep::on_alert,
+        };
         let caps = ep.queue_caps();
-        let requests = WorkQueue::open(ep, caps.requests, paths, &bound_ranges);
-        let receives = WorkQueue::open(ep, caps.receives, paths, &bound_ranges);
+        let requests = WorkQueue::open(&ep.ia, &origin, caps.requests, paths);
+        let receives = WorkQueue::open(&ep.ia, &origin, caps.receives, paths);
         Ok(Self {
-            express: None,
-            connection: None,
+            qp: None,
             requests: requests?,
             receives: receives?,
             timer: None,
@@ -93,36 +99,34 @@ impl ActiveConnection {
 
     /// Attaches the QP, and posts the receives that were queued before it existed. If the QP
     /// refuses one, they all stay in `early`.
-    pub fn install(
-        &mut self,
-        mut connection: Box<dyn Connection>,
-        early: &mut EarlyReceives,
-    ) -> Result<&mut dyn Connection> {
+    pub fn install(&mut self, mut qp: Qp, early: &mut EarlyReceives) -> Result<&mut Qp> {
         let receives = &mut self.receives;
-        let number = connection.number();
-        receives.with_evd(|evd, cq_binding| evd.bind_shared_receives(cq_binding, number));
+        if let Some(number) = qp.number() {
+            receives.with_evd(|evd, binding| evd.bind_shared_receives(binding, number));
+        }
         for (receive, segments) in early.iter() {
-            let record = receives.receive_record(receive.cookie, receive.flags);
-            if let Err(error) = receives.post(record, |id| connection.post_receive(id, segments)) {
+            if let Err(error) = receive.submit(segments, receives.next_slot(), &mut qp) {
                 // Discard the records before the QP is destroyed. Some drivers flush then, which
                 // would complete receives that are still in `early`.
-                let wr_log = receives.wr_log.clone();
-                receives.with_evd(|_, _| while wr_log.flush_one().is_some() {});
+                receives.with_evd(|evd, binding| evd.discard_records(binding));
                 return Err(error);
             }
         }
         *early = EarlyReceives::default();
-        Ok(&mut **self.connection.insert(connection))
+        Ok(self.qp.insert(qp))
     }
 
     pub fn note_established(&mut self) {
         self.timer = None;
         self.accepting = None;
-        self.express = self.connection.as_ref().and_then(|connection| connection.express());
+        self.requests.set_limit(None);
+        if let Some(qp) = &mut self.qp {
+            qp.note_established();
+        }
     }
 
     pub fn local_port(&self) -> u16 {
-        self.connection.as_ref().map_or(0, |connection| connection.local_port())
+        self.qp.as_ref().map_or(0, Qp::local_port)
     }
 
     /// How many work requests are outstanding in each direction.
@@ -153,26 +157,27 @@ impl ActiveConnection {
     /// Posts a signalled drain WR if requests are outstanding, as `ib_drain_qp` does. Unsignalled
     /// requests give no completion, so only the drain WR's shows that they have ended.
     fn post_drain_wr(&mut self) -> Result<()> {
-        if let Some(connection) = &mut self.connection
+        if let Some(qp) = &mut self.qp
             && self.requests.collect()
             && !self.has_drain_wr
         {
-            let post = |id| connection.post_request(&Request::drain_wr(id));
-            self.requests.post(Record { cookie: 0, length: 0, operation: DRAIN_WR }, post)?;
+            let slot = self.requests.next_slot();
+            let marks = slot.treatment(DAT_COMPLETION_DEFAULT_FLAG).marks | Marks::DRAIN_WR;
+            let record =
+                Record { cookie: 0, length: 0, operation: DAT_DTO_RDMA_WRITE as u16, marks };
+            slot.post(record, |id| qp.post_request(&Request::drain_wr(id)))?;
             self.has_drain_wr = true;
         }
         Ok(())
     }
 
-    /// Starts a graceful disconnect: `Ep::on_cq_error` will run once all requests have completed.
+    /// Starts a graceful disconnect: `Ep::on_alert` will run once all requests have completed.
     /// Returns false if they have completed already.
     pub fn start_draining(&mut self) -> Result<bool> {
-        self.express = None;
+        self.requests.set_limit(Some(0));
         self.post_drain_wr()?;
         if self.has_drain_wr {
-            self.requests
-                .with_evd(|evd, cq_binding| evd.drain_cq_binding(cq_binding))
-                .transpose()?;
+            self.requests.with_evd(|evd, binding| evd.drain_binding(binding)).transpose()?;
         }
         Ok(self.has_drain_wr)
     }
@@ -180,14 +185,15 @@ impl ActiveConnection {
     /// Ends the connection and queues a completion for everything outstanding. Returns
     /// whether any operation failed.
     pub fn close(mut self) -> bool {
+        reactor::assert_may_block();
         // Only the transport knows which of the outstanding operations have succeeded.
-        let stopped = self.connection.as_mut().map_or(Ok(()), |connection| connection.stop());
+        let stopped = self.qp.as_mut().map_or(Ok(()), Qp::stop);
         match stopped.map_err(Error::from).and_then(|()| self.post_drain_wr()) {
             Ok(()) => self.await_flush(),
             Err(error) => log::warn!("flushing in software: {error}"),
         }
         self.collect();
-        self.requests.wr_log.bound_ranges.close_all();
+        self.requests.wr_log.origin.bound_ranges.close_all();
         self.has_failed()
     }
 

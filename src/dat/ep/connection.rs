@@ -1,12 +1,9 @@
 //! An endpoint's state machine, from connect or accept to reset.
 //!
-//! Every attempt ends in exactly one event, which `finish` queues after the state has
-//! changed and after all completions.
+//! Every attempt ends in exactly one event, which `closing` queues after the state has changed and
+//! after all completions.
 
-use super::{
-    Ep, PeerAddress, RESERVED_REQUESTS, active::ActiveConnection, qp_builder::QpBuilder,
-    work_queue::PerQueue,
-};
+use super::{Ep, PeerAddress, RESERVED_REQUESTS, active::ActiveConnection, qp_builder::QpBuilder};
 use crate::{
     config::{Multipath, Qos},
     dat::{
@@ -14,10 +11,11 @@ use crate::{
         abi_buffer::AbiBuffer,
         count,
         cr::Cr,
-        evd::{Evd, Event},
-        handle::{Handle, Use},
+        evd::{Alert, Evd, Event},
+        handle::{Handle, UntypedHandle, Use},
     },
     multipath::{self, FLUSH_EXPLANATION_WAIT},
+    queue::PerQueue,
     spec::*,
     transport::{ConnectParams, ConnectionEvent, Paths},
 };
@@ -39,6 +37,13 @@ pub struct ConnectOptions {
     pub flags: DAT_CONNECT_FLAGS,
     /// The error subtype that names the call's private data size argument.
     pub size_argument: DAT_RETURN_SUBTYPE,
+}
+
+/// Where a connected EP has connected to, and with which flags.
+pub struct Destination {
+    pub address: SocketAddr,
+    pub qualifier: u64,
+    pub flags: DAT_CONNECT_FLAGS,
 }
 
 pub const ALL_QOS: DAT_QOS = 2 * DAT_QOS_PREMIUM - 1;
@@ -160,11 +165,12 @@ impl Ep {
         Ok(if is_wanted && self.can_have_paths() { Paths::Requested } else { Paths::One })
     }
 
-    /// The address, qualifier and flags of a connected endpoint, for a second connection.
-    pub fn destination(&self) -> Result<(SocketAddr, u64, DAT_CONNECT_FLAGS)> {
+    /// What `dat_ep_dup_connect` copies from a connected endpoint.
+    pub fn destination(&self) -> Result<Destination> {
+        let flags = self.connect_flags;
         self.peer
             .filter(|_| self.state == DAT_EP_STATE_CONNECTED)
-            .map(|peer| (peer.address, peer.qualifier, self.connect_flags))
+            .map(|PeerAddress { address, qualifier }| Destination { address, qualifier, flags })
             .ok_or_else(|| self.wrong_state("only a connected EP can be duplicated"))
     }
 
@@ -229,11 +235,13 @@ impl Ep {
             ));
         };
         let active = ActiveConnection::open(self, paths)?;
-        let queues = PerQueue {
-            requests: active.requests.completions(),
-            receives: active.receives.completions(),
-        };
-        let mut qp_builder = QpBuilder::new(self, &pz_ref.multi_pd, queues, paths, self.class(qos));
+        let queues = PerQueue { requests: &active.requests, receives: &active.receives };
+        let class = self.class(qos);
+        let mut qp_builder =
+            QpBuilder::new(self, &pz_ref.multi_pd, queues.map(|queue| queue.cq()), class);
+        if paths != Paths::One {
+            qp_builder.ask_for_paths(paths, queues);
+        }
         qp_builder.prebuilt = self.prebuilt.take();
         self.connection_serial += 1;
         Ok((active, qp_builder))
@@ -253,14 +261,14 @@ impl Ep {
             && self.ia.adapter.info().is_slow_to_connect
             && !self.is_datagram()
         {
-            let cq_of = |evd: &Option<Use<Evd>>| evd.as_ref()?.handle.find()?.own_cq(&self.ia);
+            let cq_of =
+                |evd: &Option<Use<Evd>>| evd.as_ref()?.handle.find()?.own_cq(&self.ia.adapter);
             let queues = PerQueue {
                 requests: cq_of(&self.resources.request_evd),
                 receives: cq_of(&self.resources.receive_evd),
             };
             let qos = self.class(DAT_QOS_BEST_EFFORT);
-            self.prebuilt =
-                Some(QpBuilder::new(self, &pz_ref.multi_pd, queues, Paths::One, qos).prebuild());
+            self.prebuilt = Some(QpBuilder::new(self, &pz_ref.multi_pd, queues, qos).prebuild());
         }
     }
 
@@ -277,19 +285,25 @@ impl Ep {
         self.peer_address.store_socket_address(peer);
     }
 
-    pub fn disconnect(&mut self, is_graceful: bool) -> Result<()> {
-        if !self.is_datagram() && !self.has_dequeued_failure() {
-            self.end_as_disconnected();
+    pub fn disconnect(handle: Handle<Self>, is_graceful: bool) -> Result<()> {
+        let mut ep = Self::settle(handle.lock()?)?;
+        if !ep.is_datagram() && !ep.has_dequeued_failure() {
+            ep.end_as_disconnected();
         }
-        match self.state {
-            _ if self.is_datagram() => {}
-            DAT_EP_STATE_DISCONNECTED => {}
-            DAT_EP_STATE_DISCONNECT_PENDING if is_graceful => {}
-            DAT_EP_STATE_CONNECTED if is_graceful => self.start_draining(),
-            _ if self.active.is_some() => self.end(DAT_CONNECTION_EVENT_DISCONNECTED),
-            _ => return Err(self.wrong_state("it has no connection")),
+        let ends_now = match ep.state {
+            _ if ep.is_datagram() => false,
+            DAT_EP_STATE_DISCONNECTED => false,
+            DAT_EP_STATE_DISCONNECT_PENDING if is_graceful => false,
+            DAT_EP_STATE_CONNECTED if is_graceful => !ep.start_draining(),
+            _ if ep.active.is_some() => true,
+            _ => return Err(ep.wrong_state("it has no connection")),
+        };
+        ep.counters.increment(DCNT_EP_DISCONNECT);
+        if ends_now {
+            ep.start_closing(DAT_CONNECTION_EVENT_DISCONNECTED);
+            // The disconnect stands even if another thread frees the EP meanwhile.
+            Self::settle(ep).ok();
         }
-        self.counters.increment(DCNT_EP_DISCONNECT);
         Ok(())
     }
 
@@ -317,11 +331,11 @@ impl Ep {
         if let Some(active) = &mut self.active {
             active.ends_as_disconnected = true;
         } else if self.state == DAT_EP_STATE_DISCONNECTED
-            && let Some(mut evd) =
-                self.resources.connect_evd.as_ref().and_then(|evd| evd.handle.find())
+            && let Some(mut evd) = self.connect_evd()
         {
+            let own = self.handle.untyped();
             let last = evd.queued_events().iter_mut().rev().find_map(|event| match event {
-                Event::Connection { number, ep, .. } if *ep == self.handle => Some(number),
+                Event::Connection { number, ep, .. } if *ep == own => Some(number),
                 _ => None,
             });
             if let Some(number @ &mut DAT_CONNECTION_EVENT_BROKEN) = last {
@@ -330,15 +344,17 @@ impl Ep {
         }
     }
 
-    fn start_draining(&mut self) {
-        let Some(active) = &mut self.active else { return };
-        match active.start_draining().inspect_err(|error| log::warn!("cannot drain: {error}")) {
-            Ok(true) => {
-                self.state = DAT_EP_STATE_DISCONNECT_PENDING;
-                self.watch_draining(usize::MAX);
-            }
-            _ => self.end(DAT_CONNECTION_EVENT_DISCONNECTED),
+    /// Returns false if there is nothing to wait for.
+    fn start_draining(&mut self) -> bool {
+        let Some(active) = &mut self.active else { return false };
+        let started =
+            active.start_draining().inspect_err(|error| log::warn!("cannot drain: {error}"));
+        let is_draining = started.unwrap_or(false);
+        if is_draining {
+            self.state = DAT_EP_STATE_DISCONNECT_PENDING;
+            self.watch_draining(usize::MAX);
         }
+        is_draining
     }
 
     /// Checks a graceful disconnect every `drain_timeout`, and gives up if no request has completed
@@ -353,16 +369,17 @@ impl Ep {
         self.set_timer(self.ia.settings.drain_timeout, move |ep| ep.watch_draining(left));
     }
 
-    pub fn reset(&mut self) -> Result<()> {
-        self.apply_error();
+    pub fn reset(handle: Handle<Self>) -> Result<()> {
+        let mut ep = Self::lock_current(handle)?;
         // Stock's graceful disconnect is over when it returns, so programs reset straight after it.
-        if self.state == DAT_EP_STATE_DISCONNECT_PENDING {
-            self.end(DAT_CONNECTION_EVENT_DISCONNECTED);
+        if ep.state == DAT_EP_STATE_DISCONNECT_PENDING {
+            ep.start_closing(DAT_CONNECTION_EVENT_DISCONNECTED);
+            ep = Self::settle(ep)?;
         }
-        if !matches!(self.state, DAT_EP_STATE_UNCONNECTED | DAT_EP_STATE_DISCONNECTED) {
-            return Err(self.wrong_state("disconnect it first"));
+        if !matches!(ep.state, DAT_EP_STATE_UNCONNECTED | DAT_EP_STATE_DISCONNECTED) {
+            return Err(ep.wrong_state("disconnect it first"));
         }
-        self.state = DAT_EP_STATE_UNCONNECTED;
+        ep.state = DAT_EP_STATE_UNCONNECTED;
         Ok(())
     }
 
@@ -414,22 +431,24 @@ impl Ep {
             _ if self.is_datagram() => self.on_resolution(event),
             ConnectionEvent::Resolved(_) => {}
             ConnectionEvent::Established(data) => {
-                if let Some(active) = &mut self.active {
-                    active.note_established();
-                }
                 self.state = DAT_EP_STATE_CONNECTED;
                 self.ia.counters.increment(if is_active {
                     DCNT_IA_CM_ACTIVE_EST
                 } else {
                     DCNT_IA_CM_PASSIVE_EST
                 });
-                self.report(DAT_CONNECTION_EVENT_ESTABLISHED, is_active.then_some(&data));
+                let data = is_active.then_some(&*data);
+                let event = self.connection_event(DAT_CONNECTION_EVENT_ESTABLISHED, data);
+                self.push_connection_event(event);
+                if let Some(active) = &mut self.active {
+                    active.note_established();
+                }
                 self.check_watermarks();
             }
             ConnectionEvent::Rejected(data) => {
-                self.finish(DAT_CONNECTION_EVENT_PEER_REJECTED, Some(&data));
+                self.end_with_data(DAT_CONNECTION_EVENT_PEER_REJECTED, Some(data));
             }
-            // For an EP on an SRQ, `finish` reports `DAT_ASYNC_ERROR_EP_BROKEN` itself.
+            // For an EP on an SRQ, `closing` reports `DAT_ASYNC_ERROR_EP_BROKEN` itself.
             ConnectionEvent::QpFatal if self.srq_ref.is_none() => {
                 self.report_broken();
                 self.end(DAT_CONNECTION_EVENT_BROKEN);
@@ -469,81 +488,46 @@ impl Ep {
         });
     }
 
-    /// Runs on the reactor after a completion that may end the connection: an error, a flush or
-    /// that of the drain WR.
-    pub fn on_cq_error(handle: Handle<Self>) {
-        let Some(mut ep) = handle.find() else { return };
-        let Some(active) = &mut ep.active else { return };
+    /// Runs on the reactor for what an EVD has seen among the EP's completions.
+    pub(super) fn on_alert(handle: UntypedHandle, alert: Alert) {
+        let Some(mut ep) = handle.typed::<Self>().find() else { return };
+        match alert {
+            Alert::MayHaveEnded => ep.end_if_over(),
+            Alert::SrqReceiveTaken => ep.note_receives_held(1),
+        }
+    }
+
+    fn end_if_over(&mut self) {
+        let Some(active) = &mut self.active else { return };
         // The error that caused a flush may be in a CQ that the program is not polling.
         active.collect();
-        if active.outstanding().requests == 0 && ep.state == DAT_EP_STATE_DISCONNECT_PENDING {
-            ep.end(DAT_CONNECTION_EVENT_DISCONNECTED);
-        }
-        ep.apply_error();
-        if ep.active.as_ref().is_some_and(ActiveConnection::has_flushed) {
-            ep.set_timer(FLUSH_EXPLANATION_WAIT, |ep| ep.end(DAT_CONNECTION_EVENT_BROKEN));
-        }
-    }
-
-    /// Breaks the connection if an operation has failed, for a program that has seen the
-    /// failure and asks before the reactor has acted on it.
-    pub(super) fn apply_error(&mut self) {
-        if self.active.as_ref().is_some_and(ActiveConnection::has_failed) {
+        if active.outstanding().requests == 0 && self.state == DAT_EP_STATE_DISCONNECT_PENDING {
+            self.end(DAT_CONNECTION_EVENT_DISCONNECTED);
+        } else if active.has_failed() {
             self.end(DAT_CONNECTION_EVENT_BROKEN);
+        } else if active.has_flushed() {
+            self.set_timer(FLUSH_EXPLANATION_WAIT, |ep| ep.end(DAT_CONNECTION_EVENT_BROKEN));
         }
     }
 
-    /// Ends the connection, if there is one, and reports that with the event `number`.
-    pub fn end(&mut self, number: DAT_EVENT_NUMBER) {
-        self.finish(number, None);
-    }
-
-    fn finish(&mut self, number: DAT_EVENT_NUMBER, private_data: Option<&[u8]>) {
-        self.past_recoveries = self.recoveries();
-        let Some(active) = self.active.take() else { return };
-        self.local_port = active.local_port();
-        let ends_as_disconnected = active.ends_as_disconnected;
-        self.last_connection_failed = active.close();
-        let number = if ends_as_disconnected {
-            DAT_CONNECTION_EVENT_DISCONNECTED
-        } else if self.last_connection_failed {
-            DAT_CONNECTION_EVENT_BROKEN
-        } else {
-            number
-        };
-        if matches!(number, DAT_CONNECTION_EVENT_TIMED_OUT | DAT_CONNECTION_EVENT_UNREACHABLE)
-            && let Some(PeerAddress { address, qualifier }) = self.peer
-        {
-            let ip = address.ip();
-            let adapter = &self.ia.adapter;
-            log::warn!("{ip} has not answered on qualifier {qualifier}; {}", adapter.condition());
-        }
-        self.flush_early_receives();
-        self.state = DAT_EP_STATE_DISCONNECTED;
-        self.report(number, private_data);
-        // Programs wait for this event to learn that the EP will take no more receives from its
-        // SRQ.
-        if self.srq_ref.is_some()
-            && matches!(number, DAT_CONNECTION_EVENT_DISCONNECTED | DAT_CONNECTION_EVENT_BROKEN)
-        {
-            self.report_broken();
-        }
-    }
-
-    fn report_broken(&self) {
+    pub(super) fn report_broken(&self) {
         self.ia.report(DAT_ASYNC_ERROR_EP_BROKEN, self.handle.raw(), DAT_EP_OTHER_ERROR);
     }
 
-    fn report(&mut self, number: DAT_EVENT_NUMBER, private_data: Option<&[u8]>) {
+    /// Keeps the private data, to which the event points.
+    pub(super) fn connection_event(
+        &mut self,
+        number: DAT_EVENT_NUMBER,
+        private_data: Option<&[u8]>,
+    ) -> Event {
         let (data, data_size) = private_data.map_or((0, 0), |bytes| {
             (self.private_data.insert(AbiBuffer::private_data(bytes)).address(), count(bytes.len()))
         });
-        self.push_connection_event(Event::Connection { number, ep: self.handle, data, data_size });
+        Event::Connection { number, ep: self.handle.untyped(), data, data_size }
     }
 
     pub(super) fn push_connection_event(&self, event: Event) {
-        if let Some(mut evd) = self.resources.connect_evd.as_ref().and_then(|evd| evd.handle.find())
-        {
+        if let Some(mut evd) = self.connect_evd() {
             evd.push(event);
         }
     }

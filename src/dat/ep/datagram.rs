@@ -1,7 +1,7 @@
 //! Unreliable datagram (UD) EPs. Such an EP stays unconnected: a connect or accept only resolves a
 //! peer's address handle and QP number.
 
-use super::{Ep, Post};
+use super::{Ep, Post, qp::Qp};
 use crate::{
     dat::{
         Result,
@@ -10,7 +10,7 @@ use crate::{
         handle::Locked,
     },
     spec::*,
-    transport::{Connection, ConnectionEvent, Paths, Resolution, total_length},
+    transport::{ConnectionEvent, Paths, Resolution, total_length},
 };
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -20,21 +20,21 @@ impl Ep {
     }
 
     /// Returns the UD QP, which is created on first use so that the EP can be modified until then.
-    pub(super) fn datagram_qp(&mut self, qos: DAT_QOS) -> Result<&mut dyn Connection> {
-        if self.active.is_none() {
+    pub(super) fn datagram_qp(&mut self, qos: DAT_QOS) -> Result<&mut Qp> {
+        if self.closing.is_some() {
+            return Err(self.wrong_state("its QP has failed"));
+        } else if self.active.is_none() {
             let (mut active, qp_builder) = self.open_connection(Paths::One, qos)?;
             active.install(qp_builder.make()?, &mut self.early_receives)?;
             self.active = Some(active);
             self.check_watermarks();
         }
-        let connection = self.active.as_mut().and_then(|active| active.connection.as_deref_mut());
-        match connection {
-            Some(connection) => Ok(connection),
-            None => Err(error!(DAT_INTERNAL_ERROR, DAT_NO_SUBTYPE, "the EP has no queue pair")),
-        }
+        let qp = self.active.as_mut().and_then(|active| active.qp.as_mut());
+        qp.ok_or_else(|| error!(DAT_INTERNAL_ERROR, DAT_NO_SUBTYPE, "the EP has no queue pair"))
     }
 
-    pub fn post_datagram(mut ep: Locked<Self>, post: Post<'_>) -> Result<()> {
+    pub fn post_datagram(ep: Locked<Self>, post: Post<'_>) -> Result<()> {
+        let mut ep = Self::settle(ep)?;
         let limit = ep.ia.adapter.info().datagram_bytes.filter(|_| ep.is_datagram());
         let limit = limit.ok_or_else(|| {
             error!(DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_EP, "the EP is not one for datagrams")
@@ -48,11 +48,11 @@ impl Ep {
         if ep.state != DAT_EP_STATE_DISCONNECTED {
             ep.datagram_qp(DAT_QOS_BEST_EFFORT)?;
         }
-        Self::post_request(ep, post)
+        Self::post_request::<Qp>(ep, post)
     }
 
     pub(super) fn on_resolution(&mut self, event: ConnectionEvent) {
-        let ep = self.handle;
+        let ep = self.handle.untyped();
         let event = match event {
             ConnectionEvent::Resolved(found) => {
                 let Resolution { destination, peer, private_data, is_passive } = *found;

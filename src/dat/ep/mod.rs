@@ -1,12 +1,15 @@
 //! Endpoints (EPs): creating, querying, modifying and freeing them.
 //!
-//! `connection` has the state machine, `qp_builder` creates the QP, and `post` posts work requests.
+//! `connection` has the state machine, `qp_builder` creates the QP, `post` posts work requests, and
+//! `closing` ends a connection.
 
 mod active;
 mod attributes;
+mod closing;
 mod connection;
 mod datagram;
 mod post;
+mod qp;
 mod qp_builder;
 mod watermarks;
 mod windows;
@@ -14,8 +17,9 @@ mod work_queue;
 
 pub use active::RESERVED_REQUESTS;
 pub use attributes::Attributes;
-pub use connection::{ALL_QOS, ConnectOptions};
-pub use post::Post;
+pub use connection::{ALL_QOS, ConnectOptions, Destination};
+pub use post::{Post, Receive};
+pub use qp::{Qp, Target};
 pub use windows::Bind;
 
 use super::{
@@ -31,6 +35,7 @@ use super::{
     srq::{Srq, SrqRef},
 };
 use crate::{
+    queue::PerQueue,
     spec::*,
     transport::{PathStatistics, Traffic},
 };
@@ -45,7 +50,6 @@ use std::{
     },
 };
 use watermarks::Watermarks;
-use work_queue::PerQueue;
 
 /// `dat_ep_modify` refuses these fields. Like stock, it ignores the others that it cannot change.
 const READ_ONLY: DAT_EP_PARAM_MASK = DAT_EP_FIELD_IA_HANDLE
@@ -62,6 +66,7 @@ pub struct Ep {
     state: DAT_EP_STATE,
     /// The QP and its work queues, from connect or accept until the connection ends.
     active: Option<ActiveConnection>,
+    closing: Option<closing::Closing>,
     prebuilt: Option<qp_builder::PrebuiltQp>,
     /// Numbers the EP's connections, so that a late event of one is not applied to the next. Each
     /// EP has its own range of numbers, since a later EP can get the same handle.
@@ -113,6 +118,13 @@ pub struct LivePeer {
     pub state: DAT_EP_STATE,
     pub address: SocketAddr,
     pub qualifier: u64,
+}
+
+/// The results of `dat_ep_get_status`.
+pub struct Status {
+    pub state: DAT_EP_STATE,
+    pub recv_idle: DAT_BOOLEAN,
+    pub request_idle: DAT_BOOLEAN,
 }
 
 /// The PZ and EVDs that an EP uses, and so keeps from being freed.
@@ -203,6 +215,7 @@ impl Ep {
             handle,
             state: DAT_EP_STATE_UNCONNECTED,
             active: None,
+            closing: None,
             connection_serial: EPS_MADE.fetch_add(1, Relaxed) << 32,
             early_receives: EarlyReceives::default(),
             attributes,
@@ -235,8 +248,7 @@ impl Ep {
         handle.remove_if(unreserved).map(drop)
     }
 
-    pub fn parameters(&mut self) -> DAT_EP_PARAM {
-        self.apply_error();
+    pub fn parameters(&self) -> DAT_EP_PARAM {
         let local_port = self.active.as_ref().map_or(self.local_port, ActiveConnection::local_port);
         let family =
             if self.ia.adapter.info().address.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
@@ -261,9 +273,7 @@ impl Ep {
         self.srq_ref.as_ref().map(|srq_ref| srq_ref.srq.handle)
     }
 
-    /// The results of `dat_ep_get_status`: the state, then `recv_idle` and `request_idle`.
-    pub fn status(&mut self) -> (DAT_EP_STATE, [DAT_BOOLEAN; 2]) {
-        self.apply_error();
+    pub fn status(&self) -> Status {
         let PerQueue { requests, receives } =
             self.active.as_ref().map(ActiveConnection::outstanding).unwrap_or_default();
         let flag = |outstanding: usize| {
@@ -273,7 +283,11 @@ impl Ep {
                 (outstanding == 0).into()
             }
         };
-        (self.state, [receives + self.early_receives.len(), requests].map(flag))
+        Status {
+            state: self.state,
+            recv_idle: flag(receives + self.early_receives.len()),
+            request_idle: flag(requests),
+        }
     }
 
     /// The EP's state and peer, from a connect or accept until the connection ends.
@@ -284,8 +298,8 @@ impl Ep {
 
     /// The statistics of each path. Empty unless the EP has a multipath connection.
     pub fn paths(&self) -> Vec<PathStatistics> {
-        let connection = self.active.as_ref().and_then(|active| active.connection.as_ref());
-        connection.map(|connection| connection.path_statistics()).unwrap_or_default()
+        let qp = self.active.as_ref().and_then(|active| active.qp.as_ref());
+        qp.map(|qp| qp.path_statistics()).unwrap_or_default()
     }
 
     fn recoveries(&self) -> Traffic {
@@ -362,11 +376,11 @@ impl Ep {
 
 impl Drop for Ep {
     fn drop(&mut self) {
-        // A datagram endpoint has no connection to report on.
-        self.resources
-            .connect_evd
-            .take_if(|_| self.attributes.service_type == DAT_IB_SERVICE_TYPE_UD);
-        self.end(DAT_CONNECTION_EVENT_DISCONNECTED);
+        // A datagram endpoint has no connection to report on, unless its QP has failed.
+        if self.is_datagram() && self.closing.is_none() {
+            self.resources.connect_evd = None;
+        }
+        self.close_freed();
         self.flush_early_receives();
         let mut past = self.ia.past_traffic.lock();
         *past = *past + self.traffic();

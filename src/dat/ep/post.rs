@@ -1,22 +1,30 @@
 //! Posting work requests: sends, RDMA operations and receives.
 //!
-//! Each is recorded in the EP's `WorkQueue` and then handed to the transport. A post on a
+//! Each is recorded in the EP's `WorkQueue` and then handed to the QP. A post on a
 //! disconnected EP is flushed at once, and a receive that comes before the QP exists is queued.
 
-use super::{Attributes, Ep, active::ActiveConnection, work_queue::WorkQueue};
+use super::{
+    Attributes, Ep,
+    active::ActiveConnection,
+    qp::{Qp, Target},
+    work_queue::FreeSlot,
+};
 use crate::{
     dat::{
         Error, Result,
         counter_table::EpCounters,
-        evd::{Evd, Event, Record, Transfer},
+        evd::{Evd, Event, Transfer},
         handle::{Locked, Use},
     },
+    queue::{Marks, Record},
     runtime::cancellation,
     spec::*,
-    transport::{self, Operation, Remote, Request, Sge, total_length},
+    transport::{Operation, Remote, Request, SendFlags, Sge, total_length},
 };
 use std::{
-    mem, thread,
+    mem,
+    sync::Arc,
+    thread,
     time::{Duration, Instant},
 };
 
@@ -34,44 +42,66 @@ pub struct Post<'a> {
 }
 
 impl Post<'_> {
-    /// Records the request in `work_queue`, which must have room, and has `post` hand it to the
-    /// transport.
+    /// Records the request in `slot`, and posts it. Every request of
+    /// the program's comes through here. It is inlined into the exports, where the opcode is a
+    /// constant, so the compiler drops the code for all others.
     #[inline(always)]
     pub(super) fn submit(
         self,
         length: u32,
-        work_queue: &mut WorkQueue,
-        counters: &EpCounters,
-        post: impl FnOnce(&Request<'_>) -> transport::Result<()>,
+        slot: FreeSlot<'_>,
+        qp: &mut impl Target,
+        counters: &Arc<EpCounters>,
     ) -> Result<()> {
-        let Self { operation, segments, remote, cookie, flags } = self;
+        let Self { operation, segments, remote, cookie, .. } = self;
         let kind = dat_operation(operation);
-        let (signalled, record_flags) = work_queue.signalling(flags);
-        let signalled = signalled || kind == DAT_DTO_BIND_MW;
-        // A send with invalidate is always fenced: an earlier RDMA read through the rkey that it
-        // invalidates may have to be retransmitted.
-        let fenced = flags & DAT_COMPLETION_BARRIER_FENCE_FLAG != 0
-            || matches!(operation, Operation::SendInvalidate(_));
-        let solicited = flags & DAT_COMPLETION_SOLICITED_WAIT_FLAG != 0;
-        work_queue.post(
-            Record { cookie, length, operation: kind | record_flags },
+        let treatment = slot.treatment(self.flags);
+        let mut marks = treatment.marks;
+        let mut flags = treatment.flags;
+        match operation {
+            Operation::Send | Operation::SendImmediate(_) | Operation::Write | Operation::Read => {}
+            // An earlier RDMA read through the rkey that it invalidates may be retransmitted.
+            Operation::SendInvalidate(_) => flags |= SendFlags::FENCED,
+            // The completion releases the ranges that the bind holds.
+            Operation::Bind(_) => {
+                flags |= SendFlags::SIGNALLED;
+                marks |= Marks::OTHER_EVENT;
+            }
+            _ => marks |= Marks::OTHER_EVENT,
+        }
+        slot.post(
+            Record { cookie, length, operation: kind as u16, marks },
             #[inline(always)]
-            |id| {
-                post(&Request {
-                    id,
-                    operation,
-                    segments,
-                    length,
-                    remote,
-                    signalled,
-                    fenced,
-                    solicited,
-                })
-            },
+            |id| qp.post_request(&Request { id, operation, segments, length, remote, flags }),
         )?;
-        work_queue.note_request(flags);
         counters.note_request(kind, length);
         Ok(())
+    }
+}
+
+/// A receive as the program gives it, apart from its SGEs.
+#[derive(Clone, Copy)]
+pub struct Receive {
+    pub cookie: u64,
+    pub flags: DAT_COMPLETION_FLAGS,
+}
+
+impl Receive {
+    /// Records the receive in `slot`, and posts it.
+    #[inline(always)]
+    pub(super) fn submit(
+        self,
+        segments: &[Sge],
+        slot: FreeSlot<'_>,
+        qp: &mut impl Target,
+    ) -> Result<()> {
+        let marks = slot.treatment(self.flags).marks;
+        let operation = DAT_DTO_RECEIVE as u16;
+        slot.post(
+            Record { cookie: self.cookie, length: 0, operation, marks },
+            #[inline(always)]
+            |id| qp.post_receive(id, segments),
+        )
     }
 }
 
@@ -83,9 +113,8 @@ pub(super) struct EarlyReceives {
     segments: Vec<Sge>,
 }
 
-pub(super) struct EarlyReceive {
-    pub cookie: u64,
-    pub flags: DAT_COMPLETION_FLAGS,
+struct EarlyReceive {
+    receive: Receive,
     segment_count: usize,
 }
 
@@ -94,11 +123,11 @@ impl EarlyReceives {
         self.receives.len()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&EarlyReceive, &[Sge])> {
-        self.receives.iter().scan(0, |end, receive| {
+    pub fn iter(&self) -> impl Iterator<Item = (Receive, &[Sge])> {
+        self.receives.iter().scan(0, |end, early| {
             let start = *end;
-            *end += receive.segment_count;
-            Some((receive, &self.segments[start..*end]))
+            *end += early.segment_count;
+            Some((early.receive, &self.segments[start..*end]))
         })
     }
 
@@ -142,73 +171,58 @@ fn required(evd: Option<&Use<Evd>>, subtype: DAT_RETURN_SUBTYPE) -> Result<&Use<
 }
 
 impl Ep {
-    /// The fast path of `post_request`: one SGE, and default or suppress flags. If this returns
-    /// false, nothing was posted, and the caller must call `post_request`, which reports any error.
+    /// Whether the EP has an RC QP on verbs, and no multipath.
     #[inline(always)]
-    pub fn post_express(&mut self, post: Post<'_>) -> bool {
-        let (Some(ActiveConnection { express: Some(express), requests, .. }), [only]) =
-            (&mut self.active, post.segments)
-        else {
-            return false;
-        };
-        let length = only.length();
-        let counters = &self.counters;
-        if requests.is_full() {
-            return false;
-        }
-        // Each arm has constant flags, so that the compiler folds away the tests on them.
-        match post.flags {
-            flags @ DAT_COMPLETION_DEFAULT_FLAG => Post { flags, ..post }
-                .submit(
-                    length,
-                    requests,
-                    counters,
-                    #[inline(always)]
-                    |request| express.post_request(request),
-                )
-                .is_ok(),
-            flags @ DAT_COMPLETION_SUPPRESS_FLAG => Post { flags, ..post }
-                .submit(
-                    length,
-                    requests,
-                    counters,
-                    #[inline(always)]
-                    |request| express.post_request(request),
-                )
-                .is_ok(),
-            _ => false,
-        }
+    pub fn is_plain_on_verbs(&self) -> bool {
+        matches!(self.active, Some(ActiveConnection { qp: Some(Qp::Verbs(..)), .. }))
     }
 
+    /// Posts to the send queue. It holds off `pthread_cancel` where it has to.
     #[inline(always)]
-    pub fn post_request(mut ep: Locked<Self>, post: Post<'_>) -> Result<()> {
+    pub fn post_request<T: Target>(mut ep: Locked<Self>, post: Post<'_>) -> Result<()> {
+        let Self { active, counters, .. } = &mut *ep;
+        if let Some(ActiveConnection { qp: Some(qp), requests, .. }) = active
+            && let Some(qp) = T::of(qp)
+            && let Some(slot) = requests.slot_below_limit()
+            && let Some(length) = total_length(post.segments)
+        {
+            return post.submit(length, slot, qp, counters);
+        }
+        // The copy keeps `post` out of memory on the path above.
+        Self::post_request_with_checks(ep, &{ post })
+    }
+
+    /// Posts on an EP that is not connected, or whose send queue is full.
+    #[cold]
+    #[inline(never)]
+    fn post_request_with_checks(ep: Locked<Self>, post: &Post<'_>) -> Result<()> {
+        let _postponed = cancellation::postpone();
         let length = total_length(post.segments)
             .ok_or_else(|| error!(DAT_LENGTH_ERROR, DAT_NO_SUBTYPE, "a message is below 4 GiB"))?;
-        loop {
-            let Self { active, state, counters, .. } = &mut *ep;
-            let is_datagram = matches!(post.operation, Operation::Datagram) && active.is_some();
-            if *state != DAT_EP_STATE_CONNECTED && !is_datagram {
-                return ep.post_request_unconnected(
-                    post.cookie,
-                    dat_operation(post.operation),
-                    length,
-                );
-            } else if let Some(ActiveConnection { connection: Some(connection), requests, .. }) =
-                active
-                && !requests.is_full()
-            {
-                return post.submit(length, requests, counters, |request| {
-                    connection.post_request(request)
-                });
-            }
-            ep = Self::make_room(ep, post.flags)?;
+        let is_datagram = post.operation == Operation::Datagram;
+        let mut ep =
+            if is_datagram || !ep.is_datagram() { Self::await_slot(ep, post.flags)? } else { ep };
+        let Self { active, state, counters, .. } = &mut *ep;
+        if let Some(ActiveConnection { qp: Some(qp), requests, .. }) = active
+            && (*state == DAT_EP_STATE_CONNECTED || is_datagram)
+            && let Some(slot) = requests.free_slot()
+        {
+            return post.submit(length, slot, qp, counters);
         }
+        ep.post_request_unconnected(post.cookie, dat_operation(post.operation), length)
     }
 
     /// Waits for a free send queue slot. If the EP is connected when this succeeds, it has one.
-    pub fn await_slot(ep: Locked<Self>, flags: DAT_COMPLETION_FLAGS) -> Result<Locked<Self>> {
-        let is_full = ep.active.as_ref().is_some_and(|active| active.requests.is_full());
-        if is_full { Self::make_room(ep, flags) } else { Ok(ep) }
+    pub fn await_slot(mut ep: Locked<Self>, flags: DAT_COMPLETION_FLAGS) -> Result<Locked<Self>> {
+        // Each step may unlock the EP, and so undo the other.
+        loop {
+            ep = Self::settle(ep)?;
+            let takes_posts = ep.state == DAT_EP_STATE_CONNECTED || ep.is_datagram();
+            if !takes_posts || ep.active.as_ref().is_none_or(|active| !active.requests.is_full()) {
+                return Ok(ep);
+            }
+            ep = Self::make_room(ep, flags)?;
+        }
     }
 
     /// Waits up to `slot_wait` for a send queue slot, because a program that suppresses its
@@ -225,15 +239,13 @@ impl Ep {
         while (ep.state == DAT_EP_STATE_CONNECTED || ep.is_datagram())
             && let Some(ActiveConnection { requests, .. }) = &mut ep.active
         {
-            if requests.has_internal_signal() || flags & DAT_COMPLETION_SUPPRESS_FLAG != 0 {
+            let has_internal_signal = requests.has_internal_signal();
+            if has_internal_signal || flags & DAT_COMPLETION_SUPPRESS_FLAG != 0 {
                 requests.reclaim();
             }
             if !requests.is_full() {
                 break;
-            } else if !requests.has_internal_signal()
-                || start.elapsed() >= timeout
-                || requests.is_stalled()
-            {
+            } else if !has_internal_signal || start.elapsed() >= timeout || requests.is_stalled() {
                 requests.note_stall();
                 return Err(queue_full("max_request_dtos", ep.attributes.max_request_dtos));
             }
@@ -254,7 +266,8 @@ impl Ep {
         operation: DAT_DTOS,
         length: u32,
     ) -> Result<()> {
-        let flush = Event::Transfer(Transfer::flushed(self.handle, cookie, operation, length));
+        let flush =
+            Event::Transfer(Transfer::flushed(self.handle.untyped(), cookie, operation, length));
         match &mut self.active {
             // Stock's EP would be disconnected by now, and would accept the post and flush it.
             Some(active) if self.state == DAT_EP_STATE_DISCONNECT_PENDING => {
@@ -281,58 +294,52 @@ impl Ep {
         Ok(evd)
     }
 
-    #[inline]
-    pub fn post_receive(
-        &mut self,
+    /// Posts to the receive queue. It holds off `pthread_cancel` where it has to.
+    #[inline(always)]
+    pub fn post_receive<T: Target>(
+        mut ep: Locked<Self>,
         segments: &[Sge],
-        cookie: u64,
-        flags: DAT_COMPLETION_FLAGS,
+        receive: Receive,
     ) -> Result<()> {
-        match &mut self.active {
-            Some(ActiveConnection { express: Some(express), receives, .. })
-                if receives.is_below_watermarks() =>
-            {
-                let record = receives.receive_record(cookie, flags);
-                receives.post(record, |id| express.post_receive(id, segments))
-            }
-            _ => self.post_receive_in_general(segments, cookie, flags),
-        }?;
-        self.counters.add_transfer(DCNT_EP_POST_RECV, total_length(segments).unwrap_or(u32::MAX));
-        Ok(())
+        if let Some(ActiveConnection { qp: Some(qp), receives, .. }) = &mut ep.active
+            && let Some(qp) = T::of(qp)
+            && let Some(slot) = receives.slot_below_limit()
+        {
+            receive.submit(segments, slot, qp)?;
+            ep.count_receive(segments);
+            return Ok(());
+        }
+        Self::post_receive_with_checks(ep, segments, receive)
     }
 
+    #[inline(always)]
+    fn count_receive(&self, segments: &[Sge]) {
+        self.counters.add_transfer(DCNT_EP_POST_RECV, total_length(segments).unwrap_or(u32::MAX));
+    }
+
+    /// Posts on an EP that has no QP, or whose receive queue is full or has reached a watermark.
+    #[cold]
     #[inline(never)]
-    fn post_receive_in_general(
-        &mut self,
+    fn post_receive_with_checks(
+        ep: Locked<Self>,
         segments: &[Sge],
-        cookie: u64,
-        flags: DAT_COMPLETION_FLAGS,
+        receive: Receive,
     ) -> Result<()> {
         let _postponed = cancellation::postpone();
-        let is_watched =
-            self.active.as_ref().is_none_or(|active| !active.receives.is_below_watermarks());
-        match &mut self.active {
-            Some(ActiveConnection { connection: Some(connection), receives, .. })
-                if !receives.is_full() =>
-            {
-                receives.post(receives.receive_record(cookie, flags), |id| {
-                    connection.post_receive(id, segments)
-                })
-            }
-            _ => self.post_receive_unconnected(segments, cookie, flags),
-        }?;
-        if is_watched {
-            self.check_watermarks();
+        let mut ep = Self::settle(ep)?;
+        if let Some(ActiveConnection { qp: Some(qp), receives, .. }) = &mut ep.active
+            && let Some(slot) = receives.free_slot()
+        {
+            receive.submit(segments, slot, qp)?;
+        } else {
+            ep.post_receive_unconnected(segments, receive)?;
         }
+        ep.count_receive(segments);
+        ep.check_watermarks();
         Ok(())
     }
 
-    fn post_receive_unconnected(
-        &mut self,
-        segments: &[Sge],
-        cookie: u64,
-        flags: DAT_COMPLETION_FLAGS,
-    ) -> Result<()> {
+    fn post_receive_unconnected(&mut self, segments: &[Sge], receive: Receive) -> Result<()> {
         ensure!(
             self.srq_ref.is_none(),
             DAT_INVALID_STATE,
@@ -341,11 +348,12 @@ impl Ep {
         );
         let evd = required(self.resources.receive_evd.as_ref(), DAT_INVALID_STATE_EP_EVD_RECV)?;
         if self.state == DAT_EP_STATE_DISCONNECTED {
-            let transfer = Transfer::flushed(self.handle, cookie, DAT_DTO_RECEIVE, 0);
+            let transfer =
+                Transfer::flushed(self.handle.untyped(), receive.cookie, DAT_DTO_RECEIVE, 0);
             return flush_at_once(evd, Event::Transfer(transfer));
         }
         let Attributes { max_recv_dtos, max_recv_iov, .. } = self.attributes;
-        if self.active.as_ref().is_some_and(|active| active.connection.is_some())
+        if self.active.as_ref().is_some_and(|active| active.qp.is_some())
             || self.early_receives.len() >= max_recv_dtos as usize
         {
             return Err(queue_full("max_recv_dtos", max_recv_dtos));
@@ -356,11 +364,7 @@ impl Ep {
                 Error::new(DAT_INVALID_PARAMETER, DAT_NO_SUBTYPE, cause).without_class_bit()
             );
         }
-        self.early_receives.receives.push(EarlyReceive {
-            cookie,
-            flags,
-            segment_count: segments.len(),
-        });
+        self.early_receives.receives.push(EarlyReceive { receive, segment_count: segments.len() });
         self.early_receives.segments.extend(segments);
         Ok(())
     }
@@ -369,8 +373,9 @@ impl Ep {
         let early = mem::take(&mut self.early_receives);
         if let Some(mut evd) = self.resources.receive_evd.as_ref().and_then(|evd| evd.handle.find())
         {
-            for receive in &early.receives {
-                let transfer = Transfer::flushed(self.handle, receive.cookie, DAT_DTO_RECEIVE, 0);
+            for (receive, _) in early.iter() {
+                let transfer =
+                    Transfer::flushed(self.handle.untyped(), receive.cookie, DAT_DTO_RECEIVE, 0);
                 evd.push(Event::Transfer(transfer));
             }
         }

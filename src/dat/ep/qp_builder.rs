@@ -4,30 +4,32 @@
 
 use super::{
     Ep,
-    work_queue::{PerQueue, QueueCaps},
+    qp::Qp,
+    work_queue::{QueueCaps, WorkQueue},
 };
 use crate::{
     config::Qos,
     dat::{Result, connect_sequencer::Step, handle::Handle, ia_core::IaCore},
     memory::MultiPd,
     multipath,
-    runtime::{rank, sync::Mutex},
+    queue::PerQueue,
+    runtime::{rank, reactor, sync::Mutex},
     spec::*,
     transport::{
-        self, CompletionQueue, ConnectParams, ConnectRequest, Connection, ConnectionSpec, Paths,
-        QueueSpec, SharedQueue,
+        self, CompletionQueue, ConnectParams, ConnectRequest, ConnectionSpec, Paths, QueueSpec,
+        SharedQueue,
     },
 };
 use std::sync::Arc;
 
 /// The CQ, depth and number of SGEs of one of a QP's work queues.
-struct Direction {
+struct QueueShape {
     cq: Option<Arc<dyn CompletionQueue>>,
     depth: u32,
     segments: u32,
 }
 
-impl Direction {
+impl QueueShape {
     fn spec(&self) -> QueueSpec<'_> {
         QueueSpec { completions: self.cq.as_ref(), depth: self.depth, segments: self.segments }
     }
@@ -36,6 +38,12 @@ impl Direction {
         let address = |cq: &Arc<dyn CompletionQueue>| Arc::as_ptr(cq).addr();
         self.cq.as_ref().map(address) == other.cq.as_ref().map(address)
     }
+}
+
+/// What a multipath connection is created with, in place of CQs.
+struct MultipathShape {
+    queues: PerQueue<multipath::QueueSpec>,
+    is_required: bool,
 }
 
 /// One connect's place in the order. Its step runs once it and all earlier tickets are dropped.
@@ -56,7 +64,7 @@ pub(super) type PrebuiltQp = Arc<Mutex<rank::PrebuiltQp, Option<BuiltQp>>>;
 
 pub(super) struct BuiltQp {
     built_by: QpBuilder,
-    connection: Box<dyn Connection>,
+    qp: Qp,
 }
 
 /// Everything needed to create a QP, copied from the EP so that the EP is not locked meanwhile.
@@ -65,11 +73,11 @@ pub(super) struct QpBuilder {
     serial: u64,
     ia: Arc<IaCore>,
     multi_pd: Arc<MultiPd>,
-    requests: Direction,
-    receives: Direction,
+    requests: QueueShape,
+    receives: QueueShape,
     shared_receives: Option<Arc<dyn SharedQueue>>,
     is_datagram: bool,
-    paths: Paths,
+    multipath: Option<MultipathShape>,
     qos: Qos,
     pub prebuilt: Option<PrebuiltQp>,
 }
@@ -80,13 +88,12 @@ impl QpBuilder {
         ep: &Ep,
         multi_pd: &Arc<MultiPd>,
         cqs: PerQueue<Option<Arc<dyn CompletionQueue>>>,
-        paths: Paths,
         qos: Qos,
     ) -> Self {
         // A send queue of the device's full depth has no reserved slot, so there the drain WR needs
         // one of the program's slots to be free.
         let limit = ep.ia.limits().queue_depth;
-        let direction = |cq, caps: &QueueCaps<'_>| Direction {
+        let direction = |cq, caps: &QueueCaps<'_>| QueueShape {
             cq,
             depth: limit.min(caps.depth + caps.reserved),
             segments: caps.segments,
@@ -101,10 +108,25 @@ impl QpBuilder {
             receives: direction(cqs.receives, &queue_caps.receives),
             shared_receives: ep.srq_ref.as_ref().map(|srq_ref| srq_ref.queue.clone()),
             is_datagram: ep.is_datagram(),
-            paths,
+            multipath: None,
             qos,
             prebuilt: None,
         }
+    }
+
+    /// Makes it a multipath connection, which supervises `work_queues`.
+    pub fn ask_for_paths(&mut self, paths: Paths, work_queues: PerQueue<&WorkQueue>) {
+        let spec = |work_queue: &WorkQueue, shape: &QueueShape| multipath::QueueSpec {
+            evd: work_queue.cq_owner(),
+            cursor: work_queue.wr_log.cursor.clone(),
+            depth: shape.depth,
+            segments: shape.segments,
+        };
+        let queues = PerQueue {
+            requests: spec(work_queues.requests, &self.requests),
+            receives: spec(work_queues.receives, &self.receives),
+        };
+        self.multipath = Some(MultipathShape { queues, is_required: paths == Paths::Required });
     }
 
     /// Has a worker create the QP in advance, unless the EP has been connected, modified or freed
@@ -117,7 +139,7 @@ impl QpBuilder {
             let Some(prebuilt) = wanted.upgrade() else { return };
             let mut slot = prebuilt.lock();
             if self.ep.find().is_some_and(|ep| ep.prebuilt.is_some()) {
-                *slot = self.make().ok().map(|connection| BuiltQp { built_by: self, connection });
+                *slot = self.make().ok().map(|qp| BuiltQp { built_by: self, qp });
             }
         });
         prebuilt
@@ -126,7 +148,7 @@ impl QpBuilder {
     /// Whether a QP that was built for `self` can serve `other`. Only the paths, QoS and CQs are
     /// compared: all else changes through `Ep::modify`, which drops the prebuilt QP.
     fn is_like(&self, other: &Self) -> bool {
-        self.paths == other.paths
+        other.multipath.is_none()
             && self.qos == other.qos
             && self.requests.has_same_cq(&other.requests)
             && self.receives.has_same_cq(&other.receives)
@@ -138,7 +160,7 @@ impl QpBuilder {
         ia.reactor.offload(move || {
             let mut ticket = Ticket { ia: self.ia.clone(), number, step: None };
             ticket.step = self.build().map(|built| -> Step {
-                Box::new(move || self.start(built, |connection| connection.connect(params)))
+                Box::new(move || self.start(built, |qp| qp.connect(params)))
             });
         });
     }
@@ -146,52 +168,54 @@ impl QpBuilder {
     pub fn accept(self, request: Box<dyn ConnectRequest>, private_data: Vec<u8>) {
         self.ia.reactor.clone().offload(move || {
             if let Some(built) = self.build() {
-                self.start(built, |connection| connection.accept(request, &private_data));
+                self.start(built, |qp| qp.accept(request, &private_data));
             }
         });
     }
 
     /// Takes the prebuilt QP if it fits, or else creates one. `None` if the EP has abandoned the
     /// attempt.
-    fn build(&self) -> Option<transport::Result<Box<dyn Connection>>> {
+    fn build(&self) -> Option<transport::Result<Qp>> {
         Ep::on_connection(self.ep, self.serial, |_| ())?;
         let prebuilt = self.prebuilt.as_ref().and_then(|prebuilt| prebuilt.lock().take());
         let fitting = prebuilt.filter(|built| built.built_by.is_like(self));
-        Some(fitting.map_or_else(|| self.make(), |built| Ok(built.connection)))
+        Some(fitting.map_or_else(|| self.make(), |built| Ok(built.qp)))
     }
 
-    pub fn make(&self) -> transport::Result<Box<dyn Connection>> {
+    pub fn make(&self) -> transport::Result<Qp> {
+        reactor::assert_may_block();
         let handle = self.ep;
         let serial = self.serial;
-
-        let connection = ConnectionSpec {
+        let observer =
+            Arc::new(move |event| _ = Ep::on_connection(handle, serial, |ep| ep.on_event(event)));
+        if let Some(MultipathShape { queues, is_required }) = &self.multipath {
+            return Ok(Qp::Multipath(multipath::Connection::new(multipath::Spec {
+                queues: queues.clone(),
+                rails: &self.ia.rails,
+                multi_pd: &self.multi_pd,
+                qos: self.qos,
+                observer,
+                is_required: *is_required,
+            })?));
+        }
+        let spec = ConnectionSpec {
             domain: self.multi_pd.ia_rail(),
             requests: self.requests.spec(),
             receives: self.receives.spec(),
             shared_receives: self.shared_receives.as_ref(),
             qos: self.qos,
-            observer: Arc::new(move |event| {
-                _ = Ep::on_connection(handle, serial, |ep| ep.on_event(event))
-            }),
+            observer,
         };
-        if self.is_datagram {
-            return self.ia.adapter.create_datagrams(connection);
-        } else if self.paths == Paths::One {
-            return self.ia.adapter.create_connection(connection);
-        }
-        let spec = multipath::Spec {
-            connection,
-            rails: &self.ia.rails,
-            multi_pd: &self.multi_pd,
-            is_required: self.paths == Paths::Required,
-        };
-        Ok(Box::new(multipath::Connection::new(spec)?))
+        Ok(Qp::plain(match self.is_datagram {
+            true => self.ia.adapter.create_datagrams(spec)?,
+            false => self.ia.adapter.create_connection(spec)?,
+        }))
     }
 
     fn start(
         self,
-        built: transport::Result<Box<dyn Connection>>,
-        begin: impl FnOnce(&mut dyn Connection) -> transport::Result<()>,
+        built: transport::Result<Qp>,
+        begin: impl FnOnce(&mut Qp) -> transport::Result<()>,
     ) {
         Ep::on_connection(self.ep, self.serial, |ep| {
             let started = || -> Result<()> {

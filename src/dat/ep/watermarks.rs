@@ -61,7 +61,7 @@ impl Ep {
         }
         if let Some(active) = &mut self.active {
             let lowest = soft.into_iter().chain(hard).min();
-            active.receives.watch_from(lowest);
+            active.receives.set_limit(lowest);
             active.receives.wr_log.is_watched.store(lowest == Some(0), Relaxed);
         }
     }

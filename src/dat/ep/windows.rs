@@ -6,9 +6,8 @@ use crate::{
         Result,
         bound_range::{BoundRange, BoundRanges},
         evd::Event,
-        handle::Handle,
+        handle::UntypedHandle,
         pz::PzRef,
-        rmr::Rmr,
     },
     spec::*,
     transport::{Access, Memory, Operation, Region, Remote, Sge},
@@ -16,7 +15,7 @@ use crate::{
 use std::sync::Arc;
 
 pub struct Bind {
-    pub rmr: Handle<Rmr>,
+    pub rmr: UntypedHandle,
     /// The rkey of the memory window to bind, if the RMR is EP-scoped.
     pub key: Option<u32>,
     /// The ranges that must stay open until the bind has completed.
@@ -33,31 +32,27 @@ impl Ep {
     /// The ranges that are bound through the EP's connection. `None` unless the EP is connected.
     pub fn bound_ranges(&self) -> Option<Arc<BoundRanges>> {
         let active = self.active.as_ref().filter(|_| self.state == DAT_EP_STATE_CONNECTED)?;
-        Some(active.requests.wr_log.bound_ranges.clone())
+        Some(active.requests.wr_log.origin.bound_ranges.clone())
     }
 
     pub fn open_window(&mut self, memory: Memory, access: Access) -> Result<Box<dyn Region>> {
         match &mut self.active {
-            Some(ActiveConnection { connection: Some(connection), .. }) => {
-                Ok(connection.open_window(memory, access)?)
-            }
+            Some(ActiveConnection { qp: Some(qp), .. }) => Ok(qp.open_window(memory, access)?),
             _ => Err(self.wrong_state("connect it first")),
         }
     }
 
     /// Posts a bind. The EP must be connected, and have a free send queue slot.
     pub fn post_bind(&mut self, Bind { rmr, key, held, cookie, flags }: Bind) -> Result<()> {
-        let Some(ActiveConnection { connection: Some(connection), requests, .. }) =
-            &mut self.active
-        else {
+        let Some(ActiveConnection { qp: Some(qp), requests, .. }) = &mut self.active else {
             return Err(self.wrong_state("connect it first"));
         };
         let operation = Operation::Bind(key);
         let remote = Remote::default();
-        let bound_ranges = requests.wr_log.bound_ranges.clone();
+        let bound_ranges = requests.wr_log.origin.bound_ranges.clone();
         bound_ranges.begin_bind(rmr, held);
         Post { operation, segments: &[], remote, cookie, flags }
-            .submit(0, requests, &self.counters, |request| connection.post_request(request))
+            .submit(0, requests.next_slot(), qp, &self.counters)
             .inspect_err(|_| bound_ranges.cancel_bind())
     }
 

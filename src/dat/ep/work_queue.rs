@@ -1,51 +1,48 @@
 //! The posting side of an EP's send queue or receive queue: its free slots, which work requests are
-//! signalled, and its binding to a CQ of an EVD.
+//! signalled, and its binding to an EVD.
 
-use super::Ep;
 use crate::{
     dat::{
         Error, Result,
-        bound_range::BoundRanges,
-        evd::{
-            CqBinding, CqBindingSpec, CqKind, Evd, Event, INTERNAL_SIGNAL, NO_NOTIFY, Record, WrLog,
-        },
+        evd::{Binding, BindingSpec, CqSpec, Evd, Event, Origin, WrLog},
         handle::{Handle, Use},
-        srq::SrqCookies,
+        ia_core::IaCore,
+        srq_cookies::SrqCookies,
     },
+    multipath::CqOwner,
+    queue::{Direction, Marks, Record, Ring},
+    runtime::rare,
     spec::*,
-    transport::{self, CompletionQueue, Paths, Wake},
+    transport::{self, CompletionQueue, Paths, SendFlags, Wake},
 };
-use std::sync::Arc;
+use std::{array, mem, sync::Arc};
 
-/// At least one in this many suppressed requests is signalled, so that their slots can be
+/// At least one in this many requests is signalled, so that the slots of suppressed ones can be
 /// reclaimed.
 const SIGNAL_EVERY: u32 = 64;
+/// The `DAT_COMPLETION_FLAGS` that a post heeds are all below this.
+const FLAG_COMBINATIONS: usize = 2 * DAT_COMPLETION_BARRIER_FENCE_FLAG as usize;
 
-/// One value for an EP's send queue, and one for its receive queue.
-#[derive(Default)]
-pub(super) struct PerQueue<T> {
-    pub requests: T,
-    pub receives: T,
+/// What a post's `DAT_COMPLETION_FLAGS` mean on one work queue.
+#[derive(Clone, Copy)]
+pub(super) struct Treatment {
+    pub flags: SendFlags,
+    pub marks: Marks,
 }
 
 /// A send queue or a receive queue. One without an EVD has a depth of 0.
 pub(super) struct WorkQueue {
     pub wr_log: Arc<WrLog>,
+    /// With this many work requests outstanding, a post needs further checks. It is at most the
+    /// depth.
+    limit: u32,
     depth: u32,
-    /// With this many receives outstanding, a post leaves the fast path. It is the depth, or the
-    /// lowest watermark if that is less.
-    watched_from: u32,
-    /// The operation that is recorded for a receive: plain or UD.
-    receive: DAT_DTOS,
-    /// The upper half of every `wr_id`. The lower half is the record's sequence number.
-    wr_id_base: u64,
-    /// `NO_NOTIFY` if this queue honours `DAT_COMPLETION_UNSIGNALLED_FLAG`, and otherwise 0.
-    no_notify: DAT_DTOS,
-    /// How many requests in a row have been suppressed.
-    suppressed: u64,
+    /// A request is signalled if its sequence number has none of these bits.
+    signal_mask: u32,
+    treatments: [Treatment; FLAG_COMBINATIONS],
     /// The count of posts when one was last refused because the queue was full.
     stalled_at: Option<u32>,
-    cq_of_evd: Option<(Handle<Evd>, CqBinding)>,
+    binding: Option<(Handle<Evd>, Binding)>,
     /// The flushed completions of requests that were posted during a graceful disconnect. They are
     /// delivered after all others.
     late_flushes: Vec<Event>,
@@ -53,6 +50,7 @@ pub(super) struct WorkQueue {
 
 /// The sizes and options of a send queue or a receive queue.
 pub(super) struct QueueCaps<'a> {
+    pub direction: Direction,
     pub evd: Option<&'a Use<Evd>>,
     pub depth: u32,
     /// Slots beyond `depth`, for the library's own work requests.
@@ -62,110 +60,145 @@ pub(super) struct QueueCaps<'a> {
     pub flags: DAT_COMPLETION_FLAGS,
 }
 
-impl WorkQueue {
-    pub fn open(
-        ep: &Ep,
-        caps: QueueCaps<'_>,
-        paths: Paths,
-        bound_ranges: &Arc<BoundRanges>,
-    ) -> Result<Self> {
-        let QueueCaps { evd, depth, reserved, srq_cookies, flags, .. } = caps;
-        // Stock wakes for every completion, so programs set these flags and still expect to wake.
-        let flags = if ep.ia.settings.selective_wake { flags } else { DAT_COMPLETION_DEFAULT_FLAG };
-        let no_notify = if flags & DAT_COMPLETION_UNSIGNALLED_FLAG == 0 { 0 } else { NO_NOTIFY };
-        let wake = if flags & DAT_COMPLETION_SOLICITED_WAIT_FLAG == 0 {
-            Wake::Any
-        } else {
-            Wake::Solicited
-        };
-        let mut wr_log = WrLog::new(ep.handle, &ep.counters, bound_ranges, depth + reserved);
-        wr_log.is_datagram = ep.is_datagram();
-        if let Some(srq) = ep.srq().filter(|_| ep.ia.settings.srq_in_events) {
-            wr_log.srq_event_handle = Handle::from_raw(srq.raw());
+/// The place of the next work request in its queue.
+pub(super) struct FreeSlot<'a> {
+    work_queue: &'a WorkQueue,
+    ring: &'a Ring,
+    sequence: u32,
+}
+
+impl FreeSlot<'_> {
+    #[inline(always)]
+    pub fn treatment(&self, flags: DAT_COMPLETION_FLAGS) -> Treatment {
+        let mut treatment = self.work_queue.treatments[flags as usize % FLAG_COMBINATIONS];
+        if self.sequence & self.work_queue.signal_mask == 0 {
+            rare();
+            treatment.flags |= SendFlags::SIGNALLED;
         }
-        let wr_log = Arc::new(wr_log);
-        let spec = CqBindingSpec {
-            ia: &ep.ia,
-            wr_log: &wr_log,
-            depth: depth + reserved,
-            kind: if paths == Paths::One { CqKind::Direct(wake) } else { CqKind::Hub },
-            filters_wakeups: no_notify != 0 || wake != Wake::Any,
-            srq_cookies,
+        treatment
+    }
+
+    /// Records a work request, and has `post` hand it to the QP with the given `wr_id`.
+    #[inline(always)]
+    pub fn post(
+        self,
+        record: Record,
+        post: impl FnOnce(u64) -> transport::Result<()>,
+    ) -> Result<()> {
+        #[cold]
+        #[inline(never)]
+        fn retract(work_queue: &WorkQueue, error: transport::Error) -> Error {
+            work_queue.wr_log.ring.retract();
+            error.into()
+        }
+        let id = self.ring.add(self.sequence, record);
+        post(id).map_err(|error| retract(self.work_queue, error))
+    }
+}
+
+impl Treatment {
+    /// `honoured` is the EP's attribute that says which ways of not waking a waiter are in force.
+    fn of(flags: DAT_COMPLETION_FLAGS, honoured: DAT_COMPLETION_FLAGS, mut marks: Marks) -> Self {
+        let has = |flag| flags & flag != 0;
+        let is_suppressed = has(DAT_COMPLETION_SUPPRESS_FLAG) && !marks.contains(Marks::RECEIVE);
+        marks.set(Marks::SUPPRESSED, is_suppressed);
+        marks.set(Marks::NO_NOTIFY, has(honoured & DAT_COMPLETION_UNSIGNALLED_FLAG));
+        let mut send_flags = SendFlags::empty();
+        send_flags.set(SendFlags::SIGNALLED, !is_suppressed);
+        send_flags.set(SendFlags::SOLICITED, has(DAT_COMPLETION_SOLICITED_WAIT_FLAG));
+        send_flags.set(SendFlags::FENCED, has(DAT_COMPLETION_BARRIER_FENCE_FLAG));
+        Self { flags: send_flags, marks }
+    }
+}
+
+impl WorkQueue {
+    /// Its limit is 0 until `set_limit`.
+    pub fn open(ia: &IaCore, origin: &Origin, caps: QueueCaps<'_>, paths: Paths) -> Result<Self> {
+        let QueueCaps { direction, evd, depth, reserved, srq_cookies, flags, .. } = caps;
+        // Stock wakes for every completion, so programs set these flags and still expect to wake.
+        let honoured = if ia.settings.selective_wake { flags } else { DAT_COMPLETION_DEFAULT_FLAG };
+        let is_solicited_only = honoured & DAT_COMPLETION_SOLICITED_WAIT_FLAG != 0;
+        let wake = if is_solicited_only { Wake::Solicited } else { Wake::Any };
+        let is_supervised = paths != Paths::One;
+        let spec = BindingSpec {
+            origin: origin.clone(),
+            direction,
+            cq: CqSpec { adapter: &ia.adapter, wake, depth: depth + reserved, srq_cookies },
+            is_supervised,
+            filters_wakeups: is_solicited_only || honoured & DAT_COMPLETION_UNSIGNALLED_FLAG != 0,
         };
-        let cq_of_evd = match evd {
-            Some(evd) => Some((evd.handle, evd.handle.lock()?.open_cq_binding(&spec)?)),
+        let binding = match evd {
+            Some(evd) => Some((evd.handle, evd.handle.lock()?.bind(spec)?)),
             None => None,
         };
-        let wr_id_base = cq_of_evd.as_ref().map_or(0, |(_, cq_binding)| cq_binding.wr_id_base);
-        let receive = if ep.is_datagram() { DAT_IB_DTO_RECV_UD } else { DAT_DTO_RECEIVE };
+        let wr_log = match &binding {
+            Some((_, binding)) => binding.wr_log.clone(),
+            None => Arc::new(WrLog::new(0, 0, direction, origin.clone())),
+        };
+        let mut marks = Marks::empty();
+        marks.set(Marks::RECEIVE, direction == Direction::Receives);
+        marks.set(Marks::SUPERVISED, is_supervised);
+        marks.set(Marks::OTHER_EVENT, origin.is_datagram);
         Ok(Self {
             wr_log,
+            limit: 0,
             depth,
-            watched_from: depth,
-            receive,
-            wr_id_base,
-            no_notify,
-            suppressed: 0,
+            // The interval is at most half the depth, so that half of the slots can be in flight
+            // while the others are reclaimed.
+            signal_mask: (1 << (depth / 2).clamp(1, SIGNAL_EVERY).ilog2()) - 1,
+            treatments: array::from_fn(|flags| Treatment::of(flags as _, honoured, marks)),
             stalled_at: None,
-            cq_of_evd,
+            binding,
             late_flushes: Vec::new(),
         })
     }
 
-    pub fn completions(&self) -> Option<Arc<dyn CompletionQueue>> {
-        self.cq_of_evd.as_ref().map(|(_, cq_binding)| cq_binding.queue.clone())
+    /// The CQ of a plain connection.
+    pub fn cq(&self) -> Option<Arc<dyn CompletionQueue>> {
+        self.binding.as_ref()?.1.cq.clone()
     }
 
-    #[inline]
+    /// What a multipath connection gets its CQs from.
+    pub fn cq_owner(&self) -> Option<Arc<dyn CqOwner>> {
+        Some(self.binding.as_ref()?.0.find()?.cq_owner(&self.wr_log))
+    }
+
     pub fn is_full(&self) -> bool {
-        self.wr_log.ring.outstanding() >= self.depth
+        self.free_slot().is_none()
     }
 
-    #[inline]
-    pub fn is_below_watermarks(&self) -> bool {
-        self.wr_log.ring.outstanding() < self.watched_from
+    /// The slot for the next work request, unless the queue is full.
+    pub fn free_slot(&self) -> Option<FreeSlot<'_>> {
+        self.slot_below(self.depth)
     }
 
-    pub fn watch_from(&mut self, watermark: Option<u32>) {
-        self.watched_from = watermark.unwrap_or(u32::MAX).min(self.depth);
+    /// The slot for the next work request, if its post needs no further checks.
+    #[inline(always)]
+    pub fn slot_below_limit(&self) -> Option<FreeSlot<'_>> {
+        self.slot_below(self.limit)
     }
 
-    #[inline]
-    pub fn receive_record(&self, cookie: u64, flags: DAT_COMPLETION_FLAGS) -> Record {
-        Record { cookie, length: 0, operation: self.receive | self.record_flags(flags) }
+    /// The slot for the next work request, for a caller that knows there to be room.
+    pub fn next_slot(&self) -> FreeSlot<'_> {
+        let ring = &self.wr_log.ring;
+        FreeSlot { work_queue: self, ring, sequence: ring.posted() }
     }
 
-    /// The flag bits to OR into the recorded operation of a post with these completion flags.
-    #[inline]
-    fn record_flags(&self, flags: DAT_COMPLETION_FLAGS) -> DAT_DTOS {
-        if flags & DAT_COMPLETION_UNSIGNALLED_FLAG == 0 { 0 } else { self.no_notify }
+    #[inline(always)]
+    fn slot_below(&self, limit: u32) -> Option<FreeSlot<'_>> {
+        let ring = &self.wr_log.ring;
+        Some(FreeSlot { work_queue: self, ring, sequence: ring.next_below(limit)? })
     }
 
-    /// The interval at which suppressed requests are signalled. It is a power of two, and at most
-    /// half the depth, so that half of the slots can be in flight while the others are reclaimed.
-    fn signal_every(&self) -> u64 {
-        1 << (self.depth / 2).clamp(1, SIGNAL_EVERY).ilog2()
+    /// `None` sets the limit to the depth.
+    pub fn set_limit(&mut self, limit: Option<u32>) {
+        self.limit = limit.unwrap_or(u32::MAX).min(self.depth);
     }
 
-    /// Whether a request gets `IBV_SEND_SIGNALED`, and the flag bits for its recorded operation.
-    #[inline]
-    pub fn signalling(&self, flags: DAT_COMPLETION_FLAGS) -> (bool, DAT_DTOS) {
-        if flags & DAT_COMPLETION_SUPPRESS_FLAG == 0 {
-            return (true, self.record_flags(flags));
-        }
-        ((self.suppressed + 1) & (self.signal_every() - 1) == 0, INTERNAL_SIGNAL)
-    }
-
-    #[inline]
-    pub fn note_request(&mut self, flags: DAT_COMPLETION_FLAGS) {
-        self.suppressed =
-            if flags & DAT_COMPLETION_SUPPRESS_FLAG == 0 { 0 } else { self.suppressed + 1 };
-    }
-
-    /// Whether the library has signalled one of the latest run of suppressed requests. If so, a
-    /// full queue will get room without the program dequeuing anything.
+    /// Whether the latest run of suppressed requests is so long that the library has signalled one.
+    /// If so, a full queue will get room without the program dequeuing anything.
     pub fn has_internal_signal(&self) -> bool {
-        self.suppressed >= self.signal_every()
+        self.wr_log.ring.latest_have(self.signal_mask + 1, Marks::SUPPRESSED)
     }
 
     pub fn note_stall(&mut self) {
@@ -185,20 +218,6 @@ impl WorkQueue {
         });
     }
 
-    /// Records a work request, and has `post` hand it to the transport with the given `wr_id`.
-    #[inline(always)]
-    pub fn post(
-        &self,
-        record: Record,
-        post: impl FnOnce(u64) -> transport::Result<()>,
-    ) -> Result<()> {
-        let sequence = self.wr_log.ring.add(record);
-        post(self.wr_id_base | u64::from(sequence)).map_err(|error| {
-            self.wr_log.ring.retract();
-            Error::from(error)
-        })
-    }
-
     /// Keeps `flush` until the connection has ended. False if a queue's depth of them is kept
     /// already.
     pub fn flush_at_end(&mut self, flush: Event) -> bool {
@@ -207,9 +226,9 @@ impl WorkQueue {
         has_slot
     }
 
-    pub fn with_evd<T>(&mut self, act: impl FnOnce(&mut Evd, &mut CqBinding) -> T) -> Option<T> {
-        let (evd, cq_binding) = self.cq_of_evd.as_mut()?;
-        Some(act(&mut *evd.find()?, cq_binding))
+    pub fn with_evd<T>(&mut self, act: impl FnOnce(&mut Evd, &mut Binding) -> T) -> Option<T> {
+        let (evd, binding) = self.binding.as_mut()?;
+        Some(act(&mut *evd.find()?, binding))
     }
 
     /// Polls the EVD's CQs, and returns whether this queue still has work requests outstanding.
@@ -220,9 +239,9 @@ impl WorkQueue {
 
 impl Drop for WorkQueue {
     fn drop(&mut self) {
-        let late_flushes = std::mem::take(&mut self.late_flushes);
-        self.with_evd(|evd, cq_binding| {
-            evd.close_cq_binding(cq_binding);
+        let late_flushes = mem::take(&mut self.late_flushes);
+        self.with_evd(|evd, binding| {
+            evd.unbind(binding);
             for flush in late_flushes {
                 evd.push(flush);
             }

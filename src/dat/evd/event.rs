@@ -1,8 +1,7 @@
 //! Events as an EVD queues them. Pointers are kept as addresses, so that events are `Send`.
 
-use super::{INTERNAL_SIGNAL, NO_NOTIFY};
 use crate::{
-    dat::{cr::Cr, ep::Ep, handle::Handle, rmr::Rmr},
+    dat::handle::UntypedHandle,
     spec::*,
     transport::{Arrival, Completion, Status},
 };
@@ -13,7 +12,7 @@ use std::net::Ipv4Addr;
 pub enum Event {
     Transfer(Transfer),
     Bind {
-        rmr: Handle<Rmr>,
+        rmr: UntypedHandle,
         cookie: u64,
         status: DAT_DTO_COMPLETION_STATUS,
     },
@@ -26,11 +25,11 @@ pub enum Event {
         service_point: usize,
         local_address: usize,
         qualifier: u64,
-        cr: Handle<Cr>,
+        cr: UntypedHandle,
     },
     Connection {
         number: DAT_EVENT_NUMBER,
-        ep: Handle<Ep>,
+        ep: UntypedHandle,
         data: usize,
         data_size: DAT_COUNT,
     },
@@ -64,7 +63,7 @@ impl Event {
 /// The resolved peer of a UD EP.
 #[derive(Clone, Copy)]
 pub struct Peer {
-    pub ep: Handle<Ep>,
+    pub ep: UntypedHandle,
     pub address_handle: u64,
     pub data: usize,
     pub data_size: u8,
@@ -77,7 +76,7 @@ pub struct Peer {
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Transfer {
-    pub ep: Handle<Ep>,
+    pub ep: UntypedHandle,
     pub cookie: u64,
     pub status: DAT_DTO_COMPLETION_STATUS,
     pub length: u32,
@@ -85,17 +84,20 @@ pub struct Transfer {
     pub immediate: u32,
 }
 
+impl From<Transfer> for Event {
+    #[inline]
+    fn from(transfer: Transfer) -> Self {
+        Self::Transfer(transfer)
+    }
+}
+
 impl Transfer {
-    pub fn flushed(ep: Handle<Ep>, cookie: u64, operation: DAT_DTOS, length: u32) -> Self {
+    pub fn flushed(ep: UntypedHandle, cookie: u64, operation: DAT_DTOS, length: u32) -> Self {
         Self { ep, cookie, status: DAT_DTO_ERR_FLUSHED, length, operation, immediate: 0 }
     }
 
-    pub fn without_flags(self) -> Self {
-        Self { operation: self.operation & !(INTERNAL_SIGNAL | NO_NOTIFY), ..self }
-    }
-
     #[inline]
-    pub fn received(ep: Handle<Ep>, cookie: u64, completion: &Completion) -> Self {
+    pub fn received(ep: UntypedHandle, cookie: u64, completion: &Completion) -> Self {
         Self {
             ep,
             cookie,
@@ -106,7 +108,7 @@ impl Transfer {
                 Arrival::SendImmediate => DAT_IB_DTO_RECV_MSG_IMMED,
                 Arrival::SendInvalidate => DAT_DTO_RECEIVE_WITH_INVALIDATE,
                 Arrival::WriteImmediate => DAT_IB_DTO_RECV_IMMED,
-            } | if completion.is_quiet { NO_NOTIFY } else { 0 },
+            },
             immediate: completion.immediate,
         }
     }

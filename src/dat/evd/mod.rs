@@ -1,18 +1,22 @@
 //! Event dispatchers (EVDs): a queue of events, which come from the library and from CQs.
+//!
+//! `cqs` keeps the CQs, `polling` turns their completions into events, `wait` sleeps for those,
+//! and `watching` has the reactor poll. `supervision` serves multipath connections.
 
 mod cqs;
 mod event;
+mod polling;
 mod queue;
-mod ring;
 mod spin;
+mod supervision;
 mod wait;
+mod watching;
 mod wr_log;
 
-pub use cqs::{CqBinding, CqBindingSpec, CqKind};
+pub use cqs::{Binding, BindingSpec, CqSpec};
 pub use event::{Event, Peer, Transfer};
-pub use ring::Record;
 pub use wait::Waited;
-pub use wr_log::{DRAIN_WR, INTERNAL_SIGNAL, NO_NOTIFY, WrLog};
+pub use wr_log::{Alert, Origin, WrLog};
 
 use super::{
     Result,
@@ -23,11 +27,23 @@ use super::{
     ia::Ia,
     ia_core::{IaCore, object},
 };
-use crate::{runtime::event_fd::EventFd, spec::*, transport::Wake};
-use cqs::Cqs;
+use crate::{
+    multipath::QpId,
+    runtime::event_fd::EventFd,
+    spec::*,
+    transport::{Completion, Wake},
+};
+use cqs::Cq;
+use polling::Polling;
 use queue::Queue;
 use spin::Spin;
-use std::sync::{Arc, Weak, atomic};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+};
+use supervision::Notices;
+use watching::Watching;
+use wr_log::WrLogs;
 
 const COMPLETION_FLAGS: DAT_EVD_FLAGS = DAT_EVD_DTO_FLAG | DAT_EVD_RMR_BIND_FLAG;
 const KNOWN_FLAGS: DAT_EVD_FLAGS = COMPLETION_FLAGS
@@ -41,7 +57,19 @@ const SLACK: usize = 1 << 16;
 pub struct Evd {
     handle: Handle<Evd>,
     queue: Queue,
-    cqs: Cqs,
+    /// Implies `can_deliver_directly`. Whatever ends that clears it, and `dequeue` sets it again.
+    delivers_directly: bool,
+    polling: Polling,
+    watching: Watching,
+    cqs: Vec<Cq>,
+    wr_logs: WrLogs,
+    /// How many bound work queues let the program choose which completions wake a waiter.
+    filtering_queues: usize,
+    notices: Arc<Notices>,
+    /// For each multipath QP that completes here, a `wr_id` of its work queue.
+    routes: HashMap<QpId, u64>,
+    /// The buffer of `exchange`, kept to save allocations.
+    exchanged: Vec<Completion>,
     length: usize,
     flags: DAT_EVD_FLAGS,
     empty_code: DAT_RETURN,
@@ -96,7 +124,15 @@ impl Evd {
         Ok(Self {
             handle,
             queue: Queue::new(),
-            cqs: Cqs::default(),
+            delivers_directly: false,
+            polling: Polling::default(),
+            watching: Watching::default(),
+            cqs: Vec::new(),
+            wr_logs: WrLogs::default(),
+            filtering_queues: 0,
+            notices: Arc::default(),
+            routes: HashMap::new(),
+            exchanged: Vec::new(),
             length: length as usize,
             flags,
             empty_code: DAT_QUEUE_EMPTY
@@ -132,7 +168,7 @@ impl Evd {
                 "only dat_ia_open makes an EVD for async events"
             );
             if evd.takes_completions() {
-                evd.add_cq(ia, length as u32, CqKind::Direct(Wake::Any))?;
+                evd.add_cq(&ia.adapter, length as u64, Wake::Any)?;
             }
             evd.set_cno(cno)?;
             Ok(evd)
@@ -153,6 +189,10 @@ impl Evd {
         self.async_owners.upgrade().ok_or_else(|| {
             error!(DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_EVD_ASYNC, "that is no IA's async EVD")
         })
+    }
+
+    pub fn handle(&self) -> Handle<Self> {
+        self.handle
     }
 
     pub fn is_async(&self) -> bool {
@@ -201,10 +241,23 @@ impl Evd {
         self.queue.len() >= self.length + SLACK
     }
 
+    /// As `push`, unless the EVD has been freed.
+    pub fn push_to(handle: Handle<Self>, event: Event) {
+        if let Some(mut evd) = handle.find() {
+            evd.push(event);
+        }
+    }
+
     /// Queues an event, however full the queue: a lost one would hang the program.
     pub fn push(&mut self, event: Event) {
-        self.queue.back().push(event);
+        self.enqueue(event);
         self.announce();
+    }
+
+    #[inline]
+    fn enqueue(&mut self, event: Event) {
+        self.delivers_directly = false;
+        self.queue.push_back(event);
     }
 
     /// The events that the program has not dequeued yet, oldest first.
@@ -253,36 +306,12 @@ impl Evd {
         }
     }
 
-    /// The fast path of `dequeue`, for an empty EVD or a plain DTO completion. If this returns
-    /// `None`, the caller must call `dequeue`.
-    #[inline(always)]
-    pub fn dequeue_transfer(&mut self, deliver: impl FnOnce(&Transfer)) -> Option<DAT_RETURN> {
-        if self.has_waiter {
-            return None;
-        }
-        while self.queue.is_empty() && self.poll() {}
-        match self.queue.front() {
-            None => {
-                self.counters.add_locked(DCNT_EVD_DEQUEUE_NOT_FOUND, 1);
-                Some(self.empty_code)
-            }
-            Some(Event::Transfer(transfer))
-                if transfer.operation < DAT_DTO_EXTENSION_BASE && self.cno.is_none() =>
-            {
-                deliver(transfer);
-                self.queue.pop_front();
-                self.counters.add_locked(DCNT_EVD_DEQUEUE_FOUND, 1);
-                Some(DAT_SUCCESS)
-            }
-            Some(_) => None,
-        }
-    }
-
     /// The next event, or the code for an empty queue.
     pub fn dequeue(&mut self) -> Result<std::result::Result<Event, DAT_RETURN>> {
         self.check_no_waiter()?;
-        while self.queue.is_empty() && self.poll() {}
+        self.fill_one();
         let event = self.pop();
+        self.delivers_directly = self.can_deliver_directly();
         let counter =
             if event.is_some() { DCNT_EVD_DEQUEUE_FOUND } else { DCNT_EVD_DEQUEUE_NOT_FOUND };
         self.counters.add_locked(counter, 1);

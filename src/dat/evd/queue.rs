@@ -25,13 +25,8 @@ impl Queue {
     }
 
     #[inline]
-    pub fn front(&self) -> Option<&Event> {
-        self.events.get(self.taken)
-    }
-
-    #[inline]
     pub fn pop_front(&mut self) -> Option<Event> {
-        let event = *self.front()?;
+        let event = *self.events.get(self.taken)?;
         self.taken += 1;
         Some(event)
     }
@@ -41,12 +36,12 @@ impl Queue {
         &mut self.events[self.taken..]
     }
 
-    /// The vector to push new events to. Dequeued events are removed once they fill half of it.
+    /// Dequeued events are removed here, once they fill half of the vector.
     #[inline]
-    pub fn back(&mut self) -> &mut Vec<Event> {
-        if self.taken >= self.len() {
+    pub fn push_back(&mut self, event: Event) {
+        if self.events.len() == self.events.capacity() && self.taken >= self.len() {
             self.events.drain(..std::mem::take(&mut self.taken));
         }
-        &mut self.events
+        self.events.push(event);
     }
 }

@@ -98,7 +98,7 @@ impl Evd {
         let limit = self.ia.settings.wait_spin.min(timeout.unwrap_or(Duration::MAX));
         // Polling cannot tell whether a message was solicited; only an armed CQ can.
         if !self.takes_completions()
-            || self.cqs.filtering_queues > 0
+            || self.filtering_queues > 0
             || limit.is_zero()
             || !self.spin.is_due()
         {
@@ -128,6 +128,7 @@ impl Waiter {
             None => evd.event_fd.insert(Arc::new(EventFd::new()?)).clone(),
         };
         evd.has_waiter = true;
+        evd.delivers_directly = false;
         evd.should_wake = false;
         let ending = evd.spin(start, timeout, threshold).then_some(Ok(None));
         if ending.is_none() {
@@ -148,7 +149,7 @@ impl Waiter {
             None => return Ok(self.sleep(evd)),
         };
         evd.has_waiter = false;
-        if evd.cno.is_some() && (evd.should_wake || evd.cqs.filtering_queues == 0) {
+        if evd.cno.is_some() && (evd.should_wake || evd.filtering_queues == 0) {
             evd.trigger_for_leftovers();
         }
         Ok(Step::Done(evd.conclude(ending?)))
@@ -158,7 +159,7 @@ impl Waiter {
     /// readable.
     fn sleep(self, mut evd: Locked<Evd>) -> Step<Waited> {
         let handle = evd.handle;
-        let queues: Vec<_> = evd.cqs.queues().cloned().collect();
+        let queues: Vec<_> = evd.cqs.iter().map(|cq| cq.sized.queue.clone()).collect();
         evd.sleep = Sleep::Asleep;
         evd.counters.add_locked(DCNT_EVD_WAIT_BLOCKED, 1);
         drop(evd);
@@ -188,7 +189,8 @@ impl Waiter {
             _ if evd.is_satisfied(self.threshold) => Some(Ok(None)),
             Waking::Signalled if evd.is_interruptible() => Some(Ok(Some(DAT_INTERRUPTED_CALL))),
             Waking::Due | Waking::Signalled => {
-                evd.should_wake |= evd.arm();
+                let is_solicited = evd.arm();
+                evd.should_wake |= is_solicited;
                 evd.is_satisfied(self.threshold).then_some(Ok(None))
             }
             Waking::Failed(errno) => Some(Err(sleep::failure(errno))),

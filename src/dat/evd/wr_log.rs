@@ -4,130 +4,263 @@
 //! The EP adds records under its lock and the EVD retires them under its own, so posting and
 //! polling share no lock.
 
-use super::{
-    event::{Event, Transfer, dto_status},
-    ring::{Record, Ring},
-};
+use super::event::{Event, Transfer, dto_status};
 use crate::{
-    dat::{bound_range::BoundRanges, counter_table::EpCounters, ep::Ep, handle::Handle},
-    runtime::cancellation,
+    dat::{
+        bound_range::BoundRanges,
+        counter_table::{EP_ERRORS, EpCounters},
+        handle::UntypedHandle,
+    },
+    multipath::Supervisor,
+    queue::{Cursor, Direction, Marks, Record, Ring},
+    runtime::{cancellation, reactor::Reactor},
     spec::*,
-    transport::{Arrival, Completion, Status},
+    transport::{Arrival, Completion, Cqe, Status},
 };
-use std::sync::{Arc, atomic::AtomicBool};
+use std::sync::{
+    Arc, OnceLock, Weak,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
-/// A flag in a record's operation: the program suppressed the completion, so a success gives no
-/// event even if the library signalled the work request to reclaim slots.
-pub const INTERNAL_SIGNAL: DAT_DTOS = 1 << 31;
-/// A flag in a record's operation: a success gives an event, but wakes no waiter.
-pub const NO_NOTIFY: DAT_DTOS = 1 << 30;
-/// The recorded operation of the drain WR that a disconnect posts. It never gives an event.
-pub const DRAIN_WR: DAT_DTOS = 1 << 29;
+/// What an EP has to learn of its completions, whether or not the program dequeues them.
+#[derive(Clone, Copy)]
+pub enum Alert {
+    /// The first error, the first flush, or the completion of the drain WR.
+    MayHaveEnded,
+    /// The EP has a watermark of 0, and has taken a receive from its SRQ.
+    SrqReceiveTaken,
+}
 
-pub struct WrLog {
-    pub ep: Handle<Ep>,
+/// The EP that a work queue belongs to.
+#[derive(Clone)]
+pub struct Origin {
+    pub ep: UntypedHandle,
     /// The `ep_handle` in the event of an SRQ receive: the EP, or its SRQ if `srq_in_events` is
     /// set.
-    pub srq_event_handle: Handle<Ep>,
+    pub srq_event_handle: UntypedHandle,
     pub counters: Arc<EpCounters>,
+    pub bound_ranges: Arc<BoundRanges>,
+    pub is_datagram: bool,
+    /// Runs on the reactor, since it takes the EP's lock, which comes before the EVD's.
+    pub on_alert: fn(UntypedHandle, Alert),
+}
+
+pub struct WrLog {
     pub ring: Ring,
+    pub origin: Origin,
+    pub direction: Direction,
+    /// Used only if the work queue has a `supervisor`.
+    pub cursor: Arc<Cursor>,
+    /// The multipath connection, from when it has leased a CQ for the work queue.
+    pub(super) supervisor: OnceLock<Weak<dyn Supervisor>>,
     /// Whether a work request has completed with an error other than a flush.
     pub has_failed: AtomicBool,
     pub has_flushed: AtomicBool,
     /// Whether the EP must be told of its next SRQ receive, because it has a watermark of 0.
     pub is_watched: AtomicBool,
-    pub bound_ranges: Arc<BoundRanges>,
-    pub is_datagram: bool,
+}
+
+/// A retired work request.
+pub(super) struct Retired {
+    pub transfer: Transfer,
+    pub marks: Marks,
 }
 
 impl WrLog {
-    pub fn new(
-        ep: Handle<Ep>,
-        counters: &Arc<EpCounters>,
-        bound_ranges: &Arc<BoundRanges>,
-        depth: u32,
-    ) -> Self {
+    /// `name` is the upper half of the work queue's `wr_id`s.
+    pub fn new(name: u32, depth: u32, direction: Direction, origin: Origin) -> Self {
         Self {
-            ep,
-            srq_event_handle: ep,
-            counters: counters.clone(),
-            ring: Ring::new(depth),
+            ring: Ring::new(name, depth),
+            origin,
+            direction,
+            cursor: Arc::default(),
+            supervisor: OnceLock::new(),
             has_failed: AtomicBool::new(false),
             has_flushed: AtomicBool::new(false),
             is_watched: AtomicBool::new(false),
-            bound_ranges: bound_ranges.clone(),
-            is_datagram: false,
         }
     }
 
-    /// The fast path of `retire`, for a successful send, write, read or plain receive with no flag
-    /// bits. For any other completion it does nothing, and returns `None`.
+    /// Retires a successful send, write, read or receive whose completion needs nothing but a DTO
+    /// event. For any other it does nothing, and returns `None`.
     #[inline(always)]
-    pub fn retire_usual(&self, completion: &Completion) -> Option<Transfer> {
-        if completion.status != Status::Success {
+    fn retire_plain(&self, cqe: &Cqe) -> Option<Transfer> {
+        self.ring.retire_if(
+            cqe.id,
+            #[inline(always)]
+            |Record { cookie, mut length, operation, marks }| {
+                if marks.is_empty() {
+                } else if marks == Marks::SUPERVISED {
+                    self.cursor.claim(cqe.id as u32).then_some(())?;
+                } else {
+                    length = self.claim_plain_receive(cqe, marks)?;
+                }
+                let ep = self.origin.ep;
+                let operation = operation.into();
+                Some(Transfer {
+                    ep,
+                    cookie,
+                    status: DAT_DTO_SUCCESS,
+                    length,
+                    operation,
+                    immediate: 0,
+                })
+            },
+        )
+    }
+
+    /// Counts a receive that needs nothing but a DTO event, and returns its length.
+    #[inline(always)]
+    fn claim_plain_receive(&self, cqe: &Cqe, marks: Marks) -> Option<u32> {
+        if marks.difference(Marks::SUPERVISED) != Marks::RECEIVE || !cqe.is_plain_receive() {
             return None;
         }
-        let Record { cookie, length, operation } = self.ring.read(completion.id as u32);
-        let length = match operation {
-            ..DAT_DTO_RECEIVE => length,
-            DAT_DTO_RECEIVE if completion.arrival == Arrival::Send && !completion.is_quiet => {
-                self.counters.add_transfer(DCNT_EP_RECV, completion.length);
-                completion.length
-            }
-            _ => return None,
-        };
-        self.ring.retire(completion.id as u32);
-        Some(Transfer {
-            ep: self.ep,
-            cookie,
-            status: DAT_DTO_SUCCESS,
-            length,
-            operation,
-            immediate: 0,
-        })
+        if marks.contains(Marks::SUPERVISED) {
+            self.cursor.claim(cqe.id as u32).then_some(())?;
+            self.cursor.count_bytes(cqe.length);
+        }
+        self.origin.counters.add_transfer(DCNT_EP_RECV, cqe.length);
+        Some(cqe.length)
+    }
+
+    /// Whether the EVD may retire this completion, or must pass it to the work queue's supervisor.
+    pub(super) fn claim(&self, completion: &Completion) -> bool {
+        if self.supervisor.get().is_none() {
+            return true;
+        }
+        // On multipath, a send with immediate data stands for one with invalidate.
+        let is_claimed = completion.status == Status::Success
+            && completion.arrival != Arrival::SendImmediate
+            && self.cursor.claim(completion.id as u32);
+        if is_claimed && self.direction == Direction::Receives {
+            self.cursor.count_bytes(completion.length);
+        }
+        is_claimed
     }
 
     /// Retires the completion's record, and the unsignalled ones before it, which have succeeded.
-    /// The operation in the result still has its flag bits.
-    #[inline]
-    pub fn retire(&self, completion: &Completion) -> Transfer {
-        let Record { cookie, length, operation } = self.ring.read(completion.id as u32);
-        let transfer = if matches!(operation & !NO_NOTIFY, DAT_DTO_RECEIVE | DAT_IB_DTO_RECV_UD) {
-            let mut transfer = Transfer::received(self.ep, cookie, completion);
-            if operation & !NO_NOTIFY == DAT_IB_DTO_RECV_UD && completion.status == Status::Success
-            {
-                transfer.operation = DAT_IB_DTO_RECV_UD | transfer.operation & NO_NOTIFY;
+    /// `None` if the record is not outstanding.
+    pub(super) fn retire(&self, completion: &Completion) -> Option<Retired> {
+        let Record { cookie, length, operation, marks } =
+            self.ring.find_outstanding(completion.id)?;
+        let ep = self.origin.ep;
+        let operation = operation.into();
+        let status = dto_status(completion.status);
+        let mut transfer = Transfer { ep, cookie, status, length, operation, immediate: 0 };
+        if marks.contains(Marks::RECEIVE) {
+            transfer = Transfer::received(ep, cookie, completion);
+            if self.origin.is_datagram && status == DAT_DTO_SUCCESS {
+                transfer.operation = DAT_IB_DTO_RECV_UD;
             }
-            transfer.operation |= operation & NO_NOTIFY;
-            transfer
-        } else {
-            let status = dto_status(completion.status);
-            Transfer { ep: self.ep, cookie, status, length, operation, immediate: 0 }
-        };
-        self.ring.retire(completion.id as u32);
-        transfer
-    }
-
-    /// Returns the event for a retired transfer. A bind also releases the ranges that it held, and
-    /// a receive with invalidate closes the range of that rkey.
-    pub fn conclude(&self, transfer: Transfer) -> Event {
-        let Transfer { cookie, status, .. } = transfer;
-        if !matches!(transfer.operation, DAT_DTO_BIND_MW | DAT_DTO_RECEIVE_WITH_INVALIDATE) {
-            return Event::Transfer(transfer);
         }
-        // Closing a window calls the driver.
-        let _postponed = cancellation::postpone();
-        if transfer.operation == DAT_DTO_BIND_MW {
-            return Event::Bind { rmr: self.bound_ranges.finish_bind(), cookie, status };
-        }
-        self.bound_ranges.invalidate(transfer.immediate);
-        Event::Transfer(transfer)
+        self.ring.retire(completion.id);
+        Some(Retired { transfer, marks })
     }
 
     /// Retires the oldest record as flushed, for when the transport will give no completion for it.
-    pub fn flush_one(&self) -> Option<Transfer> {
-        let id = self.ring.retired().into();
-        let completion = Completion { id, status: Status::Flushed, ..Completion::default() };
-        (self.ring.outstanding() > 0).then(|| self.retire(&completion).without_flags())
+    pub(super) fn flush_one(&self) -> Option<Retired> {
+        let id = self.ring.id(self.ring.retired());
+        self.retire(&Completion { id, status: Status::Flushed, ..Completion::default() })
     }
+
+    /// Counts a completion, and alerts the EP if the connection may have ended.
+    pub(super) fn note(&self, Retired { transfer, marks }: &Retired, reactor: &Reactor) {
+        let Origin { ep, counters, is_datagram, .. } = &self.origin;
+        let Transfer { operation, cookie, length, .. } = *transfer;
+        let must_alert = match transfer.status {
+            _ if marks.contains(Marks::DRAIN_WR) => true,
+            DAT_DTO_SUCCESS => return counters.note_completion(operation, length),
+            DAT_DTO_ERR_FLUSHED => !self.has_flushed.swap(true, Relaxed),
+            status => {
+                log::warn!(
+                    "operation {operation} with cookie {cookie:#x} on EP {:p} ended with DTO \
+                     status {status}",
+                    ep.raw()
+                );
+                counters.increment(EP_ERRORS);
+                // Any peer can send too long a datagram, so a failed UD receive does not end the
+                // EP. If the QP itself has failed, a flush will show that.
+                let is_harmless = *is_datagram && operation == DAT_DTO_RECEIVE;
+                !is_harmless && !self.has_failed.swap(true, Relaxed)
+            }
+        };
+        if must_alert {
+            self.alert(Alert::MayHaveEnded, reactor);
+        }
+    }
+
+    pub(super) fn alert(&self, alert: Alert, reactor: &Reactor) {
+        let Origin { ep, on_alert, .. } = self.origin;
+        reactor.defer(move || on_alert(ep, alert));
+    }
+
+    /// The event for a retired work request, if the program is to get one. A bind also releases the
+    /// ranges that it held, and a receive with invalidate closes the range of that rkey.
+    pub(super) fn conclude(&self, Retired { transfer, marks }: Retired) -> Option<Event> {
+        let Transfer { cookie, status, .. } = transfer;
+        let mut event = Event::Transfer(transfer);
+        if matches!(transfer.operation, DAT_DTO_BIND_MW | DAT_DTO_RECEIVE_WITH_INVALIDATE) {
+            // Closing a window calls the driver.
+            let _postponed = cancellation::postpone();
+            let bound_ranges = &self.origin.bound_ranges;
+            match transfer.operation {
+                DAT_DTO_BIND_MW => {
+                    event = Event::Bind { rmr: bound_ranges.finish_bind(), cookie, status }
+                }
+                _ => bound_ranges.invalidate(transfer.immediate),
+            }
+        }
+        let is_suppressed = marks.contains(Marks::SUPPRESSED) && status == DAT_DTO_SUCCESS;
+        (!is_suppressed && !marks.contains(Marks::DRAIN_WR)).then_some(event)
+    }
+}
+
+/// A log's name is its index in `WrLogs`, above this many bits that count the uses of that index.
+/// They keep a late completion of a closed work queue from retiring a record of the next.
+const GENERATION_BITS: u32 = 7;
+
+/// The logs of an EVD's work queues. A `wr_id` of an SRQ or with a multipath `Tag` names none.
+#[derive(Default)]
+pub(super) struct WrLogs {
+    logs: Vec<Option<Arc<WrLog>>>,
+    /// The last name of each index whose log has been removed.
+    unused: Vec<u32>,
+}
+
+impl WrLogs {
+    /// Adds the log that `make` returns for a new name.
+    pub fn add(&mut self, make: impl FnOnce(u32) -> WrLog) -> Arc<WrLog> {
+        const GENERATION: u32 = (1 << GENERATION_BITS) - 1;
+        let name = match self.unused.pop() {
+            Some(last) => last & !GENERATION | (last + 1) & GENERATION,
+            None => {
+                self.logs.push(None);
+                (self.logs.len() as u32 - 1) << GENERATION_BITS
+            }
+        };
+        self.logs[(name >> GENERATION_BITS) as usize].insert(Arc::new(make(name))).clone()
+    }
+
+    pub fn remove(&mut self, wr_log: &WrLog) {
+        let id = wr_log.ring.id(0);
+        self.logs[index_of(id)] = None;
+        self.unused.push((id >> 32) as u32);
+    }
+
+    /// The log of the work queue that has this `wr_id`, if it is still bound.
+    pub fn named(&self, id: u64) -> Option<&Arc<WrLog>> {
+        self.logs.get(index_of(id))?.as_ref().filter(|wr_log| wr_log.ring.id(id as u32) == id)
+    }
+
+    /// As `WrLog::retire_plain`, for a CQE of any work queue.
+    #[inline(always)]
+    pub fn retire_plain(&self, cqe: &Cqe) -> Option<Transfer> {
+        cqe.is_success().then_some(())?;
+        self.logs.get(index_of(cqe.id))?.as_ref()?.retire_plain(cqe)
+    }
+}
+
+#[inline(always)]
+fn index_of(id: u64) -> usize {
+    (id >> (32 + GENERATION_BITS)) as usize
 }

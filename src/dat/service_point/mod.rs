@@ -80,20 +80,23 @@ impl Service {
             Evd::report_overflow(self.evd.handle);
             return request.reject(&[]);
         }
+        let host = request.peer().ip();
         let is_datagram = request.is_datagram();
         let created = Handle::create(ia.provider_table, |_| {
             let mut cr = Cr::new(ia, request);
             cr.reservation = reserve()?;
             Ok(cr)
         });
-        if let (Ok(cr), Some(mut evd)) = (created, self.evd.handle.find()) {
-            evd.push(Event::Request {
+        if let Ok(cr) = created {
+            let evd = self.evd.handle;
+            let event = Event::Request {
                 is_datagram,
                 service_point: service_point as usize,
                 local_address: ia.address.address(),
                 qualifier: self.qualifier,
-                cr,
-            });
+                cr: cr.untyped(),
+            };
+            ia.event_order.add_request(host, move || Evd::push_to(evd, event));
         }
     }
 }

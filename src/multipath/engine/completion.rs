@@ -5,7 +5,7 @@ use super::{
     op::Failures,
     path::{Part, PathState},
 };
-use crate::transport::{ConnectionEvent, Status};
+use crate::transport::{Arrival, Completion, ConnectionEvent, Status, Traffic};
 
 /// An op whose work requests have failed more often than this, and for longer than
 /// `reconnect_timeout`, is itself taken to be at fault and is not replayed again.
@@ -21,12 +21,10 @@ impl Engine {
         number: u32,
         status: Status,
     ) {
-        // Express records behind a successful work request stay as they are. Otherwise a busy
-        // endpoint would never return to the express path.
         let path = &self.paths[index];
         let before = (number.wrapping_sub(path.wrs_retired) & Tag::NUMBER_MASK) as usize;
-        if status != Status::Success || before >= path.wrs.len() {
-            self.leave_express();
+        if status != Status::Success {
+            self.adopt_direct();
         }
         let path = &mut self.paths[index];
         if path.has_failed_wr || before >= path.wrs.len() {
@@ -71,6 +69,53 @@ impl Engine {
             None => {}
         }
         self.lose_path(io, index, "a work request failed");
+    }
+
+    /// Handles the completion of the oldest receive, on `paths[index]`.
+    pub(super) fn finish_receive(
+        &mut self,
+        io: &mut impl Io,
+        index: usize,
+        completion: &Completion,
+    ) {
+        self.close_receive_cursor();
+        match completion.status {
+            // A connection event will follow and explain the flush; see `FLUSH_EXPLANATION_WAIT`.
+            Status::Flushed if self.role == Role::Plain => {
+                self.stuck_since.get_or_insert(io.now());
+            }
+            Status::Flushed => self.lose_path(io, index, "a receive was flushed"),
+            status => {
+                let arrival = match completion.arrival {
+                    // A send with invalidate travels as a send with immediate data. The DAT layer
+                    // invalidates the RMR.
+                    Arrival::SendImmediate if self.is_multipath() => Arrival::SendInvalidate,
+                    arrival => arrival,
+                };
+                self.note_receives_filled(index, 1, completion.length.into());
+                self.completed.receives.push(Completion { arrival, ..*completion });
+                if status != Status::Success {
+                    self.end(io, ConnectionEvent::Broken, Cause::WorkFailed);
+                }
+            }
+        }
+    }
+
+    /// Forgets the oldest `count` receives, which `paths[index]` has filled with `bytes`.
+    pub(super) fn note_receives_filled(&mut self, index: usize, count: u32, bytes: u64) {
+        self.receives.drain(..self.receives.len().min(count as usize));
+        self.direct.first_receive = self.direct.first_receive.wrapping_add(count);
+        let path = &mut self.paths[index];
+        path.receives_filled = path.receives_filled.wrapping_add(count);
+        let traffic =
+            Traffic { operations_in: count.into(), bytes_in: bytes, ..Traffic::default() };
+        self.count_traffic(index, traffic);
+    }
+
+    pub(super) fn count_traffic(&mut self, index: usize, traffic: Traffic) {
+        if let Some(pair) = self.rail_pairs.get_mut(usize::from(self.paths[index].id.rail_pair)) {
+            pair.traffic = pair.traffic + traffic;
+        }
     }
 
     /// Counts a failure of one of an op's work requests. Breaks the connection if a replay cannot
@@ -127,10 +172,10 @@ impl Engine {
 
     /// Removes finished ops from the front of the queue, and gives the program a completion for
     /// each that is signalled.
-    pub(super) fn complete_ops(&mut self, io: &mut impl Io) {
+    pub(super) fn complete_ops(&mut self) {
         while let Some(op) = self.ops.front().filter(|op| op.is_done()) {
-            if op.signalled {
-                io.complete_request(op.id, Status::Success);
+            if op.is_signalled() {
+                self.completed.requests.push(Completion { id: op.id, ..Completion::default() });
             }
             if op.is_striped {
                 let number = self.first_op;
@@ -160,7 +205,7 @@ impl Engine {
 
     /// Breaks the connection. The oldest unfinished op gets `status`, and the others are flushed.
     pub(super) fn fail_oldest(&mut self, io: &mut impl Io, status: Status, cause: Cause) {
-        self.leave_express();
+        self.adopt_direct();
         if let Some(op) = self.ops.iter_mut().find(|op| !op.is_done()) {
             op.failure.get_or_insert(status);
         }

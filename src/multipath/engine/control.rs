@@ -140,6 +140,9 @@ impl Engine {
             Message::RkeyRevoke(key) => {
                 self.rmrs.forget(key);
                 self.peer_keys.forget(key);
+                if Guard::DirectForgetsKeys.is_on() {
+                    self.direct.rkeys.clear();
+                }
             }
         }
     }

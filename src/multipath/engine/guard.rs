@@ -51,8 +51,6 @@ guards! {
     FenceFlag,
     /// No work request is posted to a full send queue.
     SendQueueRoom,
-    /// Some work requests of unsignalled ops are signalled, so that the send queue empties.
-    SomeAreSignalled,
     /// Atomics go only to the peer's rail 0.
     AtomicsOnRail0,
     /// A bind waits until the peer has the RMR's rkeys.
@@ -65,14 +63,18 @@ guards! {
     RefusalIsForgotten,
     /// A replay takes an inline payload from the engine's copy.
     InlinePayload,
-    /// An express record keeps a copy of an inline payload too.
-    ExpressPayload,
-    /// The express path is not taken while any op waits to be posted.
-    ExpressKeepsTurn,
-    /// The express path is not taken while the peer has RMRs, whose rkeys need translating.
-    ExpressAvoidsRmrs,
-    /// A request that was posted straight to the primary QP completes only after earlier ops.
-    ExpressCompletesInTurn,
+    /// The record of a direct request keeps a copy of an inline payload too.
+    DirectPayload,
+    /// No request is direct while any op waits to be posted.
+    DirectKeepsTurn,
+    /// No request is direct while the peer has RMRs, whose rkeys need translating.
+    DirectAvoidsRmrs,
+    /// Direct requests stop using the translation of an rkey when that is revoked.
+    DirectForgetsKeys,
+    /// The EVD claims no direct request while an earlier op is unfinished.
+    ClaimsFollowOps,
+    /// The EVD claims nothing until it has taken what the engine completed earlier.
+    ClaimsFollowTaking,
     /// A write off the primary path is not retired if its placement read fails.
     UnplacedWriteStays,
     /// A write is not retired if its placement read could not be posted.

@@ -4,19 +4,20 @@
 use crate::{
     memory::RailKeys,
     multipath::wire::{Join, JoinAddress, MESSAGE_BYTES},
-    transport::{Completion, ConnectionEvent, Operation, Progress, Remote, Request, Sge, Status},
+    transport::{ConnectionEvent, Operation, Progress, Remote, Request, Sge},
 };
 use std::time::Duration;
 
-/// Identifies a data QP or a control QP. It is the library's own number, not the device's QPN.
+/// Identifies a data QP or a control QP. It is the library's own number, not the device's QPN,
+/// and is at most `Tag::MAX_QP_ID`.
 pub type QpId = u32;
 
-/// What a work request is for. It is the lower half of the `wr_id`, and the `QpId` is the upper.
+/// What a work request of the engine's own is for. It is the lower half of the `wr_id`, and the
+/// `QpId` is in the upper. Direct requests and receives keep the `wr_id` of their work queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tag {
     /// An entry of `Path::wrs`, with the low bits of its number.
     WorkRequest(u32),
-    Receive,
     DrainWr,
     /// A control message or a heartbeat that was sent.
     ControlSend,
@@ -27,42 +28,41 @@ pub enum Tag {
 impl Tag {
     pub const NUMBER_MASK: u32 = (1 << 29) - 1;
 
+    pub const MAX_QP_ID: QpId = (1 << 30) - 1;
+    /// Set in every `wr_id` that has a tag, and in no other.
+    const MARK: u64 = 1 << 62;
+
     /// Encodes the `wr_id`.
     pub fn id(self, qp_id: QpId) -> u64 {
         let (kind, number) = match self {
             Self::WorkRequest(number) => (0, number),
-            Self::Receive => (1, 0),
             Self::DrainWr => (2, 0),
             Self::ControlSend => (3, 0),
             Self::ControlRecv(slot) => (4, slot),
         };
-        u64::from(qp_id) << 32 | u64::from(kind << 29 | number & Self::NUMBER_MASK)
+        Self::MARK | u64::from(qp_id) << 32 | u64::from(kind << 29 | number & Self::NUMBER_MASK)
     }
 
-    #[inline]
-    pub fn qp_id_of(id: u64) -> QpId {
-        (id >> 32) as QpId
-    }
-
-    /// Decodes a `wr_id`.
-    pub fn of(id: u64) -> (QpId, Self) {
+    /// Decodes a `wr_id`. `None` if it has no tag.
+    pub fn of(id: u64) -> Option<(QpId, Self)> {
         let number = id as u32 & Self::NUMBER_MASK;
         let tag = match id as u32 >> 29 {
             0 => Self::WorkRequest(number),
-            1 => Self::Receive,
             2 => Self::DrainWr,
             3 => Self::ControlSend,
             _ => Self::ControlRecv(number),
         };
-        (Self::qp_id_of(id), tag)
+        (id & Self::MARK != 0).then_some(((id >> 32) as QpId & Self::MAX_QP_ID, tag))
     }
 }
 
-/// The `post*` methods and `quiesce` return whether the QP accepted the work request.
+/// No method blocks. Those that create, change or destroy a QP only start to, in the order of the
+/// calls. The `post*` methods return whether the QP accepted the work request.
 pub trait Io {
     fn now(&self) -> Duration;
-    /// Creates a QP and starts to connect it with `join`, whose `probe_address` this fills in.
-    fn start_join(&mut self, join_address: JoinAddress, join: Join) -> Option<QpId>;
+    /// Creates a QP and connects it with `join`, whose `probe_address` this fills in.
+    /// `Engine::handle_join_sent` follows, and then a connection event.
+    fn start_join(&mut self, join_address: JoinAddress, join: Join) -> QpId;
     /// Disconnects the QP and destroys it.
     fn close(&mut self, qp_id: QpId);
     /// Disconnects the QP but keeps it, so that its flushed completions still arrive.
@@ -71,14 +71,19 @@ pub trait Io {
     /// Posts to the send queue. If `bytes` is given, it is sent inline in place of the segments.
     /// Nothing else may be sent inline, since the device must check the lkeys.
     fn post(&mut self, qp_id: QpId, request: &Request<'_>, bytes: Option<&[u8]>) -> bool;
+    /// As `post`, for a direct request. If `bytes` is given, the segments hold the same bytes.
+    fn post_direct(&mut self, qp_id: QpId, request: &Request<'_>, bytes: Option<&[u8]>) -> bool {
+        self.post(qp_id, request, bytes)
+    }
     /// Posts a read of the byte at `probe_address`, whose completion proves that the QP's earlier
     /// writes have been placed.
     fn post_placement_read(&mut self, qp_id: QpId, id: u64, probe_address: Remote) -> bool;
-    fn post_receive(&mut self, qp_id: QpId, segments: &[Sge]) -> bool;
+    fn post_receive(&mut self, qp_id: QpId, id: u64, segments: &[Sge]) -> bool;
     fn post_message(&mut self, qp_id: QpId, message: &[u8; MESSAGE_BYTES]) -> bool;
 
-    /// Moves the QP to the error state and posts a drain WR on each of its two queues.
-    fn quiesce(&mut self, qp_id: QpId) -> bool;
+    /// Moves the QP to the error state and posts a drain WR on each of its two queues. Either
+    /// `Engine::handle_drain_started` or `Engine::handle_quiesce_failure` follows.
+    fn quiesce(&mut self, qp_id: QpId);
     /// The position of a quiesced QP, which on verbs is its `rq_psn`. `None` if the device cannot
     /// tell.
     fn report(&self, qp_id: QpId) -> Option<u64>;
@@ -89,13 +94,15 @@ pub trait Io {
     /// Whether the segment's lkey names a region that contains it, and that allows local writes if
     /// `is_written`.
     fn is_registered(&self, segment: Sge, is_written: bool) -> bool;
+    /// As `Domain::load_inline`.
+    fn load_inline(&mut self, segments: &[Sge], out: &mut [u8]) -> bool;
     /// Translates an lkey of rail 0 into that of the same region on `rail`.
-    fn local_key(&self, key: u32, rail: u8) -> Option<u32>;
+    fn local_key(&mut self, key: u32, rail: u8) -> Option<u32>;
     /// A region's rkey on each rail, for the peer. `Engine::revoke` is called when the region is
     /// freed.
     fn export_rkeys(&mut self, key: u32) -> RailKeys;
 
-    fn complete_request(&mut self, id: u64, status: Status);
-    fn complete_receive(&mut self, completion: Completion);
+    /// Has the CQs of the send queues polled soon.
+    fn poll_requests(&mut self);
     fn notify(&mut self, event: ConnectionEvent);
 }

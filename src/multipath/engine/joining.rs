@@ -208,71 +208,96 @@ impl Engine {
         self.notify_path_count(io);
     }
 
+    /// The index of the live path of `rail_pairs[number]`.
+    fn current_path(&self, number: usize) -> Option<usize> {
+        self.paths.iter().position(|path| {
+            usize::from(path.id.rail_pair) == number && path.state == PathState::Live
+        })
+    }
+
+    /// When `advance_joins` has something to do for `rail_pairs[number]`.
+    fn join_step_due(&self, number: usize) -> Option<Duration> {
+        let pair = &self.rail_pairs[number];
+        let Some(path) = self.current_path(number).map(|index| &self.paths[index]) else {
+            return Some(pair.next_join);
+        };
+        if path.is_fully_up() {
+            None
+        } else if path.control.is_none() {
+            Some(pair.next_join)
+        } else if path.has_control_ack && path.data.is_none() {
+            Some(Duration::ZERO)
+        } else {
+            // A rail that has been up keeps the short timeout. Its connects time out because it is
+            // down, and a longer timeout would only delay its return.
+            let factor = if pair.has_been_up { 1 } else { 1 + pair.connect_timeouts.min(8) };
+            (!path.awaits_driver).then(|| path.step_started + CONNECT_TIMEOUT * factor)
+        }
+    }
+
+    pub(super) fn next_join_step(&self) -> Option<Duration> {
+        let Role::Active(_) = self.role else { return None };
+        (0..self.rail_pairs.len()).filter_map(|number| self.join_step_due(number)).min()
+    }
+
     /// On the active side, takes the next step for each pair of rails: starts a new incarnation,
     /// connects its control QP, connects its data QP, or gives up a connect that has timed out.
     pub(super) fn advance_joins(&mut self, io: &mut impl Io) {
         let Role::Active(token) = self.role else { return };
         let now = io.now();
         for number in 0..self.rail_pairs.len() {
-            let pair = &mut self.rail_pairs[number];
-            let is_current = |path: &Path| {
-                usize::from(path.id.rail_pair) == number && path.state == PathState::Live
-            };
-            let index = match self.paths.iter().position(is_current) {
-                Some(index) => index,
-                None if now < pair.next_join => continue,
-                None => {
-                    pair.incarnation += 1;
-                    let id = PathId { rail_pair: number as u8, incarnation: pair.incarnation };
-                    self.paths.push(Path::new(id, pair.rail, pair.peer_rail, now));
-                    self.paths.len() - 1
-                }
-            };
-            let path = &mut self.paths[index];
-            let join = |qp_role| Join {
-                token,
-                path: path.id,
-                qp_role,
-                rail: path.rail,
-                probe_address: Remote::default(),
-            };
-            let is_failure = if path.is_fully_up() {
-                false
-            } else if path.control.is_none() {
-                if now < pair.next_join {
-                    continue;
-                }
-                path.control = io.start_join(pair.join_address, join(QpRole::Control));
-                path.step_started = now;
-                path.control.is_none()
-            } else if path.has_control_ack && path.data.is_none() {
-                path.data = io.start_join(pair.join_address, join(QpRole::Data));
-                path.step_started = now;
-                path.data.is_none()
-            } else {
-                // A rail that has been up keeps the short timeout. Its connects time out because it
-                // is down, and a longer timeout would only delay its return.
-                let timeout = CONNECT_TIMEOUT
-                    * if pair.has_been_up { 1 } else { 1 + pair.connect_timeouts.min(8) };
-                let is_late = now - path.step_started > timeout;
-                pair.connect_timeouts += u32::from(is_late);
-                is_late
-            };
-            if is_failure {
-                self.lose_control_qp(io, index, "its QPs cannot be connected");
+            if self.phase == Phase::Ending || self.join_step_due(number).is_none_or(|due| due > now)
+            {
+                continue;
             }
+            let current = self.current_path(number);
+            let pair = &mut self.rail_pairs[number];
+            let index = current.unwrap_or_else(|| {
+                pair.incarnation += 1;
+                let id = PathId { rail_pair: number as u8, incarnation: pair.incarnation };
+                self.paths.push(Path::new(id, pair.rail, pair.peer_rail, now));
+                self.paths.len() - 1
+            });
+            let path = &mut self.paths[index];
+            let (qp_role, qp_id) = if path.control.is_none() {
+                (QpRole::Control, &mut path.control)
+            } else if path.has_control_ack && path.data.is_none() {
+                (QpRole::Data, &mut path.data)
+            } else {
+                pair.connect_timeouts += 1;
+                self.lose_control_qp(io, index, "its QPs cannot be connected");
+                continue;
+            };
+            let probe_address = Remote::default();
+            let join = Join { token, path: path.id, qp_role, rail: path.rail, probe_address };
+            *qp_id = Some(io.start_join(pair.join_address, join));
+            path.step_started = now;
+            path.awaits_driver = true;
         }
     }
 
-    /// On the passive side, drops paths whose join never finished. The active side gives up much
-    /// sooner, but its disconnect can be lost.
+    /// Takes the news that the QP of `Io::start_join` or `add_qp` exists, and has started to connect.
+    pub fn handle_join_sent(&mut self, io: &impl Io, qp_id: QpId) {
+        if let Some(path) = self.path_with_qp(qp_id).map(|index| &mut self.paths[index])
+            && path.state == PathState::Live
+        {
+            path.awaits_driver = false;
+            path.step_started = io.now();
+        }
+    }
+
+    /// When the passive side drops `path` because its join has not finished. The active side gives
+    /// up much sooner, but its disconnect can be lost.
+    pub(super) fn join_expiry(&self, path: &Path) -> Option<Duration> {
+        let is_joining =
+            path.id != PathId::FIRST && path.state == PathState::Live && !path.is_fully_up();
+        (self.role == Role::Passive && is_joining)
+            .then(|| path.step_started + UNFINISHED_JOIN_TIMEOUT)
+    }
+
     pub(super) fn expire_joins(&mut self, io: &mut impl Io) {
         for index in 0..self.paths.len() {
-            let path = &self.paths[index];
-            let is_stale = path.id != PathId::FIRST
-                && !path.is_fully_up()
-                && io.now() - path.step_started > UNFINISHED_JOIN_TIMEOUT;
-            if self.role == Role::Passive && is_stale {
+            if self.join_expiry(&self.paths[index]).is_some_and(|expiry| expiry <= io.now()) {
                 self.lose_path(io, index, "its join was never finished");
             }
         }
@@ -314,10 +339,11 @@ impl Engine {
         })
     }
 
-    /// Attaches `qp_id` to its path, once a join that `admits` allowed has been accepted on it.
+    /// Attaches `qp_id` to its path, once a join that `admits` allowed is being accepted on it.
     pub fn add_qp(&mut self, io: &mut impl Io, join: &Join, qp_id: QpId) {
         let Some(index) = self.path_with_id(join.path) else { return io.close(qp_id) };
         let path = &mut self.paths[index];
+        path.awaits_driver = true;
         if join.qp_role == QpRole::Data {
             path.data = Some(qp_id);
         } else {

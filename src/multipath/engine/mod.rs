@@ -1,17 +1,17 @@
 //! The multipath protocol of `docs/protocol.md`, as a state machine with no I/O and no clock.
 //!
 //! The caller reports what has happened through `add_request`, `post_receive` and `handle_*`, and
-//! then calls `advance`, which does all that has become possible. It also calls `tick` at a steady
-//! rate. The engine acts only through the `Io` trait.
+//! then calls `advance`, which does all that has become possible. `take_completions` and
+//! `poll_timeout` then give the results. The engine acts only through the `Io` trait.
 //!
-//! An *op* is one operation that the program has posted. `schedule` turns ops into work requests,
-//! `completion` retires them, `recovery` replays those of a lost path, and `joining` connects
-//! paths.
+//! Most requests are `direct`, and the engine only keeps a record of them. An *op* is a request
+//! that the engine carries out itself. `schedule` turns ops into work requests, `completion` retires
+//! them, `recovery` replays those of a lost path, and `joining` connects paths.
 
 mod cause;
 mod completion;
 mod control;
-mod express;
+mod direct;
 mod guard;
 mod io;
 mod joining;
@@ -24,24 +24,27 @@ mod rmrs;
 mod schedule;
 #[cfg(test)]
 mod tests;
+mod timers;
 
 pub use cause::Cause;
 pub(super) use guard::Guard;
 pub use io::{Io, QpId, Tag};
 
 use super::wire::{JoinAddress, PathId, Token};
-use crate::transport::{
-    Arrival, Completion, ConnectionEvent, PathStatistics, Request, Sge, SgeList, Status, copy_of,
-    netdev::Interface,
+use crate::{
+    queue::{Cursor, Direction, PerQueue},
+    transport::{
+        Completion, ConnectionEvent, PathStatistics, Request, Sge, Status, netdev::Interface,
+    },
 };
 use control::Channel;
-use express::Express;
+use direct::Direct;
 use joining::RailPair;
 use op::Op;
 use path::{Path, PathState};
 use peer_keys::PeerKeys;
 use rmrs::Rmrs;
-use std::{collections::VecDeque, net::IpAddr, time::Duration};
+use std::{collections::VecDeque, net::IpAddr, sync::Arc, time::Duration};
 
 /// Send queue entries that a data QP has beyond the program's depth, for chunks, placement reads
 /// and the drain WR.
@@ -57,6 +60,7 @@ pub struct Config {
     pub rails: Vec<Interface>,
     pub request_depth: u32,
     pub reconnect_timeout: Duration,
+    pub heartbeat_interval: Duration,
     /// Multipath is required: the connection is not established before two paths are up.
     pub is_required: bool,
 }
@@ -90,7 +94,30 @@ struct Primary {
 /// A receive that the program has posted.
 struct Receive {
     id: u64,
-    segments: SgeList,
+    segments: Segments,
+}
+
+/// The SGEs of a receive. Nearly all have one, and an endpoint may hold thousands.
+enum Segments {
+    One(Sge),
+    Several(Box<[Sge]>),
+}
+
+impl Segments {
+    #[inline(always)]
+    fn new(segments: &[Sge]) -> Self {
+        match *segments {
+            [only] => Self::One(only),
+            _ => Self::Several(segments.into()),
+        }
+    }
+
+    fn as_slice(&self) -> &[Sge] {
+        match self {
+            Self::One(only) => std::slice::from_ref(only),
+            Self::Several(all) => all,
+        }
+    }
 }
 
 /// One side of one connection.
@@ -100,6 +127,11 @@ pub struct Engine {
     phase: Phase,
     /// When the offer was made or received.
     started: Duration,
+    /// Large ops wait for the first join, so that they can be striped.
+    awaits_first_join: bool,
+    last_heartbeat: Duration,
+    /// The sequence number of the oldest request that was outstanding at the last heartbeat.
+    oldest_at_heartbeat: Option<u32>,
 
     /// Live paths, and lost paths whose reports have yet to be exchanged.
     paths: Vec<Path>,
@@ -120,11 +152,15 @@ pub struct Engine {
     first_op: u64,
     /// The index in `ops` at which scheduling resumes. The ops before it hold up no later op.
     cursor: usize,
-    express: Express,
+    direct: Direct,
     /// Whether the op at the cursor waits for a path that is down.
     awaits_path: bool,
     /// The program's unfilled receives, oldest first, kept to be posted again after a failover.
     receives: VecDeque<Receive>,
+    /// Completions for the program, until `take_completions`.
+    completed: PerQueue<Vec<Completion>>,
+    /// The completions of receives wait, because the program has yet to learn of the connection.
+    withholds_receives: bool,
     peer_keys: PeerKeys,
     rmrs: Rmrs,
     /// Why the engine has ended the connection, if it has.
@@ -134,8 +170,8 @@ pub struct Engine {
 
 impl Engine {
     /// `first` is the data QP of the first path: the ordinary connection on rail 0, which has yet
-    /// to be established.
-    pub fn new(config: Config, first: QpId) -> Self {
+    /// to be established. The work queues number their requests and receives from 0.
+    pub fn new(config: Config, first: QpId, cursors: PerQueue<Arc<Cursor>>) -> Self {
         let mut path = Path::new(PathId::FIRST, 0, 0, Duration::ZERO);
         path.data = Some(first);
         path.is_announced = true;
@@ -145,6 +181,9 @@ impl Engine {
             role: Role::Plain,
             phase: Phase::Starting,
             started: Duration::ZERO,
+            awaits_first_join: true,
+            last_heartbeat: Duration::ZERO,
+            oldest_at_heartbeat: None,
             paths: vec![path],
             rail_pairs: Vec::new(),
             primary: Some(Primary { path: PathId::FIRST, is_agreed: true }),
@@ -155,9 +194,11 @@ impl Engine {
             ops: VecDeque::new(),
             first_op: 0,
             cursor: 0,
-            express: Express::default(),
+            direct: Direct::new(cursors),
             awaits_path: false,
             receives: VecDeque::new(),
+            completed: PerQueue::default(),
+            withholds_receives: false,
             peer_keys: PeerKeys::default(),
             rmrs: Rmrs::default(),
             #[cfg(test)]
@@ -179,8 +220,15 @@ impl Engine {
         self.rail_pairs = vec![RailPair::new(0, 0, JoinAddress { address: peer, qualifier: 0 })];
     }
 
-    pub fn needs_ticks(&self) -> bool {
-        (self.role != Role::Plain || self.stuck_since.is_some()) && self.phase != Phase::Ending
+    /// Whether completions can come from this data QP.
+    pub fn is_busy(&self, qp_id: QpId) -> bool {
+        self.path_with_qp(qp_id).map(|index| &self.paths[index]).is_some_and(|path| {
+            match path.state {
+                PathState::Live => path.holds_receives || !path.wrs.is_empty(),
+                PathState::Quiescing { .. } => true,
+                PathState::Quiesced { .. } => false,
+            }
+        })
     }
 
     /// Whether ops or a quiesce are waiting for a completion. The CQs must then be polled even if
@@ -191,34 +239,45 @@ impl Engine {
     }
 
     /// Queues an op, which the next `advance` schedules.
-    pub fn add_request(&mut self, request: &Request<'_>) -> &mut Op {
-        self.leave_express();
-        let index = self.ops.len();
-        self.ops.push_back(Op::new(request));
+    pub fn add_request(&mut self, io: &mut impl Io, request: &Request<'_>, is_inline: bool) {
+        self.adopt_direct();
+        self.direct.skip(request.id);
+        let mut op = Op::new(request);
+        if is_inline {
+            op.copy_payload(|bytes| io.load_inline(request.segments, bytes));
+        }
+        self.ops.push_back(op);
         if self.is_multipath() {
             self.translate_rmr_op();
         }
-        &mut self.ops[index]
+    }
+
+    /// The index of the live path that holds the program's receives.
+    #[inline]
+    fn receive_holder(&self) -> Option<usize> {
+        self.paths.iter().position(|path| path.holds_receives && path.state == PathState::Live)
     }
 
     /// Queues a receive, and posts it if a live path holds the receives. Returns whether it was
     /// posted; if not, the caller must call `advance`.
-    #[inline]
+    #[inline(always)]
     pub fn post_receive(&mut self, io: &mut impl Io, id: u64, segments: &[Sge]) -> bool {
-        let holder =
-            self.paths.iter().position(|path| path.holds_receives && path.state == PathState::Live);
-        self.receives.push_back(Receive { id, segments: copy_of(segments) });
-        let Some(index) = holder else { return false };
-        let is_posted = self.paths[index].post_receive(io, segments);
+        if self.receives.len() == self.receives.capacity() {
+            self.account();
+            self.receives.reserve(self.receives.len().max(16));
+        }
+        self.receives.push_back(Receive { id, segments: Segments::new(segments) });
+        let Some(index) = self.receive_holder() else { return false };
+        let is_posted = self.paths[index].post_receive(io, id, segments);
         if !is_posted {
             self.lose_path(io, index, "a receive was refused");
         }
         is_posted
     }
 
-    /// Takes a work completion from any of the connection's QPs.
+    /// Takes a work completion that has a `Tag`, from any of the connection's QPs.
     pub fn handle_completion(&mut self, io: &mut impl Io, completion: &Completion) {
-        let (qp_id, tag) = Tag::of(completion.id);
+        let Some((qp_id, tag)) = Tag::of(completion.id) else { return };
         let Some(index) = self.path_with_qp(qp_id) else { return };
         let path = &mut self.paths[index];
         let status = completion.status;
@@ -229,18 +288,7 @@ impl Engine {
             // Completions come this late only if the QP could not be drained. Its work requests are
             // settled by the peer's report instead.
             _ if matches!(path.state, PathState::Quiesced { .. }) => {}
-            // A connection event will follow and explain the flush; see `FLUSH_EXPLANATION_WAIT`.
-            Tag::Receive if status == Status::Flushed && self.role == Role::Plain => {}
             Tag::WorkRequest(number) => self.finish_wrs(io, index, number, status),
-            Tag::Receive if status == Status::Flushed => {
-                self.lose_path(io, index, "a receive was flushed")
-            }
-            Tag::Receive => {
-                self.finish_receive(io, index, completion);
-                if status != Status::Success {
-                    self.end(io, ConnectionEvent::Broken, Cause::WorkFailed);
-                }
-            }
             Tag::DrainWr => self.finish_drain_wr(index),
             Tag::ControlSend if status == Status::Success => {
                 path.control_sends = path.control_sends.saturating_sub(1);
@@ -254,69 +302,48 @@ impl Engine {
         }
     }
 
-    #[inline]
-    fn finish_receive(&mut self, io: &mut impl Io, index: usize, completion: &Completion) {
-        let path = &mut self.paths[index];
-        path.receives_filled = path.receives_filled.wrapping_add(1);
-        if let Some(pair) = self.rail_pairs.get_mut(usize::from(path.id.rail_pair)) {
-            pair.traffic.operations_in += 1;
-            pair.traffic.bytes_in += u64::from(completion.length);
-        }
-        if let Some(Receive { id, .. }) = self.receives.pop_front() {
-            let arrival = match completion.arrival {
-                // A send with invalidate travels as a send with immediate data. The DAT layer
-                // invalidates the RMR.
-                Arrival::SendImmediate if self.is_multipath() => Arrival::SendInvalidate,
-                arrival => arrival,
-            };
-            io.complete_receive(Completion { id, arrival, ..*completion });
-        }
-    }
-
     /// Posts the work requests, completes the ops and sends the control messages that are now due.
     pub fn advance(&mut self, io: &mut impl Io) {
         if self.phase == Phase::Ending {
-            return self.flush_when_quiesced(io);
+            return self.flush_when_quiesced();
         }
         self.settle_primary(io);
         self.schedule(io);
-        self.complete_ops(io);
+        self.complete_ops();
         if self.role != Role::Plain {
             self.reap_paths(io);
             self.send_messages(io);
+            let is_stuck = self.primary_index().is_none() || self.awaits_path;
+            self.stuck_since = is_stuck.then(|| self.stuck_since.unwrap_or_else(|| io.now()));
         }
         if self.phase == Phase::Ending {
-            self.flush_when_quiesced(io);
+            self.flush_when_quiesced();
         }
-        self.find_express_way();
+        self.resume_direct();
     }
 
-    /// Sends heartbeats, retries joins and checks the timeouts.
-    pub fn tick(&mut self, io: &mut impl Io) {
-        if !self.needs_ticks() {
-            return;
+    /// Whether `take_completions` has anything for each direction.
+    pub fn has_completions(&self) -> PerQueue<bool> {
+        PerQueue {
+            requests: !self.completed.requests.is_empty(),
+            receives: !self.completed.receives.is_empty() && !self.withholds_receives,
         }
-        let now = io.now();
-        let limit = self.config.reconnect_timeout;
-        if self.role == Role::Plain {
-            if self.stuck_since.is_some_and(|since| now - since > FLUSH_EXPLANATION_WAIT) {
-                self.end(io, ConnectionEvent::Broken, Cause::OnlyPathLost);
-            }
-            return;
+    }
+
+    /// Keeps the completions of receives from the program, or no longer. On the side that connects,
+    /// the established event must come before the peer's first message.
+    pub fn withhold_receives(&mut self, withholds: bool) {
+        self.withholds_receives = withholds;
+        self.close_receive_cursor();
+    }
+
+    /// Moves the completions that the engine has for the program to the end of `out`. The EVD must
+    /// deliver them before any that it claims afterwards.
+    pub fn take_completions(&mut self, direction: Direction, out: &mut Vec<Completion>) {
+        if direction == Direction::Requests || !self.withholds_receives {
+            out.append(self.completed.get_mut(direction));
         }
-        self.send_heartbeats(io);
-        self.advance_joins(io);
-        self.expire_joins(io);
-        self.expire_quiesces(io);
-        let has_primary = self.primary_index().is_some() && !self.awaits_path;
-        self.stuck_since = if has_primary { None } else { self.stuck_since.or(Some(now)) };
-        if self.phase == Phase::Starting && now - self.started > limit {
-            self.end(io, ConnectionEvent::Refused, Cause::SlowStart);
-        } else if self.stuck_since.is_some_and(|since| now - since > limit)
-            && Guard::ReconnectTimeout.is_on()
-        {
-            self.fail_oldest(io, Status::Transport, Cause::NoPath);
-        }
+        self.open_cursors();
     }
 
     /// Stops the connection and reports `event` to the program, unless it is already ending.
@@ -338,7 +365,8 @@ impl Engine {
         if std::mem::replace(&mut self.phase, Phase::Ending) == Phase::Ending {
             return;
         }
-        self.leave_express();
+        self.adopt_direct();
+        self.close_receive_cursor();
         // The data QPs are disconnected before the control QPs are closed, so that the peer sees a
         // disconnect and not a lost path.
         for qp_id in self.paths.iter().filter_map(|path| path.data) {
@@ -351,21 +379,18 @@ impl Engine {
 
     /// Once no QP can touch the program's buffers, completes the ops that are done and flushes all
     /// other work.
-    fn flush_when_quiesced(&mut self, io: &mut impl Io) {
+    fn flush_when_quiesced(&mut self) {
         if self.paths.iter().any(|path| matches!(path.state, PathState::Quiescing { .. })) {
             return;
         }
         self.retire_reads_after_tails();
-        self.complete_ops(io);
+        self.complete_ops();
+        let failed = |id, status| Completion { id, status, ..Completion::default() };
         for op in self.ops.drain(..) {
-            io.complete_request(op.id, op.failure.unwrap_or(Status::Flushed));
+            self.completed.requests.push(failed(op.id, op.failure.unwrap_or(Status::Flushed)));
         }
         for Receive { id, .. } in self.receives.drain(..) {
-            io.complete_receive(Completion {
-                id,
-                status: Status::Flushed,
-                ..Completion::default()
-            });
+            self.completed.receives.push(failed(id, Status::Flushed));
         }
     }
 
@@ -387,6 +412,7 @@ impl Engine {
         (path.is_usable() && path.holds_receives).then_some(index)
     }
 
+    /// Direct work is counted up to the last `account`.
     pub fn statistics(&self) -> Vec<PathStatistics> {
         let primary = self.primary_index().map(|index| usize::from(self.paths[index].id.rail_pair));
         let describe = |(index, pair): (usize, &RailPair)| PathStatistics {

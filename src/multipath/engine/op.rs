@@ -4,7 +4,9 @@ use super::{
     Guard, Io,
     path::{Part, on_rail},
 };
-use crate::transport::{MIN_INLINE, Operation, Remote, Request, SgeList, Status, copy_of};
+use crate::transport::{
+    MIN_INLINE, Operation, Remote, Request, SendFlags, SgeList, Status, copy_of,
+};
 use smallvec::SmallVec;
 use std::{ops::Range, time::Duration};
 
@@ -28,9 +30,7 @@ pub struct Op {
     pub(super) inline: Option<Inline>,
     pub(super) length: u32,
     pub(super) remote: Remote,
-    pub(super) signalled: bool,
-    pub(super) fenced: bool,
-    pub(super) solicited: bool,
+    pub(super) flags: SendFlags,
 
     /// The sequence number of a control message that the peer must acknowledge before this op is
     /// posted.
@@ -70,9 +70,7 @@ impl Op {
             inline: None,
             length: request.length,
             remote: request.remote,
-            signalled: request.signalled,
-            fenced: request.fenced,
-            solicited: request.solicited,
+            flags: request.flags,
             awaited_message: None,
             is_striped: false,
             is_valid: false,
@@ -104,8 +102,8 @@ impl Op {
         self.is_posted() && self.wrs == 0 && self.failure.is_none()
     }
 
-    pub(super) fn is_atomic(&self) -> bool {
-        matches!(self.operation, Operation::FetchAdd(_) | Operation::CompareSwap { .. })
+    pub(super) fn is_signalled(&self) -> bool {
+        self.flags.contains(SendFlags::SIGNALLED)
     }
 
     pub(super) fn has_remote(&self) -> bool {
@@ -124,7 +122,7 @@ impl Op {
         self.inline.is_some() || used.all(|segment| io.is_registered(*segment, is_written))
     }
 
-    pub(super) fn has_local_keys(&self, io: &impl Io, rail: u8) -> bool {
+    pub(super) fn has_local_keys(&self, io: &mut impl Io, rail: u8) -> bool {
         let mut used = self.segments.iter().filter(|segment| segment.length() > 0);
         self.inline.is_some() || used.all(|segment| io.local_key(segment.key(), rail).is_some())
     }
@@ -178,13 +176,13 @@ impl Op {
         let is_copied = self.inline.is_some() || earlier.inline.is_some();
         earlier.is_striped
             && (earlier.operation == self.operation || Guard::SameOperation.is_off())
-            && !self.fenced
+            && !self.flags.contains(SendFlags::FENCED)
             && !is_copied
             && (self.repeats(earlier) || !collides || Guard::NoOverlap.is_off())
     }
 
     /// The SGEs for the bytes `range` of the op, with their lkeys on `rail`.
-    pub(super) fn cut(&self, io: &impl Io, range: &Range<u32>, rail: u8) -> SgeList {
+    pub(super) fn cut(&self, io: &mut impl Io, range: &Range<u32>, rail: u8) -> SgeList {
         let mut skip = range.start;
         let mut wanted = range.len() as u32;
         let parts = self.segments.iter().map(|segment| {

@@ -17,7 +17,7 @@ const CWND_DRAIN_TIME: Duration = Duration::from_millis(30);
 const NO_KEY: u32 = 0xFFFF_FF00;
 
 /// Returns `segment` with the lkey that its region has on `rail`.
-pub fn on_rail(io: &impl Io, segment: Sge, rail: u8) -> Sge {
+pub fn on_rail(io: &mut impl Io, segment: Sge, rail: u8) -> Sge {
     if rail == 0 {
         segment
     } else {
@@ -80,6 +80,8 @@ pub struct Path {
     pub state: PathState,
     /// When the path began to connect its latest QP, or to quiesce.
     pub step_started: Duration,
+    /// `Io` has yet to create the latest QP, or to stop the data QP. That step cannot time out.
+    pub awaits_driver: bool,
 
     pub data: Option<QpId>,
     pub control: Option<QpId>,
@@ -140,6 +142,7 @@ impl Path {
             peer_rail,
             state: PathState::Live,
             step_started,
+            awaits_driver: false,
             data: None,
             control: None,
             has_data: false,
@@ -189,15 +192,21 @@ impl Path {
         self.wrs.push_back(wr);
     }
 
-    #[inline]
-    pub fn post_receive(&self, io: &mut impl Io, segments: &[Sge]) -> bool {
+    #[inline(always)]
+    pub fn post_receive(&self, io: &mut impl Io, id: u64, segments: &[Sge]) -> bool {
         let Some(qp_id) = self.data else { return false };
-        if self.rail == 0 {
-            return io.post_receive(qp_id, segments);
+        match *segments {
+            _ if self.rail == 0 => io.post_receive(qp_id, id, segments),
+            [only] => {
+                let translated = on_rail(io, only, self.rail);
+                io.post_receive(qp_id, id, &[translated])
+            }
+            _ => {
+                let translate = |segment: &Sge| on_rail(io, *segment, self.rail);
+                let translated: SgeList = segments.iter().map(translate).collect();
+                io.post_receive(qp_id, id, &translated)
+            }
         }
-        let segments: SgeList =
-            segments.iter().map(|segment| on_rail(io, *segment, self.rail)).collect();
-        io.post_receive(qp_id, &segments)
     }
 
     /// The length of the next chunk. It is limited to `share`, so that a single op still uses every
@@ -229,10 +238,12 @@ impl Path {
     pub fn quiesce(&mut self, io: &mut impl Io) {
         if self.state == PathState::Live {
             self.close_control(io);
-            self.state = match self.data.is_some_and(|qp_id| io.quiesce(qp_id)) {
-                true => PathState::Quiescing { drain_wrs: 2 },
-                false => PathState::Quiesced { report: None },
-            };
+            self.state = PathState::Quiesced { report: None };
+            if let Some(qp_id) = self.data {
+                io.quiesce(qp_id);
+                self.awaits_driver = true;
+                self.state = PathState::Quiescing { drain_wrs: 2 };
+            }
         }
     }
 }

@@ -2,13 +2,14 @@
 //! were not executed, and chooses a new primary path. See "Failover" in `docs/protocol.md`.
 
 use super::{
-    Cause, Engine, Guard, Io, Phase, Primary, Role,
+    Cause, Engine, Guard, Io, Phase, Primary, QpId, Role,
     path::{Part, Path, PathState, PeerClose, WorkRequest},
 };
 use crate::{
     multipath::wire::{Message, PathId, Report},
     transport::{ConnectionEvent, Operation, Progress, Status},
 };
+use std::time::Duration;
 
 impl Engine {
     /// Handles the failure of a control QP, which loses its path. The exception is the first path
@@ -32,7 +33,8 @@ impl Engine {
     /// Declares a path lost and starts to quiesce it. A false alarm is harmless: both sides quiesce
     /// the path, and it is joined again.
     pub(super) fn lose_path(&mut self, io: &mut impl Io, index: usize, why: &str) {
-        self.leave_express();
+        self.adopt_direct();
+        self.close_receive_cursor();
         let path = &mut self.paths[index];
         if path.state != PathState::Live {
             return;
@@ -49,10 +51,8 @@ impl Engine {
         pair.traffic.errors += 1;
         pair.back_off(io.now(), path);
         path.quiesce(io);
-        path.step_started = io.now();
         self.primary.take_if(|primary| primary.path == path.id);
         self.notify_path_count(io);
-        self.check_unquiesced(io, index);
         self.check_peer_close(io);
     }
 
@@ -93,30 +93,46 @@ impl Engine {
         self.lose_path(io, index, "the peer has lost it");
     }
 
-    /// Gives up on quiesces that take too long. A device that dies meanwhile never completes the
+    /// When the quiesce of `path` is given up. A device that dies meanwhile never completes the
     /// drain WRs.
+    pub(super) fn quiesce_expiry(&self, path: &Path) -> Option<Duration> {
+        let is_draining = matches!(path.state, PathState::Quiescing { .. }) && !path.awaits_driver;
+        (is_draining && Guard::QuiescesExpire.is_on())
+            .then(|| path.step_started + self.config.reconnect_timeout)
+    }
+
     pub(super) fn expire_quiesces(&mut self, io: &mut impl Io) {
         for index in 0..self.paths.len() {
-            let path = &mut self.paths[index];
-            if matches!(path.state, PathState::Quiescing { .. })
-                && io.now() - path.step_started > self.config.reconnect_timeout
-                && Guard::QuiescesExpire.is_on()
+            let path = &self.paths[index];
+            if let Some(qp_id) = path.data
+                && self.quiesce_expiry(path).is_some_and(|expiry| expiry <= io.now())
             {
-                path.state = PathState::Quiesced { report: None };
-                self.check_unquiesced(io, index);
+                self.handle_quiesce_failure(io, qp_id);
             }
         }
     }
 
-    /// Breaks the connection if the path held the receives and could not be drained. It may have
-    /// filled receives whose completions are lost.
-    fn check_unquiesced(&mut self, io: &mut impl Io, index: usize) {
-        let path = &self.paths[index];
-        if matches!(path.state, PathState::Quiesced { .. })
-            && path.holds_receives
-            && Guard::UnquiescedPrimaryBreaks.is_on()
-        {
-            self.fail_oldest(io, Status::Transport, Cause::DeviceFailed);
+    /// Takes the news that the QP of `Io::quiesce` is in the error state, and has its drain WRs.
+    pub fn handle_drain_started(&mut self, io: &impl Io, qp_id: QpId) {
+        if let Some(path) = self.path_with_qp(qp_id).map(|index| &mut self.paths[index]) {
+            path.awaits_driver = false;
+            path.step_started = io.now();
+        }
+    }
+
+    /// Takes the news that a QP's drain WRs will never complete. That breaks the connection if the
+    /// QP held the receives: it may have filled some whose completions are lost.
+    pub fn handle_quiesce_failure(&mut self, io: &mut impl Io, qp_id: QpId) {
+        let Some(index) = self.path_with_qp(qp_id) else { return };
+        let path = &mut self.paths[index];
+        if matches!(path.state, PathState::Quiescing { .. }) {
+            path.state = PathState::Quiesced { report: None };
+            if path.holds_receives
+                && self.phase != Phase::Ending
+                && Guard::UnquiescedPrimaryBreaks.is_on()
+            {
+                self.fail_oldest(io, Status::Transport, Cause::DeviceFailed);
+            }
         }
     }
 
@@ -170,7 +186,7 @@ impl Engine {
             if let Some(report) = path.peer_report.filter(|_| !path.wrs.is_empty()) {
                 self.settle_or_replay(io, index, report);
                 self.schedule(io);
-                self.complete_ops(io);
+                self.complete_ops();
             }
             if is_finished && self.phase != Phase::Ending {
                 let path = self.paths.remove(index);
@@ -259,7 +275,8 @@ impl Engine {
             return;
         };
         let path = &mut self.paths[index];
-        if path.state != PathState::Live {
+        // The peer may choose a path before this side's worker has returned from accepting it.
+        if path.state != PathState::Live || path.awaits_driver {
             return;
         }
         path.holds_receives = true;
@@ -268,7 +285,11 @@ impl Engine {
         } else {
             Message::SetPrimary(path.id)
         });
-        if !self.receives.iter().all(|receive| path.post_receive(io, &receive.segments)) {
+        if !self
+            .receives
+            .iter()
+            .all(|receive| path.post_receive(io, receive.id, receive.segments.as_slice()))
+        {
             self.lose_path(io, index, "a receive was refused");
         }
     }

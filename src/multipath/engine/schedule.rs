@@ -12,26 +12,15 @@ use super::{
 use crate::{
     memory::RailKeys,
     multipath::wire::Message,
-    transport::{Operation, Remote, Request, SgeList, Status},
+    transport::{Operation, Remote, Request, SendFlags, SgeList, Status},
 };
-use std::{ops::Range, time::Duration};
+use std::ops::Range;
 
 /// RDMA writes and reads of at least this length are striped.
 const STRIPE_FROM: u32 = 2 * MIN_CHUNK;
-/// How long a large op waits for the first join, which a firewall may never let through.
-const FIRST_JOIN_WAIT: Duration = Duration::from_secs(1);
 /// Limits a QP's outstanding bytes, so that their packets stay well within the 24-bit PSN space and
 /// a reported PSN is unambiguous.
 const MAX_OUTSTANDING: u64 = 1 << 30;
-/// One unstriped work request in this many is signalled, so that unsignalled ones leave the send
-/// queue.
-const SIGNAL_EVERY: u32 = 16;
-
-#[inline]
-pub(super) fn is_signalled_anyway(length: u32, sequence: u32) -> bool {
-    length >= MIN_CHUNK
-        || (sequence.is_multiple_of(SIGNAL_EVERY) && Guard::SomeAreSignalled.is_on())
-}
 
 /// Whether a path can carry an op.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -95,11 +84,19 @@ impl Engine {
         })
     }
 
-    /// Whether the send queue can take a work request, its placement read and a drain WR.
-    fn has_room(&self, path: &Path) -> bool {
+    /// How many more work requests the send queue can take, each with room left for a placement
+    /// read and a drain WR.
+    pub(super) fn send_queue_room(&self, path: &Path) -> usize {
         let depth = (self.config.request_depth + EXTRA_REQUESTS) as usize;
-        (path.wrs.len() + 3 <= depth || Guard::SendQueueRoom.is_off())
-            && path.bytes_outstanding < MAX_OUTSTANDING
+        match path.bytes_outstanding {
+            MAX_OUTSTANDING.. => 0,
+            _ if Guard::SendQueueRoom.is_off() => usize::MAX,
+            _ => depth.saturating_sub(path.wrs.len() + 2),
+        }
+    }
+
+    fn has_room(&self, path: &Path) -> bool {
+        self.send_queue_room(path) > 0
     }
 
     /// Posts an op whole on the primary path, marks it as striped, or leaves it waiting.
@@ -120,7 +117,7 @@ impl Engine {
         {
             if self.paths[primary].is_fully_up() {
                 return self.ops[index].stripe();
-            } else if io.now() - self.started < FIRST_JOIN_WAIT {
+            } else if self.awaits_first_join {
                 return;
             }
         }
@@ -139,7 +136,7 @@ impl Engine {
     }
 
     /// Whether `paths[path]` can carry `ops[index]`, and with which rkey.
-    fn fit(&mut self, io: &impl Io, index: usize, path: usize) -> Fit {
+    fn fit(&mut self, io: &mut impl Io, index: usize, path: usize) -> Fit {
         let op = &self.ops[index];
         let path = &self.paths[path];
         if path.rail != 0 && !op.has_local_keys(io, path.rail) {
@@ -156,7 +153,7 @@ impl Engine {
             return Fit::Yes(op.remote.key);
         }
         // Devices are not atomic towards each other, so every atomic goes to the peer's rail 0.
-        if op.is_atomic() && path.peer_rail != 0 && Guard::AtomicsOnRail0.is_on() {
+        if op.operation.is_atomic() && path.peer_rail != 0 && Guard::AtomicsOnRail0.is_on() {
             return Fit::No(Status::Transport);
         }
         if let Some(keys) = rmr {
@@ -422,19 +419,24 @@ impl Engine {
         } else {
             op.cut(io, &range, path.rail)
         };
+        let mut flags = op.flags;
+        // A striped write is unsignalled, because the placement read behind it is signalled. A long
+        // unstriped op is signalled, so that its bytes leave `bytes_outstanding` soon.
+        let is_signalled = match op.is_striped {
+            true => op.operation != Operation::Write,
+            false => op.is_signalled() || op.is_replay || length >= MIN_CHUNK,
+        };
+        flags.set(SendFlags::SIGNALLED, is_signalled);
+        if Guard::FenceFlag.is_off() {
+            flags.remove(SendFlags::FENCED);
+        }
         let request = Request {
             id: Tag::WorkRequest(sequence).id(qp_id),
             operation: op.operation,
             segments: if is_as_given { &op.segments } else { &segments },
             length,
             remote: Remote { address: op.remote.address.wrapping_add(range.start.into()), key },
-            // A striped write is unsignalled, because the placement read behind it is signalled.
-            signalled: match op.is_striped {
-                true => op.operation != Operation::Write,
-                false => op.signalled || op.is_replay || is_signalled_anyway(length, sequence),
-            },
-            fenced: op.fenced && Guard::FenceFlag.is_on(),
-            solicited: op.solicited,
+            flags,
         };
         if !io.post(qp_id, &request, op.inline.as_ref().map(|bytes| &bytes[range.start as usize..]))
         {

@@ -7,7 +7,8 @@ use crate::{
         null_io::{NullIo, new_engine},
         wire::{Envelope, Join, JoinAddress, JoinReply, Message, PathId, QpRole, Report},
     },
-    transport::{Completion, ConnectionEvent, Operation, Remote, Request, Sge, Status},
+    queue::Direction,
+    transport::{Completion, ConnectionEvent, Operation, Remote, Request, SendFlags, Sge, Status},
 };
 use std::{
     net::{IpAddr, Ipv4Addr},
@@ -55,6 +56,7 @@ impl PassiveSide {
         engine.become_passive(&io, PEER);
         assert!(engine.admits(&mut io, &join, 0, PEER));
         engine.add_qp(&mut io, &join, FIRST_CONTROL);
+        engine.handle_join_sent(&io, FIRST_CONTROL);
         for qp_id in [FIRST_DATA, FIRST_CONTROL] {
             engine.handle_event(&mut io, qp_id, ConnectionEvent::Established(Vec::new()));
         }
@@ -65,21 +67,21 @@ impl PassiveSide {
         let segments = [Sge::made_up(address, length, 1)];
         let request = Request { id: self.posted, ..request(operation, &segments, address) };
         self.posted += 1;
-        self.engine.add_request(&request);
-        self.engine.advance(&mut self.io);
+        self.engine.add_request(&mut self.io, &request, false);
+        self.io.advance(&mut self.engine);
     }
 
     fn hear(&mut self, message: Message) {
         let envelope = Envelope { acknowledged: 0, content: Some((self.messages, message)) };
         self.messages += 1;
         self.engine.handle_message(&mut self.io, FIRST_CONTROL, &envelope.encode());
-        self.engine.advance(&mut self.io);
+        self.io.advance(&mut self.engine);
     }
 
     fn complete(&mut self, tag: Tag, status: Status) {
         let completion = Completion { id: tag.id(FIRST_DATA), status, ..Completion::default() };
         self.engine.handle_completion(&mut self.io, &completion);
-        self.engine.advance(&mut self.io);
+        self.io.advance(&mut self.engine);
     }
 
     fn admits(&mut self, join: Join, rail: u8) -> bool {
@@ -155,7 +157,7 @@ fn a_peer_has_forgotten_the_connection_once_it_refuses_two_joins_with_no_path_le
     engine.handle_rail_down(io, 0);
     for cause in [None, Some(Cause::PeerForgot)] {
         io.now += Duration::from_secs(1);
-        engine.tick(io);
+        engine.handle_timeout(io);
         engine.handle_event(io, io.last_qp_id, ConnectionEvent::Rejected(Vec::new()));
         assert_eq!(engine.cause, cause);
     }
@@ -172,7 +174,7 @@ fn only_plain_striped_ops_overtake_each_other() {
         op
     };
     assert!(write(8).may_overtake(&write(0)));
-    assert!(!Op { fenced: true, ..write(8) }.may_overtake(&write(0)));
+    assert!(!Op { flags: SendFlags::FENCED, ..write(8) }.may_overtake(&write(0)));
     assert!(!write(8).may_overtake(&Op { is_striped: false, ..write(0) }));
     // The same buffer may have held other bytes for each copy.
     assert!(!copied(write(0)).may_overtake(&write(0)));
@@ -206,5 +208,36 @@ fn a_write_proves_nothing_about_a_later_region_with_its_rkey() {
         assert_eq!(passive.io.completed, 1);
         let region = passive.engine.peer_keys.region(RKEY).unwrap();
         assert_eq!(region.admits(Operation::Write, 0..LENGTH.into()), !is_freed);
+    }
+}
+
+#[test]
+fn a_withheld_receive_is_given_out_once_the_program_knows_of_the_connection() {
+    let PassiveSide { mut engine, mut io, .. } = PassiveSide::new();
+    engine.withhold_receives(true);
+    engine.post_receive(&mut io, 0, &[]);
+    engine.handle_direct_completion(
+        &mut io,
+        FIRST_DATA,
+        Direction::Receives,
+        &Completion::default(),
+    );
+    for (withholds, expected) in [(true, 0), (false, 1)] {
+        let mut completions = Vec::new();
+        engine.withhold_receives(withholds);
+        engine.take_completions(Direction::Receives, &mut completions);
+        assert_eq!(completions.len(), expected);
+    }
+}
+
+#[test]
+fn a_quiesce_times_out_only_after_a_worker_has_started_it() {
+    let PassiveSide { mut engine, mut io, .. } = PassiveSide::new();
+    engine.handle_rail_down(&mut io, 0);
+    for cause in [None, Some(Cause::DeviceFailed)] {
+        io.now += 2 * engine.config.reconnect_timeout;
+        engine.handle_timeout(&mut io);
+        assert_eq!(engine.cause, cause);
+        engine.handle_drain_started(&io, FIRST_DATA);
     }
 }

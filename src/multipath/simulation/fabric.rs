@@ -5,6 +5,7 @@ use super::{
     causes::History,
     checker::Checker,
     faults::Rail,
+    jobs::Job,
     mutations::Defect,
     qp::{Input, Qp},
     regions::Regions,
@@ -18,7 +19,7 @@ use crate::{
     transport::{ConnectionEvent, Remote, Status, sequence::PSN_MASK},
 };
 use fastrand::Rng;
-use std::{net::IpAddr, time::Duration};
+use std::{collections::VecDeque, net::IpAddr, time::Duration};
 
 pub struct Side {
     pub regions: Regions,
@@ -26,6 +27,8 @@ pub struct Side {
     /// The keys of RMRs that the peer has invalidated, and that have yet to be closed.
     pub invalidated: Vec<u32>,
     pub quiesces_to_fail: u32,
+    /// Each with the ID of its QP.
+    pub jobs: VecDeque<(usize, Job)>,
 }
 
 pub struct Fabric {
@@ -57,6 +60,7 @@ impl Fabric {
             is_established: false,
             invalidated: Vec::new(),
             quiesces_to_fail: 0,
+            jobs: VecDeque::new(),
         };
         Self {
             rails: vec![Rail::default(); scenario.rails()],

@@ -3,9 +3,10 @@
 use super::{
     checker::Promise,
     fabric::Fabric,
+    jobs::Job,
     memory::Run,
     mutations::Defect,
-    qp::{Content, Input, Quiesce, Unconfirmed, WorkRequest},
+    qp::{Content, Receive, Unconfirmed, WorkRequest},
     workload::extents_of,
 };
 use crate::{
@@ -15,8 +16,8 @@ use crate::{
         wire::{Envelope, Join, JoinAddress, MESSAGE_BYTES, Message},
     },
     transport::{
-        Arrival, Completion, ConnectionEvent, MIN_INLINE, Operation, Progress, Remote, Request,
-        Sge, Status, sequence,
+        ConnectionEvent, MIN_INLINE, Operation, Progress, Remote, Request, SendFlags, Sge, Status,
+        sequence,
     },
 };
 use std::time::Duration;
@@ -28,7 +29,9 @@ pub struct Host<'a> {
 
 impl Host<'_> {
     fn post_work(&mut self, qp_id: QpId, request: &Request<'_>, content: Content) -> bool {
-        let Request { id, operation, length, remote, signalled, fenced, .. } = *request;
+        let Request { id, operation, length, remote, flags, .. } = *request;
+        let signalled = flags.contains(SendFlags::SIGNALLED);
+        let fenced = flags.contains(SendFlags::FENCED);
         let Fabric { qps, checkers, scenario, .. } = &mut *self.fabric;
         let qp = &mut qps[qp_id as usize];
         if qp.refuses_post() {
@@ -65,25 +68,23 @@ impl Io for Host<'_> {
         self.fabric.now
     }
 
-    fn start_join(&mut self, _join_address: JoinAddress, join: Join) -> Option<QpId> {
+    fn start_join(&mut self, _join_address: JoinAddress, join: Join) -> QpId {
         let qp_id = self.fabric.add_qp_pair(join.path, join.rail.into(), join.qp_role);
-        if !self.fabric.send(qp_id, Input::Join(Join::decode(&join.encode())?)) {
-            self.fabric.release(qp_id ^ 1);
-        }
-        Some(qp_id as QpId)
+        let job = Job::Join(Join::decode(&join.encode()).unwrap());
+        self.fabric.sides[self.side].jobs.push_back((qp_id, job));
+        qp_id as QpId
     }
 
     fn close(&mut self, qp_id: QpId) {
         self.disconnect(qp_id);
-        self.fabric.release(qp_id as usize);
+        self.fabric.qps[qp_id as usize].is_closed = true;
     }
 
     fn disconnect(&mut self, qp_id: QpId) {
         let qp = &self.fabric.qps[qp_id as usize];
         self.fabric.history.has_closed_working_qp[self.side] |=
-            qp.has_carried_work && !qp.is_in_error;
-        self.fabric.fail(qp_id as usize, Status::Flushed);
-        self.fabric.send(qp_id as usize, Input::Event(ConnectionEvent::Disconnected));
+            qp.has_carried_work && !qp.is_in_error && !qp.is_given_up;
+        self.fabric.sides[self.side].jobs.push_back((qp_id as usize, Job::Disconnect));
     }
 
     fn post(&mut self, qp_id: QpId, request: &Request<'_>, bytes: Option<&[u8]>) -> bool {
@@ -107,13 +108,13 @@ impl Io for Host<'_> {
         self.post_work(qp_id, &read, Content::Nothing)
     }
 
-    fn post_receive(&mut self, qp_id: QpId, segments: &[Sge]) -> bool {
+    fn post_receive(&mut self, qp_id: QpId, id: u64, segments: &[Sge]) -> bool {
         let qp = &mut self.fabric.qps[qp_id as usize];
         qp.has_been_primary = true;
         if qp.refuses_post() {
             return false;
         }
-        qp.receive_queue.push_back(segments.to_vec());
+        qp.receive_queue.push_back(Receive { id, segments: segments.to_vec() });
         if qp.is_in_error {
             qp.flush(Status::Flushed);
         }
@@ -133,30 +134,9 @@ impl Io for Host<'_> {
         self.post_work(qp_id, &send, Content::Message(envelope))
     }
 
-    fn quiesce(&mut self, qp_id: QpId) -> bool {
-        let fabric = &mut *self.fabric;
-        // The device may go on working between the engine's decision and the QP's change of state.
-        for _ in 0..fabric.random.u32(0..2) * 32 {
-            fabric.step_qp(qp_id as usize);
-        }
-        let side = &mut fabric.sides[self.side];
-        if side.quiesces_to_fail > 0 {
-            side.quiesces_to_fail -= 1;
-            fabric.qps[qp_id as usize].lose_completions();
-        }
-        if fabric.defect != Some(Defect::QuiesceStopsNothing) {
-            fabric.fail(qp_id as usize, Status::Flushed);
-        }
-        let qp = &mut fabric.qps[qp_id as usize];
-        for _ in 0..2 {
-            qp.complete(Tag::DrainWr.id(qp_id), Status::Flushed);
-        }
-        if qp.is_silent {
-            // Some drivers claim success for a dead device.
-            qp.quiesce =
-                if fabric.random.u8(0..4) == 0 { Quiesce::Hangs } else { Quiesce::Refused };
-        }
-        qp.quiesce != Quiesce::Refused
+    fn quiesce(&mut self, qp_id: QpId) {
+        self.fabric.qps[qp_id as usize].is_given_up = true;
+        self.fabric.sides[self.side].jobs.push_back((qp_id as usize, Job::Quiesce));
     }
 
     /// A dead device answers too, with a PSN that counts writes it never placed.
@@ -178,7 +158,13 @@ impl Io for Host<'_> {
         regions.admits(segment.key(), 0, segment.addresses(), is_written)
     }
 
-    fn local_key(&self, key: u32, rail: u8) -> Option<u32> {
+    fn load_inline(&mut self, segments: &[Sge], out: &mut [u8]) -> bool {
+        let payload = self.fabric.checkers[self.side].memory.load(&extents_of(segments));
+        out.copy_from_slice(&Run::to_bytes(&payload).collect::<Vec<_>>());
+        true
+    }
+
+    fn local_key(&mut self, key: u32, rail: u8) -> Option<u32> {
         self.fabric.sides[self.side].regions.key_on(key, rail.into())
     }
 
@@ -186,16 +172,7 @@ impl Io for Host<'_> {
         self.fabric.sides[self.side].regions.export_rkeys(key)
     }
 
-    fn complete_request(&mut self, id: u64, status: Status) {
-        self.fabric.checkers[self.side].complete_request(id as usize, status);
-    }
-
-    fn complete_receive(&mut self, completion: Completion) {
-        self.fabric.checkers[1 - self.side].complete_receive(&completion);
-        if completion.arrival == Arrival::SendInvalidate {
-            self.fabric.sides[self.side].invalidated.push(completion.immediate);
-        }
-    }
+    fn poll_requests(&mut self) {}
 
     fn notify(&mut self, event: ConnectionEvent) {
         match event {

@@ -8,7 +8,8 @@
 //! | `scenario` | What a seed chooses once |
 //! | `world` | The turns of one schedule, and its end |
 //! | `program`, `workload` | What each side posts, binds and frees |
-//! | `host` | The engine's `Io` |
+//! | `evd` | How completions reach the program |
+//! | `host`, `jobs` | The engine's `Io`, and the workers behind it |
 //! | `fabric`, `qp`, `transfer`, `regions`, `memory` | The devices |
 //! | `faults` | What goes wrong |
 //! | `checker`, `causes` | The promises, and the causes of breaks |
@@ -16,9 +17,11 @@
 
 mod causes;
 mod checker;
+mod evd;
 mod fabric;
 mod faults;
 mod host;
+mod jobs;
 mod memory;
 mod mutations;
 mod program;

@@ -58,7 +58,7 @@ fn purpose(guard: Guard) -> (Promise, Focus) {
         | LostWritesAreAwaited
         | FenceFlag
         | RefusedReadProvesNothing
-        | ExpressKeepsTurn
+        | DirectKeepsTurn
         | FailureIsFinal => (Order, Refusals),
         EarlierIsValid | LaterIsValid | KnownRange | KnownSegments => (Protection, FlawedStriping),
         OffPrimaryTailWaits | UnplacedWriteStays | ChunkIsReplayed | NoPsnWithoutDrain => {
@@ -68,13 +68,14 @@ fn purpose(guard: Guard) -> (Promise, Focus) {
         QuiescesExpire => (Progress, DyingDevices),
         BarrierIsPosted => (Progress, Refusals),
         AcknowledgedTailSucceeds => (Ending, Anything),
-        SomeAreSignalled => (Progress, Suppressed),
         SendQueueRoom => (Limits, DeepQueue),
-        BindAwaitsKeys | RefusalIsForgotten | RevokedKeysAreForgotten | ExpressAvoidsRmrs => {
-            (Cause, Keys)
-        }
+        BindAwaitsKeys
+        | RefusalIsForgotten
+        | RevokedKeysAreForgotten
+        | DirectAvoidsRmrs
+        | DirectForgetsKeys => (Cause, Keys),
         InvalidationCloses => (Protection, Keys),
-        InlinePayload | ExpressPayload | NewPrimaryAwaitsReport | ReceivesAwaitDrain => {
+        InlinePayload | DirectPayload | NewPrimaryAwaitsReport | ReceivesAwaitDrain => {
             (Data, Failover)
         }
         ReadIsReplayed | NewPrimaryIsAgreed => (Order, Failover),
@@ -87,7 +88,8 @@ fn purpose(guard: Guard) -> (Promise, Focus) {
         AtomicsOnRail0 => (Once, Anything),
         LostAtomicBreaks => (Order, Anything),
         FailsInTurn => (Protection, Anything),
-        ExpressCompletesInTurn | ReconnectTimeout => (Progress, Anything),
+        ClaimsFollowOps | ClaimsFollowTaking => (Order, Anything),
+        ReconnectTimeout => (Progress, Anything),
     }
 }
 

@@ -3,6 +3,7 @@
 
 use super::{
     checker::PostedOp,
+    evd::{Evds, RECEIVE_QUEUE},
     fabric::{Fabric, address},
     host::Host,
     memory::Run,
@@ -15,12 +16,16 @@ use crate::{
         engine::{Config, Engine, QpId},
         wire::JoinAddress,
     },
-    transport::{Operation, Request, netdev::Interface},
+    transport::{Operation, Request, SendFlags, netdev::Interface},
 };
-use std::sync::{Arc, Weak};
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 /// How many receives a program keeps posted.
 const RECEIVES: usize = 3;
+const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(100);
 
 struct Rmr {
     /// The alias rkey that programs know. It grants no access.
@@ -38,6 +43,9 @@ struct FreedRegion {
 
 pub struct Program {
     pub engine: Engine,
+    pub evds: Evds,
+    /// The engine's `poll_timeout` when it last advanced.
+    pub timeout: Option<Duration>,
     pub receives_posted: usize,
     pub has_disconnected: bool,
     side: usize,
@@ -58,9 +66,11 @@ impl Program {
             rails: (0..fabric.scenario.rails()).map(rail).collect(),
             request_depth: fabric.scenario.depth as u32,
             reconnect_timeout: RECONNECT_TIMEOUT,
+            heartbeat_interval: HEARTBEAT_INTERVAL,
             is_required: fabric.scenario.is_required,
         };
-        let mut engine = Engine::new(config, first);
+        let evds = Evds::default();
+        let mut engine = Engine::new(config, first, evds.cursors.clone());
         let host = Host { fabric, side };
         match side {
             0 => engine.become_active(
@@ -72,6 +82,8 @@ impl Program {
         }
         Self {
             engine,
+            evds,
+            timeout: None,
             receives_posted: 0,
             has_disconnected: false,
             side,
@@ -102,7 +114,11 @@ impl Program {
             let id = self.receives_posted;
             self.receives_posted += 1;
             let segments = workload::receive_segments(id);
-            !self.engine.post_receive(&mut Host { fabric, side }, id as u64, &segments)
+            !self.engine.post_receive(
+                &mut Host { fabric, side },
+                RECEIVE_QUEUE | id as u64,
+                &segments,
+            )
         } else if let Some(key) = fabric.sides[side].invalidated.pop() {
             let real_key = self.rmrs.iter().find(|rmr| rmr.key == key).unwrap().real_key;
             self.free(fabric, key);
@@ -210,31 +226,25 @@ impl Program {
         let payload = [Run::whole(Some(number), op.length)];
         let is_inline = workload::is_inline(&op);
         checker.memory.fill(&op.source, &payload);
-        let load = |bytes: &mut [u8]| {
-            bytes.copy_from_slice(&Run::to_bytes(&payload).collect::<Vec<_>>());
-            true
-        };
+        let mut flags = SendFlags::empty();
+        flags.set(SendFlags::SIGNALLED, op.signalled);
+        flags.set(SendFlags::FENCED, op.fenced);
         let request = Request {
             id: number as u64,
             operation: op.operation,
             segments: &op.segments,
             length: op.length,
             remote: op.remote,
-            signalled: op.signalled,
-            fenced: op.fenced,
-            solicited: false,
+            flags,
         };
-        let is_express =
-            self.engine.post_express(&mut Host { fabric, side }, &request, load, is_inline);
-        if !is_express {
-            let added = self.engine.add_request(&request);
-            if is_inline {
-                added.copy_payload(load);
-            }
+        let host = &mut Host { fabric, side };
+        let is_direct = self.engine.post_direct(host, &request, is_inline);
+        if !is_direct {
+            self.engine.add_request(host, &request, is_inline);
         }
         if is_inline {
             fabric.checkers[side].memory.fill(&op.source, &[Run::whole(None, op.length)]);
         }
-        !is_express
+        !is_direct
     }
 }

@@ -17,6 +17,9 @@ pub enum Input {
     Message(Envelope),
     Event(ConnectionEvent),
     Join(Join),
+    JoinSent,
+    DrainStarted,
+    QuiesceFailed,
     PortDown,
 }
 
@@ -39,6 +42,11 @@ pub struct WorkRequest {
     pub fenced: bool,
     /// What a read or an atomic has fetched, until its answer arrives.
     pub answer: Vec<Run>,
+}
+
+pub struct Receive {
+    pub id: u64,
+    pub segments: Vec<Sge>,
 }
 
 /// A work request whose success the engine has not been told of.
@@ -69,6 +77,10 @@ pub struct Qp {
     pub is_control: bool,
     pub is_connected: bool,
     pub is_in_error: bool,
+    /// The engine has asked for a quiesce.
+    pub is_given_up: bool,
+    /// The engine has closed the QP, which works on until a job has disconnected it.
+    pub is_closed: bool,
     /// The QP's device or CQ has failed, so it yields no more completions.
     pub is_silent: bool,
     pub inputs: VecDeque<Input>,
@@ -91,7 +103,7 @@ pub struct Qp {
     /// Writes that this responder has acknowledged, or will, and that no CPU or other device sees
     /// yet.
     pub unplaced: VecDeque<Placement>,
-    pub receive_queue: VecDeque<Vec<Sge>>,
+    pub receive_queue: VecDeque<Receive>,
     /// The engine has at some time made this QP's path the primary path.
     pub has_been_primary: bool,
     pub quiesce: Quiesce,
@@ -119,15 +131,17 @@ impl Qp {
         for work in mem::take(&mut self.send_queue) {
             self.complete(work.id, mem::replace(&mut status, Status::Flushed));
         }
-        for _ in mem::take(&mut self.receive_queue) {
-            self.complete(Tag::Receive.id(self.qp_id), Status::Flushed);
+        for receive in mem::take(&mut self.receive_queue) {
+            self.complete(receive.id, Status::Flushed);
         }
     }
 
     /// Fails the CQ: completions that have not been polled are lost, and no more come.
     pub fn lose_completions(&mut self) {
         let is_drain_wr = |input: &Input| match input {
-            Input::Completion(completion) => matches!(Tag::of(completion.id), (_, Tag::DrainWr)),
+            Input::Completion(completion) => {
+                matches!(Tag::of(completion.id), Some((_, Tag::DrainWr)))
+            }
             _ => false,
         };
         if self.inputs.iter().any(is_drain_wr) {
@@ -146,11 +160,12 @@ impl Qp {
     }
 
     /// Whether the QP works and has nothing outstanding but heartbeats. A QP that has refused a
-    /// post never counts, since a refused control message waits for the next tick.
+    /// post never counts, since a refused control message waits for the next heartbeat.
     pub fn is_idle(&self) -> bool {
         let is_heartbeat =
             |work: &WorkRequest| self.is_control && matches!(work.content, Content::Nothing);
         !self.is_in_error
+            && !self.is_closed
             && !self.has_refused
             && self.inputs.is_empty()
             && self.send_queue.iter().all(is_heartbeat)

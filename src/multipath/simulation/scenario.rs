@@ -60,7 +60,7 @@ pub enum Focus {
     FlawedFailover,
     /// A long stream of every kind of transfer, while rails fail again and again.
     Flapping,
-    /// More ops with suppressed completions in a row than a send queue holds.
+    /// More ops with suppressed completions in a row than a QP holds.
     Suppressed,
     /// RMRs, and regions that are freed and registered again.
     Keys,
@@ -94,6 +94,8 @@ pub struct Scenario {
     pub places_late: bool,
     /// For each side, how many times less often than the fastest it polls.
     pub polling_slowness: [u32; 2],
+    /// For each side, how many times less often than the fastest its worker runs.
+    pub worker_slowness: [u32; 2],
     /// For this many steps at the start, almost no time passes.
     pub fast_steps: u32,
     pub is_required: bool,
@@ -107,7 +109,7 @@ pub struct Scenario {
     pub large_eighths: u8,
     /// A program waits for all its ops to complete each time it has posted this many.
     pub batch: usize,
-    /// Every op but the last is suppressed, so the program posts without waiting.
+    /// The program suppresses every op but the last, and so posts without waiting.
     pub signals_last_only: bool,
     pub has_fences: bool,
     pub has_ia_rail_only_regions: bool,
@@ -180,6 +182,7 @@ impl Scenario {
             depth: 8,
             places_late: random.bool(),
             polling_slowness: [(); 2].map(|()| [1, 1, 1, 4][random.usize(0..4)]),
+            worker_slowness: [(); 2].map(|()| [1, 1, 2, 10][random.usize(0..4)]),
             fast_steps: 0,
             batch: [4, ops, ops][random.usize(0..3)],
             ops,

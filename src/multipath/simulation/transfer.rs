@@ -10,9 +10,8 @@ use super::{
     qp::{Content, Input, WorkRequest},
     workload::extents_of,
 };
-use crate::{
-    multipath::engine::Tag,
-    transport::{Arrival, Completion, ConnectionEvent, Operation, Status, sequence::PSN_MASK},
+use crate::transport::{
+    Arrival, Completion, ConnectionEvent, Operation, Status, sequence::PSN_MASK,
 };
 use std::ops::Range;
 
@@ -176,7 +175,7 @@ impl Fabric {
             Content::Message(_) | Content::Nothing => return,
         };
         let target: Extents = if work.operation.is_send() {
-            let buffer = &self.qps[qp_id ^ 1].receive_queue[0];
+            let buffer = &self.qps[qp_id ^ 1].receive_queue[0].segments;
             let regions = &self.sides[1 - qp_id % 2].regions;
             let is_admitted =
                 buffer.iter().all(|it| regions.admits(it.key(), qp.rail, it.addresses(), true));
@@ -205,8 +204,7 @@ impl Fabric {
         let length = work.length;
         self.place(qp_id ^ 1, usize::MAX);
         let responder = &mut self.qps[qp_id ^ 1];
-        let id = Tag::Receive.id(responder.qp_id);
-        responder.receive_queue.pop_front();
+        let id = responder.receive_queue.pop_front().unwrap().id;
         responder.push_completion(Completion {
             id,
             arrival,

@@ -144,7 +144,8 @@ impl Workload<'_> {
         // A read that is replayed after its RMR was closed would fail, as on one path.
         let is_invalidation = matches!(operation, Operation::SendInvalidate(_));
         let signalled = if self.scenario.signals_last_only {
-            number + 1 == self.scenario.ops
+            // The work queue signals some of its own accord.
+            number + 1 == self.scenario.ops || number % 32 == 31
         } else {
             number % 4 == 3 || self.random.bool()
         };

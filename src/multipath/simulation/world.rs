@@ -2,6 +2,7 @@
 
 use super::{
     checker::{Promise, Violation},
+    evd,
     fabric::{Fabric, address},
     faults::RailState,
     host::Host,
@@ -15,13 +16,14 @@ use crate::{
         engine::{Cause, QpId},
         wire::{PathId, QpRole},
     },
+    queue::Direction,
     transport::ConnectionEvent,
 };
 use std::time::Duration;
 
 const STEP: Duration = Duration::from_micros(250);
 const FAST_STEP: Duration = Duration::from_micros(2);
-const TICK: Duration = Duration::from_millis(100);
+const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 /// How long the next op may take to complete: twice the longest series of faults and timeouts.
 const TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -57,20 +59,18 @@ impl World {
         let mut ended = [0; 2];
         let mut deadline = TIMEOUT;
         while self.fabric.now < deadline {
-            let next_tick = self.fabric.now + TICK;
-            while self.fabric.now < next_tick {
+            let next_check = self.fabric.now + CHECK_INTERVAL;
+            while self.fabric.now < next_check {
                 steps += 1;
                 self.fabric.now +=
                     if steps < self.fabric.scenario.fast_steps { FAST_STEP } else { STEP };
                 self.step();
             }
-            self.check_for_stall();
             for side in 0..2 {
-                self.turn(side, |program, _, host| {
-                    program.engine.tick(host);
-                    true
-                });
+                self.take_completions(side, Direction::Requests);
+                self.take_completions(side, Direction::Receives);
             }
+            self.check_for_stall();
             self.verdict()?;
             if let Some(outcome) = self.outcome() {
                 self.check_the_end(outcome);
@@ -89,6 +89,13 @@ impl World {
     fn step(&mut self) {
         let side = self.fabric.random.usize(0..2);
         let polls = 240 / self.fabric.scenario.polling_slowness[side];
+        let jobs = 100 / self.fabric.scenario.worker_slowness[side];
+        if self.programs[side].timeout.is_some_and(|timeout| timeout <= self.fabric.now) {
+            self.turn(side, |program, _, host| {
+                program.engine.handle_timeout(host);
+                true
+            });
+        }
         let is_running = self.fabric.sides.iter().all(|side| side.is_established);
         match self.fabric.random.u32(0..1000) {
             0..16 if self.faults_left > 0 && is_running => {
@@ -98,8 +105,16 @@ impl World {
             dice @ 100.. if dice < 100 + polls => {
                 self.turn(side, |program, _, host| deliver(program, host));
             }
+            dice @ 400.. if dice < 400 + jobs => self.fabric.run_job(side),
+            500..530 => self.take_completions(side, Direction::Requests),
+            530..560 => self.take_completions(side, Direction::Receives),
             _ => self.fabric.step(),
         }
+    }
+
+    fn take_completions(&mut self, side: usize, direction: Direction) {
+        let host = &mut Host { fabric: &mut self.fabric, side };
+        evd::take(&mut self.programs[side].engine, host, direction);
     }
 
     /// Lets one side act. If `act` returns true, its engine then advances.
@@ -113,6 +128,7 @@ impl World {
         let host = &mut Host { fabric: &mut self.fabric, side };
         if act(program, peer, host) {
             program.engine.advance(host);
+            program.timeout = program.engine.poll_timeout();
         }
         if let Some(cause) = program.engine.cause.filter(|_| !self.is_cause_checked[side]) {
             self.is_cause_checked[side] = true;
@@ -127,10 +143,11 @@ impl World {
     }
 
     /// Checks that no op waits while every path is up and idle. `TIMEOUT` alone would miss a stall
-    /// that a tick, a later op or a later fault ends.
+    /// that a heartbeat, a later op or a later fault ends.
     fn check_for_stall(&mut self) {
         let fabric = &self.fabric;
         let is_idle = fabric.active.iter().all(|&qp_id| fabric.qps[qp_id].is_idle())
+            && fabric.sides.iter().all(|side| side.jobs.is_empty())
             && !self.programs.iter().any(Program::has_ended)
             && self.has_every_path();
         for checker in self.fabric.checkers.iter_mut().filter(|_| is_idle) {
@@ -222,19 +239,21 @@ fn deliver(program: &mut Program, host: &mut Host<'_>) -> bool {
     let engine = &mut program.engine;
     let qp_id = index as QpId;
     match input {
+        _ if host.fabric.qps[index].is_closed => return false,
         Input::Completion(completion) => {
             host.fabric.qps[index].confirm(&completion);
-            if engine.complete_express(host, &completion) {
-                return false;
-            }
-            engine.handle_completion(host, &completion);
+            return program.evds.poll(engine, host, qp_id, &completion);
         }
+        Input::JoinSent => engine.handle_join_sent(host, qp_id),
+        Input::DrainStarted => engine.handle_drain_started(host, qp_id),
+        Input::QuiesceFailed => engine.handle_quiesce_failure(host, qp_id),
         Input::Message(message) => engine.handle_message(host, qp_id, &message.encode()),
         Input::Event(event) => engine.handle_event(host, qp_id, event),
         Input::PortDown => engine.handle_rail_down(host, host.fabric.qps[index].rail as u8),
         Input::Join(join)
             if engine.admits(host, &join, join.rail, address(0, join.rail.into())) =>
         {
+            host.fabric.qps[index].inputs.push_front(Input::JoinSent);
             host.fabric.accept(index);
             engine.add_qp(host, &join, qp_id);
         }

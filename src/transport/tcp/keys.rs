@@ -3,7 +3,6 @@
 //! Every access read-locks its PD's key table and checks its lkey or rkey afresh. Deregistering an
 //! MR write-locks the table, so it waits for a copy under way and makes all later ones fail.
 
-use super::MAX_SEGMENTS;
 use crate::{
     runtime::{
         rank,
@@ -11,14 +10,15 @@ use crate::{
     },
     transport::{self, Access, Error, Fault, Memory, Result, Sge},
 };
-use arrayvec::ArrayVec;
 use nix::{
     errno::Errno,
     sys::uio::{RemoteIoVec, process_vm_readv},
     unistd::Pid,
 };
+use smallvec::SmallVec;
 use std::{
     collections::{HashMap, hash_map::Entry},
+    hash::{BuildHasherDefault, Hasher},
     io::IoSliceMut,
     mem,
     ops::Range,
@@ -32,6 +32,10 @@ use std::{
         },
     },
 };
+
+/// How many of a payload's last bytes `Grant::store_in_order` stores in order of address. Programs
+/// poll those bytes to detect an RDMA write, and neither the kernel nor `memcpy` promises an order.
+pub const TAIL_BYTES: u32 = 64;
 
 /// The access right that an operation needs of an MR.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,7 +72,28 @@ impl Record {
     }
 }
 
-type Regions = HashMap<u32, Record>;
+/// Hashes a key with one multiplication. The table's keys are random and chosen on this side, so a
+/// peer cannot make them collide.
+#[derive(Default)]
+struct KeyHasher(u64);
+
+impl Hasher for KeyHasher {
+    fn write(&mut self, bytes: &[u8]) {
+        for &byte in bytes {
+            self.write_u32(byte.into());
+        }
+    }
+
+    fn write_u32(&mut self, key: u32) {
+        self.0 = (self.0 ^ u64::from(key)).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+    }
+
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
+
+type Regions = HashMap<u32, Record, BuildHasherDefault<KeyHasher>>;
 
 /// A PD's MRs and memory windows, by key. One key serves as both lkey and rkey.
 #[derive(Default)]
@@ -127,6 +152,7 @@ impl Keys {
 
     /// Grants access to the bytes `range` of the message that `segments` describe. Every SGE that
     /// the range touches must lie within the MR of its key, and that MR must allow `need`.
+    #[inline]
     pub fn grant(
         &self,
         segments: &[Sge],
@@ -134,7 +160,7 @@ impl Keys {
         need: Need,
     ) -> std::result::Result<Grant<'_>, Denied> {
         let regions = self.0.read();
-        let mut pieces = ArrayVec::new();
+        let mut pieces = SmallVec::new();
         let mut skip = range.start;
         let mut wanted = range.len() as u32;
         for segment in segments {
@@ -147,7 +173,7 @@ impl Keys {
                 }
                 let vector =
                     libc::iovec { iov_base: piece.address as _, iov_len: piece.length as _ };
-                pieces.try_push(vector).map_err(|_| Denied)?;
+                pieces.push(vector);
                 wanted -= piece.length;
             }
         }
@@ -157,8 +183,8 @@ impl Keys {
 
 /// Ranges of registered memory, which stay registered while this lives.
 pub struct Grant<'a> {
-    /// Has room for one more iovec than a work request has SGEs: a header or an overflow buffer.
-    pieces: ArrayVec<libc::iovec, { MAX_SEGMENTS + 1 }>,
+    /// Four SGEs, with a staging or an overflow buffer, need no allocation.
+    pieces: SmallVec<[libc::iovec; 5]>,
     need: Need,
     _regions: RwLockReadGuard<'a, rank::TcpKeys, Regions>,
 }
@@ -168,12 +194,12 @@ impl Grant<'_> {
         assert!(!matches!(self.need, Need::LocalRead | Need::RemoteRead(_)));
     }
 
-    /// Sends `header` and then the memory.
-    pub fn send(mut self, socket: BorrowedFd<'_>, header: &[u8], flags: i32) -> nix::Result<usize> {
+    /// Sends `staged` and then the memory.
+    pub fn send(mut self, socket: BorrowedFd<'_>, staged: &[u8], flags: i32) -> nix::Result<usize> {
         self.pieces
-            .insert(0, libc::iovec { iov_base: header.as_ptr() as _, iov_len: header.len() });
+            .insert(0, libc::iovec { iov_base: staged.as_ptr() as _, iov_len: staged.len() });
         let message = self.message();
-        // SAFETY: each iovec is `header`, or memory that stays registered while `self` holds the
+        // SAFETY: each iovec is `staged`, or memory that stays registered while `self` holds the
         // key table's read lock. The kernel only reads them.
         let sent = unsafe { libc::sendmsg(socket.as_raw_fd(), &message, flags) };
         Errno::result(sent).map(|sent| sent as usize)
@@ -210,15 +236,23 @@ impl Grant<'_> {
         }
     }
 
-    /// Copies `bytes`, which must have the same length, to the granted memory. The stores are in
-    /// order and have release semantics, because programs poll the last byte of an RDMA write to
-    /// learn that all of it has been placed.
+    /// Copies `bytes`, which must have the same length, to the granted memory. The last
+    /// `TAIL_BYTES` are stored in order and with release semantics, because programs poll the last
+    /// byte of an RDMA write to learn that all of it has been placed.
     pub fn store_in_order(&self, mut bytes: &[u8]) {
         self.assert_writable();
         for piece in &self.pieces {
             let mut part = &bytes[..piece.iov_len];
             let mut target = piece.iov_base.cast::<u8>();
+            let unordered = bytes.len().saturating_sub(TAIL_BYTES as usize).min(part.len());
             bytes = &bytes[piece.iov_len..];
+            if unordered > 0 {
+                // SAFETY: `target` points to `part.len()` bytes that are registered for writing,
+                // and `unordered` is no more than that.
+                unsafe { ptr::copy(part.as_ptr(), target, unordered) };
+                part = &part[unordered..];
+                target = target.wrapping_add(unordered);
+            }
             while let Some(&byte) = part.first() {
                 let stored = if let Some(word) = part.first_chunk()
                     && target.cast::<u64>().is_aligned()

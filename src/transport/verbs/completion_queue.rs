@@ -1,4 +1,4 @@
-//! Completion queues: polling and arming a CQ, and translating each `ibv_wc` to a `Completion`.
+//! Completion queues: creating, polling and arming a CQ.
 //!
 //! Every CQ has its own completion channel, so the channel's descriptor stands for that CQ alone.
 
@@ -8,12 +8,9 @@ use super::{
     domain::locked_memory_advice,
     log_failure, set_nonblocking,
 };
-use crate::transport::{
-    self, Arrival, BATCH, Batch, Completion, Fault, Observer, Result, Status, Wake,
-};
-use rdma_sys::{ibv_wc_status::*, *};
+use crate::transport::{self, BATCH, Batch, Fault, Observer, Result, Wake, downcast};
+use rdma_sys::*;
 use std::{
-    mem::MaybeUninit,
     os::fd::{AsFd, BorrowedFd},
     ptr,
     sync::{
@@ -21,11 +18,6 @@ use std::{
         atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
-
-/// The `wc_flags` that mark a send with invalidate. Software drivers pass on the kernel's
-/// `IB_WC_WITH_INVALIDATE` unchanged, and in libibverbs that bit is `IBV_WC_IP_CSUM_OK`. An RC QP
-/// never reports a checksum, so the bit is unambiguous.
-const INVALIDATED: u32 = ibv_wc_flags::IBV_WC_WITH_INV.0 | ibv_wc_flags::IBV_WC_IP_CSUM_OK.0;
 
 struct Channel {
     raw: Raw<ibv_comp_channel>,
@@ -97,14 +89,12 @@ impl CompletionQueue {
 
 impl transport::CompletionQueue for CompletionQueue {
     fn poll(&self, batch: &mut Batch) -> usize {
-        let mut entries = [const { MaybeUninit::<ibv_wc>::uninit() }; BATCH];
-        // SAFETY: `self` owns the CQ, and `entries` has room for `BATCH` completions.
-        let count = unsafe { ibv_poll_cq(self.raw.get(), BATCH as _, entries.as_mut_ptr().cast()) };
-        // A polling error is ignored here: a failed CQ is reported by an asynchronous event.
-        let Ok(count @ 1..) = usize::try_from(count) else { return 0 };
-        for (completion, entry) in batch.iter_mut().zip(&entries).take(count) {
-            // SAFETY: `ibv_poll_cq` has written the first `count` entries.
-            *completion = unsafe { translate(entry.as_ptr(), self.is_solicited_only) };
+        // SAFETY: `self` owns the CQ.
+        let count = unsafe { poll(self.raw.get(), batch) }.unwrap_or(0);
+        if self.is_solicited_only {
+            for cqe in batch.iter_mut().take(count) {
+                cqe.mark_quiet();
+            }
         }
         count
     }
@@ -132,63 +122,39 @@ impl transport::CompletionQueue for CompletionQueue {
     }
 }
 
-/// Translates a work completion. `is_quiet` is copied to the result of a successful receive.
+/// The number of completions, if there are any. A polling error counts as none: a failed CQ is
+/// reported by an asynchronous event.
 ///
 /// # Safety
-/// `ibv_poll_cq` must have written `entry`. Fields that verbs leaves undefined for its status and
-/// opcode may be uninitialised: they are not read.
+/// The CQ must be alive.
 #[inline(always)]
-pub unsafe fn translate(entry: *const ibv_wc, is_quiet: bool) -> Completion {
-    // SAFETY: every work completion has `wr_id`.
-    let id = unsafe { (*entry).wr_id };
-    // SAFETY: every work completion has `qp_num`.
-    let connection = unsafe { (*entry).qp_num };
-    let mut completion = Completion { id, connection, ..Default::default() };
-    // SAFETY: every work completion has `status`.
-    let status = unsafe { (*entry).status };
-    if status != IBV_WC_SUCCESS {
-        completion.status = failure(status);
-        return completion;
-    }
-    // SAFETY: a successful work completion has `opcode`.
-    let opcode = unsafe { (*entry).opcode };
-    if opcode & ibv_wc_opcode::IBV_WC_RECV != 0 {
-        // SAFETY: a successful receive has `byte_len`.
-        completion.length = unsafe { (*entry).byte_len };
-        completion.is_quiet = is_quiet;
-        // SAFETY: a successful receive has `wc_flags`.
-        let flags = unsafe { (*entry).wc_flags } & (ibv_wc_flags::IBV_WC_WITH_IMM.0 | INVALIDATED);
-        if flags != 0 {
-            // SAFETY: the flags say that the union holds immediate data or an invalidated rkey.
-            completion.immediate = unsafe { (*entry).imm_data_invalidated_rkey_union.imm_data };
-            completion.arrival = match opcode {
-                _ if flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 == 0 => Arrival::SendInvalidate,
-                ibv_wc_opcode::IBV_WC_RECV => Arrival::SendImmediate,
-                _ => Arrival::WriteImmediate,
-            };
-        }
-    }
-    completion
+unsafe fn poll(queue: *mut ibv_cq, batch: &mut Batch) -> Option<usize> {
+    // SAFETY: the CQ keeps its context open, and libibverbs leaves none of its operations null.
+    // This is `ibv_poll_cq`, without the test for null that the bindings add.
+    let poll_cq = unsafe { (*(*queue).context).ops.poll_cq.unwrap_unchecked() };
+    // SAFETY: `batch` has room for `BATCH` entries in the layout of `ibv_wc`, and any bits are a
+    // valid `Cqe`.
+    let count = unsafe { poll_cq(queue, BATCH as _, batch.as_mut_ptr().cast()) };
+    (count > 0).then_some(count as usize)
 }
 
-#[inline]
-fn failure(status: ibv_wc_status::Type) -> Status {
-    match status {
-        IBV_WC_WR_FLUSH_ERR => Status::Flushed,
-        IBV_WC_LOC_LEN_ERR => Status::LocalLength,
-        IBV_WC_LOC_QP_OP_ERR => Status::LocalOperation,
-        IBV_WC_LOC_PROT_ERR | IBV_WC_LOC_ACCESS_ERR | IBV_WC_LOC_RDD_VIOL_ERR => {
-            Status::LocalProtection
-        }
-        IBV_WC_MW_BIND_ERR => Status::BindFailed,
-        IBV_WC_BAD_RESP_ERR => Status::BadResponse,
-        IBV_WC_REM_ACCESS_ERR => Status::RemoteAccess,
-        IBV_WC_REM_INV_REQ_ERR
-        | IBV_WC_REM_OP_ERR
-        | IBV_WC_REM_INV_RD_REQ_ERR
-        | IBV_WC_REM_ABORT_ERR => Status::RemoteOperation,
-        IBV_WC_RNR_RETRY_EXC_ERR | IBV_WC_RESP_TIMEOUT_ERR => Status::ReceiverNotReady,
-        _ => Status::Transport,
+/// Polls a verbs CQ without dynamic dispatch.
+pub struct Poller {
+    raw: Raw<ibv_cq>,
+    _queue: Arc<dyn transport::CompletionQueue>,
+}
+
+impl Poller {
+    /// `None` for another transport's CQ, and for one whose completions must be marked as quiet.
+    pub fn new(queue: &Arc<dyn transport::CompletionQueue>) -> Option<Self> {
+        let plain = downcast::<CompletionQueue>(&**queue).ok().filter(|cq| !cq.is_solicited_only);
+        Some(Self { raw: plain?.raw, _queue: queue.clone() })
+    }
+
+    #[inline(always)]
+    pub fn poll(&self, batch: &mut Batch) -> Option<usize> {
+        // SAFETY: `self._queue` keeps the CQ alive.
+        unsafe { poll(self.raw.get(), batch) }
     }
 }
 

@@ -2,10 +2,10 @@
 
 use super::{
     device::{Device, DeviceEvent, Subject, Subscription},
-    express::ExpressConnection,
     handshake::{CmContext, Handshake},
     manager::Manager,
     port_core::PortCore,
+    poster::Poster,
     queue_pair::RcQueuePair,
     window::MemoryWindow,
 };
@@ -142,8 +142,8 @@ impl transport::Connection for Connection {
         self.queue_pair.post_receive(id, segments)
     }
 
-    fn express(&self) -> Option<ExpressConnection> {
-        Some(ExpressConnection::new(&self.queue_pair))
+    fn poster(&self) -> Option<Poster> {
+        Some(Poster::new(&self.queue_pair))
     }
 
     fn stop(&mut self) -> Result<()> {

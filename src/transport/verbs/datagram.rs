@@ -8,11 +8,12 @@ use super::{
     device::{DeviceEvent, Subject, Subscription},
     handshake::{CmContext, Handshake as _},
     port_core::PortCore,
-    queue_pair::{QueuePair, in_state, send_request},
+    queue_pair::{QueuePair, in_state, send_wr},
     scm::{Addressing, Handshake},
 };
 use crate::transport::{
-    self, ConnectParams, ConnectionSpec, Error, Fault, Operation, Remote, Request, Result, Sge,
+    self, ConnectParams, ConnectionSpec, Error, Fault, Operation, Remote, Request, Result,
+    SendFlags, Sge,
 };
 use rdma_sys::{ibv_qp_attr_mask as Mask, ibv_qp_state::*, *};
 use std::sync::{
@@ -114,8 +115,9 @@ impl transport::Connection for Datagrams {
             let why = "the address handle has not come from an endpoint of this PZ";
             return Err(Error::new(Fault::BadArgument, why));
         }
-        let send = Request { operation: Operation::Send, fenced: false, ..*request };
-        let mut work = send_request(&send, self.queue_pair.max_inline);
+        let flags = request.flags - SendFlags::FENCED;
+        let send = Request { operation: Operation::Send, flags, ..*request };
+        let mut work = send_wr(&send, send.fits_inline(self.queue_pair.max_inline));
         let ah = destination.address as *mut ibv_ah;
         let remote_qpn = destination.key;
         work.wr.ud = ud_t { ah, remote_qpn, remote_qkey: QKEY };

@@ -109,27 +109,40 @@ impl Domain {
     }
 }
 
+/// Copies the memory of `segments` to `out`. It stops at a segment that does not fit.
+#[inline(always)]
+pub fn gather(segments: &[Sge], out: &mut [u8]) {
+    let load = |segment: &Sge, part: &mut [u8]| {
+        // SAFETY: `part` is the library's own, and as long as the SGE. The SGE is one that the
+        // program is posting, so it must be readable, as it must be when a driver copies an inline
+        // send.
+        unsafe {
+            ptr::copy_nonoverlapping(segment.address as *const u8, part.as_mut_ptr(), part.len())
+        };
+    };
+    if let [only] = segments
+        && only.length as usize == out.len()
+    {
+        return load(only, out);
+    }
+    let mut rest = out;
+    for segment in segments {
+        let Some((part, after)) = rest.split_at_mut_checked(segment.length as usize) else {
+            return;
+        };
+        load(segment, part);
+        rest = after;
+    }
+}
+
 impl transport::Domain for Domain {
     fn register(&self, memory: Memory, access: Access) -> Result<Box<dyn transport::Region>> {
         let local = u32::from(access.is_written()) * ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0;
         Ok(Box::new(Region::new(&self.0, memory, local | remote_rights(access))?))
     }
 
-    fn load_inline(&self, segments: &[Sge], mut out: &mut [u8]) -> bool {
-        let load = |segment: &Sge, part: &mut [u8]| {
-            let length = part.len().min(segment.length as usize);
-            // SAFETY: `part` has room for `length` bytes. The SGE is one that the program is
-            // posting, so it must be readable, as it must be when a driver copies an inline send.
-            unsafe { ptr::copy(segment.address as *const u8, part.as_mut_ptr(), length) };
-        };
-        match segments {
-            [only] => load(only, out),
-            _ => {
-                for segment in segments {
-                    load(segment, out.split_off_mut(..segment.length as usize).unwrap_or_default());
-                }
-            }
-        }
+    fn load_inline(&self, segments: &[Sge], out: &mut [u8]) -> bool {
+        gather(segments, out);
         true
     }
 

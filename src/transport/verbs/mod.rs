@@ -14,13 +14,13 @@ mod connection;
 mod datagram;
 mod device;
 mod domain;
-mod express;
 mod handshake;
 mod inventory;
 mod manager;
 mod path;
 mod port;
 mod port_core;
+mod poster;
 mod queue_pair;
 mod scm;
 mod self_test;
@@ -28,9 +28,10 @@ pub mod sequence;
 mod window;
 
 pub use cma::port_behind;
-pub use express::{ExpressConnection, ExpressQueue};
+pub use completion_queue::Poller;
 pub use inventory::{GidEntry, PortDetails, PortState, has_devices, is_active, ports};
 pub use port::Port;
+pub use poster::Poster;
 #[cfg(any(test, feature = "fuzzing"))]
 pub use {cma::fuzz::CMA_ANSWERS, scm::fuzz::SOCKET_HANDSHAKE};
 
@@ -48,6 +49,14 @@ use std::{ffi::c_int, io, os::fd::BorrowedFd, ptr::NonNull};
 /// the program must not have turned those off: with `MLX5_SINGLE_THREADED=1` it promises mlx5 that
 /// one thread makes all verbs calls, and this library's reactor and workers break that promise.
 pub struct Raw<T>(NonNull<T>);
+
+impl<T> Clone for Raw<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Raw<T> {}
 
 // SAFETY: any thread may use or close a device context.
 unsafe impl Send for Raw<ibv_context> {}

@@ -4,8 +4,8 @@
 //! PSN into the work requests that were executed, so that only the others are replayed.
 
 use super::{
-    connection::Connection, manager::Manager, port_core::PortCore, queue_pair::RcQueuePair,
-    sequence,
+    connection::Connection, manager::Manager, port_core::PortCore, poster::Poster,
+    queue_pair::RcQueuePair, sequence,
 };
 use crate::transport::{
     self, Access, ConnectParams, Connection as _, ConnectionSpec, Error, Fault, MIN_INLINE, Memory,
@@ -15,9 +15,8 @@ use std::sync::Arc;
 
 pub struct Path {
     connection: Connection,
-    /// How many PSNs the work requests posted before `quiesce` take up, wrapping.
-    packets: u32,
-    is_quiesced: bool,
+    /// How many PSNs the work requests posted before `quiesce` take up, once that is called.
+    packets: Option<u32>,
 }
 
 impl Path {
@@ -33,31 +32,19 @@ impl Path {
         if connection.queue_pair.max_inline < MIN_INLINE {
             return Err(Error::new(Fault::BadArgument, "the device cannot send inline"));
         }
-        Ok(Self { connection, packets: 0, is_quiesced: false })
+        Ok(Self { connection, packets: None })
     }
 
     fn queue_pair(&self) -> &RcQueuePair {
         &self.connection.queue_pair
     }
 
-    fn packets_in(&self, operation: Operation, length: u32) -> u32 {
-        sequence::packets(
-            operation,
-            length,
-            self.queue_pair().path_params().map_or(1, |params| params.mtu),
-        )
-    }
-
-    #[inline]
-    fn post(&mut self, request: &Request<'_>, max_inline: u32) -> Result<()> {
+    fn post(&mut self, request: &Request<'_>, is_inline: bool) -> Result<()> {
         match request.operation {
             Operation::Bind(Some(_)) => self.connection.post_request(request)?,
-            _ => self.queue_pair().post_with_inline_limit(request, max_inline)?,
+            _ => self.queue_pair().post(request, is_inline)?,
         }
-        if !self.is_quiesced {
-            self.packets =
-                self.packets.wrapping_add(self.packets_in(request.operation, request.length));
-        }
+        self.queue_pair().count_packets(request.operation, request.length);
         Ok(())
     }
 }
@@ -86,7 +73,7 @@ impl transport::Connection for Path {
     /// Never posts inline. A short work request may be one stripe of a long transfer, whose lkey
     /// and bounds the device must check. Inline data is posted through `post_bytes`.
     fn post_request(&mut self, request: &Request<'_>) -> Result<()> {
-        self.post(request, 0)
+        self.post(request, false)
     }
 
     fn post_receive(&mut self, id: u64, segments: &[Sge]) -> Result<()> {
@@ -99,6 +86,10 @@ impl transport::Connection for Path {
 
     fn stop(&mut self) -> Result<()> {
         self.connection.stop()
+    }
+
+    fn poster(&self) -> Option<Poster> {
+        self.connection.poster()
     }
 }
 
@@ -127,11 +118,11 @@ impl transport::Path for Path {
         }
         let segment = [Sge { address: bytes.as_ptr() as u64, length, key: 0 }];
         let segments = &segment[..bytes.len().min(1)];
-        self.post(&Request { segments, length, ..*request }, length)
+        self.post(&Request { segments, length, ..*request }, length > 0)
     }
 
     fn quiesce(&mut self, receive_id: u64, request_id: u64) -> Result<()> {
-        self.is_quiesced = true;
+        self.packets = Some(self.queue_pair().packets());
         self.queue_pair().start_flush()?;
         self.post_receive(receive_id, &[])?;
         self.post_request(&Request::drain_wr(request_id))?;
@@ -146,7 +137,7 @@ impl transport::Path for Path {
 
     fn resolve(&self, report: u64, requests: &[(Operation, u32)]) -> Option<Progress> {
         let params = self.queue_pair().path_params()?;
-        let next_psn = params.first_psn.wrapping_add(self.packets);
+        let next_psn = params.first_psn.wrapping_add(self.packets?);
         sequence::progress(requests, params.mtu, next_psn, report as u32)
     }
 }

@@ -9,15 +9,19 @@ use super::{
     log_failure, sequence,
 };
 use crate::transport::{
-    self, ConnectionSpec, Error, Fault, Operation, QueueSpec, Request, Result, Sge, downcast,
+    self, ConnectionSpec, Error, Fault, Operation, QueueSpec, Request, Result, SendFlags, Sge,
+    downcast,
 };
 use rdma_sys::{ibv_qp_state::*, ibv_wr_opcode::*, *};
 use std::{
     ffi::c_int,
-    mem::{self, offset_of},
+    mem::{self, MaybeUninit, offset_of},
     ops::Deref,
     ptr,
-    sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -29,6 +33,15 @@ const _: () = assert!(
         && offset_of!(Sge, key) == offset_of!(ibv_sge, lkey)
 );
 
+/// `SendFlags` are passed to the driver as they are.
+const _: () = assert!(
+    SendFlags::FENCED.bits() as u32 == ibv_send_flags::IBV_SEND_FENCE.0
+        && SendFlags::SIGNALLED.bits() as u32 == ibv_send_flags::IBV_SEND_SIGNALED.0
+        && SendFlags::SOLICITED.bits() as u32 == ibv_send_flags::IBV_SEND_SOLICITED.0
+);
+
+/// The smallest path MTU, in bytes.
+const MIN_MTU: u32 = 256;
 /// How often a multipath QP transmits a packet before it fails: `retry_cnt` + 1. It is below the
 /// maximum, because Soft-RoCE treats a `retry_cnt` of 7 as infinite.
 const PATH_ATTEMPTS: u8 = 4;
@@ -73,10 +86,12 @@ impl QpParams {
 
 /// An RC or UD QP. It keeps its PD, CQs and SRQ alive.
 pub struct QueuePair {
-    raw: Raw<ibv_qp>,
+    pub(super) raw: Raw<ibv_qp>,
     pub kind: ibv_qp_type::Type,
     pub max_inline: u32,
     path_params: OnceLock<QpParams>,
+    /// How many PSNs the work requests given to `count_packets` take up, wrapping.
+    packets: AtomicU32,
     send_cq: Arc<dyn transport::CompletionQueue>,
     recv_cq: Arc<dyn transport::CompletionQueue>,
     shared_receives: Option<Arc<dyn transport::SharedQueue>>,
@@ -139,6 +154,7 @@ impl QueuePair {
                 .map_err(|error| error.with_advice(Fault::NoResources, locked_memory_advice()))?,
             max_inline,
             path_params: OnceLock::new(),
+            packets: AtomicU32::new(0),
             send_cq,
             recv_cq,
             shared_receives: spec.shared_receives.cloned(),
@@ -209,6 +225,22 @@ impl QueuePair {
         self.path_params.get()
     }
 
+    /// Counts the PSNs of a work request that has been posted. Its posters share a lock.
+    #[inline(always)]
+    pub fn count_packets(&self, operation: Operation, length: u32) {
+        let count = if length <= MIN_MTU {
+            1
+        } else {
+            sequence::packets(operation, length, self.path_params().map_or(1, |params| params.mtu))
+        };
+        self.packets.store(self.packets().wrapping_add(count), Relaxed);
+    }
+
+    #[inline(always)]
+    pub fn packets(&self) -> u32 {
+        self.packets.load(Relaxed)
+    }
+
     /// Connects this QP to `peer`, a QP on the same port, with the attributes in `params`.
     pub fn connect_loopback(&self, peer: &Self, params: &QpParams) -> Result<()> {
         let device = &self.domain.device;
@@ -268,28 +300,54 @@ impl QueuePair {
     }
 
     /// # Safety
-    /// `work` must come from `send_request`, and its SGE list must still be alive. On a UD QP, the
+    /// `work` must come from `fill_send_wr`, and its SGE list must still be alive. On a UD QP, the
     /// caller must have set `wr.ud.ah` to an AH that outlives the work request. For
     /// `IBV_WR_BIND_MW`, it must have set `bind_mw` to a live MW and MR.
     #[inline(always)]
     pub unsafe fn post_send(&self, work: &mut ibv_send_wr) -> Result<()> {
-        let mut bad_wr = ptr::null_mut();
-        // SAFETY: `self` owns the QP, and the caller guarantees the pointers in `work`. The device
-        // checks each SGE against its lkey. Inline data is read unchecked, from memory that the
-        // program has posted or that `Path::post_bytes` has borrowed.
-        let code = unsafe { ibv_post_send(self.raw.get(), work, &mut bad_wr) };
-        check(code, "post the request; check its segments against the endpoint's attributes")
+        // SAFETY: `self` owns the QP, and the caller answers for `work`.
+        check_posted_request(unsafe { post_send(self.raw, work) })
     }
 
-    #[inline(always)]
     pub fn post_receive(&self, id: u64, segments: &[Sge]) -> Result<()> {
-        let mut work = receive_request(id, segments);
-        let mut bad_wr = ptr::null_mut();
-        // SAFETY: `self` owns the QP. The work request and its SGE list outlive the call, which
-        // copies them.
-        let code = unsafe { ibv_post_recv(self.raw.get(), &mut work, &mut bad_wr) };
-        check(code, "post the receive; check its segments against max_recv_iov")
+        // SAFETY: `self` owns the QP.
+        unsafe { post_recv(self.raw, id, segments) }
     }
+}
+
+/// `ibv_post_send`, without the test for null that the bindings add.
+///
+/// # Safety
+/// The QP must be alive, and `work` as `QueuePair::post_send` requires.
+#[inline(always)]
+pub(super) unsafe fn post_send(qp: Raw<ibv_qp>, work: &mut ibv_send_wr) -> c_int {
+    // SAFETY: the QP keeps its context open, and libibverbs leaves none of its operations null.
+    let post_send = unsafe { (*(*qp.get()).context).ops.post_send.unwrap_unchecked() };
+    let mut bad_wr = MaybeUninit::uninit();
+    // SAFETY: the caller guarantees the pointers in `work`. The device checks each SGE against its
+    // lkey. Inline data is read unchecked, from memory that the program has posted or that
+    // `Path::post_bytes` has borrowed.
+    unsafe { post_send(qp.get(), work, bad_wr.as_mut_ptr()) }
+}
+
+#[inline(always)]
+pub(super) fn check_posted_request(code: c_int) -> Result<()> {
+    check(code, "post the request; check its segments against the endpoint's attributes")
+}
+
+/// `ibv_post_recv`, without the test for null that the bindings add.
+///
+/// # Safety
+/// The QP must be alive.
+#[inline(always)]
+pub(super) unsafe fn post_recv(qp: Raw<ibv_qp>, id: u64, segments: &[Sge]) -> Result<()> {
+    // SAFETY: the QP keeps its context open, and libibverbs leaves none of its operations null.
+    let post_recv = unsafe { (*(*qp.get()).context).ops.post_recv.unwrap_unchecked() };
+    let mut work = receive_request(id, segments);
+    let mut bad_wr = MaybeUninit::uninit();
+    // SAFETY: the work request and its SGE list outlive the call, which copies them.
+    let code = unsafe { post_recv(qp.get(), &mut work, bad_wr.as_mut_ptr()) };
+    check(code, "post the receive; check its segments against max_recv_iov")
 }
 
 /// A QP that is known to be RC, so that safe code may post any `Request` to it.
@@ -311,17 +369,15 @@ impl RcQueuePair {
         Ok(Self(Arc::new(queue_pair)))
     }
 
-    #[inline(always)]
+    /// Posts `request`, inline if it is short enough.
     pub fn post_request(&self, request: &Request<'_>) -> Result<()> {
-        self.post_with_inline_limit(request, self.max_inline)
+        self.post(request, request.fits_inline(self.max_inline))
     }
 
-    /// Posts `request`, with `IBV_SEND_INLINE` if it is a send or write of at most `max_inline`
-    /// bytes. The driver then copies the payload, and no lkey is checked.
-    #[inline(always)]
-    pub fn post_with_inline_limit(&self, request: &Request<'_>, max_inline: u32) -> Result<()> {
-        // SAFETY: the work request is from `send_request`, which binds no MW, and the QP is RC.
-        unsafe { self.post_send(&mut send_request(request, max_inline)) }
+    /// Posts `request`. If `is_inline`, the driver copies the payload, and no lkey is checked.
+    pub fn post(&self, request: &Request<'_>, is_inline: bool) -> Result<()> {
+        // SAFETY: the work request is from `fill_send_wr`, which binds no MW, and the QP is RC.
+        unsafe { self.post_send(&mut send_wr(request, is_inline)) }
     }
 }
 
@@ -334,46 +390,56 @@ impl Deref for RcQueuePair {
     }
 }
 
-/// Builds the work request for an RC QP. It points into `request.segments`.
+pub fn empty_send_wr() -> ibv_send_wr {
+    // SAFETY: all zeros is a valid `ibv_send_wr`, with a null `next`.
+    unsafe { mem::zeroed() }
+}
+
+pub fn send_wr(request: &Request<'_>, is_inline: bool) -> ibv_send_wr {
+    let mut work = empty_send_wr();
+    fill_send_wr(&mut work, request, is_inline);
+    work
+}
+
+/// Sets the fields of `work` that an RC QP reads for `request`. It then points into
+/// `request.segments`.
 ///
 /// A bind becomes an RDMA write of no bytes, and a datagram becomes a send. `MemoryWindow::bind`
 /// and `Datagrams::post_request` fill in the rest.
 #[inline(always)]
-pub fn send_request(request: &Request<'_>, max_inline: u32) -> ibv_send_wr {
+pub fn fill_send_wr(work: &mut ibv_send_wr, request: &Request<'_>, is_inline: bool) {
+    work.wr_id = request.id;
+    work.sg_list = request.segments.as_ptr().cast_mut().cast();
+    work.num_sge = request.segments.len() as _;
+    work.send_flags = request.flags.bits().into();
+    if is_inline {
+        work.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
+    }
+    work.opcode = match request.operation {
+        Operation::Send | Operation::Datagram => IBV_WR_SEND,
+        Operation::SendImmediate(_) => IBV_WR_SEND_WITH_IMM,
+        Operation::SendInvalidate(_) => IBV_WR_SEND_WITH_INV,
+        Operation::Write | Operation::Bind(_) => IBV_WR_RDMA_WRITE,
+        Operation::WriteImmediate(_) => IBV_WR_RDMA_WRITE_WITH_IMM,
+        Operation::Read => IBV_WR_RDMA_READ,
+        Operation::FetchAdd(_) => IBV_WR_ATOMIC_FETCH_AND_ADD,
+        Operation::CompareSwap { .. } => IBV_WR_ATOMIC_CMP_AND_SWP,
+    };
+    // Immediate data is not converted to network byte order, because stock does not.
+    if let Operation::SendImmediate(value)
+    | Operation::SendInvalidate(value)
+    | Operation::WriteImmediate(value) = request.operation
+    {
+        work.imm_data_invalidated_rkey_union.imm_data = value;
+    }
     let remote_addr = request.remote.address;
     let rkey = request.remote.key;
-    let rdma = wr_t { rdma: rdma_t { remote_addr, rkey } };
-    let atomic =
-        |compare_add, swap| wr_t { atomic: atomic_t { remote_addr, compare_add, swap, rkey } };
-    // The subtraction wraps for an empty payload, which is therefore not inline.
-    let inline = request.length.wrapping_sub(1) < max_inline;
-    let (opcode, wr, imm_data, inline) = match request.operation {
-        Operation::Send | Operation::Datagram => (IBV_WR_SEND, rdma, 0, inline),
-        Operation::SendImmediate(value) => (IBV_WR_SEND_WITH_IMM, rdma, value, inline),
-        Operation::SendInvalidate(key) => (IBV_WR_SEND_WITH_INV, rdma, key, inline),
-        Operation::Write | Operation::Bind(_) => (IBV_WR_RDMA_WRITE, rdma, 0, inline),
-        // Immediate data is not converted to network byte order, because stock does not.
-        Operation::WriteImmediate(value) => (IBV_WR_RDMA_WRITE_WITH_IMM, rdma, value, inline),
-        Operation::Read => (IBV_WR_RDMA_READ, rdma, 0, false),
-        Operation::FetchAdd(add) => (IBV_WR_ATOMIC_FETCH_AND_ADD, atomic(add, 0), 0, false),
-        Operation::CompareSwap { compare, swap } => {
-            (IBV_WR_ATOMIC_CMP_AND_SWP, atomic(compare, swap), 0, false)
-        }
-    };
-    let flag = |wanted: bool, flag: ibv_send_flags| u32::from(wanted) * flag.0;
-    ibv_send_wr {
-        wr_id: request.id,
-        sg_list: request.segments.as_ptr().cast_mut().cast(),
-        num_sge: request.segments.len() as _,
-        opcode,
-        send_flags: flag(request.signalled, ibv_send_flags::IBV_SEND_SIGNALED)
-            | flag(request.fenced, ibv_send_flags::IBV_SEND_FENCE)
-            | flag(request.solicited, ibv_send_flags::IBV_SEND_SOLICITED)
-            | flag(inline, ibv_send_flags::IBV_SEND_INLINE),
-        imm_data_invalidated_rkey_union: imm_data_invalidated_rkey_union_t { imm_data },
-        wr,
-        // SAFETY: all zeros is a valid `ibv_send_wr`, with a null `next`.
-        ..unsafe { mem::zeroed() }
+    let atomic = |compare_add, swap| atomic_t { remote_addr, compare_add, swap, rkey };
+    match request.operation {
+        Operation::FetchAdd(add) => work.wr.atomic = atomic(add, 0),
+        Operation::CompareSwap { compare, swap } => work.wr.atomic = atomic(compare, swap),
+        operation if operation.is_send() => {}
+        _ => work.wr.rdma = rdma_t { remote_addr, rkey },
     }
 }
 

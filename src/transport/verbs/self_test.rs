@@ -11,8 +11,8 @@ use super::{
     sequence::{PSN_MASK, packets},
 };
 use crate::transport::{
-    self, Access, BATCH, Completion, ConnectionSpec, Error, Fault, Operation, QueueSpec, Request,
-    Result, Scratch, Status,
+    self, Access, Batch, ConnectionSpec, Error, Fault, Operation, QueueSpec, Request, Result,
+    Scratch, Status,
 };
 use std::{
     sync::Arc,
@@ -104,11 +104,11 @@ fn try_on_loopback(device: &Arc<Device>, params: &QpParams) -> Result<bool> {
 /// Polls for the requester's next work completion. `None` after `TIMEOUT`.
 fn next_request_status(queue: &dyn transport::CompletionQueue) -> Option<Status> {
     let start = Instant::now();
-    let mut batch = [Completion::default(); BATCH];
+    let mut batch = Batch::default();
     while start.elapsed() < TIMEOUT {
         let count = queue.poll(&mut batch);
-        if let Some(completion) = batch[..count].iter().find(|completion| completion.id == 1) {
-            return Some(completion.status);
+        if let Some(cqe) = batch[..count].iter().find(|cqe| cqe.id == 1) {
+            return Some(cqe.decode().status);
         }
         thread::sleep(Duration::from_micros(100));
     }

@@ -5,7 +5,7 @@ use super::{
     Raw,
     domain::{Region, remote_rights},
     log_failure,
-    queue_pair::{RcQueuePair, send_request},
+    queue_pair::{RcQueuePair, send_wr},
 };
 use crate::transport::{self, Access, Memory, Request, Result};
 use rdma_sys::*;
@@ -41,7 +41,7 @@ impl MemoryWindow {
 
     /// Posts the `IBV_WR_BIND_MW` work request, with the id and flags of `request`.
     pub fn bind(&self, queue_pair: &RcQueuePair, request: &Request<'_>) -> Result<()> {
-        let mut work = send_request(request, 0);
+        let mut work = send_wr(request, false);
         work.opcode = ibv_wr_opcode::IBV_WR_BIND_MW;
         work.bind_mw_tso_union.bind_mw = bind_mw_t {
             mw: self.raw.get(),

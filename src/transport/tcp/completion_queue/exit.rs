@@ -16,14 +16,14 @@ use std::{
 /// How long the exit handler waits for each lock.
 pub const EXIT_TIMEOUT: Duration = Duration::from_millis(10);
 
-/// Every CQ of this process, by address, for `send_acks_at_exit`.
+/// Every CQ of this process, by address, for `send_at_exit`.
 static LIVE: PerProcess<Mutex<rank::Leaf, BTreeMap<usize, Weak<CompletionQueue>>>> =
     PerProcess::new();
 
 pub fn register(queue: &CompletionQueue) {
     static AT_EXIT: Once = Once::new();
     // SAFETY: the library is never unloaded, so the handler is still mapped at exit.
-    fork::call_once(&AT_EXIT, || _ = unsafe { libc::atexit(send_acks_at_exit) });
+    fork::call_once(&AT_EXIT, || _ = unsafe { libc::atexit(send_at_exit) });
     LIVE.get().lock().insert(queue.this.as_ptr() as usize, queue.this.clone());
 }
 
@@ -31,9 +31,9 @@ pub fn unregister(queue: &CompletionQueue) {
     LIVE.get().lock().remove(&(queue.this.as_ptr() as usize));
 }
 
-/// Sends the delayed acknowledgements when the process exits. A program may exit as soon as it has
-/// its last message, which an RDMA adapter would already have acknowledged.
-extern "C" fn send_acks_at_exit() {
+/// Sends the delayed frames when the process exits. A program may exit as soon as it has received
+/// or posted its last message, which an RDMA adapter would already have acknowledged or sent.
+extern "C" fn send_at_exit() {
     let _postponed = cancellation::postpone();
     // A signal handler may have called `exit` while this thread held any of these locks.
     let Some(()) = sync::try_for(EXIT_TIMEOUT, || allocator::is_idle().then_some(())) else {
@@ -43,12 +43,12 @@ extern "C" fn send_acks_at_exit() {
     let queues: Vec<_> = live.values().filter_map(Weak::upgrade).collect();
     drop(live);
     for queue in &queues {
-        // Visit every stream, and not only `acks_pending`: another thread may have taken a stream
-        // off that list and not yet sent its acknowledgement.
+        // Visit every stream, and not only `delaying`: another thread may have taken a stream
+        // off that list and not yet sent its frames.
         let streams = sync::try_for(EXIT_TIMEOUT, || queue.state.try_lock())
-            .map(|state| state.streams.clone());
-        for (_, stream) in streams.iter().flatten() {
-            stream.send_acks_at_exit();
+            .map(|state| state.members.streams());
+        for stream in streams.iter().flatten() {
+            stream.send_at_exit();
         }
     }
 }

@@ -6,6 +6,7 @@
 //! A periodic review returns them to the reactor once the polling stops.
 
 mod exit;
+mod members;
 
 pub use exit::EXIT_TIMEOUT;
 
@@ -20,9 +21,8 @@ use crate::{
     },
     transport::{self, Batch, Completion, Error, Result, Wake},
 };
-use arrayvec::ArrayVec;
+use members::{Members, Search};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollTimeout};
-use slab::Slab;
 use socket2::Socket;
 use std::{
     collections::VecDeque,
@@ -43,14 +43,23 @@ const REVIEW_INTERVAL: Duration = Duration::from_millis(1);
 /// The fewest polls between two reviews for which the CQ keeps its sockets from the reactor.
 const MIN_POLLS_PER_REVIEW: u32 = 4;
 
+/// What the program may do after a poll that finds the CQ empty.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Poll {
+    Busy,
+    /// The CQ has just been armed, so no further poll may come for a long time.
+    BeforeSleep,
+}
+
 /// A QP whose socket is served by the threads that poll its CQs. No CQ's lock is held in a call.
 pub trait PolledStream: Send + Sync {
-    /// Reads and writes the socket, for a thread that polls `queue`.
-    fn poll(&self, queue: &CompletionQueue);
-    /// Sends the delayed acknowledgement, unless another frame has already carried it.
-    fn send_delayed_ack(&self);
-    /// As `send_delayed_ack`, while the process exits, when this very thread may hold the lock.
-    fn send_acks_at_exit(&self);
+    /// Reads and writes the socket, for a thread that polls `queue`. Returns whether it had input.
+    fn poll(&self, queue: &CompletionQueue, poll: Poll) -> bool;
+    /// Sends the delayed frames that are due after `poll`. It is called once for each
+    /// `PollRegistration::ask_for_next_poll`.
+    fn send_delayed(&self, queue: &CompletionQueue, poll: Poll);
+    /// Sends all delayed frames while the process exits, when this very thread may hold the lock.
+    fn send_at_exit(&self);
     /// Has the reactor serve the socket again, because its CQ is no longer polled.
     fn return_to_reactor(&self);
 }
@@ -58,7 +67,7 @@ pub trait PolledStream: Send + Sync {
 #[derive(Default)]
 struct State {
     completions: VecDeque<Completion>,
-    streams: Slab<Arc<dyn PolledStream>>,
+    members: Members,
     is_armed: bool,
     is_signalled: bool,
     /// A poll is serving the sockets and will return the completions added meanwhile, so `push`
@@ -67,9 +76,10 @@ struct State {
     /// The streams that the reactor has handed over to this CQ's poller.
     polled_streams: VecDeque<Weak<dyn PolledStream>>,
     is_under_review: bool,
-    /// Streams that are delaying an acknowledgement, in case the program's next request can carry
-    /// it.
-    acks_pending: Vec<Weak<dyn PolledStream>>,
+    /// The tokens of the streams that delay frames, and have asked to hear of the next poll.
+    delaying: VecDeque<usize>,
+    /// The CQ has not been found empty since it was armed.
+    is_before_sleep: bool,
 }
 
 pub struct CompletionQueue {
@@ -130,12 +140,11 @@ impl CompletionQueue {
         stream: Arc<dyn PolledStream>,
         socket: &Arc<Socket>,
     ) -> Result<PollRegistration> {
-        let token = self.state.lock().streams.insert(stream);
+        let token = self.state.lock().members.insert(stream, socket.clone());
         let registration =
-            PollRegistration { queue: self.clone(), socket: socket.clone(), token, drives_seen: 0 };
-        self.epoll
-            .add(socket, EpollEvent::new(Interest::EPOLLIN, token as u64))
-            .map_err(|errno| Error::os("watch a socket", errno))?;
+            PollRegistration { queue: self.clone(), token, drives_seen: 0, has_asked: false };
+        let watched = self.state.lock().members.watch(&self.epoll, token);
+        watched.map_err(|errno| Error::os("watch a socket", errno))?;
         Ok(registration)
     }
 
@@ -150,10 +159,14 @@ impl CompletionQueue {
         }
     }
 
-    /// Has `stream` send its delayed acknowledgement at the next poll that finds the CQ empty, or
-    /// else when it returns to the reactor.
-    pub fn note_ack_pending(&self, stream: Weak<dyn PolledStream>) {
-        self.state.lock().acks_pending.push(stream);
+    /// Tells the streams that delay frames of a poll. Those that go on delaying ask again.
+    fn send_delayed(&self, state: &mut MutexGuard<'_, rank::TcpCq, State>, poll: Poll) {
+        for _ in 0..state.delaying.len() {
+            let Some(token) = state.delaying.pop_front() else { return };
+            if let Some(stream) = state.members.get(token) {
+                MutexGuard::unlocked(state, move || stream.send_delayed(self, poll));
+            }
+        }
     }
 
     fn review_later(&self) {
@@ -173,7 +186,6 @@ impl CompletionQueue {
             return self.review_later();
         }
         state.is_under_review = false;
-        state.acks_pending.clear();
         let polled_streams = mem::take(&mut state.polled_streams);
         drop(state);
         for stream in polled_streams.iter().filter_map(Weak::upgrade) {
@@ -181,23 +193,32 @@ impl CompletionQueue {
         }
     }
 
-    /// Serves the sockets that are ready. `only_stream` is the CQ's stream if it has just one.
-    fn drive(&self, only_stream: Option<Arc<dyn PolledStream>>) {
-        self.drives.fetch_add(1, Relaxed);
-        // With one socket, read it directly: asking epoll first would add a system call per
-        // message.
-        if let Some(stream) = only_stream {
-            return stream.poll(self);
+    /// Serves the sockets that are ready.
+    fn drive(&self, state: &mut MutexGuard<'_, rank::TcpCq, State>, poll: Poll) {
+        // Every change of `drives` is made under the lock, so it needs no atomic addition.
+        self.drives.store(self.drives.load(Relaxed).wrapping_add(1), Relaxed);
+        match state.members.next_search() {
+            Search::Only(stream) => {
+                MutexGuard::unlocked(state, move || stream.poll(self, poll));
+                return;
+            }
+            Search::Favoured(stream) => {
+                if MutexGuard::unlocked(state, move || stream.poll(self, poll)) {
+                    return state.members.note_favoured_input();
+                }
+            }
+            Search::Epoll => {}
         }
         let mut events = [EpollEvent::empty(); READY_BATCH];
-        let count = self.epoll.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
-        let state = self.state.lock();
-        let ready =
-            events[..count].iter().filter_map(|event| state.streams.get(event.data() as usize));
-        let ready: ArrayVec<_, READY_BATCH> = ready.cloned().collect();
-        drop(state);
-        for stream in &ready {
-            stream.poll(self);
+        let count = MutexGuard::unlocked(state, || {
+            self.epoll.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0)
+        });
+        for event in &events[..count] {
+            let token = event.data() as usize;
+            if let Some(stream) = state.members.get(token) {
+                state.members.note_ready(token);
+                MutexGuard::unlocked(state, move || stream.poll(self, poll));
+            }
         }
     }
 }
@@ -205,33 +226,37 @@ impl CompletionQueue {
 impl transport::CompletionQueue for CompletionQueue {
     fn poll(&self, batch: &mut Batch) -> usize {
         let mut state = self.state.lock();
-        if state.completions.is_empty() && !state.streams.is_empty() {
+        if state.completions.is_empty() && !state.members.is_empty() {
             let _postponed = cancellation::postpone();
-            while let Some(stream) = state.acks_pending.pop() {
-                MutexGuard::unlocked(&mut state, || {
-                    if let Some(stream) = stream.upgrade() {
-                        stream.send_delayed_ack();
-                    }
-                });
-            }
+            let poll = if state.is_before_sleep { Poll::BeforeSleep } else { Poll::Busy };
+            self.send_delayed(&mut state, poll);
             state.is_driven = true;
-            let only_stream = state.streams.get(0).filter(|_| state.streams.len() == 1).cloned();
-            MutexGuard::unlocked(&mut state, || self.drive(only_stream));
+            self.drive(&mut state, poll);
             state.is_driven = false;
         }
         let count = batch.len().min(state.completions.len());
-        for (slot, next) in batch.iter_mut().zip(state.completions.drain(..count)) {
-            *slot = next;
+        for slot in &mut batch[..count] {
+            *slot = state.completions.pop_front().unwrap_or_default().into();
         }
         // `push` did not signal during `drive`, so signal now for completions that did not fit.
         if !state.completions.is_empty() {
             self.notify(&mut state);
         }
+        state.is_before_sleep &= count == batch.len();
         count
     }
 
     fn arm(&self) -> bool {
         let mut state = self.state.lock();
+        if !state.delaying.is_empty() {
+            let _postponed = cancellation::postpone();
+            self.send_delayed(&mut state, Poll::BeforeSleep);
+        }
+        if let Err(errno) = state.members.start_epoll(&self.epoll) {
+            // The reactor takes the socket back once the polls stop, and then signals the eventfd.
+            log::warn!("cannot watch a socket, so waits may end late: {errno}");
+        }
+        state.is_before_sleep = true;
         state.is_armed = true;
         if mem::take(&mut state.is_signalled) {
             self.event_fd.clear();
@@ -250,20 +275,30 @@ impl AsFd for CompletionQueue {
     }
 }
 
-/// Keeps a stream's socket in a CQ's epoll set until it is dropped.
+/// Keeps a stream among those that a CQ serves, until it is dropped.
 pub struct PollRegistration {
     pub queue: Arc<CompletionQueue>,
-    socket: Arc<Socket>,
     token: usize,
     drives_seen: u32,
+    /// Whether `token` is in the CQ's `delaying`.
+    has_asked: bool,
 }
 
 impl PollRegistration {
     pub fn set_interest(&self, interest: Interest) {
-        self.queue
-            .epoll
-            .modify(&self.socket, &mut EpollEvent::new(interest, self.token as u64))
-            .ok();
+        self.queue.state.lock().members.set_interest(&self.queue.epoll, self.token, interest);
+    }
+
+    /// Has `PolledStream::send_delayed` called when the CQ is next armed, or polled while empty.
+    pub fn ask_for_next_poll(&mut self) {
+        if !mem::replace(&mut self.has_asked, true) {
+            self.queue.state.lock().delaying.push_back(self.token);
+        }
+    }
+
+    /// Records that `queue` has made that call.
+    pub fn note_poll(&mut self, queue: &CompletionQueue) {
+        self.has_asked &= !std::ptr::eq(queue, &*self.queue);
     }
 
     /// Whether the CQ has been polled `MIN_POLLS_PER_REVIEW` times or more since the last call.
@@ -275,8 +310,12 @@ impl PollRegistration {
 
 impl Drop for PollRegistration {
     fn drop(&mut self) {
-        self.queue.epoll.delete(&self.socket).ok();
-        let stream = self.queue.state.lock().streams.remove(self.token);
+        let mut state = self.queue.state.lock();
+        if self.has_asked {
+            state.delaying.retain(|token| *token != self.token);
+        }
+        let stream = state.members.remove(&self.queue.epoll, self.token);
+        drop(state);
         drop(stream);
     }
 }

@@ -7,7 +7,7 @@ use crate::transport::{
     tcp::{
         MAX_READS,
         frame::{HEADER_BYTES, Header, Kind, MAX_SHORT_FRAME, OPERAND_BYTES, Refusal},
-        keys::{Denied, Grant, Need},
+        keys::{Denied, Grant, Need, TAIL_BYTES},
     },
 };
 use nix::{
@@ -16,30 +16,40 @@ use nix::{
 };
 use socket2::Socket;
 use std::{
-    hint,
+    hint, mem,
     ops::Range,
     os::fd::{AsFd, AsRawFd},
     slice,
 };
 
-/// How many of a payload's last bytes go through `Inbound::buffer` and `Grant::store_in_order`.
-/// Programs poll those bytes to detect an RDMA write, and the kernel copies in no promised order.
-const TAIL_BYTES: u32 = 64;
 /// The most system calls in one `Session::read`, so that a busy peer cannot starve the others.
 const READS_PER_TURN: usize = 8;
+/// The size to which `Inbound::buffer` can grow.
+const MAX_BUFFER_BYTES: usize = 16 << 10;
+/// The longest payload that costs less to copy out of the buffer than to read in a further call.
+const MAX_COPIED_PAYLOAD: u32 = 4 << 10;
 
 pub struct Inbound {
-    /// Headers arrive here, with whatever the same read brings of their payloads.
-    buffer: [u8; MAX_SHORT_FRAME],
+    /// Headers arrive here, with whatever the same read brings of their payloads. It doubles when
+    /// short frames fill it, so only a connection that carries many of those pays for a large one.
+    buffer: Vec<u8>,
     buffered: Range<usize>,
     body: Option<Body>,
+    /// Whether the payload of the latest frame is longer than `MAX_COPIED_PAYLOAD`.
+    is_bulk: bool,
     /// How many bytes have been read from the socket in all.
     pub received: u64,
 }
 
 impl Default for Inbound {
     fn default() -> Self {
-        Self { buffer: [0; MAX_SHORT_FRAME], buffered: 0..0, body: None, received: 0 }
+        Self {
+            buffer: vec![0; MAX_SHORT_FRAME],
+            buffered: 0..0,
+            body: None,
+            is_bulk: false,
+            received: 0,
+        }
     }
 }
 
@@ -102,6 +112,10 @@ impl Session {
             if received != Ok(room) {
                 break;
             }
+            let Inbound { buffer, is_bulk, .. } = &mut self.inbound;
+            if !*is_bulk {
+                buffer.resize(MAX_BUFFER_BYTES.min(2 * buffer.len()), 0);
+            }
         }
         Ok(())
     }
@@ -110,7 +124,9 @@ impl Session {
     /// headers and payload tails go to the buffer.
     fn receive(&mut self, socket: &Socket) -> Result<SocketRead, End> {
         let Inbound { buffer, buffered, body, .. } = &mut self.inbound;
-        buffer.copy_within(buffered.clone(), 0);
+        if buffered.start < buffered.end {
+            buffer.copy_within(buffered.clone(), 0);
+        }
         *buffered = 0..buffered.len();
         // While a payload has more than its tail to come, `step` leaves the buffer empty.
         let direct = body.map_or(0, |body| {
@@ -123,24 +139,27 @@ impl Session {
             return Ok(SocketRead { received, room: room.len() });
         };
 
-        let mut overflow = [0; MAX_SHORT_FRAME];
         let direct = direct as usize;
         let (received, room) = if body.is_dropped {
             let mut sink = [0; 16384];
             let room = direct.min(sink.len());
             (recv(socket.as_raw_fd(), &mut sink[..room], MsgFlags::MSG_TRUNC), room)
         } else {
-            let memory = self.destination(&body.header, body.done..body.done + direct as u32);
-            match memory.map(|memory| memory.receive(socket.as_fd(), &mut overflow)) {
-                Ok(received) if received != Err(Errno::EFAULT) => {
-                    (received, direct + overflow.len())
-                }
+            // One long payload is probably followed by another, so read little beyond it.
+            let overflow =
+                if self.inbound.is_bulk { MAX_SHORT_FRAME } else { self.inbound.buffer.len() };
+            let mut buffer = mem::take(&mut self.inbound.buffer);
+            let outcome = self
+                .destination(&body.header, body.done..body.done + direct as u32)
+                .map(|memory| memory.receive(socket.as_fd(), &mut buffer[..overflow]));
+            self.inbound.buffer = buffer;
+            match outcome {
+                Ok(received) if received != Err(Errno::EFAULT) => (received, direct + overflow),
                 _ => return self.deny(&body.header).and_then(|()| self.receive(socket)),
             }
         };
         let count = received.unwrap_or(0);
         self.inbound.body = Some(Body { done: body.done + count.min(direct) as u32, ..body });
-        self.inbound.buffer = overflow;
         self.inbound.buffered = 0..count.saturating_sub(direct);
         Ok(SocketRead { received, room })
     }
@@ -253,6 +272,7 @@ impl Session {
                     && self.start_request(&header, operands.unwrap_or_default(), activity)?
             }
         };
+        self.inbound.is_bulk = header.payload_length() > MAX_COPIED_PAYLOAD;
         self.inbound.body = Some(Body { header, done: 0, is_dropped: !is_wanted });
         Ok(true)
     }
@@ -260,6 +280,9 @@ impl Session {
     /// Completes this side's requests whose sequence numbers are below `acknowledged`.
     fn acknowledge(&mut self, acknowledged: u32) -> Result<(), End> {
         let count = acknowledged.wrapping_sub(self.oldest) as usize;
+        if count == 0 {
+            return Ok(());
+        }
         let is_leaving = |sequence: u32| (sequence.wrapping_sub(self.oldest) as usize) < count;
         if count > self.unsent || self.outbound.request_under_way().is_some_and(is_leaving) {
             return Err(violation("an acknowledgement of what has not been sent"));

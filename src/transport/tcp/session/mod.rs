@@ -17,7 +17,8 @@ use super::{
     receives::{Receive, RnrWaiter, SharedQueue},
 };
 use crate::transport::{
-    Completion, ConnectionEvent, Error, Fault, Operation, Remote, Request, Result, Sge, Status,
+    Completion, ConnectionEvent, Error, Fault, Operation, Remote, Request, Result, SendFlags, Sge,
+    Status,
 };
 use flow_control::{FlowControl, Risk};
 use inbound::Inbound;
@@ -157,7 +158,10 @@ impl Session {
     }
 
     pub fn add_request(&mut self, request: &Request<'_>, bytes: Option<&[u8]>) -> Result<()> {
-        let Request { id, operation, length, remote, signalled, fenced, solicited, .. } = *request;
+        let Request { id, operation, length, remote, flags, .. } = *request;
+        let signalled = flags.contains(SendFlags::SIGNALLED);
+        let fenced = flags.contains(SendFlags::FENCED);
+        let solicited = flags.contains(SendFlags::SOLICITED);
         if length > super::MAX_MESSAGE_BYTES {
             return Err(Error::new(Fault::BadArgument, "the message is above max_message_size"));
         }
@@ -213,7 +217,7 @@ impl Session {
     /// Removes the oldest request from the send queue, with a completion if it is signalled or has
     /// failed.
     pub fn complete_oldest(&mut self, status: Status) {
-        let Some(request) = self.requests.pop_front() else { return };
+        let Some(request) = self.requests.front() else { return };
         self.oldest = self.oldest.wrapping_add(1);
         if self.unsent > 0 {
             self.unsent -= 1;
@@ -225,6 +229,7 @@ impl Session {
         {
             queue.push(self.completion(request.id, status));
         }
+        self.requests.pop_front();
     }
 
     /// Fails the oldest request, and with it the connection.

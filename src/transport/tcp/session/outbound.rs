@@ -1,16 +1,18 @@
 //! The send path of a QP: chooses the next frame among RNR notices, work requests, replies, faults
 //! and acknowledgements, and writes it to the socket.
+//!
+//! Headers and short payloads collect in a staging buffer, so that one system call takes many
+//! frames. A long payload follows them in that call, straight from registered memory.
 
 use super::{End, Pending, PendingFault, ReplySource, Session, Stall, flow_control::Admission};
 use crate::transport::{
     ConnectionEvent, Operation, Status,
     tcp::{
         MAX_READS,
-        frame::{HEADER_BYTES, Header, Kind, Refusal},
-        keys::Need,
+        frame::{Header, Kind, Refusal},
+        keys::{Denied, Grant, Need},
     },
 };
-use arrayvec::ArrayVec;
 use nix::{
     errno::Errno,
     sys::socket::{MsgFlags, send},
@@ -23,34 +25,54 @@ use std::{
 };
 use zerocopy::IntoBytes;
 
-/// The size of the stack buffer that joins a header to an inline payload, for a single `send`.
-const STAGING_BYTES: usize = HEADER_BYTES + 1024;
+/// The longest payload that is copied from registered memory to the staging buffer.
+const MAX_STAGED_PAYLOAD: u32 = 1024;
+/// No further frame is staged once so many bytes are.
+const STAGING_BYTES: usize = 16 << 10;
 
 #[derive(Default)]
 pub struct Outbound {
-    /// The frame that is being written.
+    /// The next bytes for the socket. The protocol treats them as sent, like those in the socket's
+    /// own buffer.
+    staged: Vec<u8>,
+    /// The frame whose header is the last that was staged, while some of its payload is still to go.
     frame: Option<Frame>,
+    /// `stage_requests` is running.
+    is_batching: bool,
+    /// The socket did not take all that it was given.
+    is_full: bool,
     /// The last acknowledgement that was put in a frame.
     acknowledged: u32,
     /// How many bytes have been written to the socket in all.
     pub written: u64,
     /// Whether the last frame was a reply. Replies and requests alternate, so that neither starves.
+    /// Only the next frame's acknowledgement completes the peer's request, so one must follow.
     was_reply: bool,
+    /// A `Fault` frame has been staged. Nothing follows it.
+    has_fault: bool,
     /// Why writing has failed. What the peer sent before is still read, to the end.
     pub failure: Option<Errno>,
 }
 
 impl Outbound {
-    /// Whether the socket is full, with a frame left to finish.
+    /// Whether the socket is full, with bytes left to write.
     pub fn is_blocked(&self) -> bool {
-        self.frame.is_some() && self.failure.is_none()
+        self.is_full && self.failure.is_none()
     }
 
-    /// The sequence number of the request whose frame is being written, if any.
+    /// The sequence number of the request whose payload is being written from memory, if any.
     pub fn request_under_way(&self) -> Option<u32> {
         self.frame
             .filter(|frame| frame.payload == Payload::Request)
             .map(|frame| frame.header.sequence.get())
+    }
+
+    fn is_empty(&self) -> bool {
+        self.staged.is_empty() && self.frame.is_none()
+    }
+
+    fn takes_frames(&self) -> bool {
+        self.frame.is_none() && !self.has_fault && self.staged.len() < STAGING_BYTES
     }
 }
 
@@ -58,7 +80,8 @@ impl Outbound {
 struct Frame {
     header: Header,
     payload: Payload,
-    sent: usize,
+    /// How many bytes of the payload have been written or staged.
+    sent: u32,
 }
 
 /// Where a frame's payload comes from.
@@ -98,58 +121,126 @@ impl Session {
         self.outbound.acknowledged != self.acknowledgeable()
     }
 
+    /// Whether `write` may have more to send than an acknowledgement and the frames that are staged.
+    pub fn has_frames_due(&self) -> bool {
+        self.outbound.is_full
+            || self.is_rnr_notice_pending
+            || !self.replies.is_empty()
+            || self.refusal.is_some()
+            || self.unsent < self.requests.len()
+    }
+
+    /// Stages the requests that have been posted, with no system call. Returns whether they may
+    /// stay there: all of them fitted, there is room for more, and none became a probe.
+    pub fn stage_requests(&mut self) -> Result<bool, End> {
+        self.outbound.is_batching = true;
+        let staged = self.stage_frames(false);
+        self.outbound.is_batching = false;
+        staged?;
+        Ok(self.outbound.takes_frames() && !self.has_frames_due())
+    }
+
     /// Writes frames until none is left or the socket is full. Every frame carries an
     /// acknowledgement; a bare `Acknowledge` frame is sent only if `must_acknowledge`.
-    pub fn write(&mut self, socket: &Socket, mut must_acknowledge: bool) -> Result<(), End> {
+    pub fn write(&mut self, socket: &Socket, must_acknowledge: bool) -> Result<(), End> {
         while self.outbound.failure.is_none() {
-            if self.outbound.frame.is_none() {
-                self.outbound.frame = self.next_frame(must_acknowledge)?;
+            // While the socket is full, frames are not chosen: they would only be out of date.
+            if !mem::take(&mut self.outbound.is_full) || self.outbound.is_empty() {
+                self.stage_frames(must_acknowledge)?;
             }
-            let Some(mut frame) = self.outbound.frame else { break };
-            match self.send(socket, &frame) {
-                Ok(sent) => {
-                    frame.sent += sent;
-                    self.outbound.written += sent as u64;
+            if self.outbound.is_empty() {
+                if self.outbound.has_fault {
+                    let event =
+                        self.refusal.take().map_or(ConnectionEvent::Broken, |fault| fault.event);
+                    return Err(End::Orderly(event));
                 }
-                Err(Errno::EAGAIN | Errno::EINTR) => break,
-                Err(Errno::EFAULT) => frame = self.deny_payload(frame)?,
+                break;
+            }
+            match self.send(socket) {
+                Ok(()) => {}
+                Err(Errno::EAGAIN | Errno::EINTR) => {
+                    self.outbound.is_full = true;
+                    break;
+                }
+                Err(Errno::EFAULT) => self.deny_payload()?,
                 // These errors leave the socket open, so the receive path would never see it end.
                 Err(errno @ (Errno::ENOBUFS | Errno::ENOMEM)) => {
                     return Err(self.lose_socket(Some(errno)));
                 }
                 Err(errno) => self.outbound.failure = Some(errno),
             }
-            let is_whole = frame.sent == HEADER_BYTES + frame.header.payload_length() as usize;
-            self.outbound.frame = (!is_whole).then_some(frame);
-            if is_whole && frame.payload == Payload::Reply {
-                self.replies.pop_front();
-                // A reply is sent with `MSG_MORE`, so the kernel holds its end back until the next
-                // frame: the acknowledgement that completes the peer's request.
-                must_acknowledge = true;
-            } else if is_whole && frame.header.kind == Kind::Fault {
-                let event =
-                    self.refusal.take().map_or(ConnectionEvent::Broken, |fault| fault.event);
-                return Err(End::Orderly(event));
-            }
         }
         Ok(())
     }
 
-    /// Sends a final acknowledgement before the socket closes, so that the peer does not complete
-    /// as flushed a message that this side's program has received.
-    pub fn acknowledge_last(&mut self, socket: &Socket) {
-        if self.outbound.frame.is_none() && self.has_unsent_ack() {
-            let mut header = Header::new(Kind::Acknowledge, 0, 0);
-            self.outbound.acknowledged = self.acknowledgeable();
-            header.acknowledged = self.outbound.acknowledged.into();
-            let frame = Frame { header, payload: Payload::Zeros, sent: 0 };
-            let sent = self.send(socket, &frame).unwrap_or(0);
-            self.outbound.frame = (sent < HEADER_BYTES).then_some(Frame { sent, ..frame });
+    /// Before the socket closes, sends the staged frames and a final acknowledgement, so that the
+    /// peer does not complete as flushed a message that this side's program has received.
+    pub fn write_last(&mut self, socket: &Socket) {
+        if self.outbound.frame.is_none() && !self.outbound.has_fault && self.has_unsent_ack() {
+            self.stage(Header::new(Kind::Acknowledge, 0, 0), Payload::Zeros);
+        }
+        // The payload of a frame under way stays behind, since its request is about to be flushed.
+        self.send_staged(socket).ok();
+    }
+
+    fn stage_frames(&mut self, must_acknowledge: bool) -> Result<(), End> {
+        while self.outbound.takes_frames()
+            && let Some((header, payload)) = self.next_frame(must_acknowledge)?
+        {
+            self.stage(header, payload);
+        }
+        Ok(())
+    }
+
+    /// Stages a frame's header, and its payload too unless that is to be written from memory.
+    fn stage(&mut self, mut header: Header, payload: Payload) {
+        self.outbound.was_reply = payload == Payload::Reply;
+        self.outbound.has_fault = header.kind == Kind::Fault;
+        self.outbound.acknowledged = self.acknowledgeable();
+        header.acknowledged = self.outbound.acknowledged.into();
+        self.outbound.staged.extend_from_slice(header.as_bytes());
+        let frame = Frame { header, payload, sent: 0 };
+        if header.payload_length() > 0 && !self.stage_payload(&frame) {
+            self.outbound.frame = Some(frame);
+        } else if payload == Payload::Reply {
+            self.replies.pop_front();
         }
     }
 
-    fn next_frame(&mut self, must_acknowledge: bool) -> Result<Option<Frame>, End> {
-        let (mut header, payload) = if mem::take(&mut self.is_rnr_notice_pending) {
+    /// Copies the payload of the newest frame to the staging buffer. Returns false if it is to be
+    /// written from memory, or fails its key check, which `send` then finds again and reports.
+    fn stage_payload(&mut self, frame: &Frame) -> bool {
+        let copy: &[u8] = match (frame.payload, self.replies.front().map(|reply| &reply.source)) {
+            (Payload::Request, _) => &self.requests[self.unsent - 1].inline,
+            (Payload::Reply, Some(ReplySource::OldValue(value))) => value,
+            _ => &[],
+        };
+        if !copy.is_empty() {
+            self.outbound.staged.extend_from_slice(copy);
+            return true;
+        }
+        let length = frame.header.payload_length();
+        // The kernel reports registered memory that has been unmapped, where a copy would crash. So
+        // a payload is copied only if that saves a system call.
+        let has_follower = match frame.payload {
+            Payload::Reply => self.replies.len() > 1,
+            _ => self.outbound.is_batching,
+        };
+        if length > MAX_STAGED_PAYLOAD || !has_follower {
+            return false;
+        }
+        let mut staged = mem::take(&mut self.outbound.staged);
+        let loaded = self.source(frame).map(|memory| {
+            let start = staged.len();
+            staged.resize(start + length as usize, 0);
+            memory.load(&mut staged[start..]);
+        });
+        self.outbound.staged = staged;
+        loaded.is_ok()
+    }
+
+    fn next_frame(&mut self, must_acknowledge: bool) -> Result<Option<(Header, Payload)>, End> {
+        let frame = if mem::take(&mut self.is_rnr_notice_pending) {
             let receives = if self.stall == Stall::Rnr { 0 } else { self.receives.len().max(1) };
             (Header::notice(self.expected, receives as u32), Payload::Zeros)
         } else if let Some(request_or_probe) = self.next_request()? {
@@ -164,15 +255,12 @@ impl Session {
             let mut fault = Header::new(Kind::Fault, 0, 0);
             fault.detail = reason as u8;
             (fault, Payload::Zeros)
-        } else if must_acknowledge && self.has_unsent_ack() {
+        } else if (must_acknowledge || self.outbound.was_reply) && self.has_unsent_ack() {
             (Header::new(Kind::Acknowledge, 0, 0), Payload::Zeros)
         } else {
             return Ok(None);
         };
-        self.outbound.was_reply = payload == Payload::Reply;
-        self.outbound.acknowledged = self.acknowledgeable();
-        header.acknowledged = self.outbound.acknowledged.into();
-        Ok(Some(Frame { header, payload, sent: 0 }))
+        Ok(Some(frame))
     }
 
     /// The frame for the next work request, or a probe in its place. `None` if the request must
@@ -216,46 +304,66 @@ impl Session {
         Ok(Some((header, Payload::Request)))
     }
 
-    /// Writes what it can of the rest of `frame`, in one system call. `EFAULT` means that the
-    /// payload's memory failed its key check or is not mapped.
-    fn send(&self, socket: &Socket, frame: &Frame) -> nix::Result<usize> {
-        let header = frame.header.as_bytes().get(frame.sent..).unwrap_or_default();
-        let rest = frame.sent.saturating_sub(HEADER_BYTES) as u32..frame.header.payload_length();
-        let is_reply = frame.payload == Payload::Reply;
-        let flags = libc::MSG_NOSIGNAL | if is_reply { libc::MSG_MORE } else { 0 };
-        let from_memory = |segments, need| {
-            let memory = self.config.keys.grant(segments, rest.clone(), need);
-            memory.map_err(|_| Errno::EFAULT)?.send(socket.as_fd(), header, flags)
-        };
-        let from_bytes = |bytes: &[u8]| {
-            let mut staged = ArrayVec::<u8, STAGING_BYTES>::new();
-            let bytes = &bytes[..bytes.len().min(STAGING_BYTES - HEADER_BYTES)];
-            [header, bytes].iter().try_for_each(|part| staged.try_extend_from_slice(part)).ok();
-            send(socket.as_raw_fd(), &staged, MsgFlags::from_bits_retain(flags))
-        };
-        let start = rest.start as usize;
+    /// The registered memory that holds the unsent part of a frame's payload.
+    fn source(&self, frame: &Frame) -> Result<Grant<'_>, Denied> {
+        let rest = frame.sent..frame.header.payload_length();
+        let keys = &self.config.keys;
         match (frame.payload, self.replies.front().map(|reply| &reply.source)) {
-            _ if rest.is_empty() => from_bytes(&[]),
             (Payload::Request, _) => {
                 let index = frame.header.sequence.get().wrapping_sub(self.oldest) as usize;
-                match &self.requests[index] {
-                    request if request.inline.is_empty() => {
-                        from_memory(&request.segments, Need::LocalRead)
-                    }
-                    request => from_bytes(&request.inline[start..]),
-                }
+                keys.grant(&self.requests[index].segments, rest, Need::LocalRead)
             }
             (Payload::Reply, Some(ReplySource::Memory(source))) => {
-                from_memory(slice::from_ref(source), Need::RemoteRead(self.config.number))
+                keys.grant(slice::from_ref(source), rest, Need::RemoteRead(self.config.number))
             }
-            (Payload::Reply, Some(ReplySource::OldValue(value))) => from_bytes(&value[start..]),
-            _ => from_bytes(&[0; STAGING_BYTES][..rest.len().min(STAGING_BYTES)]),
+            _ => Err(Denied),
         }
     }
 
-    /// Handles a payload whose MR was deregistered after `frame` was chosen. A work request fails,
+    /// Writes what it can of the staged bytes and the payload behind them, in one system call.
+    /// `EFAULT` means that the payload's memory failed its key check or is not mapped.
+    fn send(&mut self, socket: &Socket) -> nix::Result<()> {
+        let Some(mut frame) = self.outbound.frame else { return self.send_staged(socket) };
+        let length = frame.header.payload_length();
+        if frame.payload == Payload::Zeros {
+            let staged = &mut self.outbound.staged;
+            let zeros =
+                (length - frame.sent).min(STAGING_BYTES.saturating_sub(staged.len()) as u32);
+            staged.resize(staged.len() + zeros as usize, 0);
+            frame.sent += zeros;
+            self.outbound.frame = (frame.sent < length).then_some(frame);
+            return self.send_staged(socket);
+        }
+        // `MSG_MORE` has the kernel hold the end of a reply back for the frame that must follow it.
+        let is_reply = frame.payload == Payload::Reply;
+        let flags = libc::MSG_NOSIGNAL | if is_reply { libc::MSG_MORE } else { 0 };
+        let memory = self.source(&frame).map_err(|Denied| Errno::EFAULT)?;
+        let sent = memory.send(socket.as_fd(), &self.outbound.staged, flags)?;
+        let from_staged = sent.min(self.outbound.staged.len());
+        self.outbound.staged.drain(..from_staged);
+        self.outbound.written += sent as u64;
+        frame.sent += (sent - from_staged) as u32;
+        self.outbound.frame = (frame.sent < length).then_some(frame);
+        if is_reply && frame.sent == length {
+            self.replies.pop_front();
+        }
+        Ok(())
+    }
+
+    fn send_staged(&mut self, socket: &Socket) -> nix::Result<()> {
+        let Outbound { staged, written, .. } = &mut self.outbound;
+        if !staged.is_empty() {
+            let sent = send(socket.as_raw_fd(), staged, MsgFlags::MSG_NOSIGNAL)?;
+            staged.drain(..sent);
+            *written += sent as u64;
+        }
+        Ok(())
+    }
+
+    /// Handles a payload whose MR was deregistered after its frame was chosen. A work request fails,
     /// and ends the connection. A reply is padded with zeros, and followed by a fault.
-    fn deny_payload(&mut self, frame: Frame) -> Result<Frame, End> {
+    fn deny_payload(&mut self) -> Result<(), End> {
+        let Some(frame) = self.outbound.frame else { return Ok(()) };
         let sequence = frame.header.sequence.get();
         if frame.payload == Payload::Request {
             while self.oldest != sequence {
@@ -270,6 +378,7 @@ impl Session {
         self.stall = Stall::None;
         self.refusal =
             Some(PendingFault { reason: Refusal::Access, event: ConnectionEvent::QpFatal });
-        Ok(Frame { payload: Payload::Zeros, ..frame })
+        self.outbound.frame = Some(Frame { payload: Payload::Zeros, ..frame });
+        Ok(())
     }
 }

@@ -2,14 +2,16 @@
 //!
 //! A `Stream` puts the socket and its `Session` under one lock. `setup` connects it, and `polling`
 //! decides which thread reads and writes it: the reactor, or one that polls a CQ of the QP.
+//! `coalescing` decides which frames wait for others.
 
+mod coalescing;
 mod polling;
 mod setup;
 
 use super::{
     adapter_core::AdapterCore,
     arrivals::{ArrivalWatch, Arrivals, SocketReader},
-    completion_queue::{CompletionQueue, PollRegistration},
+    completion_queue::{CompletionQueue, Poll, PollRegistration},
     handshake::{Connector, HandshakeReader},
     receives::{Receive, RnrWaiter},
     session::{Activity, End, Session, SessionConfig, violation},
@@ -23,6 +25,7 @@ use crate::{
     },
     transport::{ConnectionEvent, Observer, Offer, Request, Result, socket},
 };
+use coalescing::{BATCH_TIMEOUT, Batching, DelayedAck};
 use rustix::io::ioctl_fionread;
 use socket2::Socket;
 use std::{
@@ -35,7 +38,7 @@ use std::{
 #[derive(Clone, Copy)]
 enum Driver<'a> {
     Reactor,
-    Poller(&'a CompletionQueue),
+    Poller(&'a CompletionQueue, Poll),
 }
 
 enum Phase {
@@ -84,8 +87,12 @@ struct State {
     /// The CQ whose poller serves the socket. While this is set, the reactor does not watch it.
     poller: Option<Arc<CompletionQueue>>,
     keep_on_reactor_until: Option<Instant>,
-    /// Whether the stream is on its poller's list of delayed acknowledgements.
-    is_ack_pending: bool,
+    ack: DelayedAck,
+    batching: Batching,
+    /// Whether the reactor is going to send the batch, within `BATCH_TIMEOUT`.
+    has_batch_timer: bool,
+    /// The exit handler has run, so nothing would send a frame that is delayed from now on.
+    is_exiting: bool,
 }
 
 pub struct Stream {
@@ -117,7 +124,10 @@ impl Stream {
                 interest: Interest::EPOLLIN,
                 poller: None,
                 keep_on_reactor_until: None,
-                is_ack_pending: false,
+                ack: DelayedAck::default(),
+                batching: Batching::default(),
+                has_batch_timer: false,
+                is_exiting: false,
             }),
             this: this.clone(),
             observer,
@@ -130,8 +140,8 @@ impl Stream {
         self.state.lock().socket.as_ref().map_or(0, |watched| socket::local_port(&watched.socket))
     }
 
-    /// Queues a work request, with `bytes` as inline data if given, and writes what the socket
-    /// takes. On a stream that has stopped, the request is flushed.
+    /// Queues a work request, with `bytes` as inline data if given, and writes it or adds it to a
+    /// batch. On a stream that has stopped, the request is flushed.
     pub fn post_request(&self, request: &Request<'_>, bytes: Option<&[u8]>) -> Result<()> {
         let state = &mut *self.state.lock();
         state.session.add_request(request, bytes)?;
@@ -144,10 +154,45 @@ impl Stream {
         }
         match state.phase {
             Phase::Quiesced | Phase::Ended => state.session.flush(),
-            _ if state.session.outbound.is_blocked() => {}
-            _ => self.write(state, false),
+            _ => self.send_posted(state),
         }
         Ok(())
+    }
+
+    fn send_posted(&self, state: &mut State) {
+        state.ack.on_post();
+        if state.session.outbound.is_blocked() {
+            return;
+        }
+        // A control QP's messages are few, and its watchdog times them from the post.
+        let may_batch = matches!(state.phase, Phase::Open)
+            && state.session.config.timeout.is_none()
+            && !state.is_exiting;
+        if may_batch && state.batching.admits(state.session.unsent) {
+            match state.session.stage_requests() {
+                Ok(true) if state.batching.add(Instant::now) => return self.delay_batch(state),
+                Ok(_) => {}
+                Err(end) => return self.end(state, end),
+            }
+        }
+        self.write(state);
+    }
+
+    /// Leaves the staged requests unsent, and makes sure that a poll or the reactor sends them.
+    fn delay_batch(&self, state: &mut State) {
+        state.ask_for_next_poll();
+        // The timer is never cancelled, so a stream of batches sets one for each `BATCH_TIMEOUT`.
+        if !mem::replace(&mut state.has_batch_timer, true) {
+            let stream = self.this.clone();
+            self.adapter.reactor.defer_by(BATCH_TIMEOUT, move || {
+                let Some(stream) = stream.upgrade() else { return };
+                let state = &mut *stream.state.lock();
+                state.has_batch_timer = false;
+                if state.batching.is_waiting() {
+                    stream.write(state);
+                }
+            });
+        }
     }
 
     /// Posts a receive. On a stream that has stopped, it is flushed.
@@ -195,9 +240,12 @@ impl Stream {
     pub fn stop(&self) {
         let state = &mut *self.state.lock();
         if let (Phase::Open, Some(WatchedSocket { socket, .. })) = (&state.phase, &state.socket) {
-            self.read(&mut state.session, socket, &mut Activity::default()).ok();
+            let read = self.read(&mut state.session, socket, &mut Activity::default());
             state.session.is_paused = true;
-            state.session.write(socket, true).ok();
+            // After a fault, the request whose payload was being written is gone.
+            if read.is_ok() {
+                state.session.write(socket, true).ok();
+            }
         }
         self.close(state, true);
     }
@@ -242,11 +290,11 @@ impl Stream {
     }
 
     /// Serves the socket as the phase requires: moves frames, discards input, or advances the
-    /// handshake.
-    fn service(&self, driver: Driver<'_>) {
+    /// handshake. Returns whether frames were read.
+    fn service(&self, driver: Driver<'_>) -> bool {
         let state = &mut *self.state.lock();
         match state.phase {
-            Phase::Open => drop(self.exchange(state, driver)),
+            Phase::Open => return self.exchange(state, driver).has_read,
             Phase::Quiesced => {
                 if let Some(ending) =
                     state.socket.as_ref().and_then(|watched| socket::discard(&watched.socket))
@@ -257,6 +305,7 @@ impl Stream {
             }
             _ => self.advance_handshake(state),
         }
+        false
     }
 
     fn read(
@@ -287,24 +336,36 @@ impl Stream {
                 self.offer_to_poller(state, driver);
             }
         }
-        // If a poller has just completed a receive, delay the acknowledgement: the program is about
-        // to see the message, and its response can carry it.
-        let is_polled = matches!(driver, Driver::Poller(_));
-        let ack_queue = state.poller.as_ref().filter(|_| is_polled && activity.has_filled_receive);
-        let must_acknowledge = ack_queue.is_none();
-        if let Some(queue) = ack_queue.filter(|_| !mem::replace(&mut state.is_ack_pending, true)) {
-            queue.note_ack_pending(self.this.clone());
+        let Driver::Poller(_, poll) = driver else {
+            state.ack.give_up();
+            self.write(state);
+            return activity;
+        };
+        // Only while a poller has the socket does a review follow, to send an acknowledgement that
+        // is never answered.
+        if activity.has_read
+            && state.session.has_unsent_ack()
+            && state.poller.is_some()
+            && !state.is_exiting
+            && (poll == Poll::Busy || activity.has_filled_receive)
+        {
+            state.ack.on_message(activity.has_filled_receive);
+            state.ask_for_next_poll();
         }
-        self.write(state, must_acknowledge);
+        if state.must_write() {
+            self.write(state);
+        }
         activity
     }
 
-    fn write(&self, state: &mut State, must_acknowledge: bool) {
+    /// Writes every frame that can go, with the batch. Only a delayed acknowledgement stays back.
+    fn write(&self, state: &mut State) {
+        state.batching.on_write(Instant::now);
         let (Phase::Open, Some(WatchedSocket { socket, .. })) = (&state.phase, &state.socket)
         else {
             return;
         };
-        if let Err(end) = state.session.write(socket, must_acknowledge) {
+        if let Err(end) = state.session.write(socket, !state.ack.is_delayed()) {
             return self.end(state, end);
         }
         let mut interest = Interest::EPOLLIN;
@@ -337,7 +398,7 @@ impl Stream {
         state.arrival_watch = None;
         let socket = state.socket.take().map(|watched| watched.socket);
         if let Some(socket) = socket.filter(|_| is_orderly) {
-            state.session.acknowledge_last(&socket);
+            state.session.write_last(&socket);
             socket::close_in_order(socket, &self.adapter.reactor);
         }
         state.session.flush();
@@ -361,7 +422,7 @@ impl RnrWaiter for Stream {
         if state.session.is_rnr_notice_pending {
             state.timer = None;
             self.watch_shared_receive(state);
-            self.write(state, false);
+            self.write(state);
         }
         None
     }
@@ -379,6 +440,18 @@ impl SocketReader for Stream {
 }
 
 impl State {
+    /// Whether something must be written now. A batch and a delayed acknowledgement need not.
+    fn must_write(&self) -> bool {
+        self.session.has_frames_due() || (self.session.has_unsent_ack() && !self.ack.is_delayed())
+    }
+
+    /// Asks both CQs, since the program may poll only one of them from now on.
+    fn ask_for_next_poll(&mut self) {
+        for registration in &mut self.poll_registrations {
+            registration.ask_for_next_poll();
+        }
+    }
+
     fn update_watch(&self) {
         let interest = if self.poller.is_some() { Interest::empty() } else { self.interest };
         if let Some(WatchedSocket { watch, .. }) = &self.socket {

@@ -1,0 +1,448 @@
+//! A multipath connection: the supervisor of one endpoint's work queues.
+//!
+//! It keeps an `Engine` and its `Network` under one lock, and passes the engine the program's
+//! posts, the completions that the EVDs cannot retire themselves, connection events, joins and
+//! timeouts. `jobs` makes the slow driver calls outside that lock. The exception is an MR on another
+//! rail that was evicted for lack of locked memory, and is registered again when it is needed.
+
+mod jobs;
+mod network;
+mod qp_factory;
+
+use super::{
+    cq_owner::{CqOwner, Polled, Supervisor},
+    engine::{Config, Engine, Io, QpId, Tag},
+    rails::{Member, Rails, random},
+    wire::{self, Join, JoinAddress, QpRole, Token},
+};
+use crate::{
+    config::Qos,
+    memory::{MultiPd, Quarantine, RkeyHolder},
+    queue::{Cursor, Direction, PerQueue},
+    runtime::{
+        cancellation, rank,
+        reactor::Timer,
+        sync::{Mutex, MutexGuard},
+    },
+    transport::{
+        Access, Completion, ConnectParams, ConnectRequest, ConnectionEvent, Error, Fault, Memory,
+        Observer, Path, PathStatistics, Region, Request, Result, Sge, Status,
+    },
+};
+use jobs::Job;
+use network::{Input, Network};
+use qp_factory::{QpFactory, READ_DEPTH};
+use std::{
+    mem,
+    net::IpAddr,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+const HEARTBEATS_PER_TIMEOUT: u32 = 6;
+
+/// One of the endpoint's work queues.
+#[derive(Clone)]
+pub struct QueueSpec {
+    /// `None` promises that nothing is posted in this direction.
+    pub evd: Option<Arc<dyn CqOwner>>,
+    pub cursor: Arc<Cursor>,
+    pub depth: u32,
+    pub segments: u32,
+}
+
+pub struct Spec<'a> {
+    pub queues: PerQueue<QueueSpec>,
+    pub rails: &'a Arc<Rails>,
+    pub multi_pd: &'a Arc<MultiPd>,
+    pub qos: Qos,
+    pub observer: Observer<ConnectionEvent>,
+    pub is_required: bool,
+}
+
+struct State {
+    engine: Engine,
+    network: Network,
+    /// The data QP of the first path.
+    first: QpId,
+    /// The peer's address, on the active side, until it has answered.
+    peer: Option<IpAddr>,
+    /// The reactor's timer, and its deadline on the engine's clock.
+    timer: Option<(Timer, Duration)>,
+    /// Whether each EVD has been told that the engine has completions for it.
+    is_evd_told: PerQueue<bool>,
+}
+
+/// The part of a connection that EVDs, timers, workers, join listeners and the PZ call back into.
+struct Shared {
+    /// `None` once the connection has been dropped.
+    state: Mutex<rank::MultipathConnection, Option<State>>,
+    /// Held by the thread that runs the connection's jobs.
+    factory: Mutex<rank::QpFactory, QpFactory>,
+    token: Token,
+    rails: Arc<Rails>,
+    this: Weak<Self>,
+}
+
+impl Shared {
+    /// Runs `act` under the lock, and then advances the engine. `None` if the connection has been
+    /// dropped.
+    fn with<T>(&self, act: impl FnOnce(&mut State) -> T) -> Option<T> {
+        let mut state = self.state.lock();
+        let state = state.as_mut()?;
+        let outcome = act(state);
+        self.advance(state);
+        Some(outcome)
+    }
+
+    #[inline(never)]
+    fn advance(&self, state: &mut State) {
+        state.engine.advance(&mut state.network);
+        self.publish(state);
+    }
+
+    /// Tells the EVDs, the workers and the reactor what the engine now needs of them.
+    fn publish(&self, State { engine, network, timer, is_evd_told, .. }: &mut State) {
+        network.follow(engine);
+        let has_completions = engine.has_completions();
+        let was_told = mem::replace(is_evd_told, has_completions.clone());
+        let is_news = [
+            has_completions.requests && !was_told.requests,
+            has_completions.receives && !was_told.receives,
+        ];
+        for (evd, is_news) in network.evds.both().into_iter().zip(is_news) {
+            if let Some(evd) = evd.as_ref().filter(|_| is_news) {
+                evd.clone().poll_soon();
+            }
+        }
+        self.schedule_jobs(network);
+        if let Some(due) = engine.poll_timeout()
+            && timer.as_ref().is_none_or(|(_, deadline)| due < *deadline)
+        {
+            let this = self.this.clone();
+            let expire = move || {
+                if let Some(this) = this.upgrade() {
+                    this.with(|state| {
+                        state.timer = None;
+                        state.engine.handle_timeout(&mut state.network);
+                    });
+                }
+            };
+            *timer =
+                Some((self.rails.reactor.after(due.saturating_sub(network.now()), expire), due));
+        }
+    }
+
+    fn on_event(&self, qp_id: QpId, event: ConnectionEvent) {
+        self.with(|state| state.take_input(qp_id, Input::Event(event)));
+    }
+}
+
+impl State {
+    /// Passes a QP's input to the engine, or holds it while a job has yet to make the QP ready for
+    /// it.
+    fn take_input(&mut self, qp_id: QpId, input: Input) {
+        let Some(input) = self.network.unless_held(qp_id, input) else { return };
+        let Self { engine, network, .. } = self;
+        match input {
+            Input::Event(ConnectionEvent::Established(data)) if qp_id == self.first => {
+                self.on_first_established(data)
+            }
+            Input::Event(event) => engine.handle_event(network, qp_id, event),
+            Input::Completion(completion) => {
+                let control_message = match Tag::of(completion.id) {
+                    Some((_, Tag::ControlRecv(slot))) if completion.status == Status::Success => {
+                        network.take_control_message(qp_id, slot)
+                    }
+                    _ => None,
+                };
+                match control_message {
+                    Some(message) => engine.handle_message(network, qp_id, &message),
+                    None => engine.handle_completion(network, &completion),
+                }
+            }
+        }
+    }
+
+    /// The active side learns from the first QP's established event whether the peer offers
+    /// multipath. If so, the PZ's regions are registered on every rail before the first join.
+    fn on_first_established(&mut self, private_data: Vec<u8>) {
+        let Self { engine, network, first, peer, .. } = self;
+        let mut event = ConnectionEvent::Established(Vec::new());
+        if let Some(address) = *peer {
+            let offer = network.path(*first).and_then(|path| path.offer());
+            match offer.map(|offer| wire::decode_offer(&offer)) {
+                Some(Some((token, qualifier))) => {
+                    network.jobs.push_back((*first, Job::RegisterOnRails));
+                    engine.become_active(network, token, JoinAddress { address, qualifier });
+                }
+                Some(None) => event = ConnectionEvent::Refused,
+                None => log::info!("{address} offers one path only"),
+            }
+            *peer = None;
+            network.private_data = private_data;
+        }
+        engine.handle_event(network, *first, event);
+    }
+}
+
+impl Supervisor for Shared {
+    fn exchange(
+        &self,
+        polled: Option<Polled<'_>>,
+        direction: Option<Direction>,
+        out: &mut Vec<Completion>,
+    ) {
+        let Some(state) = &mut *self.state.lock() else { return };
+        if let Some(Polled { completion, cq }) = polled {
+            if !matches!(completion.status, Status::Success | Status::Flushed) {
+                log::info!("QP {} has reported {:?}", completion.connection, completion.status);
+            }
+            if let Some((qp_id, _)) = Tag::of(completion.id) {
+                state.take_input(qp_id, Input::Completion(*completion));
+            } else if let Some(direction) = direction
+                && let Some(qp_id) = state.network.qp_of(cq, completion.connection)
+            {
+                let State { engine, network, .. } = state;
+                engine.handle_direct_completion(network, qp_id, direction, completion);
+            }
+            state.engine.advance(&mut state.network);
+        }
+        if let Some(direction) = direction {
+            state.engine.take_completions(direction, out);
+        }
+        self.publish(state);
+    }
+}
+
+impl Member for Shared {
+    fn on_rail_down(&self, rail: u8) {
+        self.with(|state| state.engine.handle_rail_down(&mut state.network, rail));
+    }
+
+    fn on_join(&self, rail: u8, join: &Join, request: Box<dyn ConnectRequest>) {
+        self.with(|State { engine, network, .. }| {
+            if !engine.admits(network, join, rail, request.peer().ip()) {
+                return request.reject(&[]);
+            }
+            let qp_id = network.open(rail, Job::Accept { qp_role: join.qp_role, request });
+            engine.add_qp(network, join, qp_id);
+        });
+    }
+}
+
+impl RkeyHolder for Shared {
+    /// Defers the work to the reactor: `dat_lmr_free` may be called from a hook in `malloc`, under
+    /// the connection's lock. The quarantine keeps the rkeys from being reused meanwhile.
+    fn revoke(&self, key: u32, quarantine: Arc<Quarantine>) {
+        let this = self.this.clone();
+        self.rails.reactor.defer(move || {
+            if let Some(this) = this.upgrade() {
+                this.with(|state| state.engine.revoke(key, quarantine));
+            }
+        });
+    }
+}
+
+/// Once it is dropped, a connection touches no buffer and adds no completion.
+pub struct Connection {
+    shared: Arc<Shared>,
+    multi_pd: Arc<MultiPd>,
+    max_length: u32,
+    max_segments: PerQueue<u32>,
+}
+
+impl Connection {
+    /// Creates the first path's data QP, and so may block in the driver.
+    pub fn new(spec: Spec<'_>) -> Result<Self> {
+        let Spec { queues, rails, multi_pd, qos, observer, is_required } = spec;
+        let adapters = rails.adapters();
+        let most_segments = adapters.iter().map(|adapter| adapter.info().limits.segments).min();
+        // Drivers round a QP's SGE limit up, and programs rely on that.
+        let queues = queues.map(|queue| QueueSpec {
+            segments: queue.segments.max(most_segments.unwrap_or(1).min(4)),
+            ..queue.clone()
+        });
+        let token = random()?;
+        let shared = Arc::new_cyclic(|this| Shared {
+            state: Mutex::new(None),
+            factory: Mutex::new(QpFactory::new(rails, multi_pd, &queues, qos, this)),
+            token,
+            rails: rails.clone(),
+            this: this.clone(),
+        });
+        let evds = queues.map(|queue| queue.evd.clone());
+        let mut network = Network::new(rails, multi_pd, evds, observer, &shared.this);
+        let first = network.add(0);
+        network.put_back(first, shared.factory.lock().create(first, 0, QpRole::Data)?);
+        let config = Config {
+            rails: adapters.iter().map(|adapter| adapter.info().interface.clone()).collect(),
+            request_depth: queues.requests.depth,
+            reconnect_timeout: rails.settings.reconnect_timeout,
+            heartbeat_interval: rails.settings.path_timeout / HEARTBEATS_PER_TIMEOUT,
+            is_required,
+        };
+        let engine = Engine::new(config, first, queues.map(|queue| queue.cursor.clone()));
+        let is_evd_told = PerQueue::default();
+        *shared.state.lock() =
+            Some(State { engine, network, first, peer: None, timer: None, is_evd_told });
+        rails.add_member(token, shared.this.clone());
+        Ok(Self {
+            shared,
+            multi_pd: multi_pd.clone(),
+            max_length: adapters[0].info().limits.message_bytes,
+            max_segments: queues.map(|queue| queue.segments),
+        })
+    }
+
+    /// Calls `act` on the first path's data QP, which no other thread uses meanwhile.
+    fn on_first_path(&self, act: impl FnOnce(&mut dyn Path) -> Result<()>) -> Result<()> {
+        let _runs_jobs = self.shared.factory.lock();
+        let taken = self.shared.with(|state| Some((state.first, state.network.take(state.first)?)));
+        let Some((qp_id, mut qp)) = taken.flatten() else { return Ok(()) };
+        let outcome = act(&mut *qp.path);
+        self.shared.finish_job(qp_id, Some(qp), |_| ());
+        outcome
+    }
+
+    pub fn local_port(&self) -> u16 {
+        self.shared.with(|state| state.network.local_port(state.first)).unwrap_or(0)
+    }
+
+    pub fn connect(&mut self, mut params: ConnectParams) -> Result<()> {
+        let limits = self.shared.rails.adapters()[0].info().limits;
+        params.responder_resources =
+            params.responder_resources.max(READ_DEPTH.min(limits.responder_resources));
+        params.initiator_depth = params.initiator_depth.max(READ_DEPTH.min(limits.initiator_depth));
+        self.shared.with(|state| {
+            state.peer = Some(params.address.ip());
+            state.engine.withhold_receives(true);
+        });
+        self.on_first_path(|path| path.connect(params))
+    }
+
+    pub fn accept(&mut self, request: Box<dyn ConnectRequest>, private_data: &[u8]) -> Result<()> {
+        let Shared { rails, token, .. } = &*self.shared;
+        let offer = wire::encode_offer(*token, rails.join_addresses()[0].qualifier);
+        self.multi_pd.register_on_rails(rails.adapters());
+        self.shared.with(|state| state.engine.become_passive(&state.network, request.peer().ip()));
+        self.on_first_path(|path| path.accept_with_offer(request, private_data, offer))
+    }
+
+    /// Says that the program has been given the established event.
+    pub fn note_established(&mut self) {
+        self.shared.with(|state| state.engine.withhold_receives(false));
+    }
+
+    /// Posts a request of the send queue. Their `wr_id`s must count up from 0 in the lower half.
+    #[inline(always)]
+    pub fn post_request(&mut self, request: &Request<'_>) -> Result<()> {
+        check_segments(request.segments, self.max_segments.requests)?;
+        let mut guard = self.shared.state.lock();
+        if let Some(State { engine, network, .. }) = &mut *guard
+            && engine.post_direct(network, request, request.fits_inline(network.max_inline))
+        {
+            return Ok(());
+        }
+        // The copy keeps `request` out of memory on the path above.
+        self.add_request(guard, &{ *request })
+    }
+
+    #[inline(never)]
+    fn add_request(
+        &self,
+        mut guard: MutexGuard<'_, rank::MultipathConnection, Option<State>>,
+        request: &Request<'_>,
+    ) -> Result<()> {
+        if request.length > self.max_length {
+            return Err(Error::new(Fault::BadArgument, "the message is above max_message_size"));
+        }
+        let _postponed = cancellation::postpone();
+        if let Some(state) = &mut *guard {
+            let is_inline = request.fits_inline(state.network.max_inline);
+            state.engine.add_request(&mut state.network, request, is_inline);
+            self.shared.advance(state);
+        }
+        Ok(())
+    }
+
+    /// Posts a receive. Their `wr_id`s must count up from 0 in the lower half.
+    #[inline(always)]
+    pub fn post_receive(&mut self, id: u64, segments: &[Sge]) -> Result<()> {
+        check_segments(segments, self.max_segments.receives)?;
+        if let Some(state) = &mut *self.shared.state.lock()
+            && !state.engine.post_receive(&mut state.network, id, segments)
+        {
+            let _postponed = cancellation::postpone();
+            self.shared.advance(state);
+        }
+        Ok(())
+    }
+
+    /// As `transport::Connection::open_window`.
+    pub fn open_window(&mut self, memory: Memory, access: Access) -> Result<Box<dyn Region>> {
+        let plain = self.shared.with(|State { engine, network, first, .. }| {
+            let path = network.path(*first).filter(|_| !engine.is_multipath())?;
+            Some(path.open_window(memory, access))
+        });
+        if let Some(window) = plain.flatten() {
+            return window;
+        }
+        // The job that does this may not have run yet, and the peer is told the rkeys only once.
+        self.multi_pd.register_on_rails(self.shared.rails.adapters());
+        let window = self.multi_pd.open_window(memory, access)?;
+        self.shared.with(|State { engine, network, .. }| {
+            network.export_rkeys(window.alias.remote_key);
+            engine.announce_rmr(
+                window.alias.remote_key,
+                network.export_rkeys(window.real.remote_key),
+            );
+        });
+        Ok(Box::new(window))
+    }
+
+    /// Disconnects, and starts to flush all work. It blocks in the driver, rather than wait for a
+    /// worker: the caller may be the last one.
+    pub fn stop(&mut self) {
+        self.shared.with(|state| {
+            state.network.has_runner = true;
+            state.network.has_urgent_runner = true;
+            state.engine.withhold_receives(false);
+            state.engine.stop(&mut state.network);
+        });
+        self.shared.run_jobs();
+    }
+
+    /// The state and counters of each path. Empty if the peer has offered one path only.
+    pub fn path_statistics(&self) -> Vec<PathStatistics> {
+        let statistics = |state: &mut State| {
+            state.engine.account();
+            state.engine.statistics()
+        };
+        self.shared.with(statistics).unwrap_or_default()
+    }
+}
+
+#[inline(always)]
+fn check_segments(segments: &[Sge], limit: u32) -> Result<()> {
+    if segments.len() > limit as usize {
+        return Err(Error::new(
+            Fault::BadArgument,
+            "more segments than the endpoint's attributes allow",
+        ));
+    }
+    Ok(())
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.shared.rails.remove_member(&self.shared.token);
+        // With this lock held, no other thread is left holding a QP.
+        let mut factory = self.shared.factory.lock();
+        let state = self.shared.state.lock().take();
+        factory.release_buffers();
+        // Destroying the QPs can take seconds, for which a worker must not wait.
+        drop(factory);
+        drop(state);
+    }
+}

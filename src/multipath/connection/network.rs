@@ -1,0 +1,435 @@
+//! The engine's `Io` on real adapters: keeps a connection's QPs, posts to them, and queues a job
+//! for whatever would block.
+
+use super::{Shared, jobs::Job, qp_factory::OpenQp};
+use crate::{
+    memory::{MultiPd, RailKeys, RkeyHolder},
+    multipath::{
+        cq_owner::{CqLease, CqOwner},
+        engine::{Engine, Io, QpId, Tag},
+        key_cache::KeyCache,
+        rails::Rails,
+        wire::{Join, JoinAddress, MESSAGE_BYTES},
+    },
+    queue::PerQueue,
+    runtime::cancellation,
+    transport::{
+        self, Completion, CompletionQueue, ConnectionEvent, Error, Observer, Operation, Poster,
+        Progress, Remote, Request, Result, Scratch, Sge,
+    },
+};
+use std::{
+    collections::VecDeque,
+    mem,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+/// What a QP has for the engine.
+pub enum Input {
+    Event(ConnectionEvent),
+    /// One with a `Tag`.
+    Completion(Completion),
+}
+
+struct Qp {
+    id: QpId,
+    rail: u8,
+    /// `None` until a job has created the QP, and while a job has it.
+    open: Option<OpenQp>,
+    /// The QP's leases. They stay here while a job has the QP, since it still gets completions.
+    leases: Vec<Box<dyn CqLease>>,
+    is_busy: bool,
+    /// The QP number, once the QP exists.
+    number: u32,
+    local_port: u16,
+    /// `Some` while a job has yet to make the QP ready for its inputs.
+    held: Option<Vec<Input>>,
+    drain_wrs_seen: u8,
+    report: Option<u64>,
+}
+
+/// The lkeys of one rail, as long as the PZ has freed no region.
+#[derive(Default)]
+struct LocalKeys {
+    regions_freed: u64,
+    cache: KeyCache,
+}
+
+pub struct Network {
+    /// Posts to the QP `poster_qp`, if that is on verbs. It is declared, and so dropped, first.
+    poster: Option<Poster>,
+    poster_qp: Option<QpId>,
+    qps: Vec<Qp>,
+    pub jobs: VecDeque<(QpId, Job)>,
+    /// A thread will run the jobs.
+    pub has_runner: bool,
+    pub has_urgent_runner: bool,
+    /// That thread has started to.
+    pub is_running: bool,
+    /// The program or the engine has ended the connection.
+    is_ending: bool,
+    probe_buffers: Vec<Option<Arc<Scratch>>>,
+    local_keys: Vec<LocalKeys>,
+    rails: Arc<Rails>,
+    multi_pd: Arc<MultiPd>,
+    pub evds: PerQueue<Option<Arc<dyn CqOwner>>>,
+    is_demanding: bool,
+    /// The private data of the peer's accept, kept until the program gets the established event.
+    pub private_data: Vec<u8>,
+    /// Sends and writes of up to this size are copied when posted. Every data QP can send them
+    /// inline.
+    pub max_inline: u32,
+    observer: Observer<ConnectionEvent>,
+    connection: Weak<Shared>,
+    epoch: Instant,
+}
+
+impl Network {
+    pub fn new(
+        rails: &Arc<Rails>,
+        multi_pd: &Arc<MultiPd>,
+        evds: PerQueue<Option<Arc<dyn CqOwner>>>,
+        observer: Observer<ConnectionEvent>,
+        connection: &Weak<Shared>,
+    ) -> Self {
+        Self {
+            poster: None,
+            poster_qp: None,
+            qps: Vec::new(),
+            jobs: VecDeque::new(),
+            has_runner: false,
+            has_urgent_runner: false,
+            is_running: false,
+            is_ending: false,
+            probe_buffers: vec![None; rails.adapters().len()],
+            local_keys: rails.adapters().iter().map(|_| LocalKeys::default()).collect(),
+            rails: rails.clone(),
+            multi_pd: multi_pd.clone(),
+            evds,
+            is_demanding: false,
+            private_data: Vec::new(),
+            max_inline: rails.settings.max_inline,
+            observer,
+            connection: connection.clone(),
+            epoch: Instant::now(),
+        }
+    }
+
+    fn find(&self, qp_id: QpId) -> Option<&Qp> {
+        self.qps.iter().find(|qp| qp.id == qp_id)
+    }
+
+    fn find_mut(&mut self, qp_id: QpId) -> Option<&mut Qp> {
+        self.qps.iter_mut().find(|qp| qp.id == qp_id)
+    }
+
+    pub fn path(&mut self, qp_id: QpId) -> Option<&mut dyn transport::Path> {
+        Some(&mut *self.find_mut(qp_id)?.open.as_mut()?.path)
+    }
+
+    /// The QP with this QP number among those that complete on `cq`. `None` if it has been closed.
+    pub fn qp_of(&self, cq: &Arc<dyn CompletionQueue>, number: u32) -> Option<QpId> {
+        let uses_cq = |qp: &Qp| qp.leases.iter().any(|lease| Arc::ptr_eq(lease.queue(), cq));
+        self.qps.iter().find(|qp| qp.number == number && uses_cq(qp)).map(|qp| qp.id)
+    }
+
+    /// `None` if the QP has been closed.
+    pub fn rail_of(&self, qp_id: QpId) -> Option<u8> {
+        Some(self.find(qp_id)?.rail)
+    }
+
+    pub fn local_port(&mut self, qp_id: QpId) -> u16 {
+        let Some(qp) = self.find_mut(qp_id) else { return 0 };
+        qp.open.as_ref().map_or(qp.local_port, |open| open.path.local_port())
+    }
+
+    /// Numbers a QP that has yet to be created.
+    pub fn add(&mut self, rail: u8) -> QpId {
+        static ADDED: AtomicU32 = AtomicU32::new(0);
+        let id = ADDED.fetch_add(1, Relaxed) & Tag::MAX_QP_ID;
+        self.qps.push(Qp {
+            id,
+            rail,
+            open: None,
+            leases: Vec::new(),
+            is_busy: false,
+            number: 0,
+            local_port: 0,
+            held: None,
+            drain_wrs_seen: 0,
+            report: None,
+        });
+        id
+    }
+
+    /// Numbers a QP, and queues the job that creates it.
+    pub fn open(&mut self, rail: u8, job: Job) -> QpId {
+        let qp_id = self.add(rail);
+        self.jobs.push_back((qp_id, job));
+        qp_id
+    }
+
+    /// Takes a QP out for a job, and holds its inputs until `release_inputs`.
+    pub fn take(&mut self, qp_id: QpId) -> Option<OpenQp> {
+        let local_port = self.local_port(qp_id);
+        let qp = self.find_mut(qp_id)?;
+        qp.local_port = local_port;
+        qp.held.get_or_insert_default();
+        qp.open.take()
+    }
+
+    pub fn put_back(&mut self, qp_id: QpId, mut open: OpenQp) {
+        let Some(qp) = self.qps.iter_mut().find(|qp| qp.id == qp_id) else { return };
+        if open.control_buffers.is_none() {
+            self.max_inline = self.max_inline.min(open.path.max_inline());
+        }
+        if let Some(buffer) = &open.probe_buffer {
+            self.probe_buffers[usize::from(qp.rail)] = Some(buffer.clone());
+        }
+        for mut lease in open.leases.drain(..) {
+            lease.set_busy(qp.is_busy);
+            qp.leases.push(lease);
+        }
+        qp.number = open.path.number();
+        qp.open = Some(open);
+    }
+
+    /// Holds `input`, and the QP's later inputs, until `job` has run.
+    fn hold_for(&mut self, qp_id: QpId, input: Input, job: Job) {
+        if let Some(qp) = self.find_mut(qp_id) {
+            qp.held.get_or_insert_default().push(input);
+            self.jobs.push_back((qp_id, job));
+        }
+    }
+
+    /// Returns `input` if the engine can have it now.
+    pub fn unless_held(&mut self, qp_id: QpId, input: Input) -> Option<Input> {
+        let tag = match &input {
+            Input::Completion(completion) => Tag::of(completion.id).map(|(_, tag)| tag),
+            Input::Event(_) => None,
+        };
+        let is_ending = self.is_ending;
+        let qp = self.find_mut(qp_id)?;
+        // These must keep their order with the completions of direct requests, which never wait.
+        if let Some(Tag::WorkRequest(_)) = tag {
+            return Some(input);
+        } else if let Some(held) = &mut qp.held {
+            held.push(input);
+            return None;
+        }
+        // The engine reports a QP's position as soon as both of its drain WRs have completed.
+        qp.drain_wrs_seen += u8::from(tag == Some(Tag::DrainWr));
+        if tag == Some(Tag::DrainWr) && qp.drain_wrs_seen == 2 && !is_ending {
+            self.hold_for(qp_id, input, Job::Report);
+            return None;
+        }
+        Some(input)
+    }
+
+    pub fn release_inputs(&mut self, qp_id: QpId) -> Vec<Input> {
+        let awaits_report =
+            self.jobs.iter().any(|(id, job)| *id == qp_id && matches!(job, Job::Report));
+        let qp = self.find_mut(qp_id).filter(|_| !awaits_report);
+        qp.and_then(|qp| qp.held.take()).unwrap_or_default()
+    }
+
+    pub fn set_report(&mut self, qp_id: QpId, report: Option<u64>) {
+        if let Some(qp) = self.find_mut(qp_id) {
+            qp.report = report;
+        }
+    }
+
+    /// Tells the EVDs which CQs to poll, and whether the reactor has to.
+    pub fn follow(&mut self, engine: &Engine) {
+        for qp in &mut self.qps {
+            let is_busy = engine.is_busy(qp.id);
+            if mem::replace(&mut qp.is_busy, is_busy) != is_busy {
+                for lease in &mut qp.leases {
+                    lease.set_busy(is_busy);
+                }
+            }
+        }
+        self.set_demand(engine.awaits_completions());
+        let direct = engine.direct_qp();
+        if self.poster_qp != Some(direct)
+            && let Some(path) = self.path(direct)
+        {
+            self.poster = path.poster();
+            self.poster_qp = Some(direct);
+        }
+    }
+
+    fn set_demand(&mut self, is_demanding: bool) {
+        if mem::replace(&mut self.is_demanding, is_demanding) != is_demanding {
+            for evd in self.evds.both().into_iter().flatten() {
+                evd.set_demand(is_demanding);
+            }
+        }
+    }
+
+    /// Copies a control message out of its receive buffer, and posts the buffer again.
+    pub fn take_control_message(&mut self, qp_id: QpId, slot: u32) -> Option<[u8; MESSAGE_BYTES]> {
+        let qp = self.find_mut(qp_id)?.open.as_mut()?;
+        let message = qp.control_buffers.as_ref()?.read(slot * MESSAGE_BYTES as u32);
+        qp.post_control_recv(qp_id, slot).ok().map(|()| message)
+    }
+
+    #[inline(never)]
+    fn post_on(
+        &mut self,
+        qp_id: QpId,
+        act: impl FnOnce(&mut dyn transport::Path) -> Result<()>,
+    ) -> bool {
+        let _postponed = cancellation::postpone();
+        self.path(qp_id).is_some_and(|path| is_accepted(act(path)))
+    }
+}
+
+#[inline(always)]
+fn is_accepted(outcome: Result<()>) -> bool {
+    #[cold]
+    #[inline(never)]
+    fn log_refusal(error: Error) {
+        log::warn!("{error}");
+    }
+    outcome.map_err(log_refusal).is_ok()
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        self.set_demand(false);
+    }
+}
+
+impl Io for Network {
+    fn now(&self) -> Duration {
+        self.epoch.elapsed()
+    }
+
+    fn start_join(&mut self, to: JoinAddress, join: Join) -> QpId {
+        self.open(join.rail, Job::Join { to, join })
+    }
+
+    fn close(&mut self, qp_id: QpId) {
+        if self.poster_qp.take_if(|id| *id == qp_id).is_some() {
+            self.poster = None;
+        }
+        for mut qp in self.qps.extract_if(.., |qp| qp.id == qp_id) {
+            for lease in &mut qp.leases {
+                lease.set_busy(false);
+            }
+            self.jobs.push_back((qp_id, Job::Close { qp: qp.open, leases: qp.leases }));
+        }
+    }
+
+    fn disconnect(&mut self, qp_id: QpId) {
+        self.is_ending = true;
+        self.jobs.push_back((qp_id, Job::Disconnect));
+    }
+
+    fn post(&mut self, qp_id: QpId, request: &Request<'_>, bytes: Option<&[u8]>) -> bool {
+        self.post_on(qp_id, |path| match bytes {
+            Some(bytes) => path.post_bytes(request, bytes),
+            None => path.post_request(request),
+        })
+    }
+
+    /// `follow` has pointed `poster` to `qp_id`, since the engine last advanced.
+    #[inline(always)]
+    fn post_direct(&mut self, qp_id: QpId, request: &Request<'_>, bytes: Option<&[u8]>) -> bool {
+        match &mut self.poster {
+            Some(poster) => is_accepted(poster.post_on_path(request, bytes.is_some())),
+            None => self.post(qp_id, &{ *request }, bytes),
+        }
+    }
+
+    fn post_placement_read(&mut self, qp_id: QpId, id: u64, probe_address: Remote) -> bool {
+        let target =
+            self.rail_of(qp_id).and_then(|rail| self.probe_buffers[usize::from(rail)].as_ref());
+        let Some(target) = target.map(|target| target.segment(1, 1)) else { return false };
+        let read = Request {
+            operation: Operation::Read,
+            segments: &[target],
+            length: 1,
+            remote: probe_address,
+            ..Request::drain_wr(id)
+        };
+        self.post(qp_id, &read, None)
+    }
+
+    #[inline(always)]
+    fn post_receive(&mut self, qp_id: QpId, id: u64, segments: &[Sge]) -> bool {
+        match &self.poster {
+            Some(poster) if self.poster_qp == Some(qp_id) => {
+                is_accepted(poster.post_receive(id, segments))
+            }
+            _ => self.post_on(qp_id, |path| path.post_receive(id, segments)),
+        }
+    }
+
+    fn post_message(&mut self, qp_id: QpId, message: &[u8; MESSAGE_BYTES]) -> bool {
+        let send =
+            Request { operation: Operation::Send, ..Request::drain_wr(Tag::ControlSend.id(qp_id)) };
+        self.post(qp_id, &send, Some(message))
+    }
+
+    fn quiesce(&mut self, qp_id: QpId) {
+        self.jobs.push_back((qp_id, Job::Quiesce));
+    }
+
+    fn report(&self, qp_id: QpId) -> Option<u64> {
+        self.find(qp_id)?.report
+    }
+
+    fn resolve(&self, qp_id: QpId, report: u64, requests: &[(Operation, u32)]) -> Option<Progress> {
+        self.find(qp_id)?.open.as_ref()?.path.resolve(report, requests)
+    }
+
+    fn is_registered(&self, segment: Sge, is_written: bool) -> bool {
+        self.multi_pd.holds(segment, is_written)
+    }
+
+    #[inline(always)]
+    fn load_inline(&mut self, segments: &[Sge], out: &mut [u8]) -> bool {
+        let Some(poster) = &self.poster else {
+            return self.multi_pd.ia_rail().load_inline(segments, out);
+        };
+        poster.load_inline(segments, out);
+        true
+    }
+
+    #[inline(always)]
+    fn local_key(&mut self, key: u32, rail: u8) -> Option<u32> {
+        let known = self.local_keys.get_mut(usize::from(rail))?;
+        let regions_freed = self.multi_pd.regions_freed();
+        if known.regions_freed != regions_freed {
+            *known = LocalKeys { regions_freed, cache: KeyCache::default() };
+        }
+        known.cache.get_or_insert(key, || {
+            let _postponed = cancellation::postpone();
+            self.multi_pd.local_key(key, rail)
+        })
+    }
+
+    fn export_rkeys(&mut self, key: u32) -> RailKeys {
+        self.multi_pd.export_rkeys(key, &(self.connection.clone() as Weak<dyn RkeyHolder>))
+    }
+
+    fn poll_requests(&mut self) {
+        if let Some(evd) = &self.evds.requests {
+            evd.clone().poll_soon();
+        }
+    }
+
+    fn notify(&mut self, mut event: ConnectionEvent) {
+        if let ConnectionEvent::Established(data) = &mut event {
+            *data = mem::take(&mut self.private_data);
+        }
+        let observer = self.observer.clone();
+        self.rails.reactor.defer(move || observer(event));
+    }
+}
