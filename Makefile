@@ -28,7 +28,7 @@ SOURCES := Cargo.toml Cargo.lock build.rs $(HEADERS) $(shell find src build cdyl
 BUILD_PACKAGES := gcc libc6-dev pkg-config libclang-dev libibverbs-dev librdmacm-dev
 CHECK_PACKAGES := g++ python3 iproute2 dapl2-utils libdapl-dev
 TEST_PACKAGES := $(CHECK_PACKAGES) jq groff-base python3-pip valgrind
-BENCH_PACKAGES := iproute2 libfabric-bin ucx-utils
+BENCH_PACKAGES := iproute2 libfabric-bin libfabric-dev ucx-utils
 
 .PHONY: all install uninstall deb rpm headers check checked-build check-programs test test-build test-native test-lab \
     test-hosts test-packages test-programs earlier-release intel-mpi \
@@ -151,6 +151,9 @@ $(DIST)/bin/release-tests: c-tests/release/transfers.c $(wildcard c-tests/tcp/lo
     $(HARNESS)
 $(DIST)/bin/bench: c-tests/bench/bench.c $(FIXTURE)
 $(DIST)/bin/instructions: c-tests/bench/instructions.c c-tests/bench/counting.h $(FIXTURE)
+$(DIST)/bin/instructions: TEST_LIBS += -rdynamic
+$(DIST)/bin/fabric-verbs: c-tests/bench/fabric_verbs.c c-tests/bench/counting.h
+$(DIST)/bin/fabric-verbs: TEST_LIBS := -lfabric
 $(DIST)/bin/priority: c-tests/bench/priority.c c-tests/pair/peer.c $(FIXTURE)
 $(DIST)/bin/scale: c-tests/bench/scale.c c-tests/pair/peer.c $(FIXTURE)
 $(DIST)/bin/unload: c-tests/host/unload.c
@@ -234,6 +237,8 @@ demo: $(LIBRARY) $(DIST)/bin/transfer
 bench: bench-tcp bench-verbs bench-multipath
 
 bench-verbs: test-programs
+	@build/need-packages $(BENCH_PACKAGES)
+	@$(MAKE) $(DIST)/bin/fabric-verbs
 	LAB_TIMEOUT=3600 c-tests/lab/run c-tests/bench/costs $(DIST)
 
 bench-tcp: $(LIBRARY) $(DIST)/bin/bench

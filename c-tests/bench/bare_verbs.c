@@ -46,13 +46,15 @@ static struct ibv_qp *new_queue_pair(struct ibv_pd *domain)
     return ibv_create_qp(domain, &attr);
 }
 
-static inline void finish(struct ibv_cq *queue)
+static inline __attribute__((always_inline)) void finish(struct ibv_cq *queue, int count)
 {
     struct ibv_wc completion;
 
-    AWAIT_COMPLETIONS;
-    EACH_OPERATION
-    failures |= ibv_poll_cq(queue, 1, &completion) != 1 || completion.status;
+    AWAIT_COMPLETIONS(count);
+    for (int i = 0; i < count; i++) {
+        POLL_UNTIL(ibv_poll_cq(queue, 1, &completion) == 1);
+        failures |= completion.status;
+    }
 }
 
 int main(void)
@@ -74,20 +76,31 @@ int main(void)
                                   .wr.rdma = {(uintptr_t)&word, region->rkey}}, *refused;
     struct ibv_recv_wr receive = {.sg_list = &segment, .num_sge = 1}, *refused_receive;
 
-#define REQUESTS(name, operation, flags)                                                           \
-    request.opcode = operation, request.send_flags = IBV_SEND_SIGNALED | flags;                    \
-    COUNTED(name, round, EACH_OPERATION failures |= ibv_post_send(a, &request, &refused);          \
-            finish(a->send_cq))
+    struct ibv_sge pieces[4];
+    struct ibv_wc completion;
 
-    for (int round = 0; round < ROUNDS; round++) {
-        REQUESTS("write", IBV_WR_RDMA_WRITE, IBV_SEND_INLINE);
-        REQUESTS("read", IBV_WR_RDMA_READ, 0);
-        COUNTED("receive-post", round,
-                EACH_OPERATION failures |= ibv_post_recv(b, &receive, &refused_receive));
-        REQUESTS("send", IBV_WR_SEND, IBV_SEND_INLINE);
-        COUNTED("receive-completion", round, finish(b->recv_cq));
-        struct ibv_wc completion;
-        COUNTED("empty", round, EACH_OPERATION failures |= ibv_poll_cq(a->send_cq, 1, &completion));
-    }
+    for (int i = 0; i < 4; i++)
+        pieces[i] = (struct ibv_sge){(uintptr_t)&word + 2 * i, 2, region->lkey};
+
+#define POST(operation, flags)                                                                     \
+    request.opcode = operation, request.send_flags = IBV_SEND_SIGNALED | flags,                    \
+    failures |= ibv_post_send(a, &request, &refused)
+#define REQUESTS(operation, flags) EACH_OPERATION POST(operation, flags); finish(a->send_cq, OPERATIONS)
+#define RECEIVES EACH_OPERATION failures |= ibv_post_recv(b, &receive, &refused_receive)
+
+    COUNTED("write", REQUESTS(IBV_WR_RDMA_WRITE, IBV_SEND_INLINE));
+    COUNTED("fenced", REQUESTS(IBV_WR_RDMA_WRITE, IBV_SEND_INLINE | IBV_SEND_FENCE));
+    request.sg_list = pieces, request.num_sge = 4;
+    COUNTED("segments", REQUESTS(IBV_WR_RDMA_WRITE, IBV_SEND_INLINE));
+    request.sg_list = &segment, request.num_sge = 1;
+    COUNTED("alone", EACH_OPERATION { POST(IBV_WR_RDMA_WRITE, IBV_SEND_INLINE); finish(a->send_cq, 1); });
+    COUNTED("read", REQUESTS(IBV_WR_RDMA_READ, 0));
+    COUNTED("send", UNCOUNTED(RECEIVES); REQUESTS(IBV_WR_SEND, IBV_SEND_INLINE);
+            UNCOUNTED(EACH_OPERATION while (!ibv_poll_cq(b->recv_cq, 1, &completion)) {}));
+    COUNTED("receive", RECEIVES;
+            UNCOUNTED(EACH_OPERATION POST(IBV_WR_SEND, IBV_SEND_INLINE);
+                      EACH_OPERATION while (!ibv_poll_cq(a->send_cq, 1, &completion)) {});
+            finish(b->recv_cq, OPERATIONS));
+    COUNTED("empty", EACH_OPERATION failures |= ibv_poll_cq(a->send_cq, 1, &completion));
     return failures != 0;
 }
