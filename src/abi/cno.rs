@@ -9,8 +9,8 @@ use super::{
 };
 use crate::{
     dat::{
-        cno::{Agent, Cno, Notification},
         duration,
+        evd::cno::{Agent, Cno, Notification},
         handle::Handle,
     },
     spec::*,

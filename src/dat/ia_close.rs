@@ -2,10 +2,9 @@
 
 use super::{
     Result,
-    cno::Cno,
     cr::Cr,
     ep::Ep,
-    evd::Evd,
+    evd::{Evd, cno::Cno},
     handle::{Handle, Object},
     ia::Ia,
     ia_core::{IaCore, IaObject},

@@ -5,14 +5,13 @@
 //!
 //! In terms of verbs, an IA is an open port, a PZ is a PD, an LMR is an MR, an RMR is a memory
 //! window, an EP owns a QP, and an EVD owns CQs. Work requests are posted in `ep/post.rs`, and
-//! completions become events in `evd/cqs.rs`. "Stock" is the original uDAPL library.
+//! completions become events in `evd/polling.rs`. "Stock" is the original uDAPL library.
 
 #[macro_use]
 mod error;
 
 mod abi_buffer;
 mod bound_range;
-pub mod cno;
 mod connect_sequencer;
 mod counter_table;
 pub mod counters;

@@ -2,10 +2,9 @@
 
 use super::{
     Result,
-    cno::Cno,
     cr::Cr,
     ep::Ep,
-    evd::Evd,
+    evd::{Evd, cno::Cno},
     handle::{Handle, claimed_kind},
     ia::Ia,
     lmr::Lmr,

@@ -47,6 +47,13 @@ pub struct Quarantine {
     rkeys: Vec<Option<u32>>,
 }
 
+/// What an rkey names on the IA's own device.
+pub struct KeyedRange {
+    pub local_key: u32,
+    pub memory: Memory,
+    pub access: Access,
+}
+
 /// One region of the PZ.
 struct Record {
     /// Tells the record from a later one with the same lkey and range.
@@ -289,11 +296,15 @@ impl MultiPd {
         })
     }
 
-    /// The lkey, memory and access rights of the region that has this rkey.
-    pub fn find(&self, remote_key: u32) -> Option<(u32, Memory, Access)> {
+    /// The region that has this rkey.
+    pub fn find(&self, remote_key: u32) -> Option<KeyedRange> {
         let state = self.state.read();
         let local_key = *state.local_keys.get(&remote_key)?;
-        state.records.get(&local_key).map(|record| (local_key, record.memory, record.access))
+        state.records.get(&local_key).map(|&Record { memory, access, .. }| KeyedRange {
+            local_key,
+            memory,
+            access,
+        })
     }
 
     /// Whether the segment's lkey names a region that contains it, and that allows local writes if

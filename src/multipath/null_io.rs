@@ -64,7 +64,7 @@ impl Io for NullIo {
     fn report(&self, _: QpId) -> Option<u64> {
         None
     }
-    fn resolve(&self, _: QpId, report: u64, requests: &[(Operation, u32)]) -> Option<Progress> {
+    fn resolve(&self, _: QpId, report: u64, requests: &[PostedRequest]) -> Option<Progress> {
         Some(Progress {
             whole: requests.len().checked_sub((report >> 32) as usize)?,
             bytes: report as u32,

@@ -32,6 +32,13 @@ pub struct PathSpec {
     pub is_control: bool,
 }
 
+/// What decides how many packets a work request has taken.
+#[derive(Clone, Copy)]
+pub struct PostedRequest {
+    pub operation: Operation,
+    pub length: u32,
+}
+
 /// How far the peer has executed a list of work requests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Progress {
@@ -62,9 +69,9 @@ pub trait Path: Connection {
     /// After `quiesce`: how far this QP executed the peer's requests, encoded for the peer's
     /// `resolve`. `None` if this device cannot be trusted to know.
     fn report(&self) -> Option<u64>;
-    /// Works out from the peer's `report` how far it executed `requests`: the opcodes and lengths
-    /// of the last work requests posted before `quiesce`. `None` if the report does not fit them.
-    fn resolve(&self, report: u64, requests: &[(Operation, u32)]) -> Option<Progress>;
+    /// Works out from the peer's `report` how far it executed `requests`, which are the last
+    /// that were posted before `quiesce`. `None` if the report does not fit them.
+    fn resolve(&self, report: u64, requests: &[PostedRequest]) -> Option<Progress>;
 }
 
 /// The counters of one path. The peer's RDMA writes and reads are not counted, because they yield

@@ -9,6 +9,7 @@ use crate::{
         handle::UntypedHandle,
         pz::PzRef,
     },
+    memory::KeyedRange,
     spec::*,
     transport::{Access, Memory, Operation, Region, Remote, Sge},
 };
@@ -74,14 +75,18 @@ impl Ep {
     /// lkey.
     pub fn read_target(&self, target: Sge) -> Result<Sge> {
         let own = self.bound_ranges().and_then(|bound_ranges| bound_ranges.find(target.key()));
-        let own = own.map(|bound| (bound.region.local_key(), bound.memory, bound.access));
+        let own = own.map(|bound| KeyedRange {
+            local_key: bound.region.local_key(),
+            memory: bound.memory,
+            access: bound.access,
+        });
         let found = own.or_else(|| self.resources.pz_ref.as_ref()?.multi_pd.find(target.key()));
         // The RMR's range may have closed with the connection. The read will only be flushed
         // anyway.
         if self.state != DAT_EP_STATE_CONNECTED {
             return Ok(target);
         }
-        let (key, memory, access) = found.ok_or_else(|| {
+        let KeyedRange { local_key, memory, access } = found.ok_or_else(|| {
             let key = target.key();
             error!(DAT_PROTECTION_VIOLATION, DAT_PROTECTION_RDMA_READ, "the EP has no RMR {key:#x}")
         })?;
@@ -97,6 +102,6 @@ impl Ep {
             DAT_INVALID_ARG2,
             "it is outside the RMR"
         );
-        Ok(target.with_key(key))
+        Ok(target.with_key(local_key))
     }
 }

@@ -1,8 +1,10 @@
 //! Event dispatchers (EVDs): a queue of events, which come from the library and from CQs.
 //!
 //! `cqs` keeps the CQs, `polling` turns their completions into events, `wait` sleeps for those,
-//! and `watching` has the reactor poll. `supervision` serves multipath connections.
+//! and `watching` has the reactor poll. `supervision` serves multipath connections, and
+//! `cno` is a wait for several EVDs.
 
+pub mod cno;
 mod cqs;
 mod event;
 mod polling;
@@ -19,9 +21,7 @@ pub use wait::Waited;
 pub use wr_log::{Alert, Origin, WrLog};
 
 use super::{
-    Result,
-    cno::{Attachment, Cno},
-    count,
+    Result, count,
     counter_table::EvdCounters,
     handle::{Handle, Use, Users},
     ia::Ia,
@@ -33,6 +33,7 @@ use crate::{
     spec::*,
     transport::{Completion, Wake},
 };
+use cno::{Attachment, Cno};
 use cqs::Cq;
 use polling::Polling;
 use queue::Queue;

@@ -14,8 +14,8 @@ use crate::{
     queue::PerQueue,
     runtime::cancellation,
     transport::{
-        self, Completion, CompletionQueue, ConnectionEvent, Error, Observer, Operation, Poster,
-        Progress, Remote, Request, Result, Scratch, Sge,
+        self, Completion, CompletionQueue, ConnectionEvent, Error, Observer, Operation,
+        PostedRequest, Poster, Progress, Remote, Request, Result, Scratch, Sge,
     },
 };
 use std::{
@@ -385,7 +385,7 @@ impl Io for Network {
         self.find(qp_id)?.report
     }
 
-    fn resolve(&self, qp_id: QpId, report: u64, requests: &[(Operation, u32)]) -> Option<Progress> {
+    fn resolve(&self, qp_id: QpId, report: u64, requests: &[PostedRequest]) -> Option<Progress> {
         self.find(qp_id)?.open.as_ref()?.path.resolve(report, requests)
     }
 

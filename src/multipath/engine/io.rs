@@ -4,7 +4,7 @@
 use crate::{
     memory::RailKeys,
     multipath::wire::{Join, JoinAddress, MESSAGE_BYTES},
-    transport::{ConnectionEvent, Operation, Progress, Remote, Request, Sge},
+    transport::{ConnectionEvent, PostedRequest, Progress, Remote, Request, Sge},
 };
 use std::time::Duration;
 
@@ -89,7 +89,7 @@ pub trait Io {
     fn report(&self, qp_id: QpId) -> Option<u64>;
     /// How much of `requests`, the QP's outstanding work, the peer has executed, given the position
     /// that it has reported.
-    fn resolve(&self, qp_id: QpId, report: u64, requests: &[(Operation, u32)]) -> Option<Progress>;
+    fn resolve(&self, qp_id: QpId, report: u64, requests: &[PostedRequest]) -> Option<Progress>;
 
     /// Whether the segment's lkey names a region that contains it, and that allows local writes if
     /// `is_written`.

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     multipath::wire::{Message, PathId, Report},
-    transport::{ConnectionEvent, Operation, Progress, Status},
+    transport::{ConnectionEvent, Operation, PostedRequest, Progress, Status},
 };
 use std::time::Duration;
 
@@ -302,7 +302,10 @@ fn progress(io: &impl Io, path: &Path, report: Report) -> Option<Progress> {
     // The indices of the work requests that consume a receive at the peer.
     let fillers = || (0..path.wrs.len()).filter(|&index| path.wrs[index].fills_a_receive());
     if let Some(position) = report.position {
-        let describe = |wr: &WorkRequest| (wr.operation, wr.range.len() as u32);
+        let describe = |wr: &WorkRequest| PostedRequest {
+            operation: wr.operation,
+            length: wr.range.len() as u32,
+        };
         let progress =
             io.resolve(path.data?, position, &path.wrs.iter().map(describe).collect::<Vec<_>>())?;
         let agrees = fillers().filter(|&index| index < progress.whole).count() == receives;

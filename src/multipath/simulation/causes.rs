@@ -15,6 +15,9 @@ use std::time::Duration;
 /// another that works.
 const REJOIN_TIME: Duration = Duration::from_secs(4);
 
+/// With no fault, the first path has its control QP by this time.
+const FIRST_JOIN_TIME: Duration = Duration::from_secs(1);
+
 /// What has happened and has left no trace on a QP.
 #[derive(Default)]
 pub struct History {
@@ -23,6 +26,8 @@ pub struct History {
     pub has_ended: [bool; 2],
     /// For each side, whether one of its QPs has refused a request of the peer's.
     pub has_denied: [bool; 2],
+    /// For each side, whether its engine has quiesced a QP.
+    pub has_quiesced: [bool; 2],
     pub has_lost_nak: bool,
     pub has_reset: bool,
     /// For each side, whether its engine has closed a data QP that it was using and that worked.
@@ -104,7 +109,9 @@ impl Fabric {
         let has_had_time = |rail: &Rail| {
             rail.first_join.is_some_and(|join| self.now > join.max(rail.healthy_from) + REJOIN_TIME)
         };
-        self.history.first_fault.is_some_and(|first| self.now - first > RECONNECT_TIMEOUT)
+        // An op may already have been waiting for the first join when the first fault came.
+        let start = |first| if first < FIRST_JOIN_TIME { Duration::ZERO } else { first };
+        self.history.first_fault.is_some_and(|first| self.now - start(first) > RECONNECT_TIMEOUT)
             && !useful.iter().any(has_had_time)
     }
 }

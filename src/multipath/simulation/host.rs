@@ -16,8 +16,8 @@ use crate::{
         wire::{Envelope, Join, JoinAddress, MESSAGE_BYTES, Message},
     },
     transport::{
-        ConnectionEvent, MIN_INLINE, Operation, Progress, Remote, Request, SendFlags, Sge, Status,
-        sequence,
+        ConnectionEvent, MIN_INLINE, Operation, PostedRequest, Progress, Remote, Request,
+        SendFlags, Sge, Status, sequence,
     },
 };
 use std::time::Duration;
@@ -136,6 +136,7 @@ impl Io for Host<'_> {
 
     fn quiesce(&mut self, qp_id: QpId) {
         self.fabric.qps[qp_id as usize].is_given_up = true;
+        self.fabric.history.has_quiesced[self.side] = true;
         self.fabric.sides[self.side].jobs.push_back((qp_id as usize, Job::Quiesce));
     }
 
@@ -145,7 +146,7 @@ impl Io for Host<'_> {
         self.fabric.scenario.reports_psn[self.side].then_some(psn.into())
     }
 
-    fn resolve(&self, qp_id: QpId, report: u64, requests: &[(Operation, u32)]) -> Option<Progress> {
+    fn resolve(&self, qp_id: QpId, report: u64, requests: &[PostedRequest]) -> Option<Progress> {
         if self.fabric.defect == Some(Defect::ReportsNothingLanded) {
             return Some(Progress { whole: 0, bytes: 0 });
         }

@@ -41,10 +41,10 @@ fn variable(name: &str) -> Option<u64> {
     env::var(name).ok().map(|value| value.parse().unwrap())
 }
 
-fn outcome_of(seed: u64) -> Outcome {
-    World::new(seed, Focus::of(seed), None).run().unwrap_or_else(|violation| {
+fn outcome_of(seed: u64) -> Result<Outcome, String> {
+    World::new(seed, Focus::of(seed), None).run().map_err(|violation| {
         let scenario = fabric::Fabric::new(seed, Focus::of(seed), None).scenario;
-        panic!("SEED={seed}: {:?}: {}\n{scenario:?}", violation.promise, violation.detail)
+        format!("SEED={seed}: {:?}: {}\n{scenario:?}", violation.promise, violation.detail)
     })
 }
 
@@ -53,17 +53,20 @@ fn outcome_of(seed: u64) -> Outcome {
 fn the_promises_hold_under_every_schedule() {
     crate::runtime::diagnostics::start();
     if let Some(seed) = variable("SEED") {
-        return println!("{:?}", outcome_of(seed));
+        return println!("{:?}", outcome_of(seed).unwrap_or_else(|failure| panic!("{failure}")));
     }
     let count = variable("SCHEDULES").unwrap_or(10_000);
     let threads = thread::available_parallelism().map_or(1, usize::from);
     let outcomes: Vec<Outcome> = thread::scope(|scope| {
+        // A long run goes on after a failure, so that it finds every failing seed.
+        let run = |seed| outcome_of(seed).inspect_err(|failure| println!("{failure}")).ok();
         let share = |first| {
-            scope.spawn(move || (first..count).step_by(threads).map(outcome_of).collect::<Vec<_>>())
+            scope.spawn(move || (first..count).step_by(threads).filter_map(run).collect::<Vec<_>>())
         };
         let shares: Vec<_> = (0..threads as u64).map(share).collect();
         shares.into_iter().flat_map(|share| share.join().unwrap()).collect()
     });
+    assert_eq!(outcomes.len() as u64, count, "not every schedule has kept the promises");
 
     let count_of = |outcome| outcomes.iter().filter(|&&other| other == outcome).count();
     let breaks = [

@@ -231,7 +231,11 @@ impl Fabric {
             checker.memory.fill(&target, &work.answer);
         }
         let is_tail = work.operation == Operation::Write && (1..=TAIL_BYTES).contains(&work.length);
-        if is_tail && qp.has_been_primary && self.history.first_fault.is_none() {
+        // A side that has lost a path, as it does when the peer closes one QP after another, may
+        // post a tail on a QP before that is the primary path's.
+        let is_undisturbed =
+            self.history.first_fault.is_none() && !self.history.has_quiesced[qp_id % 2];
+        if is_tail && qp.has_been_primary && is_undisturbed {
             self.checkers[qp_id % 2].acknowledge_tail(work.remote_addresses(0..work.length).end);
         }
         if work.signalled {

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::config::{Qos, Settings};
 use crate::transport::{
-    self, Access, ConnectParams, ConnectionSpec, Memory, Offer, Operation, PathSpec, Progress,
+    self, Access, ConnectParams, ConnectionSpec, Memory, Offer, PathSpec, PostedRequest, Progress,
     QueueSpec, Region, Request, Result, Sge, downcast, downcast_box, downcast_shared,
 };
 use std::sync::{
@@ -124,7 +124,7 @@ impl transport::Path for Connection {
         Some(u64::from(expected) << 32 | u64::from(landed))
     }
 
-    fn resolve(&self, report: u64, requests: &[(Operation, u32)]) -> Option<Progress> {
+    fn resolve(&self, report: u64, requests: &[PostedRequest]) -> Option<Progress> {
         let missing = self.quiesced?.posted.wrapping_sub((report >> 32) as u32);
         Some(Progress {
             whole: requests.len().checked_sub(missing as usize)?,

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::transport::{
     self, Access, ConnectParams, Connection as _, ConnectionSpec, Error, Fault, MIN_INLINE, Memory,
-    Offer, Operation, PathSpec, Progress, Region, Request, Result, Sge,
+    Offer, Operation, PathSpec, PostedRequest, Progress, Region, Request, Result, Sge,
 };
 use std::sync::Arc;
 
@@ -135,7 +135,7 @@ impl transport::Path for Path {
         self.queue_pair().expected_psn().ok().filter(|_| is_trusted).map(u64::from)
     }
 
-    fn resolve(&self, report: u64, requests: &[(Operation, u32)]) -> Option<Progress> {
+    fn resolve(&self, report: u64, requests: &[PostedRequest]) -> Option<Progress> {
         let params = self.queue_pair().path_params()?;
         let next_psn = params.first_psn.wrapping_add(self.packets?);
         sequence::progress(requests, params.mtu, next_psn, report as u32)

@@ -1,14 +1,14 @@
 //! Consumer notification objects (CNOs), which let a program wait for any of several EVDs.
 
-use super::{
-    Result,
-    evd::Evd,
-    handle::Handle,
-    ia::Ia,
-    ia_core::{IaCore, object},
-    sleep::{self, Step, Waking},
-};
+use super::Evd;
 use crate::{
+    dat::{
+        Result,
+        handle::Handle,
+        ia::Ia,
+        ia_core::{IaCore, object},
+        sleep::{self, Step, Waking},
+    },
     runtime::{
         event_fd::EventFd,
         rank, reactor,
