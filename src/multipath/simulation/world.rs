@@ -203,7 +203,12 @@ impl World {
             self.fabric.checkers[1 - side].receives_ended < self.programs[side].receives_posted;
         let hangs =
             self.fabric.qps.iter().any(|qp| qp.side() == side && qp.quiesce == Quiesce::Hangs);
-        (!has_requests && !has_receives) || hangs
+        // Suppressed requests that have failed are reported only once the QPs are quiesced.
+        let has_inputs =
+            |&qp_id: &usize| qp_id % 2 == side && !self.fabric.qps[qp_id].inputs.is_empty();
+        let is_busy =
+            !self.fabric.sides[side].jobs.is_empty() || self.fabric.active.iter().any(has_inputs);
+        (!has_requests && !has_receives && !is_busy) || hangs
     }
 
     fn check_the_end(&mut self, outcome: Outcome) {
