@@ -18,6 +18,9 @@ const REJOIN_TIME: Duration = Duration::from_secs(4);
 /// With no fault, the first path has its control QP by this time.
 const FIRST_JOIN_TIME: Duration = Duration::from_secs(1);
 
+/// The fewest failovers in a row that can take `RECONNECT_TIMEOUT`.
+const LONG_SERIES: usize = 4;
+
 /// What has happened and has left no trace on a QP.
 #[derive(Default)]
 pub struct History {
@@ -72,7 +75,10 @@ impl Fabric {
             Cause::NoPath => {
                 let is_primary_stuck =
                     |qp: &Qp| qp.has_been_primary && qp.quiesce == Quiesce::Hangs;
-                has_peer_ended || self.has_had_outage(ops) || self.qps.iter().any(is_primary_stuck)
+                has_peer_ended
+                    || self.has_had_outage(ops)
+                    || self.qps.iter().any(is_primary_stuck)
+                    || self.has_each_primary_refused(side)
             }
             Cause::DeviceFailed => {
                 lost_qps.any(|qp| qp.quiesce != Quiesce::Works && qp.has_been_primary)
@@ -100,6 +106,16 @@ impl Fabric {
             self.qps.iter().any(|qp| qp.side() == side && qp.has_been_primary && qp.rail != 0);
         let is_stranded = |op: &PostedOp| op.operation.fills_a_receive() && op.is_ia_rail_only();
         ops.iter().any(|op| op.flaw.is_some() || (has_primary_moved && is_stranded(op)))
+    }
+
+    /// Whether one new primary path after another has been lost to a refused post, on healthy rails.
+    /// For a side that polls slowly, those failovers can add up to `RECONNECT_TIMEOUT`.
+    fn has_each_primary_refused(&self, side: usize) -> bool {
+        let has_refused = |path| self.qps.iter().any(|qp| qp.path == path && qp.has_refused);
+        let primaries = || self.qps.iter().filter(|qp| qp.side() == side && qp.has_been_primary);
+        self.now > RECONNECT_TIMEOUT
+            && primaries().count() >= LONG_SERIES
+            && primaries().all(|qp| has_refused(qp.path))
     }
 
     /// Whether faults began at least `RECONNECT_TIMEOUT` ago, and no suitable rail has had time to
