@@ -10,12 +10,17 @@ enum { ROUNDS = 2000, BURST = 20, SLOT = 8 };
 
 static struct side a, b;
 
-static uint64_t segments_received(int descriptor)
+static struct tcp_info info_of(int descriptor)
 {
     struct tcp_info info = {0};
 
     getsockopt(descriptor, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
-    return info.tcpi_data_segs_in;
+    return info;
+}
+
+static uint64_t segments_received(int descriptor)
+{
+    return info_of(descriptor).tcpi_data_segs_in;
 }
 
 /* The segments with data that have reached any socket of this process. */
@@ -202,19 +207,33 @@ static void expect_sends(int peer, uint32_t first, int count)
     }
 }
 
+/* What this process has written to its TCP sockets. Unlike a count of segments, it leaves out what
+ * the kernel retransmits, as it does on loopback too when an ACK is late. */
+static uint64_t bytes_written(void)
+{
+    uint64_t total = 0;
+
+    for (int descriptor = 0; descriptor < 256; descriptor++) {
+        struct tcp_info info = info_of(descriptor);
+
+        total += info.tcpi_bytes_sent - info.tcpi_bytes_retrans + info.tcpi_notsent_bytes;
+    }
+    return total;
+}
+
 TEST(a_lone_request_and_the_one_behind_it_leave_within_their_posts)
 {
     struct side side = new_side(open_adapter());
     int peer = raw_connect(&side);
 
     for (int i = 0; i < 100; i += 2) {
-        uint64_t before = segments_received(peer);
+        for (int j = 0; j < 2; j++) {
+            uint64_t before = bytes_written();
 
-        for (int j = 0; j < 2; j++)
             OK(SEND(side, 0, 8, i + j, 0));
-        /* With one of them delayed, both would have taken one segment, or no segment yet. */
+            EQUAL(bytes_written() - before, sizeof(struct frame) + 8);
+        }
         expect_sends(peer, i, 2);
-        EQUAL(segments_received(peer) - before, 2);
         put_frame(peer, FRAME(.kind = ACKNOWLEDGE, .acknowledged = i + 2));
         for (int j = 0; j < 2; j++)
             EXPECT_DTO(side.sent, i + j, SUCCESS);
