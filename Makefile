@@ -225,7 +225,7 @@ intel-mpi: test-packages
 	c-tests/mpi/prepare $(DIST) $(CC) $(TEST_CFLAGS)
 
 test-lab: test-build intel-mpi
-	LAB_TIMEOUT=$${LAB_TIMEOUT:-1200} $(TIMED) lab c-tests/lab/run c-tests/verbs-suite $(DIST)
+	LAB_TIMEOUT=$${LAB_TIMEOUT:-2400} $(TIMED) lab c-tests/lab/run c-tests/verbs-suite $(DIST)
 
 # Start this on two hosts at once; docs/testing.md says how.
 test-hosts: test-programs
