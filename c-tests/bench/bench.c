@@ -95,17 +95,6 @@ static double latency(void)
     return (seconds() - start) / ROUND_TRIPS / 2 * 1e6;
 }
 
-/* Dequeues until the EVD is empty, and returns how many events there were. */
-static int drain(DAT_EVD_HANDLE evd)
-{
-    DAT_EVENT event;
-    int count = 0;
-
-    for (; dat_evd_dequeue(evd, &event) == DAT_SUCCESS; count++)
-        EQUAL(event.event_data.dto_completion_event_data.status, DAT_DTO_SUCCESS);
-    return count;
-}
-
 /* Each side writes the number of the round trip from its first word to the other's second. */
 static double write_latency(void)
 {

@@ -190,6 +190,16 @@ DAT_EP_STATE state_of(DAT_EP_HANDLE ep)
     return state;
 }
 
+int drain(DAT_EVD_HANDLE evd)
+{
+    DAT_EVENT event;
+    int count = 0;
+
+    for (; dat_evd_dequeue(evd, &event) == DAT_SUCCESS; count++)
+        EQUAL(event.event_data.dto_completion_event_data.status, DAT_DTO_SUCCESS);
+    return count;
+}
+
 DAT_EVENT next_event(DAT_EVD_HANDLE evd)
 {
     DAT_EVENT event;

@@ -68,6 +68,9 @@ void connected_pair(struct side *active, struct side *passive);
 
 DAT_EP_STATE state_of(DAT_EP_HANDLE ep);
 DAT_EVENT next_event(DAT_EVD_HANDLE evd);
+/* Dequeues until the EVD is empty, as the progress loop of an MPI library does. Every event must be
+ * a successful completion. Returns how many there were. */
+int drain(DAT_EVD_HANDLE evd);
 
 #define LOCAL(buffer, offset, size)                                                                \
     (&(DAT_LMR_TRIPLET){(uintptr_t)(buffer).bytes + (offset), size, (buffer).local_key})

@@ -245,6 +245,8 @@ static void soak(struct side *side)
     for (; agree(i < faults || seconds() < end); i++) {
         if (i == 0)
             before = usage(side), meet();
+        if (i > 0 && i % 20 == 0 && !is_server())
+            fprintf(stderr, "soak: %d of %d faults\n", i, faults);
         reconnect(&other, &peer, i + WARM_UP);
         if (!is_server()) {
             cut(side, (i + WARM_UP) % rail_count(), kinds[(i + WARM_UP) / rail_count() % COUNT(kinds)]);

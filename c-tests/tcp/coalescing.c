@@ -53,17 +53,6 @@ static void expect_fewer_segments(void (*run)(void), int messages, double limit)
     CHECK(each < limit);
 }
 
-/* Dequeues until the EVD is empty, as the progress loop of an MPI library does. */
-static int drain(DAT_EVD_HANDLE evd)
-{
-    DAT_EVENT event;
-    int count = 0;
-
-    for (; dat_evd_dequeue(evd, &event) == DAT_SUCCESS; count++)
-        EQUAL(event.event_data.dto_completion_event_data.status, DAT_DTO_SUCCESS);
-    return count;
-}
-
 static bool has_arrived(struct side *side, int slot, uint64_t value)
 {
     return __atomic_load_n((uint64_t *)side->memory.bytes + slot, __ATOMIC_ACQUIRE) == value;
