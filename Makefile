@@ -2,7 +2,7 @@
 # make check      runs the unit, ABI and tcp-lo tests, with no root and no lab
 # make test       runs every test
 # make demo       connects two programs and moves data
-# make bench      runs bench-tcp, and in the lab bench-verbs and bench-multipath
+# make bench      runs bench-tcp and bench-networks, and in the lab bench-verbs and bench-multipath
 # make soak       keeps traffic and reconnects going through faults for 20 minutes, in the lab
 # make install    honours PREFIX, LIBDIR, INCLUDEDIR, PKGCONFIGDIR and DESTDIR; so does uninstall
 # make deb, rpm   build packages in target/dist/packages
@@ -27,12 +27,12 @@ SOURCES := Cargo.toml Cargo.lock build.rs $(HEADERS) $(shell find src build cdyl
 
 BUILD_PACKAGES := gcc libc6-dev pkg-config libclang-dev libibverbs-dev librdmacm-dev
 CHECK_PACKAGES := g++ python3 iproute2 dapl2-utils libdapl-dev
-TEST_PACKAGES := $(CHECK_PACKAGES) jq groff-base python3-pip valgrind
-BENCH_PACKAGES := iproute2 libfabric-bin libfabric-dev ucx-utils
+TEST_PACKAGES := $(CHECK_PACKAGES) jq groff-base nftables python3-pip valgrind
+BENCH_PACKAGES := iproute2 nftables libfabric-bin libfabric-dev ucx-utils
 
 .PHONY: all install uninstall deb rpm headers check checked-build check-programs test test-build test-native test-lab \
     test-hosts test-packages test-programs earlier-release intel-mpi \
-    demo bench bench-tcp bench-verbs bench-multipath soak clean
+    demo bench bench-tcp bench-networks bench-verbs bench-multipath soak clean
 .DELETE_ON_ERROR:
 # Two runs of apt, or of the lab, would get in each other's way.
 .NOTPARALLEL:
@@ -130,8 +130,8 @@ TEST_CFLAGS := -std=gnu11 -D_GNU_SOURCE -O1 -g -Wall -Wextra -Werror -pthread -I
 TEST_LIBS := -L$(DIST)/lib -ldat2
 HARNESS := $(wildcard c-tests/harness/*)
 FIXTURE := $(filter-out %/runner.c,$(HARNESS))
-PROGRAMS := api-tests redirected-api-tests pair-tests multipath-tests tcp-tests release-tests transfer unload \
-    scale bench instructions priority bare-verbs slow-firmware.so forgetful-device.so late-flush.so
+PROGRAMS := api-tests redirected-api-tests pair-tests multipath-tests network-tests tcp-tests release-tests transfer unload \
+    scale bench rates lab-rates quarantine instructions priority bare-verbs slow-firmware.so forgetful-device.so late-flush.so
 
 API_TESTS := $(DIST)/bin/api-tests $(DIST)/bin/redirected-api-tests
 $(API_TESTS): $(wildcard c-tests/api/*.[ch]) $(HARNESS)
@@ -146,12 +146,21 @@ $(DIST)/redirection.o: c-tests/api/redirect $(HEADERS)
 	$(CC) $(filter-out -Iinclude,$(TEST_CFLAGS)) -DDAT_EXTENSIONS -c -o $@ $(@:.o=.c)
 $(DIST)/bin/pair-tests: $(wildcard c-tests/pair/*) $(HARNESS)
 $(DIST)/bin/multipath-tests: $(wildcard c-tests/multipath/*) c-tests/pair/peer.c c-tests/pair/capture.c $(HARNESS)
+$(DIST)/bin/network-tests: $(wildcard c-tests/network/*) \
+    $(filter-out %/lab_faults.c %/slow_driver.c %/soak.c,$(wildcard c-tests/multipath/*)) \
+    c-tests/pair/peer.c c-tests/pair/capture.c $(HARNESS)
+$(DIST)/bin/rates: c-tests/bench/rates.c $(wildcard c-tests/network/hosts.[ch] c-tests/multipath/rails.[ch]) \
+    c-tests/pair/peer.c $(FIXTURE)
+$(DIST)/bin/lab-rates: c-tests/bench/rates.c $(wildcard c-tests/multipath/rails.[ch]) c-tests/multipath/lab_faults.c \
+    c-tests/pair/peer.c $(FIXTURE)
 $(DIST)/bin/tcp-tests: $(wildcard c-tests/tcp/*) $(HARNESS)
 $(DIST)/bin/release-tests: c-tests/release/transfers.c $(wildcard c-tests/tcp/loopback_rails.[ch] c-tests/pair/peer.[ch]) \
     $(HARNESS)
 $(DIST)/bin/bench: c-tests/bench/bench.c $(FIXTURE)
 $(DIST)/bin/instructions: c-tests/bench/instructions.c c-tests/bench/counting.h $(FIXTURE)
 $(DIST)/bin/instructions: TEST_LIBS += -rdynamic
+$(DIST)/bin/quarantine: c-tests/bench/quarantine.c c-tests/bench/counting.h $(wildcard c-tests/tcp/loopback_rails.[ch]) \
+    $(FIXTURE)
 $(DIST)/bin/fabric-verbs: c-tests/bench/fabric_verbs.c c-tests/bench/counting.h
 $(DIST)/bin/fabric-verbs: TEST_LIBS := -lfabric
 $(DIST)/bin/priority: c-tests/bench/priority.c c-tests/pair/peer.c $(FIXTURE)
@@ -198,7 +207,7 @@ checked-build:
 	$(TIMED) "build with debug assertions" $(MAKE) DIST=$(CHECK_DIST) \
 	    PROFILE_FLAGS='--profile test --lib --tests' PROFILE_FOLDER=debug check-programs
 
-check-programs: $(LIBRARY) $(addprefix $(DIST)/bin/,api-tests tcp-tests pair-tests)
+check-programs: $(LIBRARY) $(addprefix $(DIST)/bin/,api-tests tcp-tests pair-tests network-tests)
 
 check:
 	@build/need-packages $(CHECK_PACKAGES)
@@ -217,6 +226,7 @@ test-native: test-build checked-build
 	$(TIMED) abi-test c-tests/abi-test $(DIST)
 	$(TIMED) tcp-suite c-tests/tcp-suite $(DIST)
 	$(TIMED) "tcp-suite with debug assertions" c-tests/tcp-suite $(CHECK_DIST) transport logged_hooks multipath_hooks
+	$(TIMED) network-suite c-tests/network-suite $(DIST)
 	$(TIMED) release-suite c-tests/release-suite $(DIST) $(RELEASE_DIST)
 	$(TIMED) command-suite c-tests/command-suite $(DIST)
 	$(TIMED) package-test c-tests/package-test $(DIST)
@@ -234,7 +244,7 @@ test-hosts: test-programs
 demo: $(LIBRARY) $(DIST)/bin/transfer
 	LD_LIBRARY_PATH=$(DIST)/lib $(DIST)/bin/transfer tcp-lo
 
-bench: bench-tcp bench-verbs bench-multipath
+bench: bench-tcp bench-networks bench-verbs bench-multipath
 
 bench-verbs: test-programs
 	@build/need-packages $(BENCH_PACKAGES)
@@ -244,6 +254,10 @@ bench-verbs: test-programs
 bench-tcp: $(LIBRARY) $(DIST)/bin/bench
 	@build/need-packages $(BENCH_PACKAGES)
 	c-tests/bench/compare $(DIST)
+
+bench-networks: $(LIBRARY) $(DIST)/bin/rates
+	@build/need-packages $(BENCH_PACKAGES)
+	c-tests/bench/networks $(DIST)
 
 bench-multipath: test-programs
 	LAB_RAILS=4 LAB_TIMEOUT=3600 c-tests/lab/run c-tests/bench/multipath $(DIST)

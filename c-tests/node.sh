@@ -33,9 +33,9 @@ listens_on_sockets() { listens_on_tcp $(($1 + 1000)); }
 listens_on_rdma() { rdma resource show cm_id | grep -q "LISTEN.*:$1 "; }
 
 # In the lab, fixes each cable at a speed in Mbit/s; the last holds for the rest. Traffic at full
-# speed leaves a guest's one emulated CPU no time to make connections. Below the limit are three
-# classes: 2:1 goes first, 2:2 is the default, and 2:3 loses everything. Tests cause faults with
-# filters, because Soft-RoCE does not survive a packet that is refused while a queue is replaced.
+# speed leaves a guest's one emulated CPU no time to make connections. Below the limit are four
+# classes: 2:1 goes first, 2:2 is the default, 2:3 loses everything, and 2:4 a fifth. Tests cause faults
+# with filters, because Soft-RoCE does not survive a packet that is refused while a queue is replaced.
 limit_cables() {
     local r speed
     [ -n "${IN_LAB-}" ] || return 0
@@ -43,9 +43,10 @@ limit_cables() {
         speed=${*:r+1:1}
         tc -batch - <<END
 qdisc add dev eth$r root handle 1: tbf rate ${speed:-${*: -1}}mbit burst 64k limit 4m
-qdisc add dev eth$r parent 1: handle 2: prio priomap 1 1 1 1 1 1 1 1 1 1 1 1 1 1 1 1
+qdisc add dev eth$r parent 1: handle 2: prio bands 4 priomap 1 1 1 1 1 1 1 1 1 1 1 1 1 1 1 1
 qdisc add dev eth$r parent 2:2 bfifo limit 4m
 qdisc add dev eth$r parent 2:3 netem loss 100%
+qdisc add dev eth$r parent 2:4 netem loss 20%
 END
     done
 }

@@ -18,9 +18,9 @@ pub use crate::{
     },
     transport::{
         GidEntry, LeftOutRail, LeftOutReason, PortDetails, PortName, PortState, RailChoice,
-        discover, locate,
+        discover, is_active, locate,
         netdev::{Interface, interfaces, socket_address},
-        ports,
+        ports, topology,
     },
 };
 
@@ -38,7 +38,7 @@ pub fn place(entry: &Entry, settings: &Settings) -> Result<Placement, Error> {
     let rdma_port = transport::find_rdma_port(&entry.provider, &interface);
     let gigabits = match &rdma_port {
         Some(port) => port.details().gigabits,
-        None => transport::netdev::gigabits(&interface.name),
+        None => transport::netdev::gigabits(interface.netdev()),
     };
     Ok(Placement { interface, rdma_port, gigabits })
 }

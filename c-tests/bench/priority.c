@@ -4,7 +4,6 @@
 
 enum { BLOCK = 256 << 10, ROUND_TRIPS = 25 };
 
-int test_number;
 static struct side bulk;
 static struct card bulk_peer;
 

@@ -9,8 +9,6 @@
 
 enum { PARTS = 4 };
 
-int test_number;
-
 static double heap(void)
 {
     struct mallinfo2 now = mallinfo2();

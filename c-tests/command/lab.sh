@@ -19,6 +19,32 @@ is_healthy() {
         ([.findings[].check | select(. == "failover" or . == "transfer")] | length) == 6'
 }
 
+# As in a container that was given rxe1 alone.
+with_one_device_file() { # command
+    # shellcheck disable=SC2016 # for the inner shell
+    unshare --mount sh -ec 'cp -a /dev/infiniband /run/files; mount -t tmpfs none /dev/infiniband
+        mv /run/files/uverbs1 /run/files/rdma_cm /dev/infiniband; rm -r /run/files; exec "$@"' - "$@"
+}
+
+leaves_out_a_device_without_its_file() {
+    with_one_device_file "$datrail" list --json | holds '.[0].name == "cma2" and .[0].rails == ["rail1"] and
+        all(.[] | select(.name == "cma" or .name == "scm"); .problem | test("/dev/infiniband/uverbs0 is missing")) and
+        any(.name == "ofa-v2-rxe1-1" and .rails == ["rxe1:1"])' &&
+        finds warning ports 'uverbs0 is missing' with_one_device_file "$datrail" doctor --ia cma2
+}
+
+# In a network of its own, where only a container bridge and IP over InfiniBand have addresses.
+the_socket_manager_takes_no_bridge() {
+    # shellcheck disable=SC2016 # for the inner shell
+    unshare --mount --net sh -ec 'mount -t sysfs none /sys
+        ip link add name docker0 type bridge; ip link add name ib0 type veth peer name port0
+        ip link set port0 master docker0 up; ip link set ib0 up; ip link set docker0 up
+        ip address add 172.17.0.1/16 dev docker0; ip address add 198.18.9.1/24 dev ib0
+        until ip link show docker0 | grep -q "state UP"; do sleep 0.1; done
+        exec env -u DAPL_SCM_NETDEV "$0" list --json' "$datrail" |
+        holds 'any(.name == "scm" and .address == "198.18.9.1")'
+}
+
 doctor_on_a_spare_port() {
     local doctor=("$datrail" doctor --ia tcp-lo)
     ip link add spare type veth peer name spare-peer
@@ -38,6 +64,8 @@ doctor_on_a_spare_port() {
 doctor_tests() {
     local doctor=("$datrail" doctor --ia cma)
     check "doctor: a healthy host" is_healthy
+    check "a device whose file is missing is left out" leaves_out_a_device_without_its_file
+    check "the socket manager takes no container bridge" the_socket_manager_takes_no_bridge
     check "doctor: too little locked memory" finds problem locked-memory '65.5 kB' \
         prlimit --memlock=65536 "${doctor[@]}"
     check "doctor: limited locked memory" finds warning locked-memory '1.07 GB' \
@@ -66,7 +94,7 @@ agrees_with_the_netdevs() { # process, each netdev's count at its start
 }
 
 stat_tests() {
-    local run=("$datrail" run --multipath --ia cma -- dapltest) counts=("$(sent_on rail0)" "$(sent_on rail1)") pid
+    local run=(env DATRAIL_SCHEDULING=equal "$datrail" run --multipath --ia cma -- dapltest) counts=("$(sent_on rail0)" "$(sent_on rail1)") pid
     limit_cables 40
     if [ "$NODE" = 0 ]; then
         "${run[@]}" -T S -D any >/dev/null 2>&1 &

@@ -5,6 +5,7 @@
 
 bool on_stock;
 const char *test_name = "";
+int test_number;
 
 void check_equal(const char *file, int line, const char *what, uint64_t got, uint64_t expected)
 {

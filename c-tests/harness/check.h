@@ -26,6 +26,9 @@
 
 void register_test(const char *name, const char *difference, void (*body)(void));
 
+/* A program may define this. It runs in the process of each test, before its body. */
+__attribute__((weak)) void before_test(void);
+
 #define DEFINE_TEST(name, difference)                                                              \
     static void name(void);                                                                        \
     __attribute__((constructor)) static void register_##name(void)                                 \

@@ -12,8 +12,6 @@ static struct test {
 } tests[MAX_TESTS];
 static int test_count;
 
-int test_number;
-
 void register_test(const char *name, const char *difference, void (*body)(void))
 {
     CHECK(test_count < MAX_TESTS);
@@ -22,16 +20,21 @@ void register_test(const char *name, const char *difference, void (*body)(void))
 
 static bool is_selected(const char *name, int count, char **patterns)
 {
-    for (int i = 0; i < count; i++)
-        if (fnmatch(patterns[i], name, 0) == 0)
-            return true;
-    return count == 0;
+    bool has_choice = false, is_chosen = false;
+
+    for (int i = 0; i < count; i++) {
+        if (patterns[i][0] == '!' && fnmatch(patterns[i] + 1, name, 0) == 0)
+            return false;
+        has_choice |= patterns[i][0] != '!';
+        is_chosen |= fnmatch(patterns[i], name, 0) == 0;
+    }
+    return is_chosen || !has_choice;
 }
 
-static bool matches_a_test(char *pattern)
+static bool matches_a_test(const char *pattern)
 {
     for (int i = 0; i < test_count; i++)
-        if (is_selected(tests[i].name, 1, &pattern))
+        if (fnmatch(pattern + (*pattern == '!'), tests[i].name, 0) == 0)
             return true;
     return false;
 }
@@ -47,6 +50,8 @@ static int run(const struct test *test)
         if (on_stock && test->difference && !getenv("TEST_DIFFERENCES"))
             skip("stock differs (%s)", test->difference);
         alarm(getenv("TEST_SECONDS") ? atoi(getenv("TEST_SECONDS")) : LIMIT_SECONDS);
+        if (before_test)
+            before_test();
         test->body();
         exit(0);
     }
@@ -56,7 +61,17 @@ static int run(const struct test *test)
     return WIFEXITED(status) ? WEXITSTATUS(status) : 1;
 }
 
-/* The arguments are patterns for the names of the tests to run. */
+/* TEST_SHARE, such as 1/4, selects every fourth test from the second on. */
+static bool is_in_share(void)
+{
+    int share = 0, shares = 1;
+
+    if (getenv("TEST_SHARE"))
+        EQUAL(sscanf(getenv("TEST_SHARE"), "%d/%d", &share, &shares), 2);
+    return test_number % shares == share;
+}
+
+/* The arguments are patterns for the names of the tests to run or, after a "!", to leave out. */
 int main(int argc, char **argv)
 {
     const char *library = getenv("TEST_LIBRARY");
@@ -78,7 +93,7 @@ int main(int argc, char **argv)
     for (test_number = 0; test_number < test_count; test_number++) {
         const struct test *test = &tests[test_number];
 
-        if (!is_selected(test->name, argc - 1, argv + 1))
+        if (!is_selected(test->name, argc - 1, argv + 1) || !is_in_share())
             continue;
         int status = run(test);
         if (status != SKIPPED)

@@ -28,10 +28,11 @@ in_this_guest() { # library, adapter, ranks
     mpi_job "$@" 127.0.0.1 -bootstrap fork -hosts 127.0.0.1 "$mpi/verify"
 }
 
-# One rank in each guest. The launcher's own connections use the second rail, which is not cut.
+# `per_guest` ranks in each guest. The launcher's own connections use the second rail, which is not cut.
+per_guest=1
 across_guests() { # library, adapter, arguments of the program
-    mpi_job "$1" "$2" 2 "$mpi_host" -bootstrap ssh -bootstrap-exec "$here/mpi/remote-shell" \
-        -hosts "$mpi_host,$mpi_peer" -ppn 1 "$mpi/verify" "${@:3}"
+    mpi_job "$1" "$2" $((2 * per_guest)) "$mpi_host" -bootstrap ssh -bootstrap-exec "$here/mpi/remote-shell" \
+        -hosts "$mpi_host,$mpi_peer" -ppn "$per_guest" "$mpi/verify" "${@:3}"
 }
 
 # Node 0 runs the check, and node 1 runs what remote-shell leaves for it.
@@ -63,14 +64,28 @@ mpi_paths_show() { # expression about the paths of this guest's busiest connecti
         holds "[.[].connections[].paths] | max_by(.[0] | .bytes_out + .bytes_in) | $1"
 }
 
+cut_first_rail() { tc filter add dev eth0 parent 2: pref 1 protocol all u32 match u8 0 0 flowid 2:3; }
+
+# MPI_Init connects only some pairs of six ranks. The log shows that the others connect on the second rail.
+connects_after_a_cut() { # adapter
+    local -x DATRAIL_MULTIPATH=always I_MPI_DYNAMIC_CONNECTION=1 DATRAIL_LOG=info
+    local job status per_guest=3
+    across_guests "$ours" "$1" wait "$OUT/mpi-cut" &
+    job=$!
+    while_job_runs_await $job ls "$OUT"/mpi-cut.{0..5} && cut_first_rail
+    status=$?
+    touch "$OUT/mpi-cut"
+    wait $job && grep 'so the connection starts at 198.18.1' "$scratch/mpi.log" && return $status
+}
+
 # The program streams until the failover has been seen, and then runs all its stages on the second rail.
 survives_a_cut() { # adapter
-    local -x DATRAIL_MULTIPATH=always
+    local -x DATRAIL_MULTIPATH=always DATRAIL_SCHEDULING=equal
     local job status
-    across_guests "$ours" "$1" "$scratch/failed-over" &
+    across_guests "$ours" "$1" stream "$scratch/failed-over" &
     job=$!
     while_job_runs_await $job mpi_paths_show 'length == 2 and all(.is_up and .bytes_out + .bytes_in > 4e6)' &&
-        tc filter add dev eth0 parent 2: pref 1 protocol all u32 match u8 0 0 flowid 2:3 &&
+        cut_first_rail &&
         while_job_runs_await $job mpi_paths_show '.[0] | .rail == "rail0" and (.is_up | not) and .failovers > 0'
     status=$?
     touch "$scratch/failed-over"
@@ -107,6 +122,10 @@ mpi_part() {
 
     limit_cables 40
     check_across_guests "the first rail is cut" survives_a_cut cma
+    barrier
+    free_cables
+    limit_cables 40
+    check_across_guests "the first rail is cut before the first all-to-all" connects_after_a_cut cma
     barrier
     free_cables
 }

@@ -1,6 +1,8 @@
 /* An MPI program that checks every byte it receives. Any MPI-2 library can run it, on two ranks or more.
  *
- *   verify [FILE]    with FILE, it first exchanges large messages until rank 0 finds that file
+ *   verify
+ *   verify stream FILE    first exchanges large messages until rank 0 finds FILE
+ *   verify wait FILE      sends nothing until it has found FILE, and then runs only the collectives
  *
  * Each rank prints the DAT libraries that it has loaded and, after MPI_Finalize, "rank N verified".
  * No MPI call's result is checked, because the default error handler aborts the job. */
@@ -277,6 +279,26 @@ static void run(const char *name, void (*function)(void))
     function();
 }
 
+/* Makes no MPI call until `file` exists, and then begins with an all-to-all. A file with the rank's
+ * number added says that it is waiting. */
+static void start_after(const char *file)
+{
+    char name[4096];
+    int out[ranks], in[ranks];
+
+    stage = "first all-to-all";
+    snprintf(name, sizeof name, "%s.%d", file, rank);
+    FILE *mark = fopen(name, "w");
+    require(mark && fclose(mark) == 0, "cannot make the file for rank", rank);
+    while (access(file, F_OK) != 0)
+        usleep(100000);
+    for (int other = 0; other < ranks; other++)
+        out[other] = rank * ranks + other;
+    MPI_Alltoall(out, 1, MPI_INT, in, 1, MPI_INT, MPI_COMM_WORLD);
+    for (int other = 0; other < ranks; other++)
+        require(in[other] == other * ranks + rank, "a wrong number from rank", other);
+}
+
 int main(int argc, char **argv)
 {
     MPI_Init(&argc, &argv);
@@ -289,13 +311,18 @@ int main(int argc, char **argv)
     right = (rank + 1) % ranks;
     dl_iterate_phdr(print_if_dat, NULL);
 
-    if (argc > 1)
-        stream_until(argv[1]);
-    run("messages", messages);
-    run("burst", burst);
-    run("collectives", collectives);
-    run("one-sided", one_sided);
-    run("reallocation", reallocation);
+    if (argc > 2 && strcmp(argv[1], "wait") == 0) {
+        start_after(argv[2]);
+        run("collectives", collectives);
+    } else {
+        if (argc > 2)
+            stream_until(argv[2]);
+        run("messages", messages);
+        run("burst", burst);
+        run("collectives", collectives);
+        run("one-sided", one_sided);
+        run("reallocation", reallocation);
+    }
 
     MPI_Finalize();
     printf("rank %d verified\n", rank);

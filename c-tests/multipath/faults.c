@@ -2,29 +2,6 @@
 #include "traffic.h"
 
 #include <arpa/inet.h>
-#include <malloc.h>
-
-static uint64_t failovers(struct side *side, int rail)
-{
-    return path_of(side, rail).traffic.failovers;
-}
-
-/* Ends the rail's fault, and returns once the rail carries chunks again. */
-static void heal(struct side *side, int rail)
-{
-    set_fault(rail, HEALTHY);
-    UNTIL(path_of(side, rail).is_up);
-    uint64_t before = path_of(side, rail).traffic.bytes_out;
-    UNTIL(path_of(side, rail).traffic.bytes_out > before + 50000);
-}
-
-static void cut(struct side *side, int rail, enum fault fault)
-{
-    uint64_t before = failovers(side, rail);
-
-    set_fault(rail, fault);
-    UNTIL(failovers(side, rail) > before);
-}
 
 static void each_rail_in_turn(struct side *side, enum fault fault, const char *name)
 {
@@ -45,6 +22,7 @@ static void each_rail_in_turn(struct side *side, enum fault fault, const char *n
         printf("figure: %s, %s: stall %.2f s = detection %.2f + switch-over %.2f; back in %.2f s\n",
                name, was_primary ? "lead" : "other", stall, stall - switched, switched,
                seconds() - healed);
+        settle(side);
     }
 }
 
@@ -82,6 +60,7 @@ static void rails_flap(struct side *side)
             usleep((5 - flap) * 60000);
         }
         heal(side, rail);
+        settle(side);
     }
 }
 
@@ -99,6 +78,7 @@ static void rails_fail_during_recovery(struct side *side)
         UNTIL(failovers(side, next) > before);
         heal(side, rail);
         heal(side, next);
+        settle(side);
     }
 }
 
@@ -151,6 +131,7 @@ static void sockets_are_reset(struct side *side)
         }
         UNTIL(failovers(side, rail) > path.traffic.failovers);
         heal(side, rail);
+        settle(side);
     }
 }
 
@@ -159,112 +140,4 @@ TEST(exact_while_sockets_are_reset)
     if (!is_on_tcp())
         skip("verbs has no sockets");
     run_traffic(sockets_are_reset);
-}
-
-static void a_netdev_is_switched_off(struct side *side)
-{
-    if (is_server())
-        return;
-    /* Moves the primary path to rail 1 and switches that rail off. Rail 0 must stay, for the tests'
-     * own socket. */
-    cut(side, 0, DROPS_ALL);
-    heal(side, 0);
-    CHECK(path_of(side, 1).is_lead);
-    cut(side, 1, SWITCHED_OFF);
-    await_progress();
-}
-
-TEST(exact_when_a_netdev_is_switched_off_for_good)
-{
-    if (!getenv("TEST_IS_LAST"))
-        skip("it runs last, since it spoils a rail");
-    run_traffic(a_netdev_is_switched_off);
-}
-
-struct usage {
-    size_t heap;
-    int descriptors, queue_pairs;
-};
-
-static struct usage usage(struct side *side)
-{
-    struct usage now;
-
-    UNTIL(paths_up(side) == rail_count());
-    /* A lost path's QPs are destroyed only when its DREQ has been retransmitted and answered. */
-    sleep(20);
-    FILE *count = popen("rdma resource show qp | grep -c 'type RC'", "r");
-    EQUAL(fscanf(count, "%d", &now.queue_pairs), 1);
-    pclose(count);
-    now.heap = mallinfo2().uordblks;
-    now.descriptors = entries_in("/proc/self/fd");
-    printf("figure: heap %zu, descriptors %d, queue pairs %d\n", now.heap, now.descriptors,
-           now.queue_pairs);
-    return now;
-}
-
-/* Takes a second connection through its whole life, from the connect to dat_ep_reset. */
-static void reconnect(struct side *other, struct card *peer, int round)
-{
-    fill(other->memory.bytes + MESSAGE, MESSAGE, round);
-    OK(RECEIVE(*other, 0, MESSAGE, 1));
-    OK(is_server() ? dat_cr_accept(next_request(other->adapter), other->ep, 0, NULL)
-                   : connect_with_flags(other, peer, round % 2 ? DAT_CONNECT_MULTIPATH_FLAG : 0));
-    EXPECT_CONNECTION(*other, ESTABLISHED);
-    OK(SEND(*other, MESSAGE, MESSAGE, 2, 0));
-    EXPECT_DTO(other->sent, 2, SUCCESS);
-    EXPECT_DTO(other->received, 1, SUCCESS);
-    CHECK(holds(other->memory.bytes, MESSAGE, round));
-    meet();
-    if (!is_server())
-        OK(dat_ep_disconnect(other->ep, DAT_CLOSE_GRACEFUL_FLAG));
-    EXPECT_CONNECTION(*other, DISCONNECTED);
-    OK(dat_ep_reset(other->ep));
-    meet();
-}
-
-/* Returns the client's `goes_on` on both nodes. */
-static bool agree(bool goes_on)
-{
-    bool theirs;
-
-    exchange(&goes_on, &theirs, sizeof theirs);
-    return is_server() ? theirs : goes_on;
-}
-
-static void soak(struct side *side)
-{
-    static const enum fault kinds[] = {NO_CARRIER, DROPS_ALL, DROPS_ACKNOWLEDGEMENTS};
-    enum { WARM_UP = 18, HEAP_JITTER = 32 << 10 };
-    int faults = atoi(need("SOAK_FAULTS")), i = -WARM_UP;
-    double end = seconds() + atoi(need("SOAK_SECONDS"));
-    struct side other = new_side(side->adapter);
-    struct card peer = swap_cards(&other, 0);
-    struct usage before = {0};
-
-    for (; agree(i < faults || seconds() < end); i++) {
-        if (i == 0)
-            before = usage(side), meet();
-        if (i > 0 && i % 20 == 0 && !is_server())
-            fprintf(stderr, "soak: %d of %d faults\n", i, faults);
-        reconnect(&other, &peer, i + WARM_UP);
-        if (!is_server()) {
-            cut(side, (i + WARM_UP) % rail_count(), kinds[(i + WARM_UP) / rail_count() % COUNT(kinds)]);
-            heal(side, (i + WARM_UP) % rail_count());
-            /* Drains the async EVD, whose queued events would otherwise count as growth. */
-            for (DAT_EVENT event; dat_evd_dequeue(side->adapter->async, &event) == DAT_SUCCESS;)
-                CHECK(event.event_number == DAT_HA_DOWN_TO_1 ||
-                      event.event_number == DAT_HA_UP_TO_MULTI_PATH);
-        }
-    }
-    printf("figure: %d faults and reconnects\n", i);
-    struct usage after = usage(side);
-    CHECK(after.heap <= before.heap + HEAP_JITTER);
-    CHECK(after.descriptors <= before.descriptors && after.queue_pairs <= before.queue_pairs);
-}
-
-TEST(a_soak_leaves_nothing_behind)
-{
-    need("SOAK_FAULTS");
-    run_traffic(soak);
 }

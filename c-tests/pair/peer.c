@@ -35,13 +35,18 @@ static int open_socket(void)
     }
 }
 
+static int own_socket = -1;
+
+void use_peer_socket(int socket)
+{
+    own_socket = socket;
+}
+
 int peer_socket(void)
 {
-    static int peer = -1;
-
-    if (peer < 0)
-        peer = open_socket();
-    return peer;
+    if (own_socket < 0)
+        own_socket = open_socket();
+    return own_socket;
 }
 
 void exchange(const void *ours, void *theirs, size_t size)

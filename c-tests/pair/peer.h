@@ -8,6 +8,7 @@
 bool is_server(void);
 /* The tests' own connection to the other node. */
 int peer_socket(void);
+void use_peer_socket(int socket);
 /* Sends `size` bytes over a socket, and returns once the peer's are in `theirs`. */
 void exchange(const void *ours, void *theirs, size_t size);
 void meet(void);

@@ -13,6 +13,9 @@ void use_both_rails(void)
 {
     setenv("DATRAIL_MULTIPATH", "always", 1);
     setenv("DATRAIL_RAILS", rails[1], 1);
+    /* Where a chunk goes must not depend on timing. */
+    setenv("DATRAIL_SCHEDULING", "equal", 1);
+    setenv("DATRAIL_DEMOTION_LIMIT", "1", 1);
     /* Valgrind's pauses must not cost the path that is to survive. */
     setenv("DATRAIL_PATH_TIMEOUT", "10000", 1);
 }

@@ -201,6 +201,16 @@ pub unsafe fn private_data(
     }
 }
 
+/// The `sin_zero` of an address, where `dat_ia_query` puts that of a second rail. A program that
+/// fills in an address itself may leave anything there.
+///
+/// # Safety
+/// `pointer` has been accepted by `address`.
+pub unsafe fn address_hint(pointer: DAT_IA_ADDRESS_PTR) -> [u8; 8] {
+    // SAFETY: an address of either family is at least as long as a `sockaddr_in`.
+    unsafe { (&raw const (*pointer.cast::<libc::sockaddr_in>()).sin_zero).read_unaligned() }
+}
+
 /// # Safety
 /// The pointer is null, or points to a whole address of the family that it names.
 pub unsafe fn address(

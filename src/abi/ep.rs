@@ -45,7 +45,14 @@ unsafe fn options(
     ensure!(timeout != 0, DAT_INVALID_PARAMETER, size_argument - 1, "the timeout is 0");
     // SAFETY: `data` is null or readable for `size` bytes.
     let private_data = unsafe { arguments::private_data(size, data, size_argument) }?;
-    Ok(ConnectOptions { timeout: duration(timeout), private_data, qos, flags, size_argument })
+    Ok(ConnectOptions {
+        hint: None,
+        timeout: duration(timeout),
+        private_data,
+        qos,
+        flags,
+        size_argument,
+    })
 }
 
 /// Creates an EP. With null attributes, its send and receive queues each hold 16 operations of up
@@ -176,13 +183,15 @@ pub unsafe extern "C" fn dat_ep_connect(
     call("dat_ep_connect", || {
         let mut ep = Handle::<Ep>::from_raw(ep).lock()?;
         // SAFETY: `address` is null or points to a whole socket address.
-        let mut address = unsafe { arguments::address(address, DAT_INVALID_ARG2) }?;
-        address.set_port(0);
+        let mut peer = unsafe { arguments::address(address, DAT_INVALID_ARG2) }?;
+        peer.set_port(0);
+        // SAFETY: `address` has just been accepted.
+        let hint = Some(unsafe { arguments::address_hint(address) });
         // SAFETY: `private_data` is null or readable for `private_data_size` bytes.
         let options = unsafe {
             options(timeout, private_data_size, private_data, DAT_INVALID_ARG5, qos, flags)
         }?;
-        ep.connect(address, qualifier, options)
+        ep.connect(peer, qualifier, ConnectOptions { hint, ..options })
     })
 }
 
@@ -199,9 +208,11 @@ pub unsafe extern "C" fn dat_ep_common_connect(
     call("dat_ep_common_connect", || {
         let mut ep = Handle::<Ep>::from_raw(ep).lock()?;
         // SAFETY: `address` is null or points to a whole socket address.
-        let address = unsafe { arguments::address(address, DAT_INVALID_ARG2) }?;
+        let peer = unsafe { arguments::address(address, DAT_INVALID_ARG2) }?;
+        // SAFETY: `address` has just been accepted.
+        let hint = Some(unsafe { arguments::address_hint(address) });
         ensure!(
-            address.port() != 0,
+            peer.port() != 0,
             DAT_INVALID_ADDRESS,
             DAT_INVALID_ADDRESS_MALFORMED,
             "the port is 0"
@@ -212,7 +223,7 @@ pub unsafe extern "C" fn dat_ep_common_connect(
         let options = unsafe {
             options(timeout, private_data_size, private_data, DAT_INVALID_ARG4, qos, flags)
         }?;
-        ep.connect(address, address.port().into(), options)
+        ep.connect(peer, peer.port().into(), ConnectOptions { hint, ..options })
     })
 }
 

@@ -86,11 +86,18 @@ pub enum Multipath {
     Off,
 }
 
-/// A number, or `auto`.
-struct Automatic(RangeInclusive<u32>);
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Scheduling {
+    #[default]
+    Measured,
+    Equal,
+}
 
-impl Domain<Option<u32>> for Automatic {
-    fn parse(&self, text: &str, complain: Complain<'_>) -> Option<Option<u32>> {
+/// A value of the inner domain, or `auto`.
+struct Automatic<Inner>(Inner);
+
+impl<T, Inner: Domain<T>> Domain<Option<T>> for Automatic<Inner> {
+    fn parse(&self, text: &str, complain: Complain<'_>) -> Option<Option<T>> {
         if text.trim().eq_ignore_ascii_case("auto") {
             Some(None)
         } else {
@@ -177,12 +184,17 @@ settings! {
     /// Which connections use [several paths](multipath.md): those that pass a flag, all, or none.
     multipath: Multipath = "flag"
         in [("flag", Multipath::Flag), ("always", Multipath::Always), ("off", Multipath::Off)], None;
-    /// The rails besides the adapter's own, each a netdev, an address or `device:port`. By default, all that are active.
+    /// The rails besides the adapter's own, each a netdev, an address or `device:port`. By default, [the ports that are up](multipath.md#rails).
     rails: Vec<String> = "" in Names, None;
     /// About how long a path may go without an acknowledgement before its traffic fails over to another.
     path_timeout: Duration = "600" in Millis(50..=HOUR_MS), None;
-    /// How long a connection that has lost every path waits for one to return.
-    reconnect_timeout: Duration = "10000" in Millis(1..=HOUR_MS), None;
+    /// How long a connection waits for a path that it needs. `auto` is [longer than a plain connection waits](multipath.md#how-long-it-waits).
+    reconnect_timeout: Option<Duration> = "auto" in Automatic(Millis(1..=HOUR_MS)), None;
+    /// The longest that a rail which fails again and again is [kept out](multipath.md#slow-and-faulty-rails).
+    demotion_limit: Duration = "60000" in Millis(1..=HOUR_MS), None;
+    /// Whether paths get work by their measured speeds, or all count as equally fast.
+    scheduling: Scheduling = "measured"
+        in [("measured", Scheduling::Measured), ("equal", Scheduling::Equal)], None;
     /// How long an RDMA port may be down before the connections that have no other path break.
     port_timeout: Duration = "10000" in Millis(1..=HOUR_MS), None;
     /// Sends and RDMA writes of up to this many bytes are posted inline, which copies them. On the socket manager the default is 200.
@@ -260,6 +272,15 @@ impl Settings {
     /// variables, then by the `DATRAIL_` variables.
     pub fn of(entry: &Entry) -> Self {
         Self::check(Some(entry), Mistake::log)
+    }
+
+    /// The value of `reconnect_timeout`. Its default outlasts each timeout of a plain connection by
+    /// the time that a path needs to be joined again.
+    pub fn path_wait(&self) -> Duration {
+        const REJOIN: Duration = Duration::from_secs(5);
+        let retries = Duration::from_nanos(4096 << self.ack_timer) * (self.ack_retries + 1);
+        self.reconnect_timeout
+            .unwrap_or(retries.max(self.peer_timeout).max(self.port_timeout) + REJOIN)
     }
 
     /// As `of`, but passes each mistake to `complain` instead of logging it. With no entry, only
@@ -357,6 +378,14 @@ mod tests {
         let (settings, complaints) = load("max_inline=8 qos=premium", &clean);
         assert!(settings.multipath == Multipath::Always && complaints.is_empty());
         assert_eq!(load("\tMAX_INLINE=8  Qos=Premium\r", &saved), (settings, complaints));
+    }
+
+    #[test]
+    fn multipath_waits_longer_than_a_plain_connection_unless_told_otherwise() {
+        let seconds = |field| load(field, &[]).0.path_wait().as_secs();
+        assert_eq!(seconds(""), 39);
+        assert_eq!(seconds("peer_timeout=100000"), 105);
+        assert_eq!(seconds("peer_timeout=100000 reconnect_timeout=2000"), 2);
     }
 
     #[test]

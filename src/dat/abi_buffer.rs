@@ -75,6 +75,12 @@ impl AbiBuffer {
         });
     }
 
+    /// Overwrites only `sin_zero` of an IPv4 address, since the program may have set its port.
+    pub fn store_address_hint(&self, hint: [u8; WORD]) {
+        self.0[offset_of!(libc::sockaddr_in, sin_zero) / WORD]
+            .store(u64::from_ne_bytes(hint), Relaxed);
+    }
+
     /// An array of `DAT_NAMED_ATTR`, followed by its strings.
     pub fn named_attributes(attributes: &[(&str, String)]) -> Self {
         const _: () = assert!(offset_of!(DAT_NAMED_ATTR, value) == WORD);

@@ -37,6 +37,9 @@ impl IaCore {
         let info = self.adapter.info();
         let limits = self.limits();
         let has_srqs = limits.shared_queues > 0;
+        if let Some(hint) = self.rails.address_hint() {
+            self.address.store_address_hint(hint);
+        }
         DAT_IA_ATTR {
             adapter_name: name_field(&info.device),
             vendor_name: name_field(""),

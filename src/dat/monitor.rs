@@ -112,8 +112,7 @@ fn write_file(ia: &Arc<IaCore>) -> io::Result<File> {
             paths.push(PathStatistics { rail: 0, local, remote, is_up, is_lead: true, traffic });
         }
         for PathStatistics { rail, local, remote, is_up, is_lead, traffic } in paths {
-            let adapter =
-                if rail == 0 { &ia.adapter } else { &ia.rails.adapters()[usize::from(rail)] };
+            let adapter = if rail == 0 { ia.adapter.clone() } else { ia.rails.adapter(rail) };
             let Traffic { bytes_out, bytes_in, failovers, replayed_bytes, .. } = traffic;
             write!(
                 out,

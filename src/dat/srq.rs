@@ -15,7 +15,7 @@ use crate::{
     transport::{Sge, SharedQueue},
 };
 use slab::Slab;
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 pub struct Srq {
     queue: Arc<dyn SharedQueue>,
@@ -64,6 +64,7 @@ impl Srq {
                 "max_recv_iov is 0 to {limit}, not {}",
                 wanted.max_recv_iov
             );
+            ia.rails.has_srq.store(true, Relaxed);
             Ok(Self {
                 queue: pz_ref.multi_pd.ia_rail().create_shared_queue(depth, segments.max(1))?,
                 cookies: SrqCookies(Arc::new(Mutex::new(Slab::with_capacity(depth as usize)))),

@@ -8,13 +8,18 @@
 //! process's allocator, whose hooks may call `dat_lmr_create` or `dat_lmr_free`, which need that
 //! lock.
 
+mod quarantine;
+
+pub use quarantine::Quarantine;
+
 use crate::{
     runtime::{
         rank,
         sync::{Mutex, RwLock},
     },
-    transport::{Access, Adapter, Domain, Error, Fault, Memory, Region, Result, Sge},
+    transport::{Access, Adapter, Domain, Error, Fault, Memory, Region, Result, Scratch, Sge},
 };
+use quarantine::QuarantinedKeys;
 use std::{
     collections::{HashMap, VecDeque},
     sync::{
@@ -39,12 +44,6 @@ pub trait RkeyHolder: Send + Sync {
     /// Tells the peer to forget `key`, and keeps `quarantine` alive until the peer has
     /// acknowledged.
     fn revoke(&self, key: u32, quarantine: Arc<Quarantine>);
-}
-
-/// The rkeys of a freed region, one for each PD. No new MR gets one of them while this is alive:
-/// drivers reuse rkeys, and a peer may still take them for the old region's.
-pub struct Quarantine {
-    rkeys: Vec<Option<u32>>,
 }
 
 /// What an rkey names on the IA's own device.
@@ -86,14 +85,15 @@ struct State {
     /// The lkey for each rkey, both on rail 0.
     local_keys: HashMap<u32, u32>,
     last_serial: u64,
-    quarantines: Vec<Weak<Quarantine>>,
     recent_windows: VecDeque<Arc<Quarantine>>,
 }
 
 pub struct MultiPd {
     ia_rail: Arc<dyn Domain>,
-    /// Held while PDs are added, so that only one thread does it.
-    adding_rails: Mutex<rank::AddingRails, ()>,
+    /// The probe buffer of each rail, while a connection uses it. The lock is also held while PDs
+    /// are added, so that only one thread does that.
+    probe_buffers: Mutex<rank::AddingRails, [Weak<Scratch>; MAX_RAILS]>,
+    quarantined: QuarantinedKeys,
     state: RwLock<rank::RegionTable, State>,
     regions_freed: AtomicU64,
 }
@@ -106,7 +106,8 @@ impl MultiPd {
                 rails: vec![Some(0)],
                 ..State::default()
             }),
-            adding_rails: Mutex::default(),
+            probe_buffers: Mutex::default(),
+            quarantined: QuarantinedKeys::default(),
             regions_freed: AtomicU64::new(0),
             ia_rail,
         }
@@ -117,17 +118,36 @@ impl MultiPd {
         &self.ia_rail
     }
 
-    pub fn domain(&self, rail: u8) -> Option<Arc<dyn Domain>> {
+    pub fn domain(&self, rail: u8) -> Result<Arc<dyn Domain>> {
         let state = self.state.read();
-        Some(state.domains[(*state.rails.get(usize::from(rail))?)?].clone())
+        let index = state.rails.get(usize::from(rail)).copied().flatten();
+        let domain = index.map(|index| state.domains[index].clone());
+        domain.ok_or_else(|| Error::new(Fault::NoResources, "the PZ is not on that rail"))
     }
 
-    /// Creates a PD on every rail's device, and registers every region there. Only the first call
-    /// does anything.
+    /// The buffer on `rail` that the PZ's connections share for placement reads and trials. Its
+    /// contents mean nothing.
+    pub fn probe_buffer(&self, rail: u8, length: u32) -> Result<Arc<Scratch>> {
+        let mut buffers = self.probe_buffers.lock();
+        if let Some(buffer) = buffers[usize::from(rail)].upgrade() {
+            return Ok(buffer);
+        }
+        let access = Access {
+            local_write: true,
+            remote_read: true,
+            remote_write: true,
+            remote_atomic: false,
+        };
+        let buffer = Arc::new(Scratch::new(&*self.domain(rail)?, length, access)?);
+        buffers[usize::from(rail)] = Arc::downgrade(&buffer);
+        Ok(buffer)
+    }
+
+    /// Creates a PD on the device of every rail that is new, and registers every region there.
     pub fn register_on_rails(&self, rails: &[Arc<dyn Adapter>]) {
-        let _adding_rails = self.adding_rails.lock();
+        let _adding_rails = self.probe_buffers.lock();
         let known = self.state.read().rails.len();
-        if known == rails.len() {
+        if known >= rails.len() {
             return;
         }
         for rail in &rails[known..] {
@@ -220,10 +240,7 @@ impl MultiPd {
         let mut held = Vec::new();
         while held.len() < KEY_ATTEMPTS {
             let region = target.register(memory, access)?;
-            let forbids = |quarantine: Arc<Quarantine>| {
-                quarantine.rkeys.get(domain) == Some(&Some(region.remote_key()))
-            };
-            if !self.state.read().quarantines.iter().filter_map(Weak::upgrade).any(forbids) {
+            if !self.quarantined.contains(domain, region.remote_key()) {
                 return Ok(region);
             }
             held.push(region);
@@ -399,19 +416,20 @@ impl Drop for Registration {
         else {
             return;
         };
-        let keys = regions.iter().map(|region| region.as_ref().map(|region| region.remote_key()));
-        let quarantine = Arc::new(Quarantine { rkeys: keys.collect() });
+        let keys = regions.iter().enumerate();
+        let keys =
+            keys.filter_map(|(domain, region)| Some((domain, region.as_ref()?.remote_key())));
+        let is_known = self.is_window || !rkey_holders.is_empty();
+        let quarantine = is_known.then(|| self.multi_pd.quarantined.add(keys.collect()));
         if self.is_window {
-            state.recent_windows.push_front(quarantine.clone());
-            state.recent_windows.truncate(RECENT_WINDOWS);
-        }
-        if self.is_window || !rkey_holders.is_empty() {
-            state.quarantines.retain(|older| older.strong_count() > 0);
-            state.quarantines.push(Arc::downgrade(&quarantine));
+            state.recent_windows.extend(quarantine.clone());
+            let excess = state.recent_windows.len().saturating_sub(RECENT_WINDOWS);
+            state.recent_windows.drain(..excess);
         }
         // The lock goes first: no MR is deregistered under it.
         drop(state);
         drop(regions);
+        let Some(quarantine) = quarantine else { return };
         for holder in rkey_holders.iter().filter_map(Weak::upgrade) {
             holder.revoke(self.remote_key, quarantine.clone());
         }

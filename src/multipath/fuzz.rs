@@ -5,14 +5,14 @@ use super::{
     engine::{Engine, QpId, Tag},
     null_io::{NullIo, new_engine},
     wire::{
-        self, Envelope, Join, JoinAddress, JoinReply, MESSAGE_BYTES, Message, PathId, QpRole,
-        Report,
+        Envelope, Features, Join, JoinAddress, JoinReply, Locate, Located, MESSAGE_BYTES, Message,
+        PathId, PathInfo, QpRole, Report, Terms,
     },
 };
 use crate::{fuzzing::Target, transport::*};
 use std::{net::Ipv4Addr, time::Duration};
 
-/// The first byte chooses the active or passive side. Each step after it is one byte, with an
+/// The first byte chooses the side, and the features of its peer. Each step after it is one byte, with an
 /// action in its low half and a QP in its high half, and then one message.
 fn run(bytes: &[u8]) {
     let Some((side, steps)) = bytes.split_first() else { return };
@@ -20,13 +20,15 @@ fn run(bytes: &[u8]) {
     let ip = Ipv4Addr::LOCALHOST.into();
     let mut engine = new_engine();
     let mut posted = 0;
+    let features = Features::from_bits_truncate((side >> 1).into());
     match side % 2 {
         0 => engine.become_passive(io, ip),
-        _ => engine.become_active(io, [0; 16], JoinAddress { address: ip, qualifier: 1 }),
+        _ => engine.become_active(io, Terms { token: [0; 16], qualifier: 1, features }, ip),
     }
     for (&what, message) in steps.chunks(1 + MESSAGE_BYTES).filter_map(<[u8]>::split_first) {
         let qp_id = QpId::from(what >> 4);
-        std::hint::black_box(message.first_chunk().map(wire::decode_offer));
+        std::hint::black_box(message.first_chunk().map(Terms::decode));
+        std::hint::black_box((Locate::decode(message), Located::decode(message)));
         match (what & 15, Join::decode(message)) {
             (0, _) => {
                 engine.handle_event(io, qp_id, ConnectionEvent::Established(message.to_vec()))
@@ -88,7 +90,15 @@ fn settle(engine: &mut Engine, io: &mut NullIo) {
 fn seed() -> Vec<u8> {
     let second = PathId { rail_pair: 1, incarnation: 1 };
     let join = |path, qp_role| {
-        Join { token: [0; 16], path, qp_role, rail: 1, probe_address: Remote::default() }.encode()
+        Join {
+            token: [0; 16],
+            path,
+            qp_role,
+            rail: 1,
+            probe_address: Remote::default(),
+            features: Features::all(),
+        }
+        .encode()
     };
     let join_reply = JoinReply {
         probe_address: Remote::default(),
@@ -98,6 +108,13 @@ fn seed() -> Vec<u8> {
         Message::PathUp(second),
         Message::RkeyReply(5, [Some(6); 8]),
         Message::RmrRkeys(5, [Some(7); 8]),
+        Message::PathInfo(second, PathInfo { megabits: 100, ..PathInfo::default() }),
+        Message::Rail(2, JoinAddress { address: [127, 0, 0, 2].into(), qualifier: 1 }),
+        Message::Prefer { rail_pair: 1, is_needed: false },
+        Message::Suspect(second),
+        Message::Hold(second),
+        Message::Quiet { path: PathId::FIRST, is_planned: true },
+        Message::AtomicAnswer(PathId::FIRST, 9),
         Message::PathLost(PathId::FIRST, Report { position: Some(1 << 32), receives: 0 }),
         Message::SetPrimary(second),
         Message::RkeyQuery(3),

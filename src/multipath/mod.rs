@@ -5,8 +5,9 @@
 //!
 //! `engine` is the protocol, with no I/O and no clock, and `wire` encodes its messages.
 //! `connection` runs an engine on real QPs, as the supervisor of one endpoint's work queues.
-//! `rails` opens an adapter's other ports and listens for joins. `cq_owner` is how a QP gets its
-//! CQs from an EVD, and `control_cqs` has those that no EVD polls.
+//! `rails` opens an adapter's other ports and listens on them, and `hosts` has what the process
+//! knows of its peers' addresses. `cq_owner` is how a QP gets its CQs from an EVD, and
+//! `control_cqs` has those that no EVD polls.
 
 mod connection;
 mod control_cqs;
@@ -14,6 +15,7 @@ mod cq_owner;
 mod engine;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
+mod hosts;
 mod key_cache;
 #[cfg(any(test, feature = "fuzzing"))]
 mod null_io;
@@ -26,4 +28,5 @@ pub use crate::memory::MAX_RAILS;
 pub use connection::{Connection, QueueSpec, Spec};
 pub use cq_owner::{CqLease, CqOwner, Polled, Supervisor};
 pub use engine::{EXTRA_REQUESTS, FLUSH_EXPLANATION_WAIT, QpId, Tag};
-pub use rails::Rails;
+pub use hosts::learn_from_hint;
+pub use rails::{AlternateListeners, Rails, RequestGate, for_one_path};

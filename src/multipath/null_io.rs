@@ -1,15 +1,18 @@
 //! An engine with no peer, for the fuzzer and for tests of one exact order of events.
 
 use super::{
-    engine::{Config, Engine, Io, QpId},
-    wire::{Envelope, Join, JoinAddress, MESSAGE_BYTES},
+    engine::{Config, Engine, Findings, Io, LocalRail, QpId},
+    wire::{Envelope, Features, Join, JoinAddress, MESSAGE_BYTES, Message},
 };
 use crate::{
     memory::RailKeys,
     queue::{Direction, PerQueue},
     transport::{netdev::Interface, *},
 };
-use std::{net::Ipv4Addr, time::Duration};
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    time::Duration,
+};
 
 /// An `Io` that accepts every post and does nothing. It records drain WRs, for the caller to
 /// complete.
@@ -20,6 +23,10 @@ pub struct NullIo {
     pub drain_wrs: Vec<QpId>,
     pub completed: u64,
     pub events: Vec<ConnectionEvent>,
+    /// The control messages that were posted, each once for every control QP.
+    pub messages: Vec<Message>,
+    /// The QP and length of each transfer of the probe buffer.
+    pub probes: Vec<(QpId, u32)>,
 }
 
 impl NullIo {
@@ -39,7 +46,7 @@ impl Io for NullIo {
     fn now(&self) -> Duration {
         self.now
     }
-    fn start_join(&mut self, _: JoinAddress, _: Join) -> QpId {
+    fn start_join(&mut self, _: JoinAddress, _: Join, _: Features) -> QpId {
         self.last_qp_id += 1;
         self.last_qp_id
     }
@@ -48,14 +55,24 @@ impl Io for NullIo {
     fn post(&mut self, _: QpId, _: &Request<'_>, _: Option<&[u8]>) -> bool {
         true
     }
-    fn post_placement_read(&mut self, _: QpId, _: u64, _: Remote) -> bool {
+    fn post_probe(
+        &mut self,
+        qp_id: QpId,
+        _: u64,
+        _: Operation,
+        length: u32,
+        _: Remote,
+        _: bool,
+    ) -> bool {
+        self.probes.push((qp_id, length));
         true
     }
     fn post_receive(&mut self, _: QpId, _: u64, _: &[Sge]) -> bool {
         true
     }
     fn post_message(&mut self, _: QpId, message: &[u8; MESSAGE_BYTES]) -> bool {
-        assert!(Envelope::decode(message).is_some());
+        let envelope = Envelope::decode(message).expect("a message that was encoded here");
+        self.messages.extend(envelope.content.map(|(_, message)| message));
         true
     }
     fn quiesce(&mut self, qp_id: QpId) {
@@ -82,18 +99,59 @@ impl Io for NullIo {
     fn export_rkeys(&mut self, _: u32) -> RailKeys {
         RailKeys::default()
     }
+    fn traits(&self, _: QpId) -> PathTraits {
+        PathTraits::default()
+    }
+    fn answers(&self, _: QpId) -> Vec<u64> {
+        Vec::new()
+    }
+    fn store(&mut self, _: &[Sge], _: &[u8]) -> bool {
+        true
+    }
+    fn remember(&mut self, _: u8, _: IpAddr, _: Findings) {}
+    fn recall(&self, _: u8, _: IpAddr) -> Option<Findings> {
+        None
+    }
+    fn may_start_trials(&mut self) -> bool {
+        true
+    }
+    fn is_own_address(&self, _: IpAddr) -> bool {
+        true
+    }
+    fn learn_addresses(&mut self, _: &[IpAddr]) {}
+    fn warn_of_failed_joins(&mut self, _: JoinAddress) {}
     fn poll_requests(&mut self) {}
     fn notify(&mut self, event: ConnectionEvent) {
         self.events.push(event);
     }
 }
 
+/// A rail that works, in a /24 subnet.
+pub fn local_rail(ip: IpAddr) -> LocalRail {
+    let netmask = [255, 255, 255, 0].into();
+    LocalRail {
+        interface: Interface {
+            name: String::new(),
+            address: (ip, 0).into(),
+            netmask,
+            serves: None,
+        },
+        qualifier: 1,
+        megabits: 0,
+        takes_atomics: false,
+        is_running: true,
+        is_withdrawn: false,
+    }
+}
+
 pub fn new_engine() -> Engine {
-    let ip = Ipv4Addr::LOCALHOST.into();
-    let rail =
-        Interface { name: String::new(), address: (ip, 0).into(), netmask: ip, serves: None };
     let config = Config {
-        rails: vec![rail; 2],
+        rails: vec![local_rail(Ipv4Addr::LOCALHOST.into()); 2],
+        features: Features::all(),
+        waits_when_idle: false,
+        longest_demotion: Duration::from_secs(60),
+        measures: false,
+        times_data_qps: true,
         request_depth: 8,
         reconnect_timeout: Duration::from_secs(1),
         heartbeat_interval: Duration::from_millis(100),
@@ -105,7 +163,7 @@ pub fn new_engine() -> Engine {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::multipath::wire::{Message, PathId, QpRole};
+    use crate::multipath::wire::{PathId, QpRole};
 
     #[test]
     fn a_joined_accept_is_established_even_if_its_control_qp_closes_first() {
@@ -115,7 +173,14 @@ mod tests {
         let path = PathId::FIRST;
         let qp_role = QpRole::Control;
         let probe_address = Remote::default();
-        let join = Join { token: [0; 16], path, qp_role, rail: 0, probe_address };
+        let join = Join {
+            token: [0; 16],
+            path,
+            qp_role,
+            rail: 0,
+            probe_address,
+            features: Features::empty(),
+        };
         let established = || ConnectionEvent::Established(Vec::new());
         engine.become_passive(io, ip);
         assert!(engine.admits(io, &join, 0, ip));

@@ -68,7 +68,8 @@ ranks! {
 
     // Multipath, and a PZ's memory on every rail.
     MultipathConnection,
-    JoinListeners,
+    /// Held while an IA's rails and their listeners are opened or closed.
+    RailUpkeep,
     /// Held while a PZ is extended to further rails.
     AddingRails,
     RegionTable,

@@ -4,6 +4,8 @@ use super::{ConnectParams, Paths};
 use crate::config::Settings;
 use std::time::{Duration, Instant};
 
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
+
 /// Exponential backoff between connect attempts. The pauses add up to at most `listener_wait`.
 pub struct ConnectBackoff {
     remaining: Duration,
@@ -20,7 +22,11 @@ impl ConnectBackoff {
             if params.paths == Paths::Join { Duration::ZERO } else { settings.listener_wait };
         let now = Instant::now();
         let cutoff = params.deadline.map(|end| now + end.saturating_duration_since(now) * 3 / 4);
-        Self { remaining: allowed, next: Duration::from_millis(2), cutoff }
+        Self { remaining: allowed, next: FIRST_PAUSE, cutoff }
+    }
+
+    pub fn has_paused(&self) -> bool {
+        self.next > FIRST_PAUSE
     }
 
     /// How long to wait before the next attempt, or `None` to give up.

@@ -4,12 +4,12 @@
 use super::{
     Adapter, AdapterEvent, Observer, PortName, Result,
     netdev::{self, Interface},
-    provider::operations,
+    provider::{Operations, operations},
     rails::RailChoice,
     verbs,
 };
 use crate::{
-    config::{self, Entry, Provider, Settings},
+    config::{self, Entry, Multipath, Provider, Settings},
     runtime::reactor::Reactor,
 };
 use std::{collections::BTreeSet, sync::Arc};
@@ -57,7 +57,9 @@ struct Survey {
 
 impl Survey {
     fn take(configured: Vec<Entry>) -> Self {
-        let (working, not_working): (Vec<_>, Vec<_>) = configured.into_iter().partition(works);
+        let works_in_any_way = |entry: &Entry| works(entry) || has_another_rail(entry);
+        let (working, not_working): (Vec<_>, Vec<_>) =
+            configured.into_iter().partition(works_in_any_way);
         let mut survey = Self { working, not_working };
         let mut listed = BTreeSet::new();
         survey.working.retain(|entry| listed.insert(entry.name.clone()));
@@ -116,6 +118,18 @@ pub fn discover_for_programs(configured: Vec<Entry>) -> Vec<Entry> {
 fn works(entry: &Entry) -> bool {
     find_interface(entry, &Settings::of(entry))
         .is_ok_and(|interface| (operations(&entry.provider).works)(&interface))
+}
+
+/// Whether every connection of the adapter would use multipath, and a rail besides its own works.
+/// Its line of dat.conf then keeps its place, so that all hosts of a job choose the same.
+fn has_another_rail(entry: &Entry) -> bool {
+    let settings = Settings::of(entry);
+    let Operations { works, find_rails, rdma_port, .. } = operations(&entry.provider);
+    settings.multipath == Multipath::Always
+        && find_interface(entry, &settings).is_ok_and(|own| {
+            let is_port = entry.provider == Provider::Tcp || rdma_port(&own).is_some();
+            is_port && find_rails(&own, &settings).rails[1..].iter().any(works)
+        })
 }
 
 /// The interface that an entry's adapter is opened on, which is also the IA's own rail.

@@ -10,12 +10,14 @@ mod discovery;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
 pub mod netdev;
+pub mod netdev_events;
 mod path;
 mod provider;
 mod rails;
 mod scratch;
 mod socket;
 mod tcp;
+pub mod topology;
 mod verbs;
 mod work;
 
@@ -31,7 +33,7 @@ pub use rails::{LeftOutRail, LeftOutReason, RailChoice};
 pub use scratch::Scratch;
 #[cfg(test)]
 pub use verbs::sequence;
-pub use verbs::{GidEntry, Poller, PortDetails, PortState, Poster, port_behind, ports};
+pub use verbs::{GidEntry, Poller, PortDetails, PortState, Poster, is_active, port_behind, ports};
 pub use work::*;
 
 use crate::config::Qos;
@@ -53,6 +55,9 @@ pub trait Adapter: Send + Sync {
     fn describe(&self) -> Vec<(&'static str, String)>;
     /// The port and its state, for the log when a peer cannot be reached.
     fn condition(&self) -> String;
+    fn link(&self) -> Link;
+    /// Applies to the sockets that are made from now on. RDMA traffic always leaves by its own port.
+    fn set_pinning(&self, _pinning: Pinning) {}
     fn create_domain(&self) -> Result<Arc<dyn Domain>>;
     fn create_completion_queue(
         &self,
@@ -75,6 +80,14 @@ pub trait Adapter: Send + Sync {
         qualifier: u64,
         on_request: Observer<Box<dyn ConnectRequest>>,
     ) -> Result<Listener>;
+    /// As `listen`, for a listener of the library's own, to which `set_pinning` applies.
+    fn listen_for_paths(
+        &self,
+        qualifier: u64,
+        on_request: Observer<Box<dyn ConnectRequest>>,
+    ) -> Result<Listener> {
+        self.listen(qualifier, on_request)
+    }
 }
 
 pub type Listener = Box<dyn Any + Send>;
@@ -153,6 +166,11 @@ pub trait Domain: Any + Send + Sync {
     /// Gathers `segments` into `out`, whose length is their total, as an inline send would: no lkey
     /// is needed. Returns false if the transport can tell that the memory is unreadable.
     fn load_inline(&self, segments: &[Sge], out: &mut [u8]) -> bool;
+    /// Scatters `bytes` into `segments`, as the response to an atomic would. Returns false if an
+    /// lkey does not allow that, or if only the device can check one.
+    fn store(&self, _segments: &[Sge], _bytes: &[u8]) -> bool {
+        false
+    }
     fn create_shared_queue(&self, depth: u32, segments: u32) -> Result<Arc<dyn SharedQueue>>;
 }
 
@@ -225,6 +243,14 @@ pub struct ConnectParams {
     pub deadline: Option<std::time::Instant>,
 }
 
+impl ConnectParams {
+    /// The level at which to log that the connect has failed. Multipath repeats a join for as long
+    /// as it fails, and warns of that once.
+    fn log_level(&self) -> log::Level {
+        if self.paths == Paths::Join { log::Level::Debug } else { log::Level::Warn }
+    }
+}
+
 /// A QP and its connection. Once it is dropped, it touches no buffer and adds no completion.
 pub trait Connection: Send {
     /// The QP number, which `Completion::connection` holds for this QP's completions.
@@ -268,6 +294,8 @@ pub enum ConnectionEvent {
     Broken,
     /// The QP is in error because it refused a request of the peer's, such as one with a bad rkey.
     QpFatal,
+    /// A data QP on TCP has had nothing acknowledged for `PathSpec::timeout`. It keeps retrying.
+    Stalled,
     /// A multipath connection has only one working path left.
     DownToOnePath,
     /// A multipath connection has more than one working path again.
@@ -328,6 +356,6 @@ pub fn downcast_shared<T: Any + Send + Sync>(object: Arc<dyn Any + Send + Sync>)
     object.downcast().map_err(|_| Error::foreign_object())
 }
 
-fn downcast_box<T: Any>(object: Box<dyn Any>) -> Result<T> {
+pub fn downcast_box<T: Any>(object: Box<dyn Any>) -> Result<T> {
     object.downcast().map(|own| *own).map_err(|_| Error::foreign_object())
 }

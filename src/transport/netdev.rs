@@ -1,6 +1,9 @@
 //! This host's network interfaces and their addresses.
 
-use super::{Error, Fault, Result};
+use super::{
+    Error, Fault, Result,
+    topology::{self, Kind},
+};
 use crate::config::IpVersion;
 use nix::{
     ifaddrs::getifaddrs,
@@ -9,6 +12,7 @@ use nix::{
     unistd,
 };
 use std::{
+    collections::HashSet,
     fmt,
     net::{IpAddr, SocketAddr, ToSocketAddrs},
 };
@@ -40,6 +44,11 @@ impl Interface {
     /// The name of this interface in the setting `rails`: its RDMA port if set, or else its netdev.
     pub fn label(&self) -> String {
         self.serves.as_ref().map_or(self.name.clone(), PortName::to_string)
+    }
+
+    /// The name of the netdev, without the suffix of an alias such as `eth0:1`.
+    pub fn netdev(&self) -> &str {
+        self.name.split_once(':').map_or(&self.name, |(netdev, _)| netdev)
     }
 
     pub fn is_link_local(&self) -> bool {
@@ -76,17 +85,29 @@ pub fn interfaces() -> Result<Vec<Interface>> {
     Ok(interfaces)
 }
 
+/// Whether `address` is one of this host's.
+pub fn is_own(address: IpAddr) -> bool {
+    address.is_loopback()
+        || interfaces().is_ok_and(|all| all.iter().any(|it| it.address.ip() == address))
+}
+
 /// The speed of a netdev's link in Gb/s, if it has one.
 pub fn gigabits(name: &str) -> Option<f64> {
     let speed = std::fs::read_to_string(format!("/sys/class/net/{name}/speed")).ok()?;
     Some(f64::from(speed.trim().parse::<u32>().ok()?) / 1000.0)
 }
 
+/// The netdevs and aliases that are up and have a carrier.
+pub fn running() -> HashSet<String> {
+    let entries = getifaddrs().into_iter().flatten();
+    entries
+        .filter(|entry| entry.flags.contains(InterfaceFlags::IFF_RUNNING))
+        .map(|it| it.interface_name)
+        .collect()
+}
+
 pub fn is_running(name: &str) -> bool {
-    let mut entries = getifaddrs().into_iter().flatten();
-    entries.any(|entry| {
-        entry.interface_name == name && entry.flags.contains(InterfaceFlags::IFF_RUNNING)
-    })
+    running().contains(name)
 }
 
 /// The address for the socket connection manager's handshakes: that of `named`, or the best of this
@@ -97,10 +118,11 @@ pub fn for_sockets(named: &str) -> Result<Interface> {
         _ => vec![resolve(named, IpVersion::V4)?],
     };
     candidates.retain(|known| known.address.is_ipv4());
-    // As in stock, IP over InfiniBand comes last.
-    let best = candidates
-        .into_iter()
-        .min_by_key(|known| (!is_running(&known.name), known.name.contains("ib")));
+    // As in stock, IP over InfiniBand comes after Ethernet. No peer can reach a container bridge.
+    let best = candidates.into_iter().min_by_key(|known| {
+        let is_bridge = topology::of(known).kind == Kind::ContainerBridge;
+        (is_bridge, !is_running(&known.name), known.name.contains("ib"))
+    });
     best.ok_or_else(|| {
         Error::new(
             Fault::BadAddress,

@@ -30,6 +30,37 @@ pub struct PathSpec {
     /// Whether this is a control QP. That carries only a few small messages, so a late
     /// acknowledgement means failure and not congestion.
     pub is_control: bool,
+    /// The QP keeps a plain connection's retries, and does not fail at `timeout`.
+    pub has_plain_retries: bool,
+}
+
+/// What a data QP can tell of the peer's requests once it is quiesced.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PathTraits {
+    /// `Path::report` has a result.
+    pub can_report: bool,
+    /// `Path::answers` has those of all atomics that the peer may still be waiting for.
+    pub keeps_answers: bool,
+}
+
+/// The state of an adapter's port.
+#[derive(Clone, Copy, Debug)]
+pub struct Link {
+    pub is_running: bool,
+    /// The speed in Mbit/s, or 0 if that is unknown.
+    pub megabits: u32,
+}
+
+/// Which of an adapter's sockets are bound to its netdev. Linux routes by destination, so ports
+/// that share a subnet would otherwise all send through one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Pinning {
+    #[default]
+    None,
+    /// Those that the library can do without, should the host answer ARP on the wrong port.
+    Joins,
+    /// Those of every multipath connection.
+    Paths,
 }
 
 /// What decides how many packets a work request has taken.
@@ -58,6 +89,11 @@ pub trait Path: Connection {
     ) -> Result<()>;
     /// The offer that came with the peer's accept, once the connection is established.
     fn offer(&self) -> Option<Offer>;
+    /// Whether a connect has found nothing listening, and is being tried again.
+    fn is_retrying(&self) -> bool;
+    /// Has a connect ignore any answer from now on, without telling the peer. Returns false if it is
+    /// too late for that, or if that would block.
+    fn ignore_answer(&self) -> bool;
     /// The most bytes that `post_bytes` takes.
     fn max_inline(&self) -> u32;
     /// Posts a send or RDMA write with `bytes` as inline data, in place of the request's SGEs.
@@ -69,6 +105,12 @@ pub trait Path: Connection {
     /// After `quiesce`: how far this QP executed the peer's requests, encoded for the peer's
     /// `resolve`. `None` if this device cannot be trusted to know.
     fn report(&self) -> Option<u64>;
+    fn traits(&self) -> PathTraits;
+    /// After `quiesce`: the old values that the latest atomics of the peer's have found, oldest
+    /// first.
+    fn answers(&self) -> Vec<u64> {
+        Vec::new()
+    }
     /// Works out from the peer's `report` how far it executed `requests`, which are the last
     /// that were posted before `quiesce`. `None` if the report does not fit them.
     fn resolve(&self, report: u64, requests: &[PostedRequest]) -> Option<Progress>;

@@ -4,8 +4,8 @@
 use super::{
     Adapter, AdapterEvent, Error, Observer, PortName, Result,
     netdev::{self, Interface},
-    rails::{self, RailChoice},
-    tcp, verbs,
+    rails::{self, Port, RailChoice},
+    tcp, topology, verbs,
 };
 use crate::{
     config::{Entry, Provider, Settings},
@@ -37,7 +37,10 @@ const RDMA_CM: Operations = Operations {
     rdma_port: verbs::port_behind,
     works: |interface| verbs::port_behind(interface).is_some(),
     find_rails: |own, settings| {
-        rails::by_address(own, settings, |rail| Some(verbs::port_behind(rail)?.to_string()))
+        rails::by_address(own, settings, |rail| {
+            let port = verbs::port_behind(rail)?;
+            Some(Port { name: port.to_string(), link_layer: port.link_layer() })
+        })
     },
     open: open_verbs,
 };
@@ -54,7 +57,11 @@ const TCP: Operations = Operations {
     find_interface: resolve_netdev,
     rdma_port: |_| None,
     works: |interface| netdev::is_running(&interface.name),
-    find_rails: |own, settings| rails::by_address(own, settings, |rail| Some(rail.name.clone())),
+    find_rails: |own, settings| {
+        rails::by_address(own, settings, |rail| {
+            Some(Port { name: topology::of(rail).port, link_layer: String::new() })
+        })
+    },
     open: |interface, settings, reactor, _| {
         Ok(Arc::new(tcp::TcpAdapter::open(interface, settings, reactor)))
     },

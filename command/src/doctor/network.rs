@@ -1,10 +1,17 @@
-//! Checks the RDMA ports: their states, addresses, GIDs and subnets.
+//! Checks the RDMA ports' states, addresses and GIDs, and the netdevs that share a subnet.
 
 use super::Report;
-use crate::procfs;
-use datrail::inspect::{self, GidEntry, Interface, PortDetails, PortName, PortState, Settings};
+use datrail::inspect::{
+    self, GidEntry, PortDetails, PortName, PortState, Settings,
+    topology::{self, Kind},
+};
 
 pub fn check(report: &mut Report) {
+    check_ports(report);
+    check_subnets(report);
+}
+
+fn check_ports(report: &mut Report) {
     let ports = inspect::ports();
     if ports.is_empty() {
         let advice = "if it should have one, load its driver and see `rdma link`";
@@ -14,9 +21,17 @@ pub fn check(report: &mut Report) {
             advice,
         );
     }
-    let mut rails = Vec::new();
     for port in &ports {
-        let PortDetails { state, is_roce, netdev, .. } = port.details();
+        let PortDetails { state, is_roce, netdev, missing_file, .. } = port.details();
+        if let Some(file) = missing_file {
+            let text = format!("{port} is left out: {} is missing", file.display());
+            report.warning(
+                "ports",
+                text,
+                "if programs should use it, pass that file into the container",
+            );
+            continue;
+        }
         let addresses = inspect::addresses(port);
         let netdev = netdev.unwrap_or("<netdev>".to_owned());
         if state != PortState::Active {
@@ -43,9 +58,7 @@ pub fn check(report: &mut Report) {
         if is_roce {
             check_gid(report, port, &netdev);
         }
-        rails.extend(addresses.into_iter().next());
     }
-    check_subnets(report, &rails);
 }
 
 /// Reports which source GID the socket connection manager would use on a RoCE port. rdma_cm needs
@@ -92,29 +105,33 @@ fn check_gid(report: &mut Report, port: &PortName, netdev: &str) {
     }
 }
 
-/// Warns of rails that share a subnet. By default Linux answers ARP for any of its addresses on any
-/// netdev, so a peer may learn one port's MAC address for both rails.
-fn check_subnets(report: &mut Report, rails: &[Interface]) {
-    let answers_for_itself = |rail: &Interface| {
-        let setting =
-            |name: &str| procfs::read(&format!("/proc/sys/net/ipv4/conf/{name}/arp_ignore"));
-        [setting("all"), setting(&rail.name)].into_iter().flatten().any(|value| value != "0")
-    };
+/// Reports the ports that share a subnet, and what the host must set for each to carry its own path.
+fn check_subnets(report: &mut Report) {
+    let mut rails = inspect::interfaces().unwrap_or_default();
+    rails.retain(|rail| topology::of(rail).kind != Kind::ContainerBridge);
     for (index, first) in rails.iter().enumerate() {
-        for second in rails[index + 1..].iter().filter(|other| first.is_on_link(other.address.ip()))
+        for second in
+            rails[index + 1..].iter().filter(|other| topology::share_a_subnet(first, other))
         {
             let text = format!("{} and {} share a subnet", first.name, second.name);
-            if first.address.is_ipv6() || (answers_for_itself(first) && answers_for_itself(second))
-            {
-                report.ok("subnets", format!("{text}, and each answers for its own address"));
-            } else {
-                let advice = "give each rail its own subnet, or set net.ipv4.conf.all.arp_ignore=1 and \
-                              arp_announce=2, and route by source address";
+            let both = [first, second];
+            if !both.into_iter().all(topology::answers_for_itself) {
+                let advice = "give each rail its own subnet, or set net.ipv4.conf.all.arp_ignore=1 and arp_announce=2";
                 report.warning(
                     "subnets",
                     format!("{text}, so peers may send both rails' traffic to one"),
                     advice,
                 );
+            } else if both.into_iter().any(topology::filters_reverse_path) {
+                let advice =
+                    "set net.ipv4.conf.all.rp_filter=2, unless the host routes by source address";
+                report.warning(
+                    "subnets",
+                    format!("{text}, and rp_filter drops what arrives on the second"),
+                    advice,
+                );
+            } else {
+                report.ok("subnets", format!("{text}, and each answers for its own address"));
             }
         }
     }

@@ -7,7 +7,7 @@ use crate::{
     session::{Event, Session, Target},
 };
 use anyhow::{Result, ensure};
-use datrail::inspect::{self, PortState, Provider};
+use datrail::inspect::{self, Provider};
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 const BYTES: u32 = 256 << 10;
@@ -50,8 +50,7 @@ pub fn check(report: &mut Report, only: Option<String>) {
 fn working_rdma_adapters(report: &mut Report) -> Vec<String> {
     let mut adapters: Vec<_> =
         list::entries().unwrap_or_default().iter().map(Adapter::examine).collect();
-    let active =
-        inspect::ports().into_iter().filter(|port| port.details().state == PortState::Active);
+    let active = inspect::ports().into_iter().filter(inspect::is_active);
     let active: Vec<_> = active.map(|port| port.to_string()).collect();
     for Adapter { name, problem, .. } in
         adapters.iter().filter(|adapter| active.contains(&adapter.device))

@@ -32,6 +32,8 @@ const DREQ_WAITS: u32 = 8;
 
 pub struct ConnectOptions {
     pub timeout: Option<Duration>,
+    /// The spare bytes of the peer's address, which may name another of its rails.
+    pub hint: Option<[u8; 8]>,
     pub private_data: Vec<u8>,
     pub qos: DAT_QOS,
     pub flags: DAT_CONNECT_FLAGS,
@@ -72,6 +74,11 @@ impl Ep {
         }
         self.check_connect(address, &options)?;
         let paths = self.paths_to_ask_for(options.flags)?;
+        if paths != Paths::One
+            && let Some(hint) = options.hint
+        {
+            multipath::learn_from_hint(address.ip(), hint);
+        }
         let params = ConnectParams {
             address,
             qualifier,
@@ -154,7 +161,7 @@ impl Ep {
         );
         if flags & DAT_CONNECT_MULTIPATH_REQUIRED_FLAG != 0 {
             ensure!(
-                self.can_have_paths() && self.ia.rails.adapters().len() > 1,
+                self.can_have_paths() && self.ia.rails.count() > 1,
                 DAT_MODEL_NOT_SUPPORTED,
                 DAT_NO_SUBTYPE,
                 "two paths need two rails and a reliable EP without an SRQ; see the settings rails and multipath"
@@ -429,7 +436,7 @@ impl Ep {
         let is_passive = self.state == DAT_EP_STATE_COMPLETION_PENDING;
         match event {
             _ if self.is_datagram() => self.on_resolution(event),
-            ConnectionEvent::Resolved(_) => {}
+            ConnectionEvent::Resolved(_) | ConnectionEvent::Stalled => {}
             ConnectionEvent::Established(data) => {
                 self.state = DAT_EP_STATE_CONNECTED;
                 self.ia.counters.increment(if is_active {

@@ -52,7 +52,7 @@ impl Qp {
     pub fn accept(&mut self, request: Box<dyn ConnectRequest>, data: &[u8]) -> Result<()> {
         match self {
             Self::Verbs(_, connection) | Self::Other(connection) => {
-                connection.accept(request, data)
+                connection.accept(multipath::for_one_path(request)?, data)
             }
             Self::Multipath(connection) => connection.accept(request, data),
         }

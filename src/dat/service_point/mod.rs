@@ -18,6 +18,7 @@ use super::{
     ia_core::{IaCore, IaObject},
 };
 use crate::{
+    multipath::{AlternateListeners, RequestGate},
     spec::*,
     transport::{ConnectRequest, Listener},
 };
@@ -40,6 +41,7 @@ trait ServicePoint: IaObject {
 /// The listener and the CR EVD, which every kind of service point has.
 struct Service {
     _listener: Listener,
+    _alternates: Option<AlternateListeners>,
     qualifier: u64,
     evd: Use<Evd>,
 }
@@ -53,17 +55,23 @@ impl Service {
         evd: Handle<Evd>,
     ) -> Result<Self> {
         let evd = Evd::subscribe(evd, DAT_EVD_CR_FLAG, DAT_INVALID_HANDLE_EVD_CR)?;
-        let observer = Arc::new(move |request| {
+        let gate = RequestGate::new(&ia.rails, move |request| {
             if let Some(mut service_point) = handle.find() {
                 service_point.on_request(handle, request);
             }
         });
+        let observer = gate.observer();
         let listen = |qualifier| Ok(ia.adapter.listen(qualifier, observer.clone())?);
         let (qualifier, _listener) = match qualifier {
             Some(qualifier) => (qualifier, listen(qualifier)?),
             None => open_any(listen)?,
         };
-        Ok(Self { _listener, qualifier, evd })
+        Ok(Self {
+            _listener,
+            _alternates: ia.rails.listen_on_alternates(gate, qualifier),
+            qualifier,
+            evd,
+        })
     }
 
     /// Queues a CR event for the request, or rejects it if the EVD is full. As in stock, that is a

@@ -13,23 +13,42 @@ use crate::{
     multipath::{
         cq_owner::CqLease,
         engine::{QpId, Tag},
-        wire::{Join, JoinAddress, QpRole},
+        wire::{Features, Join, JoinAddress, Locate},
     },
     runtime::reactor,
-    transport::{ConnectRequest, ConnectionEvent, Result},
+    transport::{ConnectParams, ConnectRequest, ConnectionEvent, Path, Result},
 };
-use std::mem;
+use std::{mem, time::Instant};
 
 pub enum Job {
-    /// Registers the PZ's regions on every rail.
+    /// Registers the PZ's regions on every rail, and gives the engine the current rails.
     RegisterOnRails,
     Join {
         to: JoinAddress,
         join: Join,
+        peer: Features,
     },
     Accept {
-        qp_role: QpRole,
+        join: Join,
         request: Box<dyn ConnectRequest>,
+    },
+    Locate {
+        to: JoinAddress,
+        locate: Locate,
+        /// When the connect began.
+        started: Instant,
+    },
+    /// Makes the first path anew, between these rails.
+    Divert {
+        rail: u8,
+        peer_rail: u8,
+        params: ConnectParams,
+    },
+    /// Makes the first path anew, by repeating an accept on this rail.
+    AcceptAgain {
+        rail: u8,
+        request: Box<dyn ConnectRequest>,
+        private_data: Vec<u8>,
     },
     Disconnect,
     Quiesce,
@@ -44,9 +63,18 @@ pub enum Job {
 }
 
 impl Job {
+    /// The program may post while its regions are being registered, and a job that makes the first
+    /// path anew has no use for the old QP.
+    fn takes_its_qp(&self) -> bool {
+        !matches!(self, Self::RegisterOnRails | Self::Divert { .. } | Self::AcceptAgain { .. })
+    }
+
     /// Whether a failover waits for the job.
     fn is_urgent(&self) -> bool {
-        matches!(self, Self::Quiesce | Self::Report)
+        matches!(
+            self,
+            Self::Quiesce | Self::Report | Self::Divert { .. } | Self::AcceptAgain { .. }
+        )
     }
 }
 
@@ -78,7 +106,7 @@ impl Shared {
     /// Runs jobs until none is left.
     pub(super) fn run_jobs(&self) {
         reactor::assert_may_block();
-        let mut factory = self.factory.lock();
+        let factory = self.factory.lock();
         loop {
             let mut state = self.state.lock();
             let Some(State { network, .. }) = &mut *state else { return };
@@ -90,33 +118,48 @@ impl Shared {
                 return;
             };
             let rail = network.rail_of(qp_id);
-            // The program may post while its regions are being registered.
-            let qp = if matches!(job, Job::RegisterOnRails) { None } else { network.take(qp_id) };
+            let qp = if job.takes_its_qp() { network.take(qp_id) } else { None };
             drop(state);
             match (job, rail) {
                 (Job::Close { qp, leases }, _) => self.close(qp, leases),
-                (job, Some(rail)) => self.run(&mut factory, job, qp_id, rail, qp),
+                (Job::RegisterOnRails, _) => self.register_on_rails(&factory),
+                (Job::Divert { rail, peer_rail, params }, _) => {
+                    let moved = self.move_first_path(&factory, rail, peer_rail);
+                    self.check_diversion(
+                        moved.and_then(|()| self.on_first_path(&factory, |it| it.connect(params))),
+                    );
+                }
+                (Job::AcceptAgain { rail, request, private_data }, _) => {
+                    self.check_diversion(self.accept_on(&factory, rail, request, &private_data))
+                }
+                (job, Some(rail)) => self.run(&factory, job, qp_id, rail, qp),
                 // The engine has closed the QP since.
                 (_, None) => {}
             }
         }
     }
 
-    fn run(
-        &self,
-        factory: &mut QpFactory,
-        job: Job,
-        qp_id: QpId,
-        rail: u8,
-        mut qp: Option<OpenQp>,
-    ) {
+    /// Ends a connection whose first path could not be made on another rail.
+    fn check_diversion(&self, outcome: Result<()>) {
+        if let Err(error) = outcome {
+            log::warn!("{error}");
+            self.with(|it| it.engine.fail_connect(&mut it.network, ConnectionEvent::Unreachable));
+        }
+    }
+
+    fn run(&self, factory: &QpFactory, job: Job, qp_id: QpId, rail: u8, mut qp: Option<OpenQp>) {
         let path = qp.as_mut().map(|qp| &mut qp.path);
         match job {
-            Job::Join { to, join } => self.finish_creation(qp_id, factory.join(qp_id, to, join)),
-            Job::Accept { qp_role, request } => {
-                self.finish_creation(qp_id, factory.accept(qp_id, rail, qp_role, request))
+            Job::Join { to, join, peer } => {
+                self.finish_creation(qp_id, factory.join(qp_id, to, join, peer))
             }
-            Job::RegisterOnRails => factory.multi_pd.register_on_rails(factory.rails.adapters()),
+            Job::Accept { join, request } => {
+                self.finish_creation(qp_id, factory.accept(qp_id, rail, join, request))
+            }
+            Job::Locate { to, locate, started } => {
+                let locate = Locate { age: started.elapsed(), ..locate };
+                self.finish_creation(qp_id, factory.locate(qp_id, rail, to, locate))
+            }
             Job::Disconnect => {
                 if let Some(Err(error)) = path.map(|path| path.stop()) {
                     log::warn!("{error}");
@@ -138,16 +181,46 @@ impl Shared {
                 let report = path.and_then(|path| path.report());
                 self.finish_job(qp_id, qp, |state| state.network.set_report(qp_id, report));
             }
-            Job::Close { qp, leases } => self.close(qp, leases),
+            Job::RegisterOnRails
+            | Job::Divert { .. }
+            | Job::AcceptAgain { .. }
+            | Job::Close { .. } => {
+                unreachable!("a job without a QP")
+            }
         }
+    }
+
+    pub(super) fn register_on_rails(&self, factory: &QpFactory) {
+        let table = factory.rails.table();
+        factory.multi_pd.register_on_rails(&table.adapters);
+        self.with(|State { engine, network, .. }| {
+            network.add_rails(table.rails.len());
+            engine.set_rails(network, table.rails.clone());
+        });
+    }
+
+    /// Calls `act` on the first path's data QP. Holding `_factory` keeps jobs from taking that.
+    pub(super) fn on_first_path(
+        &self,
+        _factory: &QpFactory,
+        act: impl FnOnce(&mut dyn Path) -> Result<()>,
+    ) -> Result<()> {
+        let taken = self.with(|state| Some((state.first, state.network.take(state.first)?)));
+        let Some((qp_id, mut qp)) = taken.flatten() else { return Ok(()) };
+        let outcome = act(&mut *qp.path);
+        self.finish_job(qp_id, Some(qp), |_| ());
+        outcome
     }
 
     fn finish_creation(&self, qp_id: QpId, created: Result<OpenQp>) {
         let qp = created.inspect_err(|error| log::debug!("a join has failed: {error}")).ok();
         let has_failed = qp.is_none();
-        self.finish_job(qp_id, qp, |State { engine, network, .. }| match has_failed {
-            true => engine.handle_event(network, qp_id, ConnectionEvent::Broken),
-            false => engine.handle_join_sent(network, qp_id),
+        self.finish_job(qp_id, qp, |state| match has_failed {
+            true => state.take_event(qp_id, ConnectionEvent::Unreachable),
+            false => {
+                state.note_query_sent(qp_id);
+                state.engine.handle_join_sent(&state.network, qp_id);
+            }
         });
     }
 

@@ -5,18 +5,20 @@
 //! timeouts. `jobs` makes the slow driver calls outside that lock. The exception is an MR on another
 //! rail that was evicted for lack of locked memory, and is registered again when it is needed.
 
+mod diversion;
 mod jobs;
 mod network;
 mod qp_factory;
 
 use super::{
     cq_owner::{CqOwner, Polled, Supervisor},
-    engine::{Config, Engine, Io, QpId, Tag},
-    rails::{Member, Rails, random},
-    wire::{self, Join, JoinAddress, QpRole, Token},
+    engine::{Config, Engine, HEARTBEATS_PER_TIMEOUT, Io, QpId, Tag},
+    hosts,
+    rails::{Member, Rails, Route, random, ungate},
+    wire::{Features, Join, QpRole, Terms, Token},
 };
 use crate::{
-    config::Qos,
+    config::{Provider, Qos, Scheduling},
     memory::{MultiPd, Quarantine, RkeyHolder},
     queue::{Cursor, Direction, PerQueue},
     runtime::{
@@ -26,9 +28,10 @@ use crate::{
     },
     transport::{
         Access, Completion, ConnectParams, ConnectRequest, ConnectionEvent, Error, Fault, Memory,
-        Observer, Path, PathStatistics, Region, Request, Result, Sge, Status,
+        Observer, PathStatistics, Region, Request, Result, Sge, Status,
     },
 };
+use diversion::Search;
 use jobs::Job;
 use network::{Input, Network};
 use qp_factory::{QpFactory, READ_DEPTH};
@@ -38,8 +41,6 @@ use std::{
     sync::{Arc, Weak},
     time::Duration,
 };
-
-const HEARTBEATS_PER_TIMEOUT: u32 = 6;
 
 /// One of the endpoint's work queues.
 #[derive(Clone)]
@@ -67,6 +68,14 @@ struct State {
     first: QpId,
     /// The peer's address, on the active side, until it has answered.
     peer: Option<IpAddr>,
+    search: Option<Box<Search>>,
+    /// On the active side, the QP of a request on rail 0 whose answer is being fetched on another
+    /// rail. Closing it sooner would end the peer's accept.
+    abandoned: Option<QpId>,
+    /// On the passive side, the private data of an accept on rail 0, until it has reached the peer.
+    unconfirmed_accept: Option<Vec<u8>>,
+    /// The first path is not on the IA's own rail.
+    is_diverted: bool,
     /// The reactor's timer, and its deadline on the engine's clock.
     timer: Option<(Timer, Duration)>,
     /// Whether each EVD has been told that the engine has completions for it.
@@ -133,6 +142,23 @@ impl Shared {
         }
     }
 
+    /// Accepts with an offer. The first path is on `rail`, where the request has come.
+    fn accept_on(
+        &self,
+        factory: &QpFactory,
+        rail: u8,
+        request: Box<dyn ConnectRequest>,
+        private_data: &[u8],
+    ) -> Result<()> {
+        if rail != 0 {
+            self.move_first_path(factory, rail, 0)?;
+        }
+        let qualifier = self.rails.table().rails[usize::from(rail)].qualifier;
+        let offer = Terms { token: self.token, qualifier, features: Features::all() }.encode();
+        self.with(|state| state.engine.become_passive(&state.network, request.peer().ip()));
+        self.on_first_path(factory, |path| path.accept_with_offer(request, private_data, offer))
+    }
+
     fn on_event(&self, qp_id: QpId, event: ConnectionEvent) {
         self.with(|state| state.take_input(qp_id, Input::Event(event)));
     }
@@ -145,10 +171,7 @@ impl State {
         let Some(input) = self.network.unless_held(qp_id, input) else { return };
         let Self { engine, network, .. } = self;
         match input {
-            Input::Event(ConnectionEvent::Established(data)) if qp_id == self.first => {
-                self.on_first_established(data)
-            }
-            Input::Event(event) => engine.handle_event(network, qp_id, event),
+            Input::Event(event) => self.take_event(qp_id, event),
             Input::Completion(completion) => {
                 let control_message = match Tag::of(completion.id) {
                     Some((_, Tag::ControlRecv(slot))) if completion.status == Status::Success => {
@@ -164,17 +187,34 @@ impl State {
         }
     }
 
+    fn take_event(&mut self, qp_id: QpId, event: ConnectionEvent) {
+        if qp_id == self.first {
+            self.unconfirmed_accept = None;
+            self.close_abandoned();
+        }
+        match self.filter_event(qp_id, event) {
+            Some(ConnectionEvent::Established(data)) if qp_id == self.first => {
+                self.on_first_established(data)
+            }
+            Some(event) => self.engine.handle_event(&mut self.network, qp_id, event),
+            None => {}
+        }
+    }
+
     /// The active side learns from the first QP's established event whether the peer offers
     /// multipath. If so, the PZ's regions are registered on every rail before the first join.
     fn on_first_established(&mut self, private_data: Vec<u8>) {
-        let Self { engine, network, first, peer, .. } = self;
+        let Self { engine, network, first, peer, is_diverted, .. } = self;
         let mut event = ConnectionEvent::Established(Vec::new());
         if let Some(address) = *peer {
             let offer = network.path(*first).and_then(|path| path.offer());
-            match offer.map(|offer| wire::decode_offer(&offer)) {
-                Some(Some((token, qualifier))) => {
+            if !*is_diverted {
+                hosts::note_reached(address, false);
+            }
+            match offer.map(|offer| Terms::decode(&offer)) {
+                Some(Some(terms)) => {
                     network.jobs.push_back((*first, Job::RegisterOnRails));
-                    engine.become_active(network, token, JoinAddress { address, qualifier });
+                    engine.become_active(network, terms, address);
                 }
                 Some(None) => event = ConnectionEvent::Refused,
                 None => log::info!("{address} offers one path only"),
@@ -216,17 +256,41 @@ impl Supervisor for Shared {
 }
 
 impl Member for Shared {
-    fn on_rail_down(&self, rail: u8) {
-        self.with(|state| state.engine.handle_rail_down(&mut state.network, rail));
+    fn on_rail_down(&self, rail: u8, is_dead: bool) {
+        self.with(|state| state.engine.handle_rail_down(&mut state.network, rail, is_dead));
+    }
+
+    fn on_rails_changed(&self) {
+        self.with(|State { engine, network, first, .. }| {
+            if engine.is_multipath() {
+                network.jobs.push_back((*first, Job::RegisterOnRails));
+            }
+        });
     }
 
     fn on_join(&self, rail: u8, join: &Join, request: Box<dyn ConnectRequest>) {
         self.with(|State { engine, network, .. }| {
             if !engine.admits(network, join, rail, request.peer().ip()) {
-                return request.reject(&[]);
+                return request.reject(engine.reason_to_reject());
             }
-            let qp_id = network.open(rail, Job::Accept { qp_role: join.qp_role, request });
+            let qp_id = network.open(rail, Job::Accept { join: *join, request });
             engine.add_qp(network, join, qp_id);
+        });
+    }
+
+    fn is_accept_unconfirmed(&self) -> bool {
+        self.state.lock().as_ref().is_some_and(|state| state.unconfirmed_accept.is_some())
+    }
+
+    fn accept_again(&self, rail: u8, request: Box<dyn ConnectRequest>) {
+        self.with(|state| {
+            if let Some(private_data) = state.unconfirmed_accept.take()
+                && state.engine.awaits_first_path()
+            {
+                state.close_first();
+                let job = Job::AcceptAgain { rail, request, private_data };
+                state.network.jobs.push_back((state.first, job));
+            }
         });
     }
 }
@@ -256,7 +320,8 @@ impl Connection {
     /// Creates the first path's data QP, and so may block in the driver.
     pub fn new(spec: Spec<'_>) -> Result<Self> {
         let Spec { queues, rails, multi_pd, qos, observer, is_required } = spec;
-        let adapters = rails.adapters();
+        let table = rails.table();
+        let adapters = &table.adapters;
         let most_segments = adapters.iter().map(|adapter| adapter.info().limits.segments).min();
         // Drivers round a QP's SGE limit up, and programs rely on that.
         let queues = queues.map(|queue| QueueSpec {
@@ -273,19 +338,38 @@ impl Connection {
         });
         let evds = queues.map(|queue| queue.evd.clone());
         let mut network = Network::new(rails, multi_pd, evds, observer, &shared.this);
+        network.add_rails(adapters.len());
         let first = network.add(0);
-        network.put_back(first, shared.factory.lock().create(first, 0, QpRole::Data)?);
+        network.put_back(first, shared.factory.lock().create(first, 0, QpRole::Data, true)?);
+        let settings = &rails.settings;
         let config = Config {
-            rails: adapters.iter().map(|adapter| adapter.info().interface.clone()).collect(),
+            rails: table.rails.clone(),
+            features: Features::all(),
             request_depth: queues.requests.depth,
-            reconnect_timeout: rails.settings.reconnect_timeout,
-            heartbeat_interval: rails.settings.path_timeout / HEARTBEATS_PER_TIMEOUT,
+            reconnect_timeout: settings.path_wait(),
+            // Nothing breaks an idle plain connection of rdma_cm while its port is up.
+            waits_when_idle: rails.provider == Provider::RdmaCm
+                && settings.reconnect_timeout.is_none(),
+            heartbeat_interval: settings.path_timeout / HEARTBEATS_PER_TIMEOUT,
+            longest_demotion: settings.demotion_limit,
+            measures: settings.scheduling == Scheduling::Measured,
+            times_data_qps: rails.provider != Provider::Tcp,
             is_required,
         };
         let engine = Engine::new(config, first, queues.map(|queue| queue.cursor.clone()));
         let is_evd_told = PerQueue::default();
-        *shared.state.lock() =
-            Some(State { engine, network, first, peer: None, timer: None, is_evd_told });
+        *shared.state.lock() = Some(State {
+            engine,
+            network,
+            first,
+            peer: None,
+            search: None,
+            abandoned: None,
+            unconfirmed_accept: None,
+            is_diverted: false,
+            timer: None,
+            is_evd_told,
+        });
         rails.add_member(token, shared.this.clone());
         Ok(Self {
             shared,
@@ -295,38 +379,61 @@ impl Connection {
         })
     }
 
-    /// Calls `act` on the first path's data QP, which no other thread uses meanwhile.
-    fn on_first_path(&self, act: impl FnOnce(&mut dyn Path) -> Result<()>) -> Result<()> {
-        let _runs_jobs = self.shared.factory.lock();
-        let taken = self.shared.with(|state| Some((state.first, state.network.take(state.first)?)));
-        let Some((qp_id, mut qp)) = taken.flatten() else { return Ok(()) };
-        let outcome = act(&mut *qp.path);
-        self.shared.finish_job(qp_id, Some(qp), |_| ());
-        outcome
-    }
-
     pub fn local_port(&self) -> u16 {
         self.shared.with(|state| state.network.local_port(state.first)).unwrap_or(0)
     }
 
     pub fn connect(&mut self, mut params: ConnectParams) -> Result<()> {
-        let limits = self.shared.rails.adapters()[0].info().limits;
+        let limits = self.shared.rails.ia_rail.info().limits;
         params.responder_resources =
             params.responder_resources.max(READ_DEPTH.min(limits.responder_resources));
         params.initiator_depth = params.initiator_depth.max(READ_DEPTH.min(limits.initiator_depth));
         self.shared.with(|state| {
             state.peer = Some(params.address.ip());
             state.engine.withhold_receives(true);
+            state.start_search(&params);
         });
-        self.on_first_path(|path| path.connect(params))
+        let started =
+            self.shared.on_first_path(&self.shared.factory.lock(), |path| path.connect(params));
+        // With no route on rail 0, the other rails may still reach the peer.
+        let goes_on = |state: &mut State| {
+            state.search.is_some()
+                && state.filter_event(state.first, ConnectionEvent::Unreachable).is_none()
+        };
+        match started {
+            Err(error)
+                if error.fault() == Fault::BadAddress
+                    && self.shared.with(goes_on) == Some(true) =>
+            {
+                log::info!("{error}");
+                Ok(())
+            }
+            started => started,
+        }
     }
 
     pub fn accept(&mut self, request: Box<dyn ConnectRequest>, private_data: &[u8]) -> Result<()> {
-        let Shared { rails, token, .. } = &*self.shared;
-        let offer = wire::encode_offer(*token, rails.join_addresses()[0].qualifier);
-        self.multi_pd.register_on_rails(rails.adapters());
-        self.shared.with(|state| state.engine.become_passive(&state.network, request.peer().ip()));
-        self.on_first_path(|path| path.accept_with_offer(request, private_data, offer))
+        let shared = &*self.shared;
+        let factory = shared.factory.lock();
+        let table = shared.rails.take_joins();
+        shared.register_on_rails(&factory);
+        let (request, route) = ungate(request)?;
+        let mut rail = 0;
+        if let Some(Route::Diverted { interface, origin }) = &route {
+            hosts::learn(&[*origin, request.peer().ip()]);
+            // The endpoint may be of another IA than the service point.
+            let number = table.rails.iter().position(|rail| rail.interface == *interface);
+            rail = number.ok_or_else(|| {
+                Error::new(Fault::BadAddress, "the EP's IA lacks the request's rail")
+            })? as u8;
+        }
+        let Some(Route::Direct(receipt)) = route else {
+            return shared.accept_on(&factory, rail, request, private_data);
+        };
+        shared.with(|state| state.unconfirmed_accept = Some(private_data.to_vec()));
+        shared.accept_on(&factory, rail, request, private_data)?;
+        receipt.note_accepted(shared.token);
+        Ok(())
     }
 
     /// Says that the program has been given the established event.
@@ -389,7 +496,7 @@ impl Connection {
             return window;
         }
         // The job that does this may not have run yet, and the peer is told the rkeys only once.
-        self.multi_pd.register_on_rails(self.shared.rails.adapters());
+        self.multi_pd.register_on_rails(&self.shared.rails.table().adapters);
         let window = self.multi_pd.open_window(memory, access)?;
         self.shared.with(|State { engine, network, .. }| {
             network.export_rkeys(window.alias.remote_key);
@@ -409,6 +516,8 @@ impl Connection {
             state.network.has_urgent_runner = true;
             state.engine.withhold_receives(false);
             state.engine.stop(&mut state.network);
+            state.end_search();
+            state.close_abandoned();
         });
         self.shared.run_jobs();
     }
@@ -436,11 +545,16 @@ fn check_segments(segments: &[Sge], limit: u32) -> Result<()> {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.shared.rails.remove_member(&self.shared.token);
+        let is_broken = self
+            .shared
+            .state
+            .lock()
+            .as_ref()
+            .is_some_and(|it| !it.engine.reason_to_reject().is_empty());
+        self.shared.rails.remove_member(self.shared.token, is_broken);
         // With this lock held, no other thread is left holding a QP.
-        let mut factory = self.shared.factory.lock();
+        let factory = self.shared.factory.lock();
         let state = self.shared.state.lock().take();
-        factory.release_buffers();
         // Destroying the QPs can take seconds, for which a worker must not wait.
         drop(factory);
         drop(state);

@@ -6,26 +6,28 @@ use crate::{
     memory::{MultiPd, RailKeys, RkeyHolder},
     multipath::{
         cq_owner::{CqLease, CqOwner},
-        engine::{Engine, Io, QpId, Tag},
+        engine::{Engine, Findings, Io, QpId, Tag},
+        hosts,
         key_cache::KeyCache,
         rails::Rails,
-        wire::{Join, JoinAddress, MESSAGE_BYTES},
+        wire::{Features, Join, JoinAddress, MESSAGE_BYTES},
     },
     queue::PerQueue,
     runtime::cancellation,
     transport::{
-        self, Completion, CompletionQueue, ConnectionEvent, Error, Observer, Operation,
-        PostedRequest, Poster, Progress, Remote, Request, Result, Scratch, Sge,
+        self, Completion, CompletionQueue, ConnectionEvent, Error, Observer, Operation, PathTraits,
+        PostedRequest, Poster, Progress, Remote, Request, Result, Scratch, SendFlags, Sge,
     },
 };
 use std::{
     collections::VecDeque,
     mem,
+    net::IpAddr,
     sync::{
         Arc, Weak,
         atomic::{AtomicU32, Ordering::Relaxed},
     },
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 /// What a QP has for the engine.
@@ -74,7 +76,7 @@ pub struct Network {
     is_ending: bool,
     probe_buffers: Vec<Option<Arc<Scratch>>>,
     local_keys: Vec<LocalKeys>,
-    rails: Arc<Rails>,
+    pub rails: Arc<Rails>,
     multi_pd: Arc<MultiPd>,
     pub evds: PerQueue<Option<Arc<dyn CqOwner>>>,
     is_demanding: bool,
@@ -84,8 +86,7 @@ pub struct Network {
     /// inline.
     pub max_inline: u32,
     observer: Observer<ConnectionEvent>,
-    connection: Weak<Shared>,
-    epoch: Instant,
+    pub connection: Weak<Shared>,
 }
 
 impl Network {
@@ -105,8 +106,8 @@ impl Network {
             has_urgent_runner: false,
             is_running: false,
             is_ending: false,
-            probe_buffers: vec![None; rails.adapters().len()],
-            local_keys: rails.adapters().iter().map(|_| LocalKeys::default()).collect(),
+            probe_buffers: Vec::new(),
+            local_keys: Vec::new(),
             rails: rails.clone(),
             multi_pd: multi_pd.clone(),
             evds,
@@ -115,8 +116,18 @@ impl Network {
             max_inline: rails.settings.max_inline,
             observer,
             connection: connection.clone(),
-            epoch: Instant::now(),
         }
+    }
+
+    /// Makes room for what is kept for each of `count` rails.
+    pub fn add_rails(&mut self, count: usize) {
+        let count = count.max(self.local_keys.len());
+        self.probe_buffers.resize(count, None);
+        self.local_keys.resize_with(count, LocalKeys::default);
+    }
+
+    fn open_path(&self, qp_id: QpId) -> Option<&dyn transport::Path> {
+        Some(&*self.find(qp_id)?.open.as_ref()?.path)
     }
 
     fn find(&self, qp_id: QpId) -> Option<&Qp> {
@@ -307,11 +318,11 @@ impl Drop for Network {
 
 impl Io for Network {
     fn now(&self) -> Duration {
-        self.epoch.elapsed()
+        self.rails.epoch.elapsed()
     }
 
-    fn start_join(&mut self, to: JoinAddress, join: Join) -> QpId {
-        self.open(join.rail, Job::Join { to, join })
+    fn start_join(&mut self, to: JoinAddress, join: Join, peer: Features) -> QpId {
+        self.open(join.rail, Job::Join { to, join, peer })
     }
 
     fn close(&mut self, qp_id: QpId) {
@@ -347,18 +358,24 @@ impl Io for Network {
         }
     }
 
-    fn post_placement_read(&mut self, qp_id: QpId, id: u64, probe_address: Remote) -> bool {
-        let target =
+    fn post_probe(
+        &mut self,
+        qp_id: QpId,
+        id: u64,
+        operation: Operation,
+        length: u32,
+        remote: Remote,
+        is_signalled: bool,
+    ) -> bool {
+        let buffer =
             self.rail_of(qp_id).and_then(|rail| self.probe_buffers[usize::from(rail)].as_ref());
-        let Some(target) = target.map(|target| target.segment(1, 1)) else { return false };
-        let read = Request {
-            operation: Operation::Read,
-            segments: &[target],
-            length: 1,
-            remote: probe_address,
-            ..Request::drain_wr(id)
-        };
-        self.post(qp_id, &read, None)
+        let Some(segment) = buffer.map(|buffer| buffer.segment(0, length)) else { return false };
+        let flags = if is_signalled { SendFlags::SIGNALLED } else { SendFlags::empty() };
+        self.post(
+            qp_id,
+            &Request { id, operation, segments: &[segment], length, remote, flags },
+            None,
+        )
     }
 
     #[inline(always)]
@@ -386,7 +403,19 @@ impl Io for Network {
     }
 
     fn resolve(&self, qp_id: QpId, report: u64, requests: &[PostedRequest]) -> Option<Progress> {
-        self.find(qp_id)?.open.as_ref()?.path.resolve(report, requests)
+        self.open_path(qp_id)?.resolve(report, requests)
+    }
+
+    fn traits(&self, qp_id: QpId) -> PathTraits {
+        self.open_path(qp_id).map(|path| path.traits()).unwrap_or_default()
+    }
+
+    fn answers(&self, qp_id: QpId) -> Vec<u64> {
+        self.open_path(qp_id).map(|path| path.answers()).unwrap_or_default()
+    }
+
+    fn store(&mut self, segments: &[Sge], bytes: &[u8]) -> bool {
+        self.multi_pd.ia_rail().store(segments, bytes)
     }
 
     fn is_registered(&self, segment: Sge, is_written: bool) -> bool {
@@ -417,6 +446,30 @@ impl Io for Network {
 
     fn export_rkeys(&mut self, key: u32) -> RailKeys {
         self.multi_pd.export_rkeys(key, &(self.connection.clone() as Weak<dyn RkeyHolder>))
+    }
+
+    fn remember(&mut self, rail: u8, peer: IpAddr, findings: Findings) {
+        self.rails.remember(rail, peer, findings);
+    }
+
+    fn recall(&self, rail: u8, peer: IpAddr) -> Option<Findings> {
+        self.rails.recall(rail, peer)
+    }
+
+    fn may_start_trials(&mut self) -> bool {
+        self.rails.may_start_trials()
+    }
+
+    fn is_own_address(&self, address: IpAddr) -> bool {
+        address.is_loopback() || self.rails.table().own_addresses.contains(&address)
+    }
+
+    fn learn_addresses(&mut self, addresses: &[IpAddr]) {
+        hosts::learn(addresses);
+    }
+
+    fn warn_of_failed_joins(&mut self, join_address: JoinAddress) {
+        self.rails.warn_of_failed_joins(join_address);
     }
 
     fn poll_requests(&mut self) {

@@ -6,14 +6,14 @@ use crate::{
     memory::MultiPd,
     multipath::{
         cq_owner::{CqLease, CqOwner, Supervisor},
-        engine::{CONTROL_SENDS, EXTRA_REQUESTS, QpId, Tag},
+        engine::{CONTROL_SENDS, EXTRA_REQUESTS, PROBE_BYTES, QpId, Tag},
         rails::Rails,
-        wire::{Join, JoinAddress, JoinReply, MESSAGE_BYTES, QpRole},
+        wire::{Features, Join, JoinAddress, JoinReply, Locate, MESSAGE_BYTES, QpRole},
     },
     queue::PerQueue,
     transport::{
-        self, Access, ConnectParams, ConnectRequest, ConnectionSpec, Error, Fault, PathSpec, Paths,
-        Remote, Result, Scratch,
+        self, Access, ConnectParams, ConnectRequest, ConnectionSpec, PathSpec, Paths, Remote,
+        Result, Scratch,
     },
 };
 use std::sync::{Arc, Weak};
@@ -55,9 +55,6 @@ pub struct QpFactory {
     data: PerQueue<QueueShape>,
     control: PerQueue<QueueShape>,
     qos: Qos,
-    /// Two registered bytes for each rail: the peer's placement reads fetch the first, and this
-    /// side's store into the second.
-    probe_buffers: Vec<Option<Arc<Scratch>>>,
     connection: Weak<Shared>,
 }
 
@@ -92,25 +89,21 @@ impl QpFactory {
                 receives: control(CONTROL_RECV_SLOTS),
             },
             qos,
-            probe_buffers: vec![None; rails.adapters().len()],
             connection: connection.clone(),
         }
     }
 
-    pub fn release_buffers(&mut self) {
-        self.probe_buffers.fill(None);
-    }
-
-    fn domain(&self, rail: u8) -> Result<Arc<dyn transport::Domain>> {
-        self.multi_pd
-            .domain(rail)
-            .ok_or_else(|| Error::new(Fault::NoResources, "the PZ is not on that rail"))
-    }
-
-    /// Creates a QP, which has yet to connect or accept.
-    pub fn create(&self, qp_id: QpId, rail: u8, qp_role: QpRole) -> Result<OpenQp> {
-        let adapter = &self.rails.adapters()[usize::from(rail)];
-        let domain = self.domain(rail)?;
+    /// Creates a QP, which has yet to connect or accept. A data QP has a plain connection's retries
+    /// if `may_be_held`.
+    pub fn create(
+        &self,
+        qp_id: QpId,
+        rail: u8,
+        qp_role: QpRole,
+        may_be_held: bool,
+    ) -> Result<OpenQp> {
+        let adapter = &self.rails.adapter(rail);
+        let domain = self.multi_pd.domain(rail)?;
         let is_control = qp_role == QpRole::Control;
         let shapes = if is_control { &self.control } else { &self.data };
         let supervisor: Weak<dyn Supervisor> = self.connection.clone();
@@ -141,7 +134,9 @@ impl QpFactory {
             .then(|| Scratch::new(&*domain, CONTROL_RECV_SLOTS * MESSAGE_BYTES as u32, access))
             .transpose()?;
         let timeout = self.rails.settings.path_timeout;
-        let path = adapter.create_path(spec, PathSpec { timeout, is_control })?;
+        let has_plain_retries = may_be_held && !is_control;
+        let path =
+            adapter.create_path(spec, PathSpec { timeout, is_control, has_plain_retries })?;
         let mut qp = OpenQp { path, control_buffers, probe_buffer: None, leases };
         for slot in 0..CONTROL_RECV_SLOTS {
             qp.post_control_recv(qp_id, slot)?;
@@ -149,49 +144,69 @@ impl QpFactory {
         Ok(qp)
     }
 
-    /// Creates a QP for a join. Returns it with the address for the peer's placement reads.
-    fn create_joined(&mut self, qp_id: QpId, rail: u8, role: QpRole) -> Result<(OpenQp, Remote)> {
-        let domain = self.domain(rail)?;
-        let buffer = match &mut self.probe_buffers[usize::from(rail)] {
-            Some(buffer) => buffer.clone(),
-            empty => {
-                let access = Access { local_write: true, remote_read: true, ..Access::default() };
-                empty.insert(Arc::new(Scratch::new(&*domain, 2, access)?)).clone()
-            }
-        };
+    /// Creates a QP for a join. Returns it with the address of the rail's probe buffer.
+    fn create_joined(
+        &self,
+        qp_id: QpId,
+        rail: u8,
+        role: QpRole,
+        peer: Features,
+    ) -> Result<(OpenQp, Remote)> {
+        let buffer = self.multi_pd.probe_buffer(rail, PROBE_BYTES)?;
         let probe_address = buffer.remote();
-        let mut qp = self.create(qp_id, rail, role)?;
+        let mut qp = self.create(qp_id, rail, role, peer.contains(Features::DRAINS))?;
         qp.probe_buffer = Some(buffer);
         Ok((qp, probe_address))
     }
 
-    /// Creates a QP, and starts to connect it with `join`.
-    pub fn join(&mut self, qp_id: QpId, to: JoinAddress, join: Join) -> Result<OpenQp> {
-        let (mut qp, probe_address) = self.create_joined(qp_id, join.rail, join.qp_role)?;
-        let limits = self.rails.adapters()[usize::from(join.rail)].info().limits;
+    /// Starts to connect a QP on `rail` to one of the library's own listeners.
+    fn connect(
+        &self,
+        qp: &mut OpenQp,
+        rail: u8,
+        to: JoinAddress,
+        private_data: Vec<u8>,
+    ) -> Result<()> {
+        let limits = self.rails.adapter(rail).info().limits;
         qp.path.connect(ConnectParams {
             address: (to.address, 0).into(),
             qualifier: to.qualifier.into(),
-            private_data: Join { probe_address, ..join }.encode(),
+            private_data,
             responder_resources: READ_DEPTH.min(limits.responder_resources),
             initiator_depth: READ_DEPTH.min(limits.initiator_depth),
             paths: Paths::Join,
             deadline: None,
-        })?;
+        })
+    }
+
+    /// Creates a QP, and starts to connect it with `join`.
+    pub fn join(&self, qp_id: QpId, to: JoinAddress, join: Join, peer: Features) -> Result<OpenQp> {
+        let (mut qp, probe_address) = self.create_joined(qp_id, join.rail, join.qp_role, peer)?;
+        self.connect(&mut qp, join.rail, to, Join { probe_address, ..join }.encode())?;
         Ok(qp)
     }
 
-    /// Creates a QP, and accepts a join on it.
+    /// Creates a QP, only to send `locate` in its connection request.
+    pub fn locate(&self, qp_id: QpId, rail: u8, to: JoinAddress, locate: Locate) -> Result<OpenQp> {
+        let mut qp = self.create(qp_id, rail, QpRole::Control, false)?;
+        self.connect(&mut qp, rail, to, locate.encode())?;
+        Ok(qp)
+    }
+
+    /// Creates a QP, and accepts a join on it. The reply lists only rails that the PZ is on.
     pub fn accept(
-        &mut self,
+        &self,
         qp_id: QpId,
         rail: u8,
-        qp_role: QpRole,
+        join: Join,
         request: Box<dyn ConnectRequest>,
     ) -> Result<OpenQp> {
-        let (mut qp, probe_address) = self.create_joined(qp_id, rail, qp_role)?;
-        let reply = JoinReply { probe_address, join_addresses: self.rails.join_addresses() };
-        qp.path.accept(request, &reply.encode())?;
+        let table = self.rails.table();
+        self.multi_pd.register_on_rails(&table.adapters);
+        let (mut qp, probe_address) =
+            self.create_joined(qp_id, rail, join.qp_role, join.features)?;
+        let join_addresses = table.rails.iter().map(|rail| rail.join_address()).collect();
+        qp.path.accept(request, &JoinReply { probe_address, join_addresses }.encode())?;
         Ok(qp)
     }
 }

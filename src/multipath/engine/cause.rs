@@ -14,7 +14,7 @@ pub enum Cause {
     OnlyOnePair,
     /// No path that can do the work has been up for `reconnect_timeout`.
     NoPath,
-    /// A request has failed on path after path, or has a segment that no LMR allows.
+    /// A request has failed on path after path.
     NoOtherPath,
     /// The primary path could not be quiesced, so completions of receives may have been lost.
     DeviceFailed,
@@ -24,11 +24,19 @@ pub enum Cause {
     AtomicResponseLost,
     /// The peer refuses joins, so it no longer has the connection.
     PeerForgot,
+    /// The peer has said that it has given up the connection.
+    PeerBroke,
     /// The peer has broken the protocol, in the way described.
     Protocol(&'static str),
 }
 
 impl Cause {
+    /// Whether the peer learns of the break only by being told. A plain connection would end for
+    /// the other causes too, and the peer then sees what it would see on one.
+    pub fn is_news_to_peer(self) -> bool {
+        self.warning().is_some() && !matches!(self, Self::PeerForgot | Self::PeerBroke)
+    }
+
     /// The warning to log. `None` if the program's completion or event already tells the cause.
     pub(super) fn warning(self) -> Option<&'static str> {
         Some(match self {
@@ -43,6 +51,7 @@ impl Cause {
             Self::InDoubt => "a path was lost, and what had landed cannot be known",
             Self::AtomicResponseLost => "an atomic ran, and its answer was lost with its path",
             Self::PeerForgot => "a peer no longer knows its connection",
+            Self::PeerBroke => "a peer has given up its connection; its own log says why",
             Self::Protocol(description) => description,
         })
     }

@@ -31,9 +31,7 @@ impl Engine {
             return;
         }
         if status == Status::Success {
-            if let Some(chunk) = path.wrs.range(..=before).find(|wr| wr.part == Part::Chunk) {
-                path.adapt_cwnd(io.now().saturating_sub(chunk.posted));
-            }
+            self.measure(io, index, before + 1);
             return self.retire(index, before + 1);
         }
         path.has_failed_wr = Guard::FailureIsFinal.is_on();
@@ -132,8 +130,10 @@ impl Engine {
         // Earlier ops may have been lost with the same path, and are replayed first.
         let is_first = self.ops.range(..index).all(Op::is_done) || Guard::DeniedInTurn.is_off();
         if is_hopeless || (self.ops[index].is_denied && is_first) {
-            self.ops[index].failure = Some(status);
-            self.end(io, ConnectionEvent::Broken, Cause::NoOtherPath);
+            let op = &mut self.ops[index];
+            op.failure = Some(status);
+            let cause = if op.is_denied { Cause::WorkFailed } else { Cause::NoOtherPath };
+            self.end(io, ConnectionEvent::Broken, cause);
         }
     }
 

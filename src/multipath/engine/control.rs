@@ -7,8 +7,8 @@ use super::{
     CONTROL_SENDS, Cause, Engine, Guard, Io, Phase, Primary, QpId, Role, Tag, path::PathState,
 };
 use crate::{
-    multipath::wire::{Envelope, Message},
-    transport::{ConnectionEvent, Request},
+    multipath::wire::{Envelope, Features, Message},
+    transport::{ConnectionEvent, Operation, Request},
 };
 use std::{any::Any, collections::VecDeque, sync::Arc};
 
@@ -18,6 +18,10 @@ pub type AckGuard = Arc<dyn Any + Send + Sync>;
 
 /// No heartbeat is posted while this many sends are outstanding, so that messages always have room.
 const MAX_HEARTBEATS: u32 = CONTROL_SENDS / 2;
+/// A large heartbeat fills a packet of the greatest MTU that verbs has.
+const LARGE_HEARTBEAT_BYTES: u32 = 4096;
+/// No transport has more atomics outstanding on one QP.
+const MAX_ANSWERS: usize = 256;
 /// Bounds the rkey replies that a peer can leave unacknowledged. It is more than the deepest send
 /// queue can cause.
 const MAX_UNACKNOWLEDGED: usize = 1 << 18;
@@ -59,7 +63,7 @@ impl Channel {
 impl Engine {
     /// Tells the peer to forget the rkeys of a freed region, and keeps `ack_guard` until it has.
     pub fn revoke(&mut self, key: u32, ack_guard: AckGuard) {
-        if self.phase != Phase::Ending {
+        if !self.is_ending() {
             let message = Message::RkeyRevoke(key);
             self.channel
                 .unacknowledged
@@ -97,6 +101,26 @@ impl Engine {
 
     fn act_on(&mut self, io: &mut impl Io, message: Message) {
         match message {
+            Message::Broken => {
+                self.end(io, ConnectionEvent::Broken, Cause::PeerBroke);
+                self.finish_break(io);
+            }
+            _ if self.is_ending() => {}
+            Message::PathInfo(id, info) => self.take_path_info(id, info),
+            Message::Quiet { path, is_planned } => self.take_quiet(io, path, is_planned),
+            Message::Suspect(id) => self.take_suspicion(io, id),
+            Message::Hold(id) => self.take_hold(io, id),
+            Message::Prefer { rail_pair, is_needed } => {
+                self.take_preference(io, rail_pair, is_needed)
+            }
+            Message::Rail(rail, join_address) => self.take_peer_rail(io, rail, join_address),
+            Message::AtomicAnswer(id, value) => {
+                if let Some(index) = self.path_with_id(id) {
+                    let answers = &mut self.paths[index].peer_answers;
+                    answers.drain(..usize::from(answers.len() == MAX_ANSWERS));
+                    answers.push_back(value);
+                }
+            }
             Message::PathUp(id) => {
                 if let Some(index) = self.path_with_id(id) {
                     self.paths[index].is_announced = true;
@@ -187,5 +211,21 @@ impl Engine {
                 }
             }
         }
+    }
+
+    /// Tries large packets on a path's control QP, in both directions, and returns whether it has.
+    /// If the rail drops them, that QP soon fails, and the data QP is none the worse.
+    pub(super) fn send_large_heartbeats(&mut self, io: &mut impl Io, index: usize) -> bool {
+        let path = &mut self.paths[index];
+        let has_room = path.control_sends < MAX_HEARTBEATS;
+        let has_buffer = self.peer_features.contains(Features::TRIALS);
+        let Some(qp_id) = path.control.filter(|_| has_room && has_buffer) else { return false };
+        let (id, buffer) = (Tag::ControlSend.id(qp_id), path.peer_probe_address);
+        [Operation::Write, Operation::Read].into_iter().all(|operation| {
+            let is_posted =
+                io.post_probe(qp_id, id, operation, LARGE_HEARTBEAT_BYTES, buffer, true);
+            path.control_sends += u32::from(is_posted);
+            is_posted
+        })
     }
 }

@@ -72,7 +72,7 @@ pub struct Direct {
     is_open: PerQueue<bool>,
 
     /// The QP that has taken the latest direct request, or will take the next.
-    qp_id: QpId,
+    pub(super) qp_id: QpId,
     rail: u8,
     peer_rail: u8,
     /// How many records the QP has room for. It is 0 while requests must go through the engine.
@@ -159,11 +159,12 @@ impl Engine {
         let direct = &mut self.direct;
         if let Some(path) = primary
             && let Some(qp_id) = path.data
-            && mem::replace(&mut direct.qp_id, qp_id) != qp_id
         {
+            if mem::replace(&mut direct.qp_id, qp_id) != qp_id {
+                direct.rkeys.clear();
+            }
             direct.rail = path.rail;
             direct.peer_rail = path.peer_rail;
-            direct.rkeys.clear();
         }
         direct.limit = limit as u32;
         direct.room = limit.min(direct.records.len()) as u32;
@@ -172,7 +173,7 @@ impl Engine {
 
     /// Opens each cursor unless the engine has yet to complete earlier work, or the EVD to take it.
     pub(super) fn open_cursors(&mut self) {
-        if self.phase == Phase::Ending {
+        if self.is_ending() {
             return;
         }
         let is_taken =

@@ -123,12 +123,24 @@ guards! {
     QuiescesExpire,
     /// A connection with no path is given up after `reconnect_timeout`.
     ReconnectTimeout,
+    /// A data QP that may still work is quiesced only once the peer is quiet too.
+    PeerIsAsked,
+    /// A path is kept while an atomic on it could lose its answer.
+    AtomicsAreHeld,
+    /// A path is kept while a write on it could be left in doubt.
+    WatchedWritesAreHeld,
+    /// A demoted path that passes its trial is trusted again.
+    TrialsRestoreTrust,
+    /// A side that gives up the connection says so before it closes its data QPs.
+    BreakIsAnnounced,
+    /// A path's loss is counted only once the connection has outlived it.
+    DisconnectIsNoFailover,
 }
 
 #[cfg(test)]
 thread_local! {
     /// A bit for each guard that is disabled for the engines on this thread.
-    static REMOVED: std::cell::Cell<u64> = const { std::cell::Cell::new(0) };
+    static REMOVED: std::cell::Cell<u128> = const { std::cell::Cell::new(0) };
 }
 
 impl Guard {

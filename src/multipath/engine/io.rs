@@ -1,12 +1,15 @@
 //! The engine's interface to QPs, memory regions, the clock and the program. `Network` implements
 //! it on real devices, and the simulation on modelled ones.
 
+use super::rail_pair::Findings;
 use crate::{
     memory::RailKeys,
-    multipath::wire::{Join, JoinAddress, MESSAGE_BYTES},
-    transport::{ConnectionEvent, PostedRequest, Progress, Remote, Request, Sge},
+    multipath::wire::{Features, Join, JoinAddress, MESSAGE_BYTES},
+    transport::{
+        ConnectionEvent, Operation, PathTraits, PostedRequest, Progress, Remote, Request, Sge,
+    },
 };
-use std::time::Duration;
+use std::{net::IpAddr, time::Duration};
 
 /// Identifies a data QP or a control QP. It is the library's own number, not the device's QPN,
 /// and is at most `Tag::MAX_QP_ID`.
@@ -62,7 +65,7 @@ pub trait Io {
     fn now(&self) -> Duration;
     /// Creates a QP and connects it with `join`, whose `probe_address` this fills in.
     /// `Engine::handle_join_sent` follows, and then a connection event.
-    fn start_join(&mut self, join_address: JoinAddress, join: Join) -> QpId;
+    fn start_join(&mut self, join_address: JoinAddress, join: Join, peer: Features) -> QpId;
     /// Disconnects the QP and destroys it.
     fn close(&mut self, qp_id: QpId);
     /// Disconnects the QP but keeps it, so that its flushed completions still arrive.
@@ -75,9 +78,16 @@ pub trait Io {
     fn post_direct(&mut self, qp_id: QpId, request: &Request<'_>, bytes: Option<&[u8]>) -> bool {
         self.post(qp_id, request, bytes)
     }
-    /// Posts a read of the byte at `probe_address`, whose completion proves that the QP's earlier
-    /// writes have been placed.
-    fn post_placement_read(&mut self, qp_id: QpId, id: u64, probe_address: Remote) -> bool;
+    /// Posts a read or write between this side's probe buffer and the peer's.
+    fn post_probe(
+        &mut self,
+        qp_id: QpId,
+        id: u64,
+        operation: Operation,
+        length: u32,
+        peer_buffer: Remote,
+        is_signalled: bool,
+    ) -> bool;
     fn post_receive(&mut self, qp_id: QpId, id: u64, segments: &[Sge]) -> bool;
     fn post_message(&mut self, qp_id: QpId, message: &[u8; MESSAGE_BYTES]) -> bool;
 
@@ -91,6 +101,13 @@ pub trait Io {
     /// that it has reported.
     fn resolve(&self, qp_id: QpId, report: u64, requests: &[PostedRequest]) -> Option<Progress>;
 
+    /// What a connected data QP can tell once it is quiesced.
+    fn traits(&self, qp_id: QpId) -> PathTraits;
+    /// As `transport::Path::answers`.
+    fn answers(&self, qp_id: QpId) -> Vec<u64>;
+    /// As `Domain::store`.
+    fn store(&mut self, segments: &[Sge], bytes: &[u8]) -> bool;
+
     /// Whether the segment's lkey names a region that contains it, and that allows local writes if
     /// `is_written`.
     fn is_registered(&self, segment: Sge, is_written: bool) -> bool;
@@ -101,6 +118,18 @@ pub trait Io {
     /// A region's rkey on each rail, for the peer. `Engine::revoke` is called when the region is
     /// freed.
     fn export_rkeys(&mut self, key: u32) -> RailKeys;
+
+    /// Keeps what this connection has found out about a rail and a peer's address, for the IA's
+    /// other connections to `recall`.
+    fn remember(&mut self, rail: u8, peer: IpAddr, findings: Findings);
+    fn recall(&self, rail: u8, peer: IpAddr) -> Option<Findings>;
+    /// Whether it is this connection's turn for trials that can wait. The IA limits their rate.
+    fn may_start_trials(&mut self) -> bool;
+    fn is_own_address(&self, address: IpAddr) -> bool;
+    /// Takes the addresses of the peer's host, for later connections to it.
+    fn learn_addresses(&mut self, addresses: &[IpAddr]);
+    /// Takes the news that join after join has failed, and none has ever worked.
+    fn warn_of_failed_joins(&mut self, join_address: JoinAddress);
 
     /// Has the CQs of the send queues polled soon.
     fn poll_requests(&mut self);

@@ -5,13 +5,17 @@
 use super::{
     Cause, Engine, Io, Phase, QpId, Role,
     path::{Path, PathState},
+    rail_pair::{LocalRail, MAX_PAUSE, RailPair, pair_rails},
 };
 use crate::{
     multipath::{
         MAX_RAILS,
-        wire::{Join, JoinAddress, JoinReply, Message, PathId, QpRole},
+        wire::{
+            BROKEN_REJECT, Features, Join, JoinAddress, JoinReply, Message, PathId, PathInfo,
+            QpRole,
+        },
     },
-    transport::{ConnectionEvent, Remote, Traffic, netdev::Interface},
+    transport::{ConnectionEvent, Remote},
 };
 use std::{
     net::{IpAddr, Ipv4Addr},
@@ -25,85 +29,11 @@ const CONNECT_TIMEOUT: Duration = Duration::from_millis(1200);
 const UNFINISHED_JOIN_TIMEOUT: Duration = Duration::from_secs(30);
 /// The limit on live and lost paths together. A peer that reports its losses stays far below it.
 const MAX_INCARNATIONS: usize = 32 * MAX_RAILS;
-/// The pause before joining again starts at this, and doubles with each failure.
-const MIN_PAUSE: Duration = Duration::from_millis(50);
-const MAX_PAUSE: Duration = Duration::from_millis(800);
-/// A path that has lived this long is not flapping.
-const STEADY: Duration = Duration::from_secs(5);
-
-/// A local rail and one of the peer's, with what outlasts each incarnation of the path between
-/// them.
-pub struct RailPair {
-    pub rail: u8,
-    peer_rail: u8,
-    pub join_address: JoinAddress,
-    incarnation: u32,
-    next_join: Duration,
-    pause: Duration,
-    /// Connects in a row that have timed out. Each gets a longer timeout, in case the host is slow.
-    connect_timeouts: u32,
-    has_been_up: bool,
-    /// Joins in a row that were refused.
-    refusals: u32,
-    pub traffic: Traffic,
-}
-
-impl RailPair {
-    pub fn new(rail: u8, peer_rail: u8, join_address: JoinAddress) -> Self {
-        Self {
-            rail,
-            peer_rail,
-            join_address,
-            incarnation: 0,
-            next_join: Duration::ZERO,
-            pause: MIN_PAUSE,
-            connect_timeouts: 0,
-            has_been_up: false,
-            refusals: 0,
-            traffic: Traffic::default(),
-        }
-    }
-
-    pub fn note_failover(&mut self, why: &str) {
-        log::warn!("the path to {} is lost: {why}", self.join_address.address);
-        self.traffic.failovers += 1;
-    }
-
-    /// Sets the time of the next join, after `path` has failed. The time that a failed connect has
-    /// taken counts towards the pause.
-    pub fn back_off(&mut self, now: Duration, path: &Path) {
-        let is_steady = now - path.step_started > STEADY;
-        self.pause = if is_steady { MIN_PAUSE } else { (self.pause * 2).min(MAX_PAUSE) };
-        self.next_join = self.pause + if path.has_control { now } else { path.step_started };
-    }
-}
-
-/// Pairs local rails with the peer's, and returns all pairs but that of the two rails 0.
-///
-/// Rails on one subnet are paired first: one to one, and then with rails that already have a
-/// partner. The rest are paired in order, in case there is a route between them.
-fn pair_rails(rails: &[Interface], join_addresses: &[JoinAddress]) -> Vec<(usize, usize)> {
-    let mut pairs = vec![(0, 0)];
-    // `most_taken` is how many of the two rails may already have a partner.
-    let mut add_pairs = |on_one_subnet: bool, most_taken: usize| {
-        for (rail, interface) in rails.iter().enumerate() {
-            for (peer_rail, peer) in join_addresses.iter().enumerate() {
-                let taken = usize::from(pairs.iter().any(|&(ours, _)| ours == rail))
-                    + usize::from(pairs.iter().any(|&(_, theirs)| theirs == peer_rail));
-                if peer.qualifier != 0
-                    && taken <= most_taken
-                    && interface.is_on_link(peer.address) == on_one_subnet
-                {
-                    pairs.push((rail, peer_rail));
-                }
-            }
-        }
-    };
-    add_pairs(true, 0);
-    add_pairs(true, 1);
-    add_pairs(false, 0);
-    pairs.into_iter().take(MAX_RAILS).skip(1).collect()
-}
+/// So many failed joins, on rails that have never been joined, are worth a warning.
+const SUSPICIOUS_FAILURES: u32 = 2;
+/// Stands for a rail of the peer's that this side has not heard of.
+const UNKNOWN: JoinAddress =
+    JoinAddress { address: IpAddr::V4(Ipv4Addr::UNSPECIFIED), qualifier: 0 };
 
 impl Engine {
     /// Takes a connection event of any of the connection's QPs.
@@ -116,6 +46,11 @@ impl Engine {
         // The peer closes a data QP only after reporting its path lost, or to disconnect.
         let is_final = is_data && path.is_announced && path.peer_report.is_none();
         match event {
+            ConnectionEvent::Stalled if self.is_ending() || self.role == Role::Plain => {}
+            ConnectionEvent::Stalled => self.handle_stall(io, index),
+            // The peer answers `Broken` by closing its data QPs.
+            ConnectionEvent::Disconnected if is_final && self.is_ending() => self.finish_break(io),
+            _ if self.is_ending() => {}
             ConnectionEvent::Established(_) if path.state != PathState::Live => {}
             ConnectionEvent::Established(_) if is_data => self.on_data_established(io, index),
             ConnectionEvent::Established(join_reply) => {
@@ -130,10 +65,13 @@ impl Engine {
             ConnectionEvent::Disconnected | ConnectionEvent::Broken if is_final => {
                 self.take_peer_close(io, index, event)
             }
+            ConnectionEvent::Rejected(reason) if reason == BROKEN_REJECT => {
+                self.end(io, ConnectionEvent::Broken, Cause::PeerBroke)
+            }
             ConnectionEvent::Rejected(_) | ConnectionEvent::Refused
-                if !is_data && self.peer_forgot_us(index) =>
+                if !is_data && self.peer_forgot_us(index, event == ConnectionEvent::Refused) =>
             {
-                self.end(io, ConnectionEvent::Disconnected, Cause::PeerForgot);
+                self.follow_peer(io, ConnectionEvent::Disconnected, Cause::PeerForgot);
             }
             ConnectionEvent::Rejected(_) => {
                 self.lose_path(io, index, "the peer has rejected its join")
@@ -147,32 +85,122 @@ impl Engine {
     ///
     /// A peer that has the connection admits any new incarnation. But a single refusal may be of an
     /// old incarnation, and while another path works, the address may have passed to another host.
-    fn peer_forgot_us(&mut self, refused: usize) -> bool {
+    /// If the host and not the library has refused, that may also be a firewall's doing.
+    fn peer_forgot_us(&mut self, refused: usize, is_by_host: bool) -> bool {
+        let has_working_path = self.has_working_path();
+        let is_open_or_reset = |path: &Path| path.is_in_use() || path.peer_close.is_some();
+        if is_by_host && !has_working_path && self.paths.iter().any(is_open_or_reset) {
+            return false;
+        }
         let pair = &mut self.rail_pairs[usize::from(self.paths[refused].id.rail_pair)];
         pair.refusals += 1;
-        pair.has_been_up &= !self.paths.iter().any(Path::is_usable);
-        pair.has_been_up && pair.refusals > 1
+        pair.may_be_another_host |= has_working_path;
+        pair.has_been_up && !pair.may_be_another_host && pair.refusals > 1
     }
 
-    pub fn handle_rail_down(&mut self, io: &mut impl Io, rail: u8) {
+    /// Takes the news that a rail's port is down. If `is_dead`, its QPs will never work again.
+    pub fn handle_rail_down(&mut self, io: &mut impl Io, rail: u8, is_dead: bool) {
         for index in (0..self.paths.len()).rev() {
-            if self.role != Role::Plain
-                && self.paths[index].rail == rail
-                && self.paths[index].has_data
-            {
-                self.lose_path(io, index, "its port is down");
+            let path = &self.paths[index];
+            if self.role != Role::Plain && path.rail == rail && path.has_data {
+                match is_dead {
+                    true => self.lose_path(io, index, "its device has failed"),
+                    false => self.suspect_path(io, index, "its port is down"),
+                }
             }
         }
+    }
+
+    /// Takes this side's rails, after one has appeared, returned, changed or been withdrawn. A
+    /// rail keeps its number, and the PZ's regions are registered on each.
+    pub fn set_rails(&mut self, io: &mut impl Io, mut rails: Vec<LocalRail>) {
+        let has_updates = self.peer_features.contains(Features::RAIL_UPDATES);
+        // An earlier release would never ask for the rkeys of a new rail.
+        if !has_updates && !self.peer_rails.is_empty() {
+            rails.truncate(self.config.rails.len());
+        }
+        let before = std::mem::replace(&mut self.config.rails, rails);
+        for rail in 0..self.config.rails.len() {
+            let now = &self.config.rails[rail];
+            if before.get(rail) == Some(now) || self.is_ending() {
+                continue;
+            }
+            if has_updates && (now.is_running || now.is_withdrawn) {
+                self.channel.send(Message::Rail(rail as u8, now.join_address()));
+            }
+            for pair in self.rail_pairs.iter_mut().filter(|pair| usize::from(pair.rail) == rail) {
+                pair.pause = Duration::ZERO;
+            }
+            if before.get(rail).is_some_and(|old| old.interface.address != now.interface.address) {
+                self.handle_rail_down(io, rail as u8, false);
+            }
+        }
+        self.add_pairs(io);
+    }
+
+    pub(super) fn take_peer_rail(&mut self, io: &mut impl Io, rail: u8, join_address: JoinAddress) {
+        // A reply from before the peer had this rail lacks its rkey.
+        self.peer_keys.forget_replies();
+        if self.role == Role::Passive {
+            return;
+        }
+        let index = usize::from(rail);
+        self.peer_rails.resize(self.peer_rails.len().max(index + 1), UNKNOWN);
+        self.peer_rails[index] = join_address;
+        for pair in self.rail_pairs.iter_mut().filter(|pair| pair.peer_rail == rail) {
+            pair.is_withdrawn_by_peer = join_address.qualifier == 0;
+            if !pair.is_withdrawn_by_peer {
+                pair.join_address = join_address;
+            }
+            pair.pause = Duration::ZERO;
+        }
+        self.add_pairs(io);
+    }
+
+    /// On the active side, adds the pairs that the two sides' rails now make.
+    fn add_pairs(&mut self, io: &mut impl Io) {
+        let Some(&own) = self.peer_rails.first().filter(|_| self.role != Role::Passive) else {
+            return;
+        };
+        let mut peer_rails = self.peer_rails.clone();
+        // The program may have reached rail 0 at another address than the peer knows it by.
+        peer_rails[0].address = self
+            .rail_pairs
+            .iter()
+            .find(|pair| pair.is_own())
+            .map_or(own, |it| it.join_address)
+            .address;
+        for (rail, peer_rail) in
+            pair_rails(&self.config.rails, &peer_rails, |it| io.is_own_address(it))
+        {
+            let rails = (rail as u8, peer_rail as u8);
+            if self.rail_pairs.len() < MAX_RAILS
+                && peer_rails[peer_rail].qualifier != 0
+                && !self.config.rails[rail].is_withdrawn
+                && self.rail_pairs.iter().all(|pair| (pair.rail, pair.peer_rail) != rails)
+            {
+                self.rail_pairs.push(RailPair::new(rails.0, rails.1, peer_rails[peer_rail]));
+            }
+        }
+        self.share_addresses(io);
+    }
+
+    fn share_addresses(&self, io: &mut impl Io) {
+        let known = self.rail_pairs.iter().filter(|pair| pair.is_known());
+        io.learn_addresses(&known.map(|pair| pair.join_address.address).collect::<Vec<_>>());
     }
 
     /// Handles the established event of a data QP.
     pub(super) fn on_data_established(&mut self, io: &mut impl Io, index: usize) {
         let path = &mut self.paths[index];
         path.has_data = true;
+        let LocalRail { takes_atomics, megabits, .. } = self.config.rails[usize::from(path.rail)];
+        let traits = path.data.map(|qp_id| io.traits(qp_id)).unwrap_or_default();
+        path.untold_info = Some(PathInfo { traits, takes_atomics, megabits });
+        if let Some(pair) = self.rail_pairs.get_mut(usize::from(path.id.rail_pair)) {
+            pair.note_up(megabits);
+        }
         if let Role::Active(_) = self.role {
-            let pair = &mut self.rail_pairs[usize::from(path.id.rail_pair)];
-            pair.has_been_up = true;
-            pair.connect_timeouts = 0;
             if !std::mem::replace(&mut path.is_announced, true) {
                 self.channel.send(Message::PathUp(path.id));
             }
@@ -181,11 +209,32 @@ impl Engine {
         self.notify_path_count(io);
     }
 
+    /// Tells the peer what this end of each new path can do.
+    pub(super) fn tell_path_infos(&mut self) {
+        for path in &mut self.paths {
+            if self.peer_features.contains(Features::DRAINS)
+                && path.is_announced
+                && let Some(info) = path.untold_info.take()
+            {
+                self.channel.send(Message::PathInfo(path.id, info));
+            }
+        }
+    }
+
+    pub(super) fn take_path_info(&mut self, id: PathId, info: PathInfo) {
+        let Some(path) = self.path_with_id(id).map(|index| &mut self.paths[index]) else { return };
+        path.peer_info = Some(info);
+        let links = [self.config.rails[usize::from(path.rail)].megabits, info.megabits];
+        self.rail_pairs[usize::from(id.rail_pair)].megabits =
+            links.into_iter().filter(|&megabits| megabits > 0).min().unwrap_or(0);
+    }
+
     /// Handles the established event of a control QP. On the active side, the first join reply
     /// supplies the peer's rails.
     fn on_control_established(&mut self, io: &mut impl Io, index: usize, join_reply: &[u8]) {
         let path = &mut self.paths[index];
         path.has_control = true;
+        path.loss = None;
         path.next_message = self.channel.oldest();
         if let Role::Active(_) = self.role {
             let Some(JoinReply { probe_address, join_addresses }) = JoinReply::decode(join_reply)
@@ -193,38 +242,51 @@ impl Engine {
                 return self.lose_path(io, index, "its join reply is malformed");
             };
             path.peer_probe_address = probe_address;
-            self.rail_pairs[usize::from(path.id.rail_pair)].refusals = 0;
-            if self.rail_pairs.len() == 1 {
-                for (rail, peer_rail) in pair_rails(&self.config.rails, &join_addresses) {
-                    let join_address = join_addresses[peer_rail];
-                    self.rail_pairs.push(RailPair::new(rail as u8, peer_rail as u8, join_address));
-                }
+            let pair = &mut self.rail_pairs[usize::from(path.id.rail_pair)];
+            pair.refusals = 0;
+            pair.has_been_up |= path.has_data;
+            if self.peer_rails.is_empty() {
+                self.peer_rails = join_addresses;
+                self.add_pairs(io);
             }
             if self.config.is_required && self.rail_pairs.len() == 1 {
                 return self.end(io, ConnectionEvent::Refused, Cause::OnlyOnePair);
             }
             self.advance_joins(io);
         }
+        self.paths[index].is_joined = true;
         self.notify_path_count(io);
     }
 
-    /// The index of the live path of `rail_pairs[number]`.
+    /// The index of the live path of `rail_pairs[number]`, unless that is suspect.
     fn current_path(&self, number: usize) -> Option<usize> {
         self.paths.iter().position(|path| {
-            usize::from(path.id.rail_pair) == number && path.state == PathState::Live
+            usize::from(path.id.rail_pair) == number
+                && path.state == PathState::Live
+                && path.loss.is_none()
         })
     }
 
     /// When `advance_joins` has something to do for `rail_pairs[number]`.
     fn join_step_due(&self, number: usize) -> Option<Duration> {
         let pair = &self.rail_pairs[number];
-        let Some(path) = self.current_path(number).map(|index| &self.paths[index]) else {
-            return Some(pair.next_join);
+        let next_join = || {
+            // Long pauses and withdrawals are for a connection that can do without the pair.
+            let is_needed = self.stuck_since.is_some()
+                || self.phase == Phase::Starting
+                || !self.has_working_path();
+            let pause = if is_needed { pair.pause.min(MAX_PAUSE) } else { pair.pause };
+            let is_first = number == 0 && self.current_path(0).is_some();
+            let is_wanted = is_needed || is_first || !self.is_pair_withdrawn(pair);
+            (pair.join_address.qualifier != 0 && is_wanted).then(|| pair.last_attempt + pause)
         };
-        if path.is_fully_up() {
+        let Some(path) = self.current_path(number).map(|index| &self.paths[index]) else {
+            return next_join();
+        };
+        if path.is_healthy() || path.drain.is_some() {
             None
         } else if path.control.is_none() {
-            Some(pair.next_join)
+            next_join()
         } else if path.has_control_ack && path.data.is_none() {
             Some(Duration::ZERO)
         } else {
@@ -246,12 +308,14 @@ impl Engine {
         let Role::Active(token) = self.role else { return };
         let now = io.now();
         for number in 0..self.rail_pairs.len() {
-            if self.phase == Phase::Ending || self.join_step_due(number).is_none_or(|due| due > now)
-            {
+            if self.is_ending() || self.join_step_due(number).is_none_or(|due| due > now) {
                 continue;
             }
             let current = self.current_path(number);
             let pair = &mut self.rail_pairs[number];
+            if pair.failed_joins == SUSPICIOUS_FAILURES && !pair.has_been_up {
+                io.warn_of_failed_joins(pair.join_address);
+            }
             let index = current.unwrap_or_else(|| {
                 pair.incarnation += 1;
                 let id = PathId { rail_pair: number as u8, incarnation: pair.incarnation };
@@ -268,9 +332,15 @@ impl Engine {
                 self.lose_control_qp(io, index, "its QPs cannot be connected");
                 continue;
             };
-            let probe_address = Remote::default();
-            let join = Join { token, path: path.id, qp_role, rail: path.rail, probe_address };
-            *qp_id = Some(io.start_join(pair.join_address, join));
+            let join = Join {
+                token,
+                path: path.id,
+                qp_role,
+                rail: path.rail,
+                probe_address: Remote::default(),
+                features: self.config.features,
+            };
+            *qp_id = Some(io.start_join(pair.join_address, join, self.peer_features));
             path.step_started = now;
             path.awaits_driver = true;
         }
@@ -290,7 +360,7 @@ impl Engine {
     /// up much sooner, but its disconnect can be lost.
     pub(super) fn join_expiry(&self, path: &Path) -> Option<Duration> {
         let is_joining =
-            path.id != PathId::FIRST && path.state == PathState::Live && !path.is_fully_up();
+            path.id != PathId::FIRST && path.state == PathState::Live && !path.is_in_use();
         (self.role == Role::Passive && is_joining)
             .then(|| path.step_started + UNFINISHED_JOIN_TIMEOUT)
     }
@@ -304,11 +374,16 @@ impl Engine {
     }
 
     /// Whether to accept a join that has arrived on `rail`. A join for a new incarnation adds its
-    /// path, and loses the earlier incarnations.
+    /// path, and makes the earlier incarnations suspect.
     pub fn admits(&mut self, io: &mut impl Io, join: &Join, rail: u8, peer: IpAddr) -> bool {
-        if self.role != Role::Passive || self.phase == Phase::Ending {
+        // A withdrawn rail is admitted too, since a refusal says that the connection is gone.
+        if self.role != Role::Passive
+            || self.is_ending()
+            || usize::from(rail) >= self.config.rails.len()
+        {
             return false;
         }
+        self.peer_features = join.features & self.config.features;
         if self.paths.len() >= MAX_INCARNATIONS {
             self.end(
                 io,
@@ -318,17 +393,18 @@ impl Engine {
             return false;
         }
         let number = usize::from(join.path.rail_pair);
-        let unknown = JoinAddress { address: Ipv4Addr::UNSPECIFIED.into(), qualifier: 0 };
         self.rail_pairs
-            .resize_with(self.rail_pairs.len().max(number + 1), || RailPair::new(0, 0, unknown));
+            .resize_with(self.rail_pairs.len().max(number + 1), || RailPair::new(0, 0, UNKNOWN));
         let pair = &mut self.rail_pairs[number];
         if join.qp_role == QpRole::Control && join.path.incarnation > pair.incarnation {
             pair.incarnation = join.path.incarnation;
             pair.rail = rail;
+            pair.peer_rail = join.rail;
             pair.join_address.address = peer;
+            self.share_addresses(io);
             for index in (0..self.paths.len()).rev() {
                 if self.paths[index].id.rail_pair == join.path.rail_pair {
-                    self.lose_path(io, index, "the peer has joined a later incarnation");
+                    self.suspect_path(io, index, "the peer has joined a later incarnation");
                 }
             }
             self.paths.push(Path::new(join.path, rail, join.rail, io.now()));
@@ -350,20 +426,32 @@ impl Engine {
             path.close_control(io);
             path.control = Some(qp_id);
             path.peer_probe_address = join.probe_address;
+            // Only its join tells from which rail the first path has come.
+            path.peer_rail = join.rail;
+            self.rail_pairs[usize::from(path.id.rail_pair)].peer_rail = join.rail;
         }
     }
 
     /// Gives the program the event, if any, that the number of paths now calls for: established,
     /// down to one path, or up to several.
     pub(super) fn notify_path_count(&mut self, io: &mut impl Io) {
-        let has_several = self.paths.iter().filter(|path| path.is_fully_up()).count() > 1;
-        let has_enough =
-            has_several || (!self.config.is_required && self.paths.iter().any(Path::is_usable));
+        let joined = self.paths.iter().filter(|path| path.is_fully_up()).count();
+        // Off rail 0, a path needs its control QP for the peer's rkeys.
+        let needs_no_join = |path: &Path| path.is_usable() && path.rail == 0 && path.peer_rail == 0;
+        let has_enough = match self.config.is_required {
+            true => joined > 1,
+            false => joined > 0 || self.paths.iter().any(needs_no_join),
+        };
         if self.phase == Phase::Starting && has_enough {
             self.phase = Phase::Running;
             io.notify(ConnectionEvent::Established(Vec::new()));
         }
-        let may_be_ending = self.paths.iter().any(|path| path.peer_close.is_some());
+        let counts =
+            |(number, pair): &(usize, &RailPair)| pair.is_rejoining || self.is_pair_up(*number);
+        let has_several = self.rail_pairs.iter().enumerate().filter(counts).count() > 1;
+        let is_unexplained =
+            |path: &Path| path.peer_close.is_some() || Self::loss_expiry(path).is_some();
+        let may_be_ending = self.paths.iter().any(is_unexplained);
         let is_news = self.has_had_several && self.is_degraded == has_several;
         if is_news && self.phase == Phase::Running && !may_be_ending {
             self.is_degraded = !has_several;
@@ -381,36 +469,5 @@ impl Engine {
         self.rail_pairs
             .get(usize::from(id.rail_pair))
             .is_some_and(|pair| pair.incarnation > id.incarnation)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn pairs(ours: &[&str], theirs: &[&str]) -> Vec<(usize, usize)> {
-        let rail = |ip: &&str| Interface {
-            name: String::new(),
-            address: (ip.parse::<IpAddr>().unwrap(), 0).into(),
-            serves: None,
-            netmask: "255.255.255.0".parse().unwrap(),
-        };
-        let join_address = |ip: &&str| JoinAddress { address: ip.parse().unwrap(), qualifier: 1 };
-        pair_rails(
-            &ours.iter().map(rail).collect::<Vec<_>>(),
-            &theirs.iter().map(join_address).collect::<Vec<_>>(),
-        )
-    }
-
-    #[test]
-    fn rails_pair_by_subnet_and_then_in_order() {
-        let a = "198.18.0.1";
-        let b = "198.18.1.1";
-        let c = "198.18.2.1";
-        assert_eq!(pairs(&[a, b, c], &[a, c, b]), [(1, 2), (2, 1)]);
-        assert_eq!(pairs(&[a, b, c], &[a, c]), [(2, 1)]);
-        assert_eq!(pairs(&[a, a], &[a]), [(1, 0)]);
-        assert_eq!(pairs(&[a], &[a, a, b]), [(0, 1)]);
-        assert_eq!(pairs(&[a, b], &[a, c]), [(1, 1)]);
     }
 }

@@ -5,13 +5,23 @@
 //! `poll_timeout` then give the results. The engine acts only through the `Io` trait.
 //!
 //! Most requests are `direct`, and the engine only keeps a record of them. An *op* is a request
-//! that the engine carries out itself. `schedule` turns ops into work requests, `completion` retires
-//! them, `recovery` replays those of a lost path, and `joining` connects paths.
+//! that the engine carries out itself.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `schedule`, `striping`, `completion` | Turn ops into work requests, and retire those |
+//! | `receives` | Keeps the program's receives on the primary path |
+//! | `joining`, `rail_pair` | Connect paths |
+//! | `trials`, `speed`, `primary` | Measure paths, and choose the primary one |
+//! | `suspicion`, `drain`, `recovery` | Notice a failure, agree to give a path up, and replay its work |
+//! | `ending` | Ends the connection |
 
 mod cause;
 mod completion;
 mod control;
 mod direct;
+mod drain;
+mod ending;
 mod guard;
 mod io;
 mod joining;
@@ -19,33 +29,46 @@ mod op;
 mod path;
 mod peer_keys;
 mod peer_region;
+mod primary;
+mod rail_pair;
+mod receives;
 mod recovery;
 mod rmrs;
 mod schedule;
+mod speed;
+mod striping;
+mod suspicion;
 #[cfg(test)]
 mod tests;
 mod timers;
+mod trials;
 
 pub use cause::Cause;
 pub(super) use guard::Guard;
 pub use io::{Io, QpId, Tag};
+pub use rail_pair::{Findings, LocalRail};
 
-use super::wire::{JoinAddress, PathId, Token};
+use super::wire::{Features, JoinAddress, PathId, Terms, Token};
 use crate::{
     queue::{Cursor, Direction, PerQueue},
-    transport::{
-        Completion, ConnectionEvent, PathStatistics, Request, Sge, Status, netdev::Interface,
-    },
+    transport::{Completion, PathStatistics, Request, Status},
 };
 use control::Channel;
 use direct::Direct;
-use joining::RailPair;
 use op::Op;
 use path::{Path, PathState};
 use peer_keys::PeerKeys;
+use primary::Preference;
+use rail_pair::RailPair;
+use receives::Receive;
 use rmrs::Rmrs;
+use speed::Flow;
 use std::{collections::VecDeque, net::IpAddr, sync::Arc, time::Duration};
+use trials::Rounds;
 
+pub const HEARTBEATS_PER_TIMEOUT: u32 = 6;
+/// The size of the buffer that a side offers for placement reads and trials.
+pub const PROBE_BYTES: u32 = 64 * 1024;
 /// Send queue entries that a data QP has beyond the program's depth, for chunks, placement reads
 /// and the drain WR.
 pub const EXTRA_REQUESTS: u32 = 64;
@@ -57,12 +80,27 @@ pub const CONTROL_SENDS: u32 = 16;
 pub const FLUSH_EXPLANATION_WAIT: Duration = Duration::from_millis(500);
 
 pub struct Config {
-    pub rails: Vec<Interface>,
+    pub rails: Vec<LocalRail>,
+    pub features: Features,
     pub request_depth: u32,
     pub reconnect_timeout: Duration,
+    /// With no work outstanding, the connection waits for a path without limit.
+    pub waits_when_idle: bool,
     pub heartbeat_interval: Duration,
+    pub longest_demotion: Duration,
+    /// Work is scheduled by the paths' speeds. If not, all count as equally fast.
+    pub measures: bool,
+    /// The engine has to notice a data QP that makes no progress, since the transport reports no
+    /// `ConnectionEvent::Stalled`.
+    pub times_data_qps: bool,
     /// Multipath is required: the connection is not established before two paths are up.
     pub is_required: bool,
+}
+
+impl Config {
+    fn path_timeout(&self) -> Duration {
+        self.heartbeat_interval * HEARTBEATS_PER_TIMEOUT
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -79,6 +117,9 @@ enum Role {
 enum Phase {
     Starting,
     Running,
+    /// This side has given up at this time, and has told the peer. Its data QPs stay open until the
+    /// peer has closed them, since it would take a DREQ for a disconnect.
+    Breaking(Duration),
     /// The data QPs are being quiesced. Until then they may still touch the program's buffers.
     Ending,
 }
@@ -91,35 +132,6 @@ struct Primary {
     is_agreed: bool,
 }
 
-/// A receive that the program has posted.
-struct Receive {
-    id: u64,
-    segments: Segments,
-}
-
-/// The SGEs of a receive. Nearly all have one, and an endpoint may hold thousands.
-enum Segments {
-    One(Sge),
-    Several(Box<[Sge]>),
-}
-
-impl Segments {
-    #[inline(always)]
-    fn new(segments: &[Sge]) -> Self {
-        match *segments {
-            [only] => Self::One(only),
-            _ => Self::Several(segments.into()),
-        }
-    }
-
-    fn as_slice(&self) -> &[Sge] {
-        match self {
-            Self::One(only) => std::slice::from_ref(only),
-            Self::Several(all) => all,
-        }
-    }
-}
-
 /// One side of one connection.
 pub struct Engine {
     config: Config,
@@ -130,14 +142,22 @@ pub struct Engine {
     /// Large ops wait for the first join, so that they can be striped.
     awaits_first_join: bool,
     last_heartbeat: Duration,
-    /// The sequence number of the oldest request that was outstanding at the last heartbeat.
-    oldest_at_heartbeat: Option<u32>,
+    /// The extensions that both sides have. The passive side learns them from the first join.
+    peer_features: Features,
+    /// On the active side, where each of the peer's rails listens for joins.
+    peer_rails: Vec<JoinAddress>,
 
     /// Live paths, and lost paths whose reports have yet to be exchanged.
     paths: Vec<Path>,
     rail_pairs: Vec<RailPair>,
     primary: Option<Primary>,
+    preference: Preference,
+    rounds: Rounds,
+    /// The time for a placement read on an idle path, with the delay until it is polled.
+    round_trip: Option<Duration>,
     channel: Channel,
+    /// Since when a connection that has had a control QP has had none.
+    unreachable_since: Option<Duration>,
     /// Since when work has been waiting for a path. On a plain connection, when the first flushed
     /// completion came.
     stuck_since: Option<Duration>,
@@ -155,6 +175,8 @@ pub struct Engine {
     direct: Direct,
     /// Whether the op at the cursor waits for a path that is down.
     awaits_path: bool,
+    /// An op has had to wait for the IAs' own rails, so those are kept even if they are withdrawn.
+    has_awaited_own_rail: bool,
     /// The program's unfilled receives, oldest first, kept to be posted again after a failover.
     receives: VecDeque<Receive>,
     /// Completions for the program, until `take_completions`.
@@ -164,8 +186,10 @@ pub struct Engine {
     peer_keys: PeerKeys,
     rmrs: Rmrs,
     /// Why the engine has ended the connection, if it has.
-    #[cfg(test)]
     pub cause: Option<Cause>,
+    /// Whether it was running, and had a control QP, at that moment.
+    #[cfg(test)]
+    pub could_tell_peer: bool,
 }
 
 impl Engine {
@@ -183,11 +207,16 @@ impl Engine {
             started: Duration::ZERO,
             awaits_first_join: true,
             last_heartbeat: Duration::ZERO,
-            oldest_at_heartbeat: None,
+            peer_features: Features::empty(),
+            peer_rails: Vec::new(),
             paths: vec![path],
             rail_pairs: Vec::new(),
             primary: Some(Primary { path: PathId::FIRST, is_agreed: true }),
+            preference: Preference::default(),
+            rounds: Rounds::default(),
+            round_trip: None,
             channel: Channel::default(),
+            unreachable_since: None,
             stuck_since: None,
             has_had_several: false,
             is_degraded: false,
@@ -196,28 +225,66 @@ impl Engine {
             cursor: 0,
             direct: Direct::new(cursors),
             awaits_path: false,
+            has_awaited_own_rail: false,
             receives: VecDeque::new(),
             completed: PerQueue::default(),
             withholds_receives: false,
             peer_keys: PeerKeys::default(),
             rmrs: Rmrs::default(),
-            #[cfg(test)]
             cause: None,
+            #[cfg(test)]
+            could_tell_peer: false,
         }
     }
 
-    /// Takes the active role, because the peer has accepted with an offer.
-    pub fn become_active(&mut self, io: &impl Io, token: Token, join_address: JoinAddress) {
-        self.role = Role::Active(token);
-        self.started = io.now();
-        self.rail_pairs = vec![RailPair::new(0, 0, join_address)];
+    /// Whether the first path's data QP has yet to be established, and still may be.
+    pub fn awaits_first_path(&self) -> bool {
+        self.phase == Phase::Starting
+            && matches!(&self.paths[..], [only] if only.state == PathState::Live && !only.has_data)
+    }
+
+    /// Gives up the first path's data QP, which has not been established and is to be replaced.
+    /// The caller has to close it. An offer that was made on it no longer counts.
+    #[must_use]
+    pub fn detach_first(&mut self) -> Option<QpId> {
+        self.close_receive_cursor();
+        self.stuck_since = None;
+        self.role = Role::Plain;
+        let path = &mut self.paths[0];
+        path.holds_receives = false;
+        path.data.take()
+    }
+
+    /// Gives the first path a data QP on other rails, and posts the receives there. The passive
+    /// side learns the peer's rail only from the first join, and passes 0.
+    pub fn attach_first(&mut self, io: &mut impl Io, qp_id: QpId, rail: u8, peer_rail: u8) {
+        if self.is_ending() {
+            return io.close(qp_id);
+        }
+        let path = &mut self.paths[0];
+        (path.data, path.rail, path.peer_rail) = (Some(qp_id), rail, peer_rail);
+        path.holds_receives = true;
+        self.post_receives(io, 0);
+    }
+
+    /// Takes the active role, because `peer` has accepted with an offer.
+    pub fn become_active(&mut self, io: &impl Io, terms: Terms, peer: IpAddr) {
+        self.peer_features = terms.features & self.config.features;
+        let join_address = JoinAddress { address: peer, qualifier: terms.qualifier };
+        self.take_role(io, Role::Active(terms.token), join_address);
     }
 
     /// Takes the passive role, because this side is accepting `peer` with an offer.
     pub fn become_passive(&mut self, io: &impl Io, peer: IpAddr) {
-        self.role = Role::Passive;
+        self.take_role(io, Role::Passive, JoinAddress { address: peer, qualifier: 0 });
+    }
+
+    fn take_role(&mut self, io: &impl Io, role: Role, join_address: JoinAddress) {
+        self.role = role;
         self.started = io.now();
-        self.rail_pairs = vec![RailPair::new(0, 0, JoinAddress { address: peer, qualifier: 0 })];
+        let path = &mut self.paths[0];
+        path.step_started = self.started;
+        self.rail_pairs = vec![RailPair::new(path.rail, path.peer_rail, join_address)];
     }
 
     /// Whether completions can come from this data QP.
@@ -231,11 +298,15 @@ impl Engine {
         })
     }
 
-    /// Whether ops or a quiesce are waiting for a completion. The CQs must then be polled even if
-    /// the program does not poll.
+    /// Whether ops, a trial, a drain or a quiesce are waiting for a completion. The CQs must then be
+    /// polled even if the program does not poll.
     pub fn awaits_completions(&self) -> bool {
-        self.cursor < self.ops.len()
-            || self.paths.iter().any(|path| matches!(path.state, PathState::Quiescing { .. }))
+        let awaits = |path: &Path| match path.state {
+            PathState::Live => path.trial.is_some() || path.drain.is_some(),
+            PathState::Quiescing { .. } => true,
+            PathState::Quiesced { .. } => false,
+        };
+        self.cursor < self.ops.len() || self.paths.iter().any(awaits)
     }
 
     /// Queues an op, which the next `advance` schedules.
@@ -250,29 +321,6 @@ impl Engine {
         if self.is_multipath() {
             self.translate_rmr_op();
         }
-    }
-
-    /// The index of the live path that holds the program's receives.
-    #[inline]
-    fn receive_holder(&self) -> Option<usize> {
-        self.paths.iter().position(|path| path.holds_receives && path.state == PathState::Live)
-    }
-
-    /// Queues a receive, and posts it if a live path holds the receives. Returns whether it was
-    /// posted; if not, the caller must call `advance`.
-    #[inline(always)]
-    pub fn post_receive(&mut self, io: &mut impl Io, id: u64, segments: &[Sge]) -> bool {
-        if self.receives.len() == self.receives.capacity() {
-            self.account();
-            self.receives.reserve(self.receives.len().max(16));
-        }
-        self.receives.push_back(Receive { id, segments: Segments::new(segments) });
-        let Some(index) = self.receive_holder() else { return false };
-        let is_posted = self.paths[index].post_receive(io, id, segments);
-        if !is_posted {
-            self.lose_path(io, index, "a receive was refused");
-        }
-        is_posted
     }
 
     /// Takes a work completion that has a `Tag`, from any of the connection's QPs.
@@ -292,6 +340,9 @@ impl Engine {
             Tag::DrainWr => self.finish_drain_wr(index),
             Tag::ControlSend if status == Status::Success => {
                 path.control_sends = path.control_sends.saturating_sub(1);
+                if let Some(trial) = &mut path.trial {
+                    trial.heartbeats_due = trial.heartbeats_due.saturating_sub(1);
+                }
                 if !std::mem::replace(&mut path.has_control_ack, true) {
                     self.advance_joins(io);
                 }
@@ -304,22 +355,58 @@ impl Engine {
 
     /// Posts the work requests, completes the ops and sends the control messages that are now due.
     pub fn advance(&mut self, io: &mut impl Io) {
-        if self.phase == Phase::Ending {
-            return self.flush_when_quiesced();
+        if !self.is_ending() {
+            self.advance_work(io);
         }
-        self.settle_primary(io);
-        self.schedule(io);
-        self.complete_ops();
-        if self.role != Role::Plain {
-            self.reap_paths(io);
-            self.send_messages(io);
-            let is_stuck = self.primary_index().is_none() || self.awaits_path;
-            self.stuck_since = is_stuck.then(|| self.stuck_since.unwrap_or_else(|| io.now()));
-        }
-        if self.phase == Phase::Ending {
-            self.flush_when_quiesced();
+        match self.phase {
+            Phase::Ending => self.flush_when_quiesced(),
+            _ => self.send_messages(io),
         }
         self.resume_direct();
+    }
+
+    fn advance_work(&mut self, io: &mut impl Io) {
+        if self.is_multipath() {
+            self.tell_path_infos();
+            self.start_move(io);
+            self.settle_drains(io);
+            self.settle_primary(io);
+            self.advance_trials(io);
+        }
+        self.schedule(io);
+        self.complete_ops();
+        if self.is_multipath() && !self.is_ending() {
+            self.reap_paths(io);
+            if self.primary_index().is_some_and(|index| self.paths[index].holds_back_receives) {
+                self.return_to_own_rail(io);
+            }
+            let since = |known: Option<_>| known.unwrap_or_else(|| io.now());
+            self.stuck_since = self.is_stuck().then(|| since(self.stuck_since));
+            let is_reachable =
+                |path: &Path| path.has_control || (path.is_in_use() && !path.is_joined);
+            self.unreachable_since =
+                (!self.paths.iter().any(is_reachable)).then(|| since(self.unreachable_since));
+        }
+    }
+
+    /// Whether the connection waits for a path that works, for which it has `reconnect_timeout`.
+    fn is_stuck(&mut self) -> bool {
+        let is_held =
+            |path: &Path| path.is_in_use() && path.loss.is_some() && !self.is_recoverable(path);
+        let primary = self.primary_index().map(|index| &self.paths[index]);
+        let waits = primary.is_none_or(|path| path.loss.is_some() || path.holds_back_receives)
+            || self.awaits_path
+            || self.paths.iter().any(is_held);
+        // A peer whose host answers heartbeats is only stopped, which a plain connection waits out.
+        let awaits_peer =
+            |path: &Path| path.suspicion.is_some_and(|it| !self.channel.is_acknowledged(it));
+        let is_peer_stopped =
+            self.paths.iter().any(awaits_peer) && self.paths.iter().any(Path::is_healthy);
+        waits
+            && !is_peer_stopped
+            && (!self.config.waits_when_idle
+                || !self.ops.is_empty()
+                || self.direct.outstanding() > 0)
     }
 
     /// Whether `take_completions` has anything for each direction.
@@ -346,54 +433,6 @@ impl Engine {
         self.open_cursors();
     }
 
-    /// Stops the connection and reports `event` to the program, unless it is already ending.
-    fn end(&mut self, io: &mut impl Io, event: ConnectionEvent, cause: Cause) {
-        if self.phase != Phase::Ending {
-            if let Some(warning) = cause.warning() {
-                log::warn!("{warning}");
-            }
-            #[cfg(test)]
-            self.cause.replace(cause);
-            self.stop(io);
-            io.notify(event);
-        }
-    }
-
-    /// Disconnects and quiesces every data QP. Once all are quiesced, `advance` completes or
-    /// flushes the remaining work.
-    pub fn stop(&mut self, io: &mut impl Io) {
-        if std::mem::replace(&mut self.phase, Phase::Ending) == Phase::Ending {
-            return;
-        }
-        self.adopt_direct();
-        self.close_receive_cursor();
-        // The data QPs are disconnected before the control QPs are closed, so that the peer sees a
-        // disconnect and not a lost path.
-        for qp_id in self.paths.iter().filter_map(|path| path.data) {
-            io.disconnect(qp_id);
-        }
-        for path in &mut self.paths {
-            path.quiesce(io);
-        }
-    }
-
-    /// Once no QP can touch the program's buffers, completes the ops that are done and flushes all
-    /// other work.
-    fn flush_when_quiesced(&mut self) {
-        if self.paths.iter().any(|path| matches!(path.state, PathState::Quiescing { .. })) {
-            return;
-        }
-        self.retire_reads_after_tails();
-        self.complete_ops();
-        let failed = |id, status| Completion { id, status, ..Completion::default() };
-        for op in self.ops.drain(..) {
-            self.completed.requests.push(failed(op.id, op.failure.unwrap_or(Status::Flushed)));
-        }
-        for Receive { id, .. } in self.receives.drain(..) {
-            self.completed.receives.push(failed(id, Status::Flushed));
-        }
-    }
-
     fn path_with_qp(&self, qp_id: QpId) -> Option<usize> {
         self.paths.iter().position(|path| path.data == Some(qp_id) || path.control == Some(qp_id))
     }
@@ -412,24 +451,35 @@ impl Engine {
         (path.is_usable() && path.holds_receives).then_some(index)
     }
 
+    /// Whether `paths[index]` works and gets its share of the work.
+    fn is_up(&self, index: usize) -> bool {
+        let path = &self.paths[index];
+        path.is_in_use()
+            && path.loss.is_none()
+            && (path.holds_receives || self.pair_of(path).is_trusted())
+    }
+
+    fn is_pair_up(&self, number: usize) -> bool {
+        let is_its_own = |&index: &usize| usize::from(self.paths[index].id.rail_pair) == number;
+        (0..self.paths.len()).filter(is_its_own).any(|index| self.is_up(index))
+    }
+
     /// Direct work is counted up to the last `account`.
     pub fn statistics(&self) -> Vec<PathStatistics> {
-        let primary = self.primary_index().map(|index| usize::from(self.paths[index].id.rail_pair));
+        let primary = self.primary_index().map(|index| &self.paths[index]);
+        let primary = primary.filter(|it| it.loss.is_none()).map(|it| usize::from(it.id.rail_pair));
         let describe = |(index, pair): (usize, &RailPair)| PathStatistics {
             rail: pair.rail,
-            local: self.config.rails[usize::from(pair.rail)].address.ip(),
+            local: self.config.rails[usize::from(pair.rail)].interface.address.ip(),
             remote: pair.join_address.address,
-            is_up: self
-                .paths
-                .iter()
-                .any(|path| usize::from(path.id.rail_pair) == index && path.is_fully_up()),
+            is_up: self.is_pair_up(index),
             is_lead: primary == Some(index),
             traffic: pair.traffic,
         };
         self.rail_pairs
             .iter()
             .enumerate()
-            .filter(|(_, pair)| !pair.join_address.address.is_unspecified())
+            .filter(|(_, pair)| pair.is_known())
             .map(describe)
             .collect()
     }

@@ -1,8 +1,11 @@
 //! One incarnation of a path: its two QPs, its outstanding work requests and its congestion window.
 
-use super::io::{Io, QpId};
+use super::{
+    io::{Io, QpId},
+    speed::{Flow, Rate},
+};
 use crate::{
-    multipath::wire::{PathId, Report},
+    multipath::wire::{PathId, PathInfo, Report},
     transport::{ConnectionEvent, Operation, Remote, Sge, SgeList},
 };
 use std::{collections::VecDeque, ops::Range, time::Duration};
@@ -27,7 +30,7 @@ pub fn on_rail(io: &mut impl Io, segment: Sge, rail: u8) -> Sge {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PathState {
-    /// Joining or up.
+    /// Joining, up, suspect or draining.
     Live,
     /// The data QP is in the error state, and this many drain WRs have yet to complete.
     Quiescing { drain_wrs: u8 },
@@ -44,18 +47,20 @@ pub enum Part {
     Ordered,
     Chunk,
     PlacementRead,
+    /// A transfer between the two sides' probe buffers.
+    Trial,
 }
 
 /// A work request that is outstanding on a data QP.
 pub struct WorkRequest {
-    /// The number of its op. `None` for a barrier: a placement read that proves earlier unstriped
-    /// work, so that chunks may start.
+    /// The number of its op. `None` for a trial, and for a barrier: a placement read that proves
+    /// all earlier work on its QP.
     pub op: Option<u64>,
     pub part: Part,
     pub operation: Operation,
     /// The bytes of the op that this work request transfers.
     pub range: Range<u32>,
-    /// When a chunk was posted, for the congestion window. Zero for other parts.
+    /// When it was posted, if its duration is to be measured. Zero if not.
     pub posted: Duration,
 }
 
@@ -63,14 +68,55 @@ impl WorkRequest {
     pub fn fills_a_receive(&self) -> bool {
         self.operation.fills_a_receive()
     }
+
+    /// Whether executing it twice would do no harm.
+    pub fn can_repeat(&self) -> bool {
+        match self.operation {
+            Operation::Write => self.part != Part::Ordered || self.range.is_empty(),
+            operation => operation == Operation::Read,
+        }
+    }
+
+    /// Whether it is long enough to tell its path's rate.
+    pub fn is_timed(&self) -> bool {
+        self.part != Part::PlacementRead && self.posted > Duration::ZERO
+    }
 }
 
-/// The closing of a data QP from outside, which may be a disconnect or the failure of one path.
-pub struct PeerClose {
-    /// The event for the program, if it turns out to be a disconnect.
-    pub event: ConnectionEvent,
-    /// The path was usable until then, so its loss counts as a failover.
-    pub was_usable: bool,
+/// The first sign that a path has failed.
+#[derive(Clone, Copy)]
+pub struct Loss {
+    pub since: Duration,
+    pub why: &'static str,
+    /// The path was up until then, so its loss counts as a failover.
+    pub was_up: bool,
+    /// The loss has been counted and logged, or is to be neither.
+    pub is_confirmed: bool,
+}
+
+/// This side posts nothing more to a path, so that it can be quiesced with nothing in doubt.
+#[derive(Clone, Copy)]
+pub struct Drain {
+    /// The path works, so its end is no failover.
+    pub is_planned: bool,
+    pub since: Duration,
+    /// This side has sent `Quiet`, and awaits the answer.
+    pub is_quiet: bool,
+    pub peer_is_quiet: bool,
+}
+
+/// A measurement of a path by bursts of the library's own transfers.
+#[derive(Clone, Copy)]
+pub struct Trial {
+    pub flow: Flow,
+    /// How many work requests of the control QP must complete before the first burst.
+    pub heartbeats_due: u32,
+    /// How many transfers the next burst has.
+    pub burst: u32,
+    /// How long its bursts have taken.
+    pub time: Duration,
+    pub rate: Rate,
+    pub is_late: bool,
 }
 
 pub struct Path {
@@ -94,8 +140,28 @@ pub struct Path {
     pub has_control_ack: bool,
     /// The active side has sent `PathUp`, or this is the first path.
     pub is_announced: bool,
-    /// The byte of the peer's that placement reads fetch.
+    /// The control QP has been connected, and so `peer_probe_address` is known.
+    pub is_joined: bool,
     pub peer_probe_address: Remote,
+    /// What the peer's end can do, once it has said so.
+    pub peer_info: Option<PathInfo>,
+    /// What this end can do, until the peer has been told.
+    pub untold_info: Option<PathInfo>,
+
+    pub loss: Option<Loss>,
+    pub drain: Option<Drain>,
+    /// The sequence number of this side's `Suspect`.
+    pub suspicion: Option<u32>,
+    /// The earliest start of the next drain, after one was called off.
+    pub next_drain: Duration,
+    pub trial: Option<Trial>,
+    /// When the data QP last finished work, as far as that tells when it began the next.
+    pub last_completion: Duration,
+    /// `wrs_retired` and the sequence number of the oldest direct request, at the last heartbeat.
+    pub retired_at_beat: u32,
+    pub record_at_beat: Option<u32>,
+    /// How many heartbeats in a row have found work outstanding, and none completed.
+    pub silent_beats: u32,
 
     /// The outstanding work requests, oldest first.
     pub wrs: VecDeque<WorkRequest>,
@@ -118,13 +184,18 @@ pub struct Path {
 
     /// The program's receives have been posted on this path: it is or was the primary path.
     pub holds_receives: bool,
+    /// A receive, and all after it, are kept off this path, because only rail 0 has its region.
+    pub holds_back_receives: bool,
     /// How many receives have completed on this path. It goes into this side's report.
     pub receives_filled: u32,
     /// How many of the peer's receives the retired work requests have filled.
     pub peer_receives_filled: u32,
     pub peer_report: Option<Report>,
-    /// Set if the data QP was closed from outside before the peer had reported the path lost.
-    pub peer_close: Option<PeerClose>,
+    /// The results of the latest atomics that the peer has executed on the path, oldest first.
+    pub peer_answers: VecDeque<u64>,
+    /// Set if the data QP was closed from outside before the peer had reported the path lost. It is
+    /// the event for the program, if that turns out to be the end of the connection.
+    pub peer_close: Option<ConnectionEvent>,
 
     /// The sequence number of the next control message to send on this path.
     pub next_message: u32,
@@ -149,7 +220,19 @@ impl Path {
             has_control: false,
             has_control_ack: false,
             is_announced: false,
+            is_joined: false,
             peer_probe_address: Remote::default(),
+            peer_info: None,
+            untold_info: None,
+            loss: None,
+            drain: None,
+            suspicion: None,
+            next_drain: Duration::ZERO,
+            trial: None,
+            last_completion: Duration::ZERO,
+            retired_at_beat: 0,
+            record_at_beat: None,
+            silent_beats: 0,
             wrs: VecDeque::new(),
             wrs_retired: 0,
             bytes_outstanding: 0,
@@ -159,9 +242,11 @@ impl Path {
             lacks_placement_read: false,
             is_drained: false,
             holds_receives: false,
+            holds_back_receives: false,
             receives_filled: 0,
             peer_receives_filled: 0,
             peer_report: None,
+            peer_answers: VecDeque::new(),
             peer_close: None,
             next_message: 0,
             control_sends: 0,
@@ -169,15 +254,29 @@ impl Path {
         }
     }
 
-    /// Whether the path can carry ordered work. The first path can before it has its control QP.
-    pub fn is_usable(&self) -> bool {
+    /// Whether the data QP may have work on it, and has not been quiesced.
+    pub fn is_in_use(&self) -> bool {
         self.state == PathState::Live && self.has_data && self.is_announced
     }
 
-    /// Whether the path can carry chunks too. Their placement reads need the address that comes
+    /// Whether the path can take ordered work. The first path can before it has its control QP.
+    pub fn is_usable(&self) -> bool {
+        self.is_in_use() && self.drain.is_none()
+    }
+
+    /// Whether the path can take chunks too. Their placement reads need the address that comes
     /// with the control QP's join.
     pub fn is_fully_up(&self) -> bool {
-        self.is_usable() && self.has_control
+        self.is_usable() && self.is_joined
+    }
+
+    /// Whether both QPs work, as far as this side knows.
+    pub fn is_healthy(&self) -> bool {
+        self.is_in_use() && self.has_control && self.loss.is_none()
+    }
+
+    pub fn ends_with_placement_read(&self) -> bool {
+        self.wrs.back().is_some_and(|wr| wr.part == Part::PlacementRead)
     }
 
     /// The number that the next work request gets.
@@ -209,10 +308,13 @@ impl Path {
         }
     }
 
-    /// The length of the next chunk. It is limited to `share`, so that a single op still uses every
-    /// path.
+    /// The length of the next chunk, of a `share` that the path should take.
     pub fn chunk_size(&self, share: u32) -> u32 {
-        MIN_CHUNK.max(share.min((self.cwnd / 2) as u32))
+        share.min(MIN_CHUNK.max((self.cwnd / 2) as u32))
+    }
+
+    pub fn reset_cwnd(&mut self) {
+        self.cwnd = MIN_CWND;
     }
 
     /// Grows or shrinks the congestion window, after a chunk that took `latency` to complete.
@@ -238,6 +340,7 @@ impl Path {
     pub fn quiesce(&mut self, io: &mut impl Io) {
         if self.state == PathState::Live {
             self.close_control(io);
+            self.trial = None;
             self.state = PathState::Quiesced { report: None };
             if let Some(qp_id) = self.data {
                 io.quiesce(qp_id);

@@ -44,14 +44,18 @@ impl PeerKeys {
             self.0.remove(&key);
         }
         if self.0.len() >= MAX_ENTRIES && !self.0.contains_key(&key) {
-            // Dropped rkeys are queried again when they are needed.
-            self.0.retain(|_, query| query.reply.is_none());
+            self.forget_replies();
         }
         let query = self.0.entry(key).or_insert_with(|| {
             ask();
             Query { next_op: ops.end, reply: None }
         });
         Some(&query.reply.as_ref()?.keys)
+    }
+
+    /// Drops every reply. Its rkey is queried again when it is needed.
+    pub fn forget_replies(&mut self) {
+        self.0.retain(|_, query| query.reply.is_none());
     }
 
     /// Stores a reply. One that answers no query is dropped.

@@ -1,24 +1,24 @@
-//! Failover: quiesces a lost path, exchanges reports with the peer, replays the work requests that
-//! were not executed, and chooses a new primary path. See "Failover" in `docs/protocol.md`.
+//! Failover: quiesces a lost path, exchanges reports with the peer, and replays the work requests
+//! that were not executed. See "Failover" in `docs/protocol.md`.
 
 use super::{
-    Cause, Engine, Guard, Io, Phase, Primary, QpId, Role,
-    path::{Part, Path, PathState, PeerClose, WorkRequest},
+    Cause, Engine, Guard, Io, QpId, Role,
+    path::{Part, Path, PathState, WorkRequest},
 };
 use crate::{
-    multipath::wire::{Message, PathId, Report},
+    multipath::wire::{Features, Message, PathId, Report},
     transport::{ConnectionEvent, Operation, PostedRequest, Progress, Status},
 };
 use std::time::Duration;
 
 impl Engine {
-    /// Handles the failure of a control QP, which loses its path. The exception is the first path
-    /// before its control QP has connected: its data QP works without one, so the join is only
+    /// Handles the failure of a control QP, which makes its path suspect. The exception is the first
+    /// path before its control QP has connected: its data QP works without one, so the join is only
     /// retried.
-    pub(super) fn lose_control_qp(&mut self, io: &mut impl Io, index: usize, why: &str) {
+    pub(super) fn lose_control_qp(&mut self, io: &mut impl Io, index: usize, why: &'static str) {
         let path = &mut self.paths[index];
         if path.id == PathId::FIRST && !path.has_control {
-            self.rail_pairs[0].back_off(io.now(), path);
+            self.rail_pairs[0].back_off(io.now(), path.step_started, false);
             path.close_control(io);
         } else {
             // The join proves that the peer has connected the data QP, even if that QP's
@@ -26,30 +26,29 @@ impl Engine {
             if path.id == PathId::FIRST && path.state == PathState::Live && !path.has_data {
                 self.on_data_established(io, index);
             }
-            self.lose_path(io, index, why);
+            self.suspect_path(io, index, why);
         }
     }
 
-    /// Declares a path lost and starts to quiesce it. A false alarm is harmless: both sides quiesce
-    /// the path, and it is joined again.
-    pub(super) fn lose_path(&mut self, io: &mut impl Io, index: usize, why: &str) {
+    /// Starts to quiesce a path, because its data QP has failed or has been drained. Both sides
+    /// quiesce the path, and it is joined again.
+    pub(super) fn lose_path(&mut self, io: &mut impl Io, index: usize, why: &'static str) {
         self.adopt_direct();
         self.close_receive_cursor();
-        let path = &mut self.paths[index];
-        if path.state != PathState::Live {
+        if self.paths[index].state != PathState::Live {
             return;
         }
         if self.role == Role::Plain {
             return self.end(io, ConnectionEvent::Broken, Cause::OnlyPathLost);
         }
-        let pair = &mut self.rail_pairs[usize::from(path.id.rail_pair)];
-        if path.is_usable() && path.peer_close.is_none() {
-            pair.note_failover(why);
-        } else {
-            log::debug!("no path to {}: {why}", pair.join_address.address);
+        self.note_loss(io, index, why);
+        let is_withdrawn = self.is_withdrawn(&self.paths[index]);
+        let path = &mut self.paths[index];
+        if path.loss.is_none() {
+            let pair = &mut self.rail_pairs[usize::from(path.id.rail_pair)];
+            pair.pause = Duration::ZERO;
+            pair.is_rejoining = !is_withdrawn && self.role != Role::Passive;
         }
-        pair.traffic.errors += 1;
-        pair.back_off(io.now(), path);
         path.quiesce(io);
         self.primary.take_if(|primary| primary.path == path.id);
         self.notify_path_count(io);
@@ -58,7 +57,7 @@ impl Engine {
 
     /// Handles a data QP that was closed from outside. A peer that disconnects or dies closes every
     /// data QP, but a firewall or a removed adapter closes only one. So the connection ends only if
-    /// no usable path is left before the peer has reported this one lost.
+    /// no working path is left before the peer has reported this one lost.
     pub(super) fn take_peer_close(
         &mut self,
         io: &mut impl Io,
@@ -66,31 +65,52 @@ impl Engine {
         event: ConnectionEvent,
     ) {
         let path = &mut self.paths[index];
-        path.peer_close = Some(PeerClose { event, was_usable: path.is_usable() });
+        // A socket that has long been silent is reset when the peer's end times out.
+        let has_timed_out =
+            path.loss.is_some_and(|loss| io.now() - loss.since > self.config.path_timeout())
+                && self.peer_features.contains(Features::DRAINS);
+        if event != ConnectionEvent::Broken || !has_timed_out {
+            path.peer_close = Some(event);
+        }
         self.lose_path(io, index, "its connection has ended");
         self.check_peer_close(io);
     }
 
-    fn check_peer_close(&mut self, io: &mut impl Io) {
-        if (!self.paths.iter().any(Path::is_usable) || Guard::OneCloseIsNoDisconnect.is_off())
-            && let Some(close) = self.paths.iter_mut().find_map(|path| path.peer_close.take())
+    pub(super) fn check_peer_close(&mut self, io: &mut impl Io) {
+        // A peer that dies resets every data QP at once. A firewall takes one rail after another.
+        let is_recent = |since| io.now() - since < self.config.reconnect_timeout;
+        let may_live = self.paths.iter().any(Path::is_in_use)
+            || self.rail_pairs.iter().any(|pair| pair.lost_since.is_some_and(is_recent));
+        let may_live = may_live && Guard::OneCloseIsNoDisconnect.is_on();
+        let is_final = |event: &mut _| *event != ConnectionEvent::Broken || !may_live;
+        if (!self.has_working_path() || Guard::OneCloseIsNoDisconnect.is_off())
+            && let Some(event) =
+                self.paths.iter_mut().find_map(|path| path.peer_close.take_if(is_final))
         {
-            self.end(io, close.event, Cause::Event);
+            self.follow_peer(io, event, Cause::Event);
         }
+    }
+
+    pub(super) fn has_working_path(&self) -> bool {
+        self.paths.iter().any(|path| path.is_in_use() && path.loss.is_none())
+    }
+
+    /// Ends the connection because the peer has. After a long outage it has probably given up, and
+    /// had no way to say so.
+    pub(super) fn follow_peer(&mut self, io: &mut impl Io, event: ConnectionEvent, cause: Cause) {
+        let is_long = |since| io.now() - since > self.config.reconnect_timeout / 2;
+        let has_given_up = self.unreachable_since.is_some_and(is_long);
+        self.end(io, if has_given_up { ConnectionEvent::Broken } else { event }, cause);
     }
 
     /// Handles the peer's `PathLost`. That also shows that a closed data QP was not a disconnect.
     pub(super) fn take_report(&mut self, io: &mut impl Io, index: usize, report: Report) {
         let path = &mut self.paths[index];
         path.peer_report.get_or_insert(report);
-        if let Some(close) = path.peer_close.take() {
-            if close.was_usable {
-                self.rail_pairs[usize::from(path.id.rail_pair)]
-                    .note_failover("its connection has ended");
-            }
-            self.notify_path_count(io);
-        }
+        path.peer_close = None;
         self.lose_path(io, index, "the peer has lost it");
+        self.confirm_loss(io, index);
+        self.notify_path_count(io);
     }
 
     /// When the quiesce of `path` is given up. A device that dies meanwhile never completes the
@@ -127,10 +147,7 @@ impl Engine {
         let path = &mut self.paths[index];
         if matches!(path.state, PathState::Quiescing { .. }) {
             path.state = PathState::Quiesced { report: None };
-            if path.holds_receives
-                && self.phase != Phase::Ending
-                && Guard::UnquiescedPrimaryBreaks.is_on()
-            {
+            if path.holds_receives && !self.is_ending() && Guard::UnquiescedPrimaryBreaks.is_on() {
                 self.fail_oldest(io, Status::Transport, Cause::DeviceFailed);
             }
         }
@@ -169,6 +186,11 @@ impl Engine {
                     let position = io
                         .report(qp_id)
                         .filter(|_| path.is_drained || Guard::NoPsnWithoutDrain.is_off());
+                    if self.peer_features.contains(Features::DRAINS) {
+                        for value in io.answers(qp_id) {
+                            self.channel.send(Message::AtomicAnswer(path.id, value));
+                        }
+                    }
                     let own = Report { position, receives: path.receives_filled };
                     let report = Some(self.channel.send(Message::PathLost(path.id, own)));
                     path.state = PathState::Quiesced { report };
@@ -188,7 +210,8 @@ impl Engine {
                 self.schedule(io);
                 self.complete_ops();
             }
-            if is_finished && self.phase != Phase::Ending {
+            if is_finished && !self.is_ending() {
+                self.confirm_loss(io, index);
                 let path = self.paths.remove(index);
                 if let Some(qp_id) = path.data {
                     io.close(qp_id);
@@ -210,6 +233,12 @@ impl Engine {
         // goes unseen if a flushed receive started the quiesce, so it is counted below.
         let suspect =
             path.wrs.get(progress.whole).filter(|_| progress.bytes == 0).and_then(|wr| wr.op);
+        // The atomics that have run are the last that the peer has executed.
+        let atomics =
+            path.wrs.range(..progress.whole).filter(|wr| wr.operation.is_atomic()).count();
+        let first_answer = path.peer_answers.len().checked_sub(atomics);
+        let mut answers =
+            first_answer.map(|first| path.peer_answers.split_off(first)).unwrap_or_default();
         for (position, wr) in std::mem::take(&mut path.wrs).into_iter().enumerate() {
             let Some(op) =
                 wr.op.and_then(|number| self.ops.get_mut((number - self.first_op) as usize))
@@ -223,6 +252,12 @@ impl Engine {
                 Operation::FetchAdd(_) | Operation::CompareSwap { .. }
                     if has_run && Guard::LostAtomicBreaks.is_on() =>
                 {
+                    if answers
+                        .pop_front()
+                        .is_some_and(|it| io.store(&op.segments, &it.to_ne_bytes()))
+                    {
+                        continue;
+                    }
                     op.failure = Some(Status::Transport);
                     return self.end(io, ConnectionEvent::Broken, Cause::AtomicResponseLost);
                 }
@@ -245,52 +280,6 @@ impl Engine {
         }
         if let Some(number) = suspect {
             self.count_retry(io, (number - self.first_op) as usize, Status::Transport);
-        }
-    }
-
-    /// Moves the receives to the new primary path, and tells the peer. If there is none, the active
-    /// side first chooses one.
-    pub(super) fn settle_primary(&mut self, io: &mut impl Io) {
-        // Until the old primary path is quiesced, it may still fill a receive.
-        let may_fill = |path: &Path| match path.state {
-            PathState::Live => true,
-            PathState::Quiescing { .. } => Guard::ReceivesAwaitDrain.is_on(),
-            PathState::Quiesced { .. } => false,
-        };
-        if self.paths.iter().any(|path| path.holds_receives && may_fill(path)) {
-            return;
-        }
-        if self.primary.is_none() && matches!(self.role, Role::Active(_)) {
-            // Queues `PathLost` for the old primary path, which the passive side must get before
-            // `SetPrimary`.
-            self.reap_paths(io);
-            let best = self
-                .paths
-                .iter()
-                .filter(|path| path.is_fully_up())
-                .min_by_key(|path| path.id.rail_pair);
-            self.primary = best.map(|path| Primary { path: path.id, is_agreed: false });
-        }
-        let Some(index) = self.primary.and_then(|primary| self.path_with_id(primary.path)) else {
-            return;
-        };
-        let path = &mut self.paths[index];
-        // The peer may choose a path before this side's worker has returned from accepting it.
-        if path.state != PathState::Live || path.awaits_driver {
-            return;
-        }
-        path.holds_receives = true;
-        self.channel.send(if self.role == Role::Passive {
-            Message::PrimaryReady(path.id)
-        } else {
-            Message::SetPrimary(path.id)
-        });
-        if !self
-            .receives
-            .iter()
-            .all(|receive| path.post_receive(io, receive.id, receive.segments.as_slice()))
-        {
-            self.lose_path(io, index, "a receive was refused");
         }
     }
 }
@@ -319,10 +308,6 @@ fn progress(io: &impl Io, path: &Path, report: Report) -> Option<Progress> {
         None => 0,
     };
     let mut doubtful = path.wrs.range(whole..).take_while(|wr| !wr.fills_a_receive());
-    let can_repeat = |wr: &WorkRequest| match wr.operation {
-        Operation::Write => wr.part == Part::Chunk || wr.range.is_empty(),
-        operation => operation == Operation::Read,
-    };
-    (doubtful.all(can_repeat) || Guard::DoubtBreaks.is_off())
+    (doubtful.all(WorkRequest::can_repeat) || Guard::DoubtBreaks.is_off())
         .then_some(Progress { whole, bytes: 0 })
 }

@@ -1,22 +1,24 @@
 //! Turns ops into work requests and posts them, in an order that looks like that of a single QP.
 //!
-//! An unstriped op goes whole on the primary path. A striped op has a body, whose chunks go on
-//! whichever path has room. A striped write also has a tail, which follows the body and every
+//! An unstriped op goes whole on the primary path. A striped op has a body, whose chunks `striping`
+//! divides among the paths. A striped write also has a tail, which follows the body and every
 //! earlier op. See "Data transfer" in `docs/protocol.md`.
 
 use super::{
     EXTRA_REQUESTS, Engine, Guard, Io, Op, Phase, Role, Tag,
     path::{MIN_CHUNK, Part, Path, PathState, WorkRequest},
     peer_region::PeerRegion,
+    striping::Chunk,
 };
 use crate::{
     memory::RailKeys,
-    multipath::wire::Message,
+    multipath::wire::{Features, Message},
     transport::{Operation, Remote, Request, SendFlags, SgeList, Status},
 };
-use std::ops::Range;
+use smallvec::SmallVec;
+use std::{ops::Range, time::Duration};
 
-/// RDMA writes and reads of at least this length are striped.
+/// RDMA writes and reads of at least this length may be striped.
 const STRIPE_FROM: u32 = 2 * MIN_CHUNK;
 /// Limits a QP's outstanding bytes, so that their packets stay well within the 24-bit PSN space and
 /// a reported PSN is unambiguous.
@@ -24,7 +26,7 @@ const MAX_OUTSTANDING: u64 = 1 << 30;
 
 /// Whether a path can carry an op.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Fit {
+pub(super) enum Fit {
     /// The path can, with this rkey.
     Yes(u32),
     /// The peer has been asked for the region's rkeys, and has yet to reply.
@@ -35,16 +37,13 @@ enum Fit {
 
 /// The path that is to carry a work request, and the op's rkey on that path.
 #[derive(Clone, Copy)]
-struct Carrier {
-    path: usize,
-    key: u32,
+pub(super) struct Carrier {
+    pub path: usize,
+    pub key: u32,
 }
 
-/// A part of an op's body that is ready to be posted.
-struct Chunk {
-    carrier: Carrier,
-    range: Range<u32>,
-}
+/// Paths by their index, each with a `Fit` other than `No`.
+pub(super) type Candidates = SmallVec<[(usize, Fit); 8]>;
 
 impl Engine {
     /// Posts as much of the waiting ops as ordering, the send queues and the congestion windows
@@ -95,7 +94,7 @@ impl Engine {
         }
     }
 
-    fn has_room(&self, path: &Path) -> bool {
+    pub(super) fn has_room(&self, path: &Path) -> bool {
         self.send_queue_room(path) > 0
     }
 
@@ -109,16 +108,15 @@ impl Engine {
         let is_large =
             op.length >= STRIPE_FROM && matches!(op.operation, Operation::Write | Operation::Read);
         let Some(primary) = self.open_primary() else { return };
-        // A large op is striped even while only one path is up, so that a path that joins later
-        // takes some of its chunks.
         if is_large
             && self.role != Role::Plain
             && self.rail_pairs.len().max(self.config.rails.len()) > 1
         {
-            if self.paths[primary].is_fully_up() {
-                return self.ops[index].stripe();
-            } else if self.awaits_first_join {
+            let is_joined = self.paths[primary].is_joined;
+            if self.is_primary_on_trial() || (!is_joined && self.awaits_first_join) {
                 return;
+            } else if is_joined && self.is_worth_striping(io, index, primary) {
+                return self.ops[index].stripe();
             }
         }
         if index != self.cursor || !self.has_room(&self.paths[primary]) {
@@ -129,9 +127,20 @@ impl Engine {
             Fit::Unknown => {}
             // The peer's receives are on the primary path, so no other path can carry this op.
             Fit::No(status) if self.ops[index].operation.fills_a_receive() => {
-                self.fail_in_turn(io, index, status);
+                if self.can_return_from(primary) && self.fits_rail_0(io, index, status) {
+                    self.awaits_path = true;
+                    self.return_to_own_rail(io);
+                } else {
+                    self.fail_in_turn(io, index, status);
+                }
             }
-            Fit::No(_) => self.ops[index].stripe(),
+            Fit::No(_) => {
+                // Off the primary path, atomics go one at a time.
+                if self.ops[index].operation.is_atomic() {
+                    self.prefer_own_rail();
+                }
+                self.ops[index].stripe();
+            }
         }
     }
 
@@ -152,14 +161,18 @@ impl Engine {
         if !op.has_remote() || (path.peer_rail == 0 && rmr.is_none()) {
             return Fit::Yes(op.remote.key);
         }
-        // Devices are not atomic towards each other, so every atomic goes to the peer's rail 0.
-        if op.operation.is_atomic() && path.peer_rail != 0 && Guard::AtomicsOnRail0.is_on() {
+        // Devices are not atomic towards each other, so every atomic goes to that of the peer's rail 0.
+        let takes_atomics =
+            path.peer_rail == 0 || path.peer_info.is_some_and(|it| it.takes_atomics);
+        if op.operation.is_atomic() && !takes_atomics && Guard::AtomicsOnRail0.is_on() {
             return Fit::No(Status::Transport);
         }
         if let Some(keys) = rmr {
             return on_rail(keys);
         }
-        self.keys_or_ask(index).map_or(Fit::Unknown, on_rail)
+        let fit = self.keys_or_ask(index).map_or(Fit::Unknown, on_rail);
+        self.awaits_path |= fit == Fit::Unknown && !self.paths.iter().any(|path| path.has_control);
+        fit
     }
 
     /// The rkeys of the region that an op names. Returns `None` until the peer has replied, and
@@ -178,6 +191,9 @@ impl Engine {
             return;
         }
         while let Some(range) = self.ops[index].body.last().cloned() {
+            if self.is_primary_on_trial() {
+                return;
+            }
             let Some(Chunk { carrier, range: chunk }) = self.next_chunk(io, index, &range) else {
                 return;
             };
@@ -230,7 +246,9 @@ impl Engine {
             (path.has_unplaced_writes
                 && path.peer_report.is_none()
                 && Guard::LostWritesAreAwaited.is_on())
-                || (path.wrs.iter().any(|wr| wr.op.is_none()) && Guard::BarrierIsAwaited.is_on())
+                || (path.holds_receives
+                    && path.wrs.iter().any(|wr| wr.op.is_none())
+                    && Guard::BarrierIsAwaited.is_on())
         };
         !self.paths.iter().any(is_unplaced)
             && (0..index)
@@ -280,109 +298,82 @@ impl Engine {
         rmr.or_else(|| self.peer_keys.region(key))
     }
 
-    /// Cuts the next chunk from the front of `range` and chooses its path. `None` if it has to
-    /// wait.
-    ///
-    /// Only a QP orders two transfers of the same bytes. So while a chunk of an earlier op to the
-    /// same range is outstanding, the same bytes either follow it on its QP or wait for it.
-    fn next_chunk(&mut self, io: &mut impl Io, index: usize, range: &Range<u32>) -> Option<Chunk> {
-        let mut carrier = self.choose_path(io, index, None)?;
-        let ahead = self.repeated_chunks(index).find(|(_, bytes)| bytes.contains(&range.start));
-        if let Some(ahead) = ahead.map(|(path, _)| path)
-            && ahead != carrier.path
-        {
-            // The best path is idle. Wait for the earlier chunk, or these bytes would stay on their
-            // old path for ever.
-            if self.paths[carrier.path].bytes_outstanding == 0 {
-                return None;
-            }
-            carrier = self.choose_path(io, index, Some(ahead))?;
-            let path = &self.paths[carrier.path];
-            if carrier.path != ahead || path.bytes_outstanding >= path.cwnd {
-                return None;
+    /// The best of the paths that can or may carry an op: those that are trusted, or else those that
+    /// are healthy, or else any. Fails the op if no path can ever carry it.
+    pub(super) fn candidates(&mut self, io: &mut impl Io, index: usize) -> Candidates {
+        let mut candidates = Candidates::new();
+        let mut refusal = None;
+        for number in 0..self.paths.len() {
+            if self.paths[number].is_fully_up() {
+                match self.fit(io, index, number) {
+                    Fit::No(status) => refusal = Some(status),
+                    fit => candidates.push((number, fit)),
+                }
             }
         }
-        let share = self.ops[index].length.div_ceil(self.rail_pairs.len().max(1) as u32);
-        let size = self.paths[carrier.path].chunk_size(share);
-        let wanted = range.end.min(range.start.saturating_add(size));
-        let end = self
-            .repeated_chunks(index)
-            .filter(|(other, bytes)| {
-                *other != carrier.path && bytes.end > range.start && Guard::RepeatIsCut.is_on()
-            })
-            .fold(wanted, |end, (_, bytes)| end.min(bytes.start));
-        // Each repeat inherits the chunk boundaries of the one before, so without a lower limit
-        // chunks would become ever smaller.
-        let is_worthwhile = end == wanted || end.saturating_sub(range.start) >= MIN_CHUNK / 2;
-        is_worthwhile.then_some(Chunk { carrier, range: range.start..end })
-    }
-
-    /// The path and the bytes of each unfinished chunk of the ops that this one repeats.
-    fn repeated_chunks(&self, index: usize) -> impl Iterator<Item = (usize, &Range<u32>)> {
-        let is_repeated = move |wr: &&WorkRequest| {
-            let owner = wr.op.map_or(index, |number| (number - self.first_op) as usize);
-            Guard::RepeatFollows.is_on()
-                && wr.part == Part::Chunk
-                && owner < index
-                && self.ops[index].repeats(&self.ops[owner])
+        let merit = |number| {
+            let path: &Path = &self.paths[number];
+            (
+                self.is_trusted(path),
+                path.is_healthy(),
+                path.holds_receives && !self.is_trusted(path),
+            )
         };
-        self.paths.iter().enumerate().flat_map(move |(number, path)| {
-            path.wrs.iter().filter(is_repeated).map(move |wr| (number, &wr.range))
-        })
+        let best = candidates.iter().map(|&(number, _)| merit(number)).max();
+        candidates.retain(|(number, _)| Some(merit(*number)) == best);
+        match refusal.filter(|_| candidates.is_empty()) {
+            Some(status) if self.fits_rail_0(io, index, status) => {
+                self.awaits_path = true;
+                self.has_awaited_own_rail |=
+                    self.rail_pairs.iter().any(|it| it.is_own() && self.is_pair_withdrawn(it));
+            }
+            Some(status) => self.fail_in_turn(io, index, status),
+            None => {}
+        }
+        candidates
     }
 
-    /// Chooses `preferred` if that can carry the op, or else the path whose congestion window is
-    /// least full. Returns `None` if the op has to wait, and fails the op if no path can ever carry
-    /// it.
+    /// Whether an op that another rail has refused with `status` is an atomic, or has its regions on
+    /// rail 0. It can then wait for that rail.
+    fn fits_rail_0(&self, io: &mut impl Io, index: usize, status: Status) -> bool {
+        let op = &self.ops[index];
+        match status {
+            Status::RemoteAccess => {
+                op.has_remote()
+                    && (self.peer_keys.get(op.remote.key).is_some_and(|keys| keys[0].is_some())
+                        || self.rmrs.keys(op.remote.key, self.first_op + index as u64).is_some())
+            }
+            Status::LocalProtection => op.has_local_keys(io, 0),
+            _ => true,
+        }
+    }
+
+    /// Chooses the path for a tail, or for an op that the primary path cannot carry: `primary` if
+    /// that can, or else the least loaded. Returns `None` if the op has to wait.
     fn choose_path(
         &mut self,
         io: &mut impl Io,
         index: usize,
-        preferred: Option<usize>,
+        primary: Option<usize>,
     ) -> Option<Carrier> {
-        let mut best = None;
-        let mut least_load = u64::MAX;
-        let mut refusal = None;
-        let mut may_fit = false;
-        for number in 0..self.paths.len() {
-            if !self.paths[number].is_fully_up() {
-                continue;
-            }
-            let fit = self.fit(io, index, number);
-            let path = &self.paths[number];
-            may_fit |= !matches!(fit, Fit::No(_));
-            match fit {
-                Fit::Yes(key) if preferred == Some(number) => {
-                    return self.has_room(path).then_some(Carrier { path: number, key });
-                }
-                Fit::Unknown if preferred == Some(number) => return None,
-                Fit::Yes(key) if self.has_room(path) && path.bytes_outstanding < path.cwnd => {
-                    let load = path.bytes_outstanding * 1024 / path.cwnd;
-                    if load < least_load {
-                        least_load = load;
-                        best = Some(Carrier { path: number, key });
-                    }
-                }
-                Fit::No(status) => refusal = Some(status),
-                _ => {}
-            }
-        }
-        if let Some(status) = refusal.filter(|_| !may_fit) {
-            // No path that is up can carry the op. If it is an atomic, or its regions exist on rail
-            // 0, it can wait for that rail to return.
-            let op = &self.ops[index];
-            let is_known = |keys: &RailKeys| keys[0].is_some();
-            let can_wait = match status {
-                Status::RemoteAccess => {
-                    self.peer_keys.get(op.remote.key).is_some_and(is_known)
-                        || self.rmrs.keys(op.remote.key, self.first_op + index as u64).is_some()
-                }
-                Status::LocalProtection => op.has_local_keys(io, 0),
-                _ => true,
-            };
-            if can_wait { self.awaits_path = true } else { self.fail_in_turn(io, index, status) }
-        }
-        best
+        let on_primary = primary.map(|path| (path, self.fit(io, index, path)));
+        let mut candidates = match on_primary {
+            Some((_, Fit::No(_))) | None => self.candidates(io, index),
+            Some(fitting) => Candidates::from_slice(&[fitting]),
+        };
+        // Until the peer has described a path, it may quiesce it without asking.
+        let is_described = |path: usize| {
+            self.paths[path].peer_info.is_some() || !self.peer_features.contains(Features::DRAINS)
+        };
+        candidates.retain(|&mut (path, _)| Some(path) == primary || is_described(path));
+        let carriers = candidates.into_iter().filter_map(|(path, fit)| self.carrier(path, fit));
+        carriers.min_by_key(|carrier| self.paths[carrier.path].bytes_outstanding)
+    }
+
+    /// `None` unless the path has the op's rkey, and room for it.
+    pub(super) fn carrier(&self, path: usize, fit: Fit) -> Option<Carrier> {
+        let Fit::Yes(key) = fit else { return None };
+        self.has_room(&self.paths[path]).then_some(Carrier { path, key })
     }
 
     /// Posts a whole unstriped op, or the tail of a striped one.
@@ -444,7 +435,9 @@ impl Engine {
             self.lose_path(io, number, "a work request was refused");
             return false;
         }
-        let posted = if part == Part::Chunk { io.now() } else { Default::default() };
+        let is_timed =
+            part == Part::Chunk || (length >= STRIPE_FROM && !op.operation.fills_a_receive());
+        let posted = if is_timed { io.now() } else { Duration::ZERO };
         path.add_wr(WorkRequest {
             op: Some(self.first_op + index as u64),
             part,
@@ -469,12 +462,12 @@ impl Engine {
     ) {
         let path = &mut self.paths[number];
         let Some(qp_id) = path.data.filter(|_| path.state == PathState::Live) else { return };
-        let sequence = path.next_wr();
-        if !io.post_placement_read(
-            qp_id,
-            Tag::WorkRequest(sequence).id(qp_id),
-            path.peer_probe_address,
-        ) {
+        let id = Tag::WorkRequest(path.next_wr()).id(qp_id);
+        // With at most a tail before it, the read takes one round trip.
+        let is_alone = path.wrs.len() <= usize::from(op.is_some())
+            && !path.wrs.iter().any(WorkRequest::is_timed);
+        let posted = if is_alone { io.now() } else { Duration::ZERO };
+        if !io.post_probe(qp_id, id, Operation::Read, 1, path.peer_probe_address, true) {
             path.lacks_placement_read = op.is_some() && Guard::RefusedReadProvesNothing.is_on();
             return self.lose_path(io, number, "a placement read was refused");
         }
@@ -487,7 +480,7 @@ impl Engine {
             part: Part::PlacementRead,
             operation: Operation::Read,
             range: 0..1,
-            posted: Default::default(),
+            posted,
         });
     }
 }

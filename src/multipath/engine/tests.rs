@@ -5,7 +5,10 @@ use super::{Cause, Engine, Op, QpId, Tag, path::PathState};
 use crate::{
     multipath::{
         null_io::{NullIo, new_engine},
-        wire::{Envelope, Join, JoinAddress, JoinReply, Message, PathId, QpRole, Report},
+        wire::{
+            Envelope, Features, Join, JoinAddress, JoinReply, Message, PathId, QpRole, Report,
+            Terms,
+        },
     },
     queue::Direction,
     transport::{Completion, ConnectionEvent, Operation, Remote, Request, SendFlags, Sge, Status},
@@ -27,6 +30,7 @@ fn control_join(path: PathId) -> Join {
         qp_role: QpRole::Control,
         rail: path.rail_pair,
         probe_address: Remote::default(),
+        features: Features::empty(),
     }
 }
 
@@ -49,10 +53,15 @@ struct PassiveSide {
 }
 
 impl PassiveSide {
+    /// Its peer is of an earlier release.
     fn new() -> Self {
+        Self::with(Features::empty())
+    }
+
+    fn with(features: Features) -> Self {
         let mut engine = new_engine();
         let mut io = NullIo::default();
-        let join = control_join(PathId::FIRST);
+        let join = Join { features, ..control_join(PathId::FIRST) };
         engine.become_passive(&io, PEER);
         assert!(engine.admits(&mut io, &join, 0, PEER));
         engine.add_qp(&mut io, &join, FIRST_CONTROL);
@@ -74,7 +83,8 @@ impl PassiveSide {
     fn hear(&mut self, message: Message) {
         let envelope = Envelope { acknowledged: 0, content: Some((self.messages, message)) };
         self.messages += 1;
-        self.engine.handle_message(&mut self.io, FIRST_CONTROL, &envelope.encode());
+        let control = self.engine.paths.iter().find_map(|path| path.control).unwrap();
+        self.engine.handle_message(&mut self.io, control, &envelope.encode());
         self.io.advance(&mut self.engine);
     }
 
@@ -82,6 +92,35 @@ impl PassiveSide {
         let completion = Completion { id: tag.id(FIRST_DATA), status, ..Completion::default() };
         self.engine.handle_completion(&mut self.io, &completion);
         self.io.advance(&mut self.engine);
+    }
+
+    /// Brings up a path on rail 1.
+    fn add_path(&mut self) {
+        let path = PathId { rail_pair: 1, incarnation: 1 };
+        for (qp_role, qp_id) in [(QpRole::Control, 2), (QpRole::Data, 3)] {
+            let join = Join { qp_role, features: self.engine.peer_features, ..control_join(path) };
+            assert!(self.admits(join, 1));
+            self.engine.add_qp(&mut self.io, &join, qp_id);
+            self.engine.handle_join_sent(&self.io, qp_id);
+            self.engine.handle_event(&mut self.io, qp_id, ConnectionEvent::Established(Vec::new()));
+        }
+        self.hear(Message::PathUp(path));
+    }
+
+    /// Lets time pass, in which every control QP answers and no data QP does.
+    fn wait(&mut self, millis: u32) {
+        for _ in 0..millis / 10 {
+            self.io.now += Duration::from_millis(10);
+            self.engine.handle_timeout(&mut self.io);
+            self.io.advance(&mut self.engine);
+            for path in &mut self.engine.paths {
+                path.control_sends = 0;
+            }
+        }
+    }
+
+    fn has_sent(&self, message: Message) -> bool {
+        self.io.messages.contains(&message)
     }
 
     fn admits(&mut self, join: Join, rail: u8) -> bool {
@@ -151,10 +190,14 @@ fn a_peer_has_forgotten_the_connection_once_it_refuses_two_joins_with_no_path_le
         JoinReply { probe_address: Remote::default(), join_addresses: vec![join_address] }.encode();
     engine.config.rails.truncate(1);
     engine.config.reconnect_timeout = Duration::from_secs(60);
-    engine.become_active(io, [0; 16], join_address);
+    engine.become_active(
+        io,
+        Terms { token: [0; 16], qualifier: 1, features: Features::empty() },
+        PEER,
+    );
     engine.handle_event(io, FIRST_DATA, ConnectionEvent::Established(Vec::new()));
     engine.handle_event(io, FIRST_CONTROL, ConnectionEvent::Established(join_reply));
-    engine.handle_rail_down(io, 0);
+    engine.handle_rail_down(io, 0, false);
     for cause in [None, Some(Cause::PeerForgot)] {
         io.now += Duration::from_secs(1);
         engine.handle_timeout(io);
@@ -233,11 +276,76 @@ fn a_withheld_receive_is_given_out_once_the_program_knows_of_the_connection() {
 #[test]
 fn a_quiesce_times_out_only_after_a_worker_has_started_it() {
     let PassiveSide { mut engine, mut io, .. } = PassiveSide::new();
-    engine.handle_rail_down(&mut io, 0);
+    engine.handle_rail_down(&mut io, 0, false);
     for cause in [None, Some(Cause::DeviceFailed)] {
         io.now += 2 * engine.config.reconnect_timeout;
         engine.handle_timeout(&mut io);
         assert_eq!(engine.cause, cause);
         engine.handle_drain_started(&io, FIRST_DATA);
     }
+}
+
+const FIRST_IS_LOST: Message = Message::Suspect(PathId::FIRST);
+
+#[test]
+fn a_suspect_path_stays_in_use_until_another_is_up_and_the_peer_has_answered() {
+    let mut passive = PassiveSide::with(Features::all());
+    passive.engine.handle_rail_down(&mut passive.io, 0, false);
+    passive.post(Operation::Read, 0, 100);
+    assert_eq!(passive.engine.paths[0].wrs.len(), 1);
+    passive.add_path();
+    assert!(passive.has_sent(FIRST_IS_LOST));
+    // The peer acknowledges nothing here, as if it were stopped.
+    passive.wait(3000);
+    assert!(passive.engine.paths[0].is_usable());
+    assert_eq!(passive.engine.cause, None);
+}
+
+#[test]
+fn a_data_qp_that_completes_nothing_is_given_up_though_heartbeats_pass() {
+    let mut passive = PassiveSide::with(Features::all());
+    passive.add_path();
+    passive.post(Operation::Read, 0, 100);
+    passive.wait(600);
+    assert!(!passive.has_sent(FIRST_IS_LOST));
+    passive.wait(300);
+    assert!(passive.has_sent(FIRST_IS_LOST));
+}
+
+#[test]
+fn a_message_that_may_only_lack_a_receive_leads_to_large_heartbeats_and_no_failover() {
+    let mut passive = PassiveSide::with(Features::all());
+    passive.add_path();
+    passive.post(Operation::Send, 0, 100);
+    passive.wait(2000);
+    assert!(!passive.has_sent(FIRST_IS_LOST));
+    assert!(passive.io.probes.contains(&(FIRST_CONTROL, 4096)));
+}
+
+/// The peer has not said that it can report, so the write cannot be recovered.
+#[test]
+fn a_drain_is_called_off_if_it_waits_behind_a_message() {
+    for (operation, holds) in [(Operation::Send, true), (Operation::Read, false)] {
+        let mut passive = PassiveSide::with(Features::all());
+        passive.add_path();
+        passive.post(operation, 0, 100);
+        passive.post(Operation::Write, 0, 100);
+        passive.hear(Message::Quiet { path: PathId::FIRST, is_planned: true });
+        passive.wait(220);
+        assert_eq!(passive.has_sent(Message::Hold(PathId::FIRST)), holds);
+        assert_eq!(passive.engine.paths[0].is_usable(), holds);
+        assert_eq!(passive.engine.paths[0].state, PathState::Live);
+    }
+}
+
+#[test]
+fn an_idle_connection_outlasts_reconnect_timeout_where_a_plain_one_would() {
+    let mut passive = PassiveSide::with(Features::all());
+    passive.engine.config.waits_when_idle = true;
+    passive.engine.handle_rail_down(&mut passive.io, 0, false);
+    passive.wait(3000);
+    assert_eq!(passive.engine.cause, None);
+    passive.post(Operation::Read, 0, 100);
+    passive.wait(1100);
+    assert_eq!(passive.engine.cause, Some(Cause::NoPath));
 }

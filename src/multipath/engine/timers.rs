@@ -7,10 +7,12 @@ use std::time::Duration;
 
 /// How long a large op waits for the first join, which a firewall may never let through.
 const FIRST_JOIN_WAIT: Duration = Duration::from_secs(1);
+/// How much longer than `reconnect_timeout` a connection waits for the reports of held paths.
+const REPORT_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
 enum Timer {
-    /// Sends a heartbeat on each control QP.
+    /// Sends a heartbeat on each control QP, checks the data QPs for progress, and plans trials.
     Heartbeat,
     /// The active side starts a join, or gives up one that has timed out.
     Join,
@@ -26,9 +28,17 @@ enum Timer {
     NoPath,
     /// A plain connection breaks if no event has explained a flushed completion.
     FlushExplanation,
+    /// A path's loss that no disconnect has followed is counted.
+    Loss,
+    /// A demoted path gets its trial.
+    Demotion,
+    /// A drain stops waiting for its work.
+    Drain,
+    /// A side that has announced a break stops waiting for the peer to close the connection.
+    BreakNotice,
 }
 
-const TIMERS: [Timer; 8] = [
+const TIMERS: [Timer; 12] = [
     Timer::Heartbeat,
     Timer::Join,
     Timer::UnfinishedJoin,
@@ -37,6 +47,10 @@ const TIMERS: [Timer; 8] = [
     Timer::Start,
     Timer::NoPath,
     Timer::FlushExplanation,
+    Timer::Loss,
+    Timer::Demotion,
+    Timer::Drain,
+    Timer::BreakNotice,
 ];
 
 impl Engine {
@@ -58,7 +72,11 @@ impl Engine {
     fn deadline(&self, timer: Timer) -> Option<Duration> {
         let limit = self.config.reconnect_timeout;
         match timer {
-            _ if self.phase == Phase::Ending => None,
+            Timer::BreakNotice => match self.phase {
+                Phase::Breaking(since) => Some(since + self.config.path_timeout()),
+                _ => None,
+            },
+            _ if self.is_ending() => None,
             Timer::FlushExplanation => {
                 Some(self.stuck_since.filter(|_| !self.is_multipath())? + FLUSH_EXPLANATION_WAIT)
             }
@@ -68,6 +86,9 @@ impl Engine {
             Timer::UnfinishedJoin => self.paths.iter().filter_map(|it| self.join_expiry(it)).min(),
             Timer::FirstJoin => self.awaits_first_join.then(|| self.started + FIRST_JOIN_WAIT),
             Timer::Quiesce => self.paths.iter().filter_map(|path| self.quiesce_expiry(path)).min(),
+            Timer::Loss => self.paths.iter().filter_map(Self::loss_expiry).min(),
+            Timer::Demotion => self.paths.iter().filter_map(|it| self.demotion_expiry(it)).min(),
+            Timer::Drain => self.paths.iter().filter_map(|path| self.drain_deadline(path)).min(),
             Timer::Start => (self.phase == Phase::Starting).then(|| self.started + limit),
             Timer::NoPath => {
                 Some(self.stuck_since.filter(|_| Guard::ReconnectTimeout.is_on())? + limit)
@@ -80,25 +101,24 @@ impl Engine {
             Timer::Heartbeat => {
                 self.last_heartbeat = io.now();
                 self.send_heartbeats(io);
-                self.look_for_failed_requests(io);
+                self.watch_progress(io);
+                self.plan_trials(io);
             }
             Timer::Join => self.advance_joins(io),
             Timer::UnfinishedJoin => self.expire_joins(io),
             Timer::FirstJoin => self.awaits_first_join = false,
             Timer::Quiesce => self.expire_quiesces(io),
+            Timer::Loss => self.confirm_losses(io),
+            Timer::Demotion => self.expire_demotions(io),
+            Timer::Drain => self.settle_drains(io),
+            Timer::BreakNotice => self.finish_break(io),
             Timer::Start => self.end(io, ConnectionEvent::Refused, Cause::SlowStart),
+            Timer::NoPath if self.give_up_held_paths(io) => {
+                let limit = self.config.reconnect_timeout;
+                self.stuck_since = Some(io.now().saturating_sub(limit.saturating_sub(REPORT_WAIT)));
+            }
             Timer::NoPath => self.fail_oldest(io, Status::Transport, Cause::NoPath),
             Timer::FlushExplanation => self.end(io, ConnectionEvent::Broken, Cause::OnlyPathLost),
-        }
-    }
-
-    /// Has the request CQs polled if the oldest request was outstanding at the last heartbeat too.
-    /// It may have failed while the program polls only memory, or another EVD.
-    fn look_for_failed_requests(&mut self, io: &mut impl Io) {
-        let outstanding = self.direct.outstanding() + self.ops.len() as u32;
-        let oldest = (outstanding > 0).then(|| self.direct.end().wrapping_sub(outstanding));
-        if std::mem::replace(&mut self.oldest_at_heartbeat, oldest) == oldest && oldest.is_some() {
-            io.poll_requests();
         }
     }
 }

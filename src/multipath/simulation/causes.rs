@@ -8,7 +8,10 @@ use super::{
     qp::{Qp, Quiesce},
     scenario::RECONNECT_TIMEOUT,
 };
-use crate::{multipath::engine::Cause, transport::Operation};
+use crate::{
+    multipath::{engine::Cause, wire::Features},
+    transport::Operation,
+};
 use std::time::Duration;
 
 /// A rail that has been healthy for this long has had time for a pause, a join that times out and
@@ -31,6 +34,10 @@ pub struct History {
     pub has_denied: [bool; 2],
     /// For each side, whether its engine has quiesced a QP.
     pub has_quiesced: [bool; 2],
+    /// A data QP has failed that no engine had given up, as a plain connection's would have.
+    pub has_failed_qp: bool,
+    /// For each side, when it broke the connection while it could tell the peer.
+    pub broke_at: [Option<Duration>; 2],
     pub has_lost_nak: bool,
     pub has_reset: bool,
     /// For each side, whether its engine has closed a data QP that it was using and that worked.
@@ -53,7 +60,10 @@ impl Fabric {
         has_peer_ended: bool,
     ) -> bool {
         let mut lost_qps = self.qps.iter().filter(|qp| qp.side() == side && qp.is_in_error);
+        let has_agreed = self.scenario.both_have(Features::DRAINS) && !self.history.has_failed_qp;
         match cause {
+            // Both sides must be quiet before a QP that still retries is quiesced.
+            Cause::InDoubt | Cause::AtomicResponseLost if has_agreed => false,
             Cause::Event => {
                 // A reset of the last path cannot be told from a disconnect.
                 let has_lost_last_path =
@@ -63,14 +73,14 @@ impl Fabric {
                     || (self.history.has_denied[side]
                         && self.checkers[1 - side].flawed_op().is_some())
             }
-            Cause::PeerForgot => has_peer_ended,
+            Cause::PeerForgot | Cause::PeerBroke => has_peer_ended,
             Cause::WorkFailed => self.has_unfit_op(side, ops),
             Cause::NoOtherPath => {
                 // The wait for a quiesce that hangs counts towards the time for which an op has
                 // been failing.
                 let has_waited = self.qps.iter().any(|qp| qp.quiesce == Quiesce::Hangs)
                     && lost_qps.filter(|qp| !qp.unconfirmed.is_empty()).count() > 1;
-                ops.iter().any(|op| op.flaw.is_some()) || self.has_had_outage(ops) || has_waited
+                self.has_had_outage(ops) || has_waited
             }
             Cause::NoPath => {
                 let is_primary_stuck =

@@ -24,7 +24,8 @@ pub enum Promise {
     Protection,
     /// A connection ends only for a cause that has occurred.
     Cause,
-    /// A disconnect flushes no write that would have succeeded on one path.
+    /// A disconnect is no failover, and flushes no write that would have succeeded on one path. A
+    /// break is not taken for a disconnect.
     Ending,
     /// All work completes, and all paths return.
     Progress,
@@ -174,9 +175,11 @@ impl Checker {
         self.acknowledged_tails.extend(number);
     }
 
-    pub fn run_atomic(&mut self, number: usize, rail: usize) {
+    pub fn run_atomic(&mut self, number: usize, is_on_own_device: bool) {
         self.require(number >= self.landed, Promise::Once, || format!("atomic {number} ran again"));
-        self.require(rail == 0, Promise::Once, || format!("atomic {number} ran on rail {rail}"));
+        self.require(is_on_own_device, Promise::Once, || {
+            format!("atomic {number} ran on another device")
+        });
         self.check_turn(number);
         self.landed = number + 1;
     }

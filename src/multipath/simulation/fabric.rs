@@ -6,6 +6,7 @@ use super::{
     checker::Checker,
     faults::Rail,
     jobs::Job,
+    memory::Run,
     mutations::Defect,
     qp::{Input, Qp},
     regions::Regions,
@@ -13,8 +14,9 @@ use super::{
 };
 use crate::{
     multipath::{
-        engine::QpId,
-        wire::{JoinAddress, JoinReply, PathId, QpRole},
+        engine::{LocalRail, QpId},
+        null_io::local_rail,
+        wire::{JoinReply, PathId, QpRole},
     },
     transport::{ConnectionEvent, Remote, Status, sequence::PSN_MASK},
 };
@@ -27,6 +29,10 @@ pub struct Side {
     /// The keys of RMRs that the peer has invalidated, and that have yet to be closed.
     pub invalidated: Vec<u32>,
     pub quiesces_to_fail: u32,
+    /// The rails that the engine has been given.
+    pub rails: Vec<LocalRail>,
+    /// For each rail, the time until which it is withdrawn.
+    pub withdrawals: [Duration; 4],
     /// Each with the ID of its QP.
     pub jobs: VecDeque<(usize, Job)>,
 }
@@ -41,6 +47,8 @@ pub struct Fabric {
     /// One checker for each side, which follows the ops that this side posts.
     pub checkers: [Checker; 2],
     pub history: History,
+    /// The results of all atomics. A QP keeps the index of each in place of its value.
+    pub answers: Vec<Vec<Run>>,
     /// Indexed by `QpId`.
     pub qps: Vec<Qp>,
     /// The QPs that have not been closed.
@@ -60,6 +68,8 @@ impl Fabric {
             is_established: false,
             invalidated: Vec::new(),
             quiesces_to_fail: 0,
+            rails: Vec::new(),
+            withdrawals: Default::default(),
             jobs: VecDeque::new(),
         };
         Self {
@@ -71,9 +81,25 @@ impl Fabric {
             sides: [(); 2].map(side),
             checkers: Default::default(),
             history: History::default(),
+            answers: Vec::new(),
             qps: Vec::new(),
             active: Vec::new(),
         }
+    }
+
+    /// Brings a side's rails up to date, as `Rails` does. Returns whether they have changed.
+    pub fn refresh_rails(&mut self, side: usize) -> bool {
+        let Self { scenario, now, .. } = self;
+        let is_missing = scenario.late_rail.is_some_and(|(late, time)| late == side && *now < time);
+        let Side { rails, withdrawals, regions, .. } = &mut self.sides[side];
+        let describe = |rail| LocalRail {
+            megabits: scenario.megabits[rail],
+            takes_atomics: rail == 0 || scenario.is_software,
+            is_withdrawn: *now < withdrawals[rail],
+            ..local_rail(address(side, rail))
+        };
+        regions.rails = scenario.rails() - usize::from(is_missing);
+        std::mem::replace(rails, (0..regions.rails).map(describe).collect()) != *rails
     }
 
     /// Creates two QPs that face each other, and returns the active side's. PSNs start shortly
@@ -101,8 +127,7 @@ impl Fabric {
     }
 
     pub fn accept(&mut self, qp_id: usize) {
-        let join_address = |rail| JoinAddress { address: address(1, rail), qualifier: 1 };
-        let join_addresses = (0..self.rails.len()).map(join_address).collect();
+        let join_addresses = self.sides[1].rails.iter().map(LocalRail::join_address).collect();
         let join_reply = JoinReply { probe_address: Remote::default(), join_addresses }.encode();
         self.qps[qp_id].is_connected = true;
         self.qps[qp_id ^ 1].is_connected = true;

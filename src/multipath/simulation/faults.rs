@@ -18,6 +18,8 @@ pub enum RailState {
     LosesAcknowledgements,
     /// Half of all packets are lost.
     Lossy,
+    /// Only small packets pass.
+    SmallMtu,
 }
 
 #[derive(Clone, Default)]
@@ -39,7 +41,7 @@ impl Fabric {
     /// Whether a packet that `side` sends now arrives.
     pub fn passes(&mut self, side: usize, rail: usize) -> bool {
         match self.rail_state(rail) {
-            RailState::Healthy | RailState::LosesAcknowledgements => true,
+            RailState::Healthy | RailState::LosesAcknowledgements | RailState::SmallMtu => true,
             RailState::Down => false,
             RailState::Mute(mute) => mute != side,
             RailState::Lossy => self.random.bool(),
@@ -71,6 +73,13 @@ impl Fabric {
             checker.acknowledged_tails.clear();
         }
         log::debug!("{:?}: {kind:?}, on side {side} and rail {rail}", self.now);
+        self.history.has_failed_qp |= matches!(
+            kind,
+            FaultKind::Reset
+                | FaultKind::RefusedPost
+                | FaultKind::FailedQuiesce
+                | FaultKind::DeadDevice
+        );
         let state = match kind {
             FaultKind::RailDown => RailState::Down,
             FaultKind::AllRailsDown => {
@@ -85,6 +94,11 @@ impl Fabric {
             FaultKind::OneWay => RailState::Mute(side),
             FaultKind::LostAcknowledgements => RailState::LosesAcknowledgements,
             FaultKind::Lossy => RailState::Lossy,
+            FaultKind::SmallMtu => RailState::SmallMtu,
+            FaultKind::Withdrawal => {
+                self.sides[side].withdrawals[rail] = self.now + length;
+                self.rail_state(rail)
+            }
             FaultKind::Reset => {
                 if self.qps[qp_id].has_carried_work {
                     self.history.has_reset = true;
@@ -131,7 +145,7 @@ impl Fabric {
             qp.unplaced.clear();
             qp.lose_completions();
             qp.flush(Status::Flushed);
-            qp.inputs.push_back(Input::PortDown);
+            qp.inputs.push_back(Input::DeviceFailed);
         }
     }
 

@@ -12,15 +12,18 @@ use super::{
 use crate::{
     memory::RailKeys,
     multipath::{
-        engine::{CONTROL_SENDS, EXTRA_REQUESTS, Io, QpId, Tag},
-        wire::{Envelope, Join, JoinAddress, MESSAGE_BYTES, Message},
+        engine::{CONTROL_SENDS, EXTRA_REQUESTS, Findings, Io, QpId, Tag},
+        wire::{Envelope, Features, Join, JoinAddress, MESSAGE_BYTES, Message},
     },
     transport::{
-        ConnectionEvent, MIN_INLINE, Operation, PostedRequest, Progress, Remote, Request,
-        SendFlags, Sge, Status, sequence,
+        ConnectionEvent, MIN_INLINE, Operation, PathTraits, PostedRequest, Progress, Remote,
+        Request, SendFlags, Sge, Status, sequence,
     },
 };
-use std::time::Duration;
+use std::{net::IpAddr, time::Duration};
+
+/// A side that has announced a break keeps its QPs open for longer than this.
+const NOTICE_TIME: Duration = Duration::from_millis(500);
 
 pub struct Host<'a> {
     pub fabric: &'a mut Fabric,
@@ -68,7 +71,7 @@ impl Io for Host<'_> {
         self.fabric.now
     }
 
-    fn start_join(&mut self, _join_address: JoinAddress, join: Join) -> QpId {
+    fn start_join(&mut self, _join_address: JoinAddress, join: Join, _peer: Features) -> QpId {
         let qp_id = self.fabric.add_qp_pair(join.path, join.rail.into(), join.qp_role);
         let job = Job::Join(Join::decode(&join.encode()).unwrap());
         self.fabric.sides[self.side].jobs.push_back((qp_id, job));
@@ -103,9 +106,22 @@ impl Io for Host<'_> {
         self.post_work(qp_id, request, content)
     }
 
-    fn post_placement_read(&mut self, qp_id: QpId, id: u64, _probe_address: Remote) -> bool {
-        let read = Request { operation: Operation::Read, length: 1, ..Request::drain_wr(id) };
-        self.post_work(qp_id, &read, Content::Nothing)
+    fn post_probe(
+        &mut self,
+        qp_id: QpId,
+        id: u64,
+        operation: Operation,
+        length: u32,
+        _peer_buffer: Remote,
+        is_signalled: bool,
+    ) -> bool {
+        let has_buffer =
+            length == 1 || self.fabric.scenario.features[1 - self.side].contains(Features::TRIALS);
+        self.fabric.checkers[self.side]
+            .require(has_buffer, Promise::Limits, || "the peer has no buffer for a trial".into());
+        let flags = if is_signalled { SendFlags::SIGNALLED } else { SendFlags::empty() };
+        let request = Request { operation, length, flags, ..Request::drain_wr(id) };
+        self.post_work(qp_id, &request, Content::Nothing)
     }
 
     fn post_receive(&mut self, qp_id: QpId, id: u64, segments: &[Sge]) -> bool {
@@ -129,6 +145,22 @@ impl Io for Host<'_> {
                 qp.has_been_primary |= qp.path == Some(path) && !qp.is_control;
             }
         }
+        let needed = match envelope.content.map(|(_, message)| message) {
+            Some(
+                Message::PathInfo(..)
+                | Message::Quiet { .. }
+                | Message::Suspect(_)
+                | Message::Hold(_)
+                | Message::Prefer { .. }
+                | Message::AtomicAnswer(..),
+            ) => Features::DRAINS,
+            Some(Message::Rail(..)) => Features::RAIL_UPDATES,
+            Some(Message::Broken) => Features::BREAK_NOTICE,
+            _ => Features::empty(),
+        };
+        let is_known = self.fabric.scenario.both_have(needed);
+        self.fabric.checkers[self.side]
+            .require(is_known, Promise::Limits, || format!("the peer does not know {envelope:?}"));
         let send =
             Request { operation: Operation::Send, ..Request::drain_wr(Tag::ControlSend.id(qp_id)) };
         self.post_work(qp_id, &send, Content::Message(envelope))
@@ -154,6 +186,26 @@ impl Io for Host<'_> {
         sequence::progress(requests, self.fabric.scenario.mtu, next_psn, report as u32)
     }
 
+    fn traits(&self, _qp_id: QpId) -> PathTraits {
+        let scenario = &self.fabric.scenario;
+        PathTraits {
+            can_report: scenario.reports_psn[self.side],
+            keeps_answers: scenario.is_software,
+        }
+    }
+
+    fn answers(&self, qp_id: QpId) -> Vec<u64> {
+        self.fabric.qps[qp_id as usize].answers.clone()
+    }
+
+    fn store(&mut self, segments: &[Sge], bytes: &[u8]) -> bool {
+        let answer = &self.fabric.answers[u64::from_ne_bytes(bytes.try_into().unwrap()) as usize];
+        let checker = &mut self.fabric.checkers[self.side];
+        checker.check_access(&extents_of(segments));
+        checker.memory.fill(&extents_of(segments), answer);
+        true
+    }
+
     fn is_registered(&self, segment: Sge, is_written: bool) -> bool {
         let regions = &self.fabric.sides[self.side].regions;
         regions.admits(segment.key(), 0, segment.addresses(), is_written)
@@ -173,6 +225,24 @@ impl Io for Host<'_> {
         self.fabric.sides[self.side].regions.export_rkeys(key)
     }
 
+    fn remember(&mut self, _rail: u8, _peer: IpAddr, _findings: Findings) {}
+
+    fn recall(&self, _rail: u8, _peer: IpAddr) -> Option<Findings> {
+        None
+    }
+
+    fn may_start_trials(&mut self) -> bool {
+        self.fabric.random.bool()
+    }
+
+    fn is_own_address(&self, _: IpAddr) -> bool {
+        false
+    }
+
+    fn learn_addresses(&mut self, _: &[IpAddr]) {}
+
+    fn warn_of_failed_joins(&mut self, _: JoinAddress) {}
+
     fn poll_requests(&mut self) {}
 
     fn notify(&mut self, event: ConnectionEvent) {
@@ -183,6 +253,12 @@ impl Io for Host<'_> {
                 let is_first = !self.fabric.history.has_ended[self.side];
                 self.fabric.history.has_ended[self.side] = true;
                 let checker = &mut self.fabric.checkers[self.side];
+                let broke_at = self.fabric.history.broke_at[1 - self.side];
+                let is_misled = event == ConnectionEvent::Disconnected
+                    && broke_at.is_some_and(|time| self.fabric.now < time + NOTICE_TIME);
+                checker.require(!is_misled, Promise::Ending, || {
+                    "a break was taken for a disconnect".into()
+                });
                 checker.require(is_first, Promise::Cause, || "a connection ended twice".into());
             }
         }

@@ -73,7 +73,6 @@ fn the_promises_hold_under_every_schedule() {
         Cause::Event,
         Cause::WorkFailed,
         Cause::NoPath,
-        Cause::NoOtherPath,
         Cause::DeviceFailed,
         Cause::InDoubt,
         Cause::AtomicResponseLost,

@@ -90,6 +90,9 @@ fn purpose(guard: Guard) -> (Promise, Focus) {
         FailsInTurn => (Protection, Anything),
         ClaimsFollowOps | ClaimsFollowTaking => (Order, Anything),
         ReconnectTimeout => (Progress, Anything),
+        PeerIsAsked | AtomicsAreHeld | WatchedWritesAreHeld => (Cause, Hiccups),
+        TrialsRestoreTrust => (Progress, Hiccups),
+        BreakIsAnnounced | DisconnectIsNoFailover => (Ending, Anything),
     }
 }
 

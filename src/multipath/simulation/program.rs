@@ -14,9 +14,9 @@ use super::{
 use crate::{
     multipath::{
         engine::{Config, Engine, QpId},
-        wire::JoinAddress,
+        wire::Terms,
     },
-    transport::{Operation, Request, SendFlags, netdev::Interface},
+    transport::{Operation, Request, SendFlags},
 };
 use std::{
     sync::{Arc, Weak},
@@ -26,6 +26,7 @@ use std::{
 /// How many receives a program keeps posted.
 const RECEIVES: usize = 3;
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(100);
+const LONGEST_DEMOTION: Duration = Duration::from_secs(2);
 
 struct Rmr {
     /// The alias rkey that programs know. It grants no access.
@@ -56,14 +57,16 @@ pub struct Program {
 impl Program {
     /// Side 0 connects, and side 1 accepts.
     pub fn new(fabric: &mut Fabric, side: usize, first: QpId) -> Self {
-        let rail = |rail| Interface {
-            serves: None,
-            name: String::new(),
-            address: (address(side, rail), 0).into(),
-            netmask: [255, 255, 255, 0].into(),
-        };
+        let scenario = &fabric.scenario;
+        let first_rail = scenario.first_rail;
+        let terms = Terms { token: [0; 16], qualifier: 1, features: scenario.features[1] };
         let config = Config {
-            rails: (0..fabric.scenario.rails()).map(rail).collect(),
+            rails: fabric.sides[side].rails.clone(),
+            features: scenario.features[side],
+            waits_when_idle: false,
+            longest_demotion: LONGEST_DEMOTION,
+            measures: scenario.measures,
+            times_data_qps: !scenario.is_software,
             request_depth: fabric.scenario.depth as u32,
             reconnect_timeout: RECONNECT_TIMEOUT,
             heartbeat_interval: HEARTBEAT_INTERVAL,
@@ -71,14 +74,11 @@ impl Program {
         };
         let evds = Evds::default();
         let mut engine = Engine::new(config, first, evds.cursors.clone());
-        let host = Host { fabric, side };
+        let host = &mut Host { fabric, side };
+        engine.attach_first(host, first, first_rail as u8, [first_rail as u8, 0][side]);
         match side {
-            0 => engine.become_active(
-                &host,
-                [0; 16],
-                JoinAddress { address: address(1, 0), qualifier: 1 },
-            ),
-            _ => engine.become_passive(&host, address(0, 0)),
+            0 => engine.become_active(host, terms, address(1, first_rail)),
+            _ => engine.become_passive(host, address(0, first_rail)),
         }
         Self {
             engine,

@@ -8,7 +8,7 @@ use crate::{
     },
     transport::{Completion, ConnectionEvent, Operation, Remote, Sge, Status},
 };
-use std::{collections::VecDeque, mem};
+use std::{collections::VecDeque, mem, time::Duration};
 
 /// What the transport has for an engine.
 #[derive(Debug)]
@@ -20,7 +20,7 @@ pub enum Input {
     JoinSent,
     DrainStarted,
     QuiesceFailed,
-    PortDown,
+    DeviceFailed,
 }
 
 pub enum Content {
@@ -28,7 +28,7 @@ pub enum Content {
     SgeList(Vec<Sge>),
     Inline(Vec<Run>),
     Message(Envelope),
-    /// A heartbeat, a bind or a placement read.
+    /// A heartbeat, a bind, a placement read or a trial.
     Nothing,
 }
 
@@ -91,6 +91,8 @@ pub struct Qp {
     /// How many packets of the next entry the responder has taken.
     pub packets_sent: u32,
     pub next_psn: u32,
+    /// Since when the oldest work request has got no answer.
+    pub unanswered_since: Option<Duration>,
     /// This is a data QP to which the engine has posted a work request.
     pub has_carried_work: bool,
     pub unconfirmed: VecDeque<Unconfirmed>,
@@ -103,6 +105,8 @@ pub struct Qp {
     /// Writes that this responder has acknowledged, or will, and that no CPU or other device sees
     /// yet.
     pub unplaced: VecDeque<Placement>,
+    /// What the atomics that this responder has executed have found.
+    pub answers: Vec<u64>,
     pub receive_queue: VecDeque<Receive>,
     /// The engine has at some time made this QP's path the primary path.
     pub has_been_primary: bool,
@@ -162,8 +166,9 @@ impl Qp {
     /// Whether the QP works and has nothing outstanding but heartbeats. A QP that has refused a
     /// post never counts, since a refused control message waits for the next heartbeat.
     pub fn is_idle(&self) -> bool {
-        let is_heartbeat =
-            |work: &WorkRequest| self.is_control && matches!(work.content, Content::Nothing);
+        let is_heartbeat = |work: &WorkRequest| {
+            self.is_control && matches!(work.content, Content::Nothing) && work.length == 0
+        };
         !self.is_in_error
             && !self.is_closed
             && !self.has_refused

@@ -40,14 +40,18 @@ struct Region {
     generation: u32,
 }
 
-pub struct Regions(Vec<Region>);
+pub struct Regions {
+    all: Vec<Region>,
+    /// How many rails the regions are registered on.
+    pub rails: usize,
+}
 
 impl Regions {
     pub fn new() -> Self {
-        let mut regions = Self(Vec::new());
+        let mut regions = Self { all: Vec::new(), rails: 0 };
         for key in (BUFFERS..=BOUND).step_by(key_of(1) as usize) {
             regions.add(addresses(key));
-            let region = regions.0.last_mut().unwrap();
+            let region = regions.all.last_mut().unwrap();
             region.is_writable = key != READ_ONLY;
             region.is_on_every_rail = key != IA_RAIL_BUFFERS && key != IA_RAIL_TARGET;
         }
@@ -56,7 +60,7 @@ impl Regions {
 
     /// Returns the new region's key.
     pub fn add(&mut self, addresses: Range<u64>) -> u32 {
-        self.0.push(Region {
+        self.all.push(Region {
             addresses,
             is_writable: true,
             is_on_every_rail: true,
@@ -64,7 +68,7 @@ impl Regions {
             is_exported: false,
             generation: 0,
         });
-        key_of(self.0.len() as u32 - 1)
+        key_of(self.all.len() as u32 - 1)
     }
 
     fn index(key: u32) -> usize {
@@ -77,31 +81,30 @@ impl Regions {
 
     /// Frees a region, and returns whether the peer holds its rkeys.
     pub fn free(&mut self, key: u32) -> bool {
-        let region = &mut self.0[Self::index(key)];
+        let region = &mut self.all[Self::index(key)];
         region.is_registered = false;
         std::mem::take(&mut region.is_exported)
     }
 
     pub fn register_again(&mut self, key: u32) {
-        let region = &mut self.0[Self::index(key)];
+        let region = &mut self.all[Self::index(key)];
         region.is_registered = true;
         region.generation += 1;
     }
 
     pub fn key_on(&self, key: u32, rail: usize) -> Option<u32> {
-        let region = self.0.get(Self::index(key)).filter(|region| region.is_registered)?;
+        let region = self.all.get(Self::index(key)).filter(|region| region.is_registered)?;
         let ia_rail_key = key_of(Self::index(key) as u32);
         match rail {
             0 => Some(ia_rail_key),
-            _ => region
-                .is_on_every_rail
+            _ => (region.is_on_every_rail && rail < self.rails)
                 .then_some(region.generation << 16 | ia_rail_key | rail as u32),
         }
     }
 
     pub fn export_rkeys(&mut self, key: u32) -> RailKeys {
         if self.is_registered(key) {
-            self.0[Self::index(key)].is_exported = true;
+            self.all[Self::index(key)].is_exported = true;
         }
         std::array::from_fn(|rail| self.key_on(key, rail))
     }
@@ -109,7 +112,7 @@ impl Regions {
     /// The protection check that the device on `rail` makes.
     pub fn admits(&self, key: u32, rail: usize, addresses: Range<u64>, is_written: bool) -> bool {
         self.key_on(key, rail) == Some(key) && {
-            let region = &self.0[Self::index(key)];
+            let region = &self.all[Self::index(key)];
             region.addresses.start <= addresses.start
                 && addresses.end <= region.addresses.end
                 && (region.is_writable || !is_written)

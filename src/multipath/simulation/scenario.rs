@@ -3,10 +3,13 @@
 //! Each schedule leaves most features out, since some hide others: a striped write cannot
 //! overtake another while sends come between them, and nothing is replayed after a break.
 
+use crate::multipath::wire::Features;
 use fastrand::Rng;
 use std::time::Duration;
 
 pub const RECONNECT_TIMEOUT: Duration = Duration::from_secs(8);
+/// How long a plain connection's QP retries.
+pub const PLAIN_RETRIES: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OpKind {
@@ -32,6 +35,10 @@ pub enum FaultKind {
     OneWay,
     LostAcknowledgements,
     Lossy,
+    /// A rail drops packets of more than 1000 bytes.
+    SmallMtu,
+    /// One side is told to leave a rail for a while.
+    Withdrawal,
     /// A data QP's connection is closed from outside, as by a firewall.
     Reset,
     RefusedPost,
@@ -64,6 +71,8 @@ pub enum Focus {
     Suppressed,
     /// RMRs, and regions that are freed and registered again.
     Keys,
+    /// Work that cannot be replayed, during outages that a plain connection survives.
+    Hiccups,
 }
 
 impl Focus {
@@ -76,6 +85,7 @@ impl Focus {
             1..29 => corners[seed as usize % corners.len()],
             29 => Flapping,
             30 => Suppressed,
+            31..36 => Hiccups,
             _ => Anything,
         }
     }
@@ -85,6 +95,19 @@ impl Focus {
 pub struct Scenario {
     /// For each rail, how many times slower it is than the fastest.
     pub slowness: Vec<u32>,
+    /// For each rail, its link speed, which need not agree with `slowness`.
+    pub megabits: Vec<u32>,
+    /// For each side, its extensions. With none it stands for an earlier release.
+    pub features: [Features; 2],
+    pub measures: bool,
+    /// The rail of the first path.
+    pub first_rail: usize,
+    /// The side whose last rail appears only after the start, and when.
+    pub late_rail: Option<(usize, Duration)>,
+    /// As on TCP: atomics run on any rail and their answers are kept, and a QP reports its stalls.
+    pub is_software: bool,
+    /// A data QP fails only after `PLAIN_RETRIES`. If not, it may at any time while it has no answer.
+    pub has_plain_retries: bool,
     pub mtu: u32,
     /// For each side, whether its devices can tell the PSN that they expect.
     pub reports_psn: [bool; 2],
@@ -143,6 +166,7 @@ impl Scenario {
     pub fn new(random: &mut Rng, focus: Focus) -> Self {
         let mut scenario = Self::anything(random);
         scenario.narrow(random, focus);
+        scenario.add_rail_changes(random);
         scenario
     }
 
@@ -168,13 +192,28 @@ impl Scenario {
             (OneWay, 3),
             (LostAcknowledgements, 2),
             (Lossy, 3),
+            (SmallMtu, 5),
+            (Withdrawal, 5),
             (Reset, 8),
             (RefusedPost, 4),
             (FailedQuiesce, 12),
             (DeadDevice, 6),
         ];
+        let rails = random.u8(2..=4);
+        let features = |()| match random.u8(0..16) {
+            0 | 1 => Features::empty(),
+            2 => Features::from_bits_truncate(random.u16(..)),
+            _ => Features::all(),
+        };
         Self {
-            slowness: (0..random.u8(2..=4)).map(|_| [1, 1, 2, 8][random.usize(0..4)]).collect(),
+            features: [(); 2].map(features),
+            megabits: (0..rails).map(|_| [0, 100, 100, 400][random.usize(0..4)]).collect(),
+            measures: random.bool(),
+            first_rail: 0,
+            late_rail: None,
+            is_software: random.u8(0..4) == 0,
+            has_plain_retries: random.bool(),
+            slowness: (0..rails).map(|_| [1, 1, 2, 8][random.usize(0..4)]).collect(),
             mtu: 256 << random.u8(0..=4),
             reports_psn: [(); 2].map(|()| random.u8(0..12) > 0),
             flushes_local_errors: random.bool(),
@@ -225,6 +264,7 @@ impl Scenario {
             }
             Focus::DeepQueue => {
                 self.slowness = vec![1, 1, 8, 8];
+                self.megabits = vec![0; 4];
                 self.fast_steps = 60_000;
                 self.depth = 64;
                 self.ops = 240;
@@ -267,11 +307,39 @@ impl Scenario {
                 self.op_kinds = vec![Write, Send];
                 self.large_eighths = 0;
             }
+            Focus::Hiccups => {
+                self.features = [Features::all(); 2];
+                self.has_plain_retries = true;
+                self.reports_psn = [(); 2].map(|()| random.bool());
+                self.op_kinds = vec![Write, Write, Atomic, Send];
+                self.large_eighths = random.u8(0..3);
+                self.faults = 4;
+                self.fault_kinds =
+                    vec![RailDown, AllRailsDown, OneWay, LostAcknowledgements, Withdrawal];
+            }
             Focus::Keys => {
                 self.op_kinds = vec![Write, if random.bool() { Rmr } else { Read }];
                 self.fault_kinds = vec![RailDown, RefusedPost];
             }
         }
+    }
+
+    /// An earlier release knows neither a first path off rail 0 nor a rail that comes late. An RMR
+    /// never gets rkeys on a rail that has come after its bind.
+    fn add_rail_changes(&mut self, random: &mut Rng) {
+        match random.u8(0..8) {
+            _ if !self.both_have(Features::all()) => {}
+            0 => self.first_rail = 1,
+            1 if !self.op_kinds.contains(&OpKind::Rmr) && !self.is_required => {
+                self.late_rail =
+                    Some((random.usize(0..2), Duration::from_millis(random.u64(0..2000))));
+            }
+            _ => {}
+        }
+    }
+
+    pub fn both_have(&self, features: Features) -> bool {
+        self.features.iter().all(|own| own.contains(features))
     }
 
     pub fn rails(&self) -> usize {

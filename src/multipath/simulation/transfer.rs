@@ -8,12 +8,18 @@ use super::{
     memory::{self, Extents, Run},
     mutations::Defect,
     qp::{Content, Input, WorkRequest},
+    scenario::PLAIN_RETRIES,
     workload::extents_of,
 };
 use crate::transport::{
     Arrival, Completion, ConnectionEvent, Operation, Status, sequence::PSN_MASK,
 };
-use std::ops::Range;
+use std::{ops::Range, time::Duration};
+
+/// The longest transfer that passes a rail with a small MTU.
+const SMALL_BYTES: u32 = 1000;
+/// After this time without an answer, a QP in software reports a stall.
+const STALL_TIME: Duration = Duration::from_millis(600);
 
 impl WorkRequest {
     fn remote_addresses(&self, part: Range<u32>) -> Range<u64> {
@@ -39,7 +45,7 @@ impl Fabric {
         let has_work = !qp.send_queue.is_empty();
         let awaits_acknowledgement = qp.executed > 0;
         match self.random.u8(0..64) {
-            0..2 if has_work && !self.is_answered(qp_id) => self.fail(qp_id, Status::Transport),
+            0..2 if has_work => self.check_retries(qp_id),
             2..6 if !self.scenario.places_late => self.place(qp_id, 1),
             6..32 if awaits_acknowledgement && self.is_answered(qp_id) => self.acknowledge(qp_id),
             32.. if has_work && self.is_heard(qp_id) => self.transmit(qp_id),
@@ -47,7 +53,29 @@ impl Fabric {
         }
     }
 
+    /// Fails a QP whose retries have run out.
+    fn check_retries(&mut self, qp_id: usize) {
+        if self.is_answered(qp_id) {
+            self.qps[qp_id].unanswered_since = None;
+            return;
+        }
+        let qp = &mut self.qps[qp_id];
+        let silence = self.now - *qp.unanswered_since.get_or_insert(self.now);
+        if qp.is_control || !self.scenario.has_plain_retries || silence > PLAIN_RETRIES {
+            // A QP whose peer has been quiesced had been given up already.
+            self.history.has_failed_qp |= !qp.is_control && !self.qps[qp_id ^ 1].is_given_up;
+            self.fail(qp_id, Status::Transport);
+        } else if self.scenario.is_software && silence > STALL_TIME {
+            qp.inputs.push_back(Input::Event(ConnectionEvent::Stalled));
+        }
+    }
+
     fn is_heard(&mut self, qp_id: usize) -> bool {
+        let qp = &self.qps[qp_id];
+        let is_large = qp.send_queue.get(qp.executed).is_some_and(|work| work.length > SMALL_BYTES);
+        if is_large && self.rail_state(qp.rail) == RailState::SmallMtu {
+            return false;
+        }
         let responder = &self.qps[qp_id ^ 1];
         responder.is_connected && !responder.is_in_error && self.passes(qp_id % 2, responder.rail)
     }
@@ -82,6 +110,7 @@ impl Fabric {
             let is_flush = self.scenario.flushes_local_errors;
             // Errors are reported in order, like all completions.
             if qp.executed == 0 {
+                self.history.has_failed_qp = true;
                 self.fail(qp_id, if is_flush { Status::Flushed } else { Status::LocalProtection });
             }
             return;
@@ -137,6 +166,7 @@ impl Fabric {
             self.history.has_lost_nak = true;
         }
         self.history.has_denied[1 - qp_id % 2] = true;
+        self.history.has_failed_qp = true;
         self.fail(qp_id ^ 1, Status::Flushed);
         self.qps[qp_id ^ 1].inputs.push_back(Input::Event(ConnectionEvent::QpFatal));
     }
@@ -152,10 +182,14 @@ impl Fabric {
         let work = &mut qp.send_queue[index];
         let checker = &mut self.checkers[qp_id % 2];
         if let Operation::FetchAdd(number) = work.operation {
-            checker.run_atomic(number as usize, qp.rail);
+            checker.run_atomic(number as usize, qp.rail == 0 || self.scenario.is_software);
         }
         if !is_placement_read {
             work.answer = checker.memory.load(&[work.remote_addresses(0..work.length)]);
+        }
+        if work.operation.is_atomic() && self.scenario.is_software {
+            self.answers.push(work.answer.clone());
+            self.qps[qp_id ^ 1].answers.push(self.answers.len() as u64 - 1);
         }
     }
 
@@ -222,6 +256,7 @@ impl Fabric {
         let qp = &mut self.qps[qp_id];
         let work = qp.send_queue.pop_front().unwrap();
         qp.executed -= 1;
+        qp.unanswered_since = None;
         if let Content::SgeList(segments) = &work.content
             && work.operation.has_answer()
         {

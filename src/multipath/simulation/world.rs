@@ -14,7 +14,7 @@ use super::{
 use crate::{
     multipath::{
         engine::{Cause, QpId},
-        wire::{PathId, QpRole},
+        wire::{Features, PathId, QpRole},
     },
     queue::Direction,
     transport::ConnectionEvent,
@@ -47,7 +47,10 @@ pub struct World {
 impl World {
     pub fn new(seed: u64, focus: Focus, defect: Option<Defect>) -> Self {
         let mut fabric = Fabric::new(seed, focus, defect);
-        let first = fabric.add_qp_pair(PathId::FIRST, 0, QpRole::Data);
+        for side in 0..2 {
+            fabric.refresh_rails(side);
+        }
+        let first = fabric.add_qp_pair(PathId::FIRST, fabric.scenario.first_rail, QpRole::Data);
         fabric.accept(first + 1);
         let programs = [0, 1].map(|side| Program::new(&mut fabric, side, (first + side) as QpId));
         let faults_left = fabric.scenario.faults;
@@ -67,6 +70,12 @@ impl World {
                 self.step();
             }
             for side in 0..2 {
+                if self.fabric.refresh_rails(side) {
+                    self.turn(side, |program, _, host| {
+                        program.engine.set_rails(host, host.fabric.sides[side].rails.clone());
+                        true
+                    });
+                }
                 self.take_completions(side, Direction::Requests);
                 self.take_completions(side, Direction::Receives);
             }
@@ -134,6 +143,10 @@ impl World {
             self.is_cause_checked[side] = true;
             self.causes.push(cause);
             log::debug!("{:?}: side {side} ends for {cause:?}", self.fabric.now);
+            let can_tell = self.fabric.scenario.both_have(Features::BREAK_NOTICE)
+                && program.engine.could_tell_peer;
+            self.fabric.history.broke_at[side] =
+                (cause.is_news_to_peer() && can_tell).then_some(self.fabric.now);
             let ops = &self.fabric.checkers[side].ops[first_open..];
             let has_occurred = self.fabric.has_occurred(side, cause, ops, peer.has_ended());
             self.fabric.checkers[side].require(has_occurred, Promise::Cause, || {
@@ -198,6 +211,9 @@ impl World {
     /// Whether all of a side's work has completed. A quiesce that hangs counts as that, since the
     /// DAT layer gives up on it.
     fn is_flushed(&self, side: usize) -> bool {
+        if !self.fabric.history.has_ended[side] && !self.programs[side].has_disconnected {
+            return false;
+        }
         let has_requests = self.fabric.checkers[side].open_ops().iter().any(|op| op.signalled);
         let has_receives =
             self.fabric.checkers[1 - side].receives_ended < self.programs[side].receives_posted;
@@ -213,15 +229,26 @@ impl World {
 
     fn check_the_end(&mut self, outcome: Outcome) {
         let fabric = &mut self.fabric;
+        // On verbs, a rail that is as slow as some are here can be taken for stalled.
+        let is_undisturbed = outcome == Outcome::Disconnected
+            && fabric.history.first_fault.is_none()
+            && !fabric.history.has_failed_qp
+            && fabric.scenario.is_software
+            && fabric.scenario.polling_slowness == [1; 2];
+        for (program, checker) in self.programs.iter().zip(&mut fabric.checkers) {
+            let has_failover =
+                program.engine.statistics().iter().any(|path| path.traffic.failovers > 0);
+            checker.require(!(is_undisturbed && has_failover), Promise::Ending, || {
+                "a disconnect was counted as a failover".into()
+            });
+        }
         for qp_id in 0..fabric.qps.len() {
             fabric.place(qp_id, usize::MAX);
         }
         // A lost NAK or completion would make good ops fail on a plain connection too, and so would
         // a primary path whose device dies with writes that it has acknowledged.
         let is_flaw_alone = outcome != Outcome::Disconnected
-            && self.causes.iter().all(|cause| {
-                matches!(cause, Cause::Event | Cause::WorkFailed | Cause::NoOtherPath)
-            })
+            && self.causes.iter().all(|cause| matches!(cause, Cause::Event | Cause::WorkFailed))
             && !fabric.scenario.has_ia_rail_only_regions
             && !fabric.history.has_lost_nak
             && !fabric.history.has_reset
@@ -254,7 +281,9 @@ fn deliver(program: &mut Program, host: &mut Host<'_>) -> bool {
         Input::QuiesceFailed => engine.handle_quiesce_failure(host, qp_id),
         Input::Message(message) => engine.handle_message(host, qp_id, &message.encode()),
         Input::Event(event) => engine.handle_event(host, qp_id, event),
-        Input::PortDown => engine.handle_rail_down(host, host.fabric.qps[index].rail as u8),
+        Input::DeviceFailed => {
+            engine.handle_rail_down(host, host.fabric.qps[index].rail as u8, true)
+        }
         Input::Join(join)
             if engine.admits(host, &join, join.rail, address(0, join.rail.into())) =>
         {
@@ -263,7 +292,10 @@ fn deliver(program: &mut Program, host: &mut Host<'_>) -> bool {
             engine.add_qp(host, &join, qp_id);
         }
         Input::Join(_) => {
-            host.fabric.send(index, Input::Event(ConnectionEvent::Rejected(Vec::new())));
+            host.fabric.send(
+                index,
+                Input::Event(ConnectionEvent::Rejected(engine.reason_to_reject().into())),
+            );
             host.fabric.release(index);
         }
     }

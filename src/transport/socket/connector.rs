@@ -5,7 +5,7 @@
 //! The caller owns the socket and the timer. It watches the socket for writing while
 //! `is_connecting`, and then for reading, and calls `advance` whenever the socket is ready.
 
-use super::{Reader, bound, failure, send_whole};
+use super::{Reader, bound, failure, pin, send_whole};
 use crate::runtime::error::describe;
 use crate::{
     config::Settings,
@@ -33,6 +33,9 @@ pub struct Connector {
     local: SocketAddr,
     peer: SocketAddr,
     tos: u8,
+    /// The netdev to which each socket is bound, if any.
+    pub netdev: Option<String>,
+    log_level: log::Level,
     backoff: ConnectBackoff,
     has_sent_request: bool,
     reply: Reader,
@@ -51,6 +54,8 @@ impl Connector {
             local,
             peer: destination(local, params.address.ip(), port),
             tos,
+            netdev: None,
+            log_level: params.log_level(),
             backoff: ConnectBackoff::new(params, settings),
             has_sent_request: false,
             reply: Reader::default(),
@@ -62,6 +67,7 @@ impl Connector {
         self.has_sent_request = false;
         self.reply = Reader::default();
         let socket = bound(self.local, self.tos, settings)?;
+        pin(&socket, self.netdev.as_deref());
         match socket.connect(&self.peer.into()) {
             Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => {
                 let attempt = format!("connect from {} to {}", self.local.ip(), self.peer);
@@ -69,6 +75,10 @@ impl Connector {
             }
             _ => Ok(socket),
         }
+    }
+
+    pub fn is_retrying(&self) -> bool {
+        self.backoff.has_paused()
     }
 
     /// Whether this attempt's request is still unsent.
@@ -110,7 +120,8 @@ impl Connector {
         if nothing_listens && let Some(pause) = self.backoff.next_pause() {
             return Progress::TryAgain(pause);
         }
-        log::warn!(
+        log::log!(
+            self.log_level,
             "cannot connect to {}, TCP port {}: {}",
             self.peer.ip(),
             self.peer.port(),

@@ -71,12 +71,14 @@ pub struct Listener(Arc<Acceptor>);
 impl Listener {
     pub fn open(
         address: SocketAddr,
+        netdev: Option<&str>,
         settings: &Settings,
         reactor: &Arc<Reactor>,
         new_parser: impl Fn() -> RequestParser + Send + Sync + 'static,
         on_request: Observer<Box<dyn ConnectRequest>>,
     ) -> Result<Self> {
         let socket = Arc::new(socket::bound(address, 0, settings)?);
+        socket::pin(&socket, netdev);
         socket
             .listen(i32::MAX)
             .map_err(|cause| Error::os(format_args!("listen at {address}"), cause))?;

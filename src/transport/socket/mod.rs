@@ -66,6 +66,14 @@ pub fn bound(address: SocketAddr, tos: u8, settings: &Settings) -> Result<Socket
     open().map_err(|cause| Error::os(format_args!("open a socket at {address}"), cause))
 }
 
+/// Has the socket send and receive on this netdev only. Before Linux 5.7 that needs `CAP_NET_RAW`,
+/// and without it the socket follows the routing table.
+pub fn pin(socket: &Socket, netdev: Option<&str>) {
+    if let Some(Err(cause)) = netdev.map(|name| socket.bind_device(Some(name.as_bytes()))) {
+        log::debug!("a socket cannot be bound to its netdev: {cause}");
+    }
+}
+
 /// The event for a socket error: `Unreachable` for a timeout or a missing route, else `otherwise`.
 pub fn failure(cause: &io::Error, otherwise: ConnectionEvent) -> ConnectionEvent {
     match cause.kind() {

@@ -9,8 +9,8 @@ use crate::{
     config::Settings,
     runtime::{rank, reactor::Reactor, sync::Mutex},
     transport::{
-        self, Adapter, AdapterInfo, ConnectRequest, ConnectionSpec, Limits, Observer, PathSpec,
-        PrivateDataLimits, Result, Wake,
+        self, Adapter, AdapterInfo, ConnectRequest, ConnectionSpec, Limits, Link, Observer,
+        PathSpec, Paths, Pinning, PrivateDataLimits, Result, Wake,
         netdev::{self, Interface},
     },
 };
@@ -69,7 +69,12 @@ impl TcpAdapter {
                 reject: MAX_PRIVATE_DATA,
             },
         };
-        let core = AdapterCore { info, settings: settings.clone(), reactor: reactor.clone() };
+        let core = AdapterCore {
+            info,
+            settings: settings.clone(),
+            reactor: reactor.clone(),
+            pinning: Mutex::default(),
+        };
         Self { core: Arc::new(core), arrivals: Mutex::default() }
     }
 }
@@ -81,6 +86,16 @@ impl Adapter for TcpAdapter {
 
     fn condition(&self) -> String {
         format!("{} is {}", self.core.info.interface.name, self.state())
+    }
+
+    fn link(&self) -> Link {
+        let name = self.core.info.interface.netdev();
+        let megabits = (netdev::gigabits(name).unwrap_or(0.0) * 1000.0) as u32;
+        Link { is_running: netdev::is_running(name), megabits }
+    }
+
+    fn set_pinning(&self, pinning: Pinning) {
+        *self.core.pinning.lock() = pinning;
     }
 
     fn describe(&self) -> Vec<(&'static str, String)> {
@@ -132,6 +147,15 @@ impl Adapter for TcpAdapter {
         qualifier: u64,
         on_request: Observer<Box<dyn ConnectRequest>>,
     ) -> Result<transport::Listener> {
-        Ok(Box::new(request::listen(&self.core, qualifier, on_request)?))
+        Ok(Box::new(request::listen(&self.core, qualifier, None, on_request)?))
+    }
+
+    fn listen_for_paths(
+        &self,
+        qualifier: u64,
+        on_request: Observer<Box<dyn ConnectRequest>>,
+    ) -> Result<transport::Listener> {
+        let netdev = self.core.netdev_for(Paths::Join, None);
+        Ok(Box::new(request::listen(&self.core, qualifier, netdev, on_request)?))
     }
 }

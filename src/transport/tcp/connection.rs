@@ -10,10 +10,11 @@ use super::{
     session::SessionConfig,
     stream::{Position, Stream},
 };
-use crate::config::{Qos, Settings};
+use crate::config::Qos;
 use crate::transport::{
-    self, Access, ConnectParams, ConnectionSpec, Memory, Offer, PathSpec, PostedRequest, Progress,
-    QueueSpec, Region, Request, Result, Sge, downcast, downcast_box, downcast_shared,
+    self, Access, ConnectParams, ConnectionSpec, Memory, Offer, PathSpec, PathTraits,
+    PostedRequest, Progress, QueueSpec, Region, Request, Result, Sge, downcast, downcast_box,
+    downcast_shared,
 };
 use std::sync::{
     Arc,
@@ -25,7 +26,7 @@ pub struct Connection {
     number: u32,
     keys: Arc<Keys>,
     qos: Qos,
-    settings: Arc<Settings>,
+    adapter: Arc<AdapterCore>,
     /// Where the stream stopped, once `quiesce` has been called.
     quiesced: Option<Position>,
 }
@@ -53,7 +54,6 @@ impl Connection {
         // On a path, a short request may be the tail of a long one, whose lkey and bounds have to be
         // checked. What is to be inline there comes through `post_bytes`.
         let max_inline = if path.is_some() { 0 } else { adapter.settings.max_inline };
-        let timeout = path.filter(|path| path.is_control).map(|path| path.timeout);
         let stream = Stream::new(adapter, arrivals, spec.observer, |rnr_waiter| SessionConfig {
             rnr_waiter,
             number,
@@ -62,14 +62,14 @@ impl Connection {
             request_completions,
             receive_completions,
             max_inline,
-            timeout,
+            path,
         });
         Ok(Self {
             stream,
             number,
             keys: keys.clone(),
             qos: spec.qos,
-            settings: adapter.settings.clone(),
+            adapter: adapter.clone(),
             quiesced: None,
         })
     }
@@ -81,7 +81,10 @@ impl Connection {
         offer: Option<Offer>,
     ) -> Result<()> {
         let request: ConnectRequest = downcast_box(request)?;
-        let tos = self.settings.traffic_class_to_answer(request.tos, self.qos).tos;
+        let tos = self.adapter.settings.traffic_class_to_answer(request.tos, self.qos).tos;
+        if offer.is_some() {
+            request.pin(&self.adapter);
+        }
         self.stream.accept(request.accept(data, offer, tos)?)
     }
 }
@@ -100,6 +103,14 @@ impl transport::Path for Connection {
 
     fn offer(&self) -> Option<Offer> {
         self.stream.offer()
+    }
+
+    fn ignore_answer(&self) -> bool {
+        self.stream.ignore_answer()
+    }
+
+    fn is_retrying(&self) -> bool {
+        self.stream.is_retrying()
     }
 
     fn max_inline(&self) -> u32 {
@@ -124,6 +135,14 @@ impl transport::Path for Connection {
         Some(u64::from(expected) << 32 | u64::from(landed))
     }
 
+    fn traits(&self) -> PathTraits {
+        PathTraits { can_report: true, keeps_answers: true }
+    }
+
+    fn answers(&self) -> Vec<u64> {
+        self.stream.answers()
+    }
+
     fn resolve(&self, report: u64, requests: &[PostedRequest]) -> Option<Progress> {
         let missing = self.quiesced?.posted.wrapping_sub((report >> 32) as u32);
         Some(Progress {
@@ -143,7 +162,7 @@ impl transport::Connection for Connection {
     }
 
     fn connect(&mut self, params: ConnectParams) -> Result<()> {
-        self.stream.connect(params, self.settings.traffic_class(self.qos).tos)
+        self.stream.connect(params, self.adapter.settings.traffic_class(self.qos).tos)
     }
 
     fn accept(

@@ -1,6 +1,10 @@
 //! A software PD: registers memory, once it has checked that the range is mapped, and creates SRQs.
 
-use super::{arrivals::Arrivals, keys::Keys, receives::SharedQueue};
+use super::{
+    arrivals::Arrivals,
+    keys::{Keys, Need},
+    receives::SharedQueue,
+};
 use crate::transport::{self, Access, Error, Fault, Memory, Result, Sge};
 use nix::errno::Errno;
 use std::{ops::Range, sync::Arc};
@@ -29,6 +33,11 @@ impl transport::Domain for Domain {
 
     fn load_inline(&self, segments: &[Sge], out: &mut [u8]) -> bool {
         self.keys.load_inline(segments, out)
+    }
+
+    fn store(&self, segments: &[Sge], bytes: &[u8]) -> bool {
+        let memory = self.keys.grant(segments, 0..bytes.len() as u32, Need::LocalWrite);
+        memory.map(|memory| memory.store_in_order(bytes)).is_ok()
     }
 
     fn create_shared_queue(

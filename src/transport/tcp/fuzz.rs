@@ -62,7 +62,7 @@ fn run(bytes: &[u8]) {
         request_completions: None,
         receive_completions: None,
         max_inline: 64,
-        timeout: None,
+        path: None,
     });
     let segments = &[Sge { address, length: 100, key }];
     for operation in [Operation::Read, Operation::Send, Operation::Write, Operation::Read] {

@@ -54,8 +54,10 @@ pub struct Connector {
 impl Connector {
     pub fn new(params: ConnectParams, tos: u8, adapter: &AdapterCore) -> Self {
         let port = tcp_port(params.qualifier);
-        let connector =
+        let mut connector =
             socket::Connector::new(adapter.info.address, &params, port, tos, &adapter.settings);
+        connector.netdev =
+            adapter.netdev_for(params.paths, Some(params.address.ip())).map(Into::into);
         Self { connector, params, tos, offer: None }
     }
 
@@ -67,6 +69,10 @@ impl Connector {
     /// Whether the connect frame is still unsent, so that the socket must be watched for writing.
     pub fn is_connecting(&self) -> bool {
         self.connector.is_connecting()
+    }
+
+    pub fn is_retrying(&self) -> bool {
+        self.connector.is_retrying()
     }
 
     pub fn advance(&mut self, socket: &Socket) -> Progress {

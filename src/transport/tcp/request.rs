@@ -21,6 +21,11 @@ pub struct ConnectRequest {
 }
 
 impl ConnectRequest {
+    /// Binds the socket of a multipath request to the adapter's netdev, if that is called for.
+    pub fn pin(&self, adapter: &AdapterCore) {
+        socket::pin(&self.socket, adapter.netdev_for(self.paths, Some(self.peer.ip())));
+    }
+
     /// Sends the accept frame, and gives up the socket. From now on a plain close resets it.
     pub fn accept(self, private_data: &[u8], offer: Option<Offer>, tos: u8) -> Result<Arc<Socket>> {
         let answer = Header::new(Kind::Accept, 0, 0).handshake_frame(private_data, offer);
@@ -58,6 +63,7 @@ impl transport::ConnectRequest for ConnectRequest {
 pub fn listen(
     adapter: &AdapterCore,
     qualifier: u64,
+    netdev: Option<&str>,
     on_request: Observer<Box<dyn transport::ConnectRequest>>,
 ) -> Result<Listener> {
     let mut address = adapter.info.address;
@@ -80,5 +86,5 @@ pub fn listen(
             })))
         })
     };
-    Listener::open(address, &adapter.settings, &adapter.reactor, new_parser, on_request)
+    Listener::open(address, netdev, &adapter.settings, &adapter.reactor, new_parser, on_request)
 }

@@ -21,14 +21,31 @@ struct Progress {
     seen_at: Instant,
 }
 
+/// The result of an ioctl that counts bytes of the send queue, or 0 if it fails.
+fn count(socket: &Socket, request: libc::Ioctl) -> u64 {
+    let mut bytes: c_int = 0;
+    // SAFETY: both requests that are passed here write one `c_int`, to a live local.
+    unsafe { libc::ioctl(socket.as_raw_fd(), request, &mut bytes) };
+    bytes as u64
+}
+
+/// The bytes that have been written and not acknowledged.
+pub fn queued(socket: &Socket) -> u64 {
+    count(socket, libc::TIOCOUTQ)
+}
+
+/// Those of the queued bytes that have been sent. There are none behind a closed window, as when
+/// the peer's process is stopped.
+pub fn in_flight(socket: &Socket) -> u64 {
+    queued(socket).saturating_sub(count(socket, libc::SIOCOUTQNSD))
+}
+
 impl Watchdog {
-    /// Whether sent data has waited longer than `limit` with no TCP acknowledgement. Call it before
-    /// each request, with the total of bytes `written` to the socket so far.
+    /// Whether sent data has waited longer than `limit` with no TCP acknowledgement, since the call
+    /// that first saw it. `written` is the total of bytes written to the socket so far.
     pub fn has_expired(&mut self, socket: &Socket, written: u64, limit: Duration) -> bool {
-        let mut unacknowledged: c_int = 0;
-        // SAFETY: `TIOCOUTQ` writes one `c_int`, to a live local. On failure that stays zero.
-        unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut unacknowledged) };
-        let acknowledged = written.wrapping_sub(unacknowledged as u64);
+        let unacknowledged = queued(socket);
+        let acknowledged = written.wrapping_sub(unacknowledged);
         self.last_progress.take_if(|last| unacknowledged == 0 || last.acknowledged != acknowledged);
         let last = self
             .last_progress

@@ -43,10 +43,10 @@ impl Connection {
         manager: &Manager,
         spec: ConnectionSpec<'_>,
         max_inline: u32,
-        path_timeout: Option<Duration>,
+        path: Option<transport::PathSpec>,
     ) -> Result<Self> {
         let queue_pair = RcQueuePair::new(&spec, port.number, max_inline)?;
-        let context = CmContext { observer: spec.observer.clone(), path_timeout, qos: spec.qos };
+        let context = CmContext { observer: spec.observer.clone(), path, qos: spec.qos };
         let handshake = manager.handshake(port, &queue_pair, context);
         let last_wqe_reached = Arc::new(AtomicBool::new(false));
         let events = port.device.subscribe(Subject::Object(queue_pair.address()), {

@@ -66,7 +66,7 @@ impl Datagrams {
             lookups: Vec::new(),
             last_destination: Remote::default(),
             last_wqe_reached,
-            context: CmContext { observer: spec.observer, path_timeout: None, qos: spec.qos },
+            context: CmContext { observer: spec.observer, path: None, qos: spec.qos },
             addressing: addressing.clone(),
             port: port.clone(),
         })

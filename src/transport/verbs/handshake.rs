@@ -7,26 +7,31 @@ use super::{
 use crate::{
     config::Qos,
     transport::{
-        ConnectParams, ConnectRequest, ConnectionEvent, Error, Fault, Observer, Offer, Result,
+        ConnectParams, ConnectRequest, ConnectionEvent, Error, Fault, Observer, Offer, PathSpec,
+        Result,
     },
 };
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 /// What a handshake needs to know about the connection that it sets up.
 #[derive(Clone)]
 pub struct CmContext {
     pub observer: Observer<ConnectionEvent>,
-    /// Set if the QP may become a path of a multipath connection: how long the peer may be silent
-    /// before the QP fails.
-    pub path_timeout: Option<Duration>,
+    /// Set if the QP may become a path of a multipath connection.
+    pub path: Option<PathSpec>,
     pub qos: Qos,
 }
 
 /// Connects one QP and later disconnects it. Outcomes go to `CmContext::observer`.
 pub trait Handshake: Send + Sync {
+    /// That of the latest attempt, even if it has ended. It never blocks.
     fn local_port(&self) -> u16;
     /// The multipath offer in the peer's reply, if there was one.
     fn offer(&self) -> Option<Offer>;
+    /// As `Path::is_retrying`. It never blocks, and says false while a worker has the handshake.
+    fn is_retrying(&self) -> bool;
+    /// As `Path::ignore_answer`.
+    fn ignore_answer(&self) -> bool;
     fn connect(self: Arc<Self>, params: ConnectParams) -> Result<()>;
     fn accept(
         self: Arc<Self>,
@@ -40,14 +45,14 @@ pub trait Handshake: Send + Sync {
     fn stop(self: Arc<Self>);
 }
 
-/// Moves an RC QP to RTS. For a multipath QP, which has a `path_timeout`, it then runs the device's
-/// self-test if that is still due.
+/// Moves an RC QP to RTS. For a multipath QP, it then runs the device's self-test if that is still
+/// due.
 pub fn make_ready(
     queue_pair: &QueuePair,
     transitions: QpTransitions,
-    path_timeout: Option<Duration>,
+    path: Option<PathSpec>,
 ) -> Result<()> {
-    queue_pair.make_ready(transitions, path_timeout)?;
+    queue_pair.make_ready(transitions, path)?;
     if let Some(params) = queue_pair.path_params() {
         self_test::run(&queue_pair.domain.device, params);
     }

@@ -1,10 +1,15 @@
 //! Lists and describes this host's RDMA ports. It reads sysfs, because libibverbs prints warnings
 //! on a host that was never set up for RDMA.
 
-use crate::transport::PortName;
-use std::{fmt, fs, net::Ipv6Addr};
+use crate::transport::{PortName, netdev::Interface};
+use std::{
+    fmt, fs,
+    net::Ipv6Addr,
+    path::{Path, PathBuf},
+};
 
 const DEVICES: &str = "/sys/class/infiniband";
+const UVERBS: &str = "/sys/class/infiniband_verbs";
 
 fn names_in(folder: &str) -> impl Iterator<Item = String> + use<> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
@@ -28,8 +33,15 @@ pub fn ports() -> Vec<PortName> {
     ports
 }
 
+/// Whether the port is active, and this process can open its device.
 pub fn is_active(port: &PortName) -> bool {
-    port.state() == PortState::Active
+    port.state() == PortState::Active && port.missing_file().is_none()
+}
+
+/// The device file that an adapter on `interface` would need, if that does not exist.
+pub fn missing_device_file(interface: &Interface) -> Option<PathBuf> {
+    let is_its_port = |port: &PortName| port.netdev().as_ref() == Some(&interface.name);
+    interface.serves.clone().or_else(|| ports().into_iter().find(is_its_port))?.missing_file()
 }
 
 /// `ibv_port_state`.
@@ -76,6 +88,8 @@ pub struct PortDetails {
     pub gigabits: Option<f64>,
     /// The Ethernet netdev that the port is on, or else its first netdev for IP over InfiniBand.
     pub netdev: Option<String>,
+    /// The device's file in `/dev/infiniband`, if that does not exist.
+    pub missing_file: Option<PathBuf>,
 }
 
 /// One entry of a port's GID table.
@@ -108,10 +122,28 @@ impl PortName {
         PortDetails {
             state: self.state(),
             is_roce: self.attribute("gid_attrs/types/0").is_some_and(|kind| kind.contains("RoCE"))
-                && self.attribute("link_layer").as_deref() == Some("Ethernet"),
+                && self.link_layer() == "Ethernet",
             gigabits: self.attribute("rate").and_then(|rate| rate.split(' ').next()?.parse().ok()),
-            netdev: self.attribute("gid_attrs/ndevs/0").or_else(|| self.ipoib_netdev()),
+            netdev: self.netdev(),
+            missing_file: self.missing_file(),
         }
+    }
+
+    /// `InfiniBand` or `Ethernet`.
+    pub fn link_layer(&self) -> String {
+        self.attribute("link_layer").unwrap_or_default()
+    }
+
+    fn netdev(&self) -> Option<String> {
+        self.attribute("gid_attrs/ndevs/0").or_else(|| self.ipoib_netdev())
+    }
+
+    /// A container sees all of its host's devices in sysfs, but has only the files that it was given.
+    fn missing_file(&self) -> Option<PathBuf> {
+        let is_its_own =
+            |name: &String| read(&format!("{UVERBS}/{name}/ibdev")).as_ref() == Some(&self.device);
+        let file = Path::new("/dev/infiniband").join(names_in(UVERBS).find(is_its_own)?);
+        (!file.exists()).then_some(file)
     }
 
     /// The first netdev of the same PCI function whose `dev_port`, which counts from 0, is this

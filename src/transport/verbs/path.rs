@@ -9,7 +9,7 @@ use super::{
 };
 use crate::transport::{
     self, Access, ConnectParams, Connection as _, ConnectionSpec, Error, Fault, MIN_INLINE, Memory,
-    Offer, Operation, PathSpec, PostedRequest, Progress, Region, Request, Result, Sge,
+    Offer, Operation, PathSpec, PathTraits, PostedRequest, Progress, Region, Request, Result, Sge,
 };
 use std::sync::Arc;
 
@@ -27,8 +27,7 @@ impl Path {
         path: PathSpec,
     ) -> Result<Self> {
         let wanted = if path.is_control { 0 } else { port.settings.max_inline };
-        let connection =
-            Connection::new(port, manager, spec, wanted.max(MIN_INLINE), Some(path.timeout))?;
+        let connection = Connection::new(port, manager, spec, wanted.max(MIN_INLINE), Some(path))?;
         if connection.queue_pair.max_inline < MIN_INLINE {
             return Err(Error::new(Fault::BadArgument, "the device cannot send inline"));
         }
@@ -107,6 +106,14 @@ impl transport::Path for Path {
         self.connection.handshake.offer()
     }
 
+    fn ignore_answer(&self) -> bool {
+        self.connection.handshake.ignore_answer()
+    }
+
+    fn is_retrying(&self) -> bool {
+        self.connection.handshake.is_retrying()
+    }
+
     fn max_inline(&self) -> u32 {
         self.connection.queue_pair.max_inline
     }
@@ -131,8 +138,12 @@ impl transport::Path for Path {
     }
 
     fn report(&self) -> Option<u64> {
-        let is_trusted = self.connection.device.reports_rq_psn.get() == Some(&true);
-        self.queue_pair().expected_psn().ok().filter(|_| is_trusted).map(u64::from)
+        self.queue_pair().expected_psn().ok().filter(|_| self.traits().can_report).map(u64::from)
+    }
+
+    fn traits(&self) -> PathTraits {
+        let can_report = self.connection.device.reports_rq_psn.get() == Some(&true);
+        PathTraits { can_report, keeps_answers: false }
     }
 
     fn resolve(&self, report: u64, requests: &[PostedRequest]) -> Option<Progress> {

@@ -9,6 +9,7 @@ use super::{
     device::{Device, DeviceEvent, Subject, Subscription},
     domain::Domain,
     has_devices,
+    inventory::missing_device_file,
     manager::Manager,
     path::Path,
     port_core::{PortCore, mtu},
@@ -18,8 +19,9 @@ use crate::{
     config::Settings,
     runtime::reactor::{Reactor, Watch},
     transport::{
-        self, Adapter, AdapterEvent, AdapterInfo, ConnectionSpec, Error, Fault, Limits, Listener,
-        Observer, PathSpec, Result, Wake, netdev::Interface,
+        self, Adapter, AdapterEvent, AdapterInfo, ConnectionSpec, Error, Fault, Limits, Link,
+        Listener, Observer, PathSpec, PortName, Result, Wake,
+        netdev::{self, Interface},
     },
 };
 use rdma_sys::*;
@@ -48,6 +50,11 @@ impl Port {
         crate::runtime::event_fd::check_spare_descriptors(8)?;
         if !has_devices() {
             let advice = format_args!("this host has no RDMA device; try tcp-{}", interface.name);
+            return Err(Error::new(Fault::BadAddress, advice));
+        }
+        if let Some(file) = missing_device_file(interface) {
+            let advice =
+                format_args!("{} is missing; in a container, pass that device in", file.display());
             return Err(Error::new(Fault::BadAddress, advice));
         }
         let mut anchor = None;
@@ -165,6 +172,18 @@ impl Adapter for Port {
 
     fn condition(&self) -> String {
         self.core.condition()
+    }
+
+    fn link(&self) -> Link {
+        let PortCore { info, number, .. } = &*self.core;
+        let port = PortName { device: info.device.clone(), number: *number };
+        // A port's state follows that of its netdev only after a delay.
+        let has_carrier =
+            info.interface.serves.is_some() || netdev::is_running(&info.interface.name);
+        Link {
+            is_running: has_carrier && self.core.is_active(),
+            megabits: (port.details().gigabits.unwrap_or(0.0) * 1000.0) as u32,
+        }
     }
 
     fn describe(&self) -> Vec<(&'static str, String)> {

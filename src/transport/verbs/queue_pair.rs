@@ -9,8 +9,8 @@ use super::{
     log_failure, sequence,
 };
 use crate::transport::{
-    self, ConnectionSpec, Error, Fault, Operation, QueueSpec, Request, Result, SendFlags, Sge,
-    downcast,
+    self, ConnectionSpec, Error, Fault, Operation, PathSpec, QueueSpec, Request, Result, SendFlags,
+    Sge, downcast,
 };
 use rdma_sys::{ibv_qp_state::*, ibv_wr_opcode::*, *};
 use std::{
@@ -22,7 +22,6 @@ use std::{
         Arc, OnceLock,
         atomic::{AtomicU32, Ordering::Relaxed},
     },
-    time::Duration,
 };
 
 /// A slice of `Sge` is passed to the driver as an array of `ibv_sge`, without a copy.
@@ -42,7 +41,7 @@ const _: () = assert!(
 
 /// The smallest path MTU, in bytes.
 const MIN_MTU: u32 = 256;
-/// How often a multipath QP transmits a packet before it fails: `retry_cnt` + 1. It is below the
+/// How often a control QP transmits a packet before it fails: `retry_cnt` + 1. It is below the
 /// maximum, because Soft-RoCE treats a `retry_cnt` of 7 as infinite.
 const PATH_ATTEMPTS: u8 = 4;
 /// The `rnr_retry` of a multipath QP. The peer may have no receive posted for as long as its own
@@ -186,19 +185,18 @@ impl QueuePair {
 
     /// Moves an RC QP from INIT through RTR to RTS.
     ///
-    /// `path_timeout` is given for a multipath QP. It replaces the ACK timeout and retry counts, so
-    /// that the QP fails within that time.
-    pub fn make_ready(
-        &self,
-        mut transitions: QpTransitions,
-        path_timeout: Option<Duration>,
-    ) -> Result<()> {
-        if let Some(timeout) = path_timeout {
-            // The local ACK timeout is 4.096 us * 2^`timeout`, and applies to each attempt.
-            transitions.rts.attributes.timeout =
-                (timeout.as_nanos() / 4096 / u128::from(PATH_ATTEMPTS)).ilog2() as u8;
-            transitions.rts.attributes.retry_cnt = PATH_ATTEMPTS - 1;
-            transitions.rts.attributes.rnr_retry = RNR_RETRY_INFINITE;
+    /// `path` is given for a multipath QP. Unless that keeps a plain QP's retries, its ACK timeout
+    /// and retry count are replaced, so that it fails within `PathSpec::timeout`.
+    pub fn make_ready(&self, mut transitions: QpTransitions, path: Option<PathSpec>) -> Result<()> {
+        if let Some(path) = path {
+            let attributes = &mut transitions.rts.attributes;
+            attributes.rnr_retry = RNR_RETRY_INFINITE;
+            if !path.has_plain_retries {
+                // The local ACK timeout is 4.096 us * 2^`timeout`, and applies to each attempt.
+                let each = path.timeout.as_nanos() / 4096 / u128::from(PATH_ATTEMPTS);
+                attributes.timeout = each.ilog2() as u8;
+                attributes.retry_cnt = PATH_ATTEMPTS - 1;
+            }
         }
         // The QP has been in INIT since its creation. The access flags and P_Key index of the
         // connection manager's INIT transition are set with RTR instead, which saves a call.
@@ -207,7 +205,7 @@ impl QueuePair {
         let rtr = ibv_qp_attr { qp_access_flags, pkey_index, ..copy(&transitions.rtr.attributes) };
         self.modify(rtr, transitions.rtr.mask | added.0 as c_int)?;
         self.modify(copy(&transitions.rts.attributes), transitions.rts.mask)?;
-        if path_timeout.is_some() {
+        if path.is_some() {
             let mtu = 128 << transitions.rtr.attributes.path_mtu;
             let first_psn = transitions.rts.attributes.sq_psn & sequence::PSN_MASK;
             self.path_params.get_or_init(|| QpParams {

@@ -374,6 +374,10 @@ impl Session {
             _ => {
                 match self.answer(request, operands) {
                     Ok(source) => {
+                        if let (ReplySource::OldValue(old), Some(_)) = (&source, self.config.path) {
+                            self.answers.drain(..usize::from(self.answers.len() == MAX_READS));
+                            self.answers.push_back(u64::from_le_bytes(*old));
+                        }
                         self.replies.push_back(Reply { sequence: self.expected, source });
                         self.expected = self.expected.wrapping_add(1);
                     }

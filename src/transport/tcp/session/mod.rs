@@ -17,8 +17,8 @@ use super::{
     receives::{Receive, RnrWaiter, SharedQueue},
 };
 use crate::transport::{
-    Completion, ConnectionEvent, Error, Fault, Operation, Remote, Request, Result, SendFlags, Sge,
-    Status,
+    Completion, ConnectionEvent, Error, Fault, Operation, PathSpec, Remote, Request, Result,
+    SendFlags, Sge, Status,
 };
 use flow_control::{FlowControl, Risk};
 use inbound::Inbound;
@@ -88,8 +88,14 @@ pub struct SessionConfig {
     pub request_completions: Option<Arc<CompletionQueue>>,
     pub receive_completions: Option<Arc<CompletionQueue>>,
     pub max_inline: u32,
-    /// For a control QP of multipath: replaces `peer_timeout` once the connection is open.
-    pub timeout: Option<std::time::Duration>,
+    pub path: Option<PathSpec>,
+}
+
+impl SessionConfig {
+    /// For a control QP of multipath: what replaces `peer_timeout` once the connection is open.
+    pub fn control_timeout(&self) -> Option<std::time::Duration> {
+        self.path.filter(|path| path.is_control).map(|path| path.timeout)
+    }
 }
 
 pub struct Session {
@@ -111,6 +117,9 @@ pub struct Session {
 
     pub receives: VecDeque<Receive>,
     pub replies: VecDeque<Reply>,
+    /// On a path, the old values that the last `MAX_READS` atomics have found. The peer has no more
+    /// outstanding, so a failover can give it every answer that it lacks.
+    pub answers: VecDeque<u64>,
     /// The sequence number of the peer's next request, like a responder's expected PSN.
     pub expected: u32,
     pub stall: Stall,
@@ -150,6 +159,7 @@ impl Session {
             flow_control: FlowControl::new(),
             receives: VecDeque::new(),
             replies: VecDeque::new(),
+            answers: VecDeque::new(),
             expected: 0,
             stall: Stall::None,
             is_rnr_notice_pending: false,

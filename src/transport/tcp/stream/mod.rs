@@ -15,7 +15,7 @@ use super::{
     handshake::{Connector, HandshakeReader},
     receives::{Receive, RnrWaiter},
     session::{Activity, End, Session, SessionConfig, violation},
-    watchdog::Watchdog,
+    watchdog::{self, Watchdog},
 };
 use crate::{
     runtime::{
@@ -33,6 +33,9 @@ use std::{
     sync::{Arc, Weak},
     time::{Duration, Instant},
 };
+
+/// How often in each `path_timeout` a data QP that has sent something is checked for a stall.
+const STALL_CHECKS: u32 = 4;
 
 /// The thread that is serving a socket: the reactor, or one that polls this CQ.
 #[derive(Clone, Copy)]
@@ -76,7 +79,13 @@ struct State {
     /// Times the next connect attempt, the wait for the ready frame, or the wait for the rest of a
     /// message that holds a receive of the SRQ.
     timer: Option<Timer>,
+    /// That of the latest socket.
+    local_port: u16,
+    /// The connect is being made anew elsewhere, so its request must not arrive any more.
+    ignores_answer: bool,
     watchdog: Watchdog,
+    /// On a data QP of multipath, the next check of `watchdog`, while the socket holds data.
+    stall_timer: Option<Timer>,
     /// Counts the times that data was read, so that a timer can tell whether the peer has stalled.
     reads: u64,
     offer: Option<Offer>,
@@ -116,7 +125,10 @@ impl Stream {
                 session: Session::new(config(this.clone())),
                 socket: None,
                 timer: None,
+                local_port: 0,
+                ignores_answer: false,
                 watchdog: Watchdog::default(),
+                stall_timer: None,
                 reads: 0,
                 offer: None,
                 poll_registrations: Vec::new(),
@@ -137,7 +149,7 @@ impl Stream {
     }
 
     pub fn local_port(&self) -> u16 {
-        self.state.lock().socket.as_ref().map_or(0, |watched| socket::local_port(&watched.socket))
+        self.state.lock().local_port
     }
 
     /// Queues a work request, with `bytes` as inline data if given, and writes it or adds it to a
@@ -146,7 +158,7 @@ impl Stream {
         let state = &mut *self.state.lock();
         state.session.add_request(request, bytes)?;
         if let (Some(timeout), Phase::Open, Some(WatchedSocket { socket, .. })) =
-            (state.session.config.timeout, &state.phase, &state.socket)
+            (state.session.config.control_timeout(), &state.phase, &state.socket)
             && state.watchdog.has_expired(socket, state.session.outbound.written, timeout * 3 / 4)
         {
             let end = state.session.lose_socket(Some(nix::Error::ETIMEDOUT));
@@ -166,7 +178,7 @@ impl Stream {
         }
         // A control QP's messages are few, and its watchdog times them from the post.
         let may_batch = matches!(state.phase, Phase::Open)
-            && state.session.config.timeout.is_none()
+            && state.session.config.control_timeout().is_none()
             && !state.is_exiting;
         if may_batch && state.batching.admits(state.session.unsent) {
             match state.session.stage_requests() {
@@ -206,6 +218,10 @@ impl Stream {
 
     pub fn offer(&self) -> Option<Offer> {
         self.state.lock().offer
+    }
+
+    pub fn answers(&self) -> Vec<u64> {
+        self.state.lock().session.answers.iter().copied().collect()
     }
 
     /// Stops the QP without telling the peer, flushes its work requests, and returns how far each
@@ -289,6 +305,37 @@ impl Stream {
         }
     }
 
+    /// Has a data QP report `Stalled` when the peer's kernel stops acknowledging what it has sent,
+    /// be that requests or replies.
+    #[cold]
+    fn watch_for_stall(&self, state: &mut State) {
+        let Some(path) = state.session.config.path.filter(|path| !path.is_control) else { return };
+        let stream = self.this.clone();
+        state.stall_timer =
+            Some(self.adapter.reactor.after(path.timeout / STALL_CHECKS, move || {
+                let Some(stream) = stream.upgrade() else { return };
+                let state = &mut *stream.state.lock();
+                state.stall_timer = None;
+                let (Phase::Open, Some(WatchedSocket { socket, .. })) =
+                    (&state.phase, &state.socket)
+                else {
+                    return;
+                };
+                if watchdog::in_flight(socket) == 0 {
+                    state.watchdog = Watchdog::default();
+                } else if state.watchdog.has_expired(
+                    socket,
+                    state.session.outbound.written,
+                    path.timeout * 3 / 4,
+                ) {
+                    stream.report(ConnectionEvent::Stalled);
+                }
+                if watchdog::queued(socket) > 0 {
+                    stream.watch_for_stall(state);
+                }
+            }));
+    }
+
     /// Serves the socket as the phase requires: moves frames, discards input, or advances the
     /// handshake. Returns whether frames were read.
     fn service(&self, driver: Driver<'_>) -> bool {
@@ -368,6 +415,9 @@ impl Stream {
         if let Err(end) = state.session.write(socket, !state.ack.is_delayed()) {
             return self.end(state, end);
         }
+        if state.stall_timer.is_none() && state.session.config.path.is_some() {
+            self.watch_for_stall(state);
+        }
         let mut interest = Interest::EPOLLIN;
         interest.set(Interest::EPOLLOUT, state.session.outbound.is_blocked());
         if mem::replace(&mut state.interest, interest) != interest {
@@ -393,11 +443,12 @@ impl Stream {
     fn close(&self, state: &mut State, is_orderly: bool) {
         state.phase = Phase::Ended;
         state.timer = None;
+        state.stall_timer = None;
         state.poller = None;
         state.poll_registrations.clear();
         state.arrival_watch = None;
         let socket = state.socket.take().map(|watched| watched.socket);
-        if let Some(socket) = socket.filter(|_| is_orderly) {
+        if let Some(socket) = socket.filter(|_| is_orderly && !state.ignores_answer) {
             state.session.write_last(&socket);
             socket::close_in_order(socket, &self.adapter.reactor);
         }

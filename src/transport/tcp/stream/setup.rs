@@ -4,7 +4,7 @@ use super::{Driver, Phase, State, Stream, WatchedSocket};
 use crate::{
     runtime::reactor::Interest,
     transport::{
-        ConnectParams, ConnectionEvent, Error, Result,
+        ConnectParams, ConnectionEvent, Error, Result, socket,
         tcp::{
             frame::{Header, Kind},
             handshake::{Connector, HandshakeReader, Progress},
@@ -17,9 +17,28 @@ use std::sync::Arc;
 
 impl Stream {
     pub fn connect(&self, params: ConnectParams, tos: u8) -> Result<()> {
+        // This may call the program's `malloc`, whose hooks may need the stream's lock.
+        let connector = Box::new(Connector::new(params, tos, &self.adapter));
         let state = &mut *self.state.lock();
-        state.phase = Phase::Connecting(Box::new(Connector::new(params, tos, &self.adapter)));
+        state.phase = Phase::Connecting(connector);
         self.start_connect(state)
+    }
+
+    pub fn is_retrying(&self) -> bool {
+        matches!(&self.state.lock().phase, Phase::Connecting(connector) if connector.is_retrying())
+    }
+
+    pub fn ignore_answer(&self) -> bool {
+        let state = &mut *self.state.lock();
+        let is_connecting = matches!(state.phase, Phase::Connecting(_));
+        if is_connecting {
+            state.phase = Phase::Quiesced;
+            state.ignores_answer = true;
+            state.timer = None;
+            state.interest = Interest::EPOLLIN;
+            state.update_watch();
+        }
+        is_connecting
     }
 
     /// Takes over a socket on which an accept has been sent.
@@ -43,6 +62,7 @@ impl Stream {
             }
         };
         let watch = self.adapter.reactor.watch(socket.clone(), on_ready)?;
+        state.local_port = socket::local_port(&socket);
         state.socket = Some(WatchedSocket { socket, watch });
         state.interest = interest;
         state.update_watch();
@@ -103,12 +123,11 @@ impl Stream {
         else {
             return Ok(());
         };
-        let SessionConfig { request_completions, receive_completions, timeout, .. } =
-            &state.session.config;
-        if let Some(timeout) = timeout {
+        let SessionConfig { request_completions, receive_completions, .. } = &state.session.config;
+        if let Some(timeout) = state.session.config.control_timeout() {
             // Half, because `TCP_USER_TIMEOUT` only starts to count at the first retransmission.
             socket
-                .set_tcp_user_timeout(Some(*timeout / 2))
+                .set_tcp_user_timeout(Some(timeout / 2))
                 .map_err(|cause| Error::os("set a timeout", cause))?;
         }
         for queue in [receive_completions, request_completions].into_iter().flatten() {

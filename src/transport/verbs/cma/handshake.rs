@@ -27,7 +27,10 @@ use std::{
     collections::VecDeque,
     mem,
     net::SocketAddr,
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicU16, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -110,6 +113,7 @@ pub struct Handshake {
     port: Arc<PortCore>,
     channel: Arc<Channel>,
     context: CmContext,
+    local_port: AtomicU16,
     state: Mutex<rank::Handshake, State>,
     /// `Some` while a worker is handling the REP. Later events wait here, to keep their order.
     backlog: Mutex<rank::CmBacklog, Option<VecDeque<Event>>>,
@@ -117,7 +121,18 @@ pub struct Handshake {
 
 impl handshake::Handshake for Handshake {
     fn local_port(&self) -> u16 {
-        self.state.lock().id.as_ref().map_or(0, |id| id.local_port)
+        self.local_port.load(Relaxed)
+    }
+
+    fn is_retrying(&self) -> bool {
+        self.state.try_lock().is_some_and(
+            |state| matches!(&state.phase, Phase::Connecting(it) if it.backoff.has_paused()),
+        )
+    }
+
+    fn ignore_answer(&self) -> bool {
+        let state = self.state.try_lock().filter(|it| matches!(it.phase, Phase::Connecting(_)));
+        state.map(|mut state| state.phase = Phase::Ended).is_some()
     }
 
     fn offer(&self) -> Option<Offer> {
@@ -145,6 +160,7 @@ impl handshake::Handshake for Handshake {
         // Move the id to our own event channel. The listener may belong to another IA, which may be
         // closed before this connection ends.
         id.move_to(&self.channel)?;
+        self.local_port.store(id.local_port, Relaxed);
         let limits = &self.port.info.limits;
         let reply = Parameters {
             // iWARP carries the length of private data, so the reply needs no trailer.
@@ -162,7 +178,7 @@ impl handshake::Handshake for Handshake {
         handshake::make_ready(
             queue_pair,
             transitions(&id, Some(&reply), traffic_class)?,
-            self.context.path_timeout,
+            self.context.path,
         )?;
         id.accept(&reply, queue_pair.identity())?;
         state.id = Some(id);
@@ -195,7 +211,14 @@ impl Handshake {
         let state = Mutex::new(State { phase: Phase::Idle, id: None, queue_pair, offer: None });
         let port = port.clone();
         let channel = channel.clone();
-        Arc::new(Self { port, channel, context, state, backlog: Mutex::default() })
+        Arc::new(Self {
+            port,
+            channel,
+            context,
+            local_port: AtomicU16::new(0),
+            state,
+            backlog: Mutex::default(),
+        })
     }
 
     /// Sends the DREQ or DREP that `phase` calls for, and destroys the id unless a DREP is awaited.
@@ -284,7 +307,7 @@ impl Handshake {
         handshake::make_ready(
             queue_pair,
             transitions(id, None, traffic_class)?,
-            self.context.path_timeout.filter(|_| is_path),
+            self.context.path.filter(|_| is_path),
         )?;
         state.offer = offer;
         Ok(true)
@@ -377,7 +400,7 @@ impl Handshake {
         let data = event.parameters.private_data;
         match event.kind {
             RDMA_CM_EVENT_ADDR_RESOLVED => {
-                id.local_port = event.local_port;
+                self.local_port.store(event.local_port, Relaxed);
                 id.resolve_route(settings.route_timeout)?;
             }
             RDMA_CM_EVENT_ROUTE_RESOLVED => {
@@ -401,7 +424,12 @@ impl Handshake {
             RDMA_CM_EVENT_REJECTED => return Ok(self.rejected(connecting, event.status, &data)),
             RDMA_CM_EVENT_ADDR_ERROR | RDMA_CM_EVENT_ROUTE_ERROR | RDMA_CM_EVENT_UNREACHABLE => {
                 let cause = std::io::Error::from_raw_os_error(event.status.wrapping_abs());
-                log::warn!("rdma_cm cannot reach {}: {cause}", connecting.params.address.ip());
+                let params = &connecting.params;
+                log::log!(
+                    params.log_level(),
+                    "rdma_cm cannot reach {}: {cause}",
+                    params.address.ip()
+                );
                 return Ok(Some(ConnectionEvent::Unreachable));
             }
             _ => return Ok(Some(ConnectionEvent::Broken)),

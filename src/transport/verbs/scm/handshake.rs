@@ -33,7 +33,16 @@ use crate::{
     },
 };
 use socket2::Socket;
-use std::{io::ErrorKind, mem, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    io::ErrorKind,
+    mem,
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicU16, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 /// The initial PSN that stock always uses.
 const STOCK_PSN: u32 = 1;
@@ -87,6 +96,7 @@ pub struct Handshake {
     port: Arc<PortCore>,
     addressing: Arc<Addressing>,
     context: CmContext,
+    local_port: AtomicU16,
     state: Mutex<rank::Handshake, State>,
 }
 
@@ -108,7 +118,13 @@ impl Handshake {
             queue_pair: Some(queue_pair.clone()),
             offer: None,
         });
-        Arc::new(Self { port: port.clone(), addressing: addressing.clone(), context, state })
+        Arc::new(Self {
+            port: port.clone(),
+            addressing: addressing.clone(),
+            context,
+            local_port: AtomicU16::new(0),
+            state,
+        })
     }
 
     /// Whether the handshake is over. It never blocks, and says false if the lock is taken.
@@ -128,7 +144,7 @@ impl Handshake {
         let port = device.port_attributes(*number)?;
         // Refuse a multipath QP on a port that is not active. The socket may work all the same, and
         // each attempt would then block a worker in `ibv_modify_qp`.
-        if self.context.path_timeout.is_some() && !self.port.is_active() {
+        if self.context.path.is_some() && !self.port.is_active() {
             return Err(Error::new(Fault::BadAddress, self.port.condition()));
         }
         let mtu = (mtu(&port, &self.port.settings).ilog2() - 7) as u8;
@@ -177,11 +193,12 @@ impl Handshake {
             resolution.destination.key = negotiated.peer_qpn;
             return Ok(ConnectionEvent::Resolved(Box::new(resolution)));
         }
-        let path_timeout = self.context.path_timeout.filter(|_| is_path);
-        handshake::make_ready(queue_pair, self.addressing.transitions(negotiated), path_timeout)
-            .map_err(|error| {
+        let path = self.context.path.filter(|_| is_path);
+        handshake::make_ready(queue_pair, self.addressing.transitions(negotiated), path).map_err(
+            |error| {
                 error.with_advice(Fault::BadAddress, "check that the ports meet, and see gid_index")
-            })?;
+            },
+        )?;
         let answer = if resolution.is_passive { Vec::new() } else { resolution.private_data };
         Ok(ConnectionEvent::Established(answer))
     }
@@ -271,7 +288,9 @@ impl Handshake {
     /// Starts a non-blocking TCP connect to the peer's listener.
     fn start_attempt(self: &Arc<Self>, state: &mut State) -> Outcome {
         let Phase::Connecting(connecting) = &mut state.phase else { return Ok(None) };
-        state.socket = Some(Arc::new(connecting.connector.start(&self.port.settings)?));
+        let socket = connecting.connector.start(&self.port.settings)?;
+        self.local_port.store(socket::local_port(&socket), Relaxed);
+        state.socket = Some(Arc::new(socket));
         self.watch(state, Interest::EPOLLOUT).map(|()| None)
     }
 
@@ -411,7 +430,22 @@ impl Connecting {
 
 impl handshake::Handshake for Handshake {
     fn local_port(&self) -> u16 {
-        self.state.lock().socket.as_deref().map_or(0, socket::local_port)
+        self.local_port.load(Relaxed)
+    }
+
+    fn is_retrying(&self) -> bool {
+        self.state.try_lock().is_some_and(
+            |state| matches!(&state.phase, Phase::Connecting(it) if it.connector.is_retrying()),
+        )
+    }
+
+    fn ignore_answer(&self) -> bool {
+        let state = self.state.try_lock().filter(|it| matches!(it.phase, Phase::Connecting(_)));
+        let Some(mut state) = state else { return false };
+        state.phase = Phase::Ended;
+        state.watch = None;
+        state.timer = None;
+        true
     }
 
     fn offer(&self) -> Option<Offer> {
@@ -472,7 +506,9 @@ impl handshake::Handshake for Handshake {
             self.context.qos,
         );
         reply.mtu = negotiated.mtu;
-        reply.set_socket(SocketAddr::new(self.port.info.address.ip(), socket::local_port(&socket)));
+        let local_port = socket::local_port(&socket);
+        self.local_port.store(local_port, Relaxed);
+        reply.set_socket(SocketAddr::new(self.port.info.address.ip(), local_port));
 
         state.socket = Some(socket);
         let reply = reply.encode(answer, Some(&request));

@@ -76,5 +76,5 @@ pub fn listen(
     };
     let settings = &port.settings;
     let reactor = &port.device.reactor;
-    Ok(Box::new(Listener::open(address, settings, reactor, new_parser, on_request)?))
+    Ok(Box::new(Listener::open(address, None, settings, reactor, new_parser, on_request)?))
 }

@@ -1,0 +1,140 @@
+//! Decides whether a large op is striped, and cuts its chunks so that it finishes as soon as the
+//! paths' rates allow. See "Data transfer" in `docs/protocol.md`.
+
+use super::{
+    Engine, Flow, Guard, Io,
+    path::{MIN_CHUNK, Part, WorkRequest},
+    schedule::{Carrier, Fit},
+    speed::{MIN_PIECE, Plan, Share},
+};
+use std::{ops::Range, time::Duration};
+
+/// A longer op is always cut into chunks, so that a path that joins or recovers meanwhile can take
+/// some.
+const LONGEST_WHOLE: u32 = 4 << 20;
+const PAGE: u32 = 4096;
+/// A repeated chunk stays on its path unless that would finish it this many times as late as the
+/// others finish theirs.
+const TOLERANCE: f64 = 1.1;
+
+/// A part of an op's body that is ready to be posted.
+pub(super) struct Chunk {
+    pub carrier: Carrier,
+    pub range: Range<u32>,
+}
+
+impl Engine {
+    /// Whether an op would finish sooner in chunks than whole on the primary path. Striping costs a
+    /// round trip before the chunks, and one for the tail.
+    pub(super) fn is_worth_striping(&mut self, io: &impl Io, index: usize, primary: usize) -> bool {
+        let op = &self.ops[index];
+        let (length, flow) = (op.length, Flow::of(op.operation));
+        if !self.config.measures {
+            return true;
+        }
+        self.recall_findings(io, flow);
+        let trusted = (0..self.paths.len()).filter(|&path| self.is_trusted(&self.paths[path]));
+        let idle =
+            |path| Share { path, rate: self.striped_rate(&self.paths[path], flow), backlog: 0.0 };
+        let whole = self.pair_of(&self.paths[primary]).speed(flow).whole.get();
+        let whole = f64::from(length) / whole.unwrap_or(0.0).max(idle(primary).rate);
+        let overhead = 2.0 * self.round_trip.unwrap_or_default().as_secs_f64();
+        length > LONGEST_WHOLE
+            || Plan::new(trusted.map(idle).collect(), length).is_some_and(|plan| {
+                plan.shares.iter().any(|share| share.path != primary)
+                    && plan.finish + overhead < whole
+            })
+    }
+
+    /// A path's rate, and when it will have finished its work. Work that is overdue is expected to
+    /// take as long again.
+    fn share(&self, now: Duration, index: usize, flow: Flow) -> Share {
+        let path = &self.paths[index];
+        let rate = self.striped_rate(path, flow);
+        let oldest = path.wrs.iter().find(|wr| wr.is_timed()).filter(|_| self.config.measures);
+        let elapsed = oldest.map_or(Duration::ZERO, |wr| now - wr.posted.max(path.last_completion));
+        let backlog = (path.bytes_outstanding as f64 / rate - elapsed.as_secs_f64()).abs();
+        Share { path: index, rate, backlog }
+    }
+
+    /// Cuts the next chunk from the front of `range` and chooses its path. `None` if it has to
+    /// wait.
+    ///
+    /// Only a QP orders two transfers of the same bytes. So while a chunk of an earlier op to the
+    /// same range is outstanding, the same bytes either follow it on its QP or wait for it.
+    pub(super) fn next_chunk(
+        &mut self,
+        io: &mut impl Io,
+        index: usize,
+        range: &Range<u32>,
+    ) -> Option<Chunk> {
+        let candidates = self.candidates(io, index);
+        let op = &self.ops[index];
+        let (now, flow) = (io.now(), Flow::of(op.operation));
+        let shares = candidates.iter().map(|&(path, _)| self.share(now, path, flow));
+        let plan = Plan::new(shares.collect(), op.body.iter().map(|it| it.len() as u32).sum())?;
+        let fit_of = |path| candidates.iter().find(|it| it.0 == path).map(|it| it.1);
+        let open = |path: usize| {
+            let has_window = self.paths[path].bytes_outstanding < self.paths[path].cwnd;
+            self.carrier(path, fit_of(path)?).filter(|_| has_window)
+        };
+        let is_idle = |path: usize| self.paths[path].bytes_outstanding == 0;
+
+        let ahead = self.repeated_chunks(index).find(|(_, bytes)| bytes.contains(&range.start));
+        let (carrier, size) = if let Some((path, bytes)) = ahead {
+            // Wait for the earlier chunk if another path is idle for want of these bytes, or they
+            // would stay on their old path for ever.
+            let size = bytes.end - range.start;
+            let is_late = self.share(now, path, flow).finish(size) > TOLERANCE * plan.finish;
+            if is_late && plan.shares.iter().any(|other| other.path != path && is_idle(other.path))
+            {
+                return None;
+            }
+            (open(path)?, size)
+        } else {
+            let takers =
+                plan.shares.iter().filter(|it| plan.quota(it) > 0 && open(it.path).is_some());
+            let (path, quota) = match takers.min_by(|a, b| a.backlog.total_cmp(&b.backlog)) {
+                Some(share) => (share.path, plan.quota(share)),
+                // A peer that is stopped tells no rkeys, but its device serves rail 0.
+                None if plan
+                    .shares
+                    .iter()
+                    .any(|share| fit_of(share.path) == Some(Fit::Unknown)) =>
+                {
+                    let mut paths = candidates.iter().map(|&(path, _)| path);
+                    (paths.find(|&path| is_idle(path) && open(path).is_some())?, MIN_CHUNK)
+                }
+                None => return None,
+            };
+            let size = self.paths[path].chunk_size(quota).max(MIN_PIECE).next_multiple_of(PAGE);
+            let is_last = range.len() as u32 <= size + MIN_PIECE / 2;
+            (open(path)?, if is_last { range.len() as u32 } else { size })
+        };
+        let wanted = range.end.min(range.start + size);
+        let end = self
+            .repeated_chunks(index)
+            .filter(|(other, bytes)| {
+                *other != carrier.path && bytes.end > range.start && Guard::RepeatIsCut.is_on()
+            })
+            .fold(wanted, |end, (_, bytes)| end.min(bytes.start));
+        // Each repeat inherits the chunk boundaries of the one before, so without a lower limit
+        // chunks would become ever smaller.
+        let is_worthwhile = end == wanted || end.saturating_sub(range.start) >= MIN_PIECE;
+        is_worthwhile.then_some(Chunk { carrier, range: range.start..end })
+    }
+
+    /// The path and the bytes of each unfinished chunk of the ops that this one repeats.
+    fn repeated_chunks(&self, index: usize) -> impl Iterator<Item = (usize, &Range<u32>)> {
+        let is_repeated = move |wr: &&WorkRequest| {
+            let owner = wr.op.map_or(index, |number| (number - self.first_op) as usize);
+            Guard::RepeatFollows.is_on()
+                && wr.part == Part::Chunk
+                && owner < index
+                && self.ops[index].repeats(&self.ops[owner])
+        };
+        self.paths.iter().enumerate().flat_map(move |(number, path)| {
+            path.wrs.iter().filter(is_repeated).map(move |wr| (number, &wr.range))
+        })
+    }
+}

@@ -1,0 +1,206 @@
+//! Notices that a path has stopped working, and accounts for its loss. See "Detecting a failure" in
+//! `docs/protocol.md`.
+//!
+//! A *suspect* path has lost its control QP, but its data QP is left to retry as a plain
+//! connection's would, until `drain` has agreed with the peer to give it up.
+
+use super::{
+    Engine, FLUSH_EXPLANATION_WAIT, Flow, Guard, Io, Role,
+    path::{Loss, MIN_CHUNK, Part, Path, PathState, WorkRequest},
+};
+use crate::multipath::wire::{Features, PathId};
+use std::time::Duration;
+
+/// The rate, in bytes a second, below which a path that has not been measured counts as stalled.
+const SLOWEST_RATE: f64 = 1e6;
+/// How many times slower than it was measured a path may be before it counts as stalled.
+const SLOWDOWN: f64 = 4.0;
+
+const STALLED: &str = "its data is not acknowledged, though heartbeats are. Does a switch drop large \
+                       packets? Check the MTU";
+const NO_LARGE_PACKETS: &str =
+    "large heartbeats are not acknowledged. Is the rail up? Check the MTU of every switch";
+
+impl Engine {
+    /// Takes a sign that a path has failed, which its data QP may yet outlive.
+    pub(super) fn suspect_path(&mut self, io: &mut impl Io, index: usize, why: &'static str) {
+        let path = &self.paths[index];
+        // With no control QP, the first path is all that the connection has and can get.
+        let is_only = path.id == PathId::FIRST && !path.is_joined;
+        if path.state != PathState::Live || self.role == Role::Plain || is_only {
+            return;
+        }
+        if !path.is_in_use() || !self.peer_features.contains(Features::DRAINS) {
+            return self.lose_path(io, index, why);
+        }
+        self.note_loss(io, index, why);
+        self.paths[index].close_control(io);
+        self.check_peer_close(io);
+    }
+
+    /// Takes the news that a path's data has not been acknowledged for `path_timeout`. A full queue
+    /// looks the same, so the path is kept unless a trusted one is not waiting too.
+    pub(super) fn handle_stall(&mut self, io: &mut impl Io, index: usize) {
+        let is_better = |(other, path): (usize, &Path)| {
+            other != index && self.is_trusted(path) && path.silent_beats < 2
+        };
+        if self.paths.iter().enumerate().any(is_better) {
+            self.suspect_path(io, index, STALLED);
+        }
+    }
+
+    /// Records the first sign of a path's failure. It is not counted yet, because a disconnect
+    /// begins with the same signs.
+    pub(super) fn note_loss(&mut self, io: &mut impl Io, index: usize, why: &'static str) {
+        let now = io.now();
+        let was_up = self.is_up(index);
+        let path = &mut self.paths[index];
+        if path.loss.is_some() || path.drain.is_some_and(|drain| drain.is_planned) {
+            return;
+        }
+        let pair = &mut self.rail_pairs[usize::from(path.id.rail_pair)];
+        pair.back_off(now, path.step_started, path.is_joined);
+        let why = if path.trial.is_some_and(|trial| trial.heartbeats_due > 0) {
+            NO_LARGE_PACKETS
+        } else {
+            why
+        };
+        let is_news = was_up || path.trial.is_some();
+        path.loss = Some(Loss { since: now, why, was_up, is_confirmed: !is_news });
+        if is_news {
+            path.trial = None;
+            pair.demote(now, self.config.longest_demotion);
+            if Guard::DisconnectIsNoFailover.is_off() {
+                self.confirm_loss(io, index);
+            }
+        } else {
+            log::debug!("no path to {}: {why}", pair.join_address.address);
+            pair.traffic.errors += 1;
+        }
+    }
+
+    /// Counts and logs a path's loss, now that the connection has outlived it.
+    pub(super) fn confirm_loss(&mut self, io: &mut impl Io, index: usize) {
+        let path = &mut self.paths[index];
+        let Some(loss) = path.loss.as_mut().filter(|loss| !loss.is_confirmed) else { return };
+        loss.is_confirmed = true;
+        let pair = &mut self.rail_pairs[usize::from(path.id.rail_pair)];
+        let address = pair.join_address.address;
+        if loss.was_up {
+            log::warn!("the path to {address} is lost: {}", loss.why);
+            pair.traffic.failovers += 1;
+            pair.lost_since = Some(loss.since);
+        } else {
+            let wait = pair.demotion;
+            log::warn!(
+                "the path to {address} fails its trial, and stays out {wait:?}: {}",
+                loss.why
+            );
+        }
+        pair.traffic.errors += 1;
+        io.remember(pair.rail, address, pair.findings);
+        self.notify_path_count(io);
+    }
+
+    /// When the loss of `path` is confirmed without a word from the peer.
+    pub(super) fn loss_expiry(path: &Path) -> Option<Duration> {
+        path.loss.filter(|loss| !loss.is_confirmed).map(|loss| loss.since + FLUSH_EXPLANATION_WAIT)
+    }
+
+    pub(super) fn confirm_losses(&mut self, io: &mut impl Io) {
+        for index in 0..self.paths.len() {
+            if Self::loss_expiry(&self.paths[index]).is_some_and(|expiry| expiry <= io.now()) {
+                self.confirm_loss(io, index);
+            }
+        }
+    }
+
+    /// At each heartbeat, checks that the data QPs with work outstanding have completed some.
+    pub(super) fn watch_progress(&mut self, io: &mut impl Io) {
+        for index in 0..self.paths.len() {
+            if self.paths[index].is_in_use() {
+                self.watch_path(io, index);
+            }
+        }
+    }
+
+    fn watch_path(&mut self, io: &mut impl Io, index: usize) {
+        // A planned drain loses its control QP when the peer quiesces, but a report then follows on
+        // another path.
+        if !self.paths.iter().any(Path::is_healthy)
+            && let Some(drain) = self.paths[index].drain.as_mut().filter(|drain| drain.is_planned)
+        {
+            drain.is_planned = false;
+            self.suspect_path(io, index, "its control QP has failed");
+        }
+        let path = &mut self.paths[index];
+        let records =
+            if path.data == Some(self.direct.qp_id) { self.direct.outstanding() } else { 0 };
+        let is_waiting = records > 0 || !path.wrs.is_empty();
+        // Records become work requests when they are adopted, which is no progress.
+        let oldest_record = path.wrs.is_empty().then(|| self.direct.end().wrapping_sub(records));
+        let has_retired =
+            std::mem::replace(&mut path.retired_at_beat, path.wrs_retired) != path.wrs_retired;
+        let before =
+            std::mem::replace(&mut path.record_at_beat, oldest_record.filter(|_| records > 0));
+        let has_moved =
+            has_retired || (before.is_some() && oldest_record.is_some_and(|it| Some(it) != before));
+        path.silent_beats = if is_waiting && !has_moved { path.silent_beats + 1 } else { 0 };
+        if path.loss.is_some() && has_moved {
+            self.unreachable_since = None;
+            self.stuck_since = self.stuck_since.filter(|_| self.awaits_path);
+        }
+        // A suspect path has no heartbeats, so its data QP has to show that it works.
+        let is_doubted = path.loss.is_some() && path.holds_receives && !self.config.waits_when_idle;
+        if path.silent_beats >= 3 || (is_doubted && !is_waiting) {
+            self.elicit_completion(io, index);
+        }
+        // The request may have ended while the program polls only memory, or another EVD.
+        if self.paths[index].silent_beats >= 2 || is_doubted {
+            io.poll_requests();
+        }
+        if self.is_overdue(index) {
+            // A message may only be waiting for a receive. The control QP then tries large packets.
+            let may_be_rnr = self.paths[index].wrs.iter().any(|wr| wr.fills_a_receive());
+            match may_be_rnr {
+                true => _ = self.send_large_heartbeats(io, index),
+                false => self.handle_stall(io, index),
+            }
+        }
+    }
+
+    /// Whether a path has been silent for `path_timeout` beyond the time that its next completion
+    /// could take.
+    fn is_overdue(&self, index: usize) -> bool {
+        let path = &self.paths[index];
+        if !self.config.times_data_qps || !path.is_healthy() {
+            return false;
+        }
+        let pair = self.pair_of(path);
+        let rates =
+            [Flow::Out, Flow::In].into_iter().filter_map(|flow| pair.speed(flow).striped.get());
+        let rate = rates.reduce(f64::min).map_or(SLOWEST_RATE, |rate| rate / SLOWDOWN);
+        let silence = self.config.heartbeat_interval * path.silent_beats.saturating_sub(1);
+        let is_silent = |wr: &&WorkRequest| {
+            let op = wr.op.and_then(|number| self.ops.get((number - self.first_op) as usize));
+            wr.part != Part::PlacementRead
+                && op.is_none_or(|op| !op.is_signalled() && op.length < MIN_CHUNK)
+        };
+        let until_completion =
+            path.wrs.iter().take(path.wrs.iter().take_while(is_silent).count() + 1);
+        let bytes: usize = until_completion.map(|wr| wr.range.len()).sum();
+        silence.saturating_sub(self.config.path_timeout()).as_secs_f64() > bytes as f64 / rate
+    }
+
+    /// Makes sure that a completion will come once a path's work is done, since that may be
+    /// unsignalled.
+    pub(super) fn elicit_completion(&mut self, io: &mut impl Io, index: usize) {
+        if self.paths[index].data == Some(self.direct.qp_id) {
+            self.adopt_direct();
+        }
+        let path = &self.paths[index];
+        if path.is_joined && !path.ends_with_placement_read() && self.has_room(path) {
+            self.post_placement_read(io, index, None);
+        }
+    }
+}

@@ -1,0 +1,287 @@
+//! Opens an IA's rails and their listeners, and keeps them current as the host's netdevs change.
+//! All of this blocks in the driver.
+
+use super::{OWN_QUALIFIERS, Rails, Table, alternate::Service, random};
+use crate::{
+    config::IpVersion,
+    memory::MAX_RAILS,
+    multipath::engine::LocalRail,
+    runtime::reactor::Watch,
+    transport::{
+        self, Adapter, ConnectRequest, Fault, Link, Listener, Observer, Pinning, Result,
+        netdev::{self, Interface},
+        netdev_events, topology,
+    },
+};
+use std::{
+    mem,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+/// One look at the host serves all notifications of this time, which come in bursts.
+const SETTLING_TIME: Duration = Duration::from_millis(20);
+/// An RDMA port becomes active, and gets its GIDs, some time after its netdev has come up.
+const SECOND_LOOK: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub(super) struct Refreshes {
+    /// Counts the notifications.
+    changes: u64,
+    is_pending: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Upkeep {
+    /// For each rail, its listener for joins.
+    join_listeners: [Option<Listener>; MAX_RAILS],
+    /// The IA has accepted a multipath connection, and so takes joins.
+    takes_joins: bool,
+    pub services: Vec<Service>,
+    /// The interfaces that could not be opened, so that each is logged once.
+    left_out: Vec<Interface>,
+    _netdev_watch: Option<Watch>,
+}
+
+impl Rails {
+    pub(super) fn open(self: &Arc<Self>) -> Arc<Table> {
+        let mut upkeep = self.upkeep.lock();
+        if let Some(table) = self.current_table() {
+            return table;
+        }
+        if !self.ia_rail.info().address.ip().is_loopback() {
+            let rails = Arc::downgrade(self);
+            let watch = netdev_events::watch(&self.reactor, move || {
+                if let Some(rails) = rails.upgrade() {
+                    rails.note_change();
+                }
+            });
+            upkeep._netdev_watch = watch.inspect_err(|error| log::warn!("{error}")).ok();
+        }
+        let mut table = Table::default();
+        self.add_rail(&mut table, self.ia_rail.clone());
+        self.survey(&mut upkeep, &mut table, self.interfaces());
+        self.publish(&mut upkeep, table)
+    }
+
+    /// Starts the listeners for joins that are missing, even those that have failed before.
+    pub(in crate::multipath) fn take_joins(self: &Arc<Self>) -> Arc<Table> {
+        let table = self.table();
+        if table.rails.iter().all(|rail| rail.qualifier != 0 || rail.is_withdrawn) {
+            return table;
+        }
+        let mut upkeep = self.upkeep.lock();
+        upkeep.takes_joins = true;
+        self.publish(&mut upkeep, Table::clone(&self.table()))
+    }
+
+    /// Has a worker look at the host's netdevs and ports soon, and once more later.
+    pub(super) fn note_change(self: &Arc<Self>) {
+        let mut refreshes = self.refreshes.lock();
+        refreshes.changes += 1;
+        let (changes, is_idle) =
+            (refreshes.changes, !mem::replace(&mut refreshes.is_pending, true));
+        drop(refreshes);
+        if is_idle {
+            self.refresh_after(SETTLING_TIME);
+        }
+        let rails = Arc::downgrade(self);
+        self.reactor.defer_by(SECOND_LOOK, move || {
+            let Some(rails) = rails.upgrade() else { return };
+            let mut refreshes = rails.refreshes.lock();
+            if refreshes.changes == changes && !mem::replace(&mut refreshes.is_pending, true) {
+                drop(refreshes);
+                rails.refresh_after(Duration::ZERO);
+            }
+        });
+    }
+
+    /// Only one refresh is ever pending, so that a host whose netdevs keep changing takes only one
+    /// worker.
+    fn refresh_after(self: &Arc<Self>, delay: Duration) {
+        let rails = Arc::downgrade(self);
+        let refresh = move || {
+            let Some(rails) = rails.upgrade() else { return };
+            let (started, before) = (Instant::now(), rails.refreshes.lock().changes);
+            rails.refresh();
+            let mut refreshes = rails.refreshes.lock();
+            refreshes.is_pending = refreshes.changes != before;
+            if refreshes.is_pending {
+                drop(refreshes);
+                rails.refresh_after(SETTLING_TIME.max(10 * started.elapsed()));
+            }
+        };
+        let reactor = Arc::downgrade(&self.reactor);
+        self.reactor.defer_by(delay, move || {
+            if let Some(reactor) = reactor.upgrade() {
+                reactor.offload(refresh);
+            }
+        });
+    }
+
+    fn refresh(self: &Arc<Self>) {
+        let mut upkeep = self.upkeep.lock();
+        let Some(before) = self.current_table() else { return };
+        let mut own = before.rails[0].interface.clone();
+        if own.serves.is_none() && !netdev::is_own(own.address.ip()) {
+            let version = if own.address.is_ipv4() { IpVersion::V4 } else { IpVersion::V6 };
+            own = netdev::resolve(own.netdev(), version).unwrap_or(own);
+        }
+        let mut table = Table::clone(&before);
+        let found = transport::choose_rails(&self.provider, &own, &self.settings).rails;
+        self.survey(&mut upkeep, &mut table, found);
+        let table = self.publish(&mut upkeep, table);
+        drop(upkeep);
+        if table.rails == before.rails {
+            return;
+        }
+        let rails = (0..).zip(before.rails.iter().zip(&table.rails));
+        let down: Vec<u8> = rails
+            .filter(|(_, (old, new))| old.is_running && !new.is_running)
+            .map(|it| it.0)
+            .collect();
+        for connection in self.members() {
+            for &rail in &down {
+                connection.on_rail_down(rail, false);
+            }
+            connection.on_rails_changed();
+        }
+    }
+
+    /// Opens those of `found` that `table` lacks, and brings the state of every rail up to date.
+    fn survey(self: &Arc<Self>, upkeep: &mut Upkeep, table: &mut Table, found: Vec<Interface>) {
+        let all = netdev::interfaces().unwrap_or_default();
+        table.own_addresses = all.iter().map(|known| known.address.ip()).collect();
+        let is_gone = |interface: &Interface| {
+            let address = interface.address.ip();
+            !address.is_loopback() && all.iter().all(|known| known.address.ip() != address)
+        };
+        for interface in found {
+            let is_same = |rail: &LocalRail| match interface.serves {
+                Some(_) => rail.interface.serves == interface.serves && !is_gone(&rail.interface),
+                None => rail.interface.address == interface.address,
+            };
+            let has_moved = |rail: &LocalRail| {
+                rail.interface.label() == interface.label() && is_gone(&rail.interface)
+            };
+            let number = table.rails.iter().position(has_moved).unwrap_or(table.rails.len());
+            if table.rails.iter().any(is_same) || is_gone(&interface) {
+                continue;
+            }
+            match self.open_rail(number as u8, &interface) {
+                Ok(adapter) if number == table.rails.len() => self.add_rail(table, adapter),
+                Ok(adapter) => {
+                    log::info!("rail {} is now at {}", interface.label(), interface.address.ip());
+                    table.adapters[number] = adapter;
+                    table.rails[number] =
+                        LocalRail { interface, qualifier: 0, ..table.rails[number].clone() };
+                    upkeep.join_listeners[number] = None;
+                    for service in &mut upkeep.services {
+                        service.listeners[number] = None;
+                    }
+                }
+                Err(_) if upkeep.left_out.contains(&interface) => {}
+                Err(error) => {
+                    log::warn!("rail {} is left out: {error}", interface.name);
+                    upkeep.left_out.push(interface);
+                }
+            }
+        }
+        for (number, (rail, adapter)) in table.rails.iter_mut().zip(&table.adapters).enumerate() {
+            let Link { is_running, megabits } = adapter.link();
+            rail.is_withdrawn = is_gone(&rail.interface);
+            rail.is_running = is_running && !rail.is_withdrawn;
+            if is_running {
+                rail.megabits = megabits;
+            }
+            let mut neighbours =
+                all.iter().filter(|it| topology::share_a_subnet(&rail.interface, it));
+            adapter.set_pinning(if neighbours.clone().next().is_none() {
+                Pinning::None
+            } else if number == 0 && !neighbours.all(topology::answers_for_itself) {
+                // The first path must work wherever a plain connection would.
+                Pinning::Joins
+            } else {
+                Pinning::Paths
+            });
+        }
+    }
+
+    fn open_rail(self: &Arc<Self>, number: u8, interface: &Interface) -> Result<Arc<dyn Adapter>> {
+        if usize::from(number) == MAX_RAILS {
+            return Err(transport::Error::new(
+                Fault::NoResources,
+                "there are eight already; see the setting rails",
+            ));
+        }
+        let rails = Arc::downgrade(self);
+        let observer = Arc::new(move |event| {
+            if let Some(rails) = rails.upgrade() {
+                rails.on_event(number, event);
+            }
+        });
+        let Self { provider, settings, reactor, .. } = &**self;
+        let adapter = transport::open_interface(provider, interface, settings, reactor, observer)?;
+        match adapter.info().has_paths {
+            true => Ok(adapter),
+            false => Err(transport::Error::new(Fault::BadAddress, "it is iWARP")),
+        }
+    }
+
+    fn add_rail(&self, table: &mut Table, adapter: Arc<dyn Adapter>) {
+        let info = adapter.info();
+        table.rails.push(LocalRail {
+            interface: info.interface.clone(),
+            qualifier: 0,
+            megabits: 0,
+            takes_atomics: info.memory_owner == self.ia_rail.info().memory_owner,
+            is_running: false,
+            is_withdrawn: false,
+        });
+        table.adapters.push(adapter);
+    }
+
+    /// Starts the listeners that `table` calls for, and makes it the current one.
+    fn publish(self: &Arc<Self>, upkeep: &mut Upkeep, mut table: Table) -> Arc<Table> {
+        for (number, (rail, adapter)) in table.rails.iter_mut().zip(&table.adapters).enumerate() {
+            if upkeep.takes_joins && rail.qualifier == 0 && !rail.is_withdrawn {
+                match self.listen_for_joins(&**adapter, number as u8) {
+                    Ok((qualifier, listener)) => {
+                        rail.qualifier = qualifier;
+                        upkeep.join_listeners[number] = Some(listener);
+                    }
+                    Err(error) => log::warn!("{error}"),
+                }
+            }
+        }
+        for service in &mut upkeep.services {
+            service.listen(&table);
+        }
+        let table = Arc::new(table);
+        // The old table is dropped after the lock, since it may close an adapter.
+        let _old = self.table.lock().replace(table.clone());
+        table
+    }
+
+    fn listen_for_joins(
+        self: &Arc<Self>,
+        adapter: &dyn Adapter,
+        rail: u8,
+    ) -> Result<(u16, Listener)> {
+        let rails = Arc::downgrade(self);
+        let on_join: Observer<Box<dyn ConnectRequest>> = Arc::new(move |request| {
+            if let Some(rails) = rails.upgrade() {
+                rails.on_join(rail, request);
+            }
+        });
+        let mut attempts = 0;
+        loop {
+            let qualifier =
+                OWN_QUALIFIERS.start + u16::from_ne_bytes(random()?) % OWN_QUALIFIERS.len() as u16;
+            match adapter.listen_for_paths(qualifier.into(), on_join.clone()) {
+                Err(error) if error.fault() == Fault::InUse && attempts < 100 => attempts += 1,
+                outcome => return outcome.map(|listener| (qualifier, listener)),
+            }
+        }
+    }
+}
