@@ -6,7 +6,7 @@ use crate::{
     runtime::{fork::PerProcess, rank, sync::Mutex},
 };
 use std::{
-    collections::HashMap,
+    collections::BTreeMap,
     net::{IpAddr, Ipv4Addr},
     time::Instant,
 };
@@ -23,8 +23,9 @@ pub struct Host {
     pub last_diverted: Option<Instant>,
 }
 
-/// Each host is there under each of its addresses.
-static HOSTS: PerProcess<Mutex<rank::Leaf, HashMap<IpAddr, Host>>> = PerProcess::new();
+/// Each host is there under each of its addresses. Valgrind would take a hash table, which outlives
+/// the IAs, for a leak.
+static HOSTS: PerProcess<Mutex<rank::Leaf, BTreeMap<IpAddr, Host>>> = PerProcess::new();
 
 pub fn find(address: IpAddr) -> Option<Host> {
     HOSTS.get().lock().get(&address).cloned()
