@@ -13,7 +13,7 @@ impl Engine {
 
     /// The private data with which to reject a join.
     pub fn reason_to_reject(&self) -> &'static [u8] {
-        if self.cause.is_some_and(Cause::is_news_to_peer) { &BROKEN_REJECT } else { &[] }
+        if self.is_broken { &BROKEN_REJECT } else { &[] }
     }
 
     /// Ends a connection whose first path could not be made, on any rail.
@@ -32,6 +32,9 @@ impl Engine {
         let can_tell =
             self.phase == Phase::Running && self.paths.iter().any(|path| path.has_control);
         self.cause = Some(cause);
+        // A peer that resets the last path may have done so only because that path has timed out.
+        self.is_broken =
+            cause.is_news_to_peer() || (cause == Cause::Event && event == ConnectionEvent::Broken);
         #[cfg(test)]
         {
             self.could_tell_peer = can_tell;

@@ -187,6 +187,8 @@ pub struct Engine {
     rmrs: Rmrs,
     /// Why the engine has ended the connection, if it has.
     pub cause: Option<Cause>,
+    /// A peer that still joins paths is to be told that the connection has broken.
+    is_broken: bool,
     /// Whether it was running, and had a control QP, at that moment.
     #[cfg(test)]
     pub could_tell_peer: bool,
@@ -232,6 +234,7 @@ impl Engine {
             peer_keys: PeerKeys::default(),
             rmrs: Rmrs::default(),
             cause: None,
+            is_broken: false,
             #[cfg(test)]
             could_tell_peer: false,
         }

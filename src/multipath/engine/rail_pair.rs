@@ -91,7 +91,7 @@ pub struct RailPair {
     pub refusals: u32,
     /// It has refused a join while another path worked, so its refusals say nothing of the peer.
     pub may_be_another_host: bool,
-    /// When its path was lost in a failover, until there is another.
+    /// When its path was lost, in a failover or a trial, until there is another.
     pub lost_since: Option<Duration>,
     /// Its path was drained while it worked, and is being joined again.
     pub is_rejoining: bool,

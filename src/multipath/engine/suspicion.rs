@@ -89,7 +89,6 @@ impl Engine {
         if loss.was_up {
             log::warn!("the path to {address} is lost: {}", loss.why);
             pair.traffic.failovers += 1;
-            pair.lost_since = Some(loss.since);
         } else {
             let wait = pair.demotion;
             log::warn!(
@@ -97,6 +96,7 @@ impl Engine {
                 loss.why
             );
         }
+        pair.lost_since = Some(loss.since);
         pair.traffic.errors += 1;
         io.remember(pair.rail, address, pair.findings);
         self.notify_path_count(io);
