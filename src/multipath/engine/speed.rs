@@ -6,6 +6,11 @@ use std::time::Duration;
 
 /// The smallest chunk that is worth a work request and a placement read.
 pub const MIN_PIECE: u32 = 16 * 1024;
+/// A path that is this many times slower than the fastest can add little, and costs much if its rate
+/// is overestimated, as behind a shaper's token bucket.
+const MUCH_SLOWER: f64 = 8.0;
+/// Such a path takes part only while it would have time for this many bytes.
+const SLOW_PATH_MARGIN: u32 = 1 << 20;
 /// A rate is that of about this much of the latest time for which its path was busy.
 const WINDOW: Duration = Duration::from_millis(100);
 
@@ -82,6 +87,11 @@ impl Plan {
     /// piece of the smallest size sooner than those before it finish the whole. `None` if there is
     /// no candidate.
     pub fn new(mut candidates: Shares, bytes: u32) -> Option<Self> {
+        let fastest = *candidates.iter().max_by(|a, b| a.rate.total_cmp(&b.rate))?;
+        candidates.retain(|share| {
+            share.rate * MUCH_SLOWER >= fastest.rate
+                || share.finish(SLOW_PATH_MARGIN) < fastest.finish(bytes)
+        });
         let order = |bytes| move |a: &Share, b: &Share| a.finish(bytes).total_cmp(&b.finish(bytes));
         candidates.sort_by(order(bytes));
         let (first, others) = candidates.split_first_mut()?;
@@ -135,6 +145,12 @@ mod tests {
         assert_eq!(quotas(&[(1000, 0.0), (100, 0.0)], 128), [128, 0]);
         assert_eq!(quotas(&[(100, 0.0), (4, 0.0), (100, 0.0)], 192), [96, 0, 96]);
         assert_eq!(quotas(&[(100, 5.0), (100, 0.0)], 128), [0, 128]);
+    }
+
+    #[test]
+    fn a_much_slower_path_helps_only_with_a_long_transfer() {
+        assert_eq!(quotas(&[(1000, 0.0), (100, 0.0)], 4400), [4400, 0]);
+        assert_eq!(quotas(&[(1000, 0.0), (100, 0.0)], 11000), [10000, 1000]);
     }
 
     #[test]
