@@ -200,10 +200,13 @@ impl Engine {
     /// Posts an RDMA write of no bytes on each control QP. The peer's device acknowledges it even
     /// while the peer's process is stopped.
     pub(super) fn send_heartbeats(&mut self, io: &mut impl Io) {
+        // A device is already retrying what is outstanding, and on Soft-RoCE each post restarts its
+        // timer. The TCP transport checks for a timeout only at a post.
+        let limit = if self.config.times_data_qps { 1 } else { MAX_HEARTBEATS };
         for index in (0..self.paths.len()).rev() {
             let path = &mut self.paths[index];
             if let Some(qp_id) =
-                path.control.filter(|_| path.has_control && path.control_sends < MAX_HEARTBEATS)
+                path.control.filter(|_| path.has_control && path.control_sends < limit)
             {
                 path.control_sends += 1;
                 if !io.post(qp_id, &Request::drain_wr(Tag::ControlSend.id(qp_id)), None) {
