@@ -62,7 +62,7 @@ use primary::Preference;
 use rail_pair::RailPair;
 use receives::Receive;
 use rmrs::Rmrs;
-use speed::Flow;
+use speed::{Flow, RoundTrip};
 use std::{collections::VecDeque, net::IpAddr, sync::Arc, time::Duration};
 use trials::Rounds;
 
@@ -153,8 +153,7 @@ pub struct Engine {
     primary: Option<Primary>,
     preference: Preference,
     rounds: Rounds,
-    /// The time for a placement read on an idle path, with the delay until it is polled.
-    round_trip: Option<Duration>,
+    round_trip: RoundTrip,
     channel: Channel,
     /// Since when a connection that has had a control QP has had none.
     unreachable_since: Option<Duration>,
@@ -216,7 +215,7 @@ impl Engine {
             primary: Some(Primary { path: PathId::FIRST, is_agreed: true }),
             preference: Preference::default(),
             rounds: Rounds::default(),
-            round_trip: None,
+            round_trip: RoundTrip::default(),
             channel: Channel::default(),
             unreachable_since: None,
             stuck_since: None,

@@ -56,6 +56,30 @@ pub struct Speed {
     pub whole: Rate,
 }
 
+/// The time for a placement read on an idle path, with the delay until it is polled. Both are zero
+/// until one has been measured.
+#[derive(Clone, Copy, Default)]
+pub struct RoundTrip {
+    /// The lowest recent value, which is the network's share.
+    pub least: Duration,
+    /// The moving average, which includes the time that threads take to wake.
+    pub mean: Duration,
+}
+
+impl RoundTrip {
+    pub fn add(&mut self, sample: Duration) {
+        *self = match self.least.is_zero() {
+            true => Self { least: sample, mean: sample },
+            false => {
+                let least = sample.min(self.least * 5 / 4);
+                // One long pause must not keep transfers from being striped.
+                let mean = (self.mean * 7 + sample.min(self.mean * 4)) / 8;
+                Self { least, mean: mean.min(least * 8) }
+            }
+        };
+    }
+}
+
 /// A path that could take a part of a transfer.
 #[derive(Clone, Copy, Debug)]
 pub struct Share {

@@ -38,7 +38,7 @@ impl Engine {
             |path| Share { path, rate: self.striped_rate(&self.paths[path], flow), backlog: 0.0 };
         let whole = self.pair_of(&self.paths[primary]).speed(flow).whole.get();
         let whole = f64::from(length) / whole.unwrap_or(0.0).max(idle(primary).rate);
-        let overhead = 2.0 * self.round_trip.unwrap_or_default().as_secs_f64();
+        let overhead = 2.0 * self.round_trip.mean.as_secs_f64();
         length > LONGEST_WHOLE
             || Plan::new(trusted.map(idle).collect(), length).is_some_and(|plan| {
                 plan.shares.iter().any(|share| share.path != primary)

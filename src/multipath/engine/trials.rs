@@ -114,9 +114,7 @@ impl Engine {
         let mut timed = path.wrs.range(..count).filter(|wr| wr.is_timed());
         let Some(first) = timed.next() else {
             if last.part == Part::PlacementRead && last.posted > Duration::ZERO {
-                // The lowest recent value, since any pause of a thread can only raise one.
-                let sample = now - last.posted;
-                self.round_trip = Some(self.round_trip.map_or(sample, |it| sample.min(it * 5 / 4)));
+                self.round_trip.add(now - last.posted);
             }
             // A tail takes no time worth counting, but may be polled along with the next chunk.
             if last.op.is_none() || last.part != Part::PlacementRead {
@@ -139,17 +137,14 @@ impl Engine {
                         // Completions that are polled together would make the burst look instant.
                         let pair = &self.rail_pairs[number];
                         let on_link = pair.link_rate().map_or(0.0, |rate| bytes as f64 / rate);
-                        let least = self
-                            .round_trip
-                            .unwrap_or_default()
-                            .max(Duration::from_secs_f64(on_link));
+                        let least = self.round_trip.least.max(Duration::from_secs_f64(on_link));
                         trial.rate = Rate::of(bytes, time.max(least));
                     }
                     trial.is_late |= time > LATE;
                 }
             }
             Part::Chunk => {
-                path.adapt_cwnd((now - posted).saturating_sub(self.round_trip.unwrap_or_default()));
+                path.adapt_cwnd((now - posted).saturating_sub(self.round_trip.least));
                 self.demote_if_late(io, index, flow, bytes, time);
                 let pair = &mut self.rail_pairs[number];
                 let was_measured = pair.speed(flow).striped.get().is_some();
