@@ -139,7 +139,7 @@ pub struct Engine {
     phase: Phase,
     /// When the offer was made or received.
     started: Duration,
-    /// Large ops wait for the first join, so that they can be striped.
+    /// The connection is new. Large ops wait for the first join, so that they can be striped.
     awaits_first_join: bool,
     last_heartbeat: Duration,
     /// The extensions that both sides have. The passive side learns them from the first join.

@@ -5,7 +5,7 @@
 //! earlier op. See "Data transfer" in `docs/protocol.md`.
 
 use super::{
-    EXTRA_REQUESTS, Engine, Guard, Io, Op, Phase, Role, Tag,
+    EXTRA_REQUESTS, Engine, Flow, Guard, Io, Op, Phase, Role, Tag,
     path::{MIN_CHUNK, Part, Path, PathState, WorkRequest},
     peer_region::PeerRegion,
     striping::Chunk,
@@ -117,6 +117,8 @@ impl Engine {
                 return;
             } else if is_joined && self.is_worth_striping(io, index, primary) {
                 return self.ops[index].stripe();
+            } else if is_joined && self.has_backlog(primary, Flow::of(self.ops[index].operation)) {
+                return;
             }
         }
         if index != self.cursor || !self.has_room(&self.paths[primary]) {

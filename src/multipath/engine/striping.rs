@@ -4,6 +4,7 @@
 use super::{
     Engine, Flow, Guard, Io,
     path::{MIN_CHUNK, Part, WorkRequest},
+    rail_pair::RailPair,
     schedule::{Carrier, Fit},
     speed::{MIN_PIECE, Plan, Share},
 };
@@ -12,6 +13,8 @@ use std::{ops::Range, time::Duration};
 /// A longer op is always cut into chunks, so that a path that joins or recovers meanwhile can take
 /// some.
 const LONGEST_WHOLE: u32 = 4 << 20;
+/// The most work that the primary path is given in whole large ops, beyond two of them.
+const WHOLE_BACKLOG: Duration = Duration::from_millis(30);
 const PAGE: u32 = 4096;
 /// A repeated chunk stays on its path unless that would finish it this many times as late as the
 /// others finish theirs.
@@ -29,7 +32,11 @@ impl Engine {
     pub(super) fn is_worth_striping(&mut self, io: &impl Io, index: usize, primary: usize) -> bool {
         let op = &self.ops[index];
         let (length, flow) = (op.length, Flow::of(op.operation));
-        if !self.config.measures {
+        // Chunks leave room for the paths that are about to be up.
+        let is_joining = |pair: &RailPair| !pair.has_been_up && pair.failed_joins == 0;
+        if !self.config.measures
+            || (self.awaits_first_join && self.rail_pairs.iter().any(is_joining))
+        {
             return true;
         }
         self.recall_findings(io, flow);
@@ -44,6 +51,15 @@ impl Engine {
                 plan.shares.iter().any(|share| share.path != primary)
                     && plan.finish + overhead < whole
             })
+    }
+
+    /// Whether the primary path has enough work for now. A large op that waits can still be striped,
+    /// should another path come up or prove useful.
+    pub(super) fn has_backlog(&self, primary: usize, flow: Flow) -> bool {
+        let path = &self.paths[primary];
+        let rate = self.pair_of(path).speed(flow).whole.get().unwrap_or(0.0);
+        path.bytes_outstanding as f64 > rate * WHOLE_BACKLOG.as_secs_f64()
+            && path.wrs.iter().filter(|wr| wr.is_timed()).nth(1).is_some()
     }
 
     /// A path's rate, and when it will have finished its work. Work that is overdue is expected to

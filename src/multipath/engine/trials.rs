@@ -16,6 +16,9 @@ const LONGEST_BURST: u32 = 16;
 /// A trial ends once it has taken this long. It has at least two bursts, since a shaper's token
 /// bucket may let the first through at any speed.
 const TRIAL_TIME: Duration = Duration::from_millis(8);
+/// A trial is short, and may find up to this many times a path's true rate. Only a greater gain over
+/// its chunks shows that the paths share a bottleneck.
+const TRIAL_ERROR: f64 = 1.5;
 /// Work that takes this much longer than its path's rate predicts has waited for a retransmission.
 const LATE: Duration = Duration::from_millis(100);
 /// The heartbeats at which a connection must be busy before a round of trials. The count doubles
@@ -393,6 +396,8 @@ impl Engine {
             let change = speed.striped.get().zip(rate.get()).map(|(old, new)| new / old);
             self.rounds.has_news |= change.is_some_and(|change| !(0.5..2.0).contains(&change));
             speed.striped = rate;
+        } else if rate.get() < speed.striped.get().map(|striped| striped * TRIAL_ERROR) {
+            speed.whole = speed.striped;
         }
         let has_passed = was_due && !pair.needs_trial.contains(&true);
         if has_passed && Guard::TrialsRestoreTrust.is_on() {
