@@ -59,7 +59,8 @@ pub struct AlternateListeners {
 
 impl Rails {
     /// Has the service point at `qualifier` listen on every other rail, also on those that come
-    /// later.
+    /// later. That may open the rails, which is slow, so its own listener must be started first:
+    /// programs such as `dtestx` tell their peer to connect before they listen.
     pub fn listen_on_alternates(
         self: &Arc<Self>,
         gate: Arc<RequestGate>,
@@ -68,6 +69,7 @@ impl Rails {
         if !self.is_enabled() {
             return None;
         }
+        self.table();
         let services = &mut self.upkeep.lock().services;
         if services.len() == MAX_SERVICES {
             return None;

@@ -86,14 +86,10 @@ pub struct RequestGate {
 }
 
 impl RequestGate {
-    /// Opens the rails, before a request can make the reactor wait for the service point.
     pub fn new(
         rails: &Arc<Rails>,
         deliver: impl Fn(Box<dyn ConnectRequest>) + Send + Sync + 'static,
     ) -> Arc<Self> {
-        if rails.is_enabled() {
-            rails.table();
-        }
         Arc::new(Self {
             rails: Arc::downgrade(rails),
             arrivals: Mutex::default(),
@@ -108,12 +104,14 @@ impl RequestGate {
     }
 
     fn on_rail_0(self: &Arc<Self>, request: Box<dyn ConnectRequest>) {
+        // There is no table yet while the service point is opening the rails.
         let table = self.rails.upgrade().and_then(|rails| rails.current_table());
-        let Some(table) = table.filter(|it| request.paths() != Paths::One && it.rails.len() > 1)
-        else {
+        if request.paths() == Paths::One || table.as_ref().is_some_and(|it| it.rails.len() == 1) {
             return (self.deliver)(request);
-        };
-        if table.has_only_its_socket(0) && table.rails.iter().any(|rail| rail.is_running) {
+        }
+        if table.is_some_and(|it| {
+            it.has_only_its_socket(0) && it.rails.iter().any(|rail| rail.is_running)
+        }) {
             return;
         }
         let source = request.peer();
