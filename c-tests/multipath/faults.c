@@ -68,14 +68,14 @@ static void rails_fail_during_recovery(struct side *side)
 {
     for (int rail = 0; rail < rail_count() && !is_server(); rail++) {
         int next = (rail + 1) % rail_count();
-        uint64_t before = failovers(side, next);
 
         /* When the loss of the first rail is detected, the next rail is dead too, but not yet known
          * to be. */
         set_fault(rail, DROPS_ACKNOWLEDGEMENTS);
         usleep(200000);
         set_fault(next, DROPS_ALL);
-        UNTIL(failovers(side, next) > before);
+        /* That is no failover if the primary path is just moving back, and has drained the next rail. */
+        UNTIL(!path_of(side, next).is_up);
         heal(side, rail);
         heal(side, next);
         settle(side);
