@@ -111,7 +111,9 @@ impl State {
             failure: None,
             timer: None,
         }));
-        self.set_search_timer(if is_doubtful { SHORT_HEAD_START } else { HEAD_START });
+        // On a host whose paths may be silent for long, a slow handshake is no sign of a fault either.
+        let head_start = HEAD_START.max(self.network.rails.settings.path_timeout / 3);
+        self.set_search_timer(if is_doubtful { SHORT_HEAD_START } else { head_start });
     }
 
     fn set_search_timer(&mut self, delay: Duration) {
