@@ -131,7 +131,8 @@ TEST_LIBS := -L$(DIST)/lib -ldat2
 HARNESS := $(wildcard c-tests/harness/*)
 FIXTURE := $(filter-out %/runner.c,$(HARNESS))
 PROGRAMS := api-tests redirected-api-tests pair-tests multipath-tests network-tests tcp-tests release-tests transfer unload \
-    scale bench rates lab-rates quarantine instructions priority bare-verbs slow-firmware.so forgetful-device.so late-flush.so
+    scale bench rates lab-rates crowds lab-crowds quarantine instructions priority bare-verbs \
+    slow-firmware.so forgetful-device.so late-flush.so
 
 API_TESTS := $(DIST)/bin/api-tests $(DIST)/bin/redirected-api-tests
 $(API_TESTS): $(wildcard c-tests/api/*.[ch]) $(HARNESS)
@@ -153,6 +154,10 @@ $(DIST)/bin/rates: c-tests/bench/rates.c $(wildcard c-tests/network/hosts.[ch] c
     c-tests/pair/peer.c $(FIXTURE)
 $(DIST)/bin/lab-rates: c-tests/bench/rates.c $(wildcard c-tests/multipath/rails.[ch]) c-tests/multipath/lab_faults.c \
     c-tests/pair/peer.c $(FIXTURE)
+$(DIST)/bin/crowds: c-tests/bench/crowds.c $(wildcard c-tests/network/hosts.[ch] c-tests/multipath/rails.[ch]) \
+    $(wildcard c-tests/multipath/crowd.[ch]) c-tests/pair/peer.c $(FIXTURE)
+$(DIST)/bin/lab-crowds: c-tests/bench/crowds.c $(wildcard c-tests/multipath/rails.[ch] c-tests/multipath/crowd.[ch]) \
+    c-tests/multipath/lab_faults.c c-tests/pair/peer.c $(FIXTURE)
 $(DIST)/bin/tcp-tests: $(wildcard c-tests/tcp/*) $(HARNESS)
 $(DIST)/bin/release-tests: c-tests/release/transfers.c $(wildcard c-tests/tcp/loopback_rails.[ch] c-tests/pair/peer.[ch]) \
     $(HARNESS)
@@ -255,9 +260,10 @@ bench-tcp: $(LIBRARY) $(DIST)/bin/bench
 	@build/need-packages $(BENCH_PACKAGES)
 	c-tests/bench/compare $(DIST)
 
-bench-networks: $(LIBRARY) $(DIST)/bin/rates
+bench-networks: $(LIBRARY) $(DIST)/bin/rates $(DIST)/bin/crowds
 	@build/need-packages $(BENCH_PACKAGES)
-	c-tests/bench/networks $(DIST)
+	c-tests/bench/networks $(DIST) rates
+	c-tests/bench/networks $(DIST) crowds
 
 bench-multipath: test-programs
 	LAB_RAILS=4 LAB_TIMEOUT=3600 c-tests/lab/run c-tests/bench/multipath $(DIST)

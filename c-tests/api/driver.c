@@ -466,6 +466,7 @@ OURS(every_path_is_in_the_partition, "sockets")
     has_partitions = true;
     setenv("DAPL_IB_PKEY", "0x8002", 1);
     setenv("DATRAIL_MULTIPATH", "always", 1);
+    setenv("DATRAIL_EXTRA_PATHS", "eager", 1);
     connected_pair(&a, &b);
     UNTIL(!datrail_query_paths(a.ep, 2, paths, &count) && count == 2 && paths[0].is_up && paths[1].is_up);
     close_adapter(a.adapter);

@@ -95,6 +95,8 @@ int main(int argc, char **argv)
     struct run first = {0};
     write_for(&first, &multipath, &peer, sizes[2], sizes[2], 1, 3);
     printf("  the first 3 s, 1024 KiB, depth 1: %7.1f MB/s\n", megabytes_a_second(first));
+    /* TCP's congestion control paces a socket differently once it has carried a stream. */
+    write_for(&(struct run){0}, &plain, &plain_peer, sizes[2], sizes[2], 1, 1);
     for (int depth = 1; depth <= DEPTH; depth *= DEPTH) {
         for (int i = 0; i < COUNT(sizes); i++) {
             int other_size = network->other_size ? network->other_size : sizes[i];

@@ -92,6 +92,23 @@ survives_a_cut() { # adapter
     wait $job && return $status
 }
 
+has_queue_pairs() { [ "$(rdma resource show qp | grep -c 'type RC')" = "$1" ]; }
+
+# Each of this guest's four ranks is connected to the seven others, with one QP each on a plain connection.
+# The path_timeout is long, since a rank that waits for its turn on the one CPU would look like a silent rail.
+holds_one_qp_for_each_peer() { # adapter
+    local -x DATRAIL_MULTIPATH=always DATRAIL_PATH_TIMEOUT=30000
+    local job status per_guest=4
+    across_guests "$ours" "$1" small "$OUT/mpi-small" &
+    job=$!
+    while_job_runs_await $job ls "$OUT"/mpi-small.{0..7} &&
+        "$datrail" stat --json --interval 0.05 | holds '[.[].connections[]] | length == 28' &&
+        await has_queue_pairs 28
+    status=$?
+    touch "$OUT/mpi-small"
+    wait $job && return $status
+}
+
 mpi_part() {
     local mpi_host mpi_peer adapter
     [ -n "${IN_LAB-}" ] || { skip "Intel MPI" "it needs the lab" && return; }
@@ -119,6 +136,7 @@ mpi_part() {
     I_MPI_DAPL_TRANSLATION_CACHE=0 check_across_guests "no registration cache" across_guests "$ours" cma
     I_MPI_DAPL_UD=1 check_across_guests "datagrams" across_guests "$ours" ucm
     DATRAIL_MULTIPATH=always check_across_guests "always multipath" across_guests "$ours" cma
+    check_across_guests "8 ranks hold one QP for each peer" holds_one_qp_for_each_peer cma
 
     limit_cables 40
     check_across_guests "the first rail is cut" survives_a_cut cma

@@ -3,6 +3,7 @@
  *   verify
  *   verify stream FILE    first exchanges large messages until rank 0 finds FILE
  *   verify wait FILE      sends nothing until it has found FILE, and then runs only the collectives
+ *   verify small FILE     the same, but sends each rank a small message before it waits
  *
  * Each rank prints the DAT libraries that it has loaded and, after MPI_Finalize, "rank N verified".
  * No MPI call's result is checked, because the default error handler aborts the job. */
@@ -279,19 +280,22 @@ static void run(const char *name, void (*function)(void))
     function();
 }
 
-/* Makes no MPI call until `file` exists, and then begins with an all-to-all. A file with the rank's
- * number added says that it is waiting. */
-static void start_after(const char *file)
+/* Makes no MPI call until `file` exists. A file with the rank's number added says that it is waiting. */
+static void await_file(const char *file)
 {
     char name[4096];
-    int out[ranks], in[ranks];
 
-    stage = "first all-to-all";
     snprintf(name, sizeof name, "%s.%d", file, rank);
     FILE *mark = fopen(name, "w");
     require(mark && fclose(mark) == 0, "cannot make the file for rank", rank);
     while (access(file, F_OK) != 0)
         usleep(100000);
+}
+
+static void small_all_to_all(void)
+{
+    int out[ranks], in[ranks];
+
     for (int other = 0; other < ranks; other++)
         out[other] = rank * ranks + other;
     MPI_Alltoall(out, 1, MPI_INT, in, 1, MPI_INT, MPI_COMM_WORLD);
@@ -311,8 +315,11 @@ int main(int argc, char **argv)
     right = (rank + 1) % ranks;
     dl_iterate_phdr(print_if_dat, NULL);
 
-    if (argc > 2 && strcmp(argv[1], "wait") == 0) {
-        start_after(argv[2]);
+    if (argc > 2 && strcmp(argv[1], "stream") != 0) {
+        if (strcmp(argv[1], "small") == 0)
+            run("small all-to-all", small_all_to_all);
+        await_file(argv[2]);
+        run("small all-to-all", small_all_to_all);
         run("collectives", collectives);
     } else {
         if (argc > 2)

@@ -1,6 +1,7 @@
 /* Causes faults on the lab's rails; see rails.h. */
 #include "rails.h"
 
+#include <fcntl.h>
 #include <stdarg.h>
 
 void prepare_hosts(void)
@@ -93,4 +94,24 @@ void mend_rails(void)
     for (int rail = 0; rail < rail_count() && !is_server(); rail++)
         shell("ip link set rail%1$d up; tc filter delete dev eth%1$d parent 2: pref 1 2>&-;" REGAIN_CARRIER,
               rail);
+}
+
+void meet_despite_faults(void)
+{
+    static int meetings;
+    char draft[4096], ours[4096], theirs[4096];
+
+    snprintf(draft, sizeof draft, "%s/meeting.%d", need("OUT"), is_server());
+    snprintf(ours, sizeof ours, "%s/meeting.%s.%d.%d", need("OUT"), test_name, meetings, is_server());
+    snprintf(theirs, sizeof theirs, "%s/meeting.%s.%d.%d", need("OUT"), test_name, meetings++, !is_server());
+    /* On 9p, creat fails if the other node removes the file before the call has returned. */
+    OK(close(creat(draft, 0600)));
+    OK(rename(draft, ours));
+    while (unlink(theirs) != 0)
+        usleep(20000);
+}
+
+int queue_pairs(void)
+{
+    return number_from("rdma resource show qp | grep -c 'type RC'");
 }

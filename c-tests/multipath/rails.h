@@ -10,7 +10,7 @@ enum fault { HEALTHY, NO_CARRIER, SWITCHED_OFF, DROPS_ALL, DROPS_ACKNOWLEDGEMENT
 
 enum { MAX_PATHS = 8 };
 
-/* lab_faults.c has these six for the lab, and network/hosts.c for network namespaces. */
+/* lab_faults.c has the next eight for the lab, and network/hosts.c for network namespaces. */
 
 /* Returns on each of two hosts. */
 void prepare_hosts(void);
@@ -23,7 +23,13 @@ void set_rate(int rail, int mbit);
 void set_fault(int rail, enum fault fault);
 /* Ends the faults that a test which failed has left behind. */
 void mend_rails(void);
+/* As `meet`, whose socket is on rail 0 in the lab. */
+void meet_despite_faults(void);
+/* How many RC QPs this host has. On TCP, that is its connected sockets. */
+int queue_pairs(void);
 
+/* The number that a shell command prints. */
+long number_from(const char *command);
 DAT_RETURN connect_with_flags(struct side *side, struct card *peer, DAT_CONNECT_FLAGS flags);
 /* Returns when the connection has a path on every rail. */
 struct card connect_on_all_rails(struct side *side);

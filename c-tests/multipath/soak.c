@@ -35,9 +35,7 @@ static struct usage usage(struct side *side)
     UNTIL(paths_up(side) == rail_count());
     /* A lost path's QPs are destroyed only when its DREQ has been retransmitted and answered. */
     sleep(20);
-    FILE *count = popen("rdma resource show qp | grep -c 'type RC'", "r");
-    EQUAL(fscanf(count, "%d", &now.queue_pairs), 1);
-    pclose(count);
+    now.queue_pairs = queue_pairs();
     now.heap = mallinfo2().uordblks;
     now.descriptors = entries_in("/proc/self/fd");
     printf("figure: heap %zu, descriptors %d, queue pairs %d\n", now.heap, now.descriptors,

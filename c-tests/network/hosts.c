@@ -98,6 +98,16 @@ void mend_rails(void)
 {
 }
 
+void meet_despite_faults(void)
+{
+    meet();
+}
+
+int queue_pairs(void)
+{
+    return number_from("ss -Htn state established | wc -l");
+}
+
 void prepare_hosts(void)
 {
     int sockets[2];

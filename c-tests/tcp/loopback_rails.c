@@ -12,6 +12,7 @@ static int exempt = -1;
 void use_both_rails(void)
 {
     setenv("DATRAIL_MULTIPATH", "always", 1);
+    setenv("DATRAIL_EXTRA_PATHS", "eager", 1);
     setenv("DATRAIL_RAILS", rails[1], 1);
     /* Where a chunk goes must not depend on timing. */
     setenv("DATRAIL_SCHEDULING", "equal", 1);

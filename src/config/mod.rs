@@ -13,7 +13,7 @@ pub use dat_conf::{Entry, check_dat_conf, read_dat_conf};
 pub use mistake::Mistake;
 pub use provider::Provider;
 pub use qos::{CLASSES, Qos, TrafficClass};
-pub use settings::{IpVersion, Multipath, SETTINGS, Scheduling, Settings};
+pub use settings::{ExtraPaths, IpVersion, Multipath, Primary, SETTINGS, Scheduling, Settings};
 
 /// Reads a number as C does: decimal, `0x` hexadecimal or `0` octal.
 pub fn parse_number(text: &str) -> Option<u64> {

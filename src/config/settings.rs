@@ -93,6 +93,21 @@ pub enum Scheduling {
     Equal,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ExtraPaths {
+    #[default]
+    Auto,
+    Lazy,
+    Eager,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Primary {
+    #[default]
+    Best,
+    Spread,
+}
+
 /// A value of the inner domain, or `auto`.
 struct Automatic<Inner>(Inner);
 
@@ -186,7 +201,14 @@ settings! {
         in [("flag", Multipath::Flag), ("always", Multipath::Always), ("off", Multipath::Off)], None;
     /// The rails besides the adapter's own, each a netdev, an address or `device:port`. By default, [the ports that are up](multipath.md#rails).
     rails: Vec<String> = "" in Names, None;
-    /// About how long a path may go without an acknowledgement before its traffic fails over to another.
+    /// Whether a connection makes its further paths [when it needs them](multipath.md#lazy-connections) or at once. `auto` is `eager` if the program passes a flag, and otherwise `lazy`.
+    extra_paths: ExtraPaths = "auto"
+        in [("auto", ExtraPaths::Auto), ("lazy", ExtraPaths::Lazy), ("eager", ExtraPaths::Eager)], None;
+    /// How long a lazy connection keeps further paths that it no longer needs.
+    idle_timeout: Duration = "30000" in Millis(1..=HOUR_MS), None;
+    /// Whether each connection that this side makes has its primary path on the best rail, or they [take the rails in turn](multipath.md#spreading-small-messages).
+    primary: Primary = "best" in [("best", Primary::Best), ("spread", Primary::Spread)], None;
+    /// About the longest that a path may go without an acknowledgement. A busy one fails over [much sooner](multipath.md#how-soon-it-fails-over), in a time that is in proportion to this.
     path_timeout: Duration = "600" in Millis(50..=HOUR_MS), None;
     /// How long a connection waits for a path that it needs. `auto` is [longer than a plain connection waits](multipath.md#how-long-it-waits).
     reconnect_timeout: Option<Duration> = "auto" in Automatic(Millis(1..=HOUR_MS)), None;

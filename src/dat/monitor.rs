@@ -109,9 +109,17 @@ fn write_file(ia: &Arc<IaCore>) -> io::Result<File> {
         if paths.is_empty() {
             let local = ia.adapter.info().address.ip();
             let is_up = status != "connecting";
-            paths.push(PathStatistics { rail: 0, local, remote, is_up, is_lead: true, traffic });
+            paths.push(PathStatistics {
+                rail: 0,
+                local,
+                remote,
+                is_up,
+                is_lead: true,
+                is_unneeded: false,
+                traffic,
+            });
         }
-        for PathStatistics { rail, local, remote, is_up, is_lead, traffic } in paths {
+        for PathStatistics { rail, local, remote, is_up, is_lead, traffic, .. } in paths {
             let adapter = if rail == 0 { ia.adapter.clone() } else { ia.rails.adapter(rail) };
             let Traffic { bytes_out, bytes_in, failovers, replayed_bytes, .. } = traffic;
             write!(

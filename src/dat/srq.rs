@@ -7,12 +7,13 @@ use super::{
     ia::Ia,
     ia_core::{IaCore, object},
     pz::{Pz, PzRef},
-    srq_cookies::{SRQ_WR_ID, SrqCookies},
+    srq_cookies::{PostedReceive, SRQ_WR_ID, SrqCookies},
 };
 use crate::{
+    multipath::SharedReceives,
     runtime::sync::Mutex,
     spec::*,
-    transport::{Sge, SharedQueue},
+    transport::{self, Fault, Sge, SharedQueue, copy_of},
 };
 use slab::Slab;
 use std::sync::{Arc, atomic::Ordering::Relaxed};
@@ -39,8 +40,24 @@ object!(Srq, "SRQ", DAT_HANDLE_TYPE_SRQ, DAT_INVALID_HANDLE_SRQ);
 /// An EP's reference to its SRQ, which keeps the SRQ from being freed.
 pub struct SrqRef {
     pub srq: Use<Srq>,
+    pub receives: Arc<SrqReceives>,
+}
+
+/// What the QPs of an SRQ's EPs need of it.
+pub struct SrqReceives {
     pub queue: Arc<dyn SharedQueue>,
     pub cookies: SrqCookies,
+}
+
+impl SharedReceives for SrqReceives {
+    fn queue(&self) -> &Arc<dyn SharedQueue> {
+        &self.queue
+    }
+
+    fn post_again(&self, id: u64) -> transport::Result<()> {
+        let unknown = || transport::Error::new(Fault::Internal, "the SRQ has no such receive");
+        self.queue.post_receive(id, &self.cookies.segments(id).ok_or_else(unknown)?)
+    }
 }
 
 fn checked_depth(ia: &IaCore, depth: DAT_COUNT, argument: DAT_RETURN_SUBTYPE) -> Result<u32> {
@@ -87,9 +104,10 @@ impl Srq {
     pub fn attach(handle: Handle<Self>, ia: &Arc<IaCore>) -> Result<SrqRef> {
         let srq = handle.lock()?;
         ia.check_can_use(&*srq, DAT_INVALID_HANDLE_SRQ)?;
-        let queue = srq.queue.clone();
-        let cookies = srq.cookies.clone();
-        Ok(SrqRef { srq: srq.users.add(handle), queue, cookies })
+        ia.rails.has_srq.store(true, Relaxed);
+        let receives =
+            Arc::new(SrqReceives { queue: srq.queue.clone(), cookies: srq.cookies.clone() });
+        Ok(SrqRef { srq: srq.users.add(handle), receives })
     }
 
     pub fn post_receive(&mut self, segments: &[Sge], cookie: u64) -> Result<()> {
@@ -101,7 +119,8 @@ impl Srq {
             "all {} receives of the SRQ are posted; dequeue completions or resize it",
             self.depth
         );
-        let id = SRQ_WR_ID | cookies.insert(cookie) as u64;
+        let id = SRQ_WR_ID
+            | cookies.insert(PostedReceive { cookie, segments: copy_of(segments) }) as u64;
         drop(cookies);
         Ok(self.queue.post_receive(id, segments).inspect_err(|_| {
             self.cookies.take(id);

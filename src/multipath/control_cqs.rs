@@ -2,7 +2,7 @@
 //! them.
 
 use super::{
-    cq_owner::{CqLease, CqOwner, Polled, Supervisor},
+    cq_owner::{CqLease, CqOwner, LeaseSpec, Polled, Supervisor},
     engine::{QpId, Tag},
 };
 use crate::{
@@ -73,13 +73,8 @@ impl ControlCqs {
 }
 
 impl CqOwner for ControlCqs {
-    fn lease(
-        self: Arc<Self>,
-        adapter: &Arc<dyn Adapter>,
-        qp_id: QpId,
-        depth: u32,
-        supervisor: &Weak<dyn Supervisor>,
-    ) -> Result<Box<dyn CqLease>> {
+    fn lease(self: Arc<Self>, spec: LeaseSpec<'_>) -> Result<Box<dyn CqLease>> {
+        let LeaseSpec { adapter, qp_id, depth, supervisor, .. } = spec;
         // Twice the depth, since a QP that is closed may leave completions behind.
         let depth = 2 * depth;
         let mut cqs = self.cqs.lock();

@@ -4,7 +4,7 @@
 use super::engine::QpId;
 use crate::{
     queue::Direction,
-    transport::{Adapter, Completion, CompletionQueue, Result},
+    transport::{Adapter, Completion, CompletionQueue, Result, SharedQueue},
 };
 use std::sync::{Arc, Weak};
 
@@ -26,17 +26,31 @@ pub trait Supervisor: Send + Sync {
     );
 }
 
+/// The SRQ of an endpoint.
+pub trait SharedReceives: Send + Sync {
+    fn queue(&self) -> &Arc<dyn SharedQueue>;
+    /// Posts the receive with this `wr_id` again, after it was flushed. The program sees nothing.
+    fn post_again(&self, id: u64) -> Result<()>;
+}
+
+/// What one work queue of a QP needs of a CQ.
+pub struct LeaseSpec<'a> {
+    pub adapter: &'a Arc<dyn Adapter>,
+    pub qp_id: QpId,
+    pub depth: u32,
+    /// The QP takes the receives of the endpoint's SRQ.
+    pub is_on_srq: bool,
+    pub supervisor: &'a Weak<dyn Supervisor>,
+}
+
 /// Provides and polls the CQs of one of a connection's work queues, on every rail.
 pub trait CqOwner: Send + Sync {
-    /// Makes room for `depth` completions on a CQ of `adapter`, and has those of `qp_id` go to
-    /// `supervisor`. It may block in the driver, so the caller holds no connection's lock.
-    fn lease(
-        self: Arc<Self>,
-        adapter: &Arc<dyn Adapter>,
-        qp_id: QpId,
-        depth: u32,
-        supervisor: &Weak<dyn Supervisor>,
-    ) -> Result<Box<dyn CqLease>>;
+    /// Makes room for a QP's completions on a CQ. It may block in the driver, so the caller holds no
+    /// connection's lock.
+    fn lease(self: Arc<Self>, spec: LeaseSpec<'_>) -> Result<Box<dyn CqLease>>;
+
+    /// Polls the CQs until they are empty. The caller holds no connection's lock.
+    fn poll_now(&self) {}
 
     /// Has the CQs polled soon, and `Supervisor::exchange` called.
     fn poll_soon(self: Arc<Self>) {}
@@ -49,6 +63,9 @@ pub trait CqOwner: Send + Sync {
 /// One QP's share of a CQ. It must be dropped after the QP, and with no connection's lock held.
 pub trait CqLease: Send {
     fn queue(&self) -> &Arc<dyn CompletionQueue>;
+
+    /// Gives the number of the QP, which alone tells whose receive of an SRQ has completed.
+    fn set_qp_number(&mut self, _number: u32) {}
 
     /// Says that the QP starts, or stops, to have work outstanding. A CQ with no busy QP is not
     /// polled.

@@ -119,6 +119,10 @@ fn seed() -> Vec<u8> {
         Message::SetPrimary(second),
         Message::RkeyQuery(3),
         Message::RkeyRevoke(5),
+        Message::Spread(1),
+        Message::NeedPaths { is_for_good: false },
+        Message::ReleasePaths,
+        Message::Suspend(second),
     ];
     let steps = [
         (0x00, Vec::new()),

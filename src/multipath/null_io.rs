@@ -1,8 +1,8 @@
 //! An engine with no peer, for the fuzzer and for tests of one exact order of events.
 
 use super::{
-    engine::{Config, Engine, Findings, Io, LocalRail, QpId},
-    wire::{Envelope, Features, Join, JoinAddress, MESSAGE_BYTES, Message},
+    engine::{Config, Engine, Findings, Io, Liveness, LocalRail, QpId, Tag},
+    wire::{Envelope, Features, Join, JoinAddress, MESSAGE_BYTES, Message, QpRole},
 };
 use crate::{
     memory::RailKeys,
@@ -27,6 +27,10 @@ pub struct NullIo {
     pub messages: Vec<Message>,
     /// The QP and length of each transfer of the probe buffer.
     pub probes: Vec<(QpId, u32)>,
+    /// How many heartbeats were posted.
+    pub heartbeats: u32,
+    pub liveness: Liveness,
+    pub is_watcher: bool,
 }
 
 impl NullIo {
@@ -50,9 +54,14 @@ impl Io for NullIo {
         self.last_qp_id += 1;
         self.last_qp_id
     }
+    fn start_prompt(&mut self, _: u8, _: JoinAddress, _: QpRole) -> QpId {
+        self.last_qp_id += 1;
+        self.last_qp_id
+    }
     fn close(&mut self, _: QpId) {}
     fn disconnect(&mut self, _: QpId) {}
-    fn post(&mut self, _: QpId, _: &Request<'_>, _: Option<&[u8]>) -> bool {
+    fn post(&mut self, _: QpId, request: &Request<'_>, _: Option<&[u8]>) -> bool {
+        self.heartbeats += u32::from(matches!(Tag::of(request.id), Some((_, Tag::ControlSend))));
         true
     }
     fn post_probe(
@@ -68,6 +77,9 @@ impl Io for NullIo {
         true
     }
     fn post_receive(&mut self, _: QpId, _: u64, _: &[Sge]) -> bool {
+        true
+    }
+    fn return_receive(&mut self, _: u64) -> bool {
         true
     }
     fn post_message(&mut self, _: QpId, message: &[u8; MESSAGE_BYTES]) -> bool {
@@ -115,6 +127,24 @@ impl Io for NullIo {
     fn may_start_trials(&mut self) -> bool {
         true
     }
+    fn note_answer(&mut self, _: u8, _: IpAddr, _: bool) {}
+    fn liveness(&self, _: u8, _: IpAddr) -> Liveness {
+        self.liveness
+    }
+    fn working_connections(&self) -> u32 {
+        1
+    }
+    fn is_watcher(&mut self, _: IpAddr) -> bool {
+        self.is_watcher
+    }
+    fn report_loss(&mut self, _: u8, _: IpAddr) {}
+    fn next_turn(&mut self) -> u32 {
+        0
+    }
+    fn takes_prompts(&self, _: IpAddr) -> bool {
+        true
+    }
+    fn note_prompt_answered(&mut self, _: IpAddr) {}
     fn is_own_address(&self, _: IpAddr) -> bool {
         true
     }
@@ -138,7 +168,7 @@ pub fn local_rail(ip: IpAddr) -> LocalRail {
         },
         qualifier: 1,
         megabits: 0,
-        takes_atomics: false,
+        is_on_own_device: false,
         is_running: true,
         is_withdrawn: false,
     }
@@ -156,6 +186,9 @@ pub fn new_engine() -> Engine {
         reconnect_timeout: Duration::from_secs(1),
         heartbeat_interval: Duration::from_millis(100),
         is_required: false,
+        idle_timeout: Duration::from_secs(1),
+        spreads: false,
+        shares_receives: false,
     };
     Engine::new(config, 0, PerQueue::default())
 }
@@ -163,7 +196,7 @@ pub fn new_engine() -> Engine {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::multipath::wire::{PathId, QpRole};
+    use crate::multipath::wire::PathId;
 
     #[test]
     fn a_joined_accept_is_established_even_if_its_control_qp_closes_first() {

@@ -30,6 +30,13 @@ impl Cursor {
         self.position.compare_exchange(before, after, AcqRel, Relaxed).is_ok()
     }
 
+    /// As `claim`, for a receive of an SRQ. Those have no sequence numbers, and are only counted.
+    pub fn claim_next(&self) -> bool {
+        let before = self.position.load(Relaxed) | OPEN;
+        let after = u64::from((before as u32).wrapping_add(1)) | OPEN;
+        self.position.compare_exchange(before, after, AcqRel, Relaxed).is_ok()
+    }
+
     /// For the EVD: counts the length of a receive that it has claimed.
     #[inline(always)]
     pub fn count_bytes(&self, length: u32) {

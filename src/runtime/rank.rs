@@ -64,10 +64,10 @@ ranks! {
     Cno,
     /// What a CNO shares with its EVDs and its waiters.
     CnoState,
-    SrqCookies,
 
     // Multipath, and a PZ's memory on every rail.
     MultipathConnection,
+    SrqCookies,
     /// Held while an IA's rails and their listeners are opened or closed.
     RailUpkeep,
     /// Held while a PZ is extended to further rails.

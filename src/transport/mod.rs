@@ -69,6 +69,10 @@ pub trait Adapter: Send + Sync {
     fn create_connection(&self, spec: ConnectionSpec<'_>) -> Result<Box<dyn Connection>>;
     /// Creates an RC QP that can serve as one path of a multipath connection.
     fn create_path(&self, spec: ConnectionSpec<'_>, path: PathSpec) -> Result<Box<dyn Path>>;
+    /// Whether a QP on an SRQ can be quiesced. The first call may block in the driver.
+    fn has_paths_on_srqs(&self) -> bool {
+        true
+    }
     /// Creates a UD QP. Requests may be posted at once, and each connect or accept on it ends in
     /// one event.
     fn create_datagrams(&self, _spec: ConnectionSpec<'_>) -> Result<Box<dyn Connection>> {

@@ -41,6 +41,8 @@ pub struct PathTraits {
     pub can_report: bool,
     /// `Path::answers` has those of all atomics that the peer may still be waiting for.
     pub keeps_answers: bool,
+    /// The QP is on an SRQ, and never completes the receive of a send that is cut short.
+    pub loses_cut_receives: bool,
 }
 
 /// The state of an adapter's port.
@@ -94,13 +96,19 @@ pub trait Path: Connection {
     /// Has a connect ignore any answer from now on, without telling the peer. Returns false if it is
     /// too late for that, or if that would block.
     fn ignore_answer(&self) -> bool;
+    /// Has the QP notice a dead host as a plain connection's would, where that takes more than its
+    /// retries. Returns false if that would block.
+    fn enable_keepalive(&self) -> bool {
+        true
+    }
     /// The most bytes that `post_bytes` takes.
     fn max_inline(&self) -> u32;
     /// Posts a send or RDMA write with `bytes` as inline data, in place of the request's SGEs.
     fn post_bytes(&mut self, request: &Request<'_>, bytes: &[u8]) -> Result<()>;
     /// Stops the QP without telling the peer, and posts a drain work request to each of its queues
     /// under the given ids. Once both have been flushed, no more data is placed. An error means
-    /// that no flush completions will come.
+    /// that no flush completions will come. A QP on an SRQ gets none for receives: when this
+    /// returns, each receive that it has taken is in the CQ.
     fn quiesce(&mut self, receive_id: u64, request_id: u64) -> Result<()>;
     /// After `quiesce`: how far this QP executed the peer's requests, encoded for the peer's
     /// `resolve`. `None` if this device cannot be trusted to know.
@@ -167,5 +175,7 @@ pub struct PathStatistics {
     pub is_up: bool,
     /// Whether this is the primary path.
     pub is_lead: bool,
+    /// A lazy connection has not made the path, or has given it back.
+    pub is_unneeded: bool,
     pub traffic: Traffic,
 }

@@ -64,7 +64,7 @@ impl Ep {
                 .map_or(0, |_| attributes.max_recv_dtos as u32),
             reserved: 0,
             segments: attributes.max_recv_iov as u32,
-            srq_cookies: srq_ref.as_ref().map(|srq_ref| &srq_ref.cookies),
+            srq_cookies: srq_ref.as_ref().map(|srq_ref| &srq_ref.receives.cookies),
             flags: attributes.recv_completion_flags,
         };
         PerQueue { requests, receives }

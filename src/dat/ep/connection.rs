@@ -5,7 +5,7 @@
 
 use super::{Ep, PeerAddress, RESERVED_REQUESTS, active::ActiveConnection, qp_builder::QpBuilder};
 use crate::{
-    config::{Multipath, Qos},
+    config::{ExtraPaths, Multipath, Qos},
     dat::{
         Result,
         abi_buffer::AbiBuffer,
@@ -93,7 +93,7 @@ impl Ep {
             self.counters.increment(DCNT_EP_CONNECT);
             return Ok(());
         }
-        let (active, qp_builder) = self.open_connection(paths, options.qos)?;
+        let (active, qp_builder) = self.open_connection(paths, options.flags, options.qos)?;
         qp_builder.connect(params);
         self.begin(active, DAT_EP_STATE_ACTIVE_CONNECTION_PENDING, address, qualifier);
         self.connect_flags = options.flags;
@@ -146,7 +146,8 @@ impl Ep {
             .queue_depth
             .saturating_sub(RESERVED_REQUESTS + multipath::EXTRA_REQUESTS);
         self.ia.rails.is_enabled()
-            && self.srq_ref.is_none()
+            && (self.srq_ref.is_none()
+                || (self.resources.receive_evd.is_some() && self.ia.adapter.has_paths_on_srqs()))
             && self.resources.pz_ref.as_ref().is_none_or(|pz_ref| pz_ref.is_own)
             && !self.is_datagram()
             && self.attributes.max_request_dtos as u32 <= room
@@ -164,7 +165,7 @@ impl Ep {
                 self.can_have_paths() && self.ia.rails.count() > 1,
                 DAT_MODEL_NOT_SUPPORTED,
                 DAT_NO_SUBTYPE,
-                "two paths need two rails and a reliable EP without an SRQ; see the settings rails and multipath"
+                "two paths need two rails and a reliable EP; see the settings rails and multipath"
             );
             return Ok(Paths::Required);
         }
@@ -212,8 +213,10 @@ impl Ep {
             return Ok(());
         }
         let asked = cr.request.as_ref().map(|request| request.paths());
-        let paths = asked.filter(|_| self.can_have_paths()).unwrap_or_default();
-        let (mut active, qp_builder) = self.open_connection(paths, DAT_QOS_BEST_EFFORT)?;
+        let paths =
+            asked.filter(|&paths| paths != Paths::One && self.can_have_paths()).unwrap_or_default();
+        let (mut active, qp_builder) =
+            self.open_connection(paths, DAT_CONNECT_DEFAULT_FLAG, DAT_QOS_BEST_EFFORT)?;
         active.accepting = Some(self.ia.accepting.clone());
         if let Some(request) = cr.request.take() {
             qp_builder.accept(request, private_data.to_vec());
@@ -227,6 +230,7 @@ impl Ep {
     pub(super) fn open_connection(
         &mut self,
         paths: Paths,
+        flags: DAT_CONNECT_FLAGS,
         qos: DAT_QOS,
     ) -> Result<(ActiveConnection, QpBuilder)> {
         ensure!(
@@ -247,7 +251,12 @@ impl Ep {
         let mut qp_builder =
             QpBuilder::new(self, &pz_ref.multi_pd, queues.map(|queue| queue.cq()), class);
         if paths != Paths::One {
-            qp_builder.ask_for_paths(paths, queues);
+            // A program that passes a flag is owed the events of paths that stand.
+            let may_be_lazy = match self.ia.settings.extra_paths {
+                ExtraPaths::Auto => flags == DAT_CONNECT_DEFAULT_FLAG,
+                choice => choice == ExtraPaths::Lazy,
+            };
+            qp_builder.ask_for_paths(paths, may_be_lazy, queues);
         }
         qp_builder.prebuilt = self.prebuilt.take();
         self.connection_serial += 1;

@@ -24,7 +24,8 @@ impl Ep {
         if self.closing.is_some() {
             return Err(self.wrong_state("its QP has failed"));
         } else if self.active.is_none() {
-            let (mut active, qp_builder) = self.open_connection(Paths::One, qos)?;
+            let (mut active, qp_builder) =
+                self.open_connection(Paths::One, DAT_CONNECT_DEFAULT_FLAG, qos)?;
             active.install(qp_builder.make()?, &mut self.early_receives)?;
             self.active = Some(active);
             self.check_watermarks();

@@ -298,12 +298,16 @@ impl Ep {
 
     /// The statistics of each path. Empty unless the EP has a multipath connection.
     pub fn paths(&self) -> Vec<PathStatistics> {
+        self.all_paths().into_iter().filter(|path| !path.is_unneeded).collect()
+    }
+
+    fn all_paths(&self) -> Vec<PathStatistics> {
         let qp = self.active.as_ref().and_then(|active| active.qp.as_ref());
         qp.map(|qp| qp.path_statistics()).unwrap_or_default()
     }
 
     fn recoveries(&self) -> Traffic {
-        self.paths().iter().fold(self.past_recoveries, |sum, path| {
+        self.all_paths().iter().fold(self.past_recoveries, |sum, path| {
             let Traffic { failovers, replayed_bytes, .. } = path.traffic;
             sum + Traffic { failovers, replayed_bytes, ..Traffic::default() }
         })

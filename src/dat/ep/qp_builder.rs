@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     config::Qos,
-    dat::{Result, connect_sequencer::Step, handle::Handle, ia_core::IaCore},
+    dat::{Result, connect_sequencer::Step, handle::Handle, ia_core::IaCore, srq::SrqReceives},
     memory::MultiPd,
     multipath,
     queue::PerQueue,
@@ -17,7 +17,6 @@ use crate::{
     spec::*,
     transport::{
         self, CompletionQueue, ConnectParams, ConnectRequest, ConnectionSpec, Paths, QueueSpec,
-        SharedQueue,
     },
 };
 use std::sync::Arc;
@@ -44,6 +43,7 @@ impl QueueShape {
 struct MultipathShape {
     queues: PerQueue<multipath::QueueSpec>,
     is_required: bool,
+    may_be_lazy: bool,
 }
 
 /// One connect's place in the order. Its step runs once it and all earlier tickets are dropped.
@@ -75,7 +75,7 @@ pub(super) struct QpBuilder {
     multi_pd: Arc<MultiPd>,
     requests: QueueShape,
     receives: QueueShape,
-    shared_receives: Option<Arc<dyn SharedQueue>>,
+    shared_receives: Option<Arc<SrqReceives>>,
     is_datagram: bool,
     multipath: Option<MultipathShape>,
     qos: Qos,
@@ -106,7 +106,7 @@ impl QpBuilder {
             multi_pd: multi_pd.clone(),
             requests: direction(cqs.requests, &queue_caps.requests),
             receives: direction(cqs.receives, &queue_caps.receives),
-            shared_receives: ep.srq_ref.as_ref().map(|srq_ref| srq_ref.queue.clone()),
+            shared_receives: ep.srq_ref.as_ref().map(|srq_ref| srq_ref.receives.clone()),
             is_datagram: ep.is_datagram(),
             multipath: None,
             qos,
@@ -115,7 +115,12 @@ impl QpBuilder {
     }
 
     /// Makes it a multipath connection, which supervises `work_queues`.
-    pub fn ask_for_paths(&mut self, paths: Paths, work_queues: PerQueue<&WorkQueue>) {
+    pub fn ask_for_paths(
+        &mut self,
+        paths: Paths,
+        may_be_lazy: bool,
+        work_queues: PerQueue<&WorkQueue>,
+    ) {
         let spec = |work_queue: &WorkQueue, shape: &QueueShape| multipath::QueueSpec {
             evd: work_queue.cq_owner(),
             cursor: work_queue.wr_log.cursor.clone(),
@@ -126,7 +131,8 @@ impl QpBuilder {
             requests: spec(work_queues.requests, &self.requests),
             receives: spec(work_queues.receives, &self.receives),
         };
-        self.multipath = Some(MultipathShape { queues, is_required: paths == Paths::Required });
+        self.multipath =
+            Some(MultipathShape { queues, is_required: paths == Paths::Required, may_be_lazy });
     }
 
     /// Has a worker create the QP in advance, unless the EP has been connected, modified or freed
@@ -188,21 +194,23 @@ impl QpBuilder {
         let serial = self.serial;
         let observer =
             Arc::new(move |event| _ = Ep::on_connection(handle, serial, |ep| ep.on_event(event)));
-        if let Some(MultipathShape { queues, is_required }) = &self.multipath {
+        if let Some(MultipathShape { queues, is_required, may_be_lazy }) = &self.multipath {
             return Ok(Qp::Multipath(multipath::Connection::new(multipath::Spec {
                 queues: queues.clone(),
                 rails: &self.ia.rails,
                 multi_pd: &self.multi_pd,
                 qos: self.qos,
                 observer,
+                shared_receives: self.shared_receives.clone().map(|srq| srq as _),
                 is_required: *is_required,
+                may_be_lazy: *may_be_lazy,
             })?));
         }
         let spec = ConnectionSpec {
             domain: self.multi_pd.ia_rail(),
             requests: self.requests.spec(),
             receives: self.receives.spec(),
-            shared_receives: self.shared_receives.as_ref(),
+            shared_receives: self.shared_receives.as_ref().map(|srq| &srq.queue),
             qos: self.qos,
             observer,
         };

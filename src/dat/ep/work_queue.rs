@@ -133,7 +133,7 @@ impl WorkQueue {
         };
         let wr_log = match &binding {
             Some((_, binding)) => binding.wr_log.clone(),
-            None => Arc::new(WrLog::new(0, 0, direction, origin.clone())),
+            None => Arc::new(WrLog::new(0, 0, direction, origin.clone(), None)),
         };
         let mut marks = Marks::empty();
         marks.set(Marks::RECEIVE, direction == Direction::Receives);

@@ -6,6 +6,7 @@ use super::{
 };
 use crate::{
     dat::{Result, srq_cookies::SrqCookies},
+    multipath::QpId,
     queue::{Direction, GrowingCq},
     runtime::reactor::Watch,
     transport::{self, Adapter, CompletionQueue, Wake},
@@ -28,20 +29,22 @@ pub(super) struct Cq {
     pub busy: Arc<AtomicUsize>,
     /// The SRQs whose receives complete on this CQ.
     srqs: Vec<BoundSrq>,
-    /// The EPs that use an SRQ, by QP number. The `wr_id` of an SRQ receive cannot name its EP.
+    /// The receive queues of the EPs that use an SRQ, by QP number. The `wr_id` of an SRQ receive cannot name its EP.
     pub srq_consumers: HashMap<u32, SrqConsumer>,
+}
+
+/// A QP on an SRQ.
+#[derive(Clone)]
+pub(super) struct SrqConsumer {
+    pub wr_log: Arc<WrLog>,
+    /// Tells the QPs of a multipath connection apart.
+    pub qp_id: Option<QpId>,
 }
 
 struct BoundSrq {
     cookies: SrqCookies,
     /// How many of the CQ's work queues take their receives from this SRQ.
     users: usize,
-}
-
-/// The receive side of an EP that uses an SRQ.
-pub(super) struct SrqConsumer {
-    pub wr_log: Arc<WrLog>,
-    pub cookies: SrqCookies,
 }
 
 impl Cq {
@@ -78,7 +81,6 @@ pub struct Binding {
     /// `None` for a multipath connection.
     pub cq: Option<Arc<dyn CompletionQueue>>,
     depth: u32,
-    srq_cookies: Option<SrqCookies>,
     qp_number: Option<u32>,
     filters_wakeups: bool,
     is_draining: bool,
@@ -182,9 +184,10 @@ impl Evd {
         }
         self.filtering_queues += usize::from(filters_wakeups);
         Ok(Binding {
-            wr_log: self.wr_logs.add(|name| WrLog::new(name, wanted.depth, direction, origin)),
+            wr_log: self.wr_logs.add(|name| {
+                WrLog::new(name, wanted.depth, direction, origin, wanted.srq_cookies.cloned())
+            }),
             cq: queue,
-            srq_cookies: wanted.srq_cookies.cloned(),
             depth: wanted.depth,
             qp_number: None,
             filters_wakeups,
@@ -194,12 +197,48 @@ impl Evd {
 
     /// Attributes the SRQ receives that the QP numbered `qp_number` consumes to the binding's EP.
     pub fn bind_shared_receives(&mut self, binding: &mut Binding, qp_number: u32) {
-        if let Some(cookies) = binding.srq_cookies.clone()
-            && let Some(index) = binding.cq.as_ref().and_then(|queue| self.position(queue))
-        {
-            let consumer = SrqConsumer { wr_log: binding.wr_log.clone(), cookies };
-            self.cqs[index].srq_consumers.insert(qp_number, consumer);
+        if let Some(queue) = binding.cq.as_ref().filter(|_| binding.wr_log.srq_cookies.is_some()) {
+            self.add_srq_consumer(
+                queue,
+                qp_number,
+                SrqConsumer { wr_log: binding.wr_log.clone(), qp_id: None },
+            );
             binding.qp_number = Some(qp_number);
+        }
+    }
+
+    pub(super) fn add_srq_consumer(
+        &mut self,
+        queue: &Arc<dyn CompletionQueue>,
+        qp_number: u32,
+        consumer: SrqConsumer,
+    ) {
+        if let Some(index) = self.position(queue) {
+            self.cqs[index].srq_consumers.insert(qp_number, consumer);
+        }
+    }
+
+    /// Undoes what `reserve_cq` and `add_srq_consumer` have done for a QP on an SRQ.
+    pub(super) fn remove_srq_consumer(
+        &mut self,
+        queue: &Arc<dyn CompletionQueue>,
+        qp_number: Option<u32>,
+        SrqConsumer { wr_log, qp_id }: &SrqConsumer,
+    ) {
+        let (Some(index), Some(own)) = (self.position(queue), &wr_log.srq_cookies) else { return };
+        let cq = &mut self.cqs[index];
+        cq.srqs.retain_mut(|srq| {
+            srq.users -= usize::from(own.is(&srq.cookies));
+            srq.users > 0
+        });
+        // The QP number may have been reused for a new QP already.
+        if let Some(number) = qp_number
+            && cq
+                .srq_consumers
+                .get(&number)
+                .is_some_and(|it| Arc::ptr_eq(&it.wr_log, wr_log) && it.qp_id == *qp_id)
+        {
+            cq.srq_consumers.remove(&number);
         }
     }
 
@@ -232,20 +271,12 @@ impl Evd {
         if let Some(queue) = &binding.cq
             && let Some(index) = self.position(queue)
         {
-            let cq = &mut self.cqs[index];
-            cq.busy.fetch_sub(1, Relaxed);
-            cq.srqs.retain_mut(|srq| {
-                if binding.srq_cookies.as_ref().is_some_and(|own| own.is(&srq.cookies)) {
-                    srq.users -= 1;
-                }
-                srq.users > 0
-            });
-            // The QP number may have been reused for a new connection already.
-            if let Some(number) = binding.qp_number
-                && cq.srq_consumers.get(&number).is_some_and(|it| Arc::ptr_eq(&it.wr_log, wr_log))
-            {
-                cq.srq_consumers.remove(&number);
-            }
+            self.cqs[index].busy.fetch_sub(1, Relaxed);
+            self.remove_srq_consumer(
+                queue,
+                binding.qp_number,
+                &SrqConsumer { wr_log: wr_log.clone(), qp_id: None },
+            );
             self.release_cq(queue, binding.depth);
         }
         if binding.is_draining {

@@ -8,14 +8,14 @@ use super::{
     Evd,
     cqs::Cq,
     event::Transfer,
-    wr_log::{Alert, Retired, WrLog},
+    wr_log::{Retired, WrLog},
 };
 use crate::{
     dat::srq_cookies::SRQ_WR_ID,
     multipath::Polled,
     queue::Marks,
     spec::*,
-    transport::{Arrival, BATCH, Batch, Completion, CompletionQueue, Cqe, Poller},
+    transport::{BATCH, Batch, Completion, CompletionQueue, Cqe, Poller},
 };
 use std::sync::{
     Arc,
@@ -240,12 +240,18 @@ impl Evd {
     /// to wake.
     #[inline(never)]
     fn convert_any(&mut self, completion: &Completion) -> bool {
-        if completion.id & SRQ_WR_ID != 0 {
-            return self.convert_shared_receive(completion).unwrap_or(false);
-        }
-        let own = self.wr_logs.named(completion.id).cloned();
-        let wr_log = match own {
-            Some(wr_log) if wr_log.ring.find_outstanding(completion.id).is_none() => return false,
+        let is_shared = completion.id & SRQ_WR_ID != 0;
+        let own = match is_shared {
+            true => self.cqs[self.polling.batch_cq]
+                .srq_consumers
+                .get(&completion.connection)
+                .map(|it| &it.wr_log),
+            false => self.wr_logs.named(completion.id),
+        };
+        let wr_log = match own.cloned() {
+            Some(wr_log) if !is_shared && wr_log.ring.find_outstanding(completion.id).is_none() => {
+                return false;
+            }
             Some(wr_log) if wr_log.claim(completion) => return self.retire(&wr_log, completion),
             own => own.or_else(|| self.route(completion.id)),
         };
@@ -253,22 +259,12 @@ impl Evd {
         wr_log.is_some_and(|wr_log| self.exchange(&wr_log, Some(Polled { completion, cq: &cq })))
     }
 
-    fn convert_shared_receive(&mut self, completion: &Completion) -> Option<bool> {
-        let consumer = self.cqs[self.polling.batch_cq].srq_consumers.get(&completion.connection)?;
-        let cookie = consumer.cookies.take(completion.id)?;
-        let wr_log = consumer.wr_log.clone();
-        if wr_log.is_watched.load(Relaxed) && wr_log.is_watched.swap(false, Relaxed) {
-            wr_log.alert(Alert::SrqReceiveTaken, &self.ia.reactor);
-        }
-        let plain = Completion { arrival: Arrival::Send, immediate: 0, ..*completion };
-        let seen = if wr_log.origin.is_datagram { &plain } else { completion };
-        let transfer = Transfer::received(wr_log.origin.srq_event_handle, cookie, seen);
-        Some(self.queue_event(&wr_log, Retired { transfer, marks: Marks::RECEIVE }, completion))
-    }
-
     /// Retires a completion's work request, and returns whether a waiter is to wake.
     pub(super) fn retire(&mut self, wr_log: &Arc<WrLog>, completion: &Completion) -> bool {
-        let retired = wr_log.retire(completion);
+        let retired = match completion.id & SRQ_WR_ID {
+            0 => wr_log.retire(completion),
+            _ => wr_log.retire_shared(completion, &self.ia.reactor),
+        };
         retired.is_some_and(|retired| self.queue_event(wr_log, retired, completion))
     }
 

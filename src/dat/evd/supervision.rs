@@ -4,13 +4,17 @@
 //! A connection's lock comes after the EVD's. So what a connection has to tell the EVD goes through
 //! `Notices`, and the EVD acts on it when it next polls.
 
-use super::{Evd, cqs::CqSpec, wr_log::WrLog};
+use super::{
+    Evd,
+    cqs::{CqSpec, SrqConsumer},
+    wr_log::WrLog,
+};
 use crate::{
     dat::handle::Handle,
-    multipath::{CqLease, CqOwner, Polled, QpId, Supervisor, Tag},
+    multipath::{CqLease, CqOwner, LeaseSpec, Polled, QpId, Tag},
     queue::Direction,
     runtime::{rank, reactor::Reactor, sync::Mutex},
-    transport::{self, Adapter, CompletionQueue, Fault, Wake},
+    transport::{self, CompletionQueue, Fault, Wake},
 };
 use std::{
     mem,
@@ -61,17 +65,13 @@ struct SupervisedQueue {
 }
 
 impl CqOwner for SupervisedQueue {
-    fn lease(
-        self: Arc<Self>,
-        adapter: &Arc<dyn Adapter>,
-        qp_id: QpId,
-        depth: u32,
-        supervisor: &Weak<dyn Supervisor>,
-    ) -> transport::Result<Box<dyn CqLease>> {
+    fn lease(self: Arc<Self>, spec: LeaseSpec<'_>) -> transport::Result<Box<dyn CqLease>> {
+        let LeaseSpec { adapter, qp_id, depth, is_on_srq, supervisor } = spec;
         let gone = || transport::Error::new(Fault::Internal, "the EP has been closed");
         let mut evd = self.evd.find().ok_or_else(gone)?;
         let wr_log = evd.wr_logs.named(self.wr_id).ok_or_else(gone)?.clone();
-        let cq = evd.reserve_cq(&CqSpec { adapter, wake: Wake::Any, depth, srq_cookies: None })?;
+        let srq_cookies = wr_log.srq_cookies.as_ref().filter(|_| is_on_srq);
+        let cq = evd.reserve_cq(&CqSpec { adapter, wake: Wake::Any, depth, srq_cookies })?;
         let queue = cq.sized.queue.clone();
         let busy = cq.busy.clone();
         wr_log.supervisor.get_or_init(|| supervisor.clone());
@@ -79,7 +79,23 @@ impl CqOwner for SupervisedQueue {
         if wr_log.direction == Direction::Requests || !evd.routes.contains_key(&qp_id) {
             evd.routes.insert(qp_id, self.wr_id);
         }
-        Ok(Box::new(Lease { owner: self, queue, busy, is_busy: false, qp_id, depth }))
+        let on_srq = is_on_srq.then_some(SrqConsumer { wr_log, qp_id: Some(qp_id) });
+        Ok(Box::new(Lease {
+            owner: self,
+            queue,
+            busy,
+            is_busy: false,
+            qp_id,
+            depth,
+            on_srq,
+            qp_number: None,
+        }))
+    }
+
+    fn poll_now(&self) {
+        if let Some(mut evd) = self.evd.find() {
+            evd.collect();
+        }
     }
 
     fn poll_soon(self: Arc<Self>) {
@@ -122,11 +138,22 @@ struct Lease {
     is_busy: bool,
     qp_id: QpId,
     depth: u32,
+    on_srq: Option<SrqConsumer>,
+    qp_number: Option<u32>,
 }
 
 impl CqLease for Lease {
     fn queue(&self) -> &Arc<dyn CompletionQueue> {
         &self.queue
+    }
+
+    fn set_qp_number(&mut self, number: u32) {
+        if let Some(consumer) = &self.on_srq
+            && let Some(mut evd) = self.owner.evd.find()
+        {
+            evd.add_srq_consumer(&self.queue, number, consumer.clone());
+            self.qp_number = Some(number);
+        }
     }
 
     fn set_busy(&mut self, is_busy: bool) {
@@ -148,6 +175,9 @@ impl Drop for Lease {
             evd.routes.remove(&self.qp_id);
             // The QP may have left completions behind, which would take up the room of the next.
             evd.collect();
+            if let Some(consumer) = &self.on_srq {
+                evd.remove_srq_consumer(&self.queue, self.qp_number, consumer);
+            }
             evd.release_cq(&self.queue, self.depth);
         }
     }

@@ -10,6 +10,7 @@ use crate::{
         bound_range::BoundRanges,
         counter_table::{EP_ERRORS, EpCounters},
         handle::UntypedHandle,
+        srq_cookies::SrqCookies,
     },
     multipath::Supervisor,
     queue::{Cursor, Direction, Marks, Record, Ring},
@@ -49,6 +50,8 @@ pub struct WrLog {
     pub ring: Ring,
     pub origin: Origin,
     pub direction: Direction,
+    /// The receives of the SRQ, if the work queue takes those in place of any in `ring`.
+    pub srq_cookies: Option<SrqCookies>,
     /// Used only if the work queue has a `supervisor`.
     pub cursor: Arc<Cursor>,
     /// The multipath connection, from when it has leased a CQ for the work queue.
@@ -68,11 +71,18 @@ pub(super) struct Retired {
 
 impl WrLog {
     /// `name` is the upper half of the work queue's `wr_id`s.
-    pub fn new(name: u32, depth: u32, direction: Direction, origin: Origin) -> Self {
+    pub fn new(
+        name: u32,
+        depth: u32,
+        direction: Direction,
+        origin: Origin,
+        srq_cookies: Option<SrqCookies>,
+    ) -> Self {
         Self {
             ring: Ring::new(name, depth),
             origin,
             direction,
+            srq_cookies,
             cursor: Arc::default(),
             supervisor: OnceLock::new(),
             has_failed: AtomicBool::new(false),
@@ -131,7 +141,10 @@ impl WrLog {
         // On multipath, a send with immediate data stands for one with invalidate.
         let is_claimed = completion.status == Status::Success
             && completion.arrival != Arrival::SendImmediate
-            && self.cursor.claim(completion.id as u32);
+            && match self.srq_cookies {
+                Some(_) => self.cursor.claim_next(),
+                None => self.cursor.claim(completion.id as u32),
+            };
         if is_claimed && self.direction == Direction::Receives {
             self.cursor.count_bytes(completion.length);
         }
@@ -155,6 +168,22 @@ impl WrLog {
         }
         self.ring.retire(completion.id);
         Some(Retired { transfer, marks })
+    }
+
+    /// As `retire`, for a receive of the SRQ.
+    pub(super) fn retire_shared(
+        &self,
+        completion: &Completion,
+        reactor: &Reactor,
+    ) -> Option<Retired> {
+        let cookie = self.srq_cookies.as_ref()?.take(completion.id)?;
+        if self.is_watched.load(Relaxed) && self.is_watched.swap(false, Relaxed) {
+            self.alert(Alert::SrqReceiveTaken, reactor);
+        }
+        let plain = Completion { arrival: Arrival::Send, immediate: 0, ..*completion };
+        let seen = if self.origin.is_datagram { &plain } else { completion };
+        let transfer = Transfer::received(self.origin.srq_event_handle, cookie, seen);
+        Some(Retired { transfer, marks: Marks::RECEIVE })
     }
 
     /// Retires the oldest record as flushed, for when the transport will give no completion for it.

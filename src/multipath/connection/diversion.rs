@@ -83,12 +83,13 @@ impl Search {
 
 /// The local rails from which to try `address`: those on its subnet, or else all. Rail 0 is the
 /// last resort.
-fn rails_towards(rails: &[LocalRail], address: IpAddr) -> Vec<u8> {
+fn rails_towards(rails: &[LocalRail], address: IpAddr, shares_receives: bool) -> Vec<u8> {
     let merit = |number: u8| {
         let rail = &rails[usize::from(number)];
         (rail.is_running, rail.interface.is_on_link(address), number != 0)
     };
-    let numbers = 0..rails.len() as u8;
+    let numbers =
+        (0..rails.len() as u8).filter(|&it| rails[usize::from(it)].has_receives(shares_receives));
     let best = numbers.clone().map(merit).max();
     numbers.filter(|&number| Some(merit(number)) == best).collect()
 }
@@ -171,7 +172,8 @@ impl State {
         let table = self.network.rails.table();
         let growth = if search.failure.is_some() { 0 } else { round.min(GROWING_ROUNDS) };
         for address in search.addresses.clone() {
-            let rails = rails_towards(&table.rails, address);
+            let rails =
+                rails_towards(&table.rails, address, self.network.shared_receives.is_some());
             self.ask(rails[round as usize % rails.len()], address, 0);
         }
         self.set_search_timer(FIRST_ROUND * (1 << growth));

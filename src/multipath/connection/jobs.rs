@@ -6,7 +6,7 @@
 
 use super::{
     Shared, State,
-    network::Network,
+    network::{Input, Network},
     qp_factory::{OpenQp, QpFactory},
 };
 use crate::{
@@ -16,7 +16,7 @@ use crate::{
         wire::{Features, Join, JoinAddress, Locate},
     },
     runtime::reactor,
-    transport::{ConnectParams, ConnectRequest, ConnectionEvent, Path, Result},
+    transport::{Completion, ConnectParams, ConnectRequest, ConnectionEvent, Path, Result, Status},
 };
 use std::{mem, time::Instant};
 
@@ -31,6 +31,10 @@ pub enum Job {
     Accept {
         join: Join,
         request: Box<dyn ConnectRequest>,
+    },
+    Prompt {
+        to: JoinAddress,
+        prompt: Join,
     },
     Locate {
         to: JoinAddress,
@@ -113,6 +117,7 @@ impl Shared {
             let next = network.jobs.pop_front();
             network.is_running = next.is_some();
             let Some((qp_id, job)) = next else {
+                network.jobs.shrink_to_fit();
                 network.has_runner = false;
                 network.has_urgent_runner = false;
                 return;
@@ -158,7 +163,10 @@ impl Shared {
             }
             Job::Locate { to, locate, started } => {
                 let locate = Locate { age: started.elapsed(), ..locate };
-                self.finish_creation(qp_id, factory.locate(qp_id, rail, to, locate))
+                self.finish_creation(qp_id, factory.request(qp_id, rail, to, locate.encode()))
+            }
+            Job::Prompt { to, prompt } => {
+                self.finish_creation(qp_id, factory.request(qp_id, rail, to, prompt.encode()))
             }
             Job::Disconnect => {
                 if let Some(Err(error)) = path.map(|path| path.stop()) {
@@ -172,9 +180,21 @@ impl Shared {
                 if let Some(Err(error)) = &outcome {
                     log::warn!("{error}");
                 }
-                self.finish_job(qp_id, qp, |State { engine, network, .. }| match outcome {
-                    Some(Ok(())) => engine.handle_drain_started(network, qp_id),
-                    _ => engine.handle_quiesce_failure(network, qp_id),
+                // A QP on an SRQ takes no drain WR for its receives. They are all in the CQ now.
+                let is_on_srq = qp.as_ref().is_some_and(|qp| qp.is_on_srq);
+                if is_on_srq {
+                    factory.collect_receives();
+                }
+                self.finish_job(qp_id, qp, |state| {
+                    let Some(Ok(())) = outcome else {
+                        return state.engine.handle_quiesce_failure(&mut state.network, qp_id);
+                    };
+                    state.engine.handle_drain_started(&state.network, qp_id);
+                    if is_on_srq {
+                        let drained =
+                            Completion { id, status: Status::Flushed, ..Completion::default() };
+                        state.take_input(qp_id, Input::Completion(drained));
+                    }
                 });
             }
             Job::Report => {
@@ -191,7 +211,9 @@ impl Shared {
     }
 
     pub(super) fn register_on_rails(&self, factory: &QpFactory) {
-        let table = factory.rails.table();
+        // The listeners for joins also take the prompts of a lazy connection's peer.
+        let is_lazy = self.state.lock().as_ref().is_some_and(|state| state.engine.is_lazy());
+        let table = if is_lazy { self.rails.take_joins() } else { self.rails.table() };
         factory.multi_pd.register_on_rails(&table.adapters);
         self.with(|State { engine, network, .. }| {
             network.add_rails(table.rails.len());

@@ -6,19 +6,20 @@
 //! rail that was evicted for lack of locked memory, and is registered again when it is needed.
 
 mod diversion;
+mod handshake;
 mod jobs;
+mod member;
 mod network;
 mod qp_factory;
 
 use super::{
-    cq_owner::{CqOwner, Polled, Supervisor},
+    cq_owner::{CqOwner, Polled, SharedReceives, Supervisor},
     engine::{Config, Engine, HEARTBEATS_PER_TIMEOUT, Io, QpId, Tag},
-    hosts,
-    rails::{Member, Rails, Route, random, ungate},
-    wire::{Features, Join, QpRole, Terms, Token},
+    rails::{Rails, random},
+    wire::{Features, QpRole, Token},
 };
 use crate::{
-    config::{Provider, Qos, Scheduling},
+    config::{Primary, Provider, Qos, Scheduling},
     memory::{MultiPd, Quarantine, RkeyHolder},
     queue::{Cursor, Direction, PerQueue},
     runtime::{
@@ -27,14 +28,13 @@ use crate::{
         sync::{Mutex, MutexGuard},
     },
     transport::{
-        Access, Completion, ConnectParams, ConnectRequest, ConnectionEvent, Error, Fault, Memory,
-        Observer, PathStatistics, Region, Request, Result, Sge, Status,
+        Access, Completion, ConnectionEvent, Error, Fault, Memory, Observer, PathStatistics,
+        Region, Request, Result, Sge, Status,
     },
 };
 use diversion::Search;
-use jobs::Job;
 use network::{Input, Network};
-use qp_factory::{QpFactory, READ_DEPTH};
+use qp_factory::QpFactory;
 use std::{
     mem,
     net::IpAddr,
@@ -58,7 +58,10 @@ pub struct Spec<'a> {
     pub multi_pd: &'a Arc<MultiPd>,
     pub qos: Qos,
     pub observer: Observer<ConnectionEvent>,
+    pub shared_receives: Option<Arc<dyn SharedReceives>>,
     pub is_required: bool,
+    /// The connection keeps to one QP until it needs more, if the peer agrees.
+    pub may_be_lazy: bool,
 }
 
 struct State {
@@ -89,6 +92,8 @@ struct Shared {
     /// Held by the thread that runs the connection's jobs.
     factory: Mutex<rank::QpFactory, QpFactory>,
     token: Token,
+    features: Features,
+    shares_receives: bool,
     rails: Arc<Rails>,
     this: Weak<Self>,
 }
@@ -142,23 +147,6 @@ impl Shared {
         }
     }
 
-    /// Accepts with an offer. The first path is on `rail`, where the request has come.
-    fn accept_on(
-        &self,
-        factory: &QpFactory,
-        rail: u8,
-        request: Box<dyn ConnectRequest>,
-        private_data: &[u8],
-    ) -> Result<()> {
-        if rail != 0 {
-            self.move_first_path(factory, rail, 0)?;
-        }
-        let qualifier = self.rails.table().rails[usize::from(rail)].qualifier;
-        let offer = Terms { token: self.token, qualifier, features: Features::all() }.encode();
-        self.with(|state| state.engine.become_passive(&state.network, request.peer().ip()));
-        self.on_first_path(factory, |path| path.accept_with_offer(request, private_data, offer))
-    }
-
     fn on_event(&self, qp_id: QpId, event: ConnectionEvent) {
         self.with(|state| state.take_input(qp_id, Input::Event(event)));
     }
@@ -200,30 +188,6 @@ impl State {
             None => {}
         }
     }
-
-    /// The active side learns from the first QP's established event whether the peer offers
-    /// multipath. If so, the PZ's regions are registered on every rail before the first join.
-    fn on_first_established(&mut self, private_data: Vec<u8>) {
-        let Self { engine, network, first, peer, is_diverted, .. } = self;
-        let mut event = ConnectionEvent::Established(Vec::new());
-        if let Some(address) = *peer {
-            let offer = network.path(*first).and_then(|path| path.offer());
-            if !*is_diverted {
-                hosts::note_reached(address, false);
-            }
-            match offer.map(|offer| Terms::decode(&offer)) {
-                Some(Some(terms)) => {
-                    network.jobs.push_back((*first, Job::RegisterOnRails));
-                    engine.become_active(network, terms, address);
-                }
-                Some(None) => event = ConnectionEvent::Refused,
-                None => log::info!("{address} offers one path only"),
-            }
-            *peer = None;
-            network.private_data = private_data;
-        }
-        engine.handle_event(network, *first, event);
-    }
 }
 
 impl Supervisor for Shared {
@@ -233,18 +197,26 @@ impl Supervisor for Shared {
         direction: Option<Direction>,
         out: &mut Vec<Completion>,
     ) {
-        let Some(state) = &mut *self.state.lock() else { return };
+        let Some(state) = &mut *self.state.lock() else {
+            // Nothing else would ever end a receive of the SRQ that a closing QP has flushed.
+            let is_shared = self.shares_receives && direction == Some(Direction::Receives);
+            let completion = polled.map(|polled| *polled.completion);
+            return out.extend(completion.filter(|it| is_shared && Tag::of(it.id).is_none()));
+        };
         if let Some(Polled { completion, cq }) = polled {
             if !matches!(completion.status, Status::Success | Status::Flushed) {
                 log::info!("QP {} has reported {:?}", completion.connection, completion.status);
             }
             if let Some((qp_id, _)) = Tag::of(completion.id) {
                 state.take_input(qp_id, Input::Completion(*completion));
-            } else if let Some(direction) = direction
-                && let Some(qp_id) = state.network.qp_of(cq, completion.connection)
-            {
+            } else if let Some(direction) = direction {
                 let State { engine, network, .. } = state;
-                engine.handle_direct_completion(network, qp_id, direction, completion);
+                match network.qp_of(cq, completion.connection) {
+                    Some(qp_id) => {
+                        engine.handle_direct_completion(network, qp_id, direction, completion)
+                    }
+                    None => engine.handle_stray_completion(direction, completion),
+                }
             }
             state.engine.advance(&mut state.network);
         }
@@ -252,46 +224,6 @@ impl Supervisor for Shared {
             state.engine.take_completions(direction, out);
         }
         self.publish(state);
-    }
-}
-
-impl Member for Shared {
-    fn on_rail_down(&self, rail: u8, is_dead: bool) {
-        self.with(|state| state.engine.handle_rail_down(&mut state.network, rail, is_dead));
-    }
-
-    fn on_rails_changed(&self) {
-        self.with(|State { engine, network, first, .. }| {
-            if engine.is_multipath() {
-                network.jobs.push_back((*first, Job::RegisterOnRails));
-            }
-        });
-    }
-
-    fn on_join(&self, rail: u8, join: &Join, request: Box<dyn ConnectRequest>) {
-        self.with(|State { engine, network, .. }| {
-            if !engine.admits(network, join, rail, request.peer().ip()) {
-                return request.reject(engine.reason_to_reject());
-            }
-            let qp_id = network.open(rail, Job::Accept { join: *join, request });
-            engine.add_qp(network, join, qp_id);
-        });
-    }
-
-    fn is_accept_unconfirmed(&self) -> bool {
-        self.state.lock().as_ref().is_some_and(|state| state.unconfirmed_accept.is_some())
-    }
-
-    fn accept_again(&self, rail: u8, request: Box<dyn ConnectRequest>) {
-        self.with(|state| {
-            if let Some(private_data) = state.unconfirmed_accept.take()
-                && state.engine.awaits_first_path()
-            {
-                state.close_first();
-                let job = Job::AcceptAgain { rail, request, private_data };
-                state.network.jobs.push_back((state.first, job));
-            }
-        });
     }
 }
 
@@ -319,7 +251,16 @@ pub struct Connection {
 impl Connection {
     /// Creates the first path's data QP, and so may block in the driver.
     pub fn new(spec: Spec<'_>) -> Result<Self> {
-        let Spec { queues, rails, multi_pd, qos, observer, is_required } = spec;
+        let Spec {
+            queues,
+            rails,
+            multi_pd,
+            qos,
+            observer,
+            shared_receives,
+            is_required,
+            may_be_lazy,
+        } = spec;
         let table = rails.table();
         let adapters = &table.adapters;
         let most_segments = adapters.iter().map(|adapter| adapter.info().limits.segments).min();
@@ -329,22 +270,34 @@ impl Connection {
             ..queue.clone()
         });
         let token = random()?;
+        let mut features = Features::all();
+        features.set(Features::LAZY_PATHS, may_be_lazy && !is_required);
+        let shares_receives = shared_receives.is_some();
         let shared = Arc::new_cyclic(|this| Shared {
             state: Mutex::new(None),
-            factory: Mutex::new(QpFactory::new(rails, multi_pd, &queues, qos, this)),
+            factory: Mutex::new(QpFactory::new(
+                rails,
+                multi_pd,
+                &queues,
+                shared_receives.clone(),
+                qos,
+                this,
+            )),
             token,
+            features,
+            shares_receives,
             rails: rails.clone(),
             this: this.clone(),
         });
         let evds = queues.map(|queue| queue.evd.clone());
-        let mut network = Network::new(rails, multi_pd, evds, observer, &shared.this);
+        let mut network = Network::new(rails, multi_pd, evds, shared_receives, observer, &shared);
         network.add_rails(adapters.len());
         let first = network.add(0);
         network.put_back(first, shared.factory.lock().create(first, 0, QpRole::Data, true)?);
         let settings = &rails.settings;
         let config = Config {
             rails: table.rails.clone(),
-            features: Features::all(),
+            features,
             request_depth: queues.requests.depth,
             reconnect_timeout: settings.path_wait(),
             // Nothing breaks an idle plain connection of rdma_cm while its port is up.
@@ -355,6 +308,9 @@ impl Connection {
             measures: settings.scheduling == Scheduling::Measured,
             times_data_qps: rails.provider != Provider::Tcp,
             is_required,
+            idle_timeout: settings.idle_timeout,
+            spreads: settings.primary == Primary::Spread,
+            shares_receives,
         };
         let engine = Engine::new(config, first, queues.map(|queue| queue.cursor.clone()));
         let is_evd_told = PerQueue::default();
@@ -381,59 +337,6 @@ impl Connection {
 
     pub fn local_port(&self) -> u16 {
         self.shared.with(|state| state.network.local_port(state.first)).unwrap_or(0)
-    }
-
-    pub fn connect(&mut self, mut params: ConnectParams) -> Result<()> {
-        let limits = self.shared.rails.ia_rail.info().limits;
-        params.responder_resources =
-            params.responder_resources.max(READ_DEPTH.min(limits.responder_resources));
-        params.initiator_depth = params.initiator_depth.max(READ_DEPTH.min(limits.initiator_depth));
-        self.shared.with(|state| {
-            state.peer = Some(params.address.ip());
-            state.engine.withhold_receives(true);
-            state.start_search(&params);
-        });
-        let started =
-            self.shared.on_first_path(&self.shared.factory.lock(), |path| path.connect(params));
-        // With no route on rail 0, the other rails may still reach the peer.
-        let goes_on = |state: &mut State| {
-            state.search.is_some()
-                && state.filter_event(state.first, ConnectionEvent::Unreachable).is_none()
-        };
-        match started {
-            Err(error)
-                if error.fault() == Fault::BadAddress
-                    && self.shared.with(goes_on) == Some(true) =>
-            {
-                log::info!("{error}");
-                Ok(())
-            }
-            started => started,
-        }
-    }
-
-    pub fn accept(&mut self, request: Box<dyn ConnectRequest>, private_data: &[u8]) -> Result<()> {
-        let shared = &*self.shared;
-        let factory = shared.factory.lock();
-        let table = shared.rails.take_joins();
-        shared.register_on_rails(&factory);
-        let (request, route) = ungate(request)?;
-        let mut rail = 0;
-        if let Some(Route::Diverted { interface, origin }) = &route {
-            hosts::learn(&[*origin, request.peer().ip()]);
-            // The endpoint may be of another IA than the service point.
-            let number = table.rails.iter().position(|rail| rail.interface == *interface);
-            rail = number.ok_or_else(|| {
-                Error::new(Fault::BadAddress, "the EP's IA lacks the request's rail")
-            })? as u8;
-        }
-        let Some(Route::Direct(receipt)) = route else {
-            return shared.accept_on(&factory, rail, request, private_data);
-        };
-        shared.with(|state| state.unconfirmed_accept = Some(private_data.to_vec()));
-        shared.accept_on(&factory, rail, request, private_data)?;
-        receipt.note_accepted(shared.token);
-        Ok(())
     }
 
     /// Says that the program has been given the established event.
@@ -545,13 +448,11 @@ fn check_segments(segments: &[Sge], limit: u32) -> Result<()> {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        let is_broken = self
-            .shared
-            .state
-            .lock()
-            .as_ref()
-            .is_some_and(|it| !it.engine.reason_to_reject().is_empty());
-        self.shared.rails.remove_member(self.shared.token, is_broken);
+        let ending = self.shared.state.lock().as_ref().map(|State { engine, network, .. }| {
+            (network.prompt_token, !engine.reason_to_reject().is_empty())
+        });
+        let (prompt_token, is_broken) = ending.unwrap_or_default();
+        self.shared.rails.remove_member(self.shared.token, prompt_token, is_broken);
         // With this lock held, no other thread is left holding a QP.
         let factory = self.shared.factory.lock();
         let state = self.shared.state.lock().take();

@@ -5,12 +5,12 @@ use super::{Shared, jobs::Job, qp_factory::OpenQp};
 use crate::{
     memory::{MultiPd, RailKeys, RkeyHolder},
     multipath::{
-        cq_owner::{CqLease, CqOwner},
-        engine::{Engine, Findings, Io, QpId, Tag},
+        cq_owner::{CqLease, CqOwner, SharedReceives},
+        engine::{Engine, Findings, Io, Liveness, QpId, Tag},
         hosts,
         key_cache::KeyCache,
         rails::Rails,
-        wire::{Features, Join, JoinAddress, MESSAGE_BYTES},
+        wire::{Features, Join, JoinAddress, MESSAGE_BYTES, PathId, QpRole, Token, prompt_token},
     },
     queue::PerQueue,
     runtime::cancellation,
@@ -58,7 +58,8 @@ struct Qp {
 #[derive(Default)]
 struct LocalKeys {
     regions_freed: u64,
-    cache: KeyCache,
+    /// Most connections never post off rail 0.
+    cache: Option<Box<KeyCache>>,
 }
 
 pub struct Network {
@@ -79,7 +80,15 @@ pub struct Network {
     pub rails: Arc<Rails>,
     multi_pd: Arc<MultiPd>,
     pub evds: PerQueue<Option<Arc<dyn CqOwner>>>,
+    pub shared_receives: Option<Arc<dyn SharedReceives>>,
     is_demanding: bool,
+    /// The connection counts towards `Rails::working`.
+    is_working: bool,
+    token: Token,
+    /// On the active side of a lazy connection, the token that the peer's prompts show.
+    pub prompt_token: Option<Token>,
+    /// The host among whose connections `Rails::is_watcher` counts this one.
+    watched_host: Option<IpAddr>,
     /// The private data of the peer's accept, kept until the program gets the established event.
     pub private_data: Vec<u8>,
     /// Sends and writes of up to this size are copied when posted. Every data QP can send them
@@ -94,8 +103,9 @@ impl Network {
         rails: &Arc<Rails>,
         multi_pd: &Arc<MultiPd>,
         evds: PerQueue<Option<Arc<dyn CqOwner>>>,
+        shared_receives: Option<Arc<dyn SharedReceives>>,
         observer: Observer<ConnectionEvent>,
-        connection: &Weak<Shared>,
+        connection: &Shared,
     ) -> Self {
         Self {
             poster: None,
@@ -111,11 +121,16 @@ impl Network {
             rails: rails.clone(),
             multi_pd: multi_pd.clone(),
             evds,
+            shared_receives,
             is_demanding: false,
+            is_working: false,
+            token: connection.token,
+            prompt_token: None,
+            watched_host: None,
             private_data: Vec::new(),
             max_inline: rails.settings.max_inline,
             observer,
-            connection: connection.clone(),
+            connection: connection.this.clone(),
         }
     }
 
@@ -265,6 +280,7 @@ impl Network {
             }
         }
         self.set_demand(engine.awaits_completions());
+        self.set_working(engine.is_working());
         let direct = engine.direct_qp();
         if self.poster_qp != Some(direct)
             && let Some(path) = self.path(direct)
@@ -279,6 +295,25 @@ impl Network {
             for evd in self.evds.both().into_iter().flatten() {
                 evd.set_demand(is_demanding);
             }
+        }
+    }
+
+    fn set_working(&mut self, is_working: bool) {
+        match (mem::replace(&mut self.is_working, is_working), is_working) {
+            (false, true) => _ = self.rails.working.fetch_add(1, Relaxed),
+            (true, false) => _ = self.rails.working.fetch_sub(1, Relaxed),
+            _ => {}
+        }
+    }
+
+    pub fn take_prompts(&mut self, token: Token) {
+        self.prompt_token = Some(token);
+        self.rails.add_lazy_member(token, self.connection.clone());
+    }
+
+    fn stop_watching(&mut self) {
+        if let Some(host) = self.watched_host.take() {
+            self.rails.stop_watching(host, self.token);
         }
     }
 
@@ -313,6 +348,8 @@ fn is_accepted(outcome: Result<()>) -> bool {
 impl Drop for Network {
     fn drop(&mut self) {
         self.set_demand(false);
+        self.set_working(false);
+        self.stop_watching();
     }
 }
 
@@ -325,6 +362,18 @@ impl Io for Network {
         self.open(join.rail, Job::Join { to, join, peer })
     }
 
+    fn start_prompt(&mut self, rail: u8, to: JoinAddress, qp_role: QpRole) -> QpId {
+        let prompt = Join {
+            token: prompt_token(self.token),
+            path: PathId::FIRST,
+            qp_role,
+            rail,
+            probe_address: Remote::default(),
+            features: Features::empty(),
+        };
+        self.open(rail, Job::Prompt { to, prompt })
+    }
+
     fn close(&mut self, qp_id: QpId) {
         if self.poster_qp.take_if(|id| *id == qp_id).is_some() {
             self.poster = None;
@@ -335,6 +384,7 @@ impl Io for Network {
             }
             self.jobs.push_back((qp_id, Job::Close { qp: qp.open, leases: qp.leases }));
         }
+        self.qps.shrink_to_fit();
     }
 
     fn disconnect(&mut self, qp_id: QpId) {
@@ -388,6 +438,10 @@ impl Io for Network {
         }
     }
 
+    fn return_receive(&mut self, id: u64) -> bool {
+        self.shared_receives.as_ref().is_some_and(|srq| is_accepted(srq.post_again(id)))
+    }
+
     fn post_message(&mut self, qp_id: QpId, message: &[u8; MESSAGE_BYTES]) -> bool {
         let send =
             Request { operation: Operation::Send, ..Request::drain_wr(Tag::ControlSend.id(qp_id)) };
@@ -408,6 +462,10 @@ impl Io for Network {
 
     fn traits(&self, qp_id: QpId) -> PathTraits {
         self.open_path(qp_id).map(|path| path.traits()).unwrap_or_default()
+    }
+
+    fn enable_keepalive(&self, qp_id: QpId) -> bool {
+        self.open_path(qp_id).is_some_and(|path| path.enable_keepalive())
     }
 
     fn answers(&self, qp_id: QpId) -> Vec<u64> {
@@ -436,9 +494,9 @@ impl Io for Network {
         let known = self.local_keys.get_mut(usize::from(rail))?;
         let regions_freed = self.multi_pd.regions_freed();
         if known.regions_freed != regions_freed {
-            *known = LocalKeys { regions_freed, cache: KeyCache::default() };
+            *known = LocalKeys { regions_freed, cache: None };
         }
-        known.cache.get_or_insert(key, || {
+        known.cache.get_or_insert_default().get_or_insert(key, || {
             let _postponed = cancellation::postpone();
             self.multi_pd.local_key(key, rail)
         })
@@ -458,6 +516,42 @@ impl Io for Network {
 
     fn may_start_trials(&mut self) -> bool {
         self.rails.may_start_trials()
+    }
+
+    fn note_answer(&mut self, rail: u8, peer: IpAddr, is_progress: bool) {
+        self.rails.note_answer(rail, peer, is_progress);
+    }
+
+    fn liveness(&self, rail: u8, peer: IpAddr) -> Liveness {
+        self.rails.liveness(rail, peer)
+    }
+
+    fn working_connections(&self) -> u32 {
+        self.rails.working.load(Relaxed)
+    }
+
+    fn is_watcher(&mut self, host: IpAddr) -> bool {
+        if self.watched_host != Some(host) {
+            self.stop_watching();
+        }
+        self.watched_host = Some(host);
+        self.rails.is_watcher(host, self.token, self.connection.clone())
+    }
+
+    fn report_loss(&mut self, rail: u8, host: IpAddr) {
+        self.rails.report_loss(rail, host);
+    }
+
+    fn next_turn(&mut self) -> u32 {
+        self.rails.turns.fetch_add(1, Relaxed)
+    }
+
+    fn takes_prompts(&self, peer: IpAddr) -> bool {
+        self.rails.takes_prompts(peer)
+    }
+
+    fn note_prompt_answered(&mut self, peer: IpAddr) {
+        self.rails.note_prompt_answered(peer);
     }
 
     fn is_own_address(&self, address: IpAddr) -> bool {

@@ -5,10 +5,10 @@ use crate::{
     config::Qos,
     memory::MultiPd,
     multipath::{
-        cq_owner::{CqLease, CqOwner, Supervisor},
-        engine::{CONTROL_SENDS, EXTRA_REQUESTS, PROBE_BYTES, QpId, Tag},
+        cq_owner::{CqLease, CqOwner, LeaseSpec, SharedReceives, Supervisor},
+        engine::{CONTROL_SENDS, EXTRA_REQUESTS, LocalRail, PROBE_BYTES, QpId, Tag},
         rails::Rails,
-        wire::{Features, Join, JoinAddress, JoinReply, Locate, MESSAGE_BYTES, QpRole},
+        wire::{Features, Join, JoinAddress, JoinReply, MESSAGE_BYTES, QpRole},
     },
     queue::PerQueue,
     transport::{
@@ -39,6 +39,7 @@ pub struct OpenQp {
     /// The rail's probe buffer, if the QP has come from a join.
     pub probe_buffer: Option<Arc<Scratch>>,
     pub leases: Vec<Box<dyn CqLease>>,
+    pub is_on_srq: bool,
 }
 
 impl OpenQp {
@@ -54,6 +55,7 @@ pub struct QpFactory {
     pub multi_pd: Arc<MultiPd>,
     data: PerQueue<QueueShape>,
     control: PerQueue<QueueShape>,
+    shared_receives: Option<Arc<dyn SharedReceives>>,
     qos: Qos,
     connection: Weak<Shared>,
 }
@@ -63,6 +65,7 @@ impl QpFactory {
         rails: &Arc<Rails>,
         multi_pd: &Arc<MultiPd>,
         PerQueue { requests, receives }: &PerQueue<QueueSpec>,
+        shared_receives: Option<Arc<dyn SharedReceives>>,
         qos: Qos,
         connection: &Weak<Shared>,
     ) -> Self {
@@ -88,6 +91,7 @@ impl QpFactory {
                 requests: control(CONTROL_SENDS),
                 receives: control(CONTROL_RECV_SLOTS),
             },
+            shared_receives,
             qos,
             connection: connection.clone(),
         }
@@ -107,10 +111,19 @@ impl QpFactory {
         let is_control = qp_role == QpRole::Control;
         let shapes = if is_control { &self.control } else { &self.data };
         let supervisor: Weak<dyn Supervisor> = self.connection.clone();
-        let lease = |shape: &QueueShape| {
-            shape.owner.clone().lease(adapter, qp_id, shape.depth, &supervisor)
+        let is_on_own_device = self.rails.table().rails[usize::from(rail)].is_on_own_device;
+        let srq = self.shared_receives.as_ref().filter(|_| !is_control && is_on_own_device);
+        let is_on_srq = srq.is_some();
+        let lease = |&QueueShape { ref owner, depth, .. }: &QueueShape, is_on_srq| {
+            owner.clone().lease(LeaseSpec {
+                adapter,
+                qp_id,
+                depth,
+                is_on_srq,
+                supervisor: &supervisor,
+            })
         };
-        let leases = vec![lease(&shapes.requests)?, lease(&shapes.receives)?];
+        let mut leases = vec![lease(&shapes.requests, false)?, lease(&shapes.receives, is_on_srq)?];
         let queue_spec = |shape: &QueueShape, side: usize| transport::QueueSpec {
             completions: Some(leases[side].queue()),
             depth: shape.depth,
@@ -121,7 +134,7 @@ impl QpFactory {
             domain: &domain,
             requests: queue_spec(&shapes.requests, 0),
             receives: queue_spec(&shapes.receives, 1),
-            shared_receives: None,
+            shared_receives: srq.map(|srq| srq.queue()),
             qos: if is_control { Qos::LowLatency } else { self.qos },
             observer: Arc::new(move |event| {
                 if let Some(connection) = connection.upgrade() {
@@ -137,7 +150,8 @@ impl QpFactory {
         let has_plain_retries = may_be_held && !is_control;
         let path =
             adapter.create_path(spec, PathSpec { timeout, is_control, has_plain_retries })?;
-        let mut qp = OpenQp { path, control_buffers, probe_buffer: None, leases };
+        leases[1].set_qp_number(path.number());
+        let mut qp = OpenQp { path, control_buffers, probe_buffer: None, leases, is_on_srq };
         for slot in 0..CONTROL_RECV_SLOTS {
             qp.post_control_recv(qp_id, slot)?;
         }
@@ -186,11 +200,16 @@ impl QpFactory {
         Ok(qp)
     }
 
-    /// Creates a QP, only to send `locate` in its connection request.
-    pub fn locate(&self, qp_id: QpId, rail: u8, to: JoinAddress, locate: Locate) -> Result<OpenQp> {
+    /// Creates a QP, only to send a `Locate` or a prompt in its connection request.
+    pub fn request(&self, qp_id: QpId, rail: u8, to: JoinAddress, data: Vec<u8>) -> Result<OpenQp> {
         let mut qp = self.create(qp_id, rail, QpRole::Control, false)?;
-        self.connect(&mut qp, rail, to, locate.encode())?;
+        self.connect(&mut qp, rail, to, data)?;
         Ok(qp)
+    }
+
+    /// Has the EVD pass on the completions of receives that are in its CQs now.
+    pub fn collect_receives(&self) {
+        self.data.receives.owner.poll_now();
     }
 
     /// Creates a QP, and accepts a join on it. The reply lists only rails that the PZ is on.
@@ -205,7 +224,14 @@ impl QpFactory {
         self.multi_pd.register_on_rails(&table.adapters);
         let (mut qp, probe_address) =
             self.create_joined(qp_id, rail, join.qp_role, join.features)?;
-        let join_addresses = table.rails.iter().map(|rail| rail.join_address()).collect();
+        // An earlier release would choose any path as the primary one, even off the SRQ's device.
+        let must_hide =
+            self.shared_receives.is_some() && !join.features.contains(Features::SHARED_RECEIVES);
+        let show = |rail: &LocalRail| match rail.has_receives(must_hide) {
+            true => rail.join_address(),
+            false => JoinAddress { qualifier: 0, ..rail.join_address() },
+        };
+        let join_addresses = table.rails.iter().map(show).collect();
         qp.path.accept(request, &JoinReply { probe_address, join_addresses }.encode())?;
         Ok(qp)
     }

@@ -77,6 +77,14 @@ impl Engine {
         completion: &Completion,
     ) {
         self.close_receive_cursor();
+        // A message that was cut short is replayed, and takes another receive of the SRQ.
+        if completion.status == Status::Flushed
+            && self.config.shares_receives
+            && Guard::CutReceiveIsReturned.is_on()
+            && (self.is_ending() || !self.is_multipath() || !io.return_receive(completion.id))
+        {
+            self.completed.receives.push(*completion);
+        }
         match completion.status {
             // A connection event will follow and explain the flush; see `FLUSH_EXPLANATION_WAIT`.
             Status::Flushed if self.role == Role::Plain => {

@@ -4,10 +4,11 @@
 //! order. So the rest of the engine never sees one lost, repeated or reordered.
 
 use super::{
-    CONTROL_SENDS, Cause, Engine, Guard, Io, Phase, Primary, QpId, Role, Tag, path::PathState,
+    CONTROL_SENDS, Cause, Engine, Guard, Io, Phase, Primary, QpId, Role, Tag,
+    path::{Path, PathState},
 };
 use crate::{
-    multipath::wire::{Envelope, Features, Message},
+    multipath::wire::{Envelope, Features, Message, Report},
     transport::{ConnectionEvent, Operation, Request},
 };
 use std::{any::Any, collections::VecDeque, sync::Arc};
@@ -55,6 +56,14 @@ impl Channel {
         self.first
     }
 
+    pub fn unacknowledged(&self) -> usize {
+        self.unacknowledged.len()
+    }
+
+    pub fn release_memory(&mut self) {
+        self.unacknowledged.shrink_to_fit();
+    }
+
     pub fn is_acknowledged(&self, number: u32) -> bool {
         number.wrapping_sub(self.first) as usize >= self.unacknowledged.len()
     }
@@ -63,7 +72,7 @@ impl Channel {
 impl Engine {
     /// Tells the peer to forget the rkeys of a freed region, and keeps `ack_guard` until it has.
     pub fn revoke(&mut self, key: u32, ack_guard: AckGuard) {
-        if !self.is_ending() {
+        if !self.is_ending() && (self.laziness.has_exported_rkeys || self.rmrs.has_announced()) {
             let message = Message::RkeyRevoke(key);
             self.channel
                 .unacknowledged
@@ -107,6 +116,10 @@ impl Engine {
             }
             _ if self.is_ending() => {}
             Message::PathInfo(id, info) => self.take_path_info(id, info),
+            Message::NeedPaths { is_for_good } => self.take_need(io, is_for_good),
+            Message::ReleasePaths => self.take_release(io),
+            Message::Suspend(id) => self.take_suspend(io, id),
+            Message::Spread(rail_pair) => self.take_spread(rail_pair),
             Message::Quiet { path, is_planned } => self.take_quiet(io, path, is_planned),
             Message::Suspect(id) => self.take_suspicion(io, id),
             Message::Hold(id) => self.take_hold(io, id),
@@ -128,7 +141,15 @@ impl Engine {
                 }
             }
             Message::PathLost(id, report) => {
-                if let Some(index) = self.path_with_id(id) {
+                let index = self.path_with_id(id);
+                // The passive side keeps a path that was never announced until a later incarnation
+                // comes, which on a lazy connection may be never.
+                let is_unused = index.is_none_or(|index| !self.paths[index].is_announced);
+                if is_unused && self.is_lazy() && self.role != Role::Passive {
+                    self.channel
+                        .send(Message::PathLost(id, Report { position: None, receives: 0 }));
+                }
+                if let Some(index) = index {
                     self.take_report(io, index, report);
                 }
             }
@@ -156,6 +177,7 @@ impl Engine {
                 );
             }
             Message::RkeyQuery(key) => {
+                self.laziness.has_exported_rkeys = true;
                 self.channel.send(Message::RkeyReply(key, io.export_rkeys(key)));
             }
             Message::RkeyReply(key, keys) => self.peer_keys.learn(key, self.new_peer_region(keys)),
@@ -191,24 +213,28 @@ impl Engine {
                     break;
                 }
                 path.next_message = path.next_message.wrapping_add(content.is_some().into());
-                path.control_sends += 1;
+                path.count_control_send(io);
                 path.acknowledged = Some(channel.received);
             }
         }
     }
 
-    /// Posts an RDMA write of no bytes on each control QP. The peer's device acknowledges it even
-    /// while the peer's process is stopped.
-    pub(super) fn send_heartbeats(&mut self, io: &mut impl Io) {
+    /// Posts an RDMA write of no bytes on the control QP of each path that `is_meant`. On verbs, the
+    /// peer's device acknowledges it even while the peer's process is stopped.
+    pub(super) fn send_heartbeats<I: Io>(
+        &mut self,
+        io: &mut I,
+        is_meant: impl Fn(&Self, &I, &Path) -> bool,
+    ) {
         // A device is already retrying what is outstanding, and on Soft-RoCE each post restarts its
         // timer. The TCP transport checks for a timeout only at a post.
         let limit = if self.config.times_data_qps { 1 } else { MAX_HEARTBEATS };
         for index in (0..self.paths.len()).rev() {
-            let path = &mut self.paths[index];
-            if let Some(qp_id) =
-                path.control.filter(|_| path.has_control && path.control_sends < limit)
-            {
-                path.control_sends += 1;
+            let path = &self.paths[index];
+            let has_room = path.has_control && path.control_sends < limit;
+            if let Some(qp_id) = path.control.filter(|_| has_room && is_meant(self, io, path)) {
+                let path = &mut self.paths[index];
+                path.count_control_send(io);
                 if !io.post(qp_id, &Request::drain_wr(Tag::ControlSend.id(qp_id)), None) {
                     self.lose_control_qp(io, index, "a heartbeat was refused");
                 }

@@ -117,6 +117,19 @@ impl Direct {
         self.end.wrapping_sub(self.first)
     }
 
+    /// The bytes of the records up to the first that is signalled.
+    pub(super) fn bytes_until_completion(&self) -> usize {
+        let mut bytes = 0;
+        for index in 0..self.end.wrapping_sub(self.first) {
+            let record = self.record(self.first.wrapping_add(index));
+            bytes += record.length as usize;
+            if record.flags.contains(SendFlags::SIGNALLED) {
+                break;
+            }
+        }
+        bytes
+    }
+
     /// Returns whether another record fits. The array is kept half empty, so this is seldom needed.
     #[cold]
     fn make_room(&mut self) -> bool {
@@ -134,6 +147,13 @@ impl Direct {
         }
         self.room = self.limit.min(self.records.len() as u32);
         true
+    }
+
+    pub(super) fn release_memory(&mut self) {
+        if self.outstanding() == 0 {
+            self.records = Vec::new();
+            self.room = 0;
+        }
     }
 
     /// Notes that the request with this `wr_id` has become an op, and so has no record.
@@ -155,7 +175,10 @@ impl Engine {
             && (self.cursor == self.ops.len() || Guard::DirectKeepsTurn.is_off())
             && (!self.rmrs.peer_has_any() || Guard::DirectAvoidsRmrs.is_off());
         let primary = self.open_primary().filter(|_| is_clear).map(|index| &self.paths[index]);
-        let limit = primary.map_or(0, |path| self.send_queue_room(path).min(MAX_RECORDS));
+        // The first request after an idle time has to start the checks.
+        let limit = primary
+            .filter(|_| self.watch.is_working || !self.is_multipath())
+            .map_or(0, |path| self.send_queue_room(path).min(MAX_RECORDS));
         let direct = &mut self.direct;
         if let Some(path) = primary
             && let Some(qp_id) = path.data
@@ -290,7 +313,9 @@ impl Engine {
         // are settled by the peer's report instead.
         let is_current =
             |&index: &usize| !matches!(self.paths[index].state, PathState::Quiesced { .. });
-        let Some(index) = self.path_with_qp(qp_id).filter(is_current) else { return };
+        let Some(index) = self.path_with_qp(qp_id).filter(is_current) else {
+            return self.handle_stray_completion(direction, completion);
+        };
         if direction == Direction::Receives {
             return self.finish_receive(io, index, completion);
         }
@@ -308,6 +333,14 @@ impl Engine {
         let number = path.wrs_retired.wrapping_add(position.unwrap_or(path.wrs.len()) as u32);
         let id = Tag::WorkRequest(number).id(qp_id);
         self.handle_completion(io, &Completion { id, ..*completion });
+    }
+
+    /// Takes a completion of a QP that has been given up. Only a receive of an SRQ matters, since
+    /// nothing else would ever end it.
+    pub fn handle_stray_completion(&mut self, direction: Direction, completion: &Completion) {
+        if direction == Direction::Receives && self.config.shares_receives {
+            self.completed.receives.push(*completion);
+        }
     }
 
     /// Adds the direct requests, and the receives that the EVD has claimed, to their path's

@@ -1,8 +1,8 @@
 //! Gives up a path whose data QP may still work, once both sides can recover all that they have
 //! posted to it. See "Draining a path" in `docs/protocol.md`.
 //!
-//! The same steps serve a path that is suspect, a primary path that is to move, and a rail that is
-//! withdrawn. The last two are *planned*.
+//! The same steps serve a path that is suspect, a primary path that is to move, a rail that is
+//! withdrawn, and a path that is given back. All but the first are *planned*.
 
 use super::{
     Engine, Guard, Io,
@@ -19,6 +19,8 @@ const PATIENCE: Duration = Duration::from_millis(50);
 const RNR_LIMIT: Duration = Duration::from_millis(200);
 /// The pause before a drain that was called off is tried again.
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
+/// A send of this many bytes is one packet, and so cannot be cut short.
+const SMALLEST_MTU: usize = 256;
 
 impl Engine {
     /// Whether all that this side has posted to `path` could be replayed or settled if its data QP
@@ -27,6 +29,9 @@ impl Engine {
         let peer = path.peer_info.unwrap_or_default().traits;
         path.wrs.iter().all(|wr| match wr.operation.is_atomic() {
             true => (peer.can_report && peer.keeps_answers) || Guard::AtomicsAreHeld.is_off(),
+            false if wr.operation.is_send() => {
+                !peer.loses_cut_receives || wr.range.len() <= SMALLEST_MTU
+            }
             false => {
                 peer.can_report
                     || wr.fills_a_receive()
@@ -42,6 +47,7 @@ impl Engine {
             other != index
                 && path.is_healthy()
                 && path.drain.is_none()
+                && (!self.paths[index].holds_receives || self.can_be_primary(path))
                 && (self.paths[index].loss.is_some() || !self.is_withdrawn(path))
         };
         self.paths.iter().enumerate().any(can_succeed)
@@ -58,6 +64,10 @@ impl Engine {
     /// Whether a path is the only one that some of the program's work can take.
     fn is_needed(&self, path: &Path) -> bool {
         self.pair_of(path).is_own() && (self.has_awaited_own_rail || self.preference.needs_own_rail)
+    }
+
+    fn is_unwanted(&self, path: &Path) -> bool {
+        self.is_surplus(path) || (self.is_withdrawn(path) && !self.is_needed(path))
     }
 
     /// Stops posting to a path.
@@ -78,8 +88,7 @@ impl Engine {
             }
             if path.drain.is_none()
                 && self.peer_features.contains(Features::DRAINS)
-                && (path.loss.is_some()
-                    || (path.is_joined && self.is_withdrawn(path) && !self.is_needed(path)))
+                && (path.loss.is_some() || (path.is_joined && self.is_unwanted(path)))
                 && self.has_successor(index)
                 && path.next_drain <= io.now()
             {

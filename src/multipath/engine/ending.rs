@@ -66,6 +66,7 @@ impl Engine {
         }
         self.adopt_direct();
         self.close_receive_cursor();
+        self.close_prompts(io);
         // The data QPs are disconnected before the control QPs are closed, so that the peer sees a
         // disconnect and not a lost path.
         for qp_id in self.paths.iter().filter_map(|path| path.data) {

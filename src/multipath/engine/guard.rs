@@ -135,6 +135,18 @@ guards! {
     BreakIsAnnounced,
     /// A path's loss is counted only once the connection has outlived it.
     DisconnectIsNoFailover,
+    /// A suspended connection joins its paths when it has a control message to send.
+    MessagesResume,
+    /// The passive side of a lazy connection prompts when it needs a control QP.
+    PassiveSidePrompts,
+    /// A side forgets the peer's rkeys before the control QP is closed, since no revocation follows.
+    SuspendForgetsKeys,
+    /// The close of a suspended path's control QP is no failover.
+    SuspendIsNoLoss,
+    /// A receive that a quiesced QP had taken from the SRQ goes back there.
+    CutReceiveIsReturned,
+    /// A path with an end off its SRQ's device never becomes the primary one.
+    PrimaryHasReceives,
 }
 
 #[cfg(test)]

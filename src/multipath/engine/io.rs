@@ -1,10 +1,10 @@
 //! The engine's interface to QPs, memory regions, the clock and the program. `Network` implements
 //! it on real devices, and the simulation on modelled ones.
 
-use super::rail_pair::Findings;
+use super::{rail_pair::Findings, watch::Liveness};
 use crate::{
     memory::RailKeys,
-    multipath::wire::{Features, Join, JoinAddress, MESSAGE_BYTES},
+    multipath::wire::{Features, Join, JoinAddress, MESSAGE_BYTES, QpRole},
     transport::{
         ConnectionEvent, Operation, PathTraits, PostedRequest, Progress, Remote, Request, Sge,
     },
@@ -66,6 +66,8 @@ pub trait Io {
     /// Creates a QP and connects it with `join`, whose `probe_address` this fills in.
     /// `Engine::handle_join_sent` follows, and then a connection event.
     fn start_join(&mut self, join_address: JoinAddress, join: Join, peer: Features) -> QpId;
+    /// As `start_join`, for a prompt from `rail`.
+    fn start_prompt(&mut self, rail: u8, to: JoinAddress, role: QpRole) -> QpId;
     /// Disconnects the QP and destroys it.
     fn close(&mut self, qp_id: QpId);
     /// Disconnects the QP but keeps it, so that its flushed completions still arrive.
@@ -89,6 +91,9 @@ pub trait Io {
         is_signalled: bool,
     ) -> bool;
     fn post_receive(&mut self, qp_id: QpId, id: u64, segments: &[Sge]) -> bool;
+    /// Posts a receive of the SRQ again, after a QP has taken and flushed it. Returns false if the
+    /// SRQ refuses it.
+    fn return_receive(&mut self, id: u64) -> bool;
     fn post_message(&mut self, qp_id: QpId, message: &[u8; MESSAGE_BYTES]) -> bool;
 
     /// Moves the QP to the error state and posts a drain WR on each of its two queues. Either
@@ -103,6 +108,10 @@ pub trait Io {
 
     /// What a connected data QP can tell once it is quiesced.
     fn traits(&self, qp_id: QpId) -> PathTraits;
+    /// As `transport::Path::enable_keepalive`.
+    fn enable_keepalive(&self, _qp_id: QpId) -> bool {
+        true
+    }
     /// As `transport::Path::answers`.
     fn answers(&self, qp_id: QpId) -> Vec<u64>;
     /// As `Domain::store`.
@@ -125,6 +134,20 @@ pub trait Io {
     fn recall(&self, rail: u8, peer: IpAddr) -> Option<Findings>;
     /// Whether it is this connection's turn for trials that can wait. The IA limits their rate.
     fn may_start_trials(&mut self) -> bool;
+    /// Records an answer from `peer` on `rail` at this time, for `liveness`.
+    fn note_answer(&mut self, rail: u8, peer: IpAddr, is_progress: bool);
+    fn liveness(&self, rail: u8, peer: IpAddr) -> Liveness;
+    /// How many of the IA's connections are `Engine::is_working`.
+    fn working_connections(&self) -> u32;
+    /// Whether this is the one connection of the IA's that sends heartbeats to `host` while idle.
+    fn is_watcher(&mut self, host: IpAddr) -> bool;
+    /// Has the IA's other connections to the peer's host run `Engine::check_paths`.
+    fn report_loss(&mut self, rail: u8, host: IpAddr);
+    /// A number that goes up by one with each call by any of the IA's connections.
+    fn next_turn(&mut self) -> u32;
+    /// Whether a prompt of this IA's has been answered at `peer`.
+    fn takes_prompts(&self, peer: IpAddr) -> bool;
+    fn note_prompt_answered(&mut self, peer: IpAddr);
     fn is_own_address(&self, address: IpAddr) -> bool;
     /// Takes the addresses of the peer's host, for later connections to it.
     fn learn_addresses(&mut self, addresses: &[IpAddr]);

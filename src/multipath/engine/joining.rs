@@ -24,7 +24,7 @@ use std::{
 
 /// How long the active side waits for one QP to connect. A lost connect request would otherwise
 /// wait for the kernel's slow retries.
-const CONNECT_TIMEOUT: Duration = Duration::from_millis(1200);
+pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_millis(1200);
 /// How long the passive side keeps a path whose join has not finished.
 const UNFINISHED_JOIN_TIMEOUT: Duration = Duration::from_secs(30);
 /// The limit on live and lost paths together. A peer that reports its losses stays far below it.
@@ -39,7 +39,7 @@ impl Engine {
     /// Takes a connection event of any of the connection's QPs.
     pub fn handle_event(&mut self, io: &mut impl Io, qp_id: QpId, event: ConnectionEvent) {
         let Some(index) = self.path_with_qp(qp_id).filter(|_| self.phase != Phase::Ending) else {
-            return;
+            return self.take_prompt_event(io, qp_id, event);
         };
         let path = &self.paths[index];
         let is_data = path.data == Some(qp_id);
@@ -100,11 +100,17 @@ impl Engine {
 
     /// Takes the news that a rail's port is down. If `is_dead`, its QPs will never work again.
     pub fn handle_rail_down(&mut self, io: &mut impl Io, rail: u8, is_dead: bool) {
+        // The port may be back before there is work, and thousands of others may have some now.
+        if !is_dead && self.wants_one_path() && !self.watch.is_working {
+            return;
+        }
         for index in (0..self.paths.len()).rev() {
             let path = &self.paths[index];
             if self.role != Role::Plain && path.rail == rail && path.has_data {
                 match is_dead {
                     true => self.lose_path(io, index, "its device has failed"),
+                    // Only a join would end the suspicion, and a peer that is stopped accepts none.
+                    false if path.is_suspended => self.need_paths(io),
                     false => self.suspect_path(io, index, "its port is down"),
                 }
             }
@@ -125,13 +131,18 @@ impl Engine {
             if before.get(rail) == Some(now) || self.is_ending() {
                 continue;
             }
-            if has_updates && (now.is_running || now.is_withdrawn) {
+            let is_news = match self.wants_one_path() {
+                true => before.get(rail).map(LocalRail::join_address) != Some(now.join_address()),
+                false => now.is_running || now.is_withdrawn,
+            };
+            if has_updates && is_news {
                 self.channel.send(Message::Rail(rail as u8, now.join_address()));
             }
             for pair in self.rail_pairs.iter_mut().filter(|pair| usize::from(pair.rail) == rail) {
                 pair.pause = Duration::ZERO;
             }
             if before.get(rail).is_some_and(|old| old.interface.address != now.interface.address) {
+                self.need_paths(io);
                 self.handle_rail_down(io, rail as u8, false);
             }
         }
@@ -141,12 +152,15 @@ impl Engine {
     pub(super) fn take_peer_rail(&mut self, io: &mut impl Io, rail: u8, join_address: JoinAddress) {
         // A reply from before the peer had this rail lacks its rkey.
         self.peer_keys.forget_replies();
-        if self.role == Role::Passive {
+        if self.role == Role::Passive && !self.is_lazy() {
             return;
         }
         let index = usize::from(rail);
         self.peer_rails.resize(self.peer_rails.len().max(index + 1), UNKNOWN);
         self.peer_rails[index] = join_address;
+        if self.role == Role::Passive {
+            return;
+        }
         for pair in self.rail_pairs.iter_mut().filter(|pair| pair.peer_rail == rail) {
             pair.is_withdrawn_by_peer = join_address.qualifier == 0;
             if !pair.is_withdrawn_by_peer {
@@ -194,9 +208,14 @@ impl Engine {
     pub(super) fn on_data_established(&mut self, io: &mut impl Io, index: usize) {
         let path = &mut self.paths[index];
         path.has_data = true;
-        let LocalRail { takes_atomics, megabits, .. } = self.config.rails[usize::from(path.rail)];
-        let traits = path.data.map(|qp_id| io.traits(qp_id)).unwrap_or_default();
-        path.untold_info = Some(PathInfo { traits, takes_atomics, megabits });
+        let LocalRail { is_on_own_device, megabits, .. } =
+            self.config.rails[usize::from(path.rail)];
+        path.untold_info = Some(PathInfo {
+            traits: path.data.map(|qp_id| io.traits(qp_id)).unwrap_or_default(),
+            takes_atomics: is_on_own_device,
+            megabits,
+            lacks_receives: !self.config.has_receives_on(path.rail),
+        });
         if let Some(pair) = self.rail_pairs.get_mut(usize::from(path.id.rail_pair)) {
             pair.note_up(megabits);
         }
@@ -227,13 +246,16 @@ impl Engine {
         let links = [self.config.rails[usize::from(path.rail)].megabits, info.megabits];
         self.rail_pairs[usize::from(id.rail_pair)].megabits =
             links.into_iter().filter(|&megabits| megabits > 0).min().unwrap_or(0);
+        if info.lacks_receives {
+            self.preference.forget(id.rail_pair);
+        }
     }
 
     /// Handles the established event of a control QP. On the active side, the first join reply
     /// supplies the peer's rails.
     fn on_control_established(&mut self, io: &mut impl Io, index: usize, join_reply: &[u8]) {
         let path = &mut self.paths[index];
-        path.has_control = true;
+        path.is_suspended &= std::mem::replace(&mut path.has_control, true);
         path.loss = None;
         path.next_message = self.channel.oldest();
         if let Role::Active(_) = self.role {
@@ -245,9 +267,19 @@ impl Engine {
             let pair = &mut self.rail_pairs[usize::from(path.id.rail_pair)];
             pair.refusals = 0;
             pair.has_been_up |= path.has_data;
+            if path.has_data {
+                pair.slow_connects = 0;
+            }
             if self.peer_rails.is_empty() {
                 self.peer_rails = join_addresses;
                 self.add_pairs(io);
+                self.spread(io);
+                // The passive side needs these for its prompts.
+                for (number, rail) in (0..).zip(&self.config.rails) {
+                    if self.is_lazy() {
+                        self.channel.send(Message::Rail(number, rail.join_address()));
+                    }
+                }
             }
             if self.config.is_required && self.rail_pairs.len() == 1 {
                 return self.end(io, ConnectionEvent::Refused, Cause::OnlyOnePair);
@@ -255,6 +287,10 @@ impl Engine {
             self.advance_joins(io);
         }
         self.paths[index].is_joined = true;
+        // The next beat finds out whether this connection watches the peer's host.
+        if !self.is_lazy() {
+            self.start_watching(io);
+        }
         self.notify_path_count(io);
     }
 
@@ -267,17 +303,41 @@ impl Engine {
         })
     }
 
+    /// Long pauses, withdrawals and suspension are for a connection that can do without a pair.
+    fn needs_any_path(&self) -> bool {
+        let is_resuming =
+            |path: &Path| path.is_suspended && path.is_in_use() && !self.wants_one_path();
+        let can_serve = |path: &Path| {
+            path.is_in_use()
+                && path.loss.is_none()
+                && (path.holds_receives || self.can_be_primary(path))
+        };
+        self.stuck_since.is_some()
+            || self.phase == Phase::Starting
+            || !self.paths.iter().any(can_serve)
+            || self.paths.iter().any(is_resuming)
+    }
+
+    /// Whether an idle connection leaves it to others to find out when a failed pair works again.
+    fn defers_join(&self, io: &impl Io, pair: &RailPair) -> bool {
+        let answer = io.liveness(pair.rail, pair.join_address.address).answer;
+        self.watch.next_check.is_none()
+            && !pair.pause.is_zero()
+            && !self.needs_any_path()
+            && answer.is_none_or(|time| io.now() > time + self.config.path_timeout())
+    }
+
     /// When `advance_joins` has something to do for `rail_pairs[number]`.
     fn join_step_due(&self, number: usize) -> Option<Duration> {
         let pair = &self.rail_pairs[number];
         let next_join = || {
-            // Long pauses and withdrawals are for a connection that can do without the pair.
-            let is_needed = self.stuck_since.is_some()
-                || self.phase == Phase::Starting
-                || !self.has_working_path();
+            let is_needed = self.needs_any_path();
             let pause = if is_needed { pair.pause.min(MAX_PAUSE) } else { pair.pause };
-            let is_first = number == 0 && self.current_path(0).is_some();
-            let is_wanted = is_needed || is_first || !self.is_pair_withdrawn(pair);
+            // A lazy connection too joins its first control QP, to learn the peer's rails.
+            let is_wanted = match self.current_path(number) {
+                Some(index) => !self.paths[index].is_suspended || !self.wants_one_path(),
+                None => is_needed || (!self.is_pair_withdrawn(pair) && !self.wants_one_path()),
+            };
             (pair.join_address.qualifier != 0 && is_wanted).then(|| pair.last_attempt + pause)
         };
         let Some(path) = self.current_path(number).map(|index| &self.paths[index]) else {
@@ -291,8 +351,11 @@ impl Engine {
             Some(Duration::ZERO)
         } else {
             // A rail that has been up keeps the short timeout. Its connects time out because it is
-            // down, and a longer timeout would only delay its return.
-            let factor = if pair.has_been_up { 1 } else { 1 + pair.connect_timeouts.min(8) };
+            // down, and a longer timeout would only delay its return. But if it answers other
+            // connections, the peer is only busy.
+            let timeouts =
+                if pair.has_been_up { pair.slow_connects } else { pair.connect_timeouts };
+            let factor = 1 + timeouts.min(8);
             (!path.awaits_driver).then(|| path.step_started + CONNECT_TIMEOUT * factor)
         }
     }
@@ -312,7 +375,12 @@ impl Engine {
                 continue;
             }
             let current = self.current_path(number);
+            let is_deferred = current.is_none() && self.defers_join(io, &self.rail_pairs[number]);
             let pair = &mut self.rail_pairs[number];
+            if is_deferred {
+                (pair.last_attempt, pair.pause) = (now, pair.pause.max(MAX_PAUSE));
+                continue;
+            }
             if pair.failed_joins == SUSPICIOUS_FAILURES && !pair.has_been_up {
                 io.warn_of_failed_joins(pair.join_address);
             }
@@ -329,6 +397,9 @@ impl Engine {
                 (QpRole::Data, &mut path.data)
             } else {
                 pair.connect_timeouts += 1;
+                let answer = io.liveness(pair.rail, pair.join_address.address).answer;
+                let is_alive = answer.is_some_and(|time| now < time + CONNECT_TIMEOUT / 4);
+                pair.slow_connects = if is_alive { pair.slow_connects + 1 } else { 0 };
                 self.lose_control_qp(io, index, "its QPs cannot be connected");
                 continue;
             };
@@ -346,8 +417,10 @@ impl Engine {
         }
     }
 
-    /// Takes the news that the QP of `Io::start_join` or `add_qp` exists, and has started to connect.
+    /// Takes the news that the QP of `Io::start_join`, `Io::start_prompt` or `add_qp` exists, and has
+    /// started to connect.
     pub fn handle_join_sent(&mut self, io: &impl Io, qp_id: QpId) {
+        self.note_prompt_sent(io, qp_id);
         if let Some(path) = self.path_with_qp(qp_id).map(|index| &mut self.paths[index])
             && path.state == PathState::Live
         {
@@ -379,6 +452,7 @@ impl Engine {
         // A withdrawn rail is admitted too, since a refusal says that the connection is gone.
         if self.role != Role::Passive
             || self.is_ending()
+            || !matches!(join.qp_role, QpRole::Data | QpRole::Control)
             || usize::from(rail) >= self.config.rails.len()
         {
             return false;
@@ -393,8 +467,7 @@ impl Engine {
             return false;
         }
         let number = usize::from(join.path.rail_pair);
-        self.rail_pairs
-            .resize_with(self.rail_pairs.len().max(number + 1), || RailPair::new(0, 0, UNKNOWN));
+        self.make_room_for_pair(number);
         let pair = &mut self.rail_pairs[number];
         if join.qp_role == QpRole::Control && join.path.incarnation > pair.incarnation {
             pair.incarnation = join.path.incarnation;
@@ -413,6 +486,12 @@ impl Engine {
             let is_open = join.qp_role == QpRole::Control || path.data.is_none();
             path.state == PathState::Live && path.rail == rail && is_open
         })
+    }
+
+    /// The passive side hears of pairs in any order.
+    pub(super) fn make_room_for_pair(&mut self, number: usize) {
+        self.rail_pairs
+            .resize_with(self.rail_pairs.len().max(number + 1), || RailPair::new(0, 0, UNKNOWN));
     }
 
     /// Attaches `qp_id` to its path, once a join that `admits` allowed is being accepted on it.
@@ -445,6 +524,9 @@ impl Engine {
         if self.phase == Phase::Starting && has_enough {
             self.phase = Phase::Running;
             io.notify(ConnectionEvent::Established(Vec::new()));
+        }
+        if self.wants_one_path() {
+            return;
         }
         let counts =
             |(number, pair): &(usize, &RailPair)| pair.is_rejoining || self.is_pair_up(*number);

@@ -12,8 +12,9 @@
 //! | `schedule`, `striping`, `completion` | Turn ops into work requests, and retire those |
 //! | `receives` | Keeps the program's receives on the primary path |
 //! | `joining`, `rail_pair` | Connect paths |
+//! | `lazy`, `prompts` | Keep a lazy connection to one QP until it needs more |
 //! | `trials`, `speed`, `primary` | Measure paths, and choose the primary one |
-//! | `suspicion`, `drain`, `recovery` | Notice a failure, agree to give a path up, and replay its work |
+//! | `watch`, `suspicion`, `drain`, `recovery` | Notice a failure, agree to give a path up, and replay its work |
 //! | `ending` | Ends the connection |
 
 mod cause;
@@ -25,11 +26,13 @@ mod ending;
 mod guard;
 mod io;
 mod joining;
+mod lazy;
 mod op;
 mod path;
 mod peer_keys;
 mod peer_region;
 mod primary;
+mod prompts;
 mod rail_pair;
 mod receives;
 mod recovery;
@@ -42,11 +45,13 @@ mod suspicion;
 mod tests;
 mod timers;
 mod trials;
+mod watch;
 
 pub use cause::Cause;
 pub(super) use guard::Guard;
 pub use io::{Io, QpId, Tag};
 pub use rail_pair::{Findings, LocalRail};
+pub use watch::Liveness;
 
 use super::wire::{Features, JoinAddress, PathId, Terms, Token};
 use crate::{
@@ -55,16 +60,19 @@ use crate::{
 };
 use control::Channel;
 use direct::Direct;
+use lazy::Laziness;
 use op::Op;
 use path::{Path, PathState};
 use peer_keys::PeerKeys;
 use primary::Preference;
+use prompts::Prompts;
 use rail_pair::RailPair;
 use receives::Receive;
 use rmrs::Rmrs;
 use speed::{Flow, RoundTrip};
 use std::{collections::VecDeque, net::IpAddr, sync::Arc, time::Duration};
 use trials::Rounds;
+use watch::Watch;
 
 pub const HEARTBEATS_PER_TIMEOUT: u32 = 6;
 /// The size of the buffer that a side offers for placement reads and trials.
@@ -95,11 +103,21 @@ pub struct Config {
     pub times_data_qps: bool,
     /// Multipath is required: the connection is not established before two paths are up.
     pub is_required: bool,
+    /// How long a lazy connection keeps further paths that it does not need.
+    pub idle_timeout: Duration,
+    /// The primary paths of the IA's connections take the rails in turn.
+    pub spreads: bool,
+    /// The endpoint takes its receives from an SRQ, which is on the device of rail 0.
+    pub shares_receives: bool,
 }
 
 impl Config {
     fn path_timeout(&self) -> Duration {
         self.heartbeat_interval * HEARTBEATS_PER_TIMEOUT
+    }
+
+    fn has_receives_on(&self, rail: u8) -> bool {
+        self.rails[usize::from(rail)].has_receives(self.shares_receives)
     }
 }
 
@@ -139,12 +157,15 @@ pub struct Engine {
     phase: Phase,
     /// When the offer was made or received.
     started: Duration,
-    /// The connection is new. Large ops wait for the first join, so that they can be striped.
+    /// A large op waits for the first join, so that it can be striped.
     awaits_first_join: bool,
-    last_heartbeat: Duration,
+    watch: Watch,
+    laziness: Laziness,
+    prompts: Prompts,
     /// The extensions that both sides have. The passive side learns them from the first join.
     peer_features: Features,
-    /// On the active side, where each of the peer's rails listens for joins.
+    /// Where each of the peer's rails listens for joins or prompts. The passive side knows that only
+    /// on a lazy connection.
     peer_rails: Vec<JoinAddress>,
 
     /// Live paths, and lost paths whose reports have yet to be exchanged.
@@ -191,6 +212,9 @@ pub struct Engine {
     /// Whether it was running, and had a control QP, at that moment.
     #[cfg(test)]
     pub could_tell_peer: bool,
+    /// A path has been suspected only for a short silence, which may be a false alarm.
+    #[cfg(test)]
+    pub has_left_silent_path: bool,
 }
 
 impl Engine {
@@ -206,8 +230,10 @@ impl Engine {
             role: Role::Plain,
             phase: Phase::Starting,
             started: Duration::ZERO,
-            awaits_first_join: true,
-            last_heartbeat: Duration::ZERO,
+            awaits_first_join: false,
+            watch: Watch::default(),
+            laziness: Laziness::default(),
+            prompts: Prompts::default(),
             peer_features: Features::empty(),
             peer_rails: Vec::new(),
             paths: vec![path],
@@ -236,6 +262,8 @@ impl Engine {
             is_broken: false,
             #[cfg(test)]
             could_tell_peer: false,
+            #[cfg(test)]
+            has_left_silent_path: false,
         }
     }
 
@@ -287,6 +315,9 @@ impl Engine {
         let path = &mut self.paths[0];
         path.step_started = self.started;
         self.rail_pairs = vec![RailPair::new(path.rail, path.peer_rail, join_address)];
+        if !self.rail_pairs[0].is_own() {
+            self.need_paths(io);
+        }
     }
 
     /// Whether completions can come from this data QP.
@@ -313,6 +344,7 @@ impl Engine {
 
     /// Queues an op, which the next `advance` schedules.
     pub fn add_request(&mut self, io: &mut impl Io, request: &Request<'_>, is_inline: bool) {
+        self.note_work(io);
         self.adopt_direct();
         self.direct.skip(request.id);
         let mut op = Op::new(request);
@@ -342,6 +374,11 @@ impl Engine {
             Tag::DrainWr => self.finish_drain_wr(index),
             Tag::ControlSend if status == Status::Success => {
                 path.control_sends = path.control_sends.saturating_sub(1);
+                path.has_answered = true;
+                if let Some(sent) = path.control_posted.take() {
+                    let time = self.config.path_timeout().min(io.now() - sent);
+                    self.rail_pairs[usize::from(path.id.rail_pair)].note_answer_time(time);
+                }
                 if let Some(trial) = &mut path.trial {
                     trial.heartbeats_due = trial.heartbeats_due.saturating_sub(1);
                 }
@@ -382,10 +419,15 @@ impl Engine {
             if self.primary_index().is_some_and(|index| self.paths[index].holds_back_receives) {
                 self.return_to_own_rail(io);
             }
+            self.settle_prompts(io);
+            self.settle_laziness(io);
+            if self.watch.next_check.is_none() && self.needs_watching() {
+                self.start_watching(io);
+            }
             let since = |known: Option<_>| known.unwrap_or_else(|| io.now());
             self.stuck_since = self.is_stuck().then(|| since(self.stuck_since));
             let is_reachable =
-                |path: &Path| path.has_control || (path.is_in_use() && !path.is_joined);
+                |path: &Path| path.may_get_messages() || (path.is_in_use() && !path.is_joined);
             self.unreachable_since =
                 (!self.paths.iter().any(is_reachable)).then(|| since(self.unreachable_since));
         }
@@ -411,6 +453,15 @@ impl Engine {
                 || self.direct.outstanding() > 0)
     }
 
+    /// Frees the room that work and further paths have needed, since most connections are idle.
+    fn release_memory(&mut self) {
+        self.paths.shrink_to_fit();
+        self.rail_pairs.shrink_to_fit();
+        self.ops.shrink_to_fit();
+        self.channel.release_memory();
+        self.direct.release_memory();
+    }
+
     /// Whether `take_completions` has anything for each direction.
     pub fn has_completions(&self) -> PerQueue<bool> {
         PerQueue {
@@ -433,6 +484,12 @@ impl Engine {
             out.append(self.completed.get_mut(direction));
         }
         self.open_cursors();
+    }
+
+    /// The address that stands for the peer's host: that of the first path. There is one only on a
+    /// multipath connection.
+    fn peer_host(&self) -> IpAddr {
+        self.rail_pairs[0].join_address.address
     }
 
     fn path_with_qp(&self, qp_id: QpId) -> Option<usize> {
@@ -476,6 +533,7 @@ impl Engine {
             remote: pair.join_address.address,
             is_up: self.is_pair_up(index),
             is_lead: primary == Some(index),
+            is_unneeded: self.wants_one_path() && primary != Some(index) && !self.is_pair_up(index),
             traffic: pair.traffic,
         };
         self.rail_pairs

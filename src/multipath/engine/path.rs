@@ -142,6 +142,9 @@ pub struct Path {
     pub is_announced: bool,
     /// The control QP has been connected, and so `peer_probe_address` is known.
     pub is_joined: bool,
+    /// The control QP is closed by agreement, or is about to be. Its failure is then no loss.
+    pub is_suspended: bool,
+    pub has_keepalive: bool,
     pub peer_probe_address: Remote,
     /// What the peer's end can do, once it has said so.
     pub peer_info: Option<PathInfo>,
@@ -157,11 +160,18 @@ pub struct Path {
     pub trial: Option<Trial>,
     /// When the data QP last finished work, as far as that tells when it began the next.
     pub last_completion: Duration,
-    /// `wrs_retired` and the sequence number of the oldest direct request, at the last heartbeat.
-    pub retired_at_beat: u32,
-    pub record_at_beat: Option<u32>,
-    /// How many heartbeats in a row have found work outstanding, and none completed.
-    pub silent_beats: u32,
+    /// `wrs_retired` and the sequence number of the oldest direct request, at the last check.
+    pub retired_at_check: u32,
+    pub record_at_check: Option<u32>,
+    /// For how long the checks have found work outstanding, and none completed. `None` if the last
+    /// found no work.
+    pub silence: Option<Duration>,
+    /// Either QP has had an answer since the last check.
+    pub has_answered: bool,
+    /// For how long neither has had one, while another path has.
+    pub unanswered: Duration,
+    /// When the oldest work request on the control QP was posted, if it was then the only one.
+    pub control_posted: Option<Duration>,
 
     /// The outstanding work requests, oldest first.
     pub wrs: VecDeque<WorkRequest>,
@@ -221,6 +231,8 @@ impl Path {
             has_control_ack: false,
             is_announced: false,
             is_joined: false,
+            is_suspended: false,
+            has_keepalive: false,
             peer_probe_address: Remote::default(),
             peer_info: None,
             untold_info: None,
@@ -230,9 +242,12 @@ impl Path {
             next_drain: Duration::ZERO,
             trial: None,
             last_completion: Duration::ZERO,
-            retired_at_beat: 0,
-            record_at_beat: None,
-            silent_beats: 0,
+            retired_at_check: 0,
+            record_at_check: None,
+            silence: None,
+            has_answered: false,
+            unanswered: Duration::ZERO,
+            control_posted: None,
             wrs: VecDeque::new(),
             wrs_retired: 0,
             bytes_outstanding: 0,
@@ -273,6 +288,20 @@ impl Path {
     /// Whether both QPs work, as far as this side knows.
     pub fn is_healthy(&self) -> bool {
         self.is_in_use() && self.has_control && self.loss.is_none()
+    }
+
+    /// Whether the path has a control QP, or gets one as soon as the peer's process runs.
+    pub fn may_get_messages(&self) -> bool {
+        self.has_control || (self.is_suspended && self.is_in_use() && self.loss.is_none())
+    }
+
+    pub fn is_silent_for(&self, time: Duration) -> bool {
+        self.silence.is_some_and(|silence| silence >= time)
+    }
+
+    /// Whether the control QP owes an answer, or has yet to be connected again.
+    pub fn lacks_answer(&self) -> bool {
+        self.control_sends > 0 || (self.is_suspended && !self.has_control)
     }
 
     pub fn ends_with_placement_read(&self) -> bool {
@@ -327,12 +356,20 @@ impl Path {
         }
     }
 
+    pub fn count_control_send(&mut self, io: &impl Io) {
+        if self.control_sends == 0 {
+            self.control_posted = Some(io.now());
+        }
+        self.control_sends += 1;
+    }
+
     pub fn close_control(&mut self, io: &mut impl Io) {
         if let Some(qp_id) = self.control.take() {
             io.close(qp_id);
         }
         self.has_control = false;
         self.control_sends = 0;
+        self.control_posted = None;
         self.acknowledged = None;
     }
 

@@ -2,7 +2,7 @@
 //! See "Moving the primary path" in `docs/protocol.md`.
 
 use super::{
-    Engine, Flow, Guard, Io, Primary, Role,
+    Config, Engine, Flow, Guard, Io, Primary, Role,
     path::{Path, PathState},
     rail_pair::{RailPair, Trust},
 };
@@ -36,6 +36,15 @@ pub struct Preference {
     pause: Duration,
     /// The program has posted an atomic, a send or a receive that only rail 0 can carry.
     pub needs_own_rail: bool,
+    /// The IA's connections are to differ in their choice.
+    is_spread: bool,
+}
+
+impl Preference {
+    /// Takes the news that a pair can never hold the primary path.
+    pub fn forget(&mut self, pair: u8) {
+        self.pair.take_if(|preferred| *preferred == pair);
+    }
 }
 
 impl Engine {
@@ -44,9 +53,53 @@ impl Engine {
         self.preference.pair.or_else(own)
     }
 
+    /// Whether the primary path is on another pair than the preferred one.
+    pub(super) fn is_displaced(&self) -> bool {
+        let current = self.primary.map(|primary| primary.path.rail_pair);
+        self.preferred_pair().is_some_and(|pair| Some(pair) != current)
+    }
+
+    /// Whether both ends of `path` can reach their receives. An SRQ serves one device only.
+    pub(super) fn can_be_primary(&self, path: &Path) -> bool {
+        let may_lack = self.peer_features.contains(Features::SHARED_RECEIVES | Features::DRAINS);
+        Guard::PrimaryHasReceives.is_off()
+            || (self.config.has_receives_on(path.rail)
+                && path.peer_info.map_or(!may_lack, |info| !info.lacks_receives))
+    }
+
     /// The index of the pair's path, if that could become the primary path of its own merit.
     fn trusted_path_of(&self, pair: u8) -> Option<usize> {
-        self.paths.iter().position(|path| path.id.rail_pair == pair && self.is_trusted(path))
+        let is_fit = |path: &Path| self.is_trusted(path) && self.can_be_primary(path);
+        self.paths.iter().position(|path| path.id.rail_pair == pair && is_fit(path))
+    }
+
+    /// With `primary=spread`, the active side prefers the next in turn of the pairs whose link is as
+    /// fast as that of rail 0.
+    pub(super) fn spread(&mut self, io: &mut impl Io) {
+        let Config { rails, spreads: true, .. } = &self.config else { return };
+        let is_fit = |pair: &RailPair| {
+            let rail = &rails[usize::from(pair.rail)];
+            rail.is_running
+                && self.config.has_receives_on(pair.rail)
+                && f64::from(rail.megabits) * LINK_MARGIN >= f64::from(rails[0].megabits)
+        };
+        let fit: Vec<u8> =
+            (0..).zip(&self.rail_pairs).filter(|(_, pair)| is_fit(pair)).map(|it| it.0).collect();
+        if self.peer_features.contains(Features::SPREADING | Features::DRAINS) && !fit.is_empty() {
+            let pair = fit[io.next_turn() as usize % fit.len()];
+            self.take_spread(pair);
+            self.channel.send(Message::Spread(pair));
+        }
+    }
+
+    pub(super) fn take_spread(&mut self, pair: u8) {
+        if self.role == Role::Passive {
+            self.make_room_for_pair(pair.into());
+        }
+        if usize::from(pair) < self.rail_pairs.len() && !self.preference.needs_own_rail {
+            self.preference.is_spread = true;
+            self.preference.pair = Some(pair);
+        }
     }
 
     /// How many times as fast as the primary path's pair another was measured, outbound.
@@ -94,7 +147,9 @@ impl Engine {
             Some((io.recall(pair.rail, pair.join_address.address)?.chosen?, number))
         };
         let (time, pair) = self.rail_pairs.iter().zip(0..).filter_map(chosen).max()?;
-        let is_news = time > self.preference.last_move && io.now() < time + CHOICE_MEMORY;
+        let is_news = !self.preference.is_spread
+            && time > self.preference.last_move
+            && io.now() < time + CHOICE_MEMORY;
         (is_news && self.trusted_path_of(pair).is_some()).then_some(pair)
     }
 
@@ -150,6 +205,7 @@ impl Engine {
             preference.candidate = None;
             let message = Message::Prefer { rail_pair: pair, is_needed: false };
             preference.asked = Some(self.channel.send(message));
+            self.need_paths(io);
         }
         is_due
     }
@@ -176,7 +232,9 @@ impl Engine {
         }
         let is_wanted = |path: &Path| {
             let is_needed = self.preference.needs_own_rail && path.is_healthy();
-            Some(path.id.rail_pair) == self.preferred_pair() && (is_needed || self.is_trusted(path))
+            Some(path.id.rail_pair) == self.preferred_pair()
+                && self.can_be_primary(path)
+                && (is_needed || self.is_trusted(path))
         };
         if let Some(primary) = self.primary_index()
             && let Some(next) = self.paths.iter().position(is_wanted)
@@ -237,6 +295,7 @@ impl Engine {
         if let Some(rail_pair) = self.insist_on_own_rail(io)
             && self.primary_index().is_some_and(|it| self.paths[it].next_drain <= io.now())
         {
+            self.need_paths(io);
             let message = Message::Prefer { rail_pair, is_needed: true };
             self.preference.asked.get_or_insert_with(|| self.channel.send(message));
         }
@@ -257,8 +316,9 @@ impl Engine {
                 std::cmp::Reverse(path.id.rail_pair),
             )
         };
-        let candidates = self.paths.iter().filter(|path| path.is_healthy() && path.drain.is_none());
-        candidates.max_by_key(|path| merit(path))
+        let is_fit =
+            |path: &&Path| path.is_healthy() && path.drain.is_none() && self.can_be_primary(path);
+        self.paths.iter().filter(is_fit).max_by_key(|path| merit(path))
     }
 
     /// Moves the receives to the new primary path, and tells the peer. If there is none, the active

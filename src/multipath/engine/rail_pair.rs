@@ -26,14 +26,20 @@ pub struct LocalRail {
     pub qualifier: u16,
     /// The speed of its link in Mbit/s, or 0 if that is unknown.
     pub megabits: u32,
-    /// Its atomics are atomic towards those of rail 0.
-    pub takes_atomics: bool,
+    /// It is on the device of rail 0, so its atomics are atomic towards that rail's, and its QPs can
+    /// use the same SRQs.
+    pub is_on_own_device: bool,
     pub is_running: bool,
     /// The rail is not to be used. Its paths are drained, unless a connection cannot do without.
     pub is_withdrawn: bool,
 }
 
 impl LocalRail {
+    /// Whether a QP on this rail can have an endpoint's receives, which may be those of an SRQ.
+    pub fn has_receives(&self, are_shared: bool) -> bool {
+        !are_shared || self.is_on_own_device
+    }
+
     pub fn join_address(&self) -> JoinAddress {
         let qualifier = if self.is_withdrawn { 0 } else { self.qualifier };
         JoinAddress { address: self.interface.address.ip(), qualifier }
@@ -83,6 +89,8 @@ pub struct RailPair {
     pub pause: Duration,
     /// Connects in a row that have timed out. Each gets a longer timeout, in case the host is slow.
     pub connect_timeouts: u32,
+    /// The latest of those, during which the rails have answered other connections.
+    pub slow_connects: u32,
     /// Joins in a row that have failed, for any reason.
     pub failed_joins: u32,
     /// Both QPs of one of its paths have been connected.
@@ -106,6 +114,10 @@ pub struct RailPair {
     pub needs_trial: [bool; 2],
     /// For each `Flow`, whether chunks have been measured since the last round of trials.
     pub is_fresh: [bool; 2],
+    /// The same for whole transfers.
+    pub is_whole_fresh: [bool; 2],
+    /// The longest that a control QP has lately taken to answer.
+    pub answer_time: Duration,
     pub traffic: Traffic,
 }
 
@@ -120,6 +132,7 @@ impl RailPair {
             last_attempt: Duration::ZERO,
             pause: Duration::ZERO,
             connect_timeouts: 0,
+            slow_connects: 0,
             failed_joins: 0,
             has_been_up: false,
             refusals: 0,
@@ -132,6 +145,8 @@ impl RailPair {
             megabits: 0,
             needs_trial: [false; 2],
             is_fresh: [false; 2],
+            is_whole_fresh: [false; 2],
+            answer_time: Duration::ZERO,
             traffic: Traffic::default(),
         }
     }
@@ -159,10 +174,15 @@ impl RailPair {
         &self.findings.speeds[flow as usize]
     }
 
+    pub fn note_answer_time(&mut self, time: Duration) {
+        self.answer_time = time.max(self.answer_time * 7 / 8);
+    }
+
     /// Takes the news that a data QP is connected, on a local link of this speed.
     pub fn note_up(&mut self, megabits: u32) {
         self.has_been_up |= self.incarnation > 0;
         self.connect_timeouts = 0;
+        self.slow_connects = 0;
         self.may_be_another_host = false;
         self.lost_since = None;
         self.is_rejoining = false;
@@ -194,6 +214,7 @@ impl RailPair {
         self.trust = Trust::Demoted(now + self.demotion);
         self.findings.failed = Some(now);
         self.needs_trial = [false; 2];
+        self.is_whole_fresh = [false; 2];
     }
 }
 

@@ -12,13 +12,17 @@ use crate::{
 use std::time::Duration;
 
 impl Engine {
-    /// Handles the failure of a control QP, which makes its path suspect. The exception is the first
-    /// path before its control QP has connected: its data QP works without one, so the join is only
-    /// retried.
+    /// Handles the failure of a control QP, which makes its path suspect. The exceptions are a
+    /// suspended path, and the first path before its control QP has connected. Their data QPs work
+    /// without one, so the join is only retried.
     pub(super) fn lose_control_qp(&mut self, io: &mut impl Io, index: usize, why: &'static str) {
         let path = &mut self.paths[index];
-        if path.id == PathId::FIRST && !path.has_control {
-            self.rail_pairs[0].back_off(io.now(), path.step_started, false);
+        if path.is_suspended || (path.id == PathId::FIRST && !path.has_control) {
+            self.rail_pairs[usize::from(path.id.rail_pair)].back_off(
+                io.now(),
+                path.step_started,
+                false,
+            );
             path.close_control(io);
         } else {
             // The join proves that the peer has connected the data QP, even if that QP's
@@ -42,12 +46,12 @@ impl Engine {
             return self.end(io, ConnectionEvent::Broken, Cause::OnlyPathLost);
         }
         self.note_loss(io, index, why);
-        let is_withdrawn = self.is_withdrawn(&self.paths[index]);
+        let is_wanted = !self.is_withdrawn(&self.paths[index]) && !self.wants_one_path();
         let path = &mut self.paths[index];
         if path.loss.is_none() {
             let pair = &mut self.rail_pairs[usize::from(path.id.rail_pair)];
             pair.pause = Duration::ZERO;
-            pair.is_rejoining = !is_withdrawn && self.role != Role::Passive;
+            pair.is_rejoining = is_wanted && self.role != Role::Passive;
         }
         path.quiesce(io);
         self.primary.take_if(|primary| primary.path == path.id);

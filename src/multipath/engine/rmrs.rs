@@ -37,6 +37,10 @@ pub struct Rmrs {
 }
 
 impl Rmrs {
+    pub fn has_announced(&self) -> bool {
+        self.last_announcement.is_some()
+    }
+
     pub fn peer_has_any(&self) -> bool {
         !self.of_peer.is_empty()
     }

@@ -102,7 +102,7 @@ impl Engine {
     fn post_or_stripe(&mut self, io: &mut impl Io, index: usize) {
         let op = &self.ops[index];
         if op.awaited_message.is_some_and(|number| !self.channel.is_acknowledged(number)) {
-            self.awaits_path |= !self.paths.iter().any(|path| path.has_control);
+            self.awaits_path |= !self.paths.iter().any(Path::may_get_messages);
             return;
         }
         let is_large =
@@ -112,8 +112,10 @@ impl Engine {
             && self.role != Role::Plain
             && self.rail_pairs.len().max(self.config.rails.len()) > 1
         {
+            self.need_paths(io);
             let is_joined = self.paths[primary].is_joined;
-            if self.is_primary_on_trial() || (!is_joined && self.awaits_first_join) {
+            self.awaits_first_join = !is_joined && io.now() < self.first_join_limit();
+            if self.is_primary_on_trial() || self.awaits_first_join {
                 return;
             } else if is_joined && self.is_worth_striping(io, index, primary) {
                 return self.ops[index].stripe();
@@ -173,7 +175,7 @@ impl Engine {
             return on_rail(keys);
         }
         let fit = self.keys_or_ask(index).map_or(Fit::Unknown, on_rail);
-        self.awaits_path |= fit == Fit::Unknown && !self.paths.iter().any(|path| path.has_control);
+        self.awaits_path |= fit == Fit::Unknown && !self.paths.iter().any(Path::may_get_messages);
         fit
     }
 

@@ -20,6 +20,10 @@ const PAGE: u32 = 4096;
 /// others finish theirs.
 const TOLERANCE: f64 = 1.1;
 
+/// A shorter op is not striped at the first use of its rkey. Programs that register for each message
+/// would pay for a query and a revocation each time.
+const LONGEST_FIRST_USE: u32 = 512 << 10;
+
 /// A part of an op's body that is ready to be posted.
 pub(super) struct Chunk {
     pub carrier: Carrier,
@@ -35,9 +39,12 @@ impl Engine {
         // Chunks leave room for the paths that are about to be up.
         let is_joining = |pair: &RailPair| !pair.has_been_up && pair.failed_joins == 0;
         if !self.config.measures
-            || (self.awaits_first_join && self.rail_pairs.iter().any(is_joining))
+            || (io.now() < self.first_join_limit() && self.rail_pairs.iter().any(is_joining))
         {
             return true;
+        }
+        if length < LONGEST_FIRST_USE && self.is_first_use(index, primary) {
+            return false;
         }
         self.recall_findings(io, flow);
         let trusted = (0..self.paths.len()).filter(|&path| self.is_trusted(&self.paths[path]));
@@ -51,6 +58,14 @@ impl Engine {
                 plan.shares.iter().any(|share| share.path != primary)
                     && plan.finish + overhead < whole
             })
+    }
+
+    /// Whether striping `ops[index]` would take a query for an rkey that no earlier op has used.
+    fn is_first_use(&mut self, index: usize, primary: usize) -> bool {
+        let (key, number) = (self.ops[index].remote.key, self.first_op + index as u64);
+        self.paths[primary].peer_rail == 0
+            && self.peer_region(index).is_none()
+            && self.peer_keys.is_first_use(key, number)
     }
 
     /// Whether the primary path has enough work for now. A large op that waits can still be striped,

@@ -15,6 +15,11 @@ use std::time::Duration;
 const SLOWEST_RATE: f64 = 1e6;
 /// How many times slower than it was measured a path may be before it counts as stalled.
 const SLOWDOWN: f64 = 4.0;
+/// How many times `path_timeout` a path may stall while other connections' data moves on its rails.
+const CONGESTED_TIMEOUTS: u32 = 8;
+/// The beats of silence after which a lazy connection joins its other paths. By then even suppressed
+/// work has given a completion.
+const JOINING_BEATS: u32 = 4;
 
 const STALLED: &str = "its data is not acknowledged, though heartbeats are. Does a switch drop large \
                        packets? Check the MTU";
@@ -41,10 +46,19 @@ impl Engine {
     /// Takes the news that a path's data has not been acknowledged for `path_timeout`. A full queue
     /// looks the same, so the path is kept unless a trusted one is not waiting too.
     pub(super) fn handle_stall(&mut self, io: &mut impl Io, index: usize) {
+        self.need_paths(io);
         let is_better = |(other, path): (usize, &Path)| {
-            other != index && self.is_trusted(path) && path.silent_beats < 2
+            other != index
+                && self.is_trusted(path)
+                && !path.is_silent_for(self.config.heartbeat_interval)
         };
-        if self.paths.iter().enumerate().any(is_better) {
+        let path = &self.paths[index];
+        let timeout = self.config.path_timeout();
+        let is_congested =
+            path.silence.is_some_and(|silence| silence < CONGESTED_TIMEOUTS * timeout)
+                && self.has_progress_within(io, path, timeout / 2)
+                && self.peer_features.contains(Features::DRAINS);
+        if !is_congested && self.paths.iter().enumerate().any(is_better) {
             self.suspect_path(io, index, STALLED);
         }
     }
@@ -81,6 +95,7 @@ impl Engine {
 
     /// Counts and logs a path's loss, now that the connection has outlived it.
     pub(super) fn confirm_loss(&mut self, io: &mut impl Io, index: usize) {
+        let host = self.peer_host();
         let path = &mut self.paths[index];
         let Some(loss) = path.loss.as_mut().filter(|loss| !loss.is_confirmed) else { return };
         loss.is_confirmed = true;
@@ -89,6 +104,7 @@ impl Engine {
         if loss.was_up {
             log::warn!("the path to {address} is lost: {}", loss.why);
             pair.traffic.failovers += 1;
+            io.report_loss(pair.rail, host);
         } else {
             let wait = pair.demotion;
             log::warn!(
@@ -115,16 +131,8 @@ impl Engine {
         }
     }
 
-    /// At each heartbeat, checks that the data QPs with work outstanding have completed some.
-    pub(super) fn watch_progress(&mut self, io: &mut impl Io) {
-        for index in 0..self.paths.len() {
-            if self.paths[index].is_in_use() {
-                self.watch_path(io, index);
-            }
-        }
-    }
-
-    fn watch_path(&mut self, io: &mut impl Io, index: usize) {
+    /// At each beat, acts on the silence of a path that is in use.
+    pub(super) fn review_path(&mut self, io: &mut impl Io, index: usize) {
         // A planned drain loses its control QP when the peer quiesces, but a report then follows on
         // another path.
         if !self.paths.iter().any(Path::is_healthy)
@@ -133,31 +141,23 @@ impl Engine {
             drain.is_planned = false;
             self.suspect_path(io, index, "its control QP has failed");
         }
-        let path = &mut self.paths[index];
-        let records =
-            if path.data == Some(self.direct.qp_id) { self.direct.outstanding() } else { 0 };
-        let is_waiting = records > 0 || !path.wrs.is_empty();
-        // Records become work requests when they are adopted, which is no progress.
-        let oldest_record = path.wrs.is_empty().then(|| self.direct.end().wrapping_sub(records));
-        let has_retired =
-            std::mem::replace(&mut path.retired_at_beat, path.wrs_retired) != path.wrs_retired;
-        let before =
-            std::mem::replace(&mut path.record_at_beat, oldest_record.filter(|_| records > 0));
-        let has_moved =
-            has_retired || (before.is_some() && oldest_record.is_some_and(|it| Some(it) != before));
-        path.silent_beats = if is_waiting && !has_moved { path.silent_beats + 1 } else { 0 };
-        if path.loss.is_some() && has_moved {
-            self.unreachable_since = None;
-            self.stuck_since = self.stuck_since.filter(|_| self.awaits_path);
+        let beat = self.config.heartbeat_interval;
+        if self.paths[index].is_silent_for(JOINING_BEATS * beat) {
+            self.need_paths(io);
         }
-        // A suspect path has no heartbeats, so its data QP has to show that it works.
-        let is_doubted = path.loss.is_some() && path.holds_receives && !self.config.waits_when_idle;
-        if path.silent_beats >= 3 || (is_doubted && !is_waiting) {
-            self.elicit_completion(io, index);
-        }
+        let path = &self.paths[index];
+        // A path with no control QP has no heartbeats, so its data QP has to show that it works.
+        let is_doubted = path.holds_receives
+            && match path.loss {
+                Some(_) => !self.config.waits_when_idle,
+                None => path.is_suspended && !self.wants_one_path(),
+            };
         // The request may have ended while the program polls only memory, or another EVD.
-        if self.paths[index].silent_beats >= 2 || is_doubted {
+        if path.is_silent_for(beat) || is_doubted {
             io.poll_requests();
+        }
+        if path.is_silent_for(2 * beat) || (is_doubted && path.silence.is_none()) {
+            self.elicit_completion(io, index);
         }
         if self.is_overdue(index) {
             // A message may only be waiting for a receive. The control QP then tries large packets.
@@ -173,23 +173,30 @@ impl Engine {
     /// could take.
     fn is_overdue(&self, index: usize) -> bool {
         let path = &self.paths[index];
-        if !self.config.times_data_qps || !path.is_healthy() {
-            return false;
-        }
+        let excess = path.silence.unwrap_or_default().saturating_sub(self.config.path_timeout());
+        self.config.times_data_qps
+            && path.is_healthy()
+            && excess.as_secs_f64() > self.time_to_completion(path, SLOWDOWN)
+    }
+
+    /// The seconds that the work up to a path's next completion takes, if the path is `slowdown`
+    /// times slower than it was measured.
+    pub(super) fn time_to_completion(&self, path: &Path, slowdown: f64) -> f64 {
         let pair = self.pair_of(path);
         let rates =
             [Flow::Out, Flow::In].into_iter().filter_map(|flow| pair.speed(flow).striped.get());
-        let rate = rates.reduce(f64::min).map_or(SLOWEST_RATE, |rate| rate / SLOWDOWN);
-        let silence = self.config.heartbeat_interval * path.silent_beats.saturating_sub(1);
+        let rate = rates.reduce(f64::min).map_or(SLOWEST_RATE, |rate| rate / slowdown);
         let is_silent = |wr: &&WorkRequest| {
             let op = wr.op.and_then(|number| self.ops.get((number - self.first_op) as usize));
             wr.part != Part::PlacementRead
                 && op.is_none_or(|op| !op.is_signalled() && op.length < MIN_CHUNK)
         };
-        let until_completion =
-            path.wrs.iter().take(path.wrs.iter().take_while(is_silent).count() + 1);
-        let bytes: usize = until_completion.map(|wr| wr.range.len()).sum();
-        silence.saturating_sub(self.config.path_timeout()).as_secs_f64() > bytes as f64 / rate
+        let silent = path.wrs.iter().take_while(is_silent).count();
+        let mut bytes: usize = path.wrs.iter().take(silent + 1).map(|wr| wr.range.len()).sum();
+        if silent == path.wrs.len() && path.data == Some(self.direct.qp_id) {
+            bytes += self.direct.bytes_until_completion();
+        }
+        bytes as f64 / rate
     }
 
     /// Makes sure that a completion will come once a path's work is done, since that may be

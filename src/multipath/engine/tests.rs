@@ -6,8 +6,8 @@ use crate::{
     multipath::{
         null_io::{NullIo, new_engine},
         wire::{
-            Envelope, Features, Join, JoinAddress, JoinReply, Message, PathId, QpRole, Report,
-            Terms,
+            Envelope, Features, Join, JoinAddress, JoinReply, Message, PathId, PathInfo, QpRole,
+            Report, Terms,
         },
     },
     queue::Direction,
@@ -22,6 +22,7 @@ const PEER: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 const FIRST_DATA: QpId = 0;
 const FIRST_CONTROL: QpId = 1;
 const RKEY: u32 = 7;
+const EAGER: Features = Features::all().difference(Features::LAZY_PATHS);
 
 fn control_join(path: PathId) -> Join {
     Join {
@@ -105,18 +106,36 @@ impl PassiveSide {
             self.engine.handle_event(&mut self.io, qp_id, ConnectionEvent::Established(Vec::new()));
         }
         self.hear(Message::PathUp(path));
+        self.hear(Message::PathInfo(path, PathInfo::default()));
     }
 
     /// Lets time pass, in which every control QP answers and no data QP does.
     fn wait(&mut self, millis: u32) {
+        self.wait_with_answers_on(&[0, 1], millis);
+    }
+
+    fn wait_with_answers_on(&mut self, rails: &[u8], millis: u32) {
         for _ in 0..millis / 10 {
             self.io.now += Duration::from_millis(10);
             self.engine.handle_timeout(&mut self.io);
             self.io.advance(&mut self.engine);
-            for path in &mut self.engine.paths {
-                path.control_sends = 0;
+            let paths = self.engine.paths.iter().filter(|path| rails.contains(&path.rail));
+            let sends: Vec<_> = paths
+                .flat_map(|path| (0..path.control_sends).filter_map(|_| path.control))
+                .collect();
+            for qp_id in sends {
+                let answer = Completion { id: Tag::ControlSend.id(qp_id), ..Completion::default() };
+                self.engine.handle_completion(&mut self.io, &answer);
             }
         }
+    }
+
+    /// Has the peer acknowledge every message.
+    fn acknowledge(&mut self) {
+        let acknowledged = self.engine.channel.unacknowledged() as u32;
+        let envelope = Envelope { acknowledged, content: None };
+        self.engine.handle_message(&mut self.io, FIRST_CONTROL, &envelope.encode());
+        self.io.advance(&mut self.engine);
     }
 
     fn has_sent(&self, message: Message) -> bool {
@@ -289,7 +308,7 @@ const FIRST_IS_LOST: Message = Message::Suspect(PathId::FIRST);
 
 #[test]
 fn a_suspect_path_stays_in_use_until_another_is_up_and_the_peer_has_answered() {
-    let mut passive = PassiveSide::with(Features::all());
+    let mut passive = PassiveSide::with(EAGER);
     passive.engine.handle_rail_down(&mut passive.io, 0, false);
     passive.post(Operation::Read, 0, 100);
     assert_eq!(passive.engine.paths[0].wrs.len(), 1);
@@ -303,7 +322,7 @@ fn a_suspect_path_stays_in_use_until_another_is_up_and_the_peer_has_answered() {
 
 #[test]
 fn a_data_qp_that_completes_nothing_is_given_up_though_heartbeats_pass() {
-    let mut passive = PassiveSide::with(Features::all());
+    let mut passive = PassiveSide::with(EAGER);
     passive.add_path();
     passive.post(Operation::Read, 0, 100);
     passive.wait(600);
@@ -314,7 +333,7 @@ fn a_data_qp_that_completes_nothing_is_given_up_though_heartbeats_pass() {
 
 #[test]
 fn a_message_that_may_only_lack_a_receive_leads_to_large_heartbeats_and_no_failover() {
-    let mut passive = PassiveSide::with(Features::all());
+    let mut passive = PassiveSide::with(EAGER);
     passive.add_path();
     passive.post(Operation::Send, 0, 100);
     passive.wait(2000);
@@ -326,7 +345,7 @@ fn a_message_that_may_only_lack_a_receive_leads_to_large_heartbeats_and_no_failo
 #[test]
 fn a_drain_is_called_off_if_it_waits_behind_a_message() {
     for (operation, holds) in [(Operation::Send, true), (Operation::Read, false)] {
-        let mut passive = PassiveSide::with(Features::all());
+        let mut passive = PassiveSide::with(EAGER);
         passive.add_path();
         passive.post(operation, 0, 100);
         passive.post(Operation::Write, 0, 100);
@@ -340,7 +359,7 @@ fn a_drain_is_called_off_if_it_waits_behind_a_message() {
 
 #[test]
 fn an_idle_connection_outlasts_reconnect_timeout_where_a_plain_one_would() {
-    let mut passive = PassiveSide::with(Features::all());
+    let mut passive = PassiveSide::with(EAGER);
     passive.engine.config.waits_when_idle = true;
     passive.engine.handle_rail_down(&mut passive.io, 0, false);
     passive.wait(3000);
@@ -348,4 +367,64 @@ fn an_idle_connection_outlasts_reconnect_timeout_where_a_plain_one_would() {
     passive.post(Operation::Read, 0, 100);
     passive.wait(1100);
     assert_eq!(passive.engine.cause, Some(Cause::NoPath));
+}
+
+fn idle_on_two_paths() -> PassiveSide {
+    let mut passive = PassiveSide::with(EAGER);
+    passive.add_path();
+    passive.acknowledge();
+    passive.wait(1000);
+    passive
+}
+
+#[test]
+fn a_path_is_left_after_two_checks_if_another_answers_and_not_if_none_does() {
+    for (answering, is_left) in [(&[1][..], true), (&[], false), (&[0, 1], false)] {
+        let mut passive = idle_on_two_paths();
+        passive.post(Operation::Read, 0, 100);
+        passive.wait_with_answers_on(answering, 20);
+        assert!(!passive.has_sent(FIRST_IS_LOST));
+        passive.wait_with_answers_on(answering, if is_left { 10 } else { 400 });
+        assert_eq!(passive.has_sent(FIRST_IS_LOST), is_left);
+    }
+}
+
+#[test]
+fn a_silent_path_is_kept_longer_while_other_connections_make_progress_on_its_rails() {
+    let mut passive = idle_on_two_paths();
+    passive.io.liveness.progress = Some(Duration::from_secs(60));
+    passive.post(Operation::Read, 0, 100);
+    passive.wait_with_answers_on(&[1], 500);
+    assert!(!passive.has_sent(FIRST_IS_LOST));
+    passive.wait_with_answers_on(&[1], 200);
+    assert!(passive.has_sent(FIRST_IS_LOST));
+}
+
+#[test]
+fn an_idle_connection_sends_heartbeats_only_as_a_watcher_or_to_an_earlier_release() {
+    for (features, is_watcher, beats) in
+        [(EAGER, false, 0), (EAGER, true, 10), (Features::empty(), false, 10)]
+    {
+        let mut passive = PassiveSide::with(features);
+        passive.io.is_watcher = is_watcher;
+        passive.io.advance(&mut passive.engine);
+        if features == EAGER {
+            passive.acknowledge();
+        }
+        passive.wait(2000);
+        passive.io.heartbeats = 0;
+        passive.wait(1000);
+        assert_eq!(passive.io.heartbeats, beats);
+        assert_eq!(passive.engine.poll_timeout().is_some(), beats > 0);
+    }
+}
+
+#[test]
+fn the_first_request_after_an_idle_time_is_not_direct_and_starts_the_checks() {
+    let mut passive = idle_on_two_paths();
+    let read = |id| Request { id, ..request(Operation::Read, &[], 0) };
+    assert!(!passive.engine.post_direct(&mut passive.io, &read(0), false));
+    passive.post(Operation::Read, 0, 100);
+    assert!(passive.engine.poll_timeout().is_some());
+    assert!(passive.engine.post_direct(&mut passive.io, &read(1), false));
 }

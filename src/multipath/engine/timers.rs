@@ -12,8 +12,12 @@ const REPORT_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
 enum Timer {
-    /// Sends a heartbeat on each control QP, checks the data QPs for progress, and plans trials.
-    Heartbeat,
+    /// Checks the data QPs for progress, and at each beat sends heartbeats and plans trials.
+    Check,
+    /// The active side of a lazy connection proposes to give its further paths back.
+    Release,
+    /// The passive side prompts the active one, or gives up a test prompt.
+    Prompt,
     /// The active side starts a join, or gives up one that has timed out.
     Join,
     /// The passive side drops a path whose join has not finished.
@@ -38,8 +42,10 @@ enum Timer {
     BreakNotice,
 }
 
-const TIMERS: [Timer; 12] = [
-    Timer::Heartbeat,
+const TIMERS: [Timer; 14] = [
+    Timer::Check,
+    Timer::Release,
+    Timer::Prompt,
     Timer::Join,
     Timer::UnfinishedJoin,
     Timer::FirstJoin,
@@ -57,6 +63,10 @@ impl Engine {
     /// When `handle_timeout` is next due, on the clock of `Io::now`. Ask again after each `advance`.
     pub fn poll_timeout(&self) -> Option<Duration> {
         TIMERS.into_iter().filter_map(|timer| self.deadline(timer)).min()
+    }
+
+    pub(super) fn first_join_limit(&self) -> Duration {
+        self.started + FIRST_JOIN_WAIT
     }
 
     /// Acts on every timer that has expired.
@@ -81,10 +91,12 @@ impl Engine {
                 Some(self.stuck_since.filter(|_| !self.is_multipath())? + FLUSH_EXPLANATION_WAIT)
             }
             _ if self.role == Role::Plain => None,
-            Timer::Heartbeat => Some(self.last_heartbeat + self.config.heartbeat_interval),
+            Timer::Check => self.watch.next_check,
+            Timer::Release => self.release_due(),
+            Timer::Prompt => self.prompts_due(),
             Timer::Join => self.next_join_step(),
             Timer::UnfinishedJoin => self.paths.iter().filter_map(|it| self.join_expiry(it)).min(),
-            Timer::FirstJoin => self.awaits_first_join.then(|| self.started + FIRST_JOIN_WAIT),
+            Timer::FirstJoin => self.awaits_first_join.then(|| self.first_join_limit()),
             Timer::Quiesce => self.paths.iter().filter_map(|path| self.quiesce_expiry(path)).min(),
             Timer::Loss => self.paths.iter().filter_map(Self::loss_expiry).min(),
             Timer::Demotion => self.paths.iter().filter_map(|it| self.demotion_expiry(it)).min(),
@@ -98,12 +110,9 @@ impl Engine {
 
     fn expire(&mut self, io: &mut impl Io, timer: Timer) {
         match timer {
-            Timer::Heartbeat => {
-                self.last_heartbeat = io.now();
-                self.send_heartbeats(io);
-                self.watch_progress(io);
-                self.plan_trials(io);
-            }
+            Timer::Check => self.check(io),
+            Timer::Release => self.propose_release(io),
+            Timer::Prompt => self.expire_prompts(io),
             Timer::Join => self.advance_joins(io),
             Timer::UnfinishedJoin => self.expire_joins(io),
             Timer::FirstJoin => self.awaits_first_join = false,

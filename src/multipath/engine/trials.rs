@@ -158,7 +158,11 @@ impl Engine {
                     io.remember(pair.rail, pair.join_address.address, pair.findings);
                 }
             }
-            _ => self.rail_pairs[number].findings.speeds[flow as usize].whole.add(sample),
+            _ => {
+                let pair = &mut self.rail_pairs[number];
+                pair.findings.speeds[flow as usize].whole.add(sample);
+                pair.is_whole_fresh[flow as usize] = true;
+            }
         }
     }
 
@@ -302,6 +306,7 @@ impl Engine {
             self.rounds.is_running = false;
             for pair in &mut self.rail_pairs {
                 pair.is_fresh = [false; 2];
+                pair.is_whole_fresh = [false; 2];
             }
         }
     }
@@ -391,6 +396,10 @@ impl Engine {
             pair.join_address.address,
             rate.get()
         );
+        // A trial is short and may meet other traffic, so the program's own transfers overrule a
+        // lower result.
+        let is_overruled = pair.is_whole_fresh[flow as usize] && speed.whole.get() > rate.get();
+        let rate = if is_overruled { speed.whole } else { rate };
         speed.whole = rate;
         if !pair.is_fresh[flow as usize] || !matches!(pair.trust, Trust::Trusted(_)) {
             let change = speed.striped.get().zip(rate.get()).map(|(old, new)| new / old);

@@ -1,7 +1,7 @@
 //! Sees to it that a peer's attempts on several rails give the program one request, and that the
 //! program's answer reaches the peer. See "Connecting while rail 0 is dead" in `docs/protocol.md`.
 
-use super::Rails;
+use super::{Rails, Table};
 use crate::{
     multipath::wire::{Locate, Located, RequestStatus, Token, low_bits},
     runtime::{rank, sync::Mutex},
@@ -152,9 +152,14 @@ impl RequestGate {
     fn on_locate(&self, rails: &Rails, rail: u8, locate: Locate, request: Box<dyn ConnectRequest>) {
         let Locate { source, age, wants_answer, sender, .. } = locate;
         // A request that may have arrived unrecognised must not be withdrawn. Nor must one that an
-        // endpoint with an SRQ may be meant for, since that can accept only on rail 0.
+        // endpoint with an SRQ may be meant for, since that can accept only on the SRQ's device.
         let is_behind_nat = sender != low_bits(request.peer().ip());
-        let may_withdraw = !is_behind_nat && age < MEMORY && !rails.has_srq.load(Relaxed);
+        let has_receives = |table: Arc<Table>| {
+            table.rails.get(usize::from(rail)).is_some_and(|it| it.has_receives(true))
+        };
+        let serves_any =
+            !rails.has_srq.load(Relaxed) || rails.current_table().is_some_and(has_receives);
+        let may_withdraw = !is_behind_nat && age < MEMORY && serves_any;
         let mut arrivals = self.arrivals.lock();
         let (fate, since) = match source.port() {
             _ if !may_withdraw => {
@@ -169,7 +174,7 @@ impl RequestGate {
         arrivals.origins.insert(request.peer().ip(), source.ip());
         drop(arrivals);
         let acceptor = match &fate {
-            Fate::Accepted(token) => rails.member(token).filter(|it| it.is_accept_unconfirmed()),
+            Fate::Accepted(token) => rails.member(token).filter(|it| it.can_accept_again(rail)),
             _ => None,
         };
         let status = match (fate, acceptor) {
@@ -178,7 +183,7 @@ impl RequestGate {
             }
             (_, Some(acceptor)) if wants_answer => return acceptor.accept_again(rail, request),
             _ if wants_answer => return,
-            (Fate::Withdrawn, _) => RequestStatus::Missing,
+            (Fate::Withdrawn, _) if serves_any => RequestStatus::Missing,
             (Fate::Rejected(_), _) | (_, Some(_)) if since > ANSWER_TRANSIT => {
                 RequestStatus::Answered
             }

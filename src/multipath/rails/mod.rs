@@ -3,9 +3,11 @@
 //!
 //! `upkeep` opens the rails, listens for joins on them, and follows the host's changes. `alternate`
 //! listens for connection requests on the rails besides rail 0, and `gate` takes them from all.
+//! `peers` has what the connections know of other hosts.
 
 mod alternate;
 mod gate;
+mod peers;
 mod upkeep;
 
 pub use alternate::AlternateListeners;
@@ -15,9 +17,9 @@ pub(super) use gate::{Route, ungate};
 
 use super::{
     control_cqs::ControlCqs,
-    engine::{Findings, LocalRail},
+    engine::LocalRail,
     hosts,
-    wire::{BROKEN_REJECT, Join, JoinAddress, Token},
+    wire::{BROKEN_REJECT, Join, Token},
 };
 use crate::{
     config::{Multipath, Provider, Settings},
@@ -27,29 +29,39 @@ use crate::{
         self, Adapter, AdapterEvent, ConnectRequest, Error, Fault, Result, netdev::Interface,
     },
 };
+use peers::Peers;
 use std::{
-    collections::{HashMap, HashSet, VecDeque},
+    collections::{HashMap, VecDeque},
     net::IpAddr,
     ops::Range,
-    sync::{Arc, OnceLock, Weak, atomic::AtomicBool},
+    sync::{
+        Arc, OnceLock, Weak,
+        atomic::{AtomicBool, AtomicU32},
+    },
     time::{Duration, Instant},
 };
 use upkeep::{Refreshes, Upkeep};
 
 /// The range of the qualifiers at which the library listens: below the kernel's ephemeral ports.
 const OWN_QUALIFIERS: Range<u16> = 20000..32000;
-/// The least time between two connections' trials that can wait. It bounds the traffic that the
-/// library adds, however many connections there are.
-const TRIAL_INTERVAL: Duration = Duration::from_millis(250);
+/// News of a rail goes to so many idle connections at a time, with this pause between.
+const IDLE_BATCH: usize = 32;
+const IDLE_BATCH_PAUSE: Duration = Duration::from_millis(20);
 const MAX_BROKEN: usize = 4096;
 
 /// A connection, as the rails see it.
 pub(super) trait Member: Send + Sync {
     fn on_rail_down(&self, rail: u8, is_dead: bool);
+    /// As `Engine::is_working`.
+    fn is_working(&self) -> bool;
+    /// As `Engine::check_paths`.
+    fn check_paths(&self);
     fn on_rails_changed(&self);
+    /// Takes a join or a prompt.
     fn on_join(&self, rail: u8, join: &Join, request: Box<dyn ConnectRequest>);
-    /// Whether it has accepted on rail 0, and does not know that the peer has learnt of that.
-    fn is_accept_unconfirmed(&self) -> bool;
+    /// Whether it has accepted on rail 0, does not know that the peer has learnt of that, and could
+    /// start on `rail` instead.
+    fn can_accept_again(&self, rail: u8) -> bool;
     /// Repeats an accept that has not reached the peer, on the request that replaces the first.
     fn accept_again(&self, rail: u8, request: Box<dyn ConnectRequest>);
 }
@@ -73,14 +85,13 @@ impl Table {
     }
 }
 
-/// What the IA's connections have found out, for each other.
+/// The IA's multipath connections.
 #[derive(Default)]
-struct Knowledge {
-    /// By the local rail and the peer's address.
-    findings: HashMap<(u8, IpAddr), Findings>,
-    /// The addresses for which failed joins have been logged.
-    unjoinable: HashSet<IpAddr>,
-    next_trials: Duration,
+struct Members {
+    /// By the token that a join must show.
+    all: HashMap<Token, Weak<dyn Member>>,
+    /// The lazy ones that this side has connected, by the token that a prompt must show.
+    lazy: HashMap<Token, Weak<dyn Member>>,
     /// The tokens of the latest connections that this side has given up, whose peers may not know.
     broken: VecDeque<Token>,
 }
@@ -100,9 +111,13 @@ pub struct Rails {
     upkeep: Mutex<rank::RailUpkeep, Upkeep>,
     refreshes: Mutex<rank::Leaf, Refreshes>,
     pub(super) control_cqs: Arc<ControlCqs>,
-    /// The IA's multipath connections, by the token that a join request must show.
-    connections: Mutex<rank::Leaf, HashMap<Token, Weak<dyn Member>>>,
-    knowledge: Mutex<rank::Leaf, Knowledge>,
+    members: Mutex<rank::Leaf, Members>,
+    peers: Mutex<rank::Leaf, Peers>,
+    /// How many connections have work.
+    pub(super) working: AtomicU32,
+    /// Counts the connections whose primary paths are spread. It starts at the process ID, so that
+    /// processes with one connection each differ too.
+    pub(super) turns: AtomicU32,
     /// The program has made an SRQ on this IA.
     pub has_srq: AtomicBool,
 }
@@ -132,8 +147,10 @@ impl Rails {
             upkeep: Mutex::default(),
             refreshes: Mutex::default(),
             control_cqs: ControlCqs::new(reactor),
-            connections: Mutex::default(),
-            knowledge: Mutex::default(),
+            members: Mutex::default(),
+            peers: Mutex::default(),
+            working: AtomicU32::new(0),
+            turns: AtomicU32::new(std::process::id()),
             has_srq: AtomicBool::new(false),
         })
     }
@@ -182,23 +199,44 @@ impl Rails {
     }
 
     pub fn has_connections(&self) -> bool {
-        !self.connections.lock().is_empty()
+        !self.members.lock().all.is_empty()
     }
 
     fn member(&self, token: &Token) -> Option<Arc<dyn Member>> {
-        self.connections.lock().get(token)?.upgrade()
+        let members = self.members.lock();
+        members.all.get(token).or_else(|| members.lazy.get(token))?.upgrade()
     }
 
-    fn members(&self) -> Vec<Arc<dyn Member>> {
-        self.connections.lock().values().filter_map(Weak::upgrade).collect()
+    fn members(&self) -> Vec<Weak<dyn Member>> {
+        self.members.lock().all.values().cloned().collect()
+    }
+
+    /// Calls `tell` at once for the connections that have work. The others follow a few at a time,
+    /// so that their failovers leave the reactor and the workers to those.
+    fn tell_in_turn(
+        &self,
+        mut members: Vec<Weak<dyn Member>>,
+        tell: impl Fn(&dyn Member) + Clone + Send + 'static,
+    ) {
+        let tell_all = move |members: Vec<Weak<dyn Member>>| {
+            for member in members.iter().filter_map(Weak::upgrade) {
+                tell(&*member);
+            }
+        };
+        let is_working =
+            |member: &mut Weak<dyn Member>| member.upgrade().is_some_and(|it| it.is_working());
+        tell_all(members.extract_if(.., is_working).collect());
+        for (number, batch) in (0..).zip(members.chunks(IDLE_BATCH)) {
+            let (tell_all, batch) = (tell_all.clone(), batch.to_vec());
+            self.reactor.defer_by(IDLE_BATCH_PAUSE * number, move || tell_all(batch));
+        }
     }
 
     /// Takes an event of a rail's RDMA port.
     pub fn on_event(self: &Arc<Self>, rail: u8, event: AdapterEvent) {
         if event != AdapterEvent::PortUp {
-            for connection in self.members() {
-                connection.on_rail_down(rail, event == AdapterEvent::Failed);
-            }
+            let is_dead = event == AdapterEvent::Failed;
+            self.tell_in_turn(self.members(), move |member| member.on_rail_down(rail, is_dead));
         }
         if self.current_table().is_some() {
             self.note_change();
@@ -206,16 +244,23 @@ impl Rails {
     }
 
     pub(super) fn add_member(&self, token: Token, connection: Weak<dyn Member>) {
-        self.connections.lock().insert(token, connection);
+        self.members.lock().all.insert(token, connection);
     }
 
-    pub(super) fn remove_member(&self, token: Token, is_broken: bool) {
+    pub(super) fn add_lazy_member(&self, token: Token, connection: Weak<dyn Member>) {
+        self.members.lock().lazy.insert(token, connection);
+    }
+
+    pub(super) fn remove_member(&self, token: Token, prompt_token: Option<Token>, is_broken: bool) {
+        let mut members = self.members.lock();
         if is_broken {
-            let broken = &mut self.knowledge.lock().broken;
-            broken.truncate(MAX_BROKEN - 1);
-            broken.push_front(token);
+            members.broken.truncate(MAX_BROKEN - 1);
+            members.broken.push_front(prompt_token.unwrap_or(token));
         }
-        self.connections.lock().remove(&token);
+        members.all.remove(&token);
+        if let Some(prompt_token) = prompt_token {
+            members.lazy.remove(&prompt_token);
+        }
     }
 
     fn on_join(&self, rail: u8, request: Box<dyn ConnectRequest>) {
@@ -228,43 +273,9 @@ impl Rails {
                 let level = if join.is_some() { log::Level::Info } else { log::Level::Warn };
                 log::log!(level, "{} was refused: its join names no connection", request.peer());
                 let is_broken =
-                    join.is_some_and(|join| self.knowledge.lock().broken.contains(&join.token));
+                    join.is_some_and(|join| self.members.lock().broken.contains(&join.token));
                 request.reject(if is_broken { &BROKEN_REJECT } else { &[] });
             }
         }
-    }
-
-    pub(super) fn remember(&self, rail: u8, peer: IpAddr, findings: Findings) {
-        let mut knowledge = self.knowledge.lock();
-        let known = knowledge.findings.entry((rail, peer)).or_default();
-        *known = findings.after(known);
-    }
-
-    pub(super) fn recall(&self, rail: u8, peer: IpAddr) -> Option<Findings> {
-        self.knowledge.lock().findings.get(&(rail, peer)).copied()
-    }
-
-    pub(super) fn may_start_trials(&self) -> bool {
-        let now = self.epoch.elapsed();
-        let next = &mut self.knowledge.lock().next_trials;
-        let is_due = now >= *next;
-        if is_due {
-            *next = now + TRIAL_INTERVAL;
-        }
-        is_due
-    }
-
-    /// Warns once for each address, however many connections go there.
-    pub(super) fn warn_of_failed_joins(&self, JoinAddress { address, qualifier }: JoinAddress) {
-        if !self.knowledge.lock().unjoinable.insert(address) {
-            return;
-        }
-        let offset = if self.provider == Provider::Sockets { 1000 } else { 0 };
-        let (first, last) = (OWN_QUALIFIERS.start + offset, OWN_QUALIFIERS.end - 1 + offset);
-        log::warn!(
-            "no path can be joined at {address}, port {}; check the route, and that no firewall blocks \
-             ports {first} to {last}",
-            qualifier.wrapping_add(offset)
-        );
     }
 }

@@ -140,12 +140,12 @@ impl Rails {
             .filter(|(_, (old, new))| old.is_running && !new.is_running)
             .map(|it| it.0)
             .collect();
-        for connection in self.members() {
+        self.tell_in_turn(self.members(), move |connection| {
             for &rail in &down {
                 connection.on_rail_down(rail, false);
             }
             connection.on_rails_changed();
-        }
+        });
     }
 
     /// Opens those of `found` that `table` lacks, and brings the state of every rail up to date.
@@ -234,7 +234,7 @@ impl Rails {
             interface: info.interface.clone(),
             qualifier: 0,
             megabits: 0,
-            takes_atomics: info.memory_owner == self.ia_rail.info().memory_owner,
+            is_on_own_device: info.memory_owner == self.ia_rail.info().memory_owner,
             is_running: false,
             is_withdrawn: false,
         });

@@ -131,7 +131,11 @@ impl Fabric {
     /// Whether faults began at least `RECONNECT_TIMEOUT` ago, and no suitable rail has had time to
     /// return.
     fn has_had_outage(&self, ops: &[PostedOp]) -> bool {
-        let useful = if ops.iter().any(needs_rail_0) { &self.rails[..1] } else { &self.rails };
+        let useful = if ops.iter().any(needs_rail_0) || self.scenario.is_primary_pinned() {
+            &self.rails[..1]
+        } else {
+            &self.rails
+        };
         let has_had_time = |rail: &Rail| {
             rail.first_join.is_some_and(|join| self.now > join.max(rail.healthy_from) + REJOIN_TIME)
         };

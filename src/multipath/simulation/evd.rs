@@ -38,7 +38,10 @@ impl Evds {
         let cursor = self.cursors.get_mut(direction);
         let is_claimed = completion.status == Status::Success
             && completion.arrival != Arrival::SendImmediate
-            && cursor.claim(completion.id as u32);
+            && match direction == Direction::Receives && host.fabric.scenario.has_srq[host.side] {
+                true => cursor.claim_next(),
+                false => cursor.claim(completion.id as u32),
+            };
         if is_claimed {
             deliver(host, direction, completion);
         } else {

@@ -8,13 +8,13 @@ use super::{
     jobs::Job,
     memory::Run,
     mutations::Defect,
-    qp::{Input, Qp},
+    qp::{Input, Qp, Receive},
     regions::Regions,
     scenario::{Focus, Scenario},
 };
 use crate::{
     multipath::{
-        engine::{LocalRail, QpId},
+        engine::{Liveness, LocalRail, QpId},
         null_io::local_rail,
         wire::{JoinReply, PathId, QpRole},
     },
@@ -29,6 +29,10 @@ pub struct Side {
     /// The keys of RMRs that the peer has invalidated, and that have yet to be closed.
     pub invalidated: Vec<u32>,
     pub quiesces_to_fail: u32,
+    pub srq: VecDeque<Receive>,
+    /// For each rail, what the engine has said of it.
+    pub liveness: [Liveness; 4],
+    pub prompted: Vec<IpAddr>,
     /// The rails that the engine has been given.
     pub rails: Vec<LocalRail>,
     /// For each rail, the time until which it is withdrawn.
@@ -68,6 +72,9 @@ impl Fabric {
             is_established: false,
             invalidated: Vec::new(),
             quiesces_to_fail: 0,
+            srq: VecDeque::new(),
+            liveness: Default::default(),
+            prompted: Vec::new(),
             rails: Vec::new(),
             withdrawals: Default::default(),
             jobs: VecDeque::new(),
@@ -94,7 +101,7 @@ impl Fabric {
         let Side { rails, withdrawals, regions, .. } = &mut self.sides[side];
         let describe = |rail| LocalRail {
             megabits: scenario.megabits[rail],
-            takes_atomics: rail == 0 || scenario.is_software,
+            is_on_own_device: rail == 0 || scenario.is_software,
             is_withdrawn: *now < withdrawals[rail],
             ..local_rail(address(side, rail))
         };
@@ -107,7 +114,7 @@ impl Fabric {
     pub fn add_qp_pair(&mut self, path: PathId, rail: usize, qp_role: QpRole) -> usize {
         let first = self.qps.len();
         if self.qps.iter().all(|qp| qp.rail != rail) {
-            self.rails[rail].first_join = Some(self.now);
+            self.rails[rail].first_join.get_or_insert(self.now);
         }
         let psns = [(); 2].map(|()| PSN_MASK - self.random.u32(0..4000));
         for side in 0..2 {
@@ -115,7 +122,7 @@ impl Fabric {
                 qp_id: (first + side) as QpId,
                 rail,
                 path: Some(path),
-                is_control: qp_role == QpRole::Control,
+                is_control: qp_role != QpRole::Data,
                 has_been_primary: first == 0,
                 next_psn: psns[side],
                 expected_psn: psns[1 - side],
@@ -132,6 +139,13 @@ impl Fabric {
         self.qps[qp_id].is_connected = true;
         self.qps[qp_id ^ 1].is_connected = true;
         let is_answered = self.send(qp_id, Input::Event(ConnectionEvent::Established(join_reply)));
+        // A lazy connection could join on every rail from now on, and must when it needs to.
+        if is_answered && self.qps[qp_id].is_control && self.scenario.is_lazy() {
+            let known = self.sides.iter().map(|side| side.rails.len()).min().unwrap();
+            for rail in &mut self.rails[..known] {
+                rail.first_join.get_or_insert(self.now);
+            }
+        }
         // A connection manager repeats a lost RTU. On a control QP a message may come first.
         if is_answered && (!self.qps[qp_id].is_control || self.passes(0, self.qps[qp_id].rail)) {
             let established = ConnectionEvent::Established(Vec::new());

@@ -2,18 +2,20 @@
 
 use super::{
     checker::Promise,
+    evd::RECEIVE_QUEUE,
     fabric::Fabric,
+    faults::RailState,
     jobs::Job,
     memory::Run,
     mutations::Defect,
     qp::{Content, Receive, Unconfirmed, WorkRequest},
-    workload::extents_of,
+    workload::{self, extents_of},
 };
 use crate::{
     memory::RailKeys,
     multipath::{
-        engine::{CONTROL_SENDS, EXTRA_REQUESTS, Findings, Io, QpId, Tag},
-        wire::{Envelope, Features, Join, JoinAddress, MESSAGE_BYTES, Message},
+        engine::{CONTROL_SENDS, EXTRA_REQUESTS, Findings, Io, Liveness, QpId, Tag},
+        wire::{Envelope, Features, Join, JoinAddress, MESSAGE_BYTES, Message, PathId, QpRole},
     },
     transport::{
         ConnectionEvent, MIN_INLINE, Operation, PathTraits, PostedRequest, Progress, Remote,
@@ -78,6 +80,21 @@ impl Io for Host<'_> {
         qp_id as QpId
     }
 
+    fn start_prompt(&mut self, rail: u8, _to: JoinAddress, qp_role: QpRole) -> QpId {
+        let path = PathId::FIRST;
+        let qp_id = self.fabric.add_qp_pair(path, rail.into(), qp_role) + 1;
+        let prompt = Join {
+            token: [0; 16],
+            path,
+            qp_role,
+            rail,
+            probe_address: Remote::default(),
+            features: Features::empty(),
+        };
+        self.fabric.sides[self.side].jobs.push_back((qp_id, Job::Join(prompt)));
+        qp_id as QpId
+    }
+
     fn close(&mut self, qp_id: QpId) {
         self.disconnect(qp_id);
         self.fabric.qps[qp_id as usize].is_closed = true;
@@ -137,6 +154,13 @@ impl Io for Host<'_> {
         true
     }
 
+    /// The checker expects each message in the next buffer, so the receive goes to the front.
+    fn return_receive(&mut self, id: u64) -> bool {
+        let segments = workload::receive_segments((id & !RECEIVE_QUEUE) as usize);
+        self.fabric.sides[self.side].srq.push_front(Receive { id, segments });
+        true
+    }
+
     fn post_message(&mut self, qp_id: QpId, message: &[u8; MESSAGE_BYTES]) -> bool {
         let envelope = Envelope::decode(message).unwrap();
         if let Some((_, Message::SetPrimary(path) | Message::PrimaryReady(path))) = envelope.content
@@ -155,6 +179,10 @@ impl Io for Host<'_> {
                 | Message::AtomicAnswer(..),
             ) => Features::DRAINS,
             Some(Message::Rail(..)) => Features::RAIL_UPDATES,
+            Some(Message::NeedPaths { .. } | Message::ReleasePaths | Message::Suspend(_)) => {
+                Features::LAZY_PATHS
+            }
+            Some(Message::Spread(_)) => Features::SPREADING,
             Some(Message::Broken) => Features::BREAK_NOTICE,
             _ => Features::empty(),
         };
@@ -191,6 +219,7 @@ impl Io for Host<'_> {
         PathTraits {
             can_report: scenario.reports_psn[self.side],
             keeps_answers: scenario.is_software,
+            loses_cut_receives: false,
         }
     }
 
@@ -233,6 +262,41 @@ impl Io for Host<'_> {
 
     fn may_start_trials(&mut self) -> bool {
         self.fabric.random.bool()
+    }
+
+    fn note_answer(&mut self, rail: u8, _peer: IpAddr, is_progress: bool) {
+        let known = &mut self.fabric.sides[self.side].liveness[usize::from(rail)];
+        known.answer = Some(self.fabric.now);
+        known.progress = if is_progress { known.answer } else { known.progress };
+    }
+
+    fn liveness(&self, rail: u8, _peer: IpAddr) -> Liveness {
+        let own = self.fabric.sides[self.side].liveness[usize::from(rail)];
+        let is_answered = self.fabric.scenario.has_watcher[self.side]
+            && self.fabric.rail_state(rail.into()) == RailState::Healthy;
+        Liveness { answer: if is_answered { Some(self.fabric.now) } else { own.answer }, ..own }
+    }
+
+    fn working_connections(&self) -> u32 {
+        1 + u32::from(self.fabric.scenario.has_watcher[self.side])
+    }
+
+    fn is_watcher(&mut self, _host: IpAddr) -> bool {
+        !self.fabric.scenario.has_watcher[self.side]
+    }
+
+    fn report_loss(&mut self, _rail: u8, _host: IpAddr) {}
+
+    fn next_turn(&mut self) -> u32 {
+        self.fabric.random.u32(..)
+    }
+
+    fn takes_prompts(&self, peer: IpAddr) -> bool {
+        self.fabric.sides[self.side].prompted.contains(&peer)
+    }
+
+    fn note_prompt_answered(&mut self, peer: IpAddr) {
+        self.fabric.sides[self.side].prompted.push(peer);
     }
 
     fn is_own_address(&self, _: IpAddr) -> bool {

@@ -26,7 +26,8 @@ impl Fabric {
         match job {
             Job::Join(join) => {
                 self.qps[qp_id].inputs.push_back(Input::JoinSent);
-                if !self.send(qp_id, Input::Join(join)) {
+                let is_dropped = side == 1 && self.scenario.drops_prompts;
+                if is_dropped || !self.send(qp_id, Input::Join(join)) {
                     self.release(qp_id ^ 1);
                 }
             }

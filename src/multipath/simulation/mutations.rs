@@ -92,6 +92,10 @@ fn purpose(guard: Guard) -> (Promise, Focus) {
         ReconnectTimeout => (Progress, Anything),
         PeerIsAsked | AtomicsAreHeld | WatchedWritesAreHeld => (Cause, Hiccups),
         TrialsRestoreTrust => (Progress, Hiccups),
+        MessagesResume | PassiveSidePrompts => (Progress, Laziness),
+        SuspendForgetsKeys => (Cause, Laziness),
+        SuspendIsNoLoss => (Ending, Laziness),
+        CutReceiveIsReturned | PrimaryHasReceives => (Progress, SharedReceives),
         BreakIsAnnounced | DisconnectIsNoFailover => (Ending, Anything),
     }
 }

@@ -7,6 +7,7 @@ use super::{
     fabric::{Fabric, address},
     host::Host,
     memory::Run,
+    qp::Receive,
     regions::{self, BOUND, TARGETS},
     scenario::{OpKind, RECONNECT_TIMEOUT},
     workload::{self, Workload},
@@ -50,6 +51,8 @@ pub struct Program {
     pub receives_posted: usize,
     pub has_disconnected: bool,
     side: usize,
+    /// The op before which the program last paused, and the end of that pause.
+    pause: Option<(usize, Duration)>,
     rmrs: Vec<Rmr>,
     freed: Vec<FreedRegion>,
 }
@@ -59,10 +62,10 @@ impl Program {
     pub fn new(fabric: &mut Fabric, side: usize, first: QpId) -> Self {
         let scenario = &fabric.scenario;
         let first_rail = scenario.first_rail;
-        let terms = Terms { token: [0; 16], qualifier: 1, features: scenario.features[1] };
+        let terms = Terms { token: [0; 16], qualifier: 1, features: scenario.features_of(1) };
         let config = Config {
             rails: fabric.sides[side].rails.clone(),
-            features: scenario.features[side],
+            features: scenario.features_of(side),
             waits_when_idle: false,
             longest_demotion: LONGEST_DEMOTION,
             measures: scenario.measures,
@@ -71,6 +74,9 @@ impl Program {
             reconnect_timeout: RECONNECT_TIMEOUT,
             heartbeat_interval: HEARTBEAT_INTERVAL,
             is_required: fabric.scenario.is_required,
+            idle_timeout: scenario.idle_timeout.unwrap_or_default(),
+            spreads: scenario.spreads,
+            shares_receives: scenario.has_srq[side],
         };
         let evds = Evds::default();
         let mut engine = Engine::new(config, first, evds.cursors.clone());
@@ -87,6 +93,7 @@ impl Program {
             receives_posted: 0,
             has_disconnected: false,
             side,
+            pause: None,
             rmrs: Vec::new(),
             freed: Vec::new(),
         }
@@ -114,11 +121,12 @@ impl Program {
             let id = self.receives_posted;
             self.receives_posted += 1;
             let segments = workload::receive_segments(id);
-            !self.engine.post_receive(
-                &mut Host { fabric, side },
-                RECEIVE_QUEUE | id as u64,
-                &segments,
-            )
+            let id = RECEIVE_QUEUE | id as u64;
+            if fabric.scenario.has_srq[side] {
+                fabric.sides[side].srq.push_back(Receive { id, segments });
+                return false;
+            }
+            !self.engine.post_receive(&mut Host { fabric, side }, id, &segments)
         } else if let Some(key) = fabric.sides[side].invalidated.pop() {
             let real_key = self.rmrs.iter().find(|rmr| rmr.key == key).unwrap().real_key;
             self.free(fabric, key);
@@ -133,11 +141,25 @@ impl Program {
         } else if fabric.scenario.frees_regions && fabric.random.u8(0..16) == 0 {
             self.free_or_register(fabric)
         } else if posted < fabric.scenario.ops && checker.open_ops().len() < room {
+            if self.pauses(fabric, posted) {
+                return false;
+            }
             let op = self.choose_op(fabric, peer);
             self.post(fabric, op)
         } else {
             false
         }
+    }
+
+    /// Whether the program is pausing before op `number`.
+    fn pauses(&mut self, fabric: &mut Fabric, number: usize) -> bool {
+        if number.is_multiple_of(fabric.scenario.batch)
+            && self.pause.is_none_or(|it| it.0 != number)
+        {
+            self.pause =
+                Some((number, fabric.now + fabric.scenario.pause.mul_f32(fabric.random.f32())));
+        }
+        self.pause.is_some_and(|(_, end)| fabric.now < end)
     }
 
     fn free(&mut self, fabric: &mut Fabric, key: u32) -> Weak<()> {

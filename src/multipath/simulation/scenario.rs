@@ -73,6 +73,10 @@ pub enum Focus {
     Keys,
     /// Work that cannot be replayed, during outages that a plain connection survives.
     Hiccups,
+    /// Lazy connections, with pauses in which they are suspended.
+    Laziness,
+    /// Messages to an SRQ while primary paths are lost.
+    SharedReceives,
 }
 
 impl Focus {
@@ -86,6 +90,8 @@ impl Focus {
             29 => Flapping,
             30 => Suppressed,
             31..36 => Hiccups,
+            36..41 => Laziness,
+            41..43 => SharedReceives,
             _ => Anything,
         }
     }
@@ -122,6 +128,15 @@ pub struct Scenario {
     /// For this many steps at the start, almost no time passes.
     pub fast_steps: u32,
     pub is_required: bool,
+    /// If the two sides may be lazy, their `idle_timeout`.
+    pub idle_timeout: Option<Duration>,
+    /// A firewall drops the passive side's prompts.
+    pub drops_prompts: bool,
+    /// For each side, whether another connection watches the peer's host in place of this one.
+    pub has_watcher: [bool; 2],
+    pub spreads: bool,
+    /// For each side, whether its endpoint has an SRQ.
+    pub has_srq: [bool; 2],
 
     pub depth: usize,
     /// How many ops each side posts.
@@ -132,6 +147,8 @@ pub struct Scenario {
     pub large_eighths: u8,
     /// A program waits for all its ops to complete each time it has posted this many.
     pub batch: usize,
+    /// The longest that a program pauses before a batch.
+    pub pause: Duration,
     /// The program suppresses every op but the last, and so posts without waiting.
     pub signals_last_only: bool,
     pub has_fences: bool,
@@ -166,6 +183,10 @@ impl Scenario {
     pub fn new(random: &mut Rng, focus: Focus) -> Self {
         let mut scenario = Self::anything(random);
         scenario.narrow(random, focus);
+        // An earlier release is shown only the rails of the SRQ's device.
+        if !scenario.is_software && !scenario.both_have(Features::all()) {
+            scenario.has_srq = [false; 2];
+        }
         scenario.add_rail_changes(random);
         scenario
     }
@@ -218,6 +239,13 @@ impl Scenario {
             reports_psn: [(); 2].map(|()| random.u8(0..12) > 0),
             flushes_local_errors: random.bool(),
             is_required: random.bool(),
+            idle_timeout: (random.u8(0..3) == 0)
+                .then(|| Duration::from_millis(random.u64(1..1000))),
+            drops_prompts: random.u8(0..16) == 0,
+            has_watcher: [(); 2].map(|()| random.bool()),
+            spreads: random.u8(0..8) == 0,
+            has_srq: [(); 2].map(|()| random.u8(0..8) == 0),
+            pause: Duration::from_millis(if random.u8(0..8) == 0 { 400 } else { 0 }),
             depth: 8,
             places_late: random.bool(),
             polling_slowness: [(); 2].map(|()| [1, 1, 1, 4][random.usize(0..4)]),
@@ -244,6 +272,7 @@ impl Scenario {
             return;
         }
         self.disconnects_after = [None; 2];
+        self.pause = Duration::ZERO;
         self.flawed_op = match focus {
             Focus::FlawedStriping | Focus::FlawedFailover => on_one_side(random, 1, self.ops),
             Focus::Keys => on_one_side(random, 2, self.ops),
@@ -317,6 +346,25 @@ impl Scenario {
                 self.fault_kinds =
                     vec![RailDown, AllRailsDown, OneWay, LostAcknowledgements, Withdrawal];
             }
+            Focus::Laziness => {
+                self.features = [Features::all(); 2];
+                self.is_required = false;
+                self.idle_timeout = Some(Duration::from_millis(random.u64(1..300)));
+                self.pause = Duration::from_millis(900);
+                self.ops = 16;
+                self.batch = 4;
+                self.large_eighths = random.u8(0..3);
+                self.frees_regions = true;
+                self.is_software = random.bool();
+                self.faults = self.faults.saturating_sub(1);
+            }
+            Focus::SharedReceives => {
+                self.has_srq = [true, random.bool()];
+                self.is_software = random.u8(0..4) > 0;
+                self.op_kinds = vec![Send, Send, WriteImmediate, Write];
+                self.faults = 8;
+                self.fault_kinds = vec![RailDown, OneWay, LostAcknowledgements, RefusedPost];
+            }
             Focus::Keys => {
                 self.op_kinds = vec![Write, if random.bool() { Rmr } else { Read }];
                 self.fault_kinds = vec![RailDown, RefusedPost];
@@ -329,13 +377,31 @@ impl Scenario {
     fn add_rail_changes(&mut self, random: &mut Rng) {
         match random.u8(0..8) {
             _ if !self.both_have(Features::all()) => {}
-            0 => self.first_rail = 1,
+            0 if !self.is_primary_pinned() => self.first_rail = 1,
             1 if !self.op_kinds.contains(&OpKind::Rmr) && !self.is_required => {
                 self.late_rail =
                     Some((random.usize(0..2), Duration::from_millis(random.u64(0..2000))));
             }
             _ => {}
         }
+    }
+
+    /// Whether an SRQ keeps the primary path on rail 0, since each rail has a device of its own.
+    pub fn is_primary_pinned(&self) -> bool {
+        !self.is_software && self.has_srq.contains(&true)
+    }
+
+    /// The features of one side of this connection.
+    pub fn features_of(&self, side: usize) -> Features {
+        match self.idle_timeout.is_some() && !self.is_required {
+            true => self.features[side],
+            false => self.features[side] - Features::LAZY_PATHS,
+        }
+    }
+
+    pub fn is_lazy(&self) -> bool {
+        let needed = Features::LAZY_PATHS | Features::DRAINS | Features::RAIL_UPDATES;
+        (self.features_of(0) & self.features_of(1)).contains(needed)
     }
 
     pub fn both_have(&self, features: Features) -> bool {

@@ -103,9 +103,11 @@ impl Fabric {
             && qp.send_queue.range(..qp.executed).any(|earlier| earlier.operation.has_answer());
         let takes_receive = work.operation.fills_a_receive() && !qp.is_control;
         // The requester repeats a message for ever while it gets RNR NAKs.
-        if is_fenced || (takes_receive && self.qps[qp_id ^ 1].receive_queue.is_empty()) {
+        if is_fenced || (takes_receive && !self.find_receive(qp_id ^ 1)) {
             return;
         }
+        let qp = &self.qps[qp_id];
+        let work = &qp.send_queue[qp.executed];
         if !self.admits_segments(qp_id, work) {
             let is_flush = self.scenario.flushes_local_errors;
             // Errors are reported in order, like all completions.
@@ -135,6 +137,15 @@ impl Fabric {
         if packets == left {
             self.finish_at_responder(qp_id);
         }
+    }
+
+    /// Whether a responder has a receive. One on the SRQ's device takes it from there.
+    fn find_receive(&mut self, qp_id: usize) -> bool {
+        let qp = &mut self.qps[qp_id];
+        if qp.receive_queue.is_empty() && (qp.rail == 0 || self.scenario.is_software) {
+            qp.receive_queue.extend(self.sides[qp_id % 2].srq.pop_front());
+        }
+        !qp.receive_queue.is_empty()
     }
 
     fn admits_segments(&self, qp_id: usize, work: &WorkRequest) -> bool {
@@ -211,8 +222,9 @@ impl Fabric {
         let target: Extents = if work.operation.is_send() {
             let buffer = &self.qps[qp_id ^ 1].receive_queue[0].segments;
             let regions = &self.sides[1 - qp_id % 2].regions;
+            let rail = if self.scenario.has_srq[1 - qp_id % 2] { 0 } else { qp.rail };
             let is_admitted =
-                buffer.iter().all(|it| regions.admits(it.key(), qp.rail, it.addresses(), true));
+                buffer.iter().all(|it| regions.admits(it.key(), rail, it.addresses(), true));
             checker.require(is_admitted, Promise::Limits, || "a receive has a wrong lkey".into());
             memory::slice(&extents_of(buffer), bytes)
         } else {

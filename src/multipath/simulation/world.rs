@@ -8,13 +8,13 @@ use super::{
     host::Host,
     mutations::Defect,
     program::Program,
-    qp::{Input, Quiesce},
+    qp::{Input, Qp, Quiesce},
     scenario::Focus,
 };
 use crate::{
     multipath::{
         engine::{Cause, QpId},
-        wire::{Features, PathId, QpRole},
+        wire::{Features, PROMPT_ANSWER, PathId, QpRole},
     },
     queue::Direction,
     transport::ConnectionEvent,
@@ -76,6 +76,7 @@ impl World {
                         true
                     });
                 }
+                self.disturb_if_idle(side);
                 self.take_completions(side, Direction::Requests);
                 self.take_completions(side, Direction::Receives);
             }
@@ -118,6 +119,24 @@ impl World {
             500..530 => self.take_completions(side, Direction::Requests),
             530..560 => self.take_completions(side, Direction::Receives),
             _ => self.fabric.step(),
+        }
+    }
+
+    /// An idle connection learns of a silent rail, or of a disconnect that was lost on one, only when
+    /// its watcher reports a loss or its program needs it again.
+    fn disturb_if_idle(&mut self, side: usize) {
+        let Fabric { scenario, random, .. } = &mut self.fabric;
+        let is_lazy = scenario.is_lazy();
+        let is_due = match is_lazy {
+            true => self.programs[1 - side].has_ended(),
+            false => scenario.has_watcher[side],
+        };
+        if is_due && random.u8(0..4) == 0 {
+            self.turn(side, |program, _, host| {
+                program.engine.handle_prompt(host);
+                program.engine.check_paths(host);
+                true
+            });
         }
     }
 
@@ -179,6 +198,23 @@ impl World {
         })
     }
 
+    /// Whether a lazy connection is down to its primary path, with no control QP if that is on rail 0.
+    /// Off that rail's device, the path on rail 0 may stay too.
+    fn is_suspended(&self) -> bool {
+        let fabric = &self.fabric;
+        let paths = self.programs.each_ref().map(|program| program.engine.statistics());
+        let Some(primary) = paths[0].iter().find(|path| path.is_lead) else { return false };
+        let may_stay = |rail| rail == primary.rail || (rail == 0 && !fabric.scenario.is_software);
+        let is_needed = |qp: &Qp| {
+            !qp.is_in_error && may_stay(qp.rail as u8) && (primary.rail != 0 || !qp.is_control)
+        };
+        let qps = fabric.active.iter().map(|&qp_id| &fabric.qps[qp_id]);
+        qps.filter(|qp| qp.is_connected && !qp.is_closed).all(is_needed)
+            && paths.iter().flatten().all(|path| {
+                path.is_unneeded != path.is_up && (path.is_unneeded || may_stay(path.rail))
+            })
+    }
+
     fn verdict(&self) -> Result<(), Violation> {
         let violation = self.fabric.checkers.iter().find_map(|checker| checker.violation.clone());
         violation.map_or(Ok(()), Err)
@@ -204,7 +240,15 @@ impl World {
         });
         let is_healthy =
             (0..fabric.rails.len()).all(|rail| fabric.rail_state(rail) == RailState::Healthy);
-        let survives = is_done && is_healthy && self.has_every_path();
+        // A passive side whose test prompt has failed makes the connection keep its paths.
+        let may_be_eager = fabric.scenario.drops_prompts || fabric.history.first_fault.is_some();
+        let is_settled = match fabric.scenario.is_lazy()
+            && (self.programs[1].engine.is_lazy() || !may_be_eager)
+        {
+            true => self.is_suspended(),
+            false => self.has_every_path(),
+        };
+        let survives = is_done && is_healthy && is_settled;
         survives.then_some(Outcome::Survived)
     }
 
@@ -215,8 +259,9 @@ impl World {
             return false;
         }
         let has_requests = self.fabric.checkers[side].open_ops().iter().any(|op| op.signalled);
-        let has_receives =
-            self.fabric.checkers[1 - side].receives_ended < self.programs[side].receives_posted;
+        let has_receives = self.fabric.checkers[1 - side].receives_ended
+            + self.fabric.sides[side].srq.len()
+            < self.programs[side].receives_posted;
         let hangs =
             self.fabric.qps.iter().any(|qp| qp.side() == side && qp.quiesce == Quiesce::Hangs);
         // Suppressed requests that have failed are reported only once the QPs are quiesced.
@@ -230,16 +275,17 @@ impl World {
     fn check_the_end(&mut self, outcome: Outcome) {
         let fabric = &mut self.fabric;
         // On verbs, a rail that is as slow as some are here can be taken for stalled.
-        let is_undisturbed = outcome == Outcome::Disconnected
+        let is_undisturbed = !matches!(outcome, Outcome::Broken(_))
             && fabric.history.first_fault.is_none()
             && !fabric.history.has_failed_qp
             && fabric.scenario.is_software
+            && !self.programs.iter().any(|program| program.engine.has_left_silent_path)
             && fabric.scenario.polling_slowness == [1; 2];
         for (program, checker) in self.programs.iter().zip(&mut fabric.checkers) {
             let has_failover =
                 program.engine.statistics().iter().any(|path| path.traffic.failovers > 0);
             checker.require(!(is_undisturbed && has_failover), Promise::Ending, || {
-                "a disconnect was counted as a failover".into()
+                "a failover was counted, with no fault".into()
             });
         }
         for qp_id in 0..fabric.qps.len() {
@@ -283,6 +329,13 @@ fn deliver(program: &mut Program, host: &mut Host<'_>) -> bool {
         Input::Event(event) => engine.handle_event(host, qp_id, event),
         Input::DeviceFailed => {
             engine.handle_rail_down(host, host.fabric.qps[index].rail as u8, true)
+        }
+        Input::Join(prompt) if host.side == 0 && engine.cause.is_none() => {
+            if prompt.qp_role == QpRole::Prompt {
+                engine.handle_prompt(host);
+            }
+            host.fabric.send(index, Input::Event(ConnectionEvent::Rejected(PROMPT_ANSWER.into())));
+            host.fabric.release(index);
         }
         Input::Join(join)
             if engine.admits(host, &join, join.rail, address(0, join.rail.into())) =>

@@ -88,6 +88,10 @@ pub mod kind {
     pub const BROKEN: u8 = 14;
     pub const RAIL: u8 = 15;
     pub const SUSPECT: u8 = 16;
+    pub const NEED_PATHS: u8 = 17;
+    pub const RELEASE_PATHS: u8 = 18;
+    pub const SUSPEND: u8 = 19;
+    pub const SPREAD: u8 = 20;
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -98,6 +102,8 @@ pub struct PathInfo {
     pub keeps_answers: u8,
     pub takes_atomics: u8,
     pub megabits: U32,
+    pub lacks_receives: u8,
+    pub loses_cut_receives: u8,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]

@@ -19,9 +19,16 @@ pub const MESSAGE_BYTES: usize = 64;
 /// The private data with which a join is rejected if its connection has been given up. Any other
 /// reject has none.
 pub const BROKEN_REJECT: [u8; 2] = [VERSION, layout::kind::BROKEN];
+/// The private data with which a prompt is rejected once it has reached its connection.
+pub const PROMPT_ANSWER: [u8; 2] = [VERSION, layout::kind::NEED_PATHS];
 
 /// A random value from the offer, which a join request must show to name its connection.
 pub type Token = [u8; 16];
+
+/// The token that a prompt shows. It differs from the offer's, since both ends may be on one IA.
+pub fn prompt_token(token: Token) -> Token {
+    token.map(|byte| !byte)
+}
 
 bitflags::bitflags! {
     /// The extensions of version 1 that a side has. An earlier release sends none, and breaks the
@@ -37,6 +44,12 @@ bitflags::bitflags! {
         const RAIL_UPDATES = 4;
         /// `Broken`.
         const BREAK_NOTICE = 8;
+        /// `NeedPaths`, `ReleasePaths`, `Suspend` and prompts. A side sets it only if this connection may be lazy.
+        const LAZY_PATHS = 16;
+        /// `Spread`.
+        const SPREADING = 32;
+        /// `PathInfo::lacks_receives` is heeded.
+        const SHARED_RECEIVES = 64;
     }
 }
 
@@ -252,6 +265,10 @@ impl Located {
 pub enum QpRole {
     Data,
     Control,
+    /// The passive side asks for joins. The QP only carries the request.
+    Prompt,
+    /// The same, only to find out whether prompts get through.
+    TestPrompt,
 }
 
 /// A join request, which travels as the private data of a connect.
@@ -285,7 +302,8 @@ impl Join {
         Some(Self {
             token: join.token,
             path: join.path.decode()?,
-            qp_role: *[QpRole::Data, QpRole::Control].get(usize::from(join.qp_role))?,
+            qp_role: *[QpRole::Data, QpRole::Control, QpRole::Prompt, QpRole::TestPrompt]
+                .get(usize::from(join.qp_role))?,
             rail: rail_index(join.rail)?,
             probe_address: join.probe_address.decode(),
             features: Features::from_bits_truncate(take(&mut bytes).map_or(0, u16::from_le_bytes)),
@@ -349,6 +367,8 @@ pub struct PathInfo {
     pub takes_atomics: bool,
     /// The speed of its link in Mbit/s, or 0 if that is unknown.
     pub megabits: u32,
+    /// It is on another device than the endpoint's SRQ, so the path cannot be the primary one.
+    pub lacks_receives: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -395,6 +415,17 @@ pub enum Message {
     /// One of the sender's rails is new, has returned, or has another address. A qualifier of 0
     /// from the passive side withdraws it.
     Rail(u8, JoinAddress),
+    /// The sender needs all paths of a lazy connection. If that is for good, it is lazy no longer.
+    NeedPaths {
+        is_for_good: bool,
+    },
+    /// The active side has long needed only the primary path. The passive side may answer `NeedPaths`.
+    ReleasePaths,
+    /// The sender has forgotten all rkeys, and agrees to close the control QP of this path. The
+    /// active side asks, and closes it at the answer.
+    Suspend(PathId),
+    /// The active side has chosen this pair of rails as the default for the primary path.
+    Spread(u8),
 }
 
 /// One send on a control QP: how many of the peer's messages have been acted on, and at most one
@@ -434,13 +465,18 @@ impl Envelope {
             Message::RkeyReply(rkey, keys) => padded(head(RKEY_REPLY), Rkeys::new(rkey, keys)),
             Message::RkeyRevoke(rkey) => padded(head(RKEY_REVOKE), Rkey::new(rkey)),
             Message::RmrRkeys(rkey, keys) => padded(head(RMR_RKEYS), Rkeys::new(rkey, keys)),
-            Message::PathInfo(path, PathInfo { traits, takes_atomics, megabits }) => {
+            Message::PathInfo(
+                path,
+                PathInfo { traits, takes_atomics, megabits, lacks_receives },
+            ) => {
                 let body = layout::PathInfo {
                     path: Path::new(path),
                     can_report: traits.can_report.into(),
                     keeps_answers: traits.keeps_answers.into(),
                     takes_atomics: takes_atomics.into(),
                     megabits: megabits.into(),
+                    lacks_receives: lacks_receives.into(),
+                    loses_cut_receives: traits.loses_cut_receives.into(),
                 };
                 padded(head(PATH_INFO), body)
             }
@@ -458,6 +494,10 @@ impl Envelope {
                 padded(head(ATOMIC_ANSWER), body)
             }
             Message::Broken => padded(head(BROKEN), ()),
+            Message::NeedPaths { is_for_good } => padded(head(NEED_PATHS), u8::from(is_for_good)),
+            Message::ReleasePaths => padded(head(RELEASE_PATHS), ()),
+            Message::Suspend(path) => padded(head(SUSPEND), Path::new(path)),
+            Message::Spread(rail_pair) => padded(head(SPREAD), rail_pair),
             Message::Rail(rail, to) => padded(
                 head(RAIL),
                 layout::Rail { rail, join_address: layout::JoinAddress::new(to) },
@@ -492,10 +532,15 @@ impl Envelope {
                 let traits = PathTraits {
                     can_report: info.can_report != 0,
                     keeps_answers: info.keeps_answers != 0,
+                    loses_cut_receives: info.loses_cut_receives != 0,
                 };
-                let takes_atomics = info.takes_atomics != 0;
-                let megabits = info.megabits.get();
-                Message::PathInfo(info.path.decode()?, PathInfo { traits, takes_atomics, megabits })
+                let decoded = PathInfo {
+                    traits,
+                    takes_atomics: info.takes_atomics != 0,
+                    megabits: info.megabits.get(),
+                    lacks_receives: info.lacks_receives != 0,
+                };
+                Message::PathInfo(info.path.decode()?, decoded)
             }
             QUIET => {
                 let quiet: layout::Quiet = take(body)?;
@@ -512,6 +557,10 @@ impl Envelope {
                 Message::AtomicAnswer(answer.path.decode()?, answer.value.get())
             }
             BROKEN => Message::Broken,
+            NEED_PATHS => Message::NeedPaths { is_for_good: take::<u8>(body)? != 0 },
+            RELEASE_PATHS => Message::ReleasePaths,
+            SUSPEND => Message::Suspend(take::<Path>(body)?.decode()?),
+            SPREAD => Message::Spread(rail_index(take(body)?)?),
             RAIL => {
                 let rail: layout::Rail = take(body)?;
                 Message::Rail(rail_index(rail.rail)?, rail.join_address.decode())

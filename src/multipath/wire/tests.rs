@@ -64,11 +64,15 @@ fn a_join_has_the_released_layout() {
         hex("01 30313233343536373839616263646566 07 11121314 01 05 2122232425262728 31323334");
     assert_eq!(join.encode(), padded(&bytes, 38));
     let data = Join { qp_role: QpRole::Data, features: Features::all(), ..join };
-    assert_eq!(data.encode(), [with_byte(&bytes, 22, 0), hex("0f00")].concat());
+    assert_eq!(data.encode(), [with_byte(&bytes, 22, 0), hex("7f00")].concat());
     assert_eq!(Join::decode(&data.encode()), Some(data));
     check_decoding(&bytes, join, Join::decode);
+    for (qp_role, byte) in [(QpRole::Prompt, 2), (QpRole::TestPrompt, 3)] {
+        check_decoding(&with_byte(&bytes, 22, byte), Join { qp_role, ..join }, Join::decode);
+    }
+    assert_eq!((PROMPT_ANSWER, prompt_token([0x0f; 16])), ([1, 17], [0xf0; 16]));
     // A rail pair, a role and a rail that are each out of range.
-    for (offset, value) in [(17, 8), (22, 2), (23, 8)] {
+    for (offset, value) in [(17, 8), (22, 4), (23, 8)] {
         assert_eq!(Join::decode(&with_byte(&bytes, offset, value)), None);
     }
 }
@@ -115,8 +119,9 @@ fn each_control_message_has_the_released_layout() {
                     0000000000 0000000000 0000000000 0109000000";
     let lost = |position| Message::PathLost(PATH, Report { position, receives: 0x7473_7271 });
     let key = 0x5453_5251;
-    let traits = PathTraits { can_report: true, keeps_answers: false };
-    let info = PathInfo { traits, takes_atomics: true, megabits: 0x3433_3231 };
+    let traits = PathTraits { can_report: true, keeps_answers: false, loses_cut_receives: true };
+    let info =
+        PathInfo { traits, takes_atomics: true, megabits: 0x3433_3231, lacks_receives: true };
     let listener = JoinAddress { address: [192, 0, 2, 1].into(), qualifier: 0x4241 };
     for (message, kind, body) in [
         (Message::PathUp(PATH), 1, "07 11121314"),
@@ -128,13 +133,17 @@ fn each_control_message_has_the_released_layout() {
         (Message::RkeyReply(key, keys), 6, &format!("51525354 {key_list}")),
         (Message::RkeyRevoke(key), 7, "51525354"),
         (Message::RmrRkeys(key, keys), 8, &format!("51525354 {key_list}")),
-        (Message::PathInfo(PATH, info), 9, "07 11121314 01 00 01 31323334"),
+        (Message::PathInfo(PATH, info), 9, "07 11121314 01 00 01 31323334 01 01"),
         (Message::Quiet { path: PATH, is_planned: true }, 10, "07 11121314 01"),
         (Message::Hold(PATH), 11, "07 11121314"),
         (Message::Prefer { rail_pair: 7, is_needed: true }, 12, "0701"),
         (Message::AtomicAnswer(PATH, 0x8887_8685_8483_8281), 13, "07 11121314 8182838485868788"),
         (Message::Suspect(PATH), 16, "07 11121314"),
         (Message::Broken, 14, ""),
+        (Message::NeedPaths { is_for_good: true }, 17, "01"),
+        (Message::ReleasePaths, 18, ""),
+        (Message::Suspend(PATH), 19, "07 11121314"),
+        (Message::Spread(7), 20, "07"),
         (Message::Rail(7, listener), 15, "07 00000000000000000000ffffc0000201 4142"),
     ] {
         let envelope =
@@ -142,8 +151,8 @@ fn each_control_message_has_the_released_layout() {
         let bytes = hex(&format!("01 a1a2a3a4 {kind:02x} b1b2b3b4 {body}"));
         assert_eq!(envelope.encode()[..], padded(&bytes, MESSAGE_BYTES), "{message:?}");
         check_decoding(&bytes, envelope, Envelope::decode);
-        assert_eq!(Envelope::decode(&with_byte(&bytes, 5, 17)), None);
-        if matches!(kind, 1..=4 | 9..=13 | 15 | 16) {
+        assert_eq!(Envelope::decode(&with_byte(&bytes, 5, 21)), None);
+        if matches!(kind, 1..=4 | 9..=13 | 15 | 16 | 19 | 20) {
             assert_eq!(Envelope::decode(&with_byte(&bytes, 10, 8)), None, "rail pair 8");
         }
     }

@@ -26,6 +26,7 @@ pub struct Connection {
     number: u32,
     keys: Arc<Keys>,
     qos: Qos,
+    is_on_srq: bool,
     adapter: Arc<AdapterCore>,
     /// Where the stream stopped, once `quiesce` has been called.
     quiesced: Option<Position>,
@@ -69,6 +70,7 @@ impl Connection {
             number,
             keys: keys.clone(),
             qos: spec.qos,
+            is_on_srq: spec.shared_receives.is_some(),
             adapter: adapter.clone(),
             quiesced: None,
         })
@@ -126,7 +128,9 @@ impl transport::Path for Connection {
 
     fn quiesce(&mut self, receive_id: u64, request_id: u64) -> Result<()> {
         self.quiesced = Some(self.stream.quiesce());
-        self.stream.post_receive(Receive::new(receive_id, &[])?);
+        if !self.is_on_srq {
+            self.stream.post_receive(Receive::new(receive_id, &[])?);
+        }
         self.stream.post_request(&Request::drain_wr(request_id), None)
     }
 
@@ -136,7 +140,7 @@ impl transport::Path for Connection {
     }
 
     fn traits(&self) -> PathTraits {
-        PathTraits { can_report: true, keeps_answers: true }
+        PathTraits { can_report: true, keeps_answers: true, loses_cut_receives: false }
     }
 
     fn answers(&self) -> Vec<u64> {

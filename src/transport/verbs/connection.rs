@@ -23,7 +23,7 @@ use std::{
 };
 
 /// How long to wait for `IBV_EVENT_QP_LAST_WQE_REACHED`, which some drivers never send.
-const LAST_WQE_WAIT: Duration = Duration::from_millis(20);
+pub const LAST_WQE_WAIT: Duration = Duration::from_millis(20);
 
 pub struct Connection {
     // Declared first, so that it is dropped before the QP: it is keyed by the QP's address, which a
@@ -74,6 +74,11 @@ impl Connection {
         })
     }
 
+    /// Returns whether the event has come within `limit`.
+    pub fn await_last_wqe(&self, limit: Duration) -> bool {
+        await_last_wqe(&self.device, &self.last_wqe_reached, limit)
+    }
+
     /// Posts the bind for the MW with the rkey `key`. If there is no such MW, an RDMA write of no
     /// bytes is posted instead, so that the request still completes in order.
     #[cold]
@@ -90,14 +95,14 @@ impl Connection {
 
 /// Waits for `IBV_EVENT_QP_LAST_WQE_REACHED` on a QP that uses an SRQ. If the QP were destroyed
 /// sooner, a receive that it has taken from the SRQ might never complete.
-pub fn await_last_wqe(device: &Device, is_reached: &AtomicBool) {
-    let deadline = Instant::now() + LAST_WQE_WAIT;
+pub fn await_last_wqe(device: &Device, is_reached: &AtomicBool, limit: Duration) -> bool {
+    let deadline = Instant::now() + limit;
     loop {
         // Read the events here. The reactor cannot be relied on to do it: the caller may be the
         // reactor, or hold a lock that it is waiting for.
         device.deliver_events();
         if is_reached.load(Relaxed) || Instant::now() > deadline {
-            return;
+            return is_reached.load(Relaxed);
         }
         thread::sleep(Duration::from_micros(50));
     }
@@ -150,7 +155,7 @@ impl transport::Connection for Connection {
         self.handshake.clone().stop();
         self.queue_pair.start_flush()?;
         if self.queue_pair.shares_receives() {
-            await_last_wqe(&self.device, &self.last_wqe_reached);
+            self.await_last_wqe(LAST_WQE_WAIT);
         }
         Ok(())
     }

@@ -4,7 +4,7 @@
 //! and QPN, and any number of them may run. Each send names its destination in `Request::remote`.
 
 use super::{
-    connection::await_last_wqe,
+    connection::{LAST_WQE_WAIT, await_last_wqe},
     device::{DeviceEvent, Subject, Subscription},
     handshake::{CmContext, Handshake as _},
     port_core::PortCore,
@@ -134,7 +134,7 @@ impl transport::Connection for Datagrams {
         self.stop_lookups();
         self.queue_pair.start_flush()?;
         if self.queue_pair.shares_receives() {
-            await_last_wqe(&self.port.device, &self.last_wqe_reached);
+            await_last_wqe(&self.port.device, &self.last_wqe_reached, LAST_WQE_WAIT);
         }
         Ok(())
     }

@@ -23,6 +23,8 @@ use std::{
     },
 };
 
+/// The `vendor_id` of Soft-RoCE.
+const SOFT_ROCE: u32 = 0xff_ffff;
 /// The `vendor_id` of Mellanox and NVIDIA adapters.
 const MELLANOX: u32 = 0x02c9;
 
@@ -65,6 +67,10 @@ pub struct Device {
     /// Whether `ibv_post_send` is known to make no system call, so that it cannot be a pthread
     /// cancellation point. This is assumed only for Mellanox. Software drivers enter the kernel.
     pub posts_in_user_space: bool,
+    pub is_soft_roce: bool,
+    /// Whether `IBV_EVENT_QP_LAST_WQE_REACHED` comes. Unset until `self_test::reports_last_wqe` has
+    /// found out.
+    pub reports_last_wqe: OnceLock<bool>,
     /// Whether `ibv_query_qp` returns the PSN that a responder expects next. Unset until
     /// `self_test::run` has found out.
     pub reports_rq_psn: OnceLock<bool>,
@@ -139,7 +145,7 @@ impl Device {
         }
 
         let context = Context::open(name)?;
-        let posts_in_user_space = context.attributes()?.vendor_id == MELLANOX;
+        let vendor = context.attributes()?.vendor_id;
         // SAFETY: `async_fd` stays open as long as `context`, which outlives this borrow.
         let events = unsafe { BorrowedFd::borrow_raw((*context.0.get()).async_fd) };
         set_nonblocking(events)?;
@@ -165,7 +171,9 @@ impl Device {
                 // first CQ on the same completion vector.
                 vectors_given: AtomicU32::new(std::process::id()),
                 has_failed: AtomicBool::new(false),
-                posts_in_user_space,
+                posts_in_user_space: vendor == MELLANOX,
+                is_soft_roce: vendor == SOFT_ROCE,
+                reports_last_wqe: OnceLock::new(),
                 reports_rq_psn: OnceLock::new(),
                 failed_self_tests: Mutex::new(0),
             }

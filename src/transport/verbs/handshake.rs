@@ -32,6 +32,10 @@ pub trait Handshake: Send + Sync {
     fn is_retrying(&self) -> bool;
     /// As `Path::ignore_answer`.
     fn ignore_answer(&self) -> bool;
+    /// As `Path::enable_keepalive`.
+    fn enable_keepalive(&self) -> bool {
+        true
+    }
     fn connect(self: Arc<Self>, params: ConnectParams) -> Result<()>;
     fn accept(
         self: Arc<Self>,

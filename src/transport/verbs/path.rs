@@ -11,12 +11,18 @@ use crate::transport::{
     self, Access, ConnectParams, Connection as _, ConnectionSpec, Error, Fault, MIN_INLINE, Memory,
     Offer, Operation, PathSpec, PathTraits, PostedRequest, Progress, Region, Request, Result, Sge,
 };
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
+
+/// How long a failover waits for `IBV_EVENT_QP_LAST_WQE_REACHED`. Without that event, a receive
+/// could complete after the count of them has been reported.
+const LAST_WQE_LIMIT: Duration = Duration::from_secs(2);
 
 pub struct Path {
     connection: Connection,
     /// How many PSNs the work requests posted before `quiesce` take up, once that is called.
     packets: Option<u32>,
+    /// The connection is ending, and `stop` has waited for the last receive of the SRQ.
+    is_stopped: bool,
 }
 
 impl Path {
@@ -31,7 +37,7 @@ impl Path {
         if connection.queue_pair.max_inline < MIN_INLINE {
             return Err(Error::new(Fault::BadArgument, "the device cannot send inline"));
         }
-        Ok(Self { connection, packets: None })
+        Ok(Self { connection, packets: None, is_stopped: false })
     }
 
     fn queue_pair(&self) -> &RcQueuePair {
@@ -84,6 +90,7 @@ impl transport::Connection for Path {
     }
 
     fn stop(&mut self) -> Result<()> {
+        self.is_stopped = true;
         self.connection.stop()
     }
 
@@ -114,6 +121,10 @@ impl transport::Path for Path {
         self.connection.handshake.is_retrying()
     }
 
+    fn enable_keepalive(&self) -> bool {
+        self.connection.handshake.enable_keepalive()
+    }
+
     fn max_inline(&self) -> u32 {
         self.connection.queue_pair.max_inline
     }
@@ -131,7 +142,14 @@ impl transport::Path for Path {
     fn quiesce(&mut self, receive_id: u64, request_id: u64) -> Result<()> {
         self.packets = Some(self.queue_pair().packets());
         self.queue_pair().start_flush()?;
-        self.post_receive(receive_id, &[])?;
+        if !self.queue_pair().shares_receives() {
+            self.post_receive(receive_id, &[])?;
+        } else if !self.is_stopped && !self.connection.await_last_wqe(LAST_WQE_LIMIT) {
+            return Err(Error::new(
+                Fault::Internal,
+                "the device reports no last WQE of a QP on an SRQ",
+            ));
+        }
         self.post_request(&Request::drain_wr(request_id))?;
         // Soft-RoCE flushes a receive posted in the error state only on the next `ibv_modify_qp`.
         self.queue_pair().start_flush()
@@ -143,7 +161,9 @@ impl transport::Path for Path {
 
     fn traits(&self) -> PathTraits {
         let can_report = self.connection.device.reports_rq_psn.get() == Some(&true);
-        PathTraits { can_report, keeps_answers: false }
+        let loses_cut_receives =
+            self.queue_pair().shares_receives() && self.connection.device.is_soft_roce;
+        PathTraits { can_report, keeps_answers: false, loses_cut_receives }
     }
 
     fn resolve(&self, report: u64, requests: &[PostedRequest]) -> Option<Progress> {

@@ -14,6 +14,7 @@ use super::{
     path::Path,
     port_core::{PortCore, mtu},
     scm::{self, Addressing},
+    self_test,
 };
 use crate::{
     config::Settings,
@@ -250,6 +251,10 @@ impl Adapter for Port {
         path: PathSpec,
     ) -> Result<Box<dyn transport::Path>> {
         Ok(Box::new(Path::new(&self.core, &self.manager, spec, path)?))
+    }
+
+    fn has_paths_on_srqs(&self) -> bool {
+        self_test::reports_last_wqe(&self.core.device, self.core.number)
     }
 
     fn create_datagrams(&self, spec: ConnectionSpec<'_>) -> Result<Box<dyn transport::Connection>> {

@@ -1,11 +1,12 @@
-//! A test, on two loopback QPs, of whether a device reports the PSN that a responder expects next.
+//! Tests of what a failover needs of a device, and not every driver gives.
 //!
-//! An exact failover needs that PSN. Verbs does not promise that a queried `rq_psn` is that one.
+//! One is the PSN that a responder expects next. Verbs does not promise that `rq_psn` is that one.
 //! Some drivers return the value that was set, and some count large writes differently.
 
 use super::{
     completion_queue::CompletionQueue,
-    device::Device,
+    connection::await_last_wqe,
+    device::{Device, DeviceEvent, Subject},
     domain::Domain,
     queue_pair::{QpParams, RcQueuePair},
     sequence::{PSN_MASK, packets},
@@ -15,7 +16,10 @@ use crate::transport::{
     Scratch, Status,
 };
 use std::{
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     thread,
     time::{Duration, Instant},
 };
@@ -99,6 +103,39 @@ fn try_on_loopback(device: &Arc<Device>, params: &QpParams) -> Result<bool> {
     }
     responder.enter_error_state()?;
     Ok(responder.expected_psn()? == expected & PSN_MASK)
+}
+
+/// Whether the device raises `IBV_EVENT_QP_LAST_WQE_REACHED`, which alone shows that a QP takes no
+/// more receives from its SRQ.
+pub fn reports_last_wqe(device: &Arc<Device>, port: u8) -> bool {
+    let try_once = || -> Result<bool> {
+        let domain: Arc<dyn transport::Domain> = Arc::new(Domain::new(device)?);
+        let queue_spec = || QueueSpec { completions: None, depth: 1, segments: 1 };
+        let spec = ConnectionSpec {
+            domain: &domain,
+            requests: queue_spec(),
+            receives: queue_spec(),
+            shared_receives: Some(&domain.create_shared_queue(1, 1)?),
+            qos: Default::default(),
+            observer: Arc::new(drop),
+        };
+        let queue_pair = RcQueuePair::new(&spec, port, 0)?;
+        let is_reached = Arc::new(AtomicBool::new(false));
+        let _events = device.subscribe(Subject::Object(queue_pair.address()), {
+            let is_reached = is_reached.clone();
+            move |event| {
+                _ = is_reached.fetch_or(matches!(event, DeviceEvent::LastWqeReached), Relaxed)
+            }
+        });
+        queue_pair.start_flush()?;
+        let reports = await_last_wqe(device, &is_reached, TIMEOUT / 2);
+        if !reports {
+            log::warn!("{} reports no last WQE, so an EP with an SRQ gets one path", device.name());
+        }
+        Ok(*device.reports_last_wqe.get_or_init(|| reports))
+    };
+    let known = device.reports_last_wqe.get().copied();
+    known.unwrap_or_else(|| try_once().inspect_err(|error| log::warn!("{error}")).unwrap_or(false))
 }
 
 /// Polls for the requester's next work completion. `None` after `TIMEOUT`.

@@ -254,8 +254,9 @@ impl Handshake {
             ConnectionEvent::Established(_) => {
                 state.phase = Phase::Connected;
                 state.reader = Reader::default();
-                // Turn TCP keepalive off for a multipath QP. It has heartbeats of its own, and must
-                // survive a failure of the network that carries the socket.
+                // Turn TCP keepalive off for a multipath QP. Heartbeats watch its host, and it must
+                // survive a failure of the network that carries the socket. A lazy connection turns
+                // keepalive on again.
                 if state.queue_pair.as_ref().is_some_and(|pair| pair.path_params().is_some())
                     && let Some(socket) = &state.socket
                 {
@@ -445,6 +446,14 @@ impl handshake::Handshake for Handshake {
         state.phase = Phase::Ended;
         state.watch = None;
         state.timer = None;
+        true
+    }
+
+    fn enable_keepalive(&self) -> bool {
+        let Some(state) = self.state.try_lock() else { return false };
+        if let Some(socket) = &state.socket {
+            socket.set_keepalive(true).ok();
+        }
         true
     }
 
