@@ -101,6 +101,11 @@ pub trait Path: Connection {
     fn enable_keepalive(&self) -> bool {
         true
     }
+    /// The time since the peer's host last acknowledged a packet of this QP's. `None` if only
+    /// completions show that.
+    fn time_since_ack(&self) -> Option<Duration> {
+        None
+    }
     /// The most bytes that `post_bytes` takes.
     fn max_inline(&self) -> u32;
     /// Posts a send or RDMA write with `bytes` as inline data, in place of the request's SGEs.

@@ -468,6 +468,10 @@ impl Io for Network {
         self.open_path(qp_id).is_some_and(|path| path.enable_keepalive())
     }
 
+    fn time_since_ack(&self, qp_id: QpId) -> Option<Duration> {
+        self.open_path(qp_id)?.time_since_ack()
+    }
+
     fn answers(&self, qp_id: QpId) -> Vec<u64> {
         self.open_path(qp_id).map(|path| path.answers()).unwrap_or_default()
     }

@@ -112,6 +112,10 @@ pub trait Io {
     fn enable_keepalive(&self, _qp_id: QpId) -> bool {
         true
     }
+    /// As `transport::Path::time_since_ack`.
+    fn time_since_ack(&self, _qp_id: QpId) -> Option<Duration> {
+        None
+    }
     /// As `transport::Path::answers`.
     fn answers(&self, qp_id: QpId) -> Vec<u64>;
     /// As `Domain::store`.

@@ -261,8 +261,10 @@ impl Engine {
         let is_in_time = path.silence.unwrap_or_default().as_secs_f64()
             < COMPLETION_MARGIN * self.time_to_completion(path, 1.0);
         // Heartbeats wait in the same queues as the data of this connection, and of others.
-        match is_in_time || self.has_progress_within(io, path, limit) || !self.is_trusted(answering)
-        {
+        let may_be_queued = is_in_time
+            || self.has_progress_within(io, path, limit)
+            || path.data.and_then(|qp_id| io.time_since_ack(qp_id)).is_some_and(|it| it < limit);
+        match may_be_queued || !self.is_trusted(answering) {
             true => limit.max(self.config.path_timeout()),
             false => limit,
         }

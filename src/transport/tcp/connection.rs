@@ -16,9 +16,12 @@ use crate::transport::{
     PostedRequest, Progress, QueueSpec, Region, Request, Result, Sge, downcast, downcast_box,
     downcast_shared,
 };
-use std::sync::{
-    Arc,
-    atomic::{AtomicU32, Ordering::Relaxed},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
 pub struct Connection {
@@ -113,6 +116,10 @@ impl transport::Path for Connection {
 
     fn is_retrying(&self) -> bool {
         self.stream.is_retrying()
+    }
+
+    fn time_since_ack(&self) -> Option<Duration> {
+        self.stream.time_since_ack()
     }
 
     fn max_inline(&self) -> u32 {

@@ -6,6 +6,7 @@
 use socket2::Socket;
 use std::{
     ffi::c_int,
+    mem,
     os::fd::AsRawFd,
     time::{Duration, Instant},
 };
@@ -38,6 +39,19 @@ pub fn queued(socket: &Socket) -> u64 {
 /// the peer's process is stopped.
 pub fn in_flight(socket: &Socket) -> u64 {
     queued(socket).saturating_sub(count(socket, libc::SIOCOUTQNSD))
+}
+
+/// The time since any segment with an ACK arrived, to within a tick of the kernel's clock.
+pub fn time_since_ack(socket: &Socket) -> Option<Duration> {
+    // SAFETY: `tcp_info` holds only integers.
+    let mut info: libc::tcp_info = unsafe { mem::zeroed() };
+    let mut length = size_of_val(&info) as libc::socklen_t;
+    // SAFETY: the kernel writes at most `length` bytes to `info`, and both are live locals.
+    let result = unsafe {
+        let value = (&raw mut info).cast();
+        libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, value, &mut length)
+    };
+    (result == 0).then(|| Duration::from_millis(info.tcpi_last_ack_recv.into()))
 }
 
 impl Watchdog {

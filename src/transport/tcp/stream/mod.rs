@@ -152,6 +152,10 @@ impl Stream {
         self.state.lock().local_port
     }
 
+    pub fn time_since_ack(&self) -> Option<Duration> {
+        watchdog::time_since_ack(&self.state.lock().socket.as_ref()?.socket)
+    }
+
     /// Queues a work request, with `bytes` as inline data if given, and writes it or adds it to a
     /// batch. On a stream that has stopped, the request is flushed.
     pub fn post_request(&self, request: &Request<'_>, bytes: Option<&[u8]>) -> Result<()> {
