@@ -23,6 +23,9 @@ static atomic_int polls_until_acknowledged;
 static atomic_bool is_flushed_early;
 static struct ibv_qp *_Atomic held_at_destruction;
 static atomic_bool is_destruction_held;
+static atomic_bool checks_registrations;
+static void *programs_buffers[2];
+static atomic_int own_registrations, partial_pages;
 
 struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *attr)
 {
@@ -70,6 +73,16 @@ int ibv_modify_qp(struct ibv_qp *queue_pair, struct ibv_qp_attr *attr, int mask)
     if (attr->qp_state == IBV_QPS_ERR && queue_pair == last_sender && polls_until_acknowledged > 0)
         is_flushed_early = true;
     return REAL(ibv_modify_qp)(queue_pair, &passed_on, mask);
+}
+
+#undef ibv_reg_mr
+struct ibv_mr *ibv_reg_mr(struct ibv_pd *domain, void *start, size_t size, int access)
+{
+    if (checks_registrations && start != programs_buffers[0] && start != programs_buffers[1]) {
+        own_registrations++;
+        partial_pages += ((uintptr_t)start | size) % getpagesize() != 0;
+    }
+    return REAL(ibv_reg_mr)(domain, start, size, access);
 }
 
 #undef ibv_query_port
@@ -472,4 +485,38 @@ OURS(every_path_is_in_the_partition, "sockets")
     close_adapter(a.adapter);
     CHECK(routes >= 8);
     EQUAL(routes_in_partition, routes);
+}
+
+/* In its fork-safe mode, libibverbs keeps every page of an MR from a child. */
+OURS(the_librarys_own_mrs_are_whole_pages, "forks")
+{
+    struct side a, b;
+
+    if (is_on_tcp())
+        skip("TCP pins no page");
+    setenv("DATRAIL_MULTIPATH", "always", 1);
+    setenv("DATRAIL_EXTRA_PATHS", "eager", 1);
+    a = new_side(open_adapter());
+    b = new_side(a.adapter);
+    programs_buffers[0] = a.memory.bytes;
+    programs_buffers[1] = b.memory.bytes;
+    checks_registrations = true;
+    join(&a, &b);
+    /* The receive buffers of each side's control QP, a probe buffer, and that of the self-test. */
+    UNTIL(own_registrations >= 4);
+    EQUAL(partial_pages, 0);
+}
+
+OURS(windows_are_offered_if_the_driver_can_allocate_one, "rmrs")
+{
+    struct adapter *adapter = open_one_path_on_verbs();
+
+    new_evd(adapter, 1, DAT_EVD_DTO_FLAG);
+    struct ibv_pd *domain = REAL(ibv_alloc_pd)(last_context);
+    struct ibv_mw *window = ibv_alloc_mw(domain, IBV_MW_TYPE_2);
+
+    EQUAL(adapter->provider.rmr_scope_supported == DAT_RMR_SCOPE_ANY, window != NULL);
+    if (window)
+        OK(ibv_dealloc_mw(window));
+    OK(REAL(ibv_dealloc_pd)(domain));
 }

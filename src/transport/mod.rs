@@ -164,6 +164,12 @@ pub enum AdapterEvent {
 /// A protection domain (PD): the MRs, QPs and SRQs that may be used together.
 pub trait Domain: Any + Send + Sync {
     fn register(&self, memory: Memory, access: Access) -> Result<Box<dyn Region>>;
+    /// The unit in which `register` pins memory, in bytes: a power of two. The library's own MRs
+    /// share no such unit with other data, since in its fork-safe mode libibverbs keeps every page
+    /// of an MR from a child.
+    fn pinning_unit(&self) -> usize {
+        1
+    }
     /// Places data that has reached this host but not yet the PD's MRs, so that an MR can be
     /// deregistered without losing it. Only TCP has such data. The caller must hold no lock.
     fn place_arrived_data(&self) {}

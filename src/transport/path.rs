@@ -4,7 +4,7 @@
 use super::{ConnectRequest, Connection, Operation, Request, Result};
 use std::{net::IpAddr, time::Duration};
 
-/// The bytes of inline data that `Path::post_bytes` takes on every adapter.
+/// The bytes of inline data that a path asks its device for, whatever the setting `max_inline` is.
 pub const MIN_INLINE: u32 = 64;
 
 /// The bytes that the passive side adds to its accept when it agrees to multipath.
@@ -32,6 +32,8 @@ pub struct PathSpec {
     pub is_control: bool,
     /// The QP keeps a plain connection's retries, and does not fail at `timeout`.
     pub has_plain_retries: bool,
+    /// The bytes that `Path::post_bytes` must take, even if the device cannot send them inline.
+    pub min_inline: u32,
 }
 
 /// What a data QP can tell of the peer's requests once it is quiesced.

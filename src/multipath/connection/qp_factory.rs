@@ -16,7 +16,10 @@ use crate::{
         Result, Scratch,
     },
 };
-use std::sync::{Arc, Weak};
+use std::{
+    cell::OnceCell,
+    sync::{Arc, Weak},
+};
 
 /// The RDMA reads that a data QP allows in flight, even if the program asked for fewer. Placement
 /// reads need them.
@@ -57,6 +60,9 @@ pub struct QpFactory {
     control: PerQueue<QueueShape>,
     shared_receives: Option<Arc<dyn SharedReceives>>,
     qos: Qos,
+    /// The inline data of the first data QP. The program can tell, as it could on one path, and a
+    /// replay sends the same payloads, so every later data QP must take as much.
+    max_inline: OnceCell<u32>,
     connection: Weak<Shared>,
 }
 
@@ -93,6 +99,7 @@ impl QpFactory {
             },
             shared_receives,
             qos,
+            max_inline: OnceCell::new(),
             connection: connection.clone(),
         }
     }
@@ -148,8 +155,15 @@ impl QpFactory {
             .transpose()?;
         let timeout = self.rails.settings.path_timeout;
         let has_plain_retries = may_be_held && !is_control;
-        let path =
-            adapter.create_path(spec, PathSpec { timeout, is_control, has_plain_retries })?;
+        let min_inline = match is_control {
+            true => MESSAGE_BYTES as u32,
+            false => self.max_inline.get().copied().unwrap_or(0),
+        };
+        let path = adapter
+            .create_path(spec, PathSpec { timeout, is_control, has_plain_retries, min_inline })?;
+        if !is_control {
+            self.max_inline.get_or_init(|| path.max_inline().min(self.rails.settings.max_inline));
+        }
         leases[1].set_qp_number(path.number());
         let mut qp = OpenQp { path, control_buffers, probe_buffer: None, leases, is_on_srq };
         for slot in 0..CONTROL_RECV_SLOTS {

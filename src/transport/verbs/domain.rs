@@ -5,6 +5,7 @@ use super::{
     Raw, check,
     device::{Device, DeviceEvent, Subject, Subscription},
     log_failure,
+    queue_pair::receive_request,
 };
 use crate::{
     runtime::{
@@ -141,6 +142,10 @@ impl transport::Domain for Domain {
         Ok(Box::new(Region::new(&self.0, memory, local | remote_rights(access))?))
     }
 
+    fn pinning_unit(&self) -> usize {
+        rustix::param::page_size()
+    }
+
     fn load_inline(&self, segments: &[Sge], out: &mut [u8]) -> bool {
         gather(segments, out);
         true
@@ -226,12 +231,7 @@ pub struct SharedQueue {
 
 impl transport::SharedQueue for SharedQueue {
     fn post_receive(&self, id: u64, segments: &[Sge]) -> Result<()> {
-        let mut request = ibv_recv_wr {
-            wr_id: id,
-            next: ptr::null_mut(),
-            sg_list: segments.as_ptr().cast_mut().cast(),
-            num_sge: segments.len() as _,
-        };
+        let mut request = receive_request(id, segments);
         let mut bad_wr = ptr::null_mut();
         // SAFETY: `self` owns the SRQ. The work request and its SGE list outlive the call, which
         // copies them.

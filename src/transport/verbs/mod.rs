@@ -8,6 +8,7 @@
 //! Each wrapper of a verbs object holds a reference to the objects that it was created from, so a
 //! QP is destroyed before its CQs and PD, and those before the device is closed.
 
+mod bounce;
 mod cma;
 mod completion_queue;
 mod connection;

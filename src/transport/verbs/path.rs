@@ -4,8 +4,8 @@
 //! PSN into the work requests that were executed, so that only the others are replayed.
 
 use super::{
-    connection::Connection, manager::Manager, port_core::PortCore, poster::Poster,
-    queue_pair::RcQueuePair, sequence,
+    bounce::BounceBuffers, connection::Connection, manager::Manager, port_core::PortCore,
+    poster::Poster, queue_pair::RcQueuePair, sequence,
 };
 use crate::transport::{
     self, Access, ConnectParams, Connection as _, ConnectionSpec, Error, Fault, MIN_INLINE, Memory,
@@ -19,6 +19,8 @@ const LAST_WQE_LIMIT: Duration = Duration::from_secs(2);
 
 pub struct Path {
     connection: Connection,
+    /// Only if the QP has less inline data than `PathSpec::min_inline`.
+    bounce_buffers: Option<BounceBuffers>,
     /// How many PSNs the work requests posted before `quiesce` take up, once that is called.
     packets: Option<u32>,
     /// The connection is ending, and `stop` has waited for the last receive of the SRQ.
@@ -33,24 +35,16 @@ impl Path {
         path: PathSpec,
     ) -> Result<Self> {
         let wanted = if path.is_control { 0 } else { port.settings.max_inline };
+        let (domain, depth) = (spec.domain, spec.requests.depth);
         let connection = Connection::new(port, manager, spec, wanted.max(MIN_INLINE), Some(path))?;
-        if connection.queue_pair.max_inline < MIN_INLINE {
-            return Err(Error::new(Fault::BadArgument, "the device cannot send inline"));
-        }
-        Ok(Self { connection, packets: None, is_stopped: false })
+        let bounce_buffers = (connection.queue_pair.max_inline < path.min_inline)
+            .then(|| BounceBuffers::new(&**domain, depth, path.min_inline))
+            .transpose()?;
+        Ok(Self { connection, bounce_buffers, packets: None, is_stopped: false })
     }
 
     fn queue_pair(&self) -> &RcQueuePair {
         &self.connection.queue_pair
-    }
-
-    fn post(&mut self, request: &Request<'_>, is_inline: bool) -> Result<()> {
-        match request.operation {
-            Operation::Bind(Some(_)) => self.connection.post_request(request)?,
-            _ => self.queue_pair().post(request, is_inline)?,
-        }
-        self.queue_pair().count_packets(request.operation, request.length);
-        Ok(())
     }
 }
 
@@ -78,7 +72,12 @@ impl transport::Connection for Path {
     /// Never posts inline. A short work request may be one stripe of a long transfer, whose lkey
     /// and bounds the device must check. Inline data is posted through `post_bytes`.
     fn post_request(&mut self, request: &Request<'_>) -> Result<()> {
-        self.post(request, false)
+        match request.operation {
+            Operation::Bind(Some(_)) => self.connection.post_request(request)?,
+            _ => self.queue_pair().post(request, false)?,
+        }
+        self.queue_pair().count_packets(request.operation, request.length);
+        Ok(())
     }
 
     fn post_receive(&mut self, id: u64, segments: &[Sge]) -> Result<()> {
@@ -94,8 +93,9 @@ impl transport::Connection for Path {
         self.connection.stop()
     }
 
+    /// A `Poster` knows nothing of the bounce buffers.
     fn poster(&self) -> Option<Poster> {
-        self.connection.poster()
+        self.connection.poster().filter(|_| self.bounce_buffers.is_none())
     }
 }
 
@@ -126,7 +126,7 @@ impl transport::Path for Path {
     }
 
     fn max_inline(&self) -> u32 {
-        self.connection.queue_pair.max_inline
+        self.bounce_buffers.as_ref().map_or(self.queue_pair().max_inline, |buffers| buffers.bytes)
     }
 
     fn post_bytes(&mut self, request: &Request<'_>, bytes: &[u8]) -> Result<()> {
@@ -134,9 +134,17 @@ impl transport::Path for Path {
         if length > self.max_inline() {
             return Err(Error::new(Fault::BadArgument, "the device cannot send that much inline"));
         }
-        let segment = [Sge { address: bytes.as_ptr() as u64, length, key: 0 }];
-        let segments = &segment[..bytes.len().min(1)];
-        self.post(&Request { segments, length, ..*request }, length > 0)
+        let queue_pair = &self.connection.queue_pair;
+        let post = |segments: &[Sge], is_inline| {
+            queue_pair.post(&Request { segments, length, ..*request }, is_inline)
+        };
+        match &mut self.bounce_buffers {
+            _ if length == 0 => post(&[], false)?,
+            Some(buffers) => buffers.post(bytes, |segment| post(&[segment], false))?,
+            None => post(&[Sge { address: bytes.as_ptr() as u64, length, key: 0 }], true)?,
+        }
+        queue_pair.count_packets(request.operation, length);
+        Ok(())
     }
 
     fn quiesce(&mut self, receive_id: u64, request_id: u64) -> Result<()> {

@@ -14,7 +14,7 @@ use super::{
     path::Path,
     port_core::{PortCore, mtu},
     scm::{self, Addressing},
-    self_test,
+    self_test, window,
 };
 use crate::{
     config::Settings,
@@ -81,9 +81,9 @@ impl Port {
         let attributes = device.attributes()?;
         let of_port = device.port_attributes(number)?;
         let has = |flags: ibv_device_cap_flags| attributes.device_cap_flags & flags.0 != 0;
-        let has_windows = attributes.max_mw > 0
-            && has(ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2A
-                | ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B);
+        let has_windows = has(ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2A
+            | ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B)
+            && window::is_supported(&device);
         let info = AdapterInfo {
             device: device.name(),
             memory_owner: device.name(),

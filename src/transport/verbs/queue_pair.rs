@@ -151,7 +151,8 @@ impl QueuePair {
             kind,
             raw: Raw::created(raw, attempt)
                 .map_err(|error| error.with_advice(Fault::NoResources, locked_memory_advice()))?,
-            max_inline,
+            // Some drivers grant less than was asked for, and hfi1 grants none.
+            max_inline: max_inline.min(attributes.cap.max_inline_data),
             path_params: OnceLock::new(),
             packets: AtomicU32::new(0),
             send_cq,
@@ -407,7 +408,7 @@ pub fn send_wr(request: &Request<'_>, is_inline: bool) -> ibv_send_wr {
 #[inline(always)]
 pub fn fill_send_wr(work: &mut ibv_send_wr, request: &Request<'_>, is_inline: bool) {
     work.wr_id = request.id;
-    work.sg_list = request.segments.as_ptr().cast_mut().cast();
+    work.sg_list = sg_list(request.segments);
     work.num_sge = request.segments.len() as _;
     work.send_flags = request.flags.bits().into();
     if is_inline {
@@ -447,9 +448,18 @@ pub fn receive_request(id: u64, segments: &[Sge]) -> ibv_recv_wr {
     ibv_recv_wr {
         wr_id: id,
         next: ptr::null_mut(),
-        sg_list: segments.as_ptr().cast_mut().cast(),
+        sg_list: sg_list(segments),
         num_sge: segments.len() as _,
     }
+}
+
+/// The `sg_list` of a work request. Even that of an empty list points to an SGE, of no bytes: the
+/// providers for irdma and cxgb4 read the first SGE whatever `num_sge` is.
+#[inline(always)]
+fn sg_list(segments: &[Sge]) -> *mut ibv_sge {
+    static EMPTY: Sge = Sge { address: 0, length: 0, key: 0 };
+    let first = if segments.is_empty() { &raw const EMPTY } else { segments.as_ptr() };
+    first.cast_mut().cast()
 }
 
 fn copy(attributes: &ibv_qp_attr) -> ibv_qp_attr {

@@ -3,7 +3,8 @@
 
 use super::{
     Raw,
-    domain::{Region, remote_rights},
+    device::Device,
+    domain::{Domain, RawDomain, Region, remote_rights},
     log_failure,
     queue_pair::{RcQueuePair, send_wr},
 };
@@ -11,8 +12,37 @@ use crate::transport::{self, Access, Memory, Request, Result};
 use rdma_sys::*;
 use std::{ptr, sync::Arc};
 
+/// Whether an MW of type 2 can be allocated. The device's attributes do not tell: bnxt_re advertises
+/// MWs that its provider lacks, and mlx4 has them with a `max_mw` of 0.
+pub fn is_supported(device: &Arc<Device>) -> bool {
+    let tried = Domain::new(device).and_then(|domain| RawWindow::new(&domain.0));
+    tried.inspect_err(|error| log::debug!("{}: {error}", device.name())).is_ok()
+}
+
+struct RawWindow {
+    mw: Raw<ibv_mw>,
+    _domain: Arc<RawDomain>,
+}
+
+impl RawWindow {
+    fn new(domain: &Arc<RawDomain>) -> Result<Self> {
+        // SAFETY: the PD is alive, and `_domain` keeps it so for as long as the MW.
+        let mw = unsafe { ibv_alloc_mw(domain.raw.get(), ibv_mw_type::IBV_MW_TYPE_2) };
+        let mw = Raw::created(mw.unwrap_or(ptr::null_mut()), "create a memory window")?;
+        Ok(Self { mw, _domain: domain.clone() })
+    }
+}
+
+impl Drop for RawWindow {
+    fn drop(&mut self) {
+        // SAFETY: `self` is the MW's only owner, and its PD is dropped after this.
+        log_failure(unsafe { ibv_dealloc_mw(self.mw.get()) }, "free a memory window");
+    }
+}
+
 pub struct MemoryWindow {
-    raw: Raw<ibv_mw>,
+    // Declared first, so that the MW is freed before the MR that it is bound to.
+    raw: RawWindow,
     /// The rkey that the MW has once it is bound.
     key: u32,
     memory: Memory,
@@ -26,12 +56,10 @@ impl MemoryWindow {
     pub fn new(queue_pair: &RcQueuePair, memory: Memory, access: Access) -> Result<Self> {
         let flags = ibv_access_flags::IBV_ACCESS_MW_BIND | ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
         let backing = Region::new(&queue_pair.domain, memory, flags.0)?;
-        // SAFETY: the PD is alive, and `backing` keeps it so for as long as the MW.
-        let raw = unsafe { ibv_alloc_mw(queue_pair.domain.raw.get(), ibv_mw_type::IBV_MW_TYPE_2) };
-        let raw = Raw::created(raw.unwrap_or(ptr::null_mut()), "create a memory window")?;
+        let raw = RawWindow::new(&queue_pair.domain)?;
         // The low byte of a type 2 rkey is ours to choose, so it is changed at random.
         // SAFETY: the MW has just been allocated.
-        let key = unsafe { (*raw.get()).rkey } ^ (getrandom::u32().unwrap_or(0) % 255 + 1);
+        let key = unsafe { (*raw.mw.get()).rkey } ^ (getrandom::u32().unwrap_or(0) % 255 + 1);
         Ok(Self { raw, key, memory, access, backing })
     }
 
@@ -44,7 +72,7 @@ impl MemoryWindow {
         let mut work = send_wr(request, false);
         work.opcode = ibv_wr_opcode::IBV_WR_BIND_MW;
         work.bind_mw_tso_union.bind_mw = bind_mw_t {
-            mw: self.raw.get(),
+            mw: self.raw.mw.get(),
             rkey: self.key,
             bind_info: ibv_mw_bind_info {
                 mr: self.backing.raw.get(),
@@ -65,12 +93,5 @@ impl transport::Region for Arc<MemoryWindow> {
 
     fn remote_key(&self) -> u32 {
         self.key
-    }
-}
-
-impl Drop for MemoryWindow {
-    fn drop(&mut self) {
-        // SAFETY: `self` is the MW's only owner, and the MR is dropped after this.
-        log_failure(unsafe { ibv_dealloc_mw(self.raw.get()) }, "free a memory window");
     }
 }
