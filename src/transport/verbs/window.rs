@@ -8,7 +8,7 @@ use super::{
     log_failure,
     queue_pair::{RcQueuePair, send_wr},
 };
-use crate::transport::{self, Access, Memory, Request, Result};
+use crate::transport::{self, Access, Fault, Memory, Request, Result};
 use rdma_sys::*;
 use std::{ptr, sync::Arc};
 
@@ -16,7 +16,8 @@ use std::{ptr, sync::Arc};
 /// MWs that its provider lacks, and mlx4 has them with a `max_mw` of 0.
 pub fn is_supported(device: &Arc<Device>) -> bool {
     let tried = Domain::new(device).and_then(|domain| RawWindow::new(&domain.0));
-    tried.inspect_err(|error| log::debug!("{}: {error}", device.name())).is_ok()
+    // A shortage says nothing about the driver, and may pass.
+    tried.err().is_none_or(|error| error.fault() == Fault::NoResources)
 }
 
 struct RawWindow {
