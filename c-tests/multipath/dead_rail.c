@@ -91,6 +91,39 @@ TEST(a_first_connection_is_made_while_rail_0_is_silent)
     connect_despite(DROPS_ALL);
 }
 
+/* A worker has the new QP only for as long as it takes to connect it, so the receives come close together. */
+TEST(receives_can_be_posted_while_the_connection_moves_off_rail_0)
+{
+    enum { RECEIVES = 8000 };
+    DAT_EP_ATTR attr = attributes(8);
+
+    attr.max_recv_dtos = RECEIVES;
+    set_up();
+    OK(dat_ep_modify(side.ep, DAT_EP_FIELD_EP_ATTR_MAX_RECV_DTOS, &(DAT_EP_PARAM){.ep_attr = attr}));
+    OK(RECEIVE(side, 0, 8, 1));
+    if (is_server()) {
+        OK(dat_cr_accept(take_request(), side.ep, 0, NULL));
+    } else {
+        set_fault(0, DROPS_ALL);
+        request_connection();
+        /* The library gives rail 0 a quarter of a second. */
+        usleep(200000);
+    }
+    for (int cookie = 2; cookie <= RECEIVES; cookie++) {
+        for (double start = seconds(); !is_server() && seconds() < start + 15e-6;)
+            continue;
+        OK(RECEIVE(side, 0, 8, cookie));
+    }
+    EXPECT_CONNECTION(side, ESTABLISHED);
+    transfer();
+    for (int cookie = 2; cookie <= RECEIVES; cookie++) {
+        OK(SEND(side, 8, 8, cookie, 0));
+        EXPECT_DTO(side.sent, cookie, SUCCESS);
+        EXPECT_DTO(side.received, cookie, SUCCESS);
+    }
+    heal_and_expect_no_further_request();
+}
+
 TEST(a_first_connection_is_made_while_rail_0_has_no_carrier)
 {
     set_up();

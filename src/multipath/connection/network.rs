@@ -16,7 +16,8 @@ use crate::{
     runtime::cancellation,
     transport::{
         self, Completion, CompletionQueue, ConnectionEvent, Error, Observer, Operation, PathTraits,
-        PostedRequest, Poster, Progress, Remote, Request, Result, Scratch, SendFlags, Sge,
+        PostedRequest, Poster, Progress, Remote, Request, Result, Scratch, SendFlags, Sge, SgeList,
+        copy_of,
     },
 };
 use std::{
@@ -50,6 +51,8 @@ struct Qp {
     local_port: u16,
     /// `Some` while a job has yet to make the QP ready for its inputs.
     held: Option<Vec<Input>>,
+    /// The receives that the program has posted while a job was connecting or accepting on the QP.
+    late_receives: Vec<(u64, SgeList)>,
     drain_wrs_seen: u8,
     report: Option<u64>,
 }
@@ -186,6 +189,7 @@ impl Network {
             number: 0,
             local_port: 0,
             held: None,
+            late_receives: Vec::new(),
             drain_wrs_seen: 0,
             report: None,
         });
@@ -219,6 +223,10 @@ impl Network {
         for mut lease in open.leases.drain(..) {
             lease.set_busy(qp.is_busy);
             qp.leases.push(lease);
+        }
+        let mut late_receives = mem::take(&mut qp.late_receives).into_iter();
+        if !late_receives.all(|(id, segments)| is_accepted(open.path.post_receive(id, &segments))) {
+            qp.held.get_or_insert_default().push(Input::Event(ConnectionEvent::Broken));
         }
         qp.number = open.path.number();
         qp.open = Some(open);
@@ -333,6 +341,15 @@ impl Network {
         let _postponed = cancellation::postpone();
         self.path(qp_id).is_some_and(|path| is_accepted(act(path)))
     }
+
+    #[inline(never)]
+    fn post_receive_without_poster(&mut self, qp_id: QpId, id: u64, segments: &[Sge]) -> bool {
+        if let Some(qp) = self.find_mut(qp_id).filter(|qp| qp.open.is_none()) {
+            qp.late_receives.push((id, copy_of(segments)));
+            return true;
+        }
+        self.post_on(qp_id, |path| path.post_receive(id, segments))
+    }
 }
 
 #[inline(always)]
@@ -434,7 +451,7 @@ impl Io for Network {
             Some(poster) if self.poster_qp == Some(qp_id) => {
                 is_accepted(poster.post_receive(id, segments))
             }
-            _ => self.post_on(qp_id, |path| path.post_receive(id, segments)),
+            _ => self.post_receive_without_poster(qp_id, id, segments),
         }
     }
 
