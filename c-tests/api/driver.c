@@ -1,5 +1,5 @@
 /* What the library asks of libibverbs, and from which thread. These functions stand in for it. */
-#include "fixture.h"
+#include "hooks.h"
 #include "real_verbs.h"
 
 #include <dat2/datrail.h>
@@ -494,6 +494,8 @@ OURS(the_librarys_own_mrs_are_whole_pages, "forks")
 
     if (is_on_tcp())
         skip("TCP pins no page");
+    /* The MRs of the hooks' registration cache would be counted as the library's. */
+    cache_is_on = false;
     setenv("DATRAIL_MULTIPATH", "always", 1);
     setenv("DATRAIL_EXTRA_PATHS", "eager", 1);
     a = new_side(open_adapter());
