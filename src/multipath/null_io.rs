@@ -31,6 +31,7 @@ pub struct NullIo {
     pub heartbeats: u32,
     pub liveness: Liveness,
     pub is_watcher: bool,
+    pub refuses_messages: bool,
 }
 
 impl NullIo {
@@ -83,6 +84,9 @@ impl Io for NullIo {
         true
     }
     fn post_message(&mut self, _: QpId, message: &[u8; MESSAGE_BYTES]) -> bool {
+        if self.refuses_messages {
+            return false;
+        }
         let envelope = Envelope::decode(message).expect("a message that was encoded here");
         self.messages.extend(envelope.content.map(|(_, message)| message));
         true

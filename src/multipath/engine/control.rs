@@ -3,10 +3,7 @@
 //! Each message goes on every control QP until it is acknowledged, and is acted on once and in
 //! order. So the rest of the engine never sees one lost, repeated or reordered.
 
-use super::{
-    CONTROL_SENDS, Cause, Engine, Guard, Io, Phase, Primary, QpId, Role, Tag,
-    path::{Path, PathState},
-};
+use super::{CONTROL_SENDS, Cause, Engine, Guard, Io, Phase, QpId, Role, Tag, path::Path};
 use crate::{
     multipath::wire::{Envelope, Features, Message, Report},
     transport::{ConnectionEvent, Operation, Request},
@@ -153,14 +150,7 @@ impl Engine {
                     self.take_report(io, index, report);
                 }
             }
-            // If the path has been lost on this side, the active side will get the report and
-            // choose again.
-            Message::SetPrimary(path) if self.role == Role::Passive => {
-                let is_live = self
-                    .path_with_id(path)
-                    .is_some_and(|index| self.paths[index].state == PathState::Live);
-                self.primary = is_live.then_some(Primary { path, is_agreed: true });
-            }
+            Message::SetPrimary(id) if self.role == Role::Passive => self.take_primary(id),
             Message::SetPrimary(_) => {}
             Message::PrimaryReady(path) => {
                 if let Some(primary) = &mut self.primary
@@ -208,14 +198,18 @@ impl Engine {
                 let content = next.map(|next| (path.next_message, next.message));
                 let envelope = Envelope { acknowledged: channel.received, content };
                 let is_news = content.is_some() || path.acknowledged != Some(channel.received);
-                // A refused post needs no handling here: the QP's next heartbeat fails too.
-                if !is_news || !io.post_message(qp_id, &envelope.encode()) {
+                path.has_refused_message = is_news && !io.post_message(qp_id, &envelope.encode());
+                if !is_news || path.has_refused_message {
                     break;
                 }
                 path.next_message = path.next_message.wrapping_add(content.is_some().into());
                 path.count_control_send(io);
                 path.acknowledged = Some(channel.received);
             }
+        }
+        // A refused message is posted again after each check, until a heartbeat is refused too.
+        if self.paths.iter().any(|path| path.has_refused_message) {
+            self.start_watching(io);
         }
     }
 

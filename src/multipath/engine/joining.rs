@@ -228,11 +228,12 @@ impl Engine {
         self.notify_path_count(io);
     }
 
-    /// Tells the peer what this end of each new path can do.
+    /// Tells the peer what this end of each new path can do. The peer then relies on being asked
+    /// before the path is quiesced.
     pub(super) fn tell_path_infos(&mut self) {
         for path in &mut self.paths {
             if self.peer_features.contains(Features::DRAINS)
-                && path.is_announced
+                && path.is_in_use()
                 && let Some(info) = path.untold_info.take()
             {
                 self.channel.send(Message::PathInfo(path.id, info));

@@ -213,6 +213,8 @@ pub struct Path {
     pub control_sends: u32,
     /// The last acknowledgement that was sent on this path's control QP.
     pub acknowledged: Option<u32>,
+    /// The control QP has refused the latest message.
+    pub has_refused_message: bool,
 }
 
 impl Path {
@@ -266,6 +268,7 @@ impl Path {
             next_message: 0,
             control_sends: 0,
             acknowledged: None,
+            has_refused_message: false,
         }
     }
 
@@ -363,6 +366,7 @@ impl Path {
         self.control_sends += 1;
     }
 
+    /// Also ends a trial, which may be waiting for heartbeats on that QP.
     pub fn close_control(&mut self, io: &mut impl Io) {
         if let Some(qp_id) = self.control.take() {
             io.close(qp_id);
@@ -371,13 +375,14 @@ impl Path {
         self.control_sends = 0;
         self.control_posted = None;
         self.acknowledged = None;
+        self.has_refused_message = false;
+        self.trial = None;
     }
 
     /// Closes the control QP, moves the data QP to the error state and posts its drain WRs.
     pub fn quiesce(&mut self, io: &mut impl Io) {
         if self.state == PathState::Live {
             self.close_control(io);
-            self.trial = None;
             self.state = PathState::Quiesced { report: None };
             if let Some(qp_id) = self.data {
                 io.quiesce(qp_id);

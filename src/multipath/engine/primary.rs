@@ -6,7 +6,7 @@ use super::{
     path::{Path, PathState},
     rail_pair::{RailPair, Trust},
 };
-use crate::multipath::wire::{Features, Message};
+use crate::multipath::wire::{Features, Message, PathId};
 use std::time::Duration;
 
 /// A pair must be measured this many times as fast as the primary path's to replace it.
@@ -319,6 +319,31 @@ impl Engine {
         let is_fit =
             |path: &&Path| path.is_healthy() && path.drain.is_none() && self.can_be_primary(path);
         self.paths.iter().filter(is_fit).max_by_key(|path| merit(path))
+    }
+
+    /// Takes the active side's choice. If that path has been lost on this side, the active side will
+    /// hear of it and choose again.
+    pub(super) fn take_primary(&mut self, id: PathId) {
+        self.primary = None;
+        let Some(index) = self.path_with_id(id) else { return };
+        match self.paths[index].state {
+            PathState::Live => self.primary = Some(Primary { path: id, is_agreed: true }),
+            _ => self.decline_primary(index),
+        }
+    }
+
+    /// Lets the active side give up a chosen path that was lost before it had this side's receives.
+    /// The report would do that too, but a device that has died may hold it up for `reconnect_timeout`.
+    pub(super) fn decline_primary(&mut self, index: usize) {
+        let path = &self.paths[index];
+        if self.role == Role::Passive
+            && self.peer_features.contains(Features::DRAINS)
+            && matches!(path.state, PathState::Quiescing { .. })
+            && path.loss.is_some()
+            && !path.holds_receives
+        {
+            self.channel.send(Message::Quiet { path: path.id, is_planned: false });
+        }
     }
 
     /// Moves the receives to the new primary path, and tells the peer. If there is none, the active

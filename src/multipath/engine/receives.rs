@@ -48,6 +48,12 @@ impl Engine {
         self.paths.iter().position(|path| path.holds_receives && path.state == PathState::Live)
     }
 
+    /// The data QPs of the paths that are or were the primary path.
+    #[cfg(test)]
+    pub fn primary_qps(&self) -> impl Iterator<Item = super::QpId> {
+        self.paths.iter().filter(|path| path.holds_receives).filter_map(|path| path.data)
+    }
+
     /// Queues a receive, and posts it if a live path holds the receives. Returns whether it was
     /// posted; if not, the caller must call `advance`.
     #[inline(always)]

@@ -25,11 +25,6 @@ impl Engine {
             );
             path.close_control(io);
         } else {
-            // The join proves that the peer has connected the data QP, even if that QP's
-            // established event has not arrived yet.
-            if path.id == PathId::FIRST && path.state == PathState::Live && !path.has_data {
-                self.on_data_established(io, index);
-            }
             self.suspect_path(io, index, why);
         }
     }
@@ -54,7 +49,9 @@ impl Engine {
             pair.is_rejoining = is_wanted && self.role != Role::Passive;
         }
         path.quiesce(io);
-        self.primary.take_if(|primary| primary.path == path.id);
+        if self.primary.take_if(|primary| primary.path == path.id).is_some() {
+            self.decline_primary(index);
+        }
         self.notify_path_count(io);
         self.check_peer_close(io);
     }

@@ -17,6 +17,8 @@ const SLOWEST_RATE: f64 = 1e6;
 const SLOWDOWN: f64 = 4.0;
 /// How many times `path_timeout` a path may stall while other connections' data moves on its rails.
 const CONGESTED_TIMEOUTS: u32 = 8;
+/// How often `path_timeout` is doubled for an op that is lost with one path after another.
+const MAX_DOUBLINGS: usize = 4;
 /// The beats of silence after which a lazy connection joins its other paths. By then even suppressed
 /// work has given a completion.
 const JOINING_BEATS: u32 = 4;
@@ -35,7 +37,12 @@ impl Engine {
         if path.state != PathState::Live || self.role == Role::Plain || is_only {
             return;
         }
-        if !path.is_in_use() || !self.peer_features.contains(Features::DRAINS) {
+        // The join proves that the peer has connected the data QP, even if that QP's established
+        // event has not arrived yet.
+        if path.id == PathId::FIRST && !path.has_data {
+            self.on_data_established(io, index);
+        }
+        if !self.paths[index].is_in_use() || !self.peer_features.contains(Features::DRAINS) {
             return self.lose_path(io, index, why);
         }
         self.note_loss(io, index, why);
@@ -170,10 +177,15 @@ impl Engine {
     }
 
     /// Whether a path has been silent for `path_timeout` beyond the time that its next completion
-    /// could take.
+    /// could take. Each failure of its oldest op doubles the timeout, in case the rail is only slow
+    /// and no other can carry that op.
     fn is_overdue(&self, index: usize) -> bool {
         let path = &self.paths[index];
-        let excess = path.silence.unwrap_or_default().saturating_sub(self.config.path_timeout());
+        let oldest = path.wrs.iter().find_map(|wr| wr.op);
+        let oldest = oldest.and_then(|number| self.ops.get((number - self.first_op) as usize));
+        let failures = oldest.and_then(|op| op.failures.as_ref()).map_or(0, |it| it.count);
+        let timeout = self.config.path_timeout() * (1 << failures.min(MAX_DOUBLINGS));
+        let excess = path.silence.unwrap_or_default().saturating_sub(timeout);
         self.config.times_data_qps
             && path.is_healthy()
             && excess.as_secs_f64() > self.time_to_completion(path, SLOWDOWN)

@@ -21,6 +21,7 @@ use std::{
 const PEER: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 const FIRST_DATA: QpId = 0;
 const FIRST_CONTROL: QpId = 1;
+const SECOND: PathId = PathId { rail_pair: 1, incarnation: 1 };
 const RKEY: u32 = 7;
 const EAGER: Features = Features::all().difference(Features::LAZY_PATHS);
 
@@ -60,6 +61,10 @@ impl PassiveSide {
     }
 
     fn with(features: Features) -> Self {
+        Self::with_established(features, &[FIRST_DATA, FIRST_CONTROL])
+    }
+
+    fn with_established(features: Features, qp_ids: &[QpId]) -> Self {
         let mut engine = new_engine();
         let mut io = NullIo::default();
         let join = Join { features, ..control_join(PathId::FIRST) };
@@ -67,7 +72,7 @@ impl PassiveSide {
         assert!(engine.admits(&mut io, &join, 0, PEER));
         engine.add_qp(&mut io, &join, FIRST_CONTROL);
         engine.handle_join_sent(&io, FIRST_CONTROL);
-        for qp_id in [FIRST_DATA, FIRST_CONTROL] {
+        for &qp_id in qp_ids {
             engine.handle_event(&mut io, qp_id, ConnectionEvent::Established(Vec::new()));
         }
         Self { engine, io, posted: 0, messages: 0 }
@@ -97,16 +102,21 @@ impl PassiveSide {
 
     /// Brings up a path on rail 1.
     fn add_path(&mut self) {
-        let path = PathId { rail_pair: 1, incarnation: 1 };
+        self.accept_path();
+        self.hear(Message::PathUp(SECOND));
+        self.hear(Message::PathInfo(SECOND, PathInfo::default()));
+    }
+
+    /// Accepts both QPs of a path on rail 1, which the peer has yet to announce.
+    fn accept_path(&mut self) {
         for (qp_role, qp_id) in [(QpRole::Control, 2), (QpRole::Data, 3)] {
-            let join = Join { qp_role, features: self.engine.peer_features, ..control_join(path) };
+            let join =
+                Join { qp_role, features: self.engine.peer_features, ..control_join(SECOND) };
             assert!(self.admits(join, 1));
             self.engine.add_qp(&mut self.io, &join, qp_id);
             self.engine.handle_join_sent(&self.io, qp_id);
             self.engine.handle_event(&mut self.io, qp_id, ConnectionEvent::Established(Vec::new()));
         }
-        self.hear(Message::PathUp(path));
-        self.hear(Message::PathInfo(path, PathInfo::default()));
     }
 
     /// Lets time pass, in which every control QP answers and no data QP does.
@@ -427,4 +437,89 @@ fn the_first_request_after_an_idle_time_is_not_direct_and_starts_the_checks() {
     passive.post(Operation::Read, 0, 100);
     assert!(passive.engine.poll_timeout().is_some());
     assert!(passive.engine.post_direct(&mut passive.io, &read(1), false));
+}
+
+#[test]
+fn an_idle_connection_posts_a_refused_acknowledgement_again() {
+    let mut passive = idle_on_two_paths();
+    let is_acknowledged = |it: &PassiveSide| it.engine.paths[0].acknowledged == Some(it.messages);
+    passive.io.refuses_messages = true;
+    passive.hear(Message::RkeyRevoke(RKEY));
+    passive.io.heartbeats = 0;
+    passive.wait(300);
+    assert!(!is_acknowledged(&passive) && passive.io.heartbeats > 0);
+    assert!(passive.engine.poll_timeout().is_some());
+    passive.io.refuses_messages = false;
+    passive.wait(300);
+    assert!(is_acknowledged(&passive));
+    assert_eq!(passive.engine.poll_timeout(), None);
+}
+
+#[test]
+fn the_first_path_is_not_quiesced_unasked_for_want_of_its_established_event() {
+    let mut passive = PassiveSide::with_established(EAGER, &[FIRST_CONTROL]);
+    let later = control_join(PathId { rail_pair: 0, incarnation: 1 });
+    assert!(passive.admits(Join { features: EAGER, ..later }, 0));
+    assert!(passive.engine.paths[0].is_usable());
+}
+
+/// The peer would take that for a promise that the path is drained before it is quiesced.
+#[test]
+fn a_path_that_is_lost_before_it_is_announced_is_not_described() {
+    for is_lost in [false, true] {
+        let mut passive = PassiveSide::with(EAGER);
+        passive.accept_path();
+        if is_lost {
+            passive.engine.handle_rail_down(&mut passive.io, 1, false);
+        }
+        passive.hear(Message::PathUp(SECOND));
+        let describes = |message: &Message| matches!(message, Message::PathInfo(SECOND, _));
+        assert_eq!(passive.io.messages.iter().any(describes), !is_lost);
+    }
+}
+
+/// No drain WR completes here, as on a device that has died.
+#[test]
+fn the_peer_need_not_wait_for_the_quiesce_of_a_path_that_it_has_only_just_made_primary() {
+    for is_chosen_first in [false, true] {
+        let mut passive = idle_on_two_paths();
+        passive.engine.handle_rail_down(&mut passive.io, 0, true);
+        let third = control_join(PathId { rail_pair: 0, incarnation: 1 });
+        let third = Join { features: EAGER, ..third };
+        assert!(passive.admits(third, 0));
+        passive.engine.add_qp(&mut passive.io, &third, 4);
+        passive.engine.handle_event(&mut passive.io, 4, ConnectionEvent::Established(Vec::new()));
+        if is_chosen_first {
+            passive.hear(Message::SetPrimary(SECOND));
+        }
+        passive.engine.handle_rail_down(&mut passive.io, 1, true);
+        passive.io.advance(&mut passive.engine);
+        if !is_chosen_first {
+            passive.hear(Message::SetPrimary(SECOND));
+        }
+        assert!(passive.has_sent(Message::Quiet { path: SECOND, is_planned: false }));
+    }
+}
+
+#[test]
+fn an_op_that_has_failed_before_gets_longer_before_its_path_counts_as_stalled() {
+    let mut passive = PassiveSide::with(EAGER);
+    passive.add_path();
+    passive.post(Operation::Read, 0, 100);
+    passive.engine.count_retry(&mut passive.io, 0, Status::Transport);
+    passive.wait(1200);
+    assert!(!passive.has_sent(FIRST_IS_LOST));
+    passive.wait(300);
+    assert!(passive.has_sent(FIRST_IS_LOST));
+}
+
+/// A trial waits for heartbeats on that QP, and large ops wait for the trial.
+#[test]
+fn a_trial_ends_when_its_control_qp_is_replaced() {
+    let mut passive = idle_on_two_paths();
+    passive.engine.rail_pairs[0].needs_trial = [true; 2];
+    passive.io.advance(&mut passive.engine);
+    assert!(passive.engine.is_primary_on_trial());
+    passive.engine.add_qp(&mut passive.io, &control_join(PathId::FIRST), 4);
+    assert!(!passive.engine.is_primary_on_trial());
 }

@@ -81,7 +81,9 @@ impl Engine {
                 || path.drain.is_some()
                 || !path.wrs.is_empty()
                 || (path.is_suspended && !self.wants_one_path());
-            (path.is_in_use() && is_in_doubt) || (is_earlier && path.has_control)
+            (path.is_in_use() && is_in_doubt)
+                || path.has_refused_message
+                || (is_earlier && path.has_control)
         };
         let has_news = self.has_news_for_peer() && self.paths.iter().any(|path| path.is_joined);
         self.watch.is_working || has_news || self.paths.iter().any(is_unsettled)
@@ -132,7 +134,9 @@ impl Engine {
                 && self.peer_features.contains(Features::DRAINS);
             let interval = self.config.heartbeat_interval;
             self.send_heartbeats(io, |engine, io, path| {
-                !is_shared || !engine.has_progress_within(io, path, interval)
+                !is_shared
+                    || path.has_refused_message
+                    || !engine.has_progress_within(io, path, interval)
             });
         }
         self.plan_check(io);

@@ -21,9 +21,6 @@ const REJOIN_TIME: Duration = Duration::from_secs(4);
 /// With no fault, the first path has its control QP by this time.
 const FIRST_JOIN_TIME: Duration = Duration::from_secs(1);
 
-/// The fewest failovers in a row that can take `RECONNECT_TIMEOUT`.
-const LONG_SERIES: usize = 4;
-
 /// What has happened and has left no trace on a QP.
 #[derive(Default)]
 pub struct History {
@@ -38,6 +35,14 @@ pub struct History {
     pub has_failed_qp: bool,
     /// For each side, when it broke the connection while it could tell the peer.
     pub broke_at: [Option<Duration>; 2],
+    /// A QP was given up that worked, but so slowly that its suppressed work had given no completion
+    /// for `RECONNECT_TIMEOUT`.
+    pub has_outlasted_timeout: bool,
+    /// When a side last called off its peer's drain.
+    pub last_hold: Option<Duration>,
+    /// For how long a quiesced primary QP has had completions that its side has not polled. For a slow
+    /// side with a deep queue or many failovers, that takes most of `RECONNECT_TIMEOUT`.
+    pub flush_time: Duration,
     pub has_lost_nak: bool,
     pub has_reset: bool,
     /// For each side, whether its engine has closed a data QP that it was using and that worked.
@@ -60,7 +65,9 @@ impl Fabric {
         has_peer_ended: bool,
     ) -> bool {
         let mut lost_qps = self.qps.iter().filter(|qp| qp.side() == side && qp.is_in_error);
-        let has_agreed = self.scenario.both_have(Features::DRAINS) && !self.history.has_failed_qp;
+        let has_agreed = self.scenario.both_have(Features::DRAINS)
+            && !self.history.has_failed_qp
+            && !self.history.has_outlasted_timeout;
         match cause {
             // Both sides must be quiet before a QP that still retries is quiesced.
             Cause::InDoubt | Cause::AtomicResponseLost if has_agreed => false,
@@ -88,7 +95,7 @@ impl Fabric {
                 has_peer_ended
                     || self.has_had_outage(ops)
                     || self.qps.iter().any(is_primary_stuck)
-                    || self.has_each_primary_refused(side)
+                    || self.history.flush_time > RECONNECT_TIMEOUT / 2
             }
             Cause::DeviceFailed => {
                 lost_qps.any(|qp| qp.quiesce != Quiesce::Works && qp.has_been_primary)
@@ -118,16 +125,6 @@ impl Fabric {
         ops.iter().any(|op| op.flaw.is_some() || (has_primary_moved && is_stranded(op)))
     }
 
-    /// Whether one new primary path after another has been lost to a refused post, on healthy rails.
-    /// For a side that polls slowly, those failovers can add up to `RECONNECT_TIMEOUT`.
-    fn has_each_primary_refused(&self, side: usize) -> bool {
-        let has_refused = |path| self.qps.iter().any(|qp| qp.path == path && qp.has_refused);
-        let primaries = || self.qps.iter().filter(|qp| qp.side() == side && qp.has_been_primary);
-        self.now > RECONNECT_TIMEOUT
-            && primaries().count() >= LONG_SERIES
-            && primaries().all(|qp| has_refused(qp.path))
-    }
-
     /// Whether faults began at least `RECONNECT_TIMEOUT` ago, and no suitable rail has had time to
     /// return.
     fn has_had_outage(&self, ops: &[PostedOp]) -> bool {
@@ -137,7 +134,11 @@ impl Fabric {
             &self.rails
         };
         let has_had_time = |rail: &Rail| {
-            rail.first_join.is_some_and(|join| self.now > join.max(rail.healthy_from) + REJOIN_TIME)
+            let Some(join) = rail.first_join else { return false };
+            // On a rail that has never been joined, each connect gets a longer timeout than the last.
+            let is_new = rail.first_reply.is_none_or(|reply| reply > rail.healthy_from);
+            let back_off = rail.healthy_from.saturating_sub(join) * u32::from(is_new);
+            self.now > join.max(rail.healthy_from) + back_off + REJOIN_TIME
         };
         // An op may already have been waiting for the first join when the first fault came.
         let start = |first| if first < FIRST_JOIN_TIME { Duration::ZERO } else { first };

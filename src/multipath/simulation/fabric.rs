@@ -16,7 +16,7 @@ use crate::{
     multipath::{
         engine::{Liveness, LocalRail, QpId},
         null_io::local_rail,
-        wire::{JoinReply, PathId, QpRole},
+        wire::{JoinReply, QpRole},
     },
     transport::{ConnectionEvent, Remote, Status, sequence::PSN_MASK},
 };
@@ -111,9 +111,9 @@ impl Fabric {
 
     /// Creates two QPs that face each other, and returns the active side's. PSNs start shortly
     /// before they wrap.
-    pub fn add_qp_pair(&mut self, path: PathId, rail: usize, qp_role: QpRole) -> usize {
+    pub fn add_qp_pair(&mut self, rail: usize, qp_role: QpRole) -> usize {
         let first = self.qps.len();
-        if self.qps.iter().all(|qp| qp.rail != rail) {
+        if matches!(qp_role, QpRole::Data | QpRole::Control) {
             self.rails[rail].first_join.get_or_insert(self.now);
         }
         let psns = [(); 2].map(|()| PSN_MASK - self.random.u32(0..4000));
@@ -121,7 +121,6 @@ impl Fabric {
             self.qps.push(Qp {
                 qp_id: (first + side) as QpId,
                 rail,
-                path: Some(path),
                 is_control: qp_role != QpRole::Data,
                 has_been_primary: first == 0,
                 next_psn: psns[side],
@@ -139,17 +138,24 @@ impl Fabric {
         self.qps[qp_id].is_connected = true;
         self.qps[qp_id ^ 1].is_connected = true;
         let is_answered = self.send(qp_id, Input::Event(ConnectionEvent::Established(join_reply)));
-        // A lazy connection could join on every rail from now on, and must when it needs to.
-        if is_answered && self.qps[qp_id].is_control && self.scenario.is_lazy() {
-            let known = self.sides.iter().map(|side| side.rails.len()).min().unwrap();
-            for rail in &mut self.rails[..known] {
-                rail.first_join.get_or_insert(self.now);
-            }
-        }
         // A connection manager repeats a lost RTU. On a control QP a message may come first.
         if is_answered && (!self.qps[qp_id].is_control || self.passes(0, self.qps[qp_id].rail)) {
             let established = ConnectionEvent::Established(Vec::new());
             self.qps[qp_id].inputs.push_back(Input::Event(established));
+        }
+    }
+
+    /// Notes that the active side has a join reply. A lazy connection could from now on join on every
+    /// rail that the first reply names, and must when it needs to.
+    pub fn note_join_reply(&mut self, qp_id: usize, reply: &[u8]) {
+        let Some(reply) = JoinReply::decode(reply) else { return };
+        let is_first = self.rails.iter().all(|rail| rail.first_reply.is_none());
+        self.rails[self.qps[qp_id].rail].first_reply.get_or_insert(self.now);
+        if is_first && self.scenario.is_lazy() {
+            let known = reply.join_addresses.len().min(self.sides[0].rails.len());
+            for rail in &mut self.rails[..known] {
+                rail.first_join.get_or_insert(self.now);
+            }
         }
     }
 

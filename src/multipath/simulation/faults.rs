@@ -30,6 +30,8 @@ pub struct Rail {
     /// When the first join on this rail began. The active side learns of the other rails over rail
     /// 0, which may take long.
     pub first_join: Option<Duration>,
+    /// When the active side first had a join reply on it.
+    pub first_reply: Option<Duration>,
 }
 
 impl Fabric {

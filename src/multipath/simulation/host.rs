@@ -9,6 +9,7 @@ use super::{
     memory::Run,
     mutations::Defect,
     qp::{Content, Receive, Unconfirmed, WorkRequest},
+    scenario::RECONNECT_TIMEOUT,
     workload::{self, extents_of},
 };
 use crate::{
@@ -37,7 +38,7 @@ impl Host<'_> {
         let Request { id, operation, length, remote, flags, .. } = *request;
         let signalled = flags.contains(SendFlags::SIGNALLED);
         let fenced = flags.contains(SendFlags::FENCED);
-        let Fabric { qps, checkers, scenario, .. } = &mut *self.fabric;
+        let Fabric { qps, checkers, scenario, now, .. } = &mut *self.fabric;
         let qp = &mut qps[qp_id as usize];
         if qp.refuses_post() {
             return false;
@@ -48,6 +49,9 @@ impl Host<'_> {
         });
         let is_watched = matches!(operation, Operation::FetchAdd(_))
             || (operation == Operation::Write && ends_a_write);
+        if qp.unconfirmed.is_empty() {
+            qp.unconfirmed_since = *now;
+        }
         qp.unconfirmed.push_back(Unconfirmed { id, operation, is_watched });
         // A data QP keeps one send queue entry for its drain WR.
         let depth =
@@ -74,18 +78,17 @@ impl Io for Host<'_> {
     }
 
     fn start_join(&mut self, _join_address: JoinAddress, join: Join, _peer: Features) -> QpId {
-        let qp_id = self.fabric.add_qp_pair(join.path, join.rail.into(), join.qp_role);
+        let qp_id = self.fabric.add_qp_pair(join.rail.into(), join.qp_role);
         let job = Job::Join(Join::decode(&join.encode()).unwrap());
         self.fabric.sides[self.side].jobs.push_back((qp_id, job));
         qp_id as QpId
     }
 
     fn start_prompt(&mut self, rail: u8, _to: JoinAddress, qp_role: QpRole) -> QpId {
-        let path = PathId::FIRST;
-        let qp_id = self.fabric.add_qp_pair(path, rail.into(), qp_role) + 1;
+        let qp_id = self.fabric.add_qp_pair(rail.into(), qp_role) + 1;
         let prompt = Join {
             token: [0; 16],
-            path,
+            path: PathId::FIRST,
             qp_role,
             rail,
             probe_address: Remote::default(),
@@ -143,7 +146,6 @@ impl Io for Host<'_> {
 
     fn post_receive(&mut self, qp_id: QpId, id: u64, segments: &[Sge]) -> bool {
         let qp = &mut self.fabric.qps[qp_id as usize];
-        qp.has_been_primary = true;
         if qp.refuses_post() {
             return false;
         }
@@ -163,11 +165,8 @@ impl Io for Host<'_> {
 
     fn post_message(&mut self, qp_id: QpId, message: &[u8; MESSAGE_BYTES]) -> bool {
         let envelope = Envelope::decode(message).unwrap();
-        if let Some((_, Message::SetPrimary(path) | Message::PrimaryReady(path))) = envelope.content
-        {
-            for qp in self.fabric.qps.iter_mut().skip(self.side).step_by(2) {
-                qp.has_been_primary |= qp.path == Some(path) && !qp.is_control;
-            }
+        if let Some((_, Message::Hold(_))) = envelope.content {
+            self.fabric.history.last_hold = Some(self.fabric.now);
         }
         let needed = match envelope.content.map(|(_, message)| message) {
             Some(
@@ -195,7 +194,12 @@ impl Io for Host<'_> {
     }
 
     fn quiesce(&mut self, qp_id: QpId) {
-        self.fabric.qps[qp_id as usize].is_given_up = true;
+        let Fabric { qps, history, now, .. } = &mut *self.fabric;
+        let qp = &mut qps[qp_id as usize];
+        qp.is_given_up = true;
+        history.has_outlasted_timeout |= !qp.send_queue.is_empty()
+            && *now >= qp.unconfirmed_since + RECONNECT_TIMEOUT
+            && *now < qp.last_acknowledgement + RECONNECT_TIMEOUT / 2;
         self.fabric.history.has_quiesced[self.side] = true;
         self.fabric.sides[self.side].jobs.push_back((qp_id as usize, Job::Quiesce));
     }

@@ -33,7 +33,8 @@ impl Fabric {
             }
             Job::Disconnect => {
                 self.fail(qp_id, Status::Flushed);
-                self.send(qp_id, Input::Event(ConnectionEvent::Disconnected));
+                self.qps[qp_id ^ 1].has_missed_disconnect =
+                    !self.send(qp_id, Input::Event(ConnectionEvent::Disconnected));
                 if self.qps[qp_id].is_closed {
                     self.release(qp_id);
                 }

@@ -4,7 +4,7 @@ use super::memory::{Placement, Run};
 use crate::{
     multipath::{
         engine::{QpId, Tag},
-        wire::{Envelope, Join, PathId},
+        wire::{Envelope, Join},
     },
     transport::{Completion, ConnectionEvent, Operation, Remote, Sge, Status},
 };
@@ -72,7 +72,6 @@ pub enum Quiesce {
 pub struct Qp {
     /// The peer QP's ID is this with the lowest bit flipped. Even IDs are the active side's.
     pub qp_id: QpId,
-    pub path: Option<PathId>,
     pub rail: usize,
     pub is_control: bool,
     pub is_connected: bool,
@@ -81,6 +80,8 @@ pub struct Qp {
     pub is_given_up: bool,
     /// The engine has closed the QP, which works on until a job has disconnected it.
     pub is_closed: bool,
+    /// The peer has closed its QP, and its DREQ was lost.
+    pub has_missed_disconnect: bool,
     /// The QP's device or CQ has failed, so it yields no more completions.
     pub is_silent: bool,
     pub inputs: VecDeque<Input>,
@@ -96,6 +97,9 @@ pub struct Qp {
     /// This is a data QP to which the engine has posted a work request.
     pub has_carried_work: bool,
     pub unconfirmed: VecDeque<Unconfirmed>,
+    /// Since when the engine has been waiting for a completion.
+    pub unconfirmed_since: Duration,
+    pub last_acknowledgement: Duration,
     /// The QP accepts this many posts, and then refuses the next `refusals`.
     pub posts_before_refusal: u32,
     pub refusals: u32,
@@ -176,13 +180,19 @@ impl Qp {
             && self.send_queue.iter().all(is_heartbeat)
     }
 
+    /// Whether this is a control QP that an idle side keeps only because the peer's DREQ was lost.
+    pub fn is_stale(&self) -> bool {
+        self.is_control && self.is_connected && !self.is_closed && self.has_missed_disconnect
+    }
+
     /// Notes that the engine is about to see `completion`, which confirms all earlier work requests
     /// too.
-    pub fn confirm(&mut self, completion: &Completion) {
+    pub fn confirm(&mut self, completion: &Completion, now: Duration) {
         if completion.status == Status::Success
             && let Some(index) = self.unconfirmed.iter().position(|work| work.id == completion.id)
         {
             self.unconfirmed.drain(..=index);
+            self.unconfirmed_since = now;
         }
     }
 }

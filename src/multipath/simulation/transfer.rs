@@ -269,6 +269,7 @@ impl Fabric {
         let work = qp.send_queue.pop_front().unwrap();
         qp.executed -= 1;
         qp.unanswered_since = None;
+        qp.last_acknowledgement = self.now;
         if let Content::SgeList(segments) = &work.content
             && work.operation.has_answer()
         {

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     multipath::{
         engine::{Cause, QpId},
-        wire::{Features, PROMPT_ANSWER, PathId, QpRole},
+        wire::{Features, PROMPT_ANSWER, QpRole},
     },
     queue::Direction,
     transport::ConnectionEvent,
@@ -24,6 +24,8 @@ use std::time::Duration;
 const STEP: Duration = Duration::from_micros(250);
 const FAST_STEP: Duration = Duration::from_micros(2);
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
+/// After a `Hold`, a send that only rail 0 can carry waits up to this long for the next drain.
+const HOLD_TIME: Duration = Duration::from_secs(1);
 /// How long the next op may take to complete: twice the longest series of faults and timeouts.
 const TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -50,7 +52,7 @@ impl World {
         for side in 0..2 {
             fabric.refresh_rails(side);
         }
-        let first = fabric.add_qp_pair(PathId::FIRST, fabric.scenario.first_rail, QpRole::Data);
+        let first = fabric.add_qp_pair(fabric.scenario.first_rail, QpRole::Data);
         fabric.accept(first + 1);
         let programs = [0, 1].map(|side| Program::new(&mut fabric, side, (first + side) as QpId));
         let faults_left = fabric.scenario.faults;
@@ -79,6 +81,12 @@ impl World {
                 self.disturb_if_idle(side);
                 self.take_completions(side, Direction::Requests);
                 self.take_completions(side, Direction::Receives);
+            }
+            let is_flushing = |qp: &Qp| {
+                qp.has_been_primary && qp.is_given_up && !qp.is_closed && !qp.inputs.is_empty()
+            };
+            if self.fabric.qps.iter().any(is_flushing) {
+                self.fabric.history.flush_time += CHECK_INTERVAL;
             }
             self.check_for_stall();
             self.verdict()?;
@@ -158,6 +166,9 @@ impl World {
             program.engine.advance(host);
             program.timeout = program.engine.poll_timeout();
         }
+        for qp_id in program.engine.primary_qps() {
+            self.fabric.qps[qp_id as usize].has_been_primary = true;
+        }
         if let Some(cause) = program.engine.cause.filter(|_| !self.is_cause_checked[side]) {
             self.is_cause_checked[side] = true;
             self.causes.push(cause);
@@ -181,6 +192,7 @@ impl World {
         let is_idle = fabric.active.iter().all(|&qp_id| fabric.qps[qp_id].is_idle())
             && fabric.sides.iter().all(|side| side.jobs.is_empty())
             && !self.programs.iter().any(Program::has_ended)
+            && fabric.history.last_hold.is_none_or(|time| fabric.now > time + HOLD_TIME)
             && self.has_every_path();
         for checker in self.fabric.checkers.iter_mut().filter(|_| is_idle) {
             let waiting = checker.open_ops().iter().position(|op| op.signalled);
@@ -209,7 +221,7 @@ impl World {
             !qp.is_in_error && may_stay(qp.rail as u8) && (primary.rail != 0 || !qp.is_control)
         };
         let qps = fabric.active.iter().map(|&qp_id| &fabric.qps[qp_id]);
-        qps.filter(|qp| qp.is_connected && !qp.is_closed).all(is_needed)
+        qps.filter(|qp| qp.is_connected && !qp.is_closed && !qp.is_stale()).all(is_needed)
             && paths.iter().flatten().all(|path| {
                 path.is_unneeded != path.is_up && (path.is_unneeded || may_stay(path.rail))
             })
@@ -248,7 +260,13 @@ impl World {
             true => self.is_suspended(),
             false => self.has_every_path(),
         };
-        let survives = is_done && is_healthy && is_settled;
+        // If its control QP and the DREQ are lost before it has said so, no path returns until the
+        // active side next posts to that QP.
+        let is_stale = |qp: &Qp| qp.side() == 0 && qp.is_stale();
+        let is_cut_off = fabric.scenario.is_lazy()
+            && fabric.scenario.drops_prompts
+            && fabric.qps.iter().any(is_stale);
+        let survives = is_done && is_healthy && (is_settled || is_cut_off);
         survives.then_some(Outcome::Survived)
     }
 
@@ -259,9 +277,16 @@ impl World {
             return false;
         }
         let has_requests = self.fabric.checkers[side].open_ops().iter().any(|op| op.signalled);
-        let has_receives = self.fabric.checkers[1 - side].receives_ended
-            + self.fabric.sides[side].srq.len()
-            < self.programs[side].receives_posted;
+        // A QP that dies takes with it the receives that it had from the SRQ, as a plain one would.
+        let has_lost_receives = self.fabric.scenario.has_srq[side]
+            && self
+                .fabric
+                .qps
+                .iter()
+                .any(|qp| qp.side() == side && qp.has_been_primary && qp.is_silent);
+        let has_receives = !has_lost_receives
+            && self.fabric.checkers[1 - side].receives_ended + self.fabric.sides[side].srq.len()
+                < self.programs[side].receives_posted;
         let hangs =
             self.fabric.qps.iter().any(|qp| qp.side() == side && qp.quiesce == Quiesce::Hangs);
         // Suppressed requests that have failed are reported only once the QPs are quiesced.
@@ -319,14 +344,21 @@ fn deliver(program: &mut Program, host: &mut Host<'_>) -> bool {
     match input {
         _ if host.fabric.qps[index].is_closed => return false,
         Input::Completion(completion) => {
-            host.fabric.qps[index].confirm(&completion);
+            host.fabric.qps[index].confirm(&completion, host.fabric.now);
             return program.evds.poll(engine, host, qp_id, &completion);
         }
         Input::JoinSent => engine.handle_join_sent(host, qp_id),
         Input::DrainStarted => engine.handle_drain_started(host, qp_id),
         Input::QuiesceFailed => engine.handle_quiesce_failure(host, qp_id),
         Input::Message(message) => engine.handle_message(host, qp_id, &message.encode()),
-        Input::Event(event) => engine.handle_event(host, qp_id, event),
+        Input::Event(event) => {
+            if let ConnectionEvent::Established(reply) = &event
+                && host.fabric.qps[index].is_control
+            {
+                host.fabric.note_join_reply(index, reply);
+            }
+            engine.handle_event(host, qp_id, event)
+        }
         Input::DeviceFailed => {
             engine.handle_rail_down(host, host.fabric.qps[index].rail as u8, true)
         }
