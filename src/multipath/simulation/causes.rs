@@ -7,6 +7,7 @@ use super::{
     faults::Rail,
     qp::{Qp, Quiesce},
     scenario::RECONNECT_TIMEOUT,
+    world::CHECK_INTERVAL,
 };
 use crate::{
     multipath::{engine::Cause, wire::Features},
@@ -17,6 +18,9 @@ use std::time::Duration;
 /// A rail that has been healthy for this long has had time for a pause, a join that times out and
 /// another that works.
 const REJOIN_TIME: Duration = Duration::from_secs(4);
+
+/// The longest that the engine waits for one connect.
+const LONGEST_CONNECT: Duration = Duration::from_secs(11);
 
 /// With no fault, the first path has its control QP by this time.
 const FIRST_JOIN_TIME: Duration = Duration::from_secs(1);
@@ -40,9 +44,8 @@ pub struct History {
     pub has_outlasted_timeout: bool,
     /// When a side last called off its peer's drain.
     pub last_hold: Option<Duration>,
-    /// For how long a quiesced primary QP has had completions that its side has not polled. For a slow
-    /// side with a deep queue or many failovers, that takes most of `RECONNECT_TIMEOUT`.
-    pub flush_time: Duration,
+    /// The checks at which a quiesced primary QP had completions that its side had yet to poll.
+    pub flushing_checks: Vec<Duration>,
     pub has_lost_nak: bool,
     pub has_reset: bool,
     /// For each side, whether its engine has closed a data QP that it was using and that worked.
@@ -95,7 +98,7 @@ impl Fabric {
                 has_peer_ended
                     || self.has_had_outage(ops)
                     || self.qps.iter().any(is_primary_stuck)
-                    || self.history.flush_time > RECONNECT_TIMEOUT / 2
+                    || self.has_flushed_slowly()
             }
             Cause::DeviceFailed => {
                 lost_qps.any(|qp| qp.quiesce != Quiesce::Works && qp.has_been_primary)
@@ -125,6 +128,14 @@ impl Fabric {
         ops.iter().any(|op| op.flaw.is_some() || (has_primary_moved && is_stranded(op)))
     }
 
+    /// Whether flushed completions have taken most of the last `RECONNECT_TIMEOUT`, as they can for a
+    /// side that polls slowly and has a deep queue or many failovers.
+    fn has_flushed_slowly(&self) -> bool {
+        let checks = self.history.flushing_checks.iter();
+        let recent = checks.filter(|&&time| self.now < time + RECONNECT_TIMEOUT).count();
+        CHECK_INTERVAL * recent as u32 > RECONNECT_TIMEOUT / 2
+    }
+
     /// Whether faults began at least `RECONNECT_TIMEOUT` ago, and no suitable rail has had time to
     /// return.
     fn has_had_outage(&self, ops: &[PostedOp]) -> bool {
@@ -137,7 +148,8 @@ impl Fabric {
             let Some(join) = rail.first_join else { return false };
             // On a rail that has never been joined, each connect gets a longer timeout than the last.
             let is_new = rail.first_reply.is_none_or(|reply| reply > rail.healthy_from);
-            let back_off = rail.healthy_from.saturating_sub(join) * u32::from(is_new);
+            let back_off =
+                rail.healthy_from.saturating_sub(join).min(LONGEST_CONNECT) * u32::from(is_new);
             self.now > join.max(rail.healthy_from) + back_off + REJOIN_TIME
         };
         // An op may already have been waiting for the first join when the first fault came.

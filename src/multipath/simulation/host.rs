@@ -197,7 +197,7 @@ impl Io for Host<'_> {
         let Fabric { qps, history, now, .. } = &mut *self.fabric;
         let qp = &mut qps[qp_id as usize];
         qp.is_given_up = true;
-        history.has_outlasted_timeout |= !qp.send_queue.is_empty()
+        history.has_outlasted_timeout |= qp.send_queue.iter().any(|work| work.signalled)
             && *now >= qp.unconfirmed_since + RECONNECT_TIMEOUT
             && *now < qp.last_acknowledgement + RECONNECT_TIMEOUT / 2;
         self.fabric.history.has_quiesced[self.side] = true;

@@ -1,6 +1,9 @@
 //! A modelled RC QP: its queues, its PSNs and its error state.
 
-use super::memory::{Placement, Run};
+use super::{
+    evd::RECEIVE_QUEUE,
+    memory::{Placement, Run},
+};
 use crate::{
     multipath::{
         engine::{QpId, Tag},
@@ -112,9 +115,15 @@ pub struct Qp {
     /// What the atomics that this responder has executed have found.
     pub answers: Vec<u64>,
     pub receive_queue: VecDeque<Receive>,
+    /// How many completions of receives were lost with the QP's device or CQ.
+    pub lost_receives: usize,
     /// The engine has at some time made this QP's path the primary path.
     pub has_been_primary: bool,
     pub quiesce: Quiesce,
+}
+
+fn is_receive(completion: &Completion) -> bool {
+    Tag::of(completion.id).is_none() && completion.id & RECEIVE_QUEUE != 0
 }
 
 impl Qp {
@@ -127,7 +136,9 @@ impl Qp {
     }
 
     pub fn push_completion(&mut self, completion: Completion) {
-        if !self.is_silent {
+        if self.is_silent {
+            self.lost_receives += usize::from(is_receive(&completion));
+        } else {
             self.inputs.push_back(Input::Completion(completion));
         }
     }
@@ -156,6 +167,9 @@ impl Qp {
             self.quiesce = Quiesce::Hangs;
         }
         self.is_silent = true;
+        let ends_a_receive =
+            |input: &&Input| matches!(input, Input::Completion(it) if is_receive(it));
+        self.lost_receives += self.inputs.iter().filter(ends_a_receive).count();
         self.inputs.retain(|input| !matches!(input, Input::Completion(_) | Input::Message(_)));
     }
 
@@ -182,7 +196,11 @@ impl Qp {
 
     /// Whether this is a control QP that an idle side keeps only because the peer's DREQ was lost.
     pub fn is_stale(&self) -> bool {
-        self.is_control && self.is_connected && !self.is_closed && self.has_missed_disconnect
+        self.is_control
+            && self.is_connected
+            && !self.is_closed
+            && !self.is_in_error
+            && self.has_missed_disconnect
     }
 
     /// Notes that the engine is about to see `completion`, which confirms all earlier work requests

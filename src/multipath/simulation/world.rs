@@ -23,7 +23,7 @@ use std::time::Duration;
 
 const STEP: Duration = Duration::from_micros(250);
 const FAST_STEP: Duration = Duration::from_micros(2);
-const CHECK_INTERVAL: Duration = Duration::from_millis(100);
+pub const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 /// After a `Hold`, a send that only rail 0 can carry waits up to this long for the next drain.
 const HOLD_TIME: Duration = Duration::from_secs(1);
 /// How long the next op may take to complete: twice the longest series of faults and timeouts.
@@ -86,7 +86,7 @@ impl World {
                 qp.has_been_primary && qp.is_given_up && !qp.is_closed && !qp.inputs.is_empty()
             };
             if self.fabric.qps.iter().any(is_flushing) {
-                self.fabric.history.flush_time += CHECK_INTERVAL;
+                self.fabric.history.flushing_checks.push(self.fabric.now);
             }
             self.check_for_stall();
             self.verdict()?;
@@ -278,15 +278,12 @@ impl World {
         }
         let has_requests = self.fabric.checkers[side].open_ops().iter().any(|op| op.signalled);
         // A QP that dies takes with it the receives that it had from the SRQ, as a plain one would.
-        let has_lost_receives = self.fabric.scenario.has_srq[side]
-            && self
-                .fabric
-                .qps
-                .iter()
-                .any(|qp| qp.side() == side && qp.has_been_primary && qp.is_silent);
-        let has_receives = !has_lost_receives
-            && self.fabric.checkers[1 - side].receives_ended + self.fabric.sides[side].srq.len()
-                < self.programs[side].receives_posted;
+        let from_srq = |qp: &&Qp| qp.side() == side && self.fabric.scenario.has_srq[side];
+        let lost: usize = self.fabric.qps.iter().filter(from_srq).map(|qp| qp.lost_receives).sum();
+        let has_receives = self.fabric.checkers[1 - side].receives_ended
+            + self.fabric.sides[side].srq.len()
+            + lost
+            < self.programs[side].receives_posted;
         let hangs =
             self.fabric.qps.iter().any(|qp| qp.side() == side && qp.quiesce == Quiesce::Hangs);
         // Suppressed requests that have failed are reported only once the QPs are quiesced.
