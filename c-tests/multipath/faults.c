@@ -116,20 +116,26 @@ TEST(exact_while_links_are_switched_off)
     run_traffic(links_are_switched_off);
 }
 
-/* Resets the TCP sockets on each rail, as a firewall would. */
+/* Resets the library's TCP sockets to an address, as a firewall would. */
+static void reset_sockets(const char *address)
+{
+    for (int fd = 0; fd < 256; fd++) {
+        struct sockaddr_in peer;
+
+        if (getpeername(fd, (struct sockaddr *)&peer, &(socklen_t){sizeof peer}) == 0 &&
+            peer.sin_addr.s_addr == inet_addr(address) && fd != peer_socket())
+            connect(fd, &(struct sockaddr){.sa_family = AF_UNSPEC}, sizeof(struct sockaddr));
+    }
+}
+
 static void sockets_are_reset(struct side *side)
 {
     for (int rail = 0; rail < rail_count() && !is_server(); rail++) {
         DATRAIL_PATH path = path_of(side, rail);
 
-        for (int fd = 0; fd < 256; fd++) {
-            struct sockaddr_in peer;
-
-            if (getpeername(fd, (struct sockaddr *)&peer, &(socklen_t){sizeof peer}) == 0 &&
-                peer.sin_addr.s_addr == inet_addr(path.remote_address) && fd != peer_socket())
-                connect(fd, &(struct sockaddr){.sa_family = AF_UNSPEC}, sizeof(struct sockaddr));
-        }
-        UNTIL(failovers(side, rail) > path.traffic.failovers);
+        do
+            reset_sockets(path.remote_address);
+        while (!await_failover(side, rail, path.traffic.failovers));
         heal(side, rail);
         settle(side);
     }

@@ -58,6 +58,15 @@ uint64_t failovers(struct side *side, int rail)
     return path_of(side, rail).traffic.failovers;
 }
 
+bool await_failover(struct side *side, int rail, uint64_t before)
+{
+    /* The library counts a failover at most 500 ms after it has noticed the loss. */
+    double end = seconds() + 3;
+
+    UNTIL(failovers(side, rail) > before || seconds() > end);
+    return failovers(side, rail) > before;
+}
+
 void heal(struct side *side, int rail)
 {
     set_fault(rail, HEALTHY);
@@ -73,8 +82,14 @@ void settle(struct side *side)
 
 void cut(struct side *side, int rail, enum fault fault)
 {
-    uint64_t before = failovers(side, rail);
+    for (;;) {
+        uint64_t before = failovers(side, rail);
 
-    set_fault(rail, fault);
-    UNTIL(failovers(side, rail) > before);
+        set_fault(rail, fault);
+        UNTIL(!path_of(side, rail).is_up || failovers(side, rail) > before);
+        if (await_failover(side, rail, before))
+            return;
+        printf("the fault found rail %d out of use, and is repeated\n", rail);
+        heal(side, rail);
+    }
 }

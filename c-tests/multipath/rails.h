@@ -37,10 +37,13 @@ struct card connect_on_all_rails(struct side *side);
 DATRAIL_PATH path_of(struct side *side, int rail);
 int paths_up(struct side *side);
 uint64_t failovers(struct side *side, int rail);
+/* After a path's loss, returns whether its failovers exceed `before`. They do not if the path was
+ * demoted just then, or was being drained for a move of the primary path. */
+bool await_failover(struct side *side, int rail, uint64_t before);
 
 /* These three need traffic on the connection. */
 
-/* Starts a fault, and returns once the rail's path is lost. */
+/* Starts a fault, and returns once it has caused a failover. */
 void cut(struct side *side, int rail, enum fault fault);
 /* Ends the rail's fault, and returns once the rail carries chunks again. */
 void heal(struct side *side, int rail);
