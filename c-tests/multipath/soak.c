@@ -72,6 +72,16 @@ static bool agree(bool goes_on)
     return is_server() ? theirs : goes_on;
 }
 
+/* An EVD opens a descriptor when a wait first finds it empty. Left to chance, that could come after
+ * the warm-up and count as growth. */
+static void open_descriptors(struct side *side)
+{
+    DAT_EVD_HANDLE evds[] = {side->sent, side->received, side->connection, side->adapter->requests};
+
+    for (int i = 0; i < COUNT(evds); i++)
+        FAILS_WITH(dat_evd_wait(evds[i], 1000, 1, &(DAT_EVENT){0}, &(DAT_COUNT){0}), DAT_TIMEOUT_EXPIRED);
+}
+
 static void soak(struct side *side)
 {
     static const enum fault kinds[] = {NO_CARRIER, DROPS_ALL, DROPS_ACKNOWLEDGEMENTS};
@@ -79,14 +89,16 @@ static void soak(struct side *side)
     int faults = atoi(need("SOAK_FAULTS")), i = -WARM_UP;
     double end = seconds() + atoi(need("SOAK_SECONDS"));
     struct side other = new_side(side->adapter);
+    open_descriptors(&other);
     struct card peer = swap_cards(&other, 0);
     struct usage before = {0};
 
     for (; agree(i < faults || seconds() < end); i++) {
         if (i == 0)
             before = usage(side), meet();
-        if (i > 0 && i % 20 == 0 && !is_server())
-            fprintf(stderr, "soak: %d of %d faults\n", i, faults);
+        /* The lab shows only the server's output while it runs. */
+        if (i > 0 && i % 20 == 0 && is_server())
+            fprintf(stderr, "soak: %d faults\n", i);
         reconnect(&other, &peer, i + WARM_UP);
         if (!is_server()) {
             cut(side, (i + WARM_UP) % rail_count(), kinds[(i + WARM_UP) / rail_count() % COUNT(kinds)]);
