@@ -133,12 +133,7 @@ TEST(every_path_carries_the_class_and_heartbeats_have_their_own)
         snprintf(netdev, sizeof netdev, "rail%d", rail);
         int capture = open_capture(netdev);
         UNTIL(next_mark(capture, "") == LOW_LATENCY_MARK);
-        /* A write leaves out a path that is slow or demoted just then, as on a busy host. */
-        uint64_t before = path_of(&side, rail).traffic.bytes_out;
-        while (path_of(&side, rail).traffic.bytes_out == before) {
-            OK(WRITE(side, LARGE / 2, REMOTE(peer.memory, LARGE / 2, LARGE / 2), 1, 0));
-            EXPECT_DTO(side.sent, 1, SUCCESS);
-        }
+        write_until_it_uses(&side, rail, REMOTE(peer.memory, LARGE / 2, LARGE / 2));
         EQUAL(next_mark(capture, memcpy(payload, side.memory.bytes, 32)), 32);
         close(capture);
         meet();

@@ -58,6 +58,16 @@ uint64_t failovers(struct side *side, int rail)
     return path_of(side, rail).traffic.failovers;
 }
 
+void write_until_it_uses(struct side *side, int rail, DAT_RMR_TRIPLET *target)
+{
+    uint64_t before = path_of(side, rail).traffic.bytes_out;
+
+    while (path_of(side, rail).traffic.bytes_out == before) {
+        OK(WRITE(*side, target->segment_length, target, 1, 0));
+        EXPECT_DTO(side->sent, 1, SUCCESS);
+    }
+}
+
 bool await_failover(struct side *side, int rail, uint64_t before)
 {
     /* The library counts a failover at most 500 ms after it has noticed the loss. */

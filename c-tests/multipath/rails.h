@@ -37,6 +37,9 @@ struct card connect_on_all_rails(struct side *side);
 DATRAIL_PATH path_of(struct side *side, int rail);
 int paths_up(struct side *side);
 uint64_t failovers(struct side *side, int rail);
+/* Repeats a write until the rail carries some of it. A write leaves out a path that is slow or demoted
+ * just then, as on a busy host. */
+void write_until_it_uses(struct side *side, int rail, DAT_RMR_TRIPLET *target);
 /* After a path's loss, returns whether its failovers exceed `before`. They do not if the path was
  * demoted just then, or was being drained for a move of the primary path. */
 bool await_failover(struct side *side, int rail, uint64_t before);

@@ -119,10 +119,8 @@ TEST(an_srq_keeps_the_primary_path_on_its_device_and_writes_use_the_others)
     side->memory = new_buffer(side->adapter, LARGE);
     struct buffer theirs;
     exchange(&side->memory, &theirs, sizeof theirs);
-    while (!is_server() && path_of(side, 1).traffic.bytes_out == 0) {
-        OK(WRITE(*side, LARGE, REMOTE(theirs, 0, LARGE), 1, 0));
-        EXPECT_DTO(side->sent, 1, SUCCESS);
-    }
+    if (!is_server())
+        write_until_it_uses(side, 1, REMOTE(theirs, 0, LARGE));
     run_crowd(&crowd, CONNECTIONS, each_rail_fails_for_a_while);
     check_that_the_srq_is_whole(&crowd);
 }

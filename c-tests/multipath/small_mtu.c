@@ -31,8 +31,7 @@ TEST(a_rail_that_drops_large_packets_stays_out_until_it_carries_them)
         CHECK(!path_of(&side, 1).is_up);
 
         set_fault(1, HEALTHY);
-        while (path_of(&side, 1).traffic.bytes_out == before)
-            write_large();
+        write_until_it_uses(&side, 1, REMOTE(peer.memory, 0, LARGE));
     }
     meet();
 }

@@ -31,12 +31,6 @@ static void write_large(void)
     EXPECT_DTO(side.sent, 1, SUCCESS);
 }
 
-static void write_until_it_uses(int path)
-{
-    for (uint64_t before = path_of(&side, path).traffic.bytes_out; path_of(&side, path).traffic.bytes_out == before;)
-        write_large();
-}
-
 /* The active side pairs all rails at once, so a second path that is up shows that it has. */
 static void expect_paths(int count)
 {
@@ -119,7 +113,7 @@ TEST(rails_in_one_subnet_use_their_own_ports)
         run_on(BOTH, "ip address flush dev rail1; ip address add 198.18.0.1$HOST/24 dev rail1");
     connect_hosts();
     expect_paths(2);
-    write_until_it_uses(1);
+    write_until_it_uses(&side, 1, REMOTE(peer.memory, 0, LARGE));
     for (int rail = 0; rail < 2; rail++)
         CHECK(bytes_sent_on(rail) >= path_of(&side, rail).traffic.bytes_out);
     meet();
@@ -141,7 +135,7 @@ static void join_later(enum host host)
     if (!is_server())
         run_on(host, "ip link set rail1 up");
     expect_paths(2);
-    write_until_it_uses(1);
+    write_until_it_uses(&side, 1, REMOTE(peer.memory, 0, LARGE));
     meet();
 }
 
@@ -160,12 +154,12 @@ TEST(a_rail_that_is_plugged_in_later_carries_known_regions)
 {
     connect_hosts();
     expect_paths(2);
-    write_until_it_uses(1);
+    write_until_it_uses(&side, 1, REMOTE(peer.memory, 0, LARGE));
     meet();
     if (!is_server())
         add_rail(2);
     expect_paths(3);
-    write_until_it_uses(2);
+    write_until_it_uses(&side, 2, REMOTE(peer.memory, 0, LARGE));
     meet();
 }
 
@@ -177,7 +171,7 @@ TEST(a_rail_whose_address_changes_is_joined_at_the_new_one)
         run_on(BOTH, "ip address flush dev rail1; ip address add 198.18.5.$HOST/24 dev rail1");
     UNTIL(strncmp(path_of(&side, 1).remote_address, "198.18.5.", 9) == 0 && path_of(&side, 1).is_up);
     EQUAL(path_count(), 2);
-    write_until_it_uses(1);
+    write_until_it_uses(&side, 1, REMOTE(peer.memory, 0, LARGE));
     meet();
 }
 
