@@ -182,8 +182,10 @@ TEST(a_receive_into_a_freed_region_fails)
     OK(RECEIVE(b, 0, MESSAGE, 2));
     OK(dat_lmr_free(b.memory.lmr));
     OK(SEND(a, 0, MESSAGE, 1, 0));
-    EXPECT_FAULT(b, b.received, ERR_LOCAL_PROTECTION, ERR_LOCAL_EP);
+    /* The sender's failure is taken first. Taking the receiver's moves its QP to the error state,
+     * and Soft-RoCE may not have sent the NAK by then. */
     EXPECT_DTO(a.sent, 1, ERR_REMOTE_RESPONDER);
+    EXPECT_FAULT(b, b.received, ERR_LOCAL_PROTECTION, ERR_LOCAL_EP);
     CHECK(is_zero(b.memory.bytes, MESSAGE));
 }
 
