@@ -20,7 +20,7 @@ use crate::{
     spec::*,
     transport::{self, Adapter, AdapterEvent, Limits, Traffic},
 };
-use std::sync::{Arc, OnceLock, atomic::AtomicU64};
+use std::sync::{Arc, OnceLock};
 
 type NamedAttributes = Vec<(&'static str, String)>;
 
@@ -45,8 +45,6 @@ pub struct IaCore {
     pub named_attributes: Mutex<rank::Leaf, Vec<(NamedAttributes, AbiBuffer)>>,
     /// Each accept in progress holds a clone, so the reference count tells whether there are any.
     pub accepting: Arc<()>,
-    /// Counts the port's state changes, so that a timer can tell whether the port has stayed down.
-    pub(super) port_changes: AtomicU64,
     pub(super) creations: Creations,
     pub(super) event_order: EventOrder,
 }
@@ -120,7 +118,6 @@ impl IaCore {
             async_evd: OnceLock::new(),
             named_attributes: Mutex::default(),
             accepting: Arc::default(),
-            port_changes: AtomicU64::new(0),
             event_order: EventOrder::default(),
             creations: Creations::default(),
         }))
@@ -136,8 +133,9 @@ impl IaCore {
         let other = object.ia();
         let own = self.adapter.info();
         let theirs = other.adapter.info();
-        let is_alike =
-            self.name == other.name && own.device == theirs.device && own.address == theirs.address;
+        let is_alike = self.name == other.name
+            && own.memory_owner == theirs.memory_owner
+            && own.address == theirs.address;
         ensure!(is_alike, DAT_INVALID_HANDLE, subtype, "the {} belongs to {}", T::NAME, other.name);
         Ok(())
     }

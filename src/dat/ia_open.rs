@@ -10,7 +10,7 @@ use super::{
     monitor, registry,
 };
 use crate::{runtime::reactor::Lease, spec::*, transport::AdapterEvent};
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::sync::Arc;
 
 /// Returns the address of the `DAT_PROVIDER` table for an adapter's name.
 pub type TableOf = fn(&str) -> usize;
@@ -70,12 +70,11 @@ fn on_adapter_event(handle: UntypedHandle, event: AdapterEvent) {
     log::warn!("{}: {event:?}", ia.name);
     let report = |reason| ia.report(DAT_ASYNC_ERROR_IA_CATASTROPHIC, handle.raw(), reason);
     ia.rails.on_event(0, event);
-    let change = ia.port_changes.fetch_add(1, Relaxed) + 1;
     if event == AdapterEvent::PortUp {
         return;
     }
     // Programs give up at this event, so it is withheld while multipath connections can fail over.
-    if !ia.rails.has_connections() {
+    if !ia.rails.has_connections() && event != AdapterEvent::OtherPortDown {
         report(if event == AdapterEvent::Failed {
             DAT_IA_CATASTROPHIC_ERROR
         } else {
@@ -86,10 +85,12 @@ fn on_adapter_event(handle: UntypedHandle, event: AdapterEvent) {
         return break_plain_connections(&ia, |_| true);
     }
     // An idle QP never notices a dead port, so break its connection if the port stays down.
-    ia.reactor.defer_by(ia.settings.port_timeout, move || {
-        let ia = handle.find().map(|ia| ia.ia.clone());
-        if let Some(ia) = ia.filter(|ia| ia.port_changes.load(Relaxed) == change) {
-            break_plain_connections(&ia, |ep| ep.live_peer().is_some());
+    let timeout = ia.settings.port_timeout;
+    ia.reactor.defer_by(timeout, move || {
+        if let Some(ia) = handle.find().map(|ia| ia.ia.clone()) {
+            break_plain_connections(&ia, |ep| {
+                ep.live_peer().is_some() && ep.port_down_for().is_some_and(|time| time >= timeout)
+            });
         }
     });
 }

@@ -39,7 +39,10 @@ pub struct PzRef {
 impl Pz {
     pub fn create(ia: Handle<Ia>) -> Result<Handle<Self>> {
         Ia::create(ia, |ia, _| {
-            let multi_pd = Arc::new(MultiPd::new(ia.adapter.create_domain()?));
+            let multi_pd = Arc::new(MultiPd::new(
+                ia.adapter.create_domain()?,
+                &ia.adapter.info().memory_owner,
+            ));
             Ok(Self { ia: ia.clone(), multi_pd, lmrs: Lmrs::default(), users: Users::default() })
         })
     }

@@ -74,12 +74,21 @@ impl Record {
     }
 }
 
+/// The PZ's PD on one device.
+struct DevicePd {
+    /// The device's `AdapterInfo::memory_owner`.
+    owner: String,
+    /// `None` if it could not be created, and once the device has failed.
+    domain: Option<Arc<dyn Domain>>,
+}
+
 #[derive(Default)]
 struct State {
-    /// One PD for each device, beginning with the IA's own.
-    domains: Vec<Arc<dyn Domain>>,
-    /// For each rail, the index of its PD in `domains`. `None` if that could not be created.
-    rails: Vec<Option<usize>>,
+    /// One for each device that a rail has been on, beginning with the IA's own. A device that
+    /// returns gets a new entry, since another thread may still be registering an MR for the old.
+    domains: Vec<DevicePd>,
+    /// For each rail, the index of its PD in `domains`.
+    rails: Vec<usize>,
     /// The regions, by their lkey on rail 0.
     records: HashMap<u32, Record>,
     /// The lkey for each rkey, both on rail 0.
@@ -99,11 +108,12 @@ pub struct MultiPd {
 }
 
 impl MultiPd {
-    pub fn new(ia_rail: Arc<dyn Domain>) -> Self {
+    /// `ia_rail` is a PD of the adapter whose `AdapterInfo::memory_owner` is `owner`.
+    pub fn new(ia_rail: Arc<dyn Domain>, owner: &str) -> Self {
         Self {
             state: RwLock::new(State {
-                domains: vec![ia_rail.clone()],
-                rails: vec![Some(0)],
+                domains: vec![DevicePd { owner: owner.to_owned(), domain: Some(ia_rail.clone()) }],
+                rails: vec![0],
                 ..State::default()
             }),
             probe_buffers: Mutex::default(),
@@ -118,11 +128,15 @@ impl MultiPd {
         &self.ia_rail
     }
 
-    pub fn domain(&self, rail: u8) -> Result<Arc<dyn Domain>> {
+    /// The PD for QPs of `adapter`, which is that of `rail`.
+    pub fn domain(&self, rail: u8, adapter: &dyn Adapter) -> Result<Arc<dyn Domain>> {
+        self.domain_if(rail, |pd| pd.owner == adapter.info().memory_owner)
+    }
+
+    fn domain_if(&self, rail: u8, fits: impl Fn(&DevicePd) -> bool) -> Result<Arc<dyn Domain>> {
         let state = self.state.read();
-        let index = state.rails.get(usize::from(rail)).copied().flatten();
-        let domain = index.map(|index| state.domains[index].clone());
-        domain.ok_or_else(|| Error::new(Fault::NoResources, "the PZ is not on that rail"))
+        let pd = state.rails.get(usize::from(rail)).map(|&index| &state.domains[index]);
+        pd.filter(|pd| fits(pd)).and_then(|pd| pd.domain.clone()).ok_or_else(not_on_rail)
     }
 
     /// The buffer on `rail` that the PZ's connections share for placement reads and trials. Its
@@ -138,41 +152,71 @@ impl MultiPd {
             remote_write: true,
             remote_atomic: false,
         };
-        let buffer = Arc::new(Scratch::new(&*self.domain(rail)?, length, access)?);
+        let buffer = Arc::new(Scratch::new(&*self.domain_if(rail, |_| true)?, length, access)?);
         buffers[usize::from(rail)] = Arc::downgrade(&buffer);
         Ok(buffer)
     }
 
-    /// Creates a PD on the device of every rail that is new, and registers every region there.
+    /// Creates a PD on every device of `rails` that is new, and registers every region there. What
+    /// the PZ has on a device that has failed is freed.
     pub fn register_on_rails(&self, rails: &[Arc<dyn Adapter>]) {
-        let _adding_rails = self.probe_buffers.lock();
-        let known = self.state.read().rails.len();
-        if known >= rails.len() {
-            return;
+        let mut probe_buffers = self.probe_buffers.lock();
+        let mut has_new_device = false;
+        for (number, rail) in rails.iter().enumerate() {
+            let state = self.state.read();
+            let known = state.domains.iter().position(|pd| pd.owner == rail.info().memory_owner);
+            let current = state.rails.get(number).copied();
+            drop(state);
+            if rail.has_failed() {
+                known.into_iter().for_each(|index| self.free_domain(index));
+            }
+            // The caller's list may be older than one that has already replaced a failed device.
+            if current.is_some() && (current == known || rail.has_failed()) {
+                continue;
+            }
+            has_new_device |= known.is_none();
+            let index = known.unwrap_or_else(|| self.add_domain(&**rail));
+            let mut state = self.state.write();
+            match state.rails.get_mut(number) {
+                Some(slot) => *slot = index,
+                None => state.rails.push(index),
+            }
+            self.regions_freed.fetch_add(1, Relaxed);
+            let is_unused = |index: &usize| !state.rails.contains(index);
+            let replaced = current.filter(is_unused);
+            drop(state);
+            probe_buffers[number] = Weak::new();
+            replaced.into_iter().for_each(|index| self.free_domain(index));
         }
-        for rail in &rails[known..] {
-            let owner = &rail.info().memory_owner;
-            let twin = rails.iter().position(|other| other.info().memory_owner == *owner);
-            let shared = twin.and_then(|twin| self.state.read().rails.get(twin).copied());
-            let domain = shared.unwrap_or_else(|| self.add_domain(&**rail));
-            self.state.write().rails.push(domain);
-        }
-        let local_keys: Vec<_> = self.state.read().records.keys().copied().collect();
-        for key in local_keys {
-            self.register_missing(key);
+        if has_new_device {
+            let local_keys: Vec<_> = self.state.read().records.keys().copied().collect();
+            for key in local_keys {
+                self.register_missing(key);
+            }
         }
     }
 
     /// Creates a PD on `rail`'s device, with no MRs yet, and returns its index.
-    fn add_domain(&self, rail: &dyn Adapter) -> Option<usize> {
-        let domain = rail.create_domain().inspect_err(|error| log::warn!("{error}")).ok()?;
+    fn add_domain(&self, rail: &dyn Adapter) -> usize {
+        let domain = rail.create_domain().inspect_err(|error| log::warn!("{error}")).ok();
+        let owner = rail.info().memory_owner.clone();
         let mut state = self.state.write();
         for record in state.records.values_mut() {
             record.regions.push(None);
             record.needs_registering = true;
         }
-        state.domains.push(domain);
-        Some(state.domains.len() - 1)
+        state.domains.push(DevicePd { owner, domain });
+        state.domains.len() - 1
+    }
+
+    /// Frees a PD and its MRs, unless it is that on the IA's own device.
+    fn free_domain(&self, index: usize) {
+        let mut state = self.state.write();
+        let Some(domain) = state.domains[index].domain.take_if(|_| index > 0) else { return };
+        let regions: Vec<_> =
+            state.records.values_mut().filter_map(|it| it.regions[index].take()).collect();
+        drop(state);
+        drop((regions, domain));
     }
 
     /// Registers a region in every PD. Only a failure on the IA's own device is an error.
@@ -212,7 +256,7 @@ impl MultiPd {
                 });
             }
             drop(state);
-            regions.push(warn_on_failure(self.register_in(regions.len(), memory, access)));
+            regions.push(self.register_on_other_device(regions.len(), memory, access));
         }
     }
 
@@ -236,7 +280,7 @@ impl MultiPd {
         memory: Memory,
         access: Access,
     ) -> Result<Box<dyn Region>> {
-        let target = self.state.read().domains[domain].clone();
+        let target = self.state.read().domains[domain].domain.clone().ok_or_else(not_on_rail)?;
         let mut held = Vec::new();
         while held.len() < KEY_ATTEMPTS {
             let region = target.register(memory, access)?;
@@ -246,6 +290,20 @@ impl MultiPd {
             held.push(region);
         }
         Err(Error::new(Fault::NoResources, "every rkey that the driver offers is in quarantine"))
+    }
+
+    /// A failure is only logged, and the region then goes without that device's rails.
+    fn register_on_other_device(
+        &self,
+        domain: usize,
+        memory: Memory,
+        access: Access,
+    ) -> Option<Box<dyn Region>> {
+        self.state.read().domains[domain].domain.as_ref()?;
+        let region = self.register_in(domain, memory, access);
+        region
+            .inspect_err(|error| log::warn!("a region will not use one of the rails: {error}"))
+            .ok()
     }
 
     /// Deregisters the MRs on other devices that no path has used, to free locked memory. Returns
@@ -288,7 +346,7 @@ impl MultiPd {
             let missing = record.missing_domains();
             drop(state);
 
-            let register = |&domain| warn_on_failure(self.register_in(domain, memory, access));
+            let register = |&domain| self.register_on_other_device(domain, memory, access);
             let mut regions: Vec<_> = missing.iter().map(register).collect();
 
             // Locked after `regions` was made, and so released before unused MRs are dropped.
@@ -343,7 +401,7 @@ impl MultiPd {
         self.use_on_rails(key);
         let state = self.state.read();
         let record = state.records.get(&key)?;
-        Some(record.regions[(*state.rails.get(usize::from(rail))?)?].as_ref()?.local_key())
+        Some(record.regions[*state.rails.get(usize::from(rail))?].as_ref()?.local_key())
     }
 
     /// A region's rkey on each rail, given that on rail 0. `holder` is told when the region is
@@ -359,15 +417,12 @@ impl MultiPd {
         };
         record.rkey_holders.retain(|known| known.strong_count() > 0 && !known.ptr_eq(holder));
         record.rkey_holders.push(holder.clone());
-        std::array::from_fn(|rail| {
-            Some(record.regions[(*rails.get(rail)?)?].as_ref()?.remote_key())
-        })
+        std::array::from_fn(|rail| Some(record.regions[*rails.get(rail)?].as_ref()?.remote_key()))
     }
 }
 
-/// Logs a failed registration on another device. The region then only goes without that rail.
-fn warn_on_failure(region: Result<Box<dyn Region>>) -> Option<Box<dyn Region>> {
-    region.inspect_err(|error| log::warn!("a region will not use one of the rails: {error}")).ok()
+fn not_on_rail() -> Error {
+    Error::new(Fault::NoResources, "the PZ is not on that rail")
 }
 
 /// A registered region, with its keys on rail 0. Dropping it deregisters its MR on every device,
@@ -479,8 +534,10 @@ mod tests {
 
     #[test]
     fn an_rmr_rkey_is_not_reused_soon() {
-        let multi_pd =
-            Arc::new(MultiPd::new(Arc::new(Stack(Arc::new(Mutex::new((1..99).collect()))))));
+        let multi_pd = Arc::new(MultiPd::new(
+            Arc::new(Stack(Arc::new(Mutex::new((1..99).collect())))),
+            "stack",
+        ));
         let memory = Memory::NOTHING;
         let access = Access::default();
         let plain = || multi_pd.register(memory, access).unwrap().remote_key;

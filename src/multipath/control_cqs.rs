@@ -78,6 +78,7 @@ impl CqOwner for ControlCqs {
         // Twice the depth, since a QP that is closed may leave completions behind.
         let depth = 2 * depth;
         let mut cqs = self.cqs.lock();
+        cqs.retain(|WatchedCq { cq, .. }| cq.is_used() || !cq.has_failed_device());
         let mut needed = u64::from(depth);
         let fitting = cqs.iter_mut().position(|WatchedCq { cq, .. }| {
             cq.is_on(adapter) && {
@@ -96,14 +97,21 @@ impl CqOwner for ControlCqs {
         let queue = cqs[index].cq.queue.clone();
         drop(cqs);
         self.routes.lock().insert(qp_id, supervisor.clone());
-        Ok(Box::new(Lease { owner: self, queue, index, qp_id, depth }))
+        Ok(Box::new(Lease { owner: self, queue, qp_id, depth }))
+    }
+
+    /// Only the reactor polls these CQs, which keeps their completions in order.
+    fn poll_now(self: Arc<Self>) {
+        for WatchedCq { cq, .. } in &*self.cqs.lock() {
+            let (this, queue) = (Arc::downgrade(&self), cq.queue.clone());
+            self.reactor.defer(move || Self::poll(&this, &queue));
+        }
     }
 }
 
 struct Lease {
     owner: Arc<ControlCqs>,
     queue: Arc<dyn CompletionQueue>,
-    index: usize,
     qp_id: QpId,
     depth: u32,
 }
@@ -117,6 +125,9 @@ impl CqLease for Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         self.owner.routes.lock().remove(&self.qp_id);
-        self.owner.cqs.lock()[self.index].cq.release(self.depth);
+        let mut cqs = self.owner.cqs.lock();
+        if let Some(own) = cqs.iter_mut().find(|it| Arc::ptr_eq(&it.cq.queue, &self.queue)) {
+            own.cq.release(self.depth);
+        }
     }
 }

@@ -49,8 +49,9 @@ pub trait CqOwner: Send + Sync {
     /// connection's lock.
     fn lease(self: Arc<Self>, spec: LeaseSpec<'_>) -> Result<Box<dyn CqLease>>;
 
-    /// Polls the CQs until they are empty. The caller holds no connection's lock.
-    fn poll_now(&self) {}
+    /// Has the CQs polled until they are empty. Those of an EVD are when this returns. The caller holds
+    /// no connection's lock.
+    fn poll_now(self: Arc<Self>);
 
     /// Has the CQs polled soon, and `Supervisor::exchange` called.
     fn poll_soon(self: Arc<Self>) {}

@@ -120,6 +120,7 @@ fn seed() -> Vec<u8> {
         Message::RkeyQuery(3),
         Message::RkeyRevoke(5),
         Message::Spread(1),
+        Message::RailReopened(1),
         Message::NeedPaths { is_for_good: false },
         Message::ReleasePaths,
         Message::Suspend(second),

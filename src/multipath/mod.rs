@@ -27,6 +27,6 @@ mod wire;
 pub use crate::memory::MAX_RAILS;
 pub use connection::{Connection, QueueSpec, Spec};
 pub use cq_owner::{CqLease, CqOwner, LeaseSpec, Polled, SharedReceives, Supervisor};
-pub use engine::{EXTRA_REQUESTS, FLUSH_EXPLANATION_WAIT, QpId, Tag};
+pub use engine::{FLUSH_EXPLANATION_WAIT, QpId, Tag};
 pub use hosts::learn_from_hint;
 pub use rails::{AlternateListeners, Rails, RequestGate, for_one_path};

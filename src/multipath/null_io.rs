@@ -173,6 +173,7 @@ pub fn local_rail(ip: IpAddr) -> LocalRail {
         qualifier: 1,
         megabits: 0,
         is_on_own_device: false,
+        generation: 0,
         is_running: true,
         is_withdrawn: false,
     }

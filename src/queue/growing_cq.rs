@@ -30,6 +30,10 @@ impl GrowingCq {
         Arc::ptr_eq(&self.adapter, adapter)
     }
 
+    pub fn has_failed_device(&self) -> bool {
+        self.adapter.has_failed()
+    }
+
     pub fn depth(&self) -> u32 {
         self.depth
     }

@@ -82,7 +82,7 @@ ranks! {
     Handshake,
     /// The rdma_cm events that wait while a worker moves the QP to RTS.
     CmBacklog,
-    /// Held while a device is tested for whether it reports the receive PSN.
+    /// Held for each round of the test of whether a device reports the receive PSN.
     SelfTest,
     /// A verbs SRQ's subscription to its limit event.
     SrqLimit,

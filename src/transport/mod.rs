@@ -55,6 +55,10 @@ pub trait Adapter: Send + Sync {
     fn describe(&self) -> Vec<(&'static str, String)>;
     /// The port and its state, for the log when a peer cannot be reached.
     fn condition(&self) -> String;
+    /// Whether the device has failed or been removed. Only a new adapter can use it again.
+    fn has_failed(&self) -> bool {
+        false
+    }
     fn link(&self) -> Link;
     /// Applies to the sockets that are made from now on. RDMA traffic always leaves by its own port.
     fn set_pinning(&self, _pinning: Pinning) {}
@@ -65,6 +69,12 @@ pub trait Adapter: Send + Sync {
         wake: Wake,
         on_overflow: Observer<()>,
     ) -> Result<Arc<dyn CompletionQueue>>;
+    /// The first of the `preferred` send queues that an RC QP can have with as much inline data as
+    /// with `least`, or else `least`. It fails if even that is refused. For a deep queue, the first
+    /// call may block in the driver.
+    fn choose_send_queue(&self, preferred: &[QueueSize], least: QueueSize) -> Result<QueueSize> {
+        Ok(preferred.first().copied().unwrap_or(least))
+    }
     /// Creates an RC QP. Receives may be posted at once, and requests when it is established.
     fn create_connection(&self, spec: ConnectionSpec<'_>) -> Result<Box<dyn Connection>>;
     /// Creates an RC QP that can serve as one path of a multipath connection.
@@ -156,6 +166,8 @@ pub struct PrivateDataLimits {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AdapterEvent {
     PortDown,
+    /// Another port of the device has gone down, on which some connections may have been made.
+    OtherPortDown,
     PortUp,
     /// The device failed or was removed. Nothing on it works again.
     Failed,
@@ -239,6 +251,17 @@ pub struct QueueSpec<'a> {
     pub segments: u32,
 }
 
+/// The work requests of a work queue, and the SGEs of each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct QueueSize {
+    pub depth: u32,
+    pub segments: u32,
+}
+
+impl QueueSize {
+    pub const SMALLEST: Self = Self { depth: 1, segments: 1 };
+}
+
 /// What the active side needs to start a connection.
 #[derive(Clone, Debug)]
 pub struct ConnectParams {
@@ -266,6 +289,10 @@ pub trait Connection: Send {
     /// The QP number, which `Completion::connection` holds for this QP's completions.
     fn number(&self) -> u32;
     fn local_port(&self) -> u16;
+    /// When the RDMA port that the QP is on went down, if it still is.
+    fn port_down_since(&self) -> Option<std::time::Instant> {
+        None
+    }
     fn connect(&mut self, params: ConnectParams) -> Result<()>;
     fn accept(&mut self, request: Box<dyn ConnectRequest>, private_data: &[u8]) -> Result<()>;
     fn post_request(&mut self, request: &Request<'_>) -> Result<()>;
@@ -304,6 +331,11 @@ pub enum ConnectionEvent {
     Broken,
     /// The QP is in error because it refused a request of the peer's, such as one with a bad rkey.
     QpFatal,
+    /// The device has raised an error event for the QP. That is as `QpFatal`, except that irdma and
+    /// bnxt_re also raise one when the QP's own retries run out.
+    QpError,
+    /// `Path::traits` has another result than when the QP was established.
+    TraitsChanged,
     /// A data QP on TCP has had nothing acknowledged for `PathSpec::timeout`. It keeps retrying.
     Stalled,
     /// A multipath connection has only one working path left.

@@ -1,9 +1,10 @@
 //! An EP's attributes (`DAT_EP_ATTR`): their defaults, and the checks on them.
 
-use super::EpResources;
+use super::{EpResources, RESERVED_REQUESTS};
 use crate::{
     dat::{Result, count, ia_core::IaCore},
     spec::*,
+    transport::{self, QueueSize},
 };
 use std::ptr;
 
@@ -162,7 +163,23 @@ impl Attributes {
             let fits = (0..=limit.into()).contains(&value);
             ensure!(fits, DAT_INVALID_PARAMETER, argument, "{name} is 0 to {limit}, not {value}");
         }
+        if self.service_type == DAT_SERVICE_TYPE_RC {
+            self.send_queue(ia)?;
+        }
         Ok(())
+    }
+
+    /// The size of an RC QP's send queue. Where the device cannot grant all, it is no larger than
+    /// the one that stock asks for. The drain WR then needs one of the program's slots to be free.
+    pub(super) fn send_queue(&self, ia: &IaCore) -> transport::Result<QueueSize> {
+        let least = QueueSize {
+            depth: self.max_request_dtos as u32,
+            segments: self.max_request_iov as u32,
+        };
+        let depth = ia.limits().queue_depth.min(least.depth + RESERVED_REQUESTS);
+        let preferred = [self.request_segments(ia), least.segments]
+            .map(|segments| QueueSize { depth, segments });
+        ia.adapter.choose_send_queue(&preferred, least)
     }
 
     /// The number of SGEs for the send queue. Programs leave `max_rdma_read_iov` and

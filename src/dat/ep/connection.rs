@@ -3,7 +3,7 @@
 //! Every attempt ends in exactly one event, which `closing` queues after the state has changed and
 //! after all completions.
 
-use super::{Ep, PeerAddress, RESERVED_REQUESTS, active::ActiveConnection, qp_builder::QpBuilder};
+use super::{Ep, PeerAddress, active::ActiveConnection, qp_builder::QpBuilder};
 use crate::{
     config::{ExtraPaths, Multipath, Qos},
     dat::{
@@ -139,18 +139,19 @@ impl Ep {
         Ok(())
     }
 
+    /// For how long the port of a plain connection's QP has been down.
+    pub fn port_down_for(&self) -> Option<Duration> {
+        Some(self.active.as_ref()?.qp.as_ref()?.port_down_since()?.elapsed())
+    }
+
     fn can_have_paths(&self) -> bool {
-        let room = self
-            .ia
-            .limits()
-            .queue_depth
-            .saturating_sub(RESERVED_REQUESTS + multipath::EXTRA_REQUESTS);
+        let has_room = |sends| self.ia.rails.has_room_for(sends, self.queue_caps().receives.depth);
         self.ia.rails.is_enabled()
             && (self.srq_ref.is_none()
                 || (self.resources.receive_evd.is_some() && self.ia.adapter.has_paths_on_srqs()))
             && self.resources.pz_ref.as_ref().is_none_or(|pz_ref| pz_ref.is_own)
             && !self.is_datagram()
-            && self.attributes.max_request_dtos as u32 <= room
+            && self.attributes.send_queue(&self.ia).is_ok_and(has_room)
     }
 
     fn paths_to_ask_for(&self, flags: DAT_CONNECT_FLAGS) -> Result<Paths> {
@@ -445,7 +446,9 @@ impl Ep {
         let is_passive = self.state == DAT_EP_STATE_COMPLETION_PENDING;
         match event {
             _ if self.is_datagram() => self.on_resolution(event),
-            ConnectionEvent::Resolved(_) | ConnectionEvent::Stalled => {}
+            ConnectionEvent::Resolved(_)
+            | ConnectionEvent::Stalled
+            | ConnectionEvent::TraitsChanged => {}
             ConnectionEvent::Established(data) => {
                 self.state = DAT_EP_STATE_CONNECTED;
                 self.ia.counters.increment(if is_active {
@@ -465,7 +468,7 @@ impl Ep {
                 self.end_with_data(DAT_CONNECTION_EVENT_PEER_REJECTED, Some(data));
             }
             // For an EP on an SRQ, `closing` reports `DAT_ASYNC_ERROR_EP_BROKEN` itself.
-            ConnectionEvent::QpFatal if self.srq_ref.is_none() => {
+            ConnectionEvent::QpFatal | ConnectionEvent::QpError if self.srq_ref.is_none() => {
                 self.report_broken();
                 self.end(DAT_CONNECTION_EVENT_BROKEN);
             }
@@ -482,9 +485,10 @@ impl Ep {
             ConnectionEvent::Refused => self.end(DAT_CONNECTION_EVENT_NON_PEER_REJECTED),
             ConnectionEvent::Unreachable if is_active => self.end(DAT_CONNECTION_EVENT_UNREACHABLE),
             ConnectionEvent::Disconnected => self.end_after_earlier_events(DREQ_WAITS),
-            ConnectionEvent::Broken | ConnectionEvent::QpFatal | ConnectionEvent::Unreachable => {
-                self.end(DAT_CONNECTION_EVENT_BROKEN)
-            }
+            ConnectionEvent::Broken
+            | ConnectionEvent::QpFatal
+            | ConnectionEvent::QpError
+            | ConnectionEvent::Unreachable => self.end(DAT_CONNECTION_EVENT_BROKEN),
         }
     }
 

@@ -8,6 +8,7 @@ use crate::{
         Poster, Region, Request, Result, Sge,
     },
 };
+use std::time::Instant;
 
 /// Once it is dropped, a `Qp` touches no buffer and adds no completion.
 #[repr(u8)]
@@ -39,6 +40,14 @@ impl Qp {
         match self {
             Self::Verbs(_, connection) | Self::Other(connection) => connection.local_port(),
             Self::Multipath(connection) => connection.local_port(),
+        }
+    }
+
+    /// As `Connection::port_down_since`, for the first QP.
+    pub fn port_down_since(&self) -> Option<Instant> {
+        match self {
+            Self::Verbs(_, connection) | Self::Other(connection) => connection.port_down_since(),
+            Self::Multipath(connection) => connection.port_down_since(),
         }
     }
 

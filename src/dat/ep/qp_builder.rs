@@ -90,8 +90,6 @@ impl QpBuilder {
         cqs: PerQueue<Option<Arc<dyn CompletionQueue>>>,
         qos: Qos,
     ) -> Self {
-        // A send queue of the device's full depth has no reserved slot, so there the drain WR needs
-        // one of the program's slots to be free.
         let limit = ep.ia.limits().queue_depth;
         let direction = |cq, caps: &QueueCaps<'_>| QueueShape {
             cq,
@@ -99,12 +97,19 @@ impl QpBuilder {
             segments: caps.segments,
         };
         let queue_caps = ep.queue_caps();
+        let mut requests = direction(cqs.requests, &queue_caps.requests);
+        if queue_caps.requests.evd.is_some()
+            && !ep.is_datagram()
+            && let Ok(granted) = ep.attributes.send_queue(&ep.ia)
+        {
+            (requests.depth, requests.segments) = (granted.depth, granted.segments);
+        }
         Self {
             ep: ep.handle,
             serial: ep.connection_serial + 1,
             ia: ep.ia.clone(),
             multi_pd: multi_pd.clone(),
-            requests: direction(cqs.requests, &queue_caps.requests),
+            requests,
             receives: direction(cqs.receives, &queue_caps.receives),
             shared_receives: ep.srq_ref.as_ref().map(|srq_ref| srq_ref.receives.clone()),
             is_datagram: ep.is_datagram(),

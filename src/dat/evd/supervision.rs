@@ -92,7 +92,7 @@ impl CqOwner for SupervisedQueue {
         }))
     }
 
-    fn poll_now(&self) {
+    fn poll_now(self: Arc<Self>) {
         if let Some(mut evd) = self.evd.find() {
             evd.collect();
         }

@@ -196,6 +196,7 @@ impl Shared {
                         state.take_input(qp_id, Input::Completion(drained));
                     }
                 });
+                factory.collect_flushes();
             }
             Job::Report => {
                 let report = path.and_then(|path| path.report());
@@ -218,6 +219,7 @@ impl Shared {
         self.with(|State { engine, network, .. }| {
             network.add_rails(table.rails.len());
             engine.set_rails(network, table.rails.clone());
+            factory.note_rails(engine.rails());
         });
     }
 

@@ -15,7 +15,7 @@ mod qp_factory;
 use super::{
     cq_owner::{CqOwner, Polled, SharedReceives, Supervisor},
     engine::{Config, Engine, HEARTBEATS_PER_TIMEOUT, Io, QpId, Tag},
-    rails::{Rails, random},
+    rails::{MIN_SEGMENTS, Rails, random},
     wire::{Features, QpRole, Token},
 };
 use crate::{
@@ -39,7 +39,7 @@ use std::{
     mem,
     net::IpAddr,
     sync::{Arc, Weak},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 /// One of the endpoint's work queues.
@@ -176,6 +176,9 @@ impl State {
     }
 
     fn take_event(&mut self, qp_id: QpId, event: ConnectionEvent) {
+        if event == ConnectionEvent::TraitsChanged {
+            return self.engine.handle_new_traits(&self.network, qp_id);
+        }
         if qp_id == self.first {
             self.unconfirmed_accept = None;
             self.close_abandoned();
@@ -264,9 +267,8 @@ impl Connection {
         let table = rails.table();
         let adapters = &table.adapters;
         let most_segments = adapters.iter().map(|adapter| adapter.info().limits.segments).min();
-        // Drivers round a QP's SGE limit up, and programs rely on that.
         let queues = queues.map(|queue| QueueSpec {
-            segments: queue.segments.max(most_segments.unwrap_or(1).min(4)),
+            segments: queue.segments.max(most_segments.unwrap_or(1).min(MIN_SEGMENTS)),
             ..queue.clone()
         });
         let token = random()?;
@@ -293,7 +295,11 @@ impl Connection {
         let mut network = Network::new(rails, multi_pd, evds, shared_receives, observer, &shared);
         network.add_rails(adapters.len());
         let first = network.add(0);
-        network.put_back(first, shared.factory.lock().create(first, 0, QpRole::Data, true)?);
+        let factory = shared.factory.lock();
+        factory.note_rails(&table.rails);
+        let first_qp = factory.create(first, 0, QpRole::Data, true)?;
+        drop(factory);
+        network.put_back(first, first_qp);
         let settings = &rails.settings;
         let config = Config {
             rails: table.rails.clone(),
@@ -337,6 +343,11 @@ impl Connection {
 
     pub fn local_port(&self) -> u16 {
         self.shared.with(|state| state.network.local_port(state.first)).unwrap_or(0)
+    }
+
+    /// As `transport::Connection::port_down_since`, for the first QP.
+    pub fn port_down_since(&self) -> Option<Instant> {
+        self.shared.with(|state| state.network.path(state.first)?.port_down_since())?
     }
 
     /// Says that the program has been given the established event.

@@ -3,7 +3,7 @@
 use super::{QueueSpec, Shared};
 use crate::{
     config::Qos,
-    memory::MultiPd,
+    memory::{MAX_RAILS, MultiPd},
     multipath::{
         cq_owner::{CqLease, CqOwner, LeaseSpec, SharedReceives, Supervisor},
         engine::{CONTROL_SENDS, EXTRA_REQUESTS, LocalRail, PROBE_BYTES, QpId, Tag},
@@ -12,12 +12,12 @@ use crate::{
     },
     queue::PerQueue,
     transport::{
-        self, Access, ConnectParams, ConnectRequest, ConnectionSpec, PathSpec, Paths, Remote,
-        Result, Scratch,
+        self, Access, ConnectParams, ConnectRequest, ConnectionSpec, Error, Fault, PathSpec, Paths,
+        Remote, Result, Scratch,
     },
 };
 use std::{
-    cell::OnceCell,
+    cell::{Cell, OnceCell},
     sync::{Arc, Weak},
 };
 
@@ -63,6 +63,9 @@ pub struct QpFactory {
     /// The inline data of the first data QP. The program can tell, as it could on one path, and a
     /// replay sends the same payloads, so every later data QP must take as much.
     max_inline: OnceCell<u32>,
+    /// The generation of each rail that the engine knows. A QP on a later one would get the peer's
+    /// requests with the rkeys of the earlier device.
+    generations: Cell<[u32; MAX_RAILS]>,
     connection: Weak<Shared>,
 }
 
@@ -100,8 +103,14 @@ impl QpFactory {
             shared_receives,
             qos,
             max_inline: OnceCell::new(),
+            generations: Cell::default(),
             connection: connection.clone(),
         }
+    }
+
+    /// Takes the rails that the engine has been given.
+    pub fn note_rails(&self, rails: &[LocalRail]) {
+        self.generations.set(std::array::from_fn(|it| rails.get(it).map_or(0, |it| it.generation)));
     }
 
     /// Creates a QP, which has yet to connect or accept. A data QP has a plain connection's retries
@@ -113,12 +122,16 @@ impl QpFactory {
         qp_role: QpRole,
         may_be_held: bool,
     ) -> Result<OpenQp> {
-        let adapter = &self.rails.adapter(rail);
-        let domain = self.multi_pd.domain(rail)?;
+        let table = self.rails.table();
+        let adapter = &table.adapters[usize::from(rail)];
+        let LocalRail { is_on_own_device, generation, .. } = table.rails[usize::from(rail)];
+        if generation != self.generations.get()[usize::from(rail)] {
+            return Err(Error::new(Fault::BadAddress, "the rail is on a new device"));
+        }
+        let domain = self.multi_pd.domain(rail, &**adapter)?;
         let is_control = qp_role == QpRole::Control;
         let shapes = if is_control { &self.control } else { &self.data };
         let supervisor: Weak<dyn Supervisor> = self.connection.clone();
-        let is_on_own_device = self.rails.table().rails[usize::from(rail)].is_on_own_device;
         let srq = self.shared_receives.as_ref().filter(|_| !is_control && is_on_own_device);
         let is_on_srq = srq.is_some();
         let lease = |&QueueShape { ref owner, depth, .. }: &QueueShape, is_on_srq| {
@@ -223,7 +236,15 @@ impl QpFactory {
 
     /// Has the EVD pass on the completions of receives that are in its CQs now.
     pub fn collect_receives(&self) {
-        self.data.receives.owner.poll_now();
+        self.data.receives.owner.clone().poll_now();
+    }
+
+    /// Has the CQs of the data QPs polled. On bnxt_re the poll itself makes up the flush
+    /// completions, so no completion event announces them.
+    pub fn collect_flushes(&self) {
+        for shape in self.data.both() {
+            shape.owner.clone().poll_now();
+        }
     }
 
     /// Creates a QP, and accepts a join on it. The reply lists only rails that the PZ is on.

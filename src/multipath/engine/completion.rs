@@ -27,6 +27,7 @@ impl Engine {
             self.adopt_direct();
         }
         let path = &mut self.paths[index];
+        path.is_out_of_retries |= status == Status::Transport;
         if path.has_failed_wr || before >= path.wrs.len() {
             return;
         }

@@ -124,6 +124,7 @@ impl Engine {
                 self.take_preference(io, rail_pair, is_needed)
             }
             Message::Rail(rail, join_address) => self.take_peer_rail(io, rail, join_address),
+            Message::RailReopened(rail) => self.take_reopened_rail(rail),
             Message::AtomicAnswer(id, value) => {
                 if let Some(index) = self.path_with_id(id) {
                     let answers = &mut self.paths[index].peer_answers;

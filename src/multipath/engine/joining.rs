@@ -62,6 +62,10 @@ impl Engine {
                 self.end(io, event, Cause::Event);
             }
             ConnectionEvent::QpFatal if is_data => self.end(io, event, Cause::Event),
+            ConnectionEvent::QpError if is_data => {
+                self.paths[index].has_error_event = true;
+                self.lose_path(io, index, "its QP has failed")
+            }
             ConnectionEvent::Disconnected | ConnectionEvent::Broken if is_final => {
                 self.take_peer_close(io, index, event)
             }
@@ -124,6 +128,11 @@ impl Engine {
         // An earlier release would never ask for the rkeys of a new rail.
         if !has_updates && !self.peer_rails.is_empty() {
             rails.truncate(self.config.rails.len());
+            for (now, before) in rails.iter_mut().zip(&self.config.rails) {
+                if now.generation != before.generation {
+                    *now = LocalRail { is_running: false, is_withdrawn: true, ..before.clone() };
+                }
+            }
         }
         let before = std::mem::replace(&mut self.config.rails, rails);
         for rail in 0..self.config.rails.len() {
@@ -135,6 +144,9 @@ impl Engine {
                 true => before.get(rail).map(LocalRail::join_address) != Some(now.join_address()),
                 false => now.is_running || now.is_withdrawn,
             };
+            if has_updates && before.get(rail).is_some_and(|old| old.generation != now.generation) {
+                self.channel.send(Message::RailReopened(rail as u8));
+            }
             if has_updates && is_news {
                 self.channel.send(Message::Rail(rail as u8, now.join_address()));
             }
@@ -147,6 +159,17 @@ impl Engine {
             }
         }
         self.add_pairs(io);
+    }
+
+    pub fn rails(&self) -> &[LocalRail] {
+        &self.config.rails
+    }
+
+    /// Forgets the rkeys of a rail of the peer's, since on its new device they may name other MRs.
+    pub(super) fn take_reopened_rail(&mut self, rail: u8) {
+        self.peer_keys.forget_replies();
+        self.rmrs.forget_rail(rail);
+        self.direct.rkeys.clear();
     }
 
     pub(super) fn take_peer_rail(&mut self, io: &mut impl Io, rail: u8, join_address: JoinAddress) {
@@ -206,18 +229,12 @@ impl Engine {
 
     /// Handles the established event of a data QP.
     pub(super) fn on_data_established(&mut self, io: &mut impl Io, index: usize) {
+        let info = self.path_info(io, index);
         let path = &mut self.paths[index];
         path.has_data = true;
-        let LocalRail { is_on_own_device, megabits, .. } =
-            self.config.rails[usize::from(path.rail)];
-        path.untold_info = Some(PathInfo {
-            traits: path.data.map(|qp_id| io.traits(qp_id)).unwrap_or_default(),
-            takes_atomics: is_on_own_device,
-            megabits,
-            lacks_receives: !self.config.has_receives_on(path.rail),
-        });
+        path.untold_info = Some(info);
         if let Some(pair) = self.rail_pairs.get_mut(usize::from(path.id.rail_pair)) {
-            pair.note_up(megabits);
+            pair.note_up(info.megabits);
         }
         if let Role::Active(_) = self.role {
             if !std::mem::replace(&mut path.is_announced, true) {
@@ -228,14 +245,42 @@ impl Engine {
         self.notify_path_count(io);
     }
 
-    /// Tells the peer what this end of each new path can do. The peer then relies on being asked
-    /// before the path is quiesced.
+    fn path_info(&self, io: &impl Io, index: usize) -> PathInfo {
+        let path = &self.paths[index];
+        let LocalRail { is_on_own_device, megabits, .. } =
+            self.config.rails[usize::from(path.rail)];
+        PathInfo {
+            traits: path.data.map(|qp_id| io.traits(qp_id)).unwrap_or_default(),
+            takes_atomics: is_on_own_device,
+            megabits,
+            lacks_receives: !self.config.has_receives_on(path.rail),
+        }
+    }
+
+    /// Takes the news that `Io::traits` has changed for a QP, whose device has passed its self-test.
+    pub fn handle_new_traits(&mut self, io: &impl Io, qp_id: QpId) {
+        let is_meant = |path: &Path| path.data == Some(qp_id) && path.has_data;
+        if let Some(index) = self.paths.iter().position(is_meant) {
+            self.paths[index].untold_info = Some(self.path_info(io, index));
+        }
+    }
+
+    /// Tells the peer what this end of each path can do. The peer then relies on being asked before
+    /// the path is quiesced. An update waits until a lazy connection needs its paths, since a message
+    /// would make it join them.
     pub(super) fn tell_path_infos(&mut self) {
-        for path in &mut self.paths {
-            if self.peer_features.contains(Features::DRAINS)
-                && path.is_in_use()
-                && let Some(info) = path.untold_info.take()
+        for index in 0..self.paths.len() {
+            let path = &self.paths[index];
+            if path.untold_info.is_none()
+                || !self.peer_features.contains(Features::DRAINS)
+                || !path.is_in_use()
+                || (path.has_told_info && self.wants_one_path())
             {
+                continue;
+            }
+            let path = &mut self.paths[index];
+            path.has_told_info = true;
+            if let Some(info) = path.untold_info.take() {
                 self.channel.send(Message::PathInfo(path.id, info));
             }
         }

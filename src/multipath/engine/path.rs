@@ -150,6 +150,7 @@ pub struct Path {
     pub peer_info: Option<PathInfo>,
     /// What this end can do, until the peer has been told.
     pub untold_info: Option<PathInfo>,
+    pub has_told_info: bool,
 
     pub loss: Option<Loss>,
     pub drain: Option<Drain>,
@@ -186,6 +187,10 @@ pub struct Path {
     /// A work request has failed. The flushed completions that follow do not tell whether their
     /// work requests were executed.
     pub has_failed_wr: bool,
+    /// The data QP has had `ConnectionEvent::QpError`.
+    pub has_error_event: bool,
+    /// A work request has failed because the data QP ran out of retries.
+    pub is_out_of_retries: bool,
     /// The last work request is a write whose placement read could not be posted. Only the peer's
     /// report can tell what became of that write.
     pub lacks_placement_read: bool,
@@ -218,6 +223,11 @@ pub struct Path {
 }
 
 impl Path {
+    /// Whether the data QP has had an error event that its own retries do not explain.
+    pub fn may_have_refused_request(&self) -> bool {
+        self.has_error_event && !self.is_out_of_retries
+    }
+
     pub fn new(id: PathId, rail: u8, peer_rail: u8, step_started: Duration) -> Self {
         Self {
             id,
@@ -238,6 +248,7 @@ impl Path {
             peer_probe_address: Remote::default(),
             peer_info: None,
             untold_info: None,
+            has_told_info: false,
             loss: None,
             drain: None,
             suspicion: None,
@@ -256,6 +267,8 @@ impl Path {
             cwnd: MIN_CWND,
             has_unplaced_writes: false,
             has_failed_wr: false,
+            has_error_event: false,
+            is_out_of_retries: false,
             lacks_placement_read: false,
             is_drained: false,
             holds_receives: false,

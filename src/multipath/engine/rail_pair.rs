@@ -32,6 +32,8 @@ pub struct LocalRail {
     pub is_running: bool,
     /// The rail is not to be used. Its paths are drained, unless a connection cannot do without.
     pub is_withdrawn: bool,
+    /// How often the rail has been opened on a new device, where its MRs have other keys.
+    pub generation: u32,
 }
 
 impl LocalRail {

@@ -101,7 +101,13 @@ impl Engine {
     pub(super) fn follow_peer(&mut self, io: &mut impl Io, event: ConnectionEvent, cause: Cause) {
         let is_long = |since| io.now() - since > self.config.reconnect_timeout / 2;
         let has_given_up = self.unreachable_since.is_some_and(is_long);
-        self.end(io, if has_given_up { ConnectionEvent::Broken } else { event }, cause);
+        let event = match event {
+            // A peer whose request was refused ends the connection.
+            _ if self.paths.iter().any(Path::may_have_refused_request) => ConnectionEvent::QpFatal,
+            _ if has_given_up => ConnectionEvent::Broken,
+            event => event,
+        };
+        self.end(io, event, cause);
     }
 
     /// Handles the peer's `PathLost`. That also shows that a closed data QP was not a disconnect.
@@ -183,9 +189,11 @@ impl Engine {
             let is_finished = match (path.data.filter(|_| may_be_used), report) {
                 (None, _) => true,
                 (Some(qp_id), None) => {
-                    // The PSN of a device that has died also counts writes that it never placed.
+                    // The PSN of a device that has died also counts writes that it never placed,
+                    // and verbs does not say whether it counts a packet that was refused.
                     let position = io
                         .report(qp_id)
+                        .filter(|_| !path.may_have_refused_request())
                         .filter(|_| path.is_drained || Guard::NoPsnWithoutDrain.is_off());
                     if self.peer_features.contains(Features::DRAINS) {
                         for value in io.answers(qp_id) {

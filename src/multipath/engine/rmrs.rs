@@ -58,6 +58,12 @@ impl Rmrs {
         rmr.is_open_to(op).then_some(&mut rmr.region)
     }
 
+    pub fn forget_rail(&mut self, rail: u8) {
+        for rmr in self.of_peer.values_mut() {
+            rmr.region.keys[usize::from(rail)] = None;
+        }
+    }
+
     pub fn forget(&mut self, key: u32) {
         self.of_peer.remove(&key);
     }

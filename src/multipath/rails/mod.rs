@@ -17,7 +17,7 @@ pub(super) use gate::{Route, ungate};
 
 use super::{
     control_cqs::ControlCqs,
-    engine::LocalRail,
+    engine::{EXTRA_REQUESTS, LocalRail},
     hosts,
     wire::{BROKEN_REJECT, Join, Token},
 };
@@ -26,7 +26,8 @@ use crate::{
     memory::MAX_RAILS,
     runtime::{rank, reactor::Reactor, sync::Mutex},
     transport::{
-        self, Adapter, AdapterEvent, ConnectRequest, Error, Fault, Result, netdev::Interface,
+        self, Adapter, AdapterEvent, ConnectRequest, Error, Fault, QueueSize, Result,
+        netdev::Interface,
     },
 };
 use peers::Peers;
@@ -48,6 +49,8 @@ const OWN_QUALIFIERS: Range<u16> = 20000..32000;
 const IDLE_BATCH: usize = 32;
 const IDLE_BATCH_PAUSE: Duration = Duration::from_millis(20);
 const MAX_BROKEN: usize = 4096;
+/// A data QP takes at least so many SGEs. Drivers round a QP's limit up, and programs rely on that.
+pub(super) const MIN_SEGMENTS: u32 = 4;
 
 /// A connection, as the rails see it.
 pub(super) trait Member: Send + Sync {
@@ -76,6 +79,12 @@ pub(super) struct Table {
 }
 
 impl Table {
+    /// Whether a rail's device has failed, and the rail is to be opened again when it returns. Rail 0
+    /// is not: the program's own keys are those of its MRs.
+    fn awaits_device(&self, rail: usize) -> bool {
+        rail > 0 && self.adapters[rail].has_failed()
+    }
+
     /// Whether a rail is the socket manager's, and its port is down. Requests still come there, but
     /// no accept could work.
     fn has_only_its_socket(&self, rail: u8) -> bool {
@@ -159,6 +168,20 @@ impl Rails {
         self.settings.multipath != Multipath::Off && self.ia_rail.info().has_paths
     }
 
+    /// Whether the IA's own device grants a data QP in place of a plain one with this send queue
+    /// and so many receives.
+    pub fn has_room_for(&self, sends: QueueSize, receives: u32) -> bool {
+        let limits = self.ia_rail.info().limits;
+        let needed = QueueSize {
+            depth: sends.depth + EXTRA_REQUESTS,
+            segments: sends.segments.max(MIN_SEGMENTS.min(limits.segments)),
+        };
+        // The receive queue also takes a drain WR.
+        needed.depth <= limits.queue_depth
+            && receives < limits.queue_depth
+            && self.ia_rail.choose_send_queue(&[needed], sends).is_ok_and(|it| it == needed)
+    }
+
     /// The interface of each rail, beginning with the IA's own. This opens none.
     pub fn interfaces(&self) -> Vec<Interface> {
         if let Some(table) = self.current_table() {
@@ -234,7 +257,7 @@ impl Rails {
 
     /// Takes an event of a rail's RDMA port.
     pub fn on_event(self: &Arc<Self>, rail: u8, event: AdapterEvent) {
-        if event != AdapterEvent::PortUp {
+        if matches!(event, AdapterEvent::PortDown | AdapterEvent::Failed) {
             let is_dead = event == AdapterEvent::Failed;
             self.tell_in_turn(self.members(), move |member| member.on_rail_down(rail, is_dead));
         }

@@ -28,6 +28,8 @@ const SECOND_LOOK: Duration = Duration::from_secs(2);
 pub(super) struct Refreshes {
     /// Counts the notifications.
     changes: u64,
+    /// Counts the calls of `look_again`.
+    later_looks: u64,
     is_pending: bool,
 }
 
@@ -79,17 +81,25 @@ impl Rails {
     pub(super) fn note_change(self: &Arc<Self>) {
         let mut refreshes = self.refreshes.lock();
         refreshes.changes += 1;
-        let (changes, is_idle) =
-            (refreshes.changes, !mem::replace(&mut refreshes.is_pending, true));
+        let is_idle = !mem::replace(&mut refreshes.is_pending, true);
         drop(refreshes);
         if is_idle {
             self.refresh_after(SETTLING_TIME);
         }
+        self.look_again();
+    }
+
+    /// Refreshes after `SECOND_LOOK`, unless this is called again meanwhile.
+    fn look_again(self: &Arc<Self>) {
+        let mut refreshes = self.refreshes.lock();
+        refreshes.later_looks += 1;
+        let number = refreshes.later_looks;
+        drop(refreshes);
         let rails = Arc::downgrade(self);
         self.reactor.defer_by(SECOND_LOOK, move || {
             let Some(rails) = rails.upgrade() else { return };
             let mut refreshes = rails.refreshes.lock();
-            if refreshes.changes == changes && !mem::replace(&mut refreshes.is_pending, true) {
+            if refreshes.later_looks == number && !mem::replace(&mut refreshes.is_pending, true) {
                 drop(refreshes);
                 rails.refresh_after(Duration::ZERO);
             }
@@ -108,7 +118,13 @@ impl Rails {
             refreshes.is_pending = refreshes.changes != before;
             if refreshes.is_pending {
                 drop(refreshes);
-                rails.refresh_after(SETTLING_TIME.max(10 * started.elapsed()));
+                return rails.refresh_after(SETTLING_TIME.max(10 * started.elapsed()));
+            }
+            drop(refreshes);
+            // Before Linux 6.12, no notification tells that an RDMA device has been added.
+            let table = rails.current_table().unwrap_or_default();
+            if (0..table.rails.len()).any(|number| table.awaits_device(number)) {
+                rails.look_again();
             }
         };
         let reactor = Arc::downgrade(&self.reactor);
@@ -161,20 +177,33 @@ impl Rails {
                 Some(_) => rail.interface.serves == interface.serves && !is_gone(&rail.interface),
                 None => rail.interface.address == interface.address,
             };
-            let has_moved = |rail: &LocalRail| {
-                rail.interface.label() == interface.label() && is_gone(&rail.interface)
+            let is_replaced = |number: &usize| {
+                let rail = &table.rails[*number];
+                let has_its_name = rail.interface.label() == interface.label();
+                match table.awaits_device(*number) {
+                    true => has_its_name || is_same(rail),
+                    false => has_its_name && is_gone(&rail.interface),
+                }
             };
-            let number = table.rails.iter().position(has_moved).unwrap_or(table.rails.len());
-            if table.rails.iter().any(is_same) || is_gone(&interface) {
+            let is_open = |number| is_same(&table.rails[number]) && !table.awaits_device(number);
+            let numbers = 0..table.rails.len();
+            if numbers.clone().any(is_open) || is_gone(&interface) {
                 continue;
             }
+            let number = numbers.clone().find(is_replaced).unwrap_or(numbers.end);
             match self.open_rail(number as u8, &interface) {
                 Ok(adapter) if number == table.rails.len() => self.add_rail(table, adapter),
                 Ok(adapter) => {
                     log::info!("rail {} is now at {}", interface.label(), interface.address.ip());
+                    let is_new_device =
+                        adapter.info().memory_owner != table.adapters[number].info().memory_owner;
+                    let before = &table.rails[number];
+                    table.rails[number] = LocalRail {
+                        megabits: before.megabits,
+                        generation: before.generation + u32::from(is_new_device),
+                        ..self.describe(&*adapter)
+                    };
                     table.adapters[number] = adapter;
-                    table.rails[number] =
-                        LocalRail { interface, qualifier: 0, ..table.rails[number].clone() };
                     upkeep.join_listeners[number] = None;
                     for service in &mut upkeep.services {
                         service.listeners[number] = None;
@@ -189,7 +218,7 @@ impl Rails {
         }
         for (number, (rail, adapter)) in table.rails.iter_mut().zip(&table.adapters).enumerate() {
             let Link { is_running, megabits } = adapter.link();
-            rail.is_withdrawn = is_gone(&rail.interface);
+            rail.is_withdrawn = is_gone(&rail.interface) || adapter.has_failed();
             rail.is_running = is_running && !rail.is_withdrawn;
             if is_running {
                 rail.megabits = megabits;
@@ -229,16 +258,22 @@ impl Rails {
     }
 
     fn add_rail(&self, table: &mut Table, adapter: Arc<dyn Adapter>) {
+        table.rails.push(self.describe(&*adapter));
+        table.adapters.push(adapter);
+    }
+
+    /// A rail that has just been opened, before `survey` has looked at its link.
+    fn describe(&self, adapter: &dyn Adapter) -> LocalRail {
         let info = adapter.info();
-        table.rails.push(LocalRail {
+        LocalRail {
             interface: info.interface.clone(),
             qualifier: 0,
             megabits: 0,
             is_on_own_device: info.memory_owner == self.ia_rail.info().memory_owner,
             is_running: false,
             is_withdrawn: false,
-        });
-        table.adapters.push(adapter);
+            generation: 0,
+        }
     }
 
     /// Starts the listeners that `table` calls for, and makes it the current one.

@@ -177,7 +177,7 @@ impl Io for Host<'_> {
                 | Message::Prefer { .. }
                 | Message::AtomicAnswer(..),
             ) => Features::DRAINS,
-            Some(Message::Rail(..)) => Features::RAIL_UPDATES,
+            Some(Message::Rail(..) | Message::RailReopened(_)) => Features::RAIL_UPDATES,
             Some(Message::NeedPaths { .. } | Message::ReleasePaths | Message::Suspend(_)) => {
                 Features::LAZY_PATHS
             }

@@ -64,7 +64,14 @@ impl Fabric {
         if qp.is_control || !self.scenario.has_plain_retries || silence > PLAIN_RETRIES {
             // A QP whose peer has been quiesced had been given up already.
             self.history.has_failed_qp |= !qp.is_control && !self.qps[qp_id ^ 1].is_given_up;
+            // Some drivers raise an error event too, before or after the completions.
+            let queued = self.qps[qp_id].inputs.len();
             self.fail(qp_id, Status::Transport);
+            let inputs = &mut self.qps[qp_id].inputs;
+            let place = [None, Some(queued), Some(inputs.len())][qp_id % 3];
+            if let Some(place) = place.filter(|_| !self.scenario.is_software) {
+                inputs.insert(place, Input::Event(ConnectionEvent::QpError));
+            }
         } else if self.scenario.is_software && silence > STALL_TIME {
             qp.inputs.push_back(Input::Event(ConnectionEvent::Stalled));
         }
@@ -179,7 +186,11 @@ impl Fabric {
         self.history.has_denied[1 - qp_id % 2] = true;
         self.history.has_failed_qp = true;
         self.fail(qp_id ^ 1, Status::Flushed);
-        self.qps[qp_id ^ 1].inputs.push_back(Input::Event(ConnectionEvent::QpFatal));
+        let event = match self.scenario.is_software {
+            true => ConnectionEvent::QpFatal,
+            false => ConnectionEvent::QpError,
+        };
+        self.qps[qp_id ^ 1].inputs.push_back(Input::Event(event));
     }
 
     /// A read or an atomic runs once all earlier writes of its QP have been placed.

@@ -92,6 +92,7 @@ pub mod kind {
     pub const RELEASE_PATHS: u8 = 18;
     pub const SUSPEND: u8 = 19;
     pub const SPREAD: u8 = 20;
+    pub const RAIL_REOPENED: u8 = 21;
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]

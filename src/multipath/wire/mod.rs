@@ -415,6 +415,8 @@ pub enum Message {
     /// One of the sender's rails is new, has returned, or has another address. A qualifier of 0
     /// from the passive side withdraws it.
     Rail(u8, JoinAddress),
+    /// This rail of the sender's is on a new device, so the rkeys that were given for it are void.
+    RailReopened(u8),
     /// The sender needs all paths of a lazy connection. If that is for good, it is lazy no longer.
     NeedPaths {
         is_for_good: bool,
@@ -498,6 +500,7 @@ impl Envelope {
             Message::ReleasePaths => padded(head(RELEASE_PATHS), ()),
             Message::Suspend(path) => padded(head(SUSPEND), Path::new(path)),
             Message::Spread(rail_pair) => padded(head(SPREAD), rail_pair),
+            Message::RailReopened(rail) => padded(head(RAIL_REOPENED), rail),
             Message::Rail(rail, to) => padded(
                 head(RAIL),
                 layout::Rail { rail, join_address: layout::JoinAddress::new(to) },
@@ -561,6 +564,7 @@ impl Envelope {
             RELEASE_PATHS => Message::ReleasePaths,
             SUSPEND => Message::Suspend(take::<Path>(body)?.decode()?),
             SPREAD => Message::Spread(rail_index(take(body)?)?),
+            RAIL_REOPENED => Message::RailReopened(rail_index(take(body)?)?),
             RAIL => {
                 let rail: layout::Rail = take(body)?;
                 Message::Rail(rail_index(rail.rail)?, rail.join_address.decode())

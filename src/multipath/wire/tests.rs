@@ -144,6 +144,7 @@ fn each_control_message_has_the_released_layout() {
         (Message::ReleasePaths, 18, ""),
         (Message::Suspend(PATH), 19, "07 11121314"),
         (Message::Spread(7), 20, "07"),
+        (Message::RailReopened(7), 21, "07"),
         (Message::Rail(7, listener), 15, "07 00000000000000000000ffffc0000201 4142"),
     ] {
         let envelope =

@@ -3,6 +3,7 @@
 use super::{
     device::{Device, DeviceEvent, Subject, Subscription},
     handshake::{CmContext, Handshake},
+    last_wqe,
     manager::Manager,
     port_core::PortCore,
     poster::Poster,
@@ -18,7 +19,6 @@ use std::{
         Arc, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    thread,
     time::{Duration, Instant},
 };
 
@@ -60,7 +60,7 @@ impl Connection {
                 match event {
                     DeviceEvent::LastWqeReached => reached.store(true, Relaxed),
                     DeviceEvent::CommEst => reactor.defer(move || handshake.notify_comm_est()),
-                    _ => reactor.defer(move || observer(ConnectionEvent::QpFatal)),
+                    _ => reactor.defer(move || observer(ConnectionEvent::QpError)),
                 }
             }
         });
@@ -76,7 +76,7 @@ impl Connection {
 
     /// Returns whether the event has come within `limit`.
     pub fn await_last_wqe(&self, limit: Duration) -> bool {
-        await_last_wqe(&self.device, &self.last_wqe_reached, limit)
+        last_wqe::wait(&self.device, &self.last_wqe_reached, limit)
     }
 
     /// Posts the bind for the MW with the rkey `key`. If there is no such MW, an RDMA write of no
@@ -93,21 +93,6 @@ impl Connection {
     }
 }
 
-/// Waits for `IBV_EVENT_QP_LAST_WQE_REACHED` on a QP that uses an SRQ. If the QP were destroyed
-/// sooner, a receive that it has taken from the SRQ might never complete.
-pub fn await_last_wqe(device: &Device, is_reached: &AtomicBool, limit: Duration) -> bool {
-    let deadline = Instant::now() + limit;
-    loop {
-        // Read the events here. The reactor cannot be relied on to do it: the caller may be the
-        // reactor, or hold a lock that it is waiting for.
-        device.deliver_events();
-        if is_reached.load(Relaxed) || Instant::now() > deadline {
-            return is_reached.load(Relaxed);
-        }
-        thread::sleep(Duration::from_micros(50));
-    }
-}
-
 impl transport::Connection for Connection {
     fn number(&self) -> u32 {
         self.queue_pair.number()
@@ -115,6 +100,10 @@ impl transport::Connection for Connection {
 
     fn local_port(&self) -> u16 {
         self.handshake.local_port()
+    }
+
+    fn port_down_since(&self) -> Option<Instant> {
+        self.device.down_since(self.queue_pair.port())
     }
 
     fn connect(&mut self, params: ConnectParams) -> Result<()> {

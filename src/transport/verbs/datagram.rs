@@ -4,9 +4,10 @@
 //! and QPN, and any number of them may run. Each send names its destination in `Request::remote`.
 
 use super::{
-    connection::{LAST_WQE_WAIT, await_last_wqe},
+    connection::LAST_WQE_WAIT,
     device::{DeviceEvent, Subject, Subscription},
     handshake::{CmContext, Handshake as _},
+    last_wqe,
     port_core::PortCore,
     queue_pair::{QueuePair, in_state, send_wr},
     scm::{Addressing, Handshake},
@@ -134,7 +135,7 @@ impl transport::Connection for Datagrams {
         self.stop_lookups();
         self.queue_pair.start_flush()?;
         if self.queue_pair.shares_receives() {
-            await_last_wqe(&self.port.device, &self.last_wqe_reached, LAST_WQE_WAIT);
+            last_wqe::wait(&self.port.device, &self.last_wqe_reached, LAST_WQE_WAIT);
         }
         Ok(())
     }

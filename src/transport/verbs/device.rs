@@ -1,7 +1,7 @@
 //! An open RDMA device (`ibv_context`): its queries, and the delivery of its asynchronous events.
 //! All adapters on the device's ports share it.
 
-use super::{Raw, check, log_failure, set_nonblocking};
+use super::{Raw, check, log_failure, psn_test::PsnTest, set_nonblocking};
 use crate::{
     runtime::{
         fork::{self, PerProcess},
@@ -21,6 +21,7 @@ use std::{
         Arc, OnceLock, Weak,
         atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
     },
+    time::Instant,
 };
 
 /// The `vendor_id` of Soft-RoCE.
@@ -64,19 +65,18 @@ pub struct Device {
     subscriptions: AtomicU64,
     vectors_given: AtomicU32,
     has_failed: AtomicBool,
+    /// For each port whose latest event was `IBV_EVENT_PORT_ERR`, when it went down.
+    down_ports: Mutex<rank::Leaf, BTreeMap<u8, Instant>>,
+    /// Tells this context from every other that the process has opened, even under the same name.
+    pub serial: u64,
     /// Whether `ibv_post_send` is known to make no system call, so that it cannot be a pthread
     /// cancellation point. This is assumed only for Mellanox. Software drivers enter the kernel.
     pub posts_in_user_space: bool,
     pub is_soft_roce: bool,
-    /// Whether `IBV_EVENT_QP_LAST_WQE_REACHED` comes. Unset until `self_test::reports_last_wqe` has
+    /// Whether `IBV_EVENT_QP_LAST_WQE_REACHED` comes. Unset until `last_wqe::is_reported` has
     /// found out.
     pub reports_last_wqe: OnceLock<bool>,
-    /// Whether `ibv_query_qp` returns the PSN that a responder expects next. Unset until
-    /// `self_test::run` has found out.
-    pub reports_rq_psn: OnceLock<bool>,
-    /// How many self-tests could not be completed. The lock is held for the whole of a self-test,
-    /// so that only one runs at a time.
-    pub failed_self_tests: Mutex<rank::SelfTest, u32>,
+    pub psn_test: PsnTest,
     context: Context,
 }
 
@@ -135,6 +135,7 @@ impl Device {
     /// failed.
     pub fn named(name: &str, reactor: &Arc<Reactor>) -> Result<Arc<Self>> {
         static OPEN: PerProcess<Mutex<rank::OpenDevices, Vec<Weak<Device>>>> = PerProcess::new();
+        static OPENED: AtomicU64 = AtomicU64::new(0);
         let mut open = OPEN.get().lock();
         open.retain(|device| device.strong_count() > 0);
         let same = |device: &Arc<Self>| {
@@ -171,11 +172,12 @@ impl Device {
                 // first CQ on the same completion vector.
                 vectors_given: AtomicU32::new(std::process::id()),
                 has_failed: AtomicBool::new(false),
+                down_ports: Mutex::default(),
+                serial: OPENED.fetch_add(1, Relaxed),
                 posts_in_user_space: vendor == MELLANOX,
                 is_soft_roce: vendor == SOFT_ROCE,
                 reports_last_wqe: OnceLock::new(),
-                reports_rq_psn: OnceLock::new(),
-                failed_self_tests: Mutex::new(0),
+                psn_test: PsnTest::default(),
             }
         });
         watched?;
@@ -189,6 +191,11 @@ impl Device {
 
     pub fn has_failed(&self) -> bool {
         self.has_failed.load(Relaxed)
+    }
+
+    /// When `port` went down, if it still is.
+    pub fn down_since(&self, port: u8) -> Option<Instant> {
+        self.down_ports.lock().get(&port).copied()
     }
 
     /// The completion vector for the next CQ, round robin. A `limit` other than 0 restricts the
@@ -268,7 +275,16 @@ impl Device {
             // SAFETY: the event came from `ibv_get_async_event`, and is acknowledged only here.
             unsafe { ibv_ack_async_event(event.as_mut_ptr()) };
             if let Some((subject, device_event)) = classified {
-                self.has_failed.fetch_or(subject == Subject::Device, Relaxed);
+                match (subject, device_event) {
+                    (Subject::Device, _) => self.has_failed.store(true, Relaxed),
+                    (Subject::Port(port), DeviceEvent::PortUp) => {
+                        self.down_ports.lock().remove(&port);
+                    }
+                    (Subject::Port(port), _) => {
+                        self.down_ports.lock().entry(port).or_insert_with(Instant::now);
+                    }
+                    (Subject::Object(_), _) => {}
+                }
                 for handler in &handlers {
                     handler(device_event);
                 }

@@ -1,8 +1,8 @@
 //! The interface that both connection managers, `cma` and `scm`, offer to the owner of a QP.
 
 use super::{
+    psn_test,
     queue_pair::{QpTransitions, QueuePair},
-    self_test,
 };
 use crate::{
     config::Qos,
@@ -49,18 +49,21 @@ pub trait Handshake: Send + Sync {
     fn stop(self: Arc<Self>);
 }
 
-/// Moves an RC QP to RTS. For a multipath QP, it then runs the device's self-test if that is still
-/// due.
-pub fn make_ready(
-    queue_pair: &QueuePair,
-    transitions: QpTransitions,
-    path: Option<PathSpec>,
-) -> Result<()> {
-    queue_pair.make_ready(transitions, path)?;
-    if let Some(params) = queue_pair.path_params() {
-        self_test::run(&queue_pair.domain.device, params);
+impl CmContext {
+    /// Moves an RC QP to RTS. If it `is_path` of a multipath connection, this also starts the
+    /// device's self-test.
+    pub fn make_ready(
+        &self,
+        queue_pair: &QueuePair,
+        transitions: QpTransitions,
+        is_path: bool,
+    ) -> Result<()> {
+        queue_pair.make_ready(transitions, self.path.filter(|_| is_path))?;
+        if let Some(params) = queue_pair.path_params() {
+            psn_test::start(&queue_pair.domain.device, params, &self.observer);
+        }
+        Ok(())
     }
-    Ok(())
 }
 
 pub fn stopped() -> Error {

@@ -5,13 +5,16 @@
 
 use super::{
     bounce::BounceBuffers, connection::Connection, manager::Manager, port_core::PortCore,
-    poster::Poster, queue_pair::RcQueuePair, sequence,
+    poster::Poster, psn_test, queue_pair::RcQueuePair, sequence,
 };
 use crate::transport::{
     self, Access, ConnectParams, Connection as _, ConnectionSpec, Error, Fault, MIN_INLINE, Memory,
     Offer, Operation, PathSpec, PathTraits, PostedRequest, Progress, Region, Request, Result, Sge,
 };
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 /// How long a failover waits for `IBV_EVENT_QP_LAST_WQE_REACHED`. Without that event, a receive
 /// could complete after the count of them has been reported.
@@ -55,6 +58,10 @@ impl transport::Connection for Path {
 
     fn local_port(&self) -> u16 {
         self.connection.local_port()
+    }
+
+    fn port_down_since(&self) -> Option<Instant> {
+        self.connection.port_down_since()
     }
 
     fn connect(&mut self, params: ConnectParams) -> Result<()> {
@@ -164,11 +171,12 @@ impl transport::Path for Path {
     }
 
     fn report(&self) -> Option<u64> {
-        self.queue_pair().expected_psn().ok().filter(|_| self.traits().can_report).map(u64::from)
+        let psn = self.queue_pair().expected_psn().ok()?;
+        psn_test::finish(&self.connection.device)?.then_some(psn.into())
     }
 
     fn traits(&self) -> PathTraits {
-        let can_report = self.connection.device.reports_rq_psn.get() == Some(&true);
+        let can_report = self.connection.device.psn_test.verdict() == Some(true);
         let loses_cut_receives =
             self.queue_pair().shares_receives() && self.connection.device.is_soft_roce;
         PathTraits { can_report, keeps_answers: false, loses_cut_receives }

@@ -10,32 +10,33 @@ use super::{
     domain::Domain,
     has_devices,
     inventory::missing_device_file,
+    last_wqe,
     manager::Manager,
     path::Path,
     port_core::{PortCore, mtu},
+    psn_test,
     scm::{self, Addressing},
-    self_test, window,
+    send_queue_sizes::SendQueueSizes,
+    window,
 };
 use crate::{
     config::Settings,
     runtime::reactor::{Reactor, Watch},
     transport::{
         self, Adapter, AdapterEvent, AdapterInfo, ConnectionSpec, Error, Fault, Limits, Link,
-        Listener, Observer, PathSpec, PortName, Result, Wake,
+        Listener, Observer, PathSpec, PortName, QueueSize, Result, Wake,
         netdev::{self, Interface},
     },
 };
 use rdma_sys::*;
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering::Relaxed},
-};
+use std::sync::Arc;
 
 pub struct Port {
     _watch: Option<Watch>,
-    _events: [Subscription; 2],
+    _events: Vec<Subscription>,
     _anchor: Option<cma::Anchor>,
     manager: Manager,
+    send_queue_sizes: SendQueueSizes,
     core: Arc<PortCore>,
 }
 
@@ -62,7 +63,12 @@ impl Port {
         let (device, number, manager) = match &interface.serves {
             Some(port) => {
                 let device = Device::named(&port.device, reactor)?;
-                let addressing = Arc::new(Addressing::new(&device, port.number, settings)?);
+                let addressing = Arc::new(Addressing::new(
+                    &device,
+                    port.number,
+                    interface.address.ip(),
+                    settings,
+                )?);
                 (device, port.number, Manager::Sockets(addressing))
             }
             None => {
@@ -86,7 +92,7 @@ impl Port {
             && window::is_supported(&device);
         let info = AdapterInfo {
             device: device.name(),
-            memory_owner: device.name(),
+            memory_owner: format!("{} {}", device.name(), device.serial),
             interface: interface.clone(),
             has_paths: !is_iwarp,
             is_slow_to_connect: true,
@@ -100,22 +106,24 @@ impl Port {
             limits: limits(&attributes, &of_port, is_iwarp),
             private_data: if has_sockets { scm::LIMITS } else { cma::LIMITS },
         };
-        let is_down = Arc::new(AtomicBool::new(false));
-        let events = [Subject::Device, Subject::Port(number)].map(|subject| {
+        // rdma_cm makes each connection on the port that has the address just then, which under a
+        // bond may be any port of the device.
+        let ports = (1..=attributes.phys_port_cnt).filter(|&port| !has_sockets || port == number);
+        let subscribe = |subject| {
             let reactor = reactor.clone();
             let observer = observer.clone();
-            let is_down = is_down.clone();
             device.subscribe(subject, move |event| {
                 let event = match (subject, event) {
                     (Subject::Device, _) => AdapterEvent::Failed,
                     (_, DeviceEvent::PortUp) => AdapterEvent::PortUp,
-                    _ => AdapterEvent::PortDown,
+                    _ if subject == Subject::Port(number) => AdapterEvent::PortDown,
+                    _ => AdapterEvent::OtherPortDown,
                 };
-                is_down.store(event == AdapterEvent::PortDown, Relaxed);
                 let observer = observer.clone();
                 reactor.defer(move || observer(event));
             })
-        });
+        };
+        let events = ports.map(Subject::Port).chain([Subject::Device]).map(subscribe).collect();
         let watch = match &manager {
             Manager::RdmaCm(channel) => {
                 let events = channel.clone();
@@ -123,8 +131,17 @@ impl Port {
             }
             Manager::Sockets(_) => None,
         };
-        let core = PortCore { info, number, is_iwarp, is_down, settings: settings.clone(), device };
-        Ok(Self { _watch: watch, _events: events, _anchor: anchor, manager, core: Arc::new(core) })
+        let send_queue_sizes =
+            SendQueueSizes::new(&device, info.limits.queue_depth, settings.max_inline);
+        let core = PortCore { info, number, is_iwarp, settings: settings.clone(), device };
+        Ok(Self {
+            _watch: watch,
+            _events: events,
+            _anchor: anchor,
+            manager,
+            send_queue_sizes,
+            core: Arc::new(core),
+        })
     }
 }
 
@@ -145,7 +162,12 @@ fn limits(device: &ibv_device_attr, port: &ibv_port_attr, is_iwarp: bool) -> Lim
         connections: count(device.max_qp),
         queue_depth: count(device.max_qp_wr),
         segments: count(device.max_sge),
-        read_segments: if is_iwarp { 1 } else { count(device.max_sge) },
+        read_segments: match count(device.max_sge_rd) {
+            _ if is_iwarp => 1,
+            // Some drivers leave the field unset.
+            0 => count(device.max_sge),
+            segments => segments,
+        },
         responder_resources: reads(device.max_qp_rd_atom),
         initiator_depth: reads(device.max_qp_init_rd_atom),
         message_bytes: port.max_msg_sz,
@@ -175,6 +197,10 @@ impl Adapter for Port {
         self.core.condition()
     }
 
+    fn has_failed(&self) -> bool {
+        self.core.device.has_failed()
+    }
+
     fn link(&self) -> Link {
         let PortCore { info, number, .. } = &*self.core;
         let port = PortName { device: info.device.clone(), number: *number };
@@ -192,7 +218,7 @@ impl Adapter for Port {
         let guid = device.attributes().map_or(0, |device| device.node_guid);
         let mtu = device.port_attributes(*number).map_or(0, |port| mtu(&port, settings));
         let manager = if info.interface.serves.is_some() { "SCM" } else { "CMA" };
-        let reports_rq_psn = device.reports_rq_psn.get();
+        let reports_rq_psn = psn_test::finish(device);
         vec![
             ("DAT_IB_PROVIDER_NAME", manager.to_owned()),
             ("DAT_IB_DEVICE_NAME", info.device.clone()),
@@ -210,9 +236,7 @@ impl Adapter for Port {
             ("DAT_IB_PORT_NUMBER", number.to_string()),
             (
                 "DATRAIL_EXACT_FAILOVER",
-                reports_rq_psn
-                    .map_or("UNKNOWN", |&it| if it { "TRUE" } else { "FALSE" })
-                    .to_owned(),
+                reports_rq_psn.map_or("UNKNOWN", |it| if it { "TRUE" } else { "FALSE" }).to_owned(),
             ),
         ]
     }
@@ -230,6 +254,10 @@ impl Adapter for Port {
         let PortCore { device, settings, .. } = &*self.core;
         let vector = device.next_vector(settings.completion_vectors);
         Ok(Arc::new(CompletionQueue::new(device, depth, vector, wake, on_overflow)?))
+    }
+
+    fn choose_send_queue(&self, preferred: &[QueueSize], least: QueueSize) -> Result<QueueSize> {
+        self.send_queue_sizes.choose(preferred, least)
     }
 
     fn create_connection(
@@ -254,7 +282,7 @@ impl Adapter for Port {
     }
 
     fn has_paths_on_srqs(&self) -> bool {
-        self_test::reports_last_wqe(&self.core.device, self.core.number)
+        last_wqe::is_reported(&self.core.device, self.core.number)
     }
 
     fn create_datagrams(&self, spec: ConnectionSpec<'_>) -> Result<Box<dyn transport::Connection>> {

@@ -3,15 +3,13 @@
 use super::device::Device;
 use crate::{config::Settings, transport::AdapterInfo};
 use rdma_sys::ibv_port_attr;
-use std::sync::{Arc, atomic::AtomicBool};
+use std::sync::Arc;
 
 /// The part of a `Port` that its connections hold, and that may therefore outlive it.
 pub struct PortCore {
     pub info: AdapterInfo,
     pub number: u8,
     pub is_iwarp: bool,
-    /// Whether the latest asynchronous event for the port was `IBV_EVENT_PORT_ERR`.
-    pub is_down: Arc<AtomicBool>,
     pub settings: Arc<Settings>,
     pub device: Arc<Device>,
 }

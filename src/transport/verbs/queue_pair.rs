@@ -20,7 +20,7 @@ use std::{
     ptr,
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicU32, Ordering::Relaxed},
+        atomic::{AtomicU8, AtomicU32, Ordering::Relaxed},
     },
 };
 
@@ -54,7 +54,14 @@ pub struct QpTransition {
     pub mask: c_int,
 }
 
+impl Clone for QpTransition {
+    fn clone(&self) -> Self {
+        Self { attributes: copy(&self.attributes), mask: self.mask }
+    }
+}
+
 /// The three transitions that connect an RC QP.
+#[derive(Clone)]
 pub struct QpTransitions {
     pub init: QpTransition,
     pub rtr: QpTransition,
@@ -69,6 +76,7 @@ pub struct QpIdentity {
 
 /// The attributes with which a multipath QP was connected. They are kept to count PSNs, and to
 /// connect the QPs of the self-test in the same way.
+#[derive(Clone)]
 pub struct QpParams {
     /// The path MTU in bytes.
     pub mtu: u32,
@@ -88,6 +96,8 @@ pub struct QueuePair {
     pub(super) raw: Raw<ibv_qp>,
     pub kind: ibv_qp_type::Type,
     pub max_inline: u32,
+    /// The port of the latest transition to INIT.
+    port: AtomicU8,
     path_params: OnceLock<QpParams>,
     /// How many PSNs the work requests given to `count_packets` take up, wrapping.
     packets: AtomicU32,
@@ -149,10 +159,15 @@ impl QueuePair {
             format_args!("create a queue pair of {requests} requests, {receives} receives");
         Ok(Self {
             kind,
-            raw: Raw::created(raw, attempt)
-                .map_err(|error| error.with_advice(Fault::NoResources, locked_memory_advice()))?,
+            raw: Raw::created(raw, attempt).map_err(|error| match error.fault() {
+                Fault::BadArgument => {
+                    error.with_advice(Fault::BadArgument, "the device grants fewer, or fewer SGEs")
+                }
+                _ => error.with_advice(Fault::NoResources, locked_memory_advice()),
+            })?,
             // Some drivers grant less than was asked for, and hfi1 grants none.
             max_inline: max_inline.min(attributes.cap.max_inline_data),
+            port: AtomicU8::new(0),
             path_params: OnceLock::new(),
             packets: AtomicU32::new(0),
             send_cq,
@@ -174,6 +189,10 @@ impl QueuePair {
     pub fn number(&self) -> u32 {
         // SAFETY: `self` owns the QP.
         unsafe { (*self.raw.get()).qp_num }
+    }
+
+    pub fn port(&self) -> u8 {
+        self.port.load(Relaxed)
     }
 
     pub fn shares_receives(&self) -> bool {
@@ -199,8 +218,11 @@ impl QueuePair {
                 attributes.retry_cnt = PATH_ATTEMPTS - 1;
             }
         }
-        // The QP has been in INIT since its creation. The access flags and P_Key index of the
-        // connection manager's INIT transition are set with RTR instead, which saves a call.
+        // The QP has been in INIT since its creation, and only a change of port needs that step
+        // again. Its access flags and P_Key index are set with RTR, which saves a call.
+        if transitions.init.attributes.port_num != self.port() {
+            self.modify(copy(&transitions.init.attributes), transitions.init.mask)?;
+        }
         let ibv_qp_attr { qp_access_flags, pkey_index, .. } = transitions.init.attributes;
         let added = ibv_qp_attr_mask::IBV_QP_ACCESS_FLAGS | ibv_qp_attr_mask::IBV_QP_PKEY_INDEX;
         let rtr = ibv_qp_attr { qp_access_flags, pkey_index, ..copy(&transitions.rtr.attributes) };
@@ -240,7 +262,8 @@ impl QueuePair {
         self.packets.load(Relaxed)
     }
 
-    /// Connects this QP to `peer`, a QP on the same port, with the attributes in `params`.
+    /// Connects this QP to `peer`, a QP on the same port, with the attributes in `params`. It has
+    /// no ACK timeout, since the device would count one as an error.
     pub fn connect_loopback(&self, peer: &Self, params: &QpParams) -> Result<()> {
         let device = &self.domain.device;
         let QpTransitions { init, rtr, rts } = &*params.transitions;
@@ -251,6 +274,7 @@ impl QueuePair {
             address.dlid = device.port_attributes(params.port())?.lid;
             attributes.dest_qp_num = peer.number();
             attributes.rq_psn = params.first_psn;
+            attributes.timeout = 0;
             self.modify(attributes, transition.mask)?;
         }
         Ok(())
@@ -295,7 +319,11 @@ impl QueuePair {
     pub fn modify(&self, mut attributes: ibv_qp_attr, mask: c_int) -> Result<()> {
         // SAFETY: `self` owns the QP.
         let code = unsafe { ibv_modify_qp(self.raw.get(), &mut attributes, mask) };
-        check(code, "change the state of a queue pair")
+        check(code, "change the state of a queue pair")?;
+        if mask as u32 & ibv_qp_attr_mask::IBV_QP_PORT.0 != 0 {
+            self.port.store(attributes.port_num, Relaxed);
+        }
+        Ok(())
     }
 
     /// # Safety

@@ -175,10 +175,10 @@ impl handshake::Handshake for Handshake {
         self.handle_events_of(&id);
         let traffic_class =
             |asked| self.port.settings.traffic_class_to_answer(asked, self.context.qos);
-        handshake::make_ready(
+        self.context.make_ready(
             queue_pair,
             transitions(&id, Some(&reply), traffic_class)?,
-            self.context.path,
+            true,
         )?;
         id.accept(&reply, queue_pair.identity())?;
         state.id = Some(id);
@@ -196,7 +196,7 @@ impl handshake::Handshake for Handshake {
         let mut state = self.state.lock();
         let Some(queue_pair) = state.queue_pair.take() else { return };
         let phase = mem::replace(&mut state.phase, Phase::Stopped);
-        self.disconnect(&mut state, phase, queue_pair.path_params().is_some());
+        self.disconnect(&mut state, phase, queue_pair.port(), queue_pair.path_params().is_some());
     }
 }
 
@@ -223,19 +223,19 @@ impl Handshake {
 
     /// Sends the DREQ or DREP that `phase` calls for, and destroys the id unless a DREP is awaited.
     ///
-    /// While the port is down this is postponed. The message could not be sent, and on Soft-RoCE
+    /// While the QP's `port` is down this is postponed. The message could not be sent, and on Soft-RoCE
     /// the attempt would stop the port's connection manager permanently.
-    fn disconnect(self: &Arc<Self>, state: &mut State, phase: Phase, is_path: bool) {
+    fn disconnect(self: &Arc<Self>, state: &mut State, phase: Phase, port: u8, is_path: bool) {
         let Some(id) = &state.id else { return };
         // Multipath can give up a path before `IBV_EVENT_PORT_ERR` arrives, so for a path the
         // netdev is checked too.
-        if self.port.is_down.load(Relaxed)
+        if self.port.device.down_since(port).is_some()
             || (is_path && !netdev::is_running(&self.port.info.interface.name))
         {
             let handshake = Arc::downgrade(self);
             return self.port.device.reactor.defer_by(PORT_RECHECK, move || {
                 if let Some(handshake) = handshake.upgrade() {
-                    handshake.disconnect(&mut handshake.state.lock(), phase, is_path);
+                    handshake.disconnect(&mut handshake.state.lock(), phase, port, is_path);
                 }
             });
         }
@@ -304,11 +304,7 @@ impl Handshake {
         let is_path = paths == Paths::Join || offer.is_some();
         let traffic_class =
             |tos| TrafficClass { tos, ..self.port.settings.traffic_class(self.context.qos) };
-        handshake::make_ready(
-            queue_pair,
-            transitions(id, None, traffic_class)?,
-            self.context.path.filter(|_| is_path),
-        )?;
+        self.context.make_ready(queue_pair, transitions(id, None, traffic_class)?, is_path)?;
         state.offer = offer;
         Ok(true)
     }

@@ -16,6 +16,7 @@ use crate::{
 use rdma_sys::{ibv_qp_state::*, *};
 use std::{
     fs, mem,
+    net::IpAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -28,9 +29,9 @@ const GRH_REQUIRED: u8 = 1;
 const MISSING_GID_TTL: Duration = Duration::from_secs(5);
 /// The partition number in a P_Key. The highest bit says only whether membership is full.
 const PKEY_MASK: u16 = 0x7FFF;
-/// The highest GID index that is read. GID tables are long and slow to read, and the entries in use
-/// are at the start.
-const GIDS_SEARCHED: u8 = 32;
+/// So many empty entries in a row end the search of a GID table. The tables are long and slow to
+/// read, and the kernel fills them from the start.
+const LONGEST_GAP: u8 = 32;
 
 /// The QP attributes that follow from the request and the reply.
 pub struct NegotiatedParams {
@@ -50,6 +51,7 @@ pub struct NegotiatedParams {
 pub struct Addressing {
     device: Arc<Device>,
     port: u8,
+    socket_address: IpAddr,
     settings: Arc<Settings>,
     is_ethernet: bool,
     /// Whether packets need a global route header (GRH).
@@ -68,7 +70,12 @@ struct GidCache {
 }
 
 impl Addressing {
-    pub fn new(device: &Arc<Device>, port: u8, settings: &Arc<Settings>) -> Result<Self> {
+    pub fn new(
+        device: &Arc<Device>,
+        port: u8,
+        socket_address: IpAddr,
+        settings: &Arc<Settings>,
+    ) -> Result<Self> {
         let attributes = device.attributes()?;
         let of_port = device.port_attributes(port)?;
         let wanted = settings.partition_key as u16 & PKEY_MASK;
@@ -97,6 +104,7 @@ impl Addressing {
         Ok(Self {
             device: device.clone(),
             port,
+            socket_address,
             settings: settings.clone(),
             is_ethernet: of_port.link_layer == ETHERNET,
             is_global: of_port.link_layer == ETHERNET
@@ -112,7 +120,7 @@ impl Addressing {
     fn read_gids(&self) -> Vec<Gid> {
         let indexes = match self.settings.gid_index {
             Some(index) => index as u8..=index as u8,
-            None => 0..=if self.is_ethernet { GIDS_SEARCHED } else { 0 },
+            None => 0..=if self.is_ethernet { u8::MAX } else { 0 },
         };
         let device = self.device.name();
         let port = self.port;
@@ -121,9 +129,16 @@ impl Addressing {
             let kind =
                 format!("/sys/class/infiniband/{device}/ports/{port}/gid_attrs/types/{index}");
             let is_v2 = fs::read_to_string(kind).is_ok_and(|kind| kind.contains("v2"));
-            Some(Gid::new(index, value, is_v2))
+            Some(Gid::new(index, value, is_v2, self.socket_address))
         };
-        indexes.filter_map(read).collect()
+        let mut gids: Vec<Gid> = Vec::new();
+        for index in indexes {
+            if gids.last().is_some_and(|last| index - last.index > LONGEST_GAP) {
+                break;
+            }
+            gids.extend(read(index));
+        }
+        gids
     }
 
     /// Applies `choose` to the cached GID table. GIDs change with the port's IP addresses, so the

@@ -193,12 +193,11 @@ impl Handshake {
             resolution.destination.key = negotiated.peer_qpn;
             return Ok(ConnectionEvent::Resolved(Box::new(resolution)));
         }
-        let path = self.context.path.filter(|_| is_path);
-        handshake::make_ready(queue_pair, self.addressing.transitions(negotiated), path).map_err(
-            |error| {
+        self.context
+            .make_ready(queue_pair, self.addressing.transitions(negotiated), is_path)
+            .map_err(|error| {
                 error.with_advice(Fault::BadAddress, "check that the ports meet, and see gid_index")
-            },
-        )?;
+            })?;
         let answer = if resolution.is_passive { Vec::new() } else { resolution.private_data };
         Ok(ConnectionEvent::Established(answer))
     }
