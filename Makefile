@@ -132,7 +132,7 @@ HARNESS := $(wildcard c-tests/harness/*)
 FIXTURE := $(filter-out %/runner.c,$(HARNESS))
 PROGRAMS := api-tests redirected-api-tests pair-tests multipath-tests network-tests tcp-tests release-tests transfer unload \
     scale bench rates lab-rates crowds lab-crowds quarantine instructions priority bare-verbs \
-    slow-firmware.so quirks.so late-flush.so
+    slow-firmware.so profiles.so late-flush.so
 
 API_TESTS := $(DIST)/bin/api-tests $(DIST)/bin/redirected-api-tests
 $(API_TESTS): $(wildcard c-tests/api/*.[ch]) $(HARNESS)
@@ -175,9 +175,10 @@ $(DIST)/bin/unload: TEST_LIBS :=
 $(DIST)/bin/bare-verbs: c-tests/bench/bare_verbs.c c-tests/bench/counting.h
 $(DIST)/bin/bare-verbs: TEST_LIBS := -libverbs
 $(DIST)/bin/slow-firmware.so: c-tests/bench/slow_firmware.c c-tests/harness/real_verbs.h
-$(DIST)/bin/quirks.so: c-tests/lab/quirks.c c-tests/harness/real_verbs.h
+$(DIST)/bin/profiles.so: $(wildcard c-tests/lab/profiles/*) c-tests/harness/real_verbs.h
 $(DIST)/bin/late-flush.so: c-tests/lab/late_flush.c c-tests/harness/real_verbs.h
 $(DIST)/bin/%.so: TEST_LIBS := -shared -fPIC
+$(DIST)/bin/profiles.so: TEST_LIBS := -shared -fPIC -Wl,--no-as-needed -libverbs -lrdmacm
 $(DIST)/bin/transfer: examples/transfer.c
 $(DIST)/bin/%: $(HEADERS) | $(LIBRARY)
 	@mkdir -p $(@D)

@@ -60,8 +60,10 @@ address_of() { # 4 or 6, netdev
     ip -o "-$1" address show dev "$2" scope global | awk '{sub("/.*", "", $4); print $4; exit}'
 }
 
-# Runs a command on a library: the folder of a libdat2.so.2, or "stock".
+# Runs a command on a library: the folder of a libdat2.so.2, or "stock". The library that
+# $preloaded names, if any, is preloaded.
 on() {
+    [ -z "${preloaded-}" ] || set -- "$1" env LD_PRELOAD="$preloaded" "${@:2}"
     if [ "$1" = stock ]; then
         env -u LD_LIBRARY_PATH TEST_LIBRARY=stock "${@:2}"
     else

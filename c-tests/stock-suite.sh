@@ -10,7 +10,7 @@ transactions=(send mixed threads polled reserved-sp)
 
 stock_suite() {
     local ia=$1 server=$2 library=$3 wanted=" ${*:5} " title object
-    title="${3/\/*/ours} to ${4/\/*/ours} on $ia${DATRAIL_MULTIPATH:+, multipath}"
+    title="${3/\/*/ours} to ${4/\/*/ours} on $ia${DATRAIL_MULTIPATH:+, multipath}${PROFILE:+, as $PROFILE}"
     [ "$NODE" = 0 ] || library=$4
     if [ "$library" != stock ] && ! on "$library" ldd "$(command -v dtest)" | grep -qF "$library"; then
         fail "$title: no libdat2.so.2 is loaded from $library"

@@ -75,7 +75,7 @@ doctor_tests() {
         env DAPL_SCM_NETDEV=absent0 "$datrail" doctor
     check "doctor: a GID that crosses no router" finds warning gid 'no router' env DATRAIL_GID_INDEX=0 "${doctor[@]}"
     check "doctor: a device that cannot fail over" finds warning failover 'cannot tell' \
-        with_quirks set_psn "${doctor[@]}"
+        as_family irdma on "${ours:?}" "${doctor[@]}"
 }
 
 sent_on() { cat "/sys/class/net/$1/statistics/tx_bytes"; }

@@ -54,6 +54,21 @@ bool is_on_sockets(void)
     return strncmp(need("TEST_IA"), "scm", 3) == 0;
 }
 
+bool has_profile(const char *name)
+{
+    return getenv("PROFILE") && strcmp(getenv("PROFILE"), name) == 0;
+}
+
+long number_from(const char *command)
+{
+    FILE *output = popen(command, "r");
+    long number;
+
+    EQUAL(fscanf(output, "%ld", &number), 1);
+    pclose(output);
+    return number;
+}
+
 void close_adapter(struct adapter *adapter)
 {
     OK(dat_ia_close(adapter->ia, DAT_CLOSE_ABRUPT_FLAG));
@@ -66,6 +81,11 @@ const char *provider_value(const DAT_PROVIDER_ATTR *provider, const char *name)
         if (strcmp(provider->provider_specific_attr[i].name, name) == 0)
             return provider->provider_specific_attr[i].value;
     return "";
+}
+
+bool has_atomics(const struct adapter *adapter)
+{
+    return strcmp(provider_value(&adapter->provider, "DAT_IB_FETCH_AND_ADD"), "TRUE") == 0;
 }
 
 void use_dat_conf(const char *format, ...)

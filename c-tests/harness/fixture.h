@@ -45,7 +45,12 @@ struct adapter *open_adapter(void);
 bool is_on_tcp(void);
 /* Whether the adapter uses verbs with the socket connection manager. */
 bool is_on_sockets(void);
+/* Whether the lab gives Soft-RoCE the behaviour of this family; see lab/profiles. */
+bool has_profile(const char *name);
+/* The number that a shell command prints. */
+long number_from(const char *command);
 void close_adapter(struct adapter *adapter);
+bool has_atomics(const struct adapter *adapter);
 const char *provider_value(const DAT_PROVIDER_ATTR *provider, const char *name);
 /* Has dat.conf hold this text, until the test ends. */
 void use_dat_conf(const char *format, ...) __attribute__((format(printf, 1, 2)));

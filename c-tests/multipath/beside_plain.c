@@ -1,6 +1,6 @@
 /* A plain connection and a multipath one go through the same seeded faults, with atomics in both
- * directions. `run_traffic` adds writes that the peer watches. The lab also runs this on a device
- * that cannot report what has landed. */
+ * directions. `run_traffic` adds writes that the peer watches. The lab also runs this as irdma, which
+ * cannot report what has landed, and has no atomics. */
 #include "traffic.h"
 
 #include <poll.h>
@@ -38,18 +38,25 @@ static void *cause_faults(void *unused)
     return unused;
 }
 
-/* The atomic with number n must find n in the peer's counter. */
+/* The atomic with number n must find n in the peer's counter. With no atomics, a write stores n + 1. */
 static void count_up(struct counter *counter, bool posts)
 {
     struct side *side = &counter->side;
+    uint64_t *slots = (uint64_t *)side->memory.bytes;
+    bool writes = !has_atomics(side->adapter);
     DAT_EVENT event;
 
-    for (; posts && counter->posted < counter->completed + DEPTH; counter->posted++)
-        OK(dat_ib_post_fetch_and_add(side->ep, 1, LOCAL(side->memory, counter->posted % DEPTH * 8, 8),
-                                     COOKIE(counter->posted), REMOTE(counter->peer.memory, COUNTER, 8), 0));
+    for (; posts && counter->posted < counter->completed + DEPTH; counter->posted++) {
+        DAT_LMR_TRIPLET *slot = LOCAL(side->memory, counter->posted % DEPTH * 8, 8);
+        DAT_RMR_TRIPLET *target = REMOTE(counter->peer.memory, COUNTER, 8);
+
+        slots[counter->posted % DEPTH] = counter->posted + 1;
+        OK(writes ? dat_ep_post_rdma_write(side->ep, 1, slot, COOKIE(counter->posted), target, 0)
+                  : dat_ib_post_fetch_and_add(side->ep, 1, slot, COOKIE(counter->posted), target, 0));
+    }
     for (; dat_evd_dequeue(side->sent, &event) == DAT_SUCCESS; counter->completed++) {
         EQUAL(event.event_data.dto_completion_event_data.status, DAT_DTO_SUCCESS);
-        EQUAL(((uint64_t *)side->memory.bytes)[counter->completed % DEPTH], counter->completed);
+        EQUAL(slots[counter->completed % DEPTH], counter->completed + writes);
     }
 }
 

@@ -1,16 +1,6 @@
 /* Makes multipath connections; see rails.h. */
 #include "rails.h"
 
-long number_from(const char *command)
-{
-    FILE *output = popen(command, "r");
-    long number;
-
-    EQUAL(fscanf(output, "%ld", &number), 1);
-    pclose(output);
-    return number;
-}
-
 DAT_RETURN connect_with_flags(struct side *side, struct card *peer, DAT_CONNECT_FLAGS flags)
 {
     return dat_ep_connect(side->ep, (DAT_IA_ADDRESS_PTR)&peer->address, peer->qualifier, FOR_EVER,

@@ -28,8 +28,6 @@ void meet_despite_faults(void);
 /* How many RC QPs this host has. On TCP, that is its connected sockets. */
 int queue_pairs(void);
 
-/* The number that a shell command prints. */
-long number_from(const char *command);
 DAT_RETURN connect_with_flags(struct side *side, struct card *peer, DAT_CONNECT_FLAGS flags);
 /* Returns when the connection has a path on every rail. */
 struct card connect_on_all_rails(struct side *side);
