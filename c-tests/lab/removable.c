@@ -1,4 +1,4 @@
-/* A kernel module that lets the lab's devices be removed while they are open. The kernel then cuts each
+/* A kernel module that lets Soft-RoCE's devices be removed while they are open. The kernel then cuts each
  * process off, as it does for mlx4, mlx5, irdma and bnxt_re. For a driver without this operation it
  * would wait until the processes have closed the device (core/uverbs_main.c). */
 #include <linux/module.h>
@@ -8,8 +8,26 @@ static void disassociate(struct ib_ucontext *context)
 {
 }
 
+static int (*driver_mmap)(struct ib_ucontext *context, struct vm_area_struct *area);
+
+/* When a queue is unmapped, Soft-RoCE would use its context, which a removal has freed. So the mapping
+ * gives up its reference to the queue at once. It still holds the pages. */
+static int mmap_without_reference(struct ib_ucontext *context, struct vm_area_struct *area)
+{
+    static const struct vm_operations_struct none;
+    int code = driver_mmap(context, area);
+
+    if (code == 0) {
+        area->vm_ops->close(area);
+        area->vm_ops = &none;
+    }
+    return code;
+}
+
 static int make_removable(struct ib_device *device)
 {
+    driver_mmap = device->ops.mmap;
+    device->ops.mmap = mmap_without_reference;
     device->ops.disassociate_ucontext = disassociate;
     return 0;
 }
