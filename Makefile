@@ -27,7 +27,7 @@ SOURCES := Cargo.toml Cargo.lock build.rs $(HEADERS) $(shell find src build cdyl
 
 BUILD_PACKAGES := gcc libc6-dev pkg-config libclang-dev libibverbs-dev librdmacm-dev
 CHECK_PACKAGES := g++ python3 iproute2 dapl2-utils libdapl-dev
-TEST_PACKAGES := $(CHECK_PACKAGES) jq groff-base nftables python3-pip valgrind
+TEST_PACKAGES := $(CHECK_PACKAGES) ethtool jq groff-base nftables python3-pip valgrind
 BENCH_PACKAGES := iproute2 nftables libfabric-bin libfabric-dev ucx-utils
 
 .PHONY: all install uninstall deb rpm headers check checked-build check-programs test test-build test-native test-lab \

@@ -46,7 +46,7 @@ OURS(the_self_test_judges_the_device_and_raises_no_error_counter, "multipath")
 {
     need("IN_LAB");
     struct side a = new_side(open_for_paths()), b = new_side(a.adapter);
-    bool is_wrong = has_profile("irdma") || has_profile("psn-ahead") || has_profile("clamped-mtu");
+    bool is_wrong = has_profile("irdma") || has_profile("hfi1") || has_profile("psn-ahead") || has_profile("clamped-mtu");
     long errors = error_counts(a.adapter);
 
     EQUAL(strcmp(verdict(a.adapter), "UNKNOWN"), 0);

@@ -14,6 +14,15 @@ lists_both_managers_and_writes_a_dat_conf_for_stock() {
         DAT_OVERRIDE=$scratch/written.conf dapltest -T L -D ofa-v2-rail1 -m 2 limit_pz | grep 'LimitTest: .*: 2$'
 }
 
+# Soft-RoCE takes its rate from the netdev, and virtio lets that be set. The largest number means unknown.
+lists_the_fastest_port_first() {
+    local status
+    ethtool -s eth1 speed 100000 duplex full || return
+    DAT_OVERRIDE=/dev/null "$datrail" list --json | holds '.[0].name == "ofa-v2-rail1" and .[1].name == "ofa-v2-rxe1-1"'
+    status=$?
+    ethtool -s eth1 speed 4294967295 && return $status
+}
+
 is_healthy() {
     LD_LIBRARY_PATH=$ours "$datrail" doctor --json | holds '.ok and all(.findings[]; .level == "ok") and
         ([.findings[].check | select(. == "failover" or . == "transfer")] | length) == 6'
@@ -136,6 +145,7 @@ command_part() {
     barrier
     if [ "$NODE" = 0 ]; then
         check "list" lists_both_managers_and_writes_a_dat_conf_for_stock
+        check "list: the fastest port comes first" lists_the_fastest_port_first
         doctor_on_a_spare_port
     else
         doctor_tests

@@ -30,10 +30,15 @@ static void remove_and_add(struct side *side, bool is_own_device)
 
 static void each_side_in_turn(struct side *side)
 {
+    int descriptors = 0;
+
     for (int round = 0; round < 3; round++) {
         remove_and_add(side, is_server() == round % 2);
         heal(side, 1);
+        descriptors = descriptors ?: entries_in("/proc/self/fd");
     }
+    /* The client's second removal leaves no more open than its first. */
+    UNTIL(is_server() || entries_in("/proc/self/fd") <= descriptors);
     meet();
 }
 

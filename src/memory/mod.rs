@@ -63,8 +63,11 @@ struct Record {
     regions: Vec<Option<Box<dyn Region>>>,
     /// An lkey or rkey of another device has been handed out, so the MRs there must not be evicted.
     is_used_on_rails: AtomicBool,
-    /// The MRs that are missing on other devices are to be registered when they are next needed.
+    /// Registering the MRs that are missing on other devices has not been tried yet.
     needs_registering: bool,
+    /// They were evicted, and so are registered when they are next needed. Those on a new device are
+    /// left to the worker that has added it.
+    is_evicted: bool,
     rkey_holders: Vec<Weak<dyn RkeyHolder>>,
 }
 
@@ -166,12 +169,13 @@ impl MultiPd {
             let state = self.state.read();
             let known = state.domains.iter().position(|pd| pd.owner == rail.info().memory_owner);
             let current = state.rails.get(number).copied();
+            let is_freed = known.is_some_and(|index| state.domains[index].domain.is_none());
             drop(state);
             if rail.has_failed() {
                 known.into_iter().for_each(|index| self.free_domain(index));
             }
-            // The caller's list may be older than one that has already replaced a failed device.
-            if current.is_some() && (current == known || rail.has_failed()) {
+            // The caller's list may be older than one that has already replaced this device.
+            if current.is_some() && (current == known || is_freed || rail.has_failed()) {
                 continue;
             }
             has_new_device |= known.is_none();
@@ -244,6 +248,7 @@ impl MultiPd {
                     regions,
                     is_used_on_rails: false.into(),
                     needs_registering: false,
+                    is_evicted: false,
                     rkey_holders: Vec::new(),
                 };
                 state.records.insert(local_key, record);
@@ -315,6 +320,7 @@ impl MultiPd {
         let mut evicted = Vec::new();
         for record in unused {
             record.needs_registering = true;
+            record.is_evicted = true;
             evicted.extend(record.regions[1..].iter_mut().filter_map(Option::take));
         }
         drop(state);
@@ -327,7 +333,7 @@ impl MultiPd {
         let state = self.state.read();
         let Some(record) = state.records.get(&local_key) else { return };
         record.is_used_on_rails.store(true, Relaxed);
-        if record.needs_registering {
+        if record.is_evicted {
             drop(state);
             self.register_missing(local_key);
         }
@@ -358,6 +364,7 @@ impl MultiPd {
                     record.regions[domain] = region.take();
                 }
                 record.needs_registering = false;
+                record.is_evicted = false;
             }
         }
     }

@@ -12,7 +12,7 @@ use crate::{
     config::{self, Entry, Multipath, Provider, Settings},
     runtime::reactor::Reactor,
 };
-use std::{collections::BTreeSet, sync::Arc};
+use std::{cmp::Reverse, collections::BTreeSet, sync::Arc};
 
 /// The entry that `name` implies, if it spells out a netdev or an RDMA port of this host.
 pub fn locate(name: &str) -> Option<Entry> {
@@ -64,6 +64,7 @@ impl Survey {
         let mut listed = BTreeSet::new();
         survey.working.retain(|entry| listed.insert(entry.name.clone()));
         let mut probed = listed.clone();
+        let first_implied = survey.working.len();
         for name in implied_names() {
             if probed.insert(name.clone())
                 && let Some(entry) = locate(&name).filter(works)
@@ -72,6 +73,7 @@ impl Survey {
                 survey.working.push(entry);
             }
         }
+        rank_by_rate(&mut survey.working[first_implied..]);
         survey.not_working.retain(|entry| listed.insert(entry.name.clone()));
         survey
     }
@@ -80,6 +82,21 @@ impl Survey {
     fn into_entries(mut self) -> Vec<Entry> {
         self.working.append(&mut self.not_working);
         self.working
+    }
+}
+
+/// Puts the adapters of faster RDMA ports first. A host may have an RDMA-capable management card, and
+/// programs take the first adapter that opens.
+fn rank_by_rate(entries: &mut [Entry]) {
+    let rate = |port: &PortName| port.details().megabits();
+    // Finding an adapter's port opens its device, which most hosts can be spared.
+    if verbs::ports().iter().map(rate).collect::<BTreeSet<_>>().len() > 1 {
+        entries.sort_by_cached_key(|entry| {
+            let interface = find_interface(entry, &Settings::of(entry)).ok();
+            let port = interface.and_then(|it| find_rdma_port(&entry.provider, &it));
+            let is_forced = config::forced_adapter().as_ref() == Some(&entry.name);
+            (!is_forced, Reverse(port.as_ref().map(rate)))
+        });
     }
 }
 

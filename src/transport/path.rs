@@ -121,6 +121,8 @@ pub trait Path: Connection {
     /// `resolve`. `None` if this device cannot be trusted to know.
     fn report(&self) -> Option<u64>;
     fn traits(&self) -> PathTraits;
+    /// Blocks while a self-test that may change `traits` is under way.
+    fn await_traits(&self) {}
     /// After `quiesce`: the old values that the latest atomics of the peer's have found, oldest
     /// first.
     fn answers(&self) -> Vec<u64> {

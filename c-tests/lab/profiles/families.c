@@ -33,12 +33,13 @@ static const struct profile profiles[] = {
         /* An E810. */
         .name = "irdma",
         .vendor_id = INTEL,
-        .max_qp_wr = 4063, .max_sge = 13, .max_sge_rd = 13,  /* hw/irdma/user.h */
+        .max_qp_wr = 4063, .max_sge = 13, .max_sge_rd = 13,  /* hw/irdma/user.h, hw/irdma/verbs.c */
         .max_inline_data = 101,                              /* hw/irdma/user.h */
         .lacks_atomics = true, .lacks_srqs = true,           /* hw/irdma/verbs.c */
         .fixed_timeout = 17,                                 /* hw/irdma/verbs.c reads none; the value is ours */
         .rq_psn = PSN_THAT_WAS_SET,                          /* hw/irdma/verbs.c */
         .reads_first_sge = true,                             /* providers/irdma/uk.c */
+        .cleans_cqs = true,                                  /* providers/irdma/uk.c */
         .retry_event = IBV_EVENT_QP_FATAL,                   /* hw/irdma/hw.c, hw/irdma/cm.c */
     },
     {
@@ -46,7 +47,8 @@ static const struct profile profiles[] = {
         .vendor_id = BROADCOM,
         .max_msg_sz = 1 << 30,                               /* hw/bnxt_re/ib_verbs.c */
         .windows = FEIGNS_WINDOWS,                           /* hw/bnxt_re/ib_verbs.c, providers/bnxt_re/main.c */
-        .makes_up_flushes = true,                            /* providers/bnxt_re/verbs.c */
+        .max_inline_data = 96,                               /* providers/bnxt_re */
+        .makes_up_flushes = true, .cleans_cqs = true,        /* providers/bnxt_re/verbs.c */
         .retry_event = IBV_EVENT_QP_ACCESS_ERR,              /* hw/bnxt_re/main.c */
     },
     {
@@ -54,9 +56,12 @@ static const struct profile profiles[] = {
         .vendor_id = OMNI_PATH,
         .grants_no_inline = true,                            /* sw/rdmavt/qp.c, sw/rdmavt/mr.c */
         .windows = LACKS_WINDOWS,                            /* sw/rdmavt/vt.c */
+        /* That is so in loopback, where the self-test runs. */
+        .rq_psn = PSN_THAT_WAS_SET,                          /* sw/rdmavt/qp.c */
     },
 
-    /* These are no families, but devices that the self-test must reject. */
+    /* These are no families. The first can fail over exactly, and the self-test must reject the others. */
+    {.name = "no-inline", .grants_no_inline = true},
     {.name = "psn-ahead", .rq_psn = PSN_AHEAD},
     /* As hw/hfi1/qp.c does for a virtual lane with a small MTU. */
     {.name = "clamped-mtu", .largest_mtu = IBV_MTU_1024},

@@ -199,6 +199,9 @@ impl Shared {
                 factory.collect_flushes();
             }
             Job::Report => {
+                if self.with(|state| state.engine.peer_holds_doubtful_work()) == Some(false) {
+                    path.iter().for_each(|path| path.await_traits());
+                }
                 let report = path.and_then(|path| path.report());
                 self.finish_job(qp_id, qp, |state| state.network.set_report(qp_id, report));
             }

@@ -23,6 +23,11 @@ const RETRY_PAUSE: Duration = Duration::from_millis(500);
 const SMALLEST_MTU: usize = 256;
 
 impl Engine {
+    /// Whether the peer keeps work on its QP while this side cannot report what has landed.
+    pub fn peer_holds_doubtful_work(&self) -> bool {
+        self.peer_features.contains(Features::DRAINS)
+    }
+
     /// Whether all that this side has posted to `path` could be replayed or settled if its data QP
     /// were quiesced now.
     pub(super) fn is_recoverable(&self, path: &Path) -> bool {

@@ -128,6 +128,10 @@ impl Engine {
         // An earlier release would never ask for the rkeys of a new rail.
         if !has_updates && !self.peer_rails.is_empty() {
             rails.truncate(self.config.rails.len());
+        }
+        // Nor would it forget those of a rail's former device.
+        let may_have_rkeys = self.laziness.has_exported_rkeys || self.rmrs.has_announced();
+        if !has_updates && (may_have_rkeys || !self.peer_rails.is_empty()) {
             for (now, before) in rails.iter_mut().zip(&self.config.rails) {
                 if now.generation != before.generation {
                     *now = LocalRail { is_running: false, is_withdrawn: true, ..before.clone() };

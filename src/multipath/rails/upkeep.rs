@@ -194,9 +194,13 @@ impl Rails {
             match self.open_rail(number as u8, &interface) {
                 Ok(adapter) if number == table.rails.len() => self.add_rail(table, adapter),
                 Ok(adapter) => {
-                    log::info!("rail {} is now at {}", interface.label(), interface.address.ip());
                     let is_new_device =
                         adapter.info().memory_owner != table.adapters[number].info().memory_owner;
+                    // The program's keys are posted on rail 0 as they are, and fit no other device.
+                    if number == 0 && is_new_device {
+                        continue;
+                    }
+                    log::info!("rail {} is now at {}", interface.label(), interface.address.ip());
                     let before = &table.rails[number];
                     table.rails[number] = LocalRail {
                         megabits: before.megabits,

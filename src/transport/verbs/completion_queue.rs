@@ -21,14 +21,20 @@ use std::{
 
 struct Channel {
     raw: Raw<ibv_comp_channel>,
-    _device: Arc<Device>,
+    device: Arc<Device>,
 }
 
 impl Drop for Channel {
     fn drop(&mut self) {
         // SAFETY: the channel's only CQ has been destroyed, or was never created.
         let code = unsafe { ibv_destroy_comp_channel(self.raw.get()) };
-        log_failure(code, "destroy a completion channel");
+        if code == libc::EBUSY && self.device.has_failed() {
+            // SAFETY: the channel still exists and owns the descriptor, but is never used again.
+            // libibverbs cannot destroy a CQ of a removed device, and so would keep this for ever.
+            unsafe { libc::close((*self.raw.get()).fd) };
+        } else {
+            log_failure(code, "destroy a completion channel");
+        }
     }
 }
 
@@ -58,7 +64,7 @@ impl CompletionQueue {
         // SAFETY: the context is open.
         let raw = unsafe { ibv_create_comp_channel(device.context()) };
         let raw = Raw::created(raw, "create a completion channel")?;
-        let channel = Channel { raw, _device: device.clone() };
+        let channel = Channel { raw, device: device.clone() };
         // SAFETY: the context and the channel are open.
         let raw = unsafe {
             ibv_create_cq(

@@ -28,6 +28,8 @@ use std::{
 const SOFT_ROCE: u32 = 0xff_ffff;
 /// The `vendor_id` of Mellanox and NVIDIA adapters.
 const MELLANOX: u32 = 0x02c9;
+/// The `vendor_id` of Broadcom adapters.
+const BROADCOM: u32 = 0x14e4;
 
 /// The object that an asynchronous event refers to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -72,7 +74,9 @@ pub struct Device {
     /// Whether `ibv_post_send` is known to make no system call, so that it cannot be a pthread
     /// cancellation point. This is assumed only for Mellanox. Software drivers enter the kernel.
     pub posts_in_user_space: bool,
-    pub is_soft_roce: bool,
+    /// Whether a receive of an SRQ never completes if its send is cut short. Soft-RoCE drops it, and
+    /// bnxt_re's provider drops its flush completion.
+    pub loses_cut_receives: bool,
     /// Whether `IBV_EVENT_QP_LAST_WQE_REACHED` comes. Unset until `last_wqe::is_reported` has
     /// found out.
     pub reports_last_wqe: OnceLock<bool>,
@@ -175,7 +179,7 @@ impl Device {
                 down_ports: Mutex::default(),
                 serial: OPENED.fetch_add(1, Relaxed),
                 posts_in_user_space: vendor == MELLANOX,
-                is_soft_roce: vendor == SOFT_ROCE,
+                loses_cut_receives: matches!(vendor, SOFT_ROCE | BROADCOM),
                 reports_last_wqe: OnceLock::new(),
                 psn_test: PsnTest::default(),
             }

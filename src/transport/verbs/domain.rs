@@ -12,7 +12,7 @@ use crate::{
         rank,
         sync::{Mutex, RwLock},
     },
-    transport::{self, Access, Fault, Memory, Observer, Result, Sge},
+    transport::{self, Access, Error, Fault, Memory, Observer, Result, Sge},
 };
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use rdma_sys::*;
@@ -260,7 +260,14 @@ impl transport::SharedQueue for SharedQueue {
         let mask = ibv_srq_attr_mask::IBV_SRQ_MAX_WR.0 as _;
         // SAFETY: `self` owns the SRQ.
         let code = unsafe { ibv_modify_srq(self.raw.get(), &mut attributes, mask) };
-        check(code, "enlarge the shared receive queue, which not every device can")
+        check(code, "enlarge the shared receive queue, which not every device can")?;
+        // Some versions of bnxt_re report success, and change nothing.
+        // SAFETY: `self` owns the SRQ, and `attributes` is writable.
+        check(unsafe { ibv_query_srq(self.raw.get(), &mut attributes) }, "query an SRQ")?;
+        if attributes.max_wr < depth {
+            return Err(Error::unsupported("resizing of SRQs"));
+        }
+        Ok(())
     }
 }
 

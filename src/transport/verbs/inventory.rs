@@ -92,6 +92,13 @@ pub struct PortDetails {
     pub missing_file: Option<PathBuf>,
 }
 
+impl PortDetails {
+    /// The link's rate in Mbit/s, or 0 if that is unknown.
+    pub fn megabits(&self) -> u32 {
+        (self.gigabits.unwrap_or(0.0) * 1000.0) as u32
+    }
+}
+
 /// One entry of a port's GID table.
 pub struct GidEntry {
     pub gid: Ipv6Addr,

@@ -171,14 +171,17 @@ impl transport::Path for Path {
     }
 
     fn report(&self) -> Option<u64> {
-        let psn = self.queue_pair().expected_psn().ok()?;
-        psn_test::finish(&self.connection.device)?.then_some(psn.into())
+        self.queue_pair().expected_psn().ok().filter(|_| self.traits().can_report).map(u64::from)
+    }
+
+    fn await_traits(&self) {
+        psn_test::finish(&self.connection.device);
     }
 
     fn traits(&self) -> PathTraits {
         let can_report = self.connection.device.psn_test.verdict() == Some(true);
         let loses_cut_receives =
-            self.queue_pair().shares_receives() && self.connection.device.is_soft_roce;
+            self.queue_pair().shares_receives() && self.connection.device.loses_cut_receives;
         PathTraits { can_report, keeps_answers: false, loses_cut_receives }
     }
 

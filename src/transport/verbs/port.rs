@@ -209,7 +209,7 @@ impl Adapter for Port {
             info.interface.serves.is_some() || netdev::is_running(&info.interface.name);
         Link {
             is_running: has_carrier && self.core.is_active(),
-            megabits: (port.details().gigabits.unwrap_or(0.0) * 1000.0) as u32,
+            megabits: port.details().megabits(),
         }
     }
 

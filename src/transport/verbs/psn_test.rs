@@ -2,9 +2,9 @@
 //! exactly which packets have been placed. Verbs does not promise that.
 //!
 //! Each round streams patterned RDMA writes between two loopback QPs, quiesces the responder in
-//! mid-stream as a failover would, and compares its memory with its PSN. No work request fails other
-//! than by a flush, so no error counter of the device rises. The rounds are jobs for the workers, so
-//! no connect waits for them.
+//! mid-stream as a failover would, and compares its memory with its PSN. There is no NAK, timeout or
+//! retry for the device to count, only the flushes that any disconnect causes. The rounds are jobs for
+//! the workers, so no connect waits for them.
 
 use super::{
     device::Device,
@@ -41,7 +41,8 @@ const FEWEST_WRITES: u32 = 4;
 const MOST_WRITES: u32 = 2048;
 /// The bytes of a write: many packets, and no multiple of any MTU.
 const BYTES: u32 = (64 << 10) + 8;
-/// Those in the first round, since some devices count the packets of large transfers differently.
+/// Those in the first round, since some devices count the packets of large transfers differently, and
+/// where `MOST_WRITES` end too soon.
 const LARGE_BYTES: u32 = (300 << 10) + 8;
 const WORD: u32 = size_of::<u32>() as u32;
 /// The `wr_id` of the responder's drain WR.
@@ -68,7 +69,7 @@ struct Admission {
 struct Run {
     rounds: u32,
     stops: u32,
-    writes: u32,
+    stream: Stream,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -124,9 +125,8 @@ fn step(device: &Arc<Device>) -> bool {
     let test = &device.psn_test;
     let mut current = test.run.lock();
     let Some(params) = test.admission.lock().params.clone() else { return false };
-    let run = current.get_or_insert(Run { rounds: 0, stops: 0, writes: FEWEST_WRITES });
-    let bytes = if run.rounds == 0 { LARGE_BYTES } else { BYTES };
-    let outcome = round(device, &params, Stream { writes: run.writes, bytes });
+    let run = current.get_or_insert(Run::FIRST);
+    let outcome = round(device, &params, run.stream);
     let Some(verdict) = outcome.and_then(|outcome| run.count(outcome)).transpose() else {
         return true;
     };
@@ -155,13 +155,21 @@ fn step(device: &Arc<Device>) -> bool {
 }
 
 impl Run {
+    const FIRST: Self =
+        Self { rounds: 0, stops: 0, stream: Stream { writes: FEWEST_WRITES, bytes: LARGE_BYTES } };
+
     /// Takes the outcome of a round, and returns the verdict if that settles it.
     fn count(&mut self, outcome: Outcome) -> Result<Option<bool>> {
         self.rounds += 1;
+        let Stream { writes, bytes } = &mut self.stream;
+        if self.rounds == 1 {
+            *bytes = BYTES;
+        }
         match outcome {
             Outcome::Wrong => return Ok(Some(false)),
             Outcome::ExactInMidStream => self.stops += 1,
-            Outcome::ExactAtTheEnd => self.writes = MOST_WRITES.min(4 * self.writes),
+            Outcome::ExactAtTheEnd if *writes == MOST_WRITES => *bytes = LARGE_BYTES,
+            Outcome::ExactAtTheEnd => *writes = MOST_WRITES.min(4 * *writes),
         }
         if self.stops < STOPS && self.rounds == MAX_ROUNDS {
             return Err(Error::new(Fault::Internal, "its streams end before they can be stopped"));
@@ -303,11 +311,11 @@ mod tests {
 
     #[test]
     fn a_device_that_is_never_stopped_in_mid_stream_gets_longer_streams_and_no_verdict() {
-        let mut run = Run { rounds: 0, stops: 0, writes: FEWEST_WRITES };
+        let mut run = Run::FIRST;
         for _ in 1..MAX_ROUNDS {
             assert_eq!(run.count(Outcome::ExactAtTheEnd).unwrap(), None);
         }
-        assert_eq!(run.writes, MOST_WRITES);
+        assert_eq!((run.stream.writes, run.stream.bytes), (MOST_WRITES, LARGE_BYTES));
         assert!(run.count(Outcome::ExactAtTheEnd).is_err());
     }
 }
