@@ -104,7 +104,9 @@ impl Fabric {
                 lost_qps.any(|qp| qp.quiesce != Quiesce::Works && qp.has_been_primary)
             }
             Cause::InDoubt => lost_qps.any(|qp| {
+                // On verbs, a QP that has refused a request reports no PSN.
                 let can_report = self.scenario.reports_psn[1 - side]
+                    && (self.scenario.is_software || !self.history.has_denied[1 - side])
                     && self.qps[qp.qp_id as usize ^ 1].quiesce == Quiesce::Works;
                 !can_report && qp.unconfirmed.iter().any(|work| work.is_watched)
             }),

@@ -152,8 +152,8 @@ fn each_control_message_has_the_released_layout() {
         let bytes = hex(&format!("01 a1a2a3a4 {kind:02x} b1b2b3b4 {body}"));
         assert_eq!(envelope.encode()[..], padded(&bytes, MESSAGE_BYTES), "{message:?}");
         check_decoding(&bytes, envelope, Envelope::decode);
-        assert_eq!(Envelope::decode(&with_byte(&bytes, 5, 21)), None);
-        if matches!(kind, 1..=4 | 9..=13 | 15 | 16 | 19 | 20) {
+        assert_eq!(Envelope::decode(&with_byte(&bytes, 5, 22)), None);
+        if matches!(kind, 1..=4 | 9..=13 | 15 | 16 | 19..=21) {
             assert_eq!(Envelope::decode(&with_byte(&bytes, 10, 8)), None, "rail pair 8");
         }
     }
