@@ -84,7 +84,7 @@ pub fn entries() -> Result<Vec<Entry>> {
             .netdev
             .map(|netdev| Provider::RdmaCm.adapter_name(netdev))
             .into_iter()
-            .chain([port.adapter_name()])
+            .chain((!port.is_iwarp()).then(|| port.adapter_name()))
     });
     let of_netdevs = inspect::interfaces()
         .unwrap_or_default()

@@ -144,7 +144,8 @@ fn has_another_rail(entry: &Entry) -> bool {
     let Operations { works, find_rails, rdma_port, .. } = operations(&entry.provider);
     settings.multipath == Multipath::Always
         && find_interface(entry, &settings).is_ok_and(|own| {
-            let is_port = entry.provider == Provider::Tcp || rdma_port(&own).is_some();
+            let is_port = entry.provider == Provider::Tcp
+                || rdma_port(&own).is_some_and(|port| !port.is_iwarp());
             is_port && find_rails(&own, &settings).rails[1..].iter().any(works)
         })
 }

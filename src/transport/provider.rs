@@ -37,8 +37,11 @@ const RDMA_CM: Operations = Operations {
     rdma_port: verbs::port_behind,
     works: |interface| verbs::port_behind(interface).is_some(),
     find_rails: |own, settings| {
+        if verbs::port_behind(own).is_some_and(|port| port.is_iwarp()) {
+            return RailChoice { rails: vec![own.clone()], left_out: Vec::new() };
+        }
         rails::by_address(own, settings, |rail| {
-            let port = verbs::port_behind(rail)?;
+            let port = verbs::port_behind(rail).filter(|port| !port.is_iwarp())?;
             Some(Port { name: port.to_string(), link_layer: port.link_layer() })
         })
     },
@@ -48,7 +51,9 @@ const RDMA_CM: Operations = Operations {
 const SOCKETS: Operations = Operations {
     find_interface: interface_for_port,
     rdma_port: |interface| interface.serves.clone(),
-    works: |interface| interface.serves.as_ref().is_some_and(verbs::is_active),
+    works: |interface| {
+        interface.serves.as_ref().is_some_and(|port| verbs::is_active(port) && !port.is_iwarp())
+    },
     find_rails: rails::by_rdma_port,
     open: open_verbs,
 };

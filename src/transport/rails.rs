@@ -142,7 +142,8 @@ pub fn by_rdma_port(own: &Interface, settings: &Settings) -> RailChoice {
     let wanted: Vec<_> = match settings.rails.is_empty() {
         true => {
             let link_layer = own.serves.as_ref().map(PortName::link_layer);
-            let is_alike = |port: &&PortName| Some(port.link_layer()) == link_layer;
+            let is_alike =
+                |port: &&PortName| Some(port.link_layer()) == link_layer && !port.is_iwarp();
             ports.iter().filter(is_alike).filter(|port| verbs::is_active(port)).cloned().collect()
         }
         false => settings.rails.iter().filter_map(named).collect(),

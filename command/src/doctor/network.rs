@@ -22,7 +22,7 @@ fn check_ports(report: &mut Report) {
         );
     }
     for port in &ports {
-        let PortDetails { state, is_roce, netdev, missing_file, .. } = port.details();
+        let PortDetails { state, is_roce, is_iwarp, netdev, missing_file, .. } = port.details();
         if let Some(file) = missing_file {
             let text = format!("{port} is left out: {} is missing", file.display());
             report.warning(
@@ -49,11 +49,14 @@ fn check_ports(report: &mut Report) {
                 "ports",
                 format!("{port} is active, on {} at {}", first.name, first.address.ip()),
             ),
-            None => report.warning(
-                "ports",
-                format!("{port} has no IP address, which rdma_cm needs"),
-                format!("`ip address add <address> dev {netdev}`, or use {}", port.adapter_name()),
-            ),
+            None => {
+                let mut advice = format!("`ip address add <address> dev {netdev}`");
+                if !is_iwarp {
+                    advice += &format!(", or use {}", port.adapter_name());
+                }
+                let text = format!("{port} has no IP address, which rdma_cm needs");
+                report.warning("ports", text, advice);
+            }
         }
         if is_roce {
             check_gid(report, port, &netdev);

@@ -8,7 +8,11 @@ use crate::{
 };
 use anyhow::{Result, ensure};
 use datrail::inspect::{self, Provider};
-use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+use std::{
+    sync::atomic::Ordering::Relaxed,
+    thread,
+    time::{Duration, Instant},
+};
 
 const BYTES: u32 = 256 << 10;
 const TIMEOUT: Duration = Duration::from_secs(15);
@@ -72,7 +76,11 @@ fn working_rdma_adapters(report: &mut Report) -> Vec<String> {
 }
 
 fn report_failover(report: &mut Report, device: &str, verdict: Option<&str>) {
+    let is_iwarp = inspect::ports().iter().any(|port| port.device == device && port.is_iwarp());
     match verdict {
+        _ if is_iwarp => {
+            report.ok("failover", format!("{device} is iWARP, so each connection has one path"))
+        }
         Some("TRUE") => report.ok("failover", format!("{device} can fail over exactly")),
         Some("FALSE") => report.warning(
             "failover",
@@ -82,7 +90,7 @@ fn report_failover(report: &mut Report, device: &str, verdict: Option<&str>) {
         _ => report.warning(
             "failover",
             format!("{device} has not been tried: multipath is off, or the trial failed"),
-            "iWARP has no multipath; otherwise see the setting multipath, and DATRAIL_LOG=warn",
+            "see the setting multipath, and DATRAIL_LOG=warn",
         ),
     }
 }
@@ -110,10 +118,12 @@ fn transfer(name: &str) -> Result<Transfer> {
     let whole = session.target();
     session.write(ep, BYTES, Target { address: whole.address + u64::from(BYTES), ..whole })?;
     session.expect(TIMEOUT)?;
-    ensure!(
-        source.iter().zip(copy).all(|(a, b)| a.load(Relaxed) == b.load(Relaxed)),
-        "the data has changed on its way"
-    );
+    // On iWARP a write completes when TCP has taken its data, which may not have arrived yet.
+    let deadline = Instant::now() + TIMEOUT;
+    while !source.iter().zip(copy).all(|(a, b)| a.load(Relaxed) == b.load(Relaxed)) {
+        ensure!(Instant::now() < deadline, "the data has changed on its way");
+        thread::sleep(Duration::from_millis(1));
+    }
     let was_multipath = session.paths(ep)?.known > 0;
     Ok(Transfer { session, was_multipath })
 }

@@ -84,6 +84,7 @@ impl fmt::Display for PortState {
 pub struct PortDetails {
     pub state: PortState,
     pub is_roce: bool,
+    pub is_iwarp: bool,
     /// The link's rate in Gb/s.
     pub gigabits: Option<f64>,
     /// The Ethernet netdev that the port is on, or else its first netdev for IP over InfiniBand.
@@ -128,12 +129,22 @@ impl PortName {
     pub fn details(&self) -> PortDetails {
         PortDetails {
             state: self.state(),
+            // An iWARP port is Ethernet too, and sysfs gives its GID the type `IB/RoCE v1`.
             is_roce: self.attribute("gid_attrs/types/0").is_some_and(|kind| kind.contains("RoCE"))
-                && self.link_layer() == "Ethernet",
+                && self.link_layer() == "Ethernet"
+                && !self.is_iwarp(),
+            is_iwarp: self.is_iwarp(),
             gigabits: self.attribute("rate").and_then(|rate| rate.split(' ').next()?.parse().ok()),
             netdev: self.netdev(),
             missing_file: self.missing_file(),
         }
+    }
+
+    /// An iWARP port has neither the socket connection manager nor multipath. Both need QPs that
+    /// are addressed by number and PSN, where iWARP's run over TCP connections.
+    pub fn is_iwarp(&self) -> bool {
+        read(&format!("{DEVICES}/{}/node_type", self.device))
+            .is_some_and(|kind| kind.ends_with("RNIC"))
     }
 
     /// `InfiniBand` or `Ethernet`.
