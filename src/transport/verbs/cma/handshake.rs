@@ -87,6 +87,8 @@ struct Connecting {
     backoff: ConnectBackoff,
     /// The timer for the next attempt, after a REJ that says that nothing listens.
     pause: Option<Timer>,
+    /// On iWARP, whether an MPA request has been sent and is unanswered.
+    awaits_mpa_reply: bool,
 }
 
 enum Phase {
@@ -100,6 +102,10 @@ enum Phase {
     /// `stop` has been called. After a DREQ the id is kept until the DREP or a timeout, so that the
     /// kernel retransmits a lost DREQ.
     Stopped,
+    /// `stop` has been called while an MPA request was unanswered. iWARP cannot withdraw one, and
+    /// destroying its id or its QP blocks until the reply or the driver's timeout. So both are kept
+    /// until then, with the QP in the error state.
+    Abandoned(Arc<QueuePair>),
 }
 
 struct State {
@@ -143,8 +149,9 @@ impl handshake::Handshake for Handshake {
         let mut state = self.state.lock();
         state.id = Some(self.resolve(&params)?);
         let backoff = ConnectBackoff::new(&params, &self.port.settings);
-        state.phase =
-            Phase::Connecting(Box::new(Connecting { params, timeouts: 0, backoff, pause: None }));
+        let connecting =
+            Connecting { params, timeouts: 0, backoff, pause: None, awaits_mpa_reply: false };
+        state.phase = Phase::Connecting(Box::new(connecting));
         Ok(())
     }
 
@@ -195,6 +202,12 @@ impl handshake::Handshake for Handshake {
     fn stop(self: Arc<Self>) {
         let mut state = self.state.lock();
         let Some(queue_pair) = state.queue_pair.take() else { return };
+        if matches!(&state.phase, Phase::Connecting(it) if it.awaits_mpa_reply)
+            && queue_pair.enter_error_state().is_ok()
+        {
+            state.phase = Phase::Abandoned(queue_pair);
+            return;
+        }
         let phase = mem::replace(&mut state.phase, Phase::Stopped);
         self.disconnect(&mut state, phase, queue_pair.port(), queue_pair.path_params().is_some());
     }
@@ -364,6 +377,13 @@ impl Handshake {
             }
             (Phase::Idle | Phase::Ended, _) => None,
             (_, RDMA_CM_EVENT_ADDR_CHANGE | RDMA_CM_EVENT_TIMEWAIT_EXIT) => None,
+            (Phase::Abandoned(queue_pair), _) => {
+                // Destroying a QP is too slow for the reactor.
+                let unused = (state.id.take(), queue_pair.clone());
+                state.phase = Phase::Stopped;
+                self.port.device.reactor.offload(move || drop(unused));
+                None
+            }
             (Phase::Connecting(_), _) => return self.handle_connecting(state, event),
             (Phase::Accepting, RDMA_CM_EVENT_ESTABLISHED) => {
                 Some(ConnectionEvent::Established(Vec::new()))
@@ -388,6 +408,7 @@ impl Handshake {
         else {
             return Ok(None);
         };
+        connecting.awaits_mpa_reply = false;
         let settings = &self.port.settings;
         let mut try_again = |attempts| {
             connecting.timeouts += 1;
@@ -408,6 +429,7 @@ impl Handshake {
                     }
                     sent => sent?,
                 }
+                connecting.awaits_mpa_reply = self.port.is_iwarp;
             }
             RDMA_CM_EVENT_ADDR_ERROR if try_again(settings.address_attempts) => {
                 *id = self.resolve(&connecting.params)?;
