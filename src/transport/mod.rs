@@ -306,6 +306,10 @@ pub trait Connection: Send {
     /// Disconnects: tells the peer, and starts to flush every work request that is or will be
     /// posted. An error means that no flush completions will come.
     fn stop(&mut self) -> Result<()>;
+    /// Whether every flush completion that will come is in its CQ when `stop` returns.
+    fn flushes_only_in_stop(&self) -> bool {
+        false
+    }
     /// Posts to the QP without dynamic dispatch, if it is an RC QP on verbs. The `Poster` must be
     /// dropped no later than the `Connection`, since it keeps the QP alive.
     fn poster(&self) -> Option<Poster> {

@@ -188,19 +188,28 @@ impl ActiveConnection {
         reactor::assert_may_block();
         // Only the transport knows which of the outstanding operations have succeeded.
         let stopped = self.qp.as_mut().map_or(Ok(()), Qp::stop);
-        match stopped.map_err(Error::from).and_then(|()| self.post_drain_wr()) {
-            Ok(()) => self.await_flush(),
-            Err(error) => log::warn!("flushing in software: {error}"),
+        if let Err(error) = stopped.map_err(Error::from).and_then(|()| self.await_flush()) {
+            log::warn!("flushing in software: {error}");
         }
         self.collect();
         self.requests.wr_log.origin.bound_ranges.close_all();
         self.has_failed()
     }
 
-    fn await_flush(&mut self) {
+    fn await_flush(&mut self) -> Result<()> {
+        if self.qp.as_ref().is_some_and(Qp::flushes_only_in_stop) {
+            // A drain WR would never complete, and the requests that were not flushed have ended.
+            self.requests.with_evd(|evd, binding| {
+                evd.collect();
+                binding.wr_log.retire_suppressed();
+            });
+            return Ok(());
+        }
+        self.post_drain_wr()?;
         let start = Instant::now();
         while self.collect() && start.elapsed() < FLUSH_LIMIT {
             thread::sleep(start.elapsed() / 4);
         }
+        Ok(())
     }
 }

@@ -95,6 +95,11 @@ impl Qp {
         }
     }
 
+    /// As `Connection::flushes_only_in_stop`.
+    pub fn flushes_only_in_stop(&self) -> bool {
+        matches!(self, Self::Verbs(_, connection) if connection.flushes_only_in_stop())
+    }
+
     /// The state and counters of each path. Empty unless both sides have agreed to multipath.
     pub fn path_statistics(&self) -> Vec<PathStatistics> {
         match self {

@@ -192,6 +192,21 @@ impl WrLog {
         self.retire(&Completion { id, status: Status::Flushed, ..Completion::default() })
     }
 
+    /// Retires the oldest records for as long as they are suppressed sends, writes or reads, as a
+    /// later completion would. The caller holds the EVD's lock.
+    pub fn retire_suppressed(&self) {
+        let is_silent = |Record { marks, .. }| {
+            marks.contains(Marks::SUPPRESSED) && !marks.contains(Marks::OTHER_EVENT)
+        };
+        loop {
+            let id = self.ring.id(self.ring.retired());
+            if !self.ring.find_outstanding(id).is_some_and(is_silent) {
+                return;
+            }
+            self.ring.retire(id);
+        }
+    }
+
     /// Counts a completion, and alerts the EP if the connection may have ended.
     pub(super) fn note(&self, Retired { transfer, marks }: &Retired, reactor: &Reactor) {
         let Origin { ep, counters, is_datagram, .. } = &self.origin;

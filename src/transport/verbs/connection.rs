@@ -33,6 +33,7 @@ pub struct Connection {
     pub handshake: Arc<dyn Handshake>,
     pub device: Arc<Device>,
     last_wqe_reached: Arc<AtomicBool>,
+    is_siw: bool,
     /// The MWs from `open_window` whose bind work requests have not been posted yet.
     unbound: Vec<Weak<MemoryWindow>>,
 }
@@ -70,6 +71,7 @@ impl Connection {
             handshake,
             device: port.device.clone(),
             last_wqe_reached,
+            is_siw: port.is_siw,
             unbound: Vec::new(),
         })
     }
@@ -147,6 +149,11 @@ impl transport::Connection for Connection {
             self.await_last_wqe(LAST_WQE_WAIT);
         }
         Ok(())
+    }
+
+    /// Soft-iWARP flushes inside `ibv_modify_qp`. It accepts later posts, and never completes them.
+    fn flushes_only_in_stop(&self) -> bool {
+        self.is_siw
     }
 }
 

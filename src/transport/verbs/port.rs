@@ -31,6 +31,9 @@ use crate::{
 use rdma_sys::*;
 use std::sync::Arc;
 
+/// The `vendor_id` of Soft-iWARP, whose devices can have any name.
+const SIW_VENDOR_ID: u32 = 0x626d74;
+
 pub struct Port {
     _watch: Option<Watch>,
     _events: Vec<Subscription>,
@@ -133,7 +136,8 @@ impl Port {
         };
         let send_queue_sizes =
             SendQueueSizes::new(&device, info.limits.queue_depth, settings.max_inline);
-        let core = PortCore { info, number, is_iwarp, settings: settings.clone(), device };
+        let is_siw = attributes.vendor_id == SIW_VENDOR_ID;
+        let core = PortCore { info, number, is_iwarp, is_siw, settings: settings.clone(), device };
         Ok(Self {
             _watch: watch,
             _events: events,
@@ -253,6 +257,8 @@ impl Adapter for Port {
     ) -> Result<Arc<dyn transport::CompletionQueue>> {
         let PortCore { device, settings, .. } = &*self.core;
         let vector = device.next_vector(settings.completion_vectors);
+        // Soft-iWARP raises no event for a receive on a CQ that is armed for solicited ones only.
+        let wake = if self.core.is_siw { Wake::Any } else { wake };
         Ok(Arc::new(CompletionQueue::new(device, depth, vector, wake, on_overflow)?))
     }
 

@@ -10,6 +10,8 @@ pub struct PortCore {
     pub info: AdapterInfo,
     pub number: u8,
     pub is_iwarp: bool,
+    /// Whether the driver is Soft-iWARP.
+    pub is_siw: bool,
     pub settings: Arc<Settings>,
     pub device: Arc<Device>,
 }
