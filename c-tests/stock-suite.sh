@@ -33,7 +33,11 @@ stock_suite() {
     local connections=50
     [[ $ia != [su]cm || $3 != stock ]] || connections=1
     pair dtestcm "$side" 'Test Complete' dtestcm -c "$connections" -w
-    pair dtestx "$side" PASSED dtestx
+    if [ "${LAB_DRIVER-}" != siw ]; then
+        pair dtestx "$side" PASSED dtestx
+    elif begin_case dtestx; then
+        skip "$title: dtestx" "iWARP has neither immediate data nor atomics"
+    fi
     pair dtestsrq "$listens 45248" 'Test Complete' dtestsrq -c 1 -B 8
     if [[ $wanted == *-ud* ]]; then
         # Each side connects to the other, and -s undoes -c.

@@ -81,7 +81,8 @@ static void *go_through_everything_doomed(void *has_finished)
     /* Both failures are logged. */
     FAILS_WITH(dat_ep_post_send(a.ep, -1, NULL, COOKIE(6), 0), DAT_INVALID_PARAMETER);
     b.memory.remote_key ^= 0x5555;
-    OK(WRITE(a, 8, REMOTE(b.memory, 0, 8), 7, 0));
+    /* On iWARP a write that is refused has succeeded already. */
+    OK(adapter->is_iwarp ? READ(a, 8, REMOTE(b.memory, 0, 8), 7) : WRITE(a, 8, REMOTE(b.memory, 0, 8), 7, 0));
     CHECK(poll_for(a.sent, DAT_DTO_COMPLETION_EVENT).dto_completion_event_data.status != DAT_DTO_SUCCESS);
     close_adapter(adapter);
     *(bool *)has_finished = true;

@@ -49,6 +49,7 @@ OURS(a_queue_that_the_peer_holds_up_is_reported_full, "suppression")
 {
     setenv("DATRAIL_SLOT_WAIT", "20", 1);
     set_up(4, 0, 0);
+    need_rnr_retry(a.adapter);
     for (int i = 0; i < 4; i++)
         OK(SEND(a, 0, 8, i, SUPPRESS));
     /* The send queue is full. If each refused post waited for a slot, the test would time out. */
@@ -66,6 +67,8 @@ OURS(a_suppressed_request_fails_with_its_own_cookie, "suppression")
 {
     for (int bad = 2; bad <= 4; bad++) {
         set_up(8, 0, 0);
+        if (a.adapter->is_iwarp)
+            skip("on iWARP a write completes before the peer can refuse it");
         for (int i = 0; i <= bad; i++)
             OK(WRITE(a, MESSAGE, REMOTE(b.memory, i == bad ? BUFFER : 0, MESSAGE), i, SUPPRESS));
         EQUAL(EXPECT_DTO(a.sent, bad, ERR_REMOTE_ACCESS).operation, DAT_DTO_RDMA_WRITE);
@@ -147,8 +150,21 @@ OURS(only_a_solicited_message_wakes_a_waiter_that_asks_for_one, "notification")
     if (getenv("DATRAIL_MULTIPATH"))
         skip("on a multipath connection every message wakes");
     set_up_selective(4, 0, SOLICITED);
+    if (is_soft_iwarp(a.adapter))
+        skip("Soft-iWARP has no event for solicited messages, so every message wakes");
     post_receives(0);
     expect_one_wake_up(b.received, 0, SOLICITED);
+}
+
+OURS(a_solicited_message_wakes_a_waiter_on_every_driver, "notification")
+{
+    struct waiter waiter;
+
+    set_up_selective(4, 0, SOLICITED);
+    post_receives(0);
+    start_waiter(&waiter, b.received);
+    OK(SEND(a, 0, 8, 1, SOLICITED));
+    OK(finish_waiter(&waiter));
 }
 
 OURS(a_failure_wakes_a_waiter_whatever_its_flags, "notification")
@@ -159,7 +175,9 @@ OURS(a_failure_wakes_a_waiter_whatever_its_flags, "notification")
     OK(RECEIVE(a, 0, 8, 1));
     start_waiter(&waiters[0], a.sent);
     start_waiter(&waiters[1], a.received);
-    OK(WRITE(a, MESSAGE, REMOTE(b.memory, BUFFER, MESSAGE), 1, UNSIGNALLED));
+    /* On iWARP a write that is refused has succeeded already. */
+    OK((a.adapter->is_iwarp ? dat_ep_post_rdma_read : dat_ep_post_rdma_write)(
+        a.ep, 1, LOCAL(a.memory, 0, MESSAGE), COOKIE(1), REMOTE(b.memory, BUFFER, MESSAGE), UNSIGNALLED));
     OK(finish_waiter(&waiters[0]));
     OK(finish_waiter(&waiters[1]));
 }
@@ -170,15 +188,16 @@ OURS(a_cno_is_triggered_as_a_waiter_is_woken, "notification")
     DAT_EVD_HANDLE evd;
 
     set_up_selective(4, UNSIGNALLED, SOLICITED);
+    bool every_message_wakes = getenv("DATRAIL_MULTIPATH") || is_soft_iwarp(a.adapter);
     post_receives(0);
     OK(dat_cno_create(a.adapter->ia, DAT_OS_WAIT_PROXY_AGENT_NULL, &cno));
     OK(dat_evd_modify_cno(a.sent, cno));
-    if (!getenv("DATRAIL_MULTIPATH"))
+    if (!every_message_wakes)
         OK(dat_evd_modify_cno(b.received, cno));
     OK(SEND(a, 0, 8, 1, UNSIGNALLED));
     UNTIL(counter(a.sent, DCNT_EVD_DEQUEUE_POLL_FOUND) == 1);
     FAILS_WITH(dat_cno_wait(cno, 50000, &evd), DAT_QUEUE_EMPTY);
-    OK(SEND(a, 0, 8, 2, getenv("DATRAIL_MULTIPATH") ? 0 : UNSIGNALLED | SOLICITED));
+    OK(SEND(a, 0, 8, 2, every_message_wakes ? 0 : UNSIGNALLED | SOLICITED));
     OK(dat_cno_wait(cno, FOR_EVER, &evd));
     EXPECT_DTO(evd, 1, SUCCESS);
     EXPECT_DTO(evd, 2, SUCCESS);

@@ -200,7 +200,14 @@ OURS(accepting_an_abandoned_request_fails_by_event, "events")
     OK(dat_ep_free(a.ep));
     OK(RECEIVE(b, 0, 8, 1));
     OK(dat_cr_accept(cr, b.ep, 0, NULL));
-    EXPECT_CONNECTION(b, ACCEPT_COMPLETION_ERROR);
+    if (adapter->is_iwarp) {
+        /* iWARP cannot withdraw a request. Had dat_ep_free waited for the driver to give the request
+         * up, the accept would have failed. */
+        EXPECT_CONNECTION(b, ESTABLISHED);
+        EXPECT_CONNECTION(b, DISCONNECTED);
+    } else {
+        EXPECT_CONNECTION(b, ACCEPT_COMPLETION_ERROR);
+    }
     EXPECT_DTO(b.received, 1, ERR_FLUSHED);
 }
 
@@ -275,6 +282,7 @@ OURS(a_flush_is_a_plain_dto_event, "events")
 OURS(a_graceful_disconnect_finishes_its_sends, "graceful")
 {
     connected_pair(&a, &b);
+    need_rnr_retry(a.adapter);
     fill(a.memory.bytes, BUFFER, 1);
     OK(SEND(a, 0, BUFFER, 1, 0));
     OK(SEND(a, 0, BUFFER, 2, DAT_COMPLETION_SUPPRESS_FLAG));
@@ -293,9 +301,28 @@ OURS(a_graceful_disconnect_finishes_its_sends, "graceful")
     CHECK(holds(b.memory.bytes, BUFFER, 1));
 }
 
+OURS(a_graceful_disconnect_delivers_every_send_that_has_a_receive, "graceful")
+{
+    enum { SENDS = 100, SIZE = 8192 };
+
+    connected_pair(&a, &b);
+    fill(a.memory.bytes, SIZE, 1);
+    for (int i = 0; i < SENDS; i++)
+        OK(RECEIVE(b, 0, SIZE, i));
+    for (int i = 0; i < SENDS; i++)
+        OK(SEND(a, 0, SIZE, i, DAT_COMPLETION_SUPPRESS_FLAG));
+    OK(dat_ep_disconnect(a.ep, DAT_CLOSE_GRACEFUL_FLAG));
+    for (int i = 0; i < SENDS; i++)
+        EQUAL(EXPECT_DTO(b.received, i, SUCCESS).transfered_length, SIZE);
+    CHECK(holds(b.memory.bytes, SIZE, 1));
+    EXPECT_CONNECTION(a, DISCONNECTED);
+    EXPECT_EMPTY(a.sent);
+}
+
 TEST(an_ep_takes_every_call_straight_after_a_graceful_disconnect)
 {
     connected_pair(&a, &b);
+    need_rnr_retry(a.adapter);
     OK(SEND(a, 0, MESSAGE, 1, 0));
     OK(dat_ep_disconnect(a.ep, DAT_CLOSE_GRACEFUL_FLAG));
     /* Stock's rdma_cm provider is disconnected a moment later. */
@@ -314,6 +341,7 @@ OURS(a_graceful_disconnect_does_not_wait_for_ever, "graceful")
 {
     setenv("DATRAIL_DRAIN_TIMEOUT", "50", 1);
     connected_pair(&a, &b);
+    need_rnr_retry(a.adapter);
     OK(SEND(a, 0, MESSAGE, 1, DAT_COMPLETION_SUPPRESS_FLAG));
     OK(dat_ep_disconnect(a.ep, DAT_CLOSE_GRACEFUL_FLAG));
     EXPECT_CONNECTION(a, DISCONNECTED);
@@ -356,6 +384,9 @@ OURS(a_thousand_connects_at_once_all_succeed_and_end_once, "set-up")
     descriptors.rlim_cur = descriptors.rlim_max;
     OK(setrlimit(RLIMIT_NOFILE, &descriptors));
     struct adapter *adapter = open_adapter();
+    /* The provider takes the mmap offset 0x90000 for a sign of failure. */
+    if (is_soft_iwarp(adapter))
+        skip("libibverbs's provider for Soft-iWARP fails to create the 72nd small QP");
     struct side side = new_bare_side(adapter);
     adapter->requests = new_evd(adapter, CONNECTIONS, DAT_EVD_CR_FLAG);
     qualifier = listen_anywhere(adapter).qualifier;

@@ -2,17 +2,18 @@
 #include "fixture.h"
 
 /* Waits for the netdev's IPv4 address to appear in the port's GID table, which the kernel fills
- * asynchronously. */
+ * asynchronously. An iWARP port has no GID for an address. */
 static void await_address(void)
 {
-    UNTIL(system("grep -qs c613:0001 /sys/class/infiniband/rxe9/ports/1/gids/?") == 0);
+    if (strcmp(need("LAB_DRIVER"), "rxe") == 0)
+        UNTIL(system("grep -qs c613:0001 /sys/class/infiniband/rxe9/ports/1/gids/?") == 0);
 }
 
 static struct adapter *open_spare_rail(void)
 {
     OK(system("ip link add spare type veth peer name spare-peer && ip link set spare-peer up &&"
               "ip address add 198.19.0.1/24 dev spare && ip link set spare up &&"
-              "rdma link add rxe9 type rxe netdev spare"));
+              "rdma link add ${LAB_DRIVER}9 type $LAB_DRIVER netdev spare"));
     await_address();
     return open_named("ofa-v2-spare");
 }
@@ -70,7 +71,8 @@ static void cut_spare_rail(void)
     OK(dat_ep_connect(a.ep, a.adapter->attr.ia_address_ptr, 5000, 100000, 0, NULL, 0, 0));
     CHECK(next_event(a.connection).event_number != DAT_CONNECTION_EVENT_ESTABLISHED);
     EXPECT_EMPTY(a.connection);
-    CHECK(log_has("198.19.0.1 has not answered on qualifier 5000; port 1 of rxe9 is DOWN"));
+    CHECK(log_has("198.19.0.1 has not answered on qualifier 5000; port 1 of "));
+    CHECK(log_has(a.adapter->is_iwarp ? "siw9 is DOWN" : "rxe9 is DOWN"));
 }
 
 static void with_a_spare_rail(void (*body)(void))

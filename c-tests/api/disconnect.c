@@ -47,14 +47,21 @@ OURS(a_disconnect_after_a_failure_that_was_not_dequeued_ends_in_disconnected, "e
     UNTIL(has_ended(&b, b.received));
     expect_both_to_disconnect(DAT_CLOSE_GRACEFUL_FLAG);
     EXPECT_EMPTY(a.connection);
-    EXPECT_DTO(a.sent, 2, ERR_REMOTE_RESPONDER);
+    EXPECT_REFUSED(a, 2, ERR_REMOTE_RESPONDER);
 }
 
 OURS(a_disconnect_after_a_failure_was_dequeued_ends_in_broken, "events")
 {
     send_into_a_freed_lmr();
-    EXPECT_DTO(a.sent, 2, ERR_REMOTE_RESPONDER);
-    OK(dat_ep_disconnect(a.ep, DAT_CLOSE_GRACEFUL_FLAG));
-    EXPECT_CONNECTION(a, BROKEN);
-    EXPECT_EMPTY(a.connection);
+    /* On iWARP the send succeeds, and only the receive fails. */
+    struct side *failed = a.adapter->is_iwarp ? &b : &a;
+    if (failed == &a)
+        EXPECT_DTO(a.sent, 2, ERR_REMOTE_RESPONDER);
+    else if (is_soft_iwarp(b.adapter))
+        EXPECT_DTO(b.received, 1, ERR_TRANSPORT);
+    else
+        EXPECT_DTO(b.received, 1, ERR_LOCAL_PROTECTION);
+    OK(dat_ep_disconnect(failed->ep, DAT_CLOSE_GRACEFUL_FLAG));
+    EXPECT_CONNECTION(*failed, BROKEN);
+    EXPECT_EMPTY(failed->connection);
 }

@@ -213,6 +213,9 @@ OURS(an_endpoint_can_give_up_before_it_has_its_queue_pair, "set-up")
 
 OURS(a_queue_pair_that_cannot_be_made_is_a_connection_event, "set-up")
 {
+    /* On iWARP the refusal of a request looks like the lack of a listener, and would be retried. */
+    if (open_one_path_on_verbs()->is_iwarp)
+        setenv("DATRAIL_LISTENER_WAIT", "0", 1);
     fails_creations = true;
     struct side a = new_side(open_one_path_on_verbs());
     struct listener listener = listen_anywhere(a.adapter);
@@ -268,6 +271,8 @@ OURS(both_ends_take_the_service_level_of_the_class, "qos")
     setenv("DATRAIL_QOS_MAP", "premium:96:5", 1);
     attr.qos = DAT_QOS_PREMIUM;
     struct side a = new_side_with(open_one_path_on_verbs(), &attr), b = new_side(a.adapter);
+    if (a.adapter->is_iwarp)
+        skip("an iWARP QP has no address vector");
     join(&a, &b);
     CHECK(routes == 2 && service_levels[0] == 5 && service_levels[1] == 5);
 }
@@ -421,6 +426,8 @@ OURS(a_queue_pair_that_finds_no_route_is_not_established, "set-up")
 {
     struct side a = new_side(open_one_path_on_verbs()), b = new_side(a.adapter);
 
+    if (a.adapter->is_iwarp)
+        skip("an iWARP QP has no address vector");
     /* Fails the first transition to RTR, which is that of the passive side. */
     failing_route = 1;
     OK(connect_locally(&a, listen_anywhere(a.adapter).qualifier, 0, NULL));
@@ -499,6 +506,8 @@ OURS(the_librarys_own_mrs_are_whole_pages, "forks")
     setenv("DATRAIL_MULTIPATH", "always", 1);
     setenv("DATRAIL_EXTRA_PATHS", "eager", 1);
     a = new_side(open_adapter());
+    if (a.adapter->is_iwarp)
+        skip("iWARP has no multipath, for which the library registers memory");
     b = new_side(a.adapter);
     programs_buffers[0] = a.memory.bytes;
     programs_buffers[1] = b.memory.bytes;

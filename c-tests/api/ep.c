@@ -133,7 +133,7 @@ OURS(modified_queues_work, "resizing")
 
 OURS(a_modified_request_queue_works, "resizing")
 {
-    enum { DEPTH = 40, SEGMENTS = 8 };
+    enum { DEPTH = 40, SEGMENTS = 6 };
     struct adapter *adapter = open_adapter();
     struct side a = new_side(adapter), b = new_side_with(adapter, NULL);
     DAT_EP_PARAM param = {.request_evd_handle = new_evd(adapter, DEPTH, DAT_EVD_DTO_FLAG),
@@ -146,7 +146,7 @@ OURS(a_modified_request_queue_works, "resizing")
     for (int i = 0; i < SEGMENTS; i++)
         segments[i] = *LOCAL(b.memory, 0, 100);
     for (int i = 0; i < DEPTH; i++)
-        OK(dat_ep_post_rdma_write(b.ep, SEGMENTS, segments, COOKIE(i), REMOTE(a.memory, 0, 800), 0));
+        OK(dat_ep_post_rdma_write(b.ep, SEGMENTS, segments, COOKIE(i), REMOTE(a.memory, 0, SEGMENTS * 100), 0));
     for (int i = 0; i < DEPTH; i++)
         EXPECT_DTO(param.request_evd_handle, i, SUCCESS);
 }

@@ -9,6 +9,7 @@ TEST(the_buffer_of_a_send_of_max_inline_bytes_can_be_reused_at_once)
 
     setenv("DAPL_MAX_INLINE", "200", 1);
     connected_pair(&a, &b);
+    need_rnr_retry(a.adapter);
     for (int i = 0; i < SENDS; i++) {
         fill(a.memory.bytes, SIZE, i);
         OK(SEND(a, 0, SIZE, i, 0));

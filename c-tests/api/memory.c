@@ -70,6 +70,8 @@ TEST(an_empty_region_is_registered_if_it_starts_inside_a_page)
 {
     struct adapter *adapter = open_adapter();
 
+    if (is_soft_iwarp(adapter))
+        skip("Soft-iWARP registers no empty region");
     OK(try_lmr(adapter, DAT_MEM_TYPE_VIRTUAL, (void *)((uintptr_t)bytes | 1), 0, adapter->pz));
 }
 
@@ -85,7 +87,7 @@ static struct side a, b;
 
 static void expect_refusal(const struct buffer *target)
 {
-    EXPECT_DTO(a.sent, 1, ERR_REMOTE_ACCESS);
+    EXPECT_REFUSED(a, 1, ERR_REMOTE_ACCESS);
     CHECK(is_zero(target->bytes, MESSAGE));
     UNTIL(state_of(a.ep) == DAT_EP_STATE_DISCONNECTED);
 }
@@ -135,6 +137,7 @@ TEST(an_atomic_needs_its_privilege)
 {
     struct buffer target = target_with(DAT_MEM_PRIV_ALL_FLAG);
 
+    need_extensions(a.adapter);
     OK(dat_ib_post_fetch_and_add(a.ep, 1, LOCAL(a.memory, 0, 8), COOKIE(1), REMOTE(target, 0, 8),
                                  0));
     expect_refusal(&target);
@@ -167,8 +170,10 @@ TEST(a_wrong_local_key_fails_the_request)
     a.memory.local_key ^= 1;
     OK(WRITE(a, MESSAGE, REMOTE(target, 0, MESSAGE), 1, 0));
     /* Multipath checks the lkey of a flushed request itself, to know whether a replay could help. */
-    if (getenv("DATRAIL_MULTIPATH"))
+    if (getenv("DATRAIL_MULTIPATH") && !a.adapter->is_iwarp)
         EXPECT_DTO(a.sent, 1, ERR_LOCAL_PROTECTION);
+    else if (is_soft_iwarp(a.adapter))
+        EXPECT_DTO(a.sent, 1, ERR_LOCAL_EP);
     else
         EXPECT_FAULT(a, a.sent, ERR_LOCAL_PROTECTION, ERR_FLUSHED);
     if (!on_stock)
@@ -184,8 +189,11 @@ TEST(a_receive_into_a_freed_region_fails)
     OK(SEND(a, 0, MESSAGE, 1, 0));
     /* The sender's failure is taken first. Taking the receiver's moves its QP to the error state,
      * and Soft-RoCE may not have sent the NAK by then. */
-    EXPECT_DTO(a.sent, 1, ERR_REMOTE_RESPONDER);
-    EXPECT_FAULT(b, b.received, ERR_LOCAL_PROTECTION, ERR_LOCAL_EP);
+    EXPECT_REFUSED(a, 1, ERR_REMOTE_RESPONDER);
+    if (is_soft_iwarp(b.adapter))
+        EXPECT_DTO(b.received, 2, ERR_TRANSPORT);
+    else
+        EXPECT_FAULT(b, b.received, ERR_LOCAL_PROTECTION, ERR_LOCAL_EP);
     CHECK(is_zero(b.memory.bytes, MESSAGE));
 }
 
@@ -196,8 +204,12 @@ OURS(a_violation_breaks_both_ends, "events")
     OK(RECEIVE(a, 0, MESSAGE, 2));
     OK(WRITE(a, MESSAGE, REMOTE(target, 0, MESSAGE), 1, 0));
     EXPECT_DTO(a.received, 2, ERR_FLUSHED);
-    EXPECT_CONNECTION(a, BROKEN);
-    EXPECT_DTO(a.sent, 1, ERR_REMOTE_ACCESS);
+    /* Soft-iWARP reports the peer's Terminate message as an ordinary close. */
+    if (is_soft_iwarp(a.adapter))
+        EXPECT_CONNECTION(a, DISCONNECTED);
+    else
+        EXPECT_CONNECTION(a, BROKEN);
+    EXPECT_REFUSED(a, 1, ERR_REMOTE_ACCESS);
     next_event(b.connection);
     EQUAL(state_of(b.ep), DAT_EP_STATE_DISCONNECTED);
     EXPECT_EMPTY(a.connection);
@@ -218,7 +230,7 @@ static DAT_LMR_PARAM expect_writable(struct buffer target, int offset)
     fill(a.memory.bytes, MESSAGE, 1);
     OK(WRITE(a, MESSAGE, REMOTE(target, offset, MESSAGE), 1, 0));
     EXPECT_DTO(a.sent, 1, SUCCESS);
-    CHECK(holds(target.bytes + offset, MESSAGE, 1));
+    EXPECT_WRITTEN(a, target.bytes + offset, MESSAGE, 1);
     OK(dat_lmr_query(target.lmr, DAT_LMR_FIELD_ALL, &param));
     return param;
 }

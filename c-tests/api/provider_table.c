@@ -25,8 +25,12 @@ TEST(data_moves_through_the_provider_table)
     connected_pair(&a, &b);
     fill(a.memory.bytes, MESSAGE, 1);
     OK(TABLE(b.ep)->ep_post_recv_func(b.ep, 1, LOCAL(b.memory, 0, MESSAGE), COOKIE(1), 0));
-    OK(extension(TABLE(a.ep), a.ep, DAT_IB_RDMA_WRITE_IMMED_OP, 1, LOCAL(a.memory, 0, MESSAGE), COOKIE(2),
-                 REMOTE(b.memory, 0, MESSAGE), 7, 0));
+    /* iWARP has no immediate data. */
+    if (a.adapter->is_iwarp)
+        OK(TABLE(a.ep)->ep_post_send_func(a.ep, 1, LOCAL(a.memory, 0, MESSAGE), COOKIE(2), 0));
+    else
+        OK(extension(TABLE(a.ep), a.ep, DAT_IB_RDMA_WRITE_IMMED_OP, 1, LOCAL(a.memory, 0, MESSAGE), COOKIE(2),
+                     REMOTE(b.memory, 0, MESSAGE), 7, 0));
     OK(TABLE(b.received)->evd_wait_func(b.received, FOR_EVER, 1, &event, &(DAT_COUNT){0}));
     CHECK(holds(b.memory.bytes, MESSAGE, 1));
     EQUAL(TABLE(event.evd_handle), TABLE(b.ep));

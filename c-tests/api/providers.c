@@ -146,8 +146,12 @@ OURS(a_line_loads_a_provider_library_that_is_not_replaced, "names")
     EQUAL(adapter->provider.is_thread_safe, DAT_FALSE);
     join(&a, &b);
     fill(a.memory.bytes, MESSAGE, 1);
-    OK(RECEIVE(b, 0, 0, 1));
-    OK(dat_ib_post_rdma_write_immed(a.ep, 1, LOCAL(a.memory, 0, MESSAGE), COOKIE(1), REMOTE(b.memory, 0, MESSAGE), 7, 0));
+    OK(RECEIVE(b, 0, MESSAGE, 1));
+    /* iWARP has no immediate data. */
+    if (adapter->is_iwarp)
+        OK(SEND(a, 0, MESSAGE, 1, 0));
+    else
+        OK(dat_ib_post_rdma_write_immed(a.ep, 1, LOCAL(a.memory, 0, MESSAGE), COOKIE(1), REMOTE(b.memory, 0, MESSAGE), 7, 0));
     EXPECT_DTO(b.received, 1, SUCCESS);
     CHECK(holds(b.memory.bytes, MESSAGE, 1));
     close_adapter(adapter);

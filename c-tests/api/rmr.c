@@ -57,7 +57,7 @@ static void expect_admitted(struct side *side, struct buffer window, int offset)
     fill(side->memory.bytes, SIZE, offset);
     OK(WRITE(*side, SIZE, REMOTE(window, offset, SIZE), 1, 0));
     EXPECT_DTO(side->sent, 1, SUCCESS);
-    CHECK(holds(hidden.bytes + offset, SIZE, offset));
+    EXPECT_WRITTEN(*side, hidden.bytes + offset, SIZE, offset);
     memset(hidden.bytes + offset, 0, SIZE);
 }
 
@@ -65,7 +65,7 @@ static void expect_refused(struct side *side, struct buffer window, int offset)
 {
     fill(side->memory.bytes, 8, 1);
     OK(WRITE(*side, 8, REMOTE(window, offset, 8), 1, 0));
-    EXPECT_DTO(side->sent, 1, ERR_REMOTE_ACCESS);
+    EXPECT_REFUSED(*side, 1, ERR_REMOTE_ACCESS);
     CHECK(is_zero(hidden.bytes, BUFFER));
 }
 

@@ -40,8 +40,11 @@ TEST(an_srq_feeds_its_endpoints_and_outlives_them)
     FAILS(RECEIVE(side, 0, 8, 0), DAT_INVALID_STATE, DAT_INVALID_STATE_SRQ_IN_USE);
     FAILS(dat_srq_free(srq), DAT_INVALID_STATE, DAT_INVALID_STATE_SRQ_IN_USE);
     fill(sender.memory.bytes, MESSAGE, 1);
+    /* The send waits for its receive, except on iWARP, where it cannot. */
+    if (adapter->is_iwarp)
+        OK(post(0));
     OK(SEND(sender, 0, MESSAGE, 0, 0));
-    for (int i = 0; i < 3; i++)
+    for (int i = adapter->is_iwarp; i < 3; i++)
         OK(post(i));
     EXPECT_DTO(side.received, 0, SUCCESS);
     CHECK(holds(pool.bytes, MESSAGE, 1));
@@ -121,6 +124,8 @@ OURS(shared_completions_name_their_ep_in_any_order, "srq")
     EQUAL(EXPECT_DTO(second.received, 1, SUCCESS).ep_handle, second.ep);
     OK(post(2));
     EQUAL(EXPECT_DTO(first.received, 0, SUCCESS).ep_handle, first.ep);
+    if (adapter->is_iwarp)
+        return;
     OK(dat_ib_post_rdma_write_immed(first_sender.ep, 0, NULL, COOKIE(1), NULL, 77, 0));
     DAT_EVENT event = next_event(first.received);
     EQUAL(event.event_number, DAT_IB_DTO_EVENT);
@@ -130,6 +135,15 @@ OURS(shared_completions_name_their_ep_in_any_order, "srq")
     EQUAL(extension.val.immed.data, 77);
 }
 
+static void grow(int depth)
+{
+    if (is_soft_iwarp(adapter)) {
+        FAILS_WITH(dat_srq_resize(srq, depth), DAT_MODEL_NOT_SUPPORTED);
+        skip("Soft-iWARP cannot resize an SRQ");
+    }
+    OK(dat_srq_resize(srq, depth));
+}
+
 OURS(an_srq_grows_with_its_receives_in_place, "srq")
 {
     struct side sender;
@@ -137,7 +151,7 @@ OURS(an_srq_grows_with_its_receives_in_place, "srq")
     set_up(2);
     struct side side = fed_side(&sender);
     OK(post(0));
-    OK(dat_srq_resize(srq, 40));
+    grow(40);
     for (int i = 1; i < 40; i++)
         OK(post(i));
     for (int i = 0; i < 40; i++) {
@@ -174,7 +188,7 @@ OURS(a_short_evd_holds_all_that_an_srq_can_complete, "overflow")
     OK(dat_ep_create_with_srq(adapter->ia, adapter->pz, side.received, side.sent, side.connection,
                               srq, &attr, &side.ep));
     join(&sender, &side);
-    OK(dat_srq_resize(srq, 60));
+    grow(60);
     for (int i = 0; i < 60; i++) {
         OK(post(i));
         OK(SEND(sender, 0, 8, i, 0));

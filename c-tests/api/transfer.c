@@ -41,7 +41,8 @@ TEST(segments_are_gathered_and_scattered_in_order)
 TEST(empty_operations_need_no_memory)
 {
     connected_pair(&a, &b);
-    OK(dat_ep_post_recv(b.ep, 0, NULL, COOKIE(1), 0));
+    /* Soft-iWARP refuses a receive that has no segment. */
+    OK(is_soft_iwarp(b.adapter) ? RECEIVE(b, 0, 8, 1) : dat_ep_post_recv(b.ep, 0, NULL, COOKIE(1), 0));
     OK(dat_ep_post_rdma_write(a.ep, 0, NULL, COOKIE(1), NULL, 0));
     OK(dat_ep_post_rdma_read(a.ep, 0, NULL, COOKIE(2), NULL, 0));
     OK(dat_ep_post_send(a.ep, 0, NULL, COOKIE(3), 0));
@@ -53,6 +54,7 @@ TEST(empty_operations_need_no_memory)
 TEST(a_send_waits_for_a_receive_and_holds_up_nothing_else)
 {
     connected_pair(&a, &b);
+    need_rnr_retry(a.adapter);
     fill(a.memory.bytes, MESSAGE, 1);
     fill(a.memory.bytes + MESSAGE, 8, 2);
     OK(SEND(a, 0, MESSAGE, 1, 0));
@@ -112,7 +114,7 @@ TEST(a_fence_holds_a_write_behind_a_read)
     OK(WRITE(a, SIZE, REMOTE(copy, 0, SIZE), 2, DAT_COMPLETION_BARRIER_FENCE_FLAG));
     EXPECT_DTO(a.sent, 1, SUCCESS);
     EXPECT_DTO(a.sent, 2, SUCCESS);
-    CHECK(holds(copy.bytes, SIZE, 1));
+    EXPECT_WRITTEN(a, copy.bytes, SIZE, 1);
 }
 
 TEST(suppressed_requests_keep_their_slots_until_a_later_completion)
@@ -137,7 +139,7 @@ TEST(a_short_receive_fails_both_ends)
     connected_pair(&a, &b);
     OK(RECEIVE(b, 0, 100, 1));
     OK(SEND(a, 0, MESSAGE, 2, 0));
-    EXPECT_DTO(a.sent, 2, ERR_REMOTE_RESPONDER);
+    EXPECT_REFUSED(a, 2, ERR_REMOTE_RESPONDER);
     EXPECT_FAULT(b, b.received, ERR_LOCAL_LENGTH, ERR_LOCAL_EP);
     UNTIL(state_of(b.ep) == DAT_EP_STATE_DISCONNECTED);
 }
@@ -178,6 +180,7 @@ static DAT_IB_EXTENSION_EVENT_DATA extension_event(DAT_EVD_HANDLE evd, int opera
 TEST(immediate_data_consumes_a_receive)
 {
     connected_pair(&a, &b);
+    need_extensions(a.adapter);
     fill(a.memory.bytes, MESSAGE, 1);
     OK(dat_ep_post_recv(b.ep, 0, NULL, COOKIE(1), 0));
     OK(dat_ib_post_rdma_write_immed(a.ep, 1, LOCAL(a.memory, 0, MESSAGE), COOKIE(1),
@@ -192,6 +195,7 @@ TEST(immediate_data_consumes_a_receive)
 TEST(atomics_return_the_old_value)
 {
     connected_pair(&a, &b);
+    need_extensions(a.adapter);
     uint64_t *old = (uint64_t *)a.memory.bytes, *word = (uint64_t *)b.memory.bytes;
     DAT_LMR_TRIPLET *local = LOCAL(a.memory, 0, 8);
     DAT_RMR_TRIPLET *remote = REMOTE(b.memory, 0, 8);
@@ -275,6 +279,7 @@ OURS(mixed_traffic_keeps_its_order_both_ways, "threads")
     pthread_t other;
 
     connected_pair(&a, &b);
+    need_rnr_retry(a.adapter);
     OK(pthread_create(&other, NULL, mixed_traffic, &b));
     mixed_traffic(&a);
     OK(pthread_join(other, NULL));

@@ -22,6 +22,20 @@ static void close_adapters(void)
         _exit(0);
 }
 
+static bool is_rnic(const char *device)
+{
+    char path[400], type[32] = "";
+
+    snprintf(path, sizeof path, "/sys/class/infiniband/%s/node_type", device);
+    /* With "c", reading is no cancellation point. */
+    FILE *file = fopen(path, "rce");
+    if (file) {
+        CHECK(fgets(type, sizeof type, file));
+        fclose(file);
+    }
+    return strstr(type, "RNIC");
+}
+
 struct adapter *open_named(const char *name)
 {
     struct adapter *adapter = adapters;
@@ -32,6 +46,7 @@ struct adapter *open_named(const char *name)
     OK(dat_ia_open((char *)name, 8, &adapter->async, &adapter->ia));
     OK(dat_ia_query(adapter->ia, NULL, DAT_IA_FIELD_ALL, &adapter->attr, DAT_PROVIDER_FIELD_ALL,
                     &adapter->provider));
+    adapter->is_iwarp = is_rnic(adapter->attr.adapter_name);
     OK(dat_pz_create(adapter->ia, &adapter->pz));
     adapter->requests = new_evd(adapter, 256, DAT_EVD_CR_FLAG);
     if (opens++ == 0)
@@ -67,6 +82,23 @@ long number_from(const char *command)
     EQUAL(fscanf(output, "%ld", &number), 1);
     pclose(output);
     return number;
+}
+
+bool is_soft_iwarp(const struct adapter *adapter)
+{
+    return strncmp(adapter->attr.adapter_name, "siw", 3) == 0;
+}
+
+void need_rnr_retry(const struct adapter *adapter)
+{
+    if (adapter->is_iwarp)
+        skip("iWARP has no RNR retry, so a send cannot wait for its receive");
+}
+
+void need_extensions(const struct adapter *adapter)
+{
+    if (adapter->is_iwarp)
+        skip("iWARP has neither immediate data nor atomics");
 }
 
 void close_adapter(struct adapter *adapter)

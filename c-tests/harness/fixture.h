@@ -18,6 +18,7 @@ struct adapter {
     DAT_PZ_HANDLE pz;
     DAT_IA_ATTR attr;
     DAT_PROVIDER_ATTR provider;
+    bool is_iwarp;
 };
 
 struct buffer {
@@ -49,6 +50,11 @@ bool is_on_sockets(void);
 bool has_profile(const char *name);
 /* The number that a shell command prints. */
 long number_from(const char *command);
+bool is_soft_iwarp(const struct adapter *adapter);
+/* Skips the test if the adapter is iWARP, on which a send cannot wait for its receive. */
+void need_rnr_retry(const struct adapter *adapter);
+/* Skips the test if the adapter is iWARP, which has neither immediate data nor atomics. */
+void need_extensions(const struct adapter *adapter);
 void close_adapter(struct adapter *adapter);
 bool has_atomics(const struct adapter *adapter);
 const char *provider_value(const DAT_PROVIDER_ATTR *provider, const char *name);
@@ -107,6 +113,21 @@ int drain(DAT_EVD_HANDLE evd);
         EQUAL(dto_.user_cookie.as_64, cookie);                                                     \
         dto_;                                                                                      \
     })
+/* Expects the peer to refuse a request. iWARP has no NAK, and completes a send or a write once TCP
+ * has its data. There, a refusal shows only in that the peer ends the connection. */
+#define EXPECT_REFUSED(side, cookie, outcome)                                                      \
+    do {                                                                                           \
+        if ((side).adapter->is_iwarp)                                                              \
+            UNTIL(state_of((side).ep) == DAT_EP_STATE_DISCONNECTED);                               \
+        else                                                                                       \
+            EXPECT_DTO((side).sent, cookie, outcome);                                              \
+    } while (0)
+/* Expects the data of a write that has completed. On iWARP it may still be on its way. */
+#define EXPECT_WRITTEN(side, bytes, size, seed)                                                    \
+    do {                                                                                           \
+        UNTIL(!(side).adapter->is_iwarp || holds(bytes, size, seed));                              \
+        CHECK(holds(bytes, size, seed));                                                           \
+    } while (0)
 /* Expects a completion with a local error. Soft-RoCE reports `on_soft_roce` for it, where the
  * InfiniBand specification and the TCP transport have `outcome`. */
 #define EXPECT_FAULT(side, evd, outcome, on_soft_roce)                                             \
