@@ -86,6 +86,20 @@ TEST(a_large_write_can_be_read_back)
     CHECK(holds(back.bytes, SIZE, 1));
 }
 
+TEST(a_read_completes_before_a_later_write)
+{
+    enum { SIZE = 1 << 20 };
+
+    connected_pair(&a, &b);
+    struct buffer source = new_buffer(b.adapter, SIZE), copy = new_buffer(a.adapter, SIZE);
+    for (int round = 0; round < 5; round++) {
+        OK(dat_ep_post_rdma_read(a.ep, 1, LOCAL(copy, 0, SIZE), COOKIE(1), REMOTE(source, 0, SIZE), 0));
+        OK(WRITE(a, 8, REMOTE(b.memory, 0, 8), 2, 0));
+        EXPECT_DTO(a.sent, 1, SUCCESS);
+        EXPECT_DTO(a.sent, 2, SUCCESS);
+    }
+}
+
 TEST(a_write_lands_tail_last_while_nobody_calls)
 {
     connected_pair(&a, &b);

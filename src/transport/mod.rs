@@ -310,8 +310,8 @@ pub trait Connection: Send {
     fn flushes_only_in_stop(&self) -> bool {
         false
     }
-    /// Posts to the QP without dynamic dispatch, if it is an RC QP on verbs. The `Poster` must be
-    /// dropped no later than the `Connection`, since it keeps the QP alive.
+    /// Posts to the QP without dynamic dispatch, if it is an RC QP on verbs other than Soft-iWARP.
+    /// The `Poster` must be dropped no later than the `Connection`, since it keeps the QP alive.
     fn poster(&self) -> Option<Poster> {
         None
     }

@@ -15,7 +15,7 @@ use std::time::Instant;
 pub enum Qp {
     /// An RC QP on verbs. The `Poster` is declared, and so dropped, first.
     Verbs(Poster, Box<dyn Connection>),
-    /// A TCP connection, or a UD QP.
+    /// A TCP connection, a UD QP, or an RC QP on Soft-iWARP.
     Other(Box<dyn Connection>),
     Multipath(multipath::Connection),
 }
@@ -97,7 +97,7 @@ impl Qp {
 
     /// As `Connection::flushes_only_in_stop`.
     pub fn flushes_only_in_stop(&self) -> bool {
-        matches!(self, Self::Verbs(_, connection) if connection.flushes_only_in_stop())
+        matches!(self, Self::Other(connection) if connection.flushes_only_in_stop())
     }
 
     /// The state and counters of each path. Empty unless both sides have agreed to multipath.

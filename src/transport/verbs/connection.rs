@@ -12,7 +12,7 @@ use super::{
 };
 use crate::transport::{
     self, Access, ConnectParams, ConnectionEvent, ConnectionSpec, Memory, Operation, Region,
-    Request, Result, Sge,
+    Request, Result, SendFlags, Sge,
 };
 use std::{
     sync::{
@@ -121,6 +121,13 @@ impl transport::Connection for Connection {
     }
 
     fn post_request(&mut self, request: &Request<'_>) -> Result<()> {
+        // Soft-iWARP completes a request ahead of an earlier RDMA read, unless it is fenced. The
+        // read would then be taken for an unsignalled request, and its completion lost.
+        let mut request = *request;
+        if self.is_siw && request.operation != Operation::Read {
+            request.flags |= SendFlags::FENCED;
+        }
+        let request = &request;
         match request.operation {
             Operation::Bind(Some(key)) => self.bind(key, request),
             _ => self.queue_pair.post_request(request),
@@ -139,7 +146,8 @@ impl transport::Connection for Connection {
     }
 
     fn poster(&self) -> Option<Poster> {
-        Some(Poster::new(&self.queue_pair))
+        // A `Poster` would bypass the fence in `post_request`.
+        (!self.is_siw).then(|| Poster::new(&self.queue_pair))
     }
 
     fn stop(&mut self) -> Result<()> {
