@@ -306,8 +306,12 @@ pub trait Connection: Send {
     /// Disconnects: tells the peer, and starts to flush every work request that is or will be
     /// posted. An error means that no flush completions will come.
     fn stop(&mut self) -> Result<()>;
-    /// Posts to the QP without dynamic dispatch, if it is an RC QP on verbs. The `Poster` must be
-    /// dropped no later than the `Connection`, since it keeps the QP alive.
+    /// Whether every flush completion that will come is in its CQ when `stop` returns.
+    fn flushes_only_in_stop(&self) -> bool {
+        false
+    }
+    /// Posts to the QP without dynamic dispatch, if it is an RC QP on verbs other than Soft-iWARP.
+    /// The `Poster` must be dropped no later than the `Connection`, since it keeps the QP alive.
     fn poster(&self) -> Option<Poster> {
         None
     }

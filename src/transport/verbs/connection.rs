@@ -12,7 +12,7 @@ use super::{
 };
 use crate::transport::{
     self, Access, ConnectParams, ConnectionEvent, ConnectionSpec, Memory, Operation, Region,
-    Request, Result, Sge,
+    Request, Result, SendFlags, Sge,
 };
 use std::{
     sync::{
@@ -33,6 +33,7 @@ pub struct Connection {
     pub handshake: Arc<dyn Handshake>,
     pub device: Arc<Device>,
     last_wqe_reached: Arc<AtomicBool>,
+    is_siw: bool,
     /// The MWs from `open_window` whose bind work requests have not been posted yet.
     unbound: Vec<Weak<MemoryWindow>>,
 }
@@ -70,6 +71,7 @@ impl Connection {
             handshake,
             device: port.device.clone(),
             last_wqe_reached,
+            is_siw: port.is_siw,
             unbound: Vec::new(),
         })
     }
@@ -119,6 +121,13 @@ impl transport::Connection for Connection {
     }
 
     fn post_request(&mut self, request: &Request<'_>) -> Result<()> {
+        // Soft-iWARP completes a request ahead of an earlier RDMA read, unless it is fenced. The
+        // read would then be taken for an unsignalled request, and its completion lost.
+        let mut request = *request;
+        if self.is_siw && request.operation != Operation::Read {
+            request.flags |= SendFlags::FENCED;
+        }
+        let request = &request;
         match request.operation {
             Operation::Bind(Some(key)) => self.bind(key, request),
             _ => self.queue_pair.post_request(request),
@@ -137,7 +146,8 @@ impl transport::Connection for Connection {
     }
 
     fn poster(&self) -> Option<Poster> {
-        Some(Poster::new(&self.queue_pair))
+        // A `Poster` would bypass the fence in `post_request`.
+        (!self.is_siw).then(|| Poster::new(&self.queue_pair))
     }
 
     fn stop(&mut self) -> Result<()> {
@@ -147,6 +157,11 @@ impl transport::Connection for Connection {
             self.await_last_wqe(LAST_WQE_WAIT);
         }
         Ok(())
+    }
+
+    /// Soft-iWARP flushes inside `ibv_modify_qp`. It accepts later posts, and never completes them.
+    fn flushes_only_in_stop(&self) -> bool {
+        self.is_siw
     }
 }
 
