@@ -1,6 +1,7 @@
 # make            builds target/dist/lib/libdat2.so.2 and target/dist/bin/datrail
 # make check      runs the unit, ABI and tcp-lo tests, with no root and no lab
 # make test       runs every test
+# make test-iwarp runs the API tests and the stock suite on Soft-iWARP, in the lab
 # make demo       connects two programs and moves data
 # make bench      runs bench-tcp and bench-networks, and in the lab bench-verbs and bench-multipath
 # make soak       keeps traffic and reconnects going through faults for 20 minutes, in the lab
@@ -31,7 +32,7 @@ TEST_PACKAGES := $(CHECK_PACKAGES) ethtool jq groff-base nftables python3-pip va
 BENCH_PACKAGES := iproute2 nftables libfabric-bin libfabric-dev ucx-utils
 
 .PHONY: all install uninstall deb rpm headers check checked-build check-programs test test-build test-native test-lab \
-    test-hosts test-packages test-programs earlier-release intel-mpi \
+    test-hosts test-iwarp test-packages test-programs earlier-release intel-mpi \
     demo bench bench-tcp bench-networks bench-verbs bench-multipath soak clean
 .DELETE_ON_ERROR:
 # Two runs of apt, or of the lab, would get in each other's way.
@@ -242,6 +243,9 @@ intel-mpi: test-packages
 
 test-lab: test-build intel-mpi
 	LAB_TIMEOUT=$${LAB_TIMEOUT:-2400} $(TIMED) lab c-tests/lab/run c-tests/verbs-suite $(DIST)
+
+test-iwarp: test-build
+	LAB_DRIVER=siw $(TIMED) "lab on Soft-iWARP" c-tests/lab/run c-tests/iwarp-suite $(DIST)
 
 # Start this on two hosts at once; docs/testing.md says how.
 test-hosts: test-programs
