@@ -23,7 +23,7 @@ use crate::{
 };
 use nix::{
     errno::Errno,
-    sys::socket::{MsgFlags, recv},
+    sys::socket::{MsgFlags, recv, setsockopt, sockopt::IpBindAddressNoPort},
 };
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 use std::{
@@ -54,11 +54,8 @@ pub fn bound(address: SocketAddr, tos: u8, settings: &Settings) -> Result<Socket
         }
         if address.port() == 0 {
             // Leave the choice of port to connect, when it need only be unused towards that peer.
-            nix::sys::socket::setsockopt(
-                &socket,
-                nix::sys::socket::sockopt::IpBindAddressNoPort,
-                &true,
-            )?;
+            // Linux before 4.2 and qemu-user lack the option, and `bind` then chooses the port.
+            setsockopt(&socket, IpBindAddressNoPort, &true).ok();
         }
         socket.bind(&address.into())?;
         Ok(socket)
