@@ -109,7 +109,9 @@ impl CqOwner for SupervisedQueue {
             let evd = self.evd;
             self.reactor.defer(move || {
                 let Some(mut evd) = evd.find() else { return };
-                evd.notices.is_poll_due.store(false, SeqCst);
+                // A `poll_soon` that has found this set relies on the poll below. Unlike a store, the
+                // swap synchronises with it, so the relaxed load of `has_any` sees its notice.
+                evd.notices.is_poll_due.swap(false, SeqCst);
                 if evd.is_overrun() {
                     evd.take_notices();
                 } else {
