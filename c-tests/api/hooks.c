@@ -1,4 +1,4 @@
-/* The program's own malloc, free and munmap.
+/* The program's own malloc, free, mmap and munmap.
  *
  * They count calls, and can act as an MPI library's registration cache does: take a lock, and
  * free and create LMRs, on whichever thread made the call. TEST_HOOKS=1 switches that on for every
@@ -119,6 +119,15 @@ int munmap(void *start, size_t size)
     on_hook();
     return syscall(SYS_munmap, start, size);
 }
+
+/* Calls of mmap are only counted. A heap may never shrink, so munmap alone would miss the library's. */
+void *mmap(void *start, size_t size, int protection, int flags, int descriptor, off_t offset)
+{
+    hook_calls += !holds_lock;
+    return (void *)syscall(SYS_mmap, start, size, protection, flags, descriptor, offset);
+}
+
+void *mmap64(void *, size_t, int, int, int, off64_t) __attribute__((alias("mmap")));
 
 DAT_RETURN __wrap_dat_pz_create(DAT_IA_HANDLE ia, DAT_PZ_HANDLE *pz)
 {

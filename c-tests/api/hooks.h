@@ -1,4 +1,4 @@
-/* The hooks on malloc, free and munmap in hooks.c. */
+/* The hooks on malloc, free, mmap and munmap in hooks.c. */
 #ifndef HOOKS_H
 #define HOOKS_H
 

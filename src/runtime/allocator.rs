@@ -9,9 +9,12 @@
 //! the kernel copies pages that an MR has pinned at another instant than the rest. The byte after
 //! each block records which heap the block came from.
 
-use super::{rank, sync::Mutex};
+use super::{
+    pages::{self, MapFlags, ProtFlags},
+    rank,
+    sync::Mutex,
+};
 use dlmalloc::Dlmalloc;
-use rustix::mm::{self, MapFlags, ProtFlags};
 use std::{
     alloc::{GlobalAlloc, Layout, System},
     ptr,
@@ -105,7 +108,7 @@ unsafe impl GlobalAlloc for Allocator {
     }
 }
 
-/// dlmalloc's source of memory. rustix makes the system calls itself, without libc's wrappers.
+/// dlmalloc's source of memory.
 struct Pages;
 
 // SAFETY: `alloc` returns fresh anonymous mappings, and only ranges that dlmalloc gives back are
@@ -114,8 +117,9 @@ unsafe impl dlmalloc::Allocator for Pages {
     fn alloc(&self, size: usize) -> (*mut u8, usize, u32) {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new mapping, at an address that the kernel chooses, disturbs no other.
-        let pages = unsafe { mm::mmap_anonymous(ptr::null_mut(), size, access, MapFlags::PRIVATE) };
-        (pages.map_or(ptr::null_mut(), <*mut _>::cast), size, 0)
+        let start =
+            unsafe { pages::mmap_anonymous(ptr::null_mut(), size, access, MapFlags::PRIVATE) };
+        (start.map_or(ptr::null_mut(), <*mut _>::cast), size, 0)
     }
 
     /// dlmalloc remaps only in `realloc`, which `Allocator` does not call.
@@ -129,7 +133,7 @@ unsafe impl dlmalloc::Allocator for Pages {
 
     fn free(&self, start: *mut u8, size: usize) -> bool {
         // SAFETY: dlmalloc has finished with the range, which came from `alloc`.
-        unsafe { mm::munmap(start.cast(), size) }.is_ok()
+        unsafe { pages::munmap(start.cast(), size) }.is_ok()
     }
 
     fn can_release_part(&self, _flags: u32) -> bool {

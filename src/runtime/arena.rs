@@ -4,8 +4,12 @@
 //! to. So a handle is the address of a cell in an arena that is never unmapped. A stale handle
 //! can still be read, and a made-up one is refused by its address alone.
 
-use super::{fork::PerProcess, rank, sync::Mutex};
-use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
+use super::{
+    fork::PerProcess,
+    pages::{self, MapFlags, MprotectFlags, ProtFlags},
+    rank,
+    sync::Mutex,
+};
 use std::{
     marker::PhantomData,
     ptr,
@@ -127,7 +131,7 @@ fn grow(_locked: &mut Freed) -> Option<&'static Cell> {
         let bytes = CAPACITY * size_of::<Cell>();
         // SAFETY: a new mapping, at an address that the kernel chooses, disturbs no other.
         let base = unsafe {
-            mm::mmap_anonymous(ptr::null_mut(), bytes, ProtFlags::empty(), MapFlags::PRIVATE)
+            pages::mmap_anonymous(ptr::null_mut(), bytes, ProtFlags::empty(), MapFlags::PRIVATE)
         };
         BASE.store(base.ok()?.cast(), Relaxed);
     }
@@ -135,7 +139,7 @@ fn grow(_locked: &mut Freed) -> Option<&'static Cell> {
     if index.is_multiple_of(STEP) {
         let access = MprotectFlags::READ | MprotectFlags::WRITE;
         // SAFETY: the range is inside the arena, whose capacity is a multiple of the step.
-        unsafe { mm::mprotect(added.cast(), STEP * size_of::<Cell>(), access) }.ok()?;
+        unsafe { pages::mprotect(added.cast(), STEP * size_of::<Cell>(), access) }.ok()?;
     }
     // SAFETY: the cell is mapped and writable for good, and zeros are valid for its atomics.
     let cell = unsafe { &*added };

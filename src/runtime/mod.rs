@@ -11,6 +11,7 @@ pub mod event_fd;
 mod fatal;
 pub mod fork;
 pub mod logger;
+mod pages;
 pub mod rank;
 pub mod reactor;
 pub mod slot;
