@@ -71,6 +71,9 @@ TEST(an_empty_region_is_registered_if_it_starts_inside_a_page)
     struct adapter *adapter = open_adapter();
 
     OK(try_lmr(adapter, DAT_MEM_TYPE_VIRTUAL, (void *)((uintptr_t)bytes | 1), 0, adapter->pz));
+    /* With pages of 64 KiB, this address is a multiple of smaller page sizes. */
+    OK(try_lmr(adapter, DAT_MEM_TYPE_VIRTUAL,
+               new_buffer(adapter, getpagesize()).bytes + getpagesize() / 2, 0, adapter->pz));
 }
 
 OURS(an_empty_region_that_covers_no_page_is_a_length_error, "arguments")

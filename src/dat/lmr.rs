@@ -71,8 +71,7 @@ pub fn access(privileges: DAT_MEM_PRIV_FLAGS) -> Access {
 /// Whether the kernel would register `memory`. It pins whole pages, so it accepts an empty region
 /// that starts inside a page.
 fn covers_a_page(memory: Memory) -> bool {
-    const SMALLEST_PAGE: u64 = 4096;
-    memory.length() > 0 || !memory.address().is_multiple_of(SMALLEST_PAGE)
+    memory.length() > 0 || !memory.address().is_multiple_of(rustix::param::page_size() as u64)
 }
 
 impl Lmr {
