@@ -49,6 +49,8 @@ OURS(a_forked_child_cannot_harm_its_busy_parent_and_can_start_afresh, "forks")
     struct waiter waiter;
     pthread_t reconnector;
 
+    if (getenv("UNDER_QEMU"))
+        skip("qemu-user 7.2 aborts if a child starts a thread, and its parent had several");
     if (getenv("UNDER_VALGRIND"))
         skip("the child abandons what it has inherited, which valgrind calls a leak");
     capture_log("debug");
@@ -98,6 +100,8 @@ static void fork_during_the_first_open(void)
 
 OURS(a_child_can_be_forked_during_the_first_open, "forks")
 {
+    if (getenv("UNDER_QEMU"))
+        skip("qemu-user 7.2 aborts if a child starts a thread, and its parent had several");
     if (getenv("UNDER_VALGRIND"))
         skip("the child abandons what it has inherited, which valgrind calls a leak");
     for (int rounds = getenv("IN_LAB") ? 1 : 30; rounds > 0; rounds--)
@@ -179,6 +183,8 @@ OURS(signals_lose_nothing, "waiting")
 {
     pthread_t self = pthread_self(), sender;
 
+    if (getenv("QEMU_PAGESIZE"))
+        skip("with another page size, qemu-user leaves a forked child its parent's thread ID");
     OK(sigaction(SIGUSR1, &(struct sigaction){.sa_handler = ignore}, NULL));
     OK(pthread_create(&sender, NULL, send_signals, &self));
     for (int round = 0; round < 3; round++) {

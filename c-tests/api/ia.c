@@ -140,7 +140,8 @@ OURS(abrupt_close_leaves_nothing, "closing")
     for (int i = 0; i < COUNT(gone); i++)
         FAILS_WITH(dat_get_handle_type(gone[i], &(DAT_HANDLE_TYPE){0}), DAT_INVALID_HANDLE);
     EQUAL(entries_in("/proc/self/fd"), descriptors);
-    UNTIL(entries_in("/proc/self/task") == 1);
+    /* qemu-user has a thread of its own. */
+    UNTIL(entries_in("/proc/self/task") == (getenv("UNDER_QEMU") ? 2 : 1));
 }
 
 OURS(two_ias_share_an_async_evd, "sharing")

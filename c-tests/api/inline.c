@@ -27,6 +27,8 @@ TEST(an_inline_send_needs_no_registered_memory)
     char text[] = "unregistered";
     struct side a, b;
 
+    if (getenv("UNDER_QEMU"))
+        skip("qemu-user has no process_vm_readv");
     connected_pair(&a, &b);
     OK(RECEIVE(b, 0, MESSAGE, 1));
     OK(dat_ep_post_send(a.ep, 1, &(DAT_LMR_TRIPLET){(uintptr_t)text, sizeof text, 0}, COOKIE(2), 0));

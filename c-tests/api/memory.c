@@ -57,6 +57,8 @@ TEST(an_lmr_reports_what_was_registered)
 
 TEST(lmr_create_refuses_what_it_cannot_register)
 {
+    if (getenv("UNDER_QEMU"))
+        skip("qemu-user ignores MADV_POPULATE_*, and reports success");
     struct adapter *adapter = open_adapter();
 
     FAILS(try_lmr(adapter, DAT_MEM_TYPE_VIRTUAL, bytes, 64, NULL), DAT_INVALID_HANDLE,

@@ -172,6 +172,8 @@ TEST(a_disconnect_can_be_the_first_to_read_of_a_fault_in_a_long_write)
 
 TEST(a_lone_transfer_from_a_region_that_was_unmapped_fails)
 {
+    if (getenv("UNDER_QEMU"))
+        skip("qemu-user shortens a sendmsg at unreadable memory, and gives no EFAULT");
     if (getenv("UNDER_VALGRIND"))
         skip("valgrind objects to the system call");
     for (int is_read = 0; is_read < 2; is_read++) {
@@ -201,6 +203,8 @@ TEST(keys_follow_no_pattern)
 
 TEST(read_only_memory_cannot_be_registered_for_writing)
 {
+    if (getenv("UNDER_QEMU"))
+        skip("qemu-user ignores MADV_POPULATE_*, and reports success");
     struct adapter *adapter = open_adapter();
     void *page = mmap(NULL, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 

@@ -14,6 +14,8 @@ static struct tcp_info info_of(int descriptor)
 {
     struct tcp_info info = {0};
 
+    if (getenv("UNDER_QEMU"))
+        skip("qemu-user returns only 4 bytes of TCP_INFO");
     getsockopt(descriptor, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
     return info;
 }

@@ -11,6 +11,8 @@ static uint64_t bytes_on_the_wire(void)
     enum { HEADERS = 52, DESCRIPTORS = 256 };
     uint64_t total = 0;
 
+    if (getenv("UNDER_QEMU"))
+        skip("qemu-user returns only 4 bytes of TCP_INFO");
     for (int descriptor = 0; descriptor < DESCRIPTORS; descriptor++) {
         struct tcp_info info;
 
