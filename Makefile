@@ -1,6 +1,7 @@
 # make            builds target/dist/lib/libdat2.so.2 and target/dist/bin/datrail
 # make check      runs the unit, ABI and tcp-lo tests, with no root and no lab
 # make test       runs every test
+# make test-cross builds for arm64 and ppc64le, or for ARCH, and runs the ABI and tcp-lo tests under qemu-user
 # make demo       connects two programs and moves data
 # make bench      runs bench-tcp and bench-networks, and in the lab bench-verbs and bench-multipath
 # make soak       keeps traffic and reconnects going through faults for 20 minutes, in the lab
@@ -18,6 +19,7 @@ export CARGO_TARGET_DIR
 
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 DIST := $(abspath $(CARGO_TARGET_DIR))/dist
+BUILT := $(CARGO_TARGET_DIR)$(addprefix /,$(CARGO_BUILD_TARGET))
 LIBRARY := $(DIST)/lib/libdat2.so.2
 COMMAND := $(DIST)/bin/datrail
 MANUAL := $(DIST)/share/man/man1/datrail.1
@@ -31,7 +33,7 @@ TEST_PACKAGES := $(CHECK_PACKAGES) jq groff-base nftables python3-pip valgrind
 BENCH_PACKAGES := iproute2 nftables libfabric-bin libfabric-dev ucx-utils
 
 .PHONY: all install uninstall deb rpm headers check checked-build check-programs test test-build test-native test-lab \
-    test-hosts test-packages test-programs earlier-release intel-mpi \
+    test-hosts test-cross cross-programs test-packages test-programs earlier-release intel-mpi \
     demo bench bench-tcp bench-networks bench-verbs bench-multipath soak clean
 .DELETE_ON_ERROR:
 # Two runs of apt, or of the lab, would get in each other's way.
@@ -46,12 +48,12 @@ PROFILE_FOLDER := release
 $(LIBRARY): $(SOURCES)
 	@build/need-packages $(BUILD_PACKAGES)
 	$(CARGO) build --locked $(PROFILE_FLAGS)
-	@install -D $(CARGO_TARGET_DIR)/$(PROFILE_FOLDER)/libdat2.so $@
+	@install -D $(BUILT)/$(PROFILE_FOLDER)/libdat2.so $@
 	@ln -sf libdat2.so.2 $(@D)/libdat2.so
 
 $(COMMAND): $(SOURCES) $(shell find command -type f)
 	$(CARGO) build --locked --release --package datrail-command
-	@install -D $(CARGO_TARGET_DIR)/release/datrail $@
+	@install -D $(BUILT)/release/datrail $@
 
 COMPLETIONS := bash:bash-completion/completions/datrail zsh:zsh/site-functions/_datrail \
     fish:fish/vendor_completions.d/datrail.fish
@@ -143,7 +145,7 @@ $(DIST)/bin/redirected-api-tests: $(DIST)/redirection.o
 # Compiled against stock's headers, and not ours.
 $(DIST)/redirection.o: c-tests/api/redirect $(HEADERS)
 	@mkdir -p $(@D)
-	$< include/dat2 /usr/include/dat2 >$(@:.o=.c)
+	$< include/dat2 $(SYSROOT)/usr/include/dat2 >$(@:.o=.c)
 	$(CC) $(filter-out -Iinclude,$(TEST_CFLAGS)) -DDAT_EXTENSIONS -c -o $@ $(@:.o=.c)
 $(DIST)/bin/pair-tests: $(wildcard c-tests/pair/*) $(HARNESS)
 $(DIST)/bin/multipath-tests: $(wildcard c-tests/multipath/*) c-tests/pair/peer.c c-tests/pair/capture.c $(HARNESS)
@@ -245,6 +247,20 @@ test-lab: test-build intel-mpi
 # Start this on two hosts at once; docs/testing.md says how.
 test-hosts: test-programs
 	c-tests/verbs-suite $(DIST)
+
+ARCH := arm64 ppc64le
+CROSS_DIST := $(abspath $(CARGO_TARGET_DIR))/cross
+
+test-cross:
+	@build/need-packages $(CHECK_PACKAGES) qemu-user
+	@for arch in $(ARCH); do \
+	    $(TIMED) "build for $$arch" c-tests/cross/build $$arch $(CROSS_DIST)/$$arch && \
+	    $(TIMED) "tests on $$arch" c-tests/cross/suite $$arch $(CROSS_DIST)/$$arch || exit; \
+	done
+
+# c-tests/cross/build makes this, with the other architecture's CC and SYSROOT.
+cross-programs: $(LIBRARY) $(COMMAND) \
+    $(addprefix $(DIST)/bin/,api-tests redirected-api-tests tcp-tests pair-tests transfer unload)
 
 demo: $(LIBRARY) $(DIST)/bin/transfer
 	LD_LIBRARY_PATH=$(DIST)/lib $(DIST)/bin/transfer tcp-lo
