@@ -57,6 +57,8 @@ TEST(an_lmr_reports_what_was_registered)
 
 TEST(lmr_create_refuses_what_it_cannot_register)
 {
+    if (getenv("UNDER_QEMU"))
+        skip("qemu-user ignores MADV_POPULATE_*, and reports success");
     struct adapter *adapter = open_adapter();
 
     FAILS(try_lmr(adapter, DAT_MEM_TYPE_VIRTUAL, bytes, 64, NULL), DAT_INVALID_HANDLE,
@@ -73,6 +75,9 @@ TEST(an_empty_region_is_registered_if_it_starts_inside_a_page)
     if (is_soft_iwarp(adapter))
         skip("Soft-iWARP registers no empty region");
     OK(try_lmr(adapter, DAT_MEM_TYPE_VIRTUAL, (void *)((uintptr_t)bytes | 1), 0, adapter->pz));
+    /* With pages of 64 KiB, this address is a multiple of smaller page sizes. */
+    OK(try_lmr(adapter, DAT_MEM_TYPE_VIRTUAL,
+               new_buffer(adapter, getpagesize()).bytes + getpagesize() / 2, 0, adapter->pz));
 }
 
 OURS(an_empty_region_that_covers_no_page_is_a_length_error, "arguments")
