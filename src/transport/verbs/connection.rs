@@ -3,7 +3,7 @@
 use super::{
     device::{Device, DeviceEvent, Subject, Subscription},
     handshake::{CmContext, Handshake},
-    last_wqe,
+    last_wqe::LastWqe,
     manager::Manager,
     port_core::PortCore,
     poster::Poster,
@@ -15,10 +15,7 @@ use crate::transport::{
     Request, Result, SendFlags, Sge,
 };
 use std::{
-    sync::{
-        Arc, Weak,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 
@@ -32,7 +29,7 @@ pub struct Connection {
     pub queue_pair: RcQueuePair,
     pub handshake: Arc<dyn Handshake>,
     pub device: Arc<Device>,
-    last_wqe_reached: Arc<AtomicBool>,
+    last_wqe: LastWqe,
     is_siw: bool,
     /// The MWs from `open_window` whose bind work requests have not been posted yet.
     unbound: Vec<Weak<MemoryWindow>>,
@@ -49,17 +46,17 @@ impl Connection {
         let queue_pair = RcQueuePair::new(&spec, port.number, max_inline)?;
         let context = CmContext { observer: spec.observer.clone(), path, qos: spec.qos };
         let handshake = manager.handshake(port, &queue_pair, context);
-        let last_wqe_reached = Arc::new(AtomicBool::new(false));
+        let last_wqe = LastWqe::default();
         let events = port.device.subscribe(Subject::Object(queue_pair.address()), {
             let reactor = port.device.reactor.clone();
-            let reached = last_wqe_reached.clone();
+            let last_wqe = last_wqe.clone();
             let handshake = handshake.clone();
             let observer = spec.observer;
             move |event| {
                 let handshake = handshake.clone();
                 let observer = observer.clone();
                 match event {
-                    DeviceEvent::LastWqeReached => reached.store(true, Relaxed),
+                    DeviceEvent::LastWqeReached => last_wqe.note(event),
                     DeviceEvent::CommEst => reactor.defer(move || handshake.notify_comm_est()),
                     _ => reactor.defer(move || observer(ConnectionEvent::QpError)),
                 }
@@ -70,7 +67,7 @@ impl Connection {
             queue_pair,
             handshake,
             device: port.device.clone(),
-            last_wqe_reached,
+            last_wqe,
             is_siw: port.is_siw,
             unbound: Vec::new(),
         })
@@ -78,7 +75,7 @@ impl Connection {
 
     /// Returns whether the event has come within `limit`.
     pub fn await_last_wqe(&self, limit: Duration) -> bool {
-        last_wqe::wait(&self.device, &self.last_wqe_reached, limit)
+        self.last_wqe.wait(&self.device, limit)
     }
 
     /// Posts the bind for the MW with the rkey `key`. If there is no such MW, an RDMA write of no

@@ -5,9 +5,9 @@
 
 use super::{
     connection::LAST_WQE_WAIT,
-    device::{DeviceEvent, Subject, Subscription},
+    device::{Subject, Subscription},
     handshake::{CmContext, Handshake as _},
-    last_wqe,
+    last_wqe::LastWqe,
     port_core::PortCore,
     queue_pair::{QueuePair, in_state, send_wr},
     scm::{Addressing, Handshake},
@@ -17,10 +17,7 @@ use crate::transport::{
     SendFlags, Sge,
 };
 use rdma_sys::{ibv_qp_attr_mask as Mask, ibv_qp_state::*, *};
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering::Relaxed},
-};
+use std::sync::Arc;
 
 /// The Q_Key that stock uses for every UD QP.
 const QKEY: u32 = 0x7865_4321;
@@ -32,7 +29,7 @@ pub struct Datagrams {
     lookups: Vec<Arc<Handshake>>,
     /// The destination of the latest send, for the drain work request.
     last_destination: Remote,
-    last_wqe_reached: Arc<AtomicBool>,
+    last_wqe: LastWqe,
     context: CmContext,
     addressing: Arc<Addressing>,
     port: Arc<PortCore>,
@@ -56,17 +53,17 @@ impl Datagrams {
             let attributes = ibv_qp_attr { port_num, pkey_index, qkey: QKEY, ..in_state(state) };
             queue_pair.modify(attributes, (mask | Mask::IBV_QP_STATE).0 as _)?;
         }
-        let last_wqe_reached = Arc::new(AtomicBool::new(false));
-        let reached = last_wqe_reached.clone();
-        let on_event = move |event| {
-            reached.fetch_or(event == DeviceEvent::LastWqeReached, Relaxed);
+        let last_wqe = LastWqe::default();
+        let on_event = {
+            let last_wqe = last_wqe.clone();
+            move |event| last_wqe.note(event)
         };
         Ok(Self {
             _events: port.device.subscribe(Subject::Object(queue_pair.address()), on_event),
             queue_pair: Arc::new(queue_pair),
             lookups: Vec::new(),
             last_destination: Remote::default(),
-            last_wqe_reached,
+            last_wqe,
             context: CmContext { observer: spec.observer, path: None, qos: spec.qos },
             addressing: addressing.clone(),
             port: port.clone(),
@@ -135,7 +132,7 @@ impl transport::Connection for Datagrams {
         self.stop_lookups();
         self.queue_pair.start_flush()?;
         if self.queue_pair.shares_receives() {
-            last_wqe::wait(&self.port.device, &self.last_wqe_reached, LAST_WQE_WAIT);
+            self.last_wqe.wait(&self.port.device, LAST_WQE_WAIT);
         }
         Ok(())
     }

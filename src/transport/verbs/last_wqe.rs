@@ -10,7 +10,10 @@ use crate::transport::{ConnectionSpec, QueueSize, Result};
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{
+            AtomicBool,
+            Ordering::{Acquire, Release},
+        },
     },
     thread,
     time::{Duration, Instant},
@@ -18,18 +21,30 @@ use std::{
 
 const TEST_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Returns whether a handler of the event has set `is_reached` within `limit`. If the QP were
-/// destroyed sooner, a receive that it has taken from the SRQ might never complete.
-pub fn wait(device: &Device, is_reached: &AtomicBool, limit: Duration) -> bool {
-    let deadline = Instant::now() + limit;
-    loop {
-        // Read the events here. The reactor cannot be relied on to do it: the caller may be the
-        // reactor, or hold a lock that it is waiting for.
-        device.deliver_events();
-        if is_reached.load(Relaxed) || Instant::now() > deadline {
-            return is_reached.load(Relaxed);
+/// Whether one QP has had the event. Clones share that.
+#[derive(Clone, Default)]
+pub struct LastWqe(Arc<AtomicBool>);
+
+impl LastWqe {
+    /// Takes any event of the QP.
+    pub fn note(&self, event: DeviceEvent) {
+        self.0.fetch_or(event == DeviceEvent::LastWqeReached, Release);
+    }
+
+    /// Returns whether the event has come within `limit`. A later poll then finds every receive that
+    /// the QP has taken from the SRQ. If the QP were destroyed sooner, one might never complete.
+    pub fn wait(&self, device: &Device, limit: Duration) -> bool {
+        let deadline = Instant::now() + limit;
+        loop {
+            // Read the events here. The reactor cannot be relied on to do it: the caller may be the
+            // reactor, or hold a lock that it is waiting for.
+            device.deliver_events();
+            let is_reached = self.0.load(Acquire);
+            if is_reached || Instant::now() > deadline {
+                return is_reached;
+            }
+            thread::sleep(Duration::from_micros(50));
         }
-        thread::sleep(Duration::from_micros(50));
     }
 }
 
@@ -46,13 +61,13 @@ fn test(device: &Arc<Device>, port: u8) -> Result<bool> {
     let srq = bed.domain.create_shared_queue(1, 1)?;
     let spec = ConnectionSpec { shared_receives: Some(&srq), ..bed.spec(QueueSize::SMALLEST) };
     let queue_pair = RcQueuePair::new(&spec, port, 0)?;
-    let is_reached = Arc::new(AtomicBool::new(false));
+    let last_wqe = LastWqe::default();
     let _events = device.subscribe(Subject::Object(queue_pair.address()), {
-        let is_reached = is_reached.clone();
-        move |event| _ = is_reached.fetch_or(event == DeviceEvent::LastWqeReached, Relaxed)
+        let last_wqe = last_wqe.clone();
+        move |event| last_wqe.note(event)
     });
     queue_pair.start_flush()?;
-    let reports = wait(device, &is_reached, TEST_TIMEOUT);
+    let reports = last_wqe.wait(device, TEST_TIMEOUT);
     if !reports {
         log::warn!("{} reports no last WQE, so an EP with an SRQ gets one path", device.name());
     }
