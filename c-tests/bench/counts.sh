@@ -23,7 +23,7 @@ count() { # library, program and its arguments
 # Heartbeats go by the clock, which would charge them to whatever the emulation slows most.
 count_on_two_paths() {
     DATRAIL_MULTIPATH=always DATRAIL_EXTRA_PATHS=eager DATRAIL_SCHEDULING=equal DATRAIL_PATH_TIMEOUT=3600000 \
-        count "$ours" instructions
+        TEST_SECOND_IA=${TEST_SECOND_IA:-ofa-v2-rail1} count "$ours" instructions
 }
 
 check_counts() { # title, what count has printed, NAME=LIMIT...

@@ -57,6 +57,7 @@ static void add_endpoints(int count)
 
 static void await_two_paths(int primary)
 {
+    static int calls;
     DATRAIL_PATH paths[2];
     DAT_COUNT count;
 
@@ -66,6 +67,12 @@ static void await_two_paths(int primary)
     for (int end = 0; end < 2; end++)
         UNTIL(query(end ? b.ep : a.ep, 2, paths, &count) == DAT_SUCCESS && count == 2 &&
               paths[0].is_up && paths[1].is_up && paths[primary].is_lead);
+    /* The PSN self-test of each device runs on a worker, whose instructions would be counted.
+     * The dat_ia_query in these calls waits for it. */
+    if (!calls++) {
+        open_adapter();
+        open_named(need("TEST_SECOND_IA"));
+    }
     sleep(1);
 }
 
