@@ -4,7 +4,7 @@
 use crate::transport;
 pub use crate::{
     config::{
-        CLASSES, Entry, Mistake, Multipath, Provider, SETTINGS, Settings, check_dat_conf,
+        CLASSES, Entry, Mistake, Multipath, Origin, Provider, SETTINGS, Settings, check_dat_conf,
         forced_adapter, read_dat_conf,
     },
     dat::{
@@ -23,6 +23,7 @@ pub use crate::{
         ports, topology,
     },
 };
+use std::fs;
 
 /// What opening an adapter would use.
 pub struct Placement {
@@ -31,6 +32,9 @@ pub struct Placement {
     pub rdma_port: Option<PortName>,
     /// The speed of the RDMA port in Gb/s, or else that of the netdev.
     pub gigabits: Option<f64>,
+    /// The MTU in bytes of the netdev that has the address.
+    pub netdev_mtu: Option<u32>,
+    pub numa_node: Option<u32>,
 }
 
 pub fn place(entry: &Entry, settings: &Settings) -> Result<Placement, Error> {
@@ -40,7 +44,14 @@ pub fn place(entry: &Entry, settings: &Settings) -> Result<Placement, Error> {
         Some(port) => port.details().gigabits,
         None => transport::netdev::gigabits(interface.netdev()),
     };
-    Ok(Placement { interface, rdma_port, gigabits })
+    let number = |path| fs::read_to_string(path).ok()?.trim().parse().ok();
+    let netdev = format!("/sys/class/net/{}", interface.netdev());
+    let netdev_mtu = number(format!("{netdev}/mtu"));
+    let device =
+        rdma_port.as_ref().map_or(netdev, |port| format!("/sys/class/infiniband/{}", port.device));
+    // The kernel writes -1 for a device on no node.
+    let numa_node = number(format!("{device}/device/numa_node"));
+    Ok(Placement { interface, rdma_port, gigabits, netdev_mtu, numa_node })
 }
 
 /// The rails that an adapter would have, and the names in the setting `rails` that give none.

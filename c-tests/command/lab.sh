@@ -8,7 +8,7 @@ datrail=$dist/bin/datrail
 lists_both_managers_and_writes_a_dat_conf_for_stock() {
     "$datrail" list --json | holds '
         any(.name == "cma" and .transport == "rdma_cm" and .device == "rxe0:1" and .state == "ACTIVE"
-            and .gigabits > 0 and .rails == ["rail0", "rail1"]) and
+            and .gigabits > 0 and .mtu == 4096 and .rails == ["rail0", "rail1"]) and
         any(.name == "ofa-v2-rxe1-1" and .transport == "sockets" and .rails == ["rxe1:1", "rxe0:1"])' &&
         "$datrail" list --dat-conf >"$scratch/written.conf" &&
         DAT_OVERRIDE=$scratch/written.conf dapltest -T L -D ofa-v2-rail1 -m 2 limit_pz | grep 'LimitTest: .*: 2$'
@@ -21,6 +21,27 @@ lists_the_fastest_port_first() {
     DAT_OVERRIDE=/dev/null "$datrail" list --json | holds '.[0].name == "ofa-v2-rail1" and .[1].name == "ofa-v2-rxe1-1"'
     status=$?
     ethtool -s eth1 speed 4294967295 && return $status
+}
+
+has_rails_on_both_managers() { # the setting rails, how many rails that gives
+    DATRAIL_RAILS=$1 "$datrail" list --json |
+        holds "map(select(.name == \"cma\" or .name == \"scm\") | .rails | length) == [$2, $2]"
+}
+
+selects_rails() {
+    has_rails_on_both_managers 'rxe[1-9]' 2 && has_rails_on_both_managers 198.18.1.0/24 2 &&
+        has_rails_on_both_managers ^rail1 1 && has_rails_on_both_managers 'rail*,^rxe1:1' 1
+}
+
+# The socket manager needs IPv4, but no line asks for it here.
+passes_with_ipv6_only() {
+    local r status
+    for r in 0 1; do ip address delete "198.18.$r.$((NODE + 1))/24" dev "rail$r"; done
+    DAT_OVERRIDE=/dev/null finds ok transfer 'ofa-v2-rail0 has moved' env -u DAPL_SCM_NETDEV "$datrail" doctor &&
+        DAT_OVERRIDE=/dev/null env -u DAPL_SCM_NETDEV "$datrail" doctor
+    status=$?
+    for r in 0 1; do ip address add "198.18.$r.$((NODE + 1))/24" dev "rail$r"; done
+    return $status
 }
 
 is_healthy() {
@@ -146,6 +167,8 @@ command_part() {
     if [ "$NODE" = 0 ]; then
         check "list" lists_both_managers_and_writes_a_dat_conf_for_stock
         check "list: the fastest port comes first" lists_the_fastest_port_first
+        check "list: rails by pattern, subnet and exclusion" selects_rails
+        check "doctor: a host with IPv6 only" passes_with_ipv6_only
         doctor_on_a_spare_port
     else
         doctor_tests

@@ -11,7 +11,10 @@ pub struct Options {
     /// Print a dat.conf for this host, for programs that read that file themselves
     #[arg(long, conflicts_with = "json")]
     dat_conf: bool,
-    /// Print JSON
+    /// Also show the lines of dat.conf for hardware that this host lacks
+    #[arg(long, conflicts_with = "dat_conf")]
+    all: bool,
+    /// Print JSON, with all adapters
     #[arg(long)]
     json: bool,
 }
@@ -25,6 +28,9 @@ pub struct Adapter {
     pub device: String,
     pub state: Option<String>,
     gigabits: Option<f64>,
+    /// In bytes: that of the RDMA port, or on TCP of the netdev.
+    mtu: Option<u32>,
+    numa_node: Option<u32>,
     address: Option<IpAddr>,
     rails: Vec<String>,
     /// Why the adapter will not open.
@@ -63,6 +69,14 @@ impl Adapter {
                 .ok()
                 .and_then(|session| session.attribute(c"DAT_IB_PORT_STATUS")),
             gigabits: placement.as_ref().and_then(|placement| placement.gigabits),
+            mtu: match entry.provider {
+                Provider::Tcp => placement.as_ref().and_then(|placement| placement.netdev_mtu),
+                _ => opened
+                    .as_ref()
+                    .ok()
+                    .and_then(|it| it.attribute(c"DAT_IB_TRANSPORT_MTU")?.parse().ok()),
+            },
+            numa_node: placement.as_ref().and_then(|placement| placement.numa_node),
             address: placement.map(|placement| placement.interface.address.ip()),
             rails: rails.iter().map(inspect::Interface::label).collect(),
             problem: opened.err().map(|error| error.to_string()),
@@ -78,6 +92,12 @@ impl Adapter {
 /// asks for them by name.
 pub fn entries() -> Result<Vec<Entry>> {
     let mut entries = inspect::discover(inspect::read_dat_conf().map_err(|why| anyhow!(why))?);
+    // Of several lines with one name, that which a program would get is shown.
+    for entry in &mut entries {
+        if let Some(used) = inspect::look_up(&entry.name).ok().filter(|it| it.name == entry.name) {
+            *entry = used;
+        }
+    }
     let ports = inspect::ports();
     let of_ports = ports.iter().flat_map(|port| {
         port.details()
@@ -123,7 +143,9 @@ pub fn take_forced_adapter() -> Option<String> {
 
 pub fn list(options: &Options) -> Result<()> {
     if let Some(name) = take_forced_adapter() {
-        eprintln!("datrail: DATRAIL_IA is set, so programs get {name} whatever they ask for");
+        output::complain(format!(
+            "DATRAIL_IA is set, so programs get {name} whatever they ask for"
+        ));
     }
     if options.dat_conf {
         return print_dat_conf();
@@ -133,23 +155,47 @@ pub fn list(options: &Options) -> Result<()> {
     if options.json {
         return output::json(&adapters);
     }
-    let row = |adapter: &Adapter| {
-        let Adapter { name, transport, device, state, gigabits, address, rails, problem } = adapter;
-        let rest = match problem {
-            // The rows above show which devices the host has, so the table does not repeat them.
-            Some(why) => format!("will not open: {}", missing_device(name).as_ref().unwrap_or(why)),
-            None => format!(
-                "{}\t{}\t{}\t{}",
-                output::or_dash(state.as_ref()),
+    let mut rows =
+        vec!["NAME\tTRANSPORT\tDEVICE\tSTATE\tSPEED\tMTU\tNUMA\tADDRESS\tRAILS".to_owned()];
+    let mut hidden = 0;
+    for Adapter {
+        name,
+        transport,
+        device,
+        state,
+        gigabits,
+        mtu,
+        numa_node,
+        address,
+        rails,
+        problem,
+    } in adapters
+    {
+        // The rows above show which devices the host has, so the table does not repeat them.
+        let missing = problem.as_ref().and_then(|_| missing_device(&name));
+        if missing.is_some() && !options.all {
+            hidden += 1;
+            continue;
+        }
+        let rest = match missing.or(problem) {
+            Some(why) => vec![format!("will not open: {why}")],
+            None => vec![
+                output::or_dash(state),
                 output::or_dash(gigabits.map(|speed| format!("{speed} Gb/s"))),
-                output::or_dash(*address),
-                rails.join(",")
-            ),
+                output::or_dash(mtu),
+                output::or_dash(numa_node),
+                output::or_dash(address),
+                rails.join(","),
+            ],
         };
-        format!("{name}\t{transport}\t{device}\t{rest}")
-    };
-    let heading = "NAME\tTRANSPORT\tDEVICE\tSTATE\tSPEED\tADDRESS\tRAILS".to_owned();
-    output::table([heading].into_iter().chain(adapters.iter().map(row)))
+        rows.push(output::row([name, transport.to_owned(), device].into_iter().chain(rest)));
+    }
+    if hidden > 0 {
+        rows.push(format!(
+            "Adapters for hardware that this host lacks: {hidden}. --all shows them."
+        ));
+    }
+    output::table(rows)
 }
 
 /// Prints a line for each adapter that works. No dat.conf is read, so the output can be redirected

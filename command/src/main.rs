@@ -14,6 +14,7 @@ mod output;
 mod procfs;
 mod run;
 mod session;
+mod settings;
 mod stat;
 
 use clap::{CommandFactory, Parser};
@@ -43,6 +44,8 @@ enum Command {
     ///
     /// Start it with no host on one machine, and then with that machine's address on another.
     Bench(bench::Options),
+    /// Show each setting's value in effect, and where it has come from
+    Settings(settings::Options),
     /// Print the completions for a shell
     Completions { shell: clap_complete::Shell },
     /// Write the manual pages into a folder
@@ -58,6 +61,7 @@ fn execute(command: Command) -> anyhow::Result<bool> {
         Command::Run(options) => match run::run(options)? {},
         Command::Stat(options) => stat::show(&options)?,
         Command::Bench(options) => bench::bench(&options)?,
+        Command::Settings(options) => settings::show(&options)?,
         Command::Completions { shell } => {
             clap_complete::generate(shell, &mut Command::command(), "datrail", &mut io::stdout());
         }
@@ -69,7 +73,8 @@ fn execute(command: Command) -> anyhow::Result<bool> {
 #[unsafe(no_mangle)]
 extern "C" fn main() -> c_int {
     logging::start();
-    let outcome = execute(Command::parse()).inspect_err(|error| eprintln!("datrail: {error:#}"));
+    let outcome =
+        execute(Command::parse()).inspect_err(|error| output::complain(format!("{error:#}")));
     // Unlike a return, this flushes Rust's standard output.
     std::process::exit(match outcome {
         Ok(true) => 0,

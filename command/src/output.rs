@@ -3,6 +3,7 @@
 use anyhow::Result;
 use serde::Serialize;
 use std::{
+    fmt::Display,
     io::{self, Write},
     time::Duration,
 };
@@ -13,6 +14,21 @@ pub fn table(rows: impl IntoIterator<Item = String>) -> Result<()> {
     let mut writer = TabWriter::new(io::stdout().lock());
     rows.into_iter().try_for_each(|row| writeln!(writer, "{row}"))?;
     Ok(writer.flush()?)
+}
+
+/// Text from a peer, a process or a file, with no control character left to reach a terminal.
+pub fn printable(text: impl Display) -> String {
+    text.to_string().replace(char::is_control, "?")
+}
+
+/// A row for `table`.
+pub fn row(cells: impl IntoIterator<Item = impl Display>) -> String {
+    cells.into_iter().map(printable).collect::<Vec<_>>().join("\t")
+}
+
+/// Prints a line on standard error.
+pub fn complain(text: impl Display) {
+    eprintln!("datrail: {}", printable(text));
 }
 
 /// Prints `value` as one line of JSON, so that a stream of values can be read line by line.

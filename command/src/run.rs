@@ -1,6 +1,6 @@
 //! `datrail run`: executes a program in an environment that makes it load this library.
 
-use crate::{installation, list};
+use crate::{doctor::configuration, installation, list, output};
 use anyhow::{Result, ensure};
 use datrail::inspect;
 use nix::{errno::Errno, unistd::execvp};
@@ -20,7 +20,7 @@ pub struct Options {
     /// Spread every connection over every rail
     #[arg(long)]
     multipath: bool,
-    /// The rails besides the adapter's own: netdevs, addresses or device:port, with commas between
+    /// The rails besides the adapter's own: names, patterns or subnets, and after ^ those to leave out
     #[arg(long, value_name = "LIST")]
     rails: Option<String>,
     /// The class of connections for which the program names none
@@ -92,16 +92,24 @@ pub fn run(Options { ia, multipath, rails, qos, program }: Options) -> Result<In
     }
     // A missing adapter or rail is only a warning: the program may be a launcher, whose ranks run
     // on other hosts.
-    let entry = ia.as_deref().map(inspect::look_up);
-    if let (Some(name), Some(Err(_))) = (&ia, &entry) {
-        eprintln!("datrail: this host has no adapter {name}; see `datrail list`");
-    } else if has_rails
-        && let Some(entry) =
-            entry.and_then(Result::ok).or_else(|| inspect::list().into_iter().next())
-    {
-        for rail in list::wrong_rails(&entry) {
-            eprintln!("datrail: {rail}");
-        }
+    let forced = inspect::forced_adapter();
+    let entry = match &forced {
+        Some(name) => inspect::look_up(name)
+            .inspect_err(|_| {
+                output::complain(format!("this host has no adapter {name}; see `datrail list`"))
+            })
+            .ok(),
+        // Listing the adapters opens their devices, which a job of many ranks is otherwise spared.
+        None => has_rails.then(|| inspect::list().into_iter().next()).flatten(),
+    };
+    let lines = if forced.is_some() {
+        Vec::from_iter(entry.clone())
+    } else {
+        inspect::read_dat_conf().unwrap_or_default()
+    };
+    configuration::mistakes(&lines).iter().for_each(output::complain);
+    if has_rails {
+        entry.iter().flat_map(list::wrong_rails).for_each(output::complain);
     }
     let arguments = program.into_iter().map(|argument| CString::new(argument.into_vec()));
     let arguments = arguments.collect::<Result<Vec<_>, _>>()?;

@@ -3,18 +3,10 @@
 //! A line has eight fields: the adapter's name, the API version, `threadsafe` or `nonthreadsafe`,
 //! `default` or `nondefault`, the provider's library, its version, the device, and settings.
 
-use super::{Mistake, Provider};
-use std::{
-    env,
-    ffi::OsStr,
-    fs::File,
-    io::{self, Read},
-    os::unix::{ffi::OsStrExt, fs::OpenOptionsExt},
-    path::Path,
-};
+use super::{Mistake, Provider, file};
+use std::{env, ffi::OsStr, io, os::unix::ffi::OsStrExt, path::Path};
 
 const USUAL_PLACES: [&str; 3] = ["/etc/dat.conf", "/etc/rdma/dat.conf", "/usr/local/etc/dat.conf"];
-const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_NAME_BYTES: usize = 255;
 
 /// One adapter of dat.conf.
@@ -60,23 +52,17 @@ pub fn check_dat_conf(mut complain: impl FnMut(Mistake)) -> Result<Vec<Entry>, S
 }
 
 fn read(path: &Path, complain: &mut impl FnMut(Mistake)) -> io::Result<Vec<Entry>> {
-    // Without O_NONBLOCK, opening a FIFO would hang the program.
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-    let mut bytes = Vec::new();
-    if file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE_BYTES {
-        return Err(io::Error::other("it is larger than 1 MiB"));
-    }
+    let bytes = file::read(path)?;
     Ok(parse(&bytes, |line, cause| complain(Mistake::WrongLine { path: path.into(), line, cause })))
 }
 
 /// Skips each wrong line, and passes its number and the cause to `complain`.
 pub(super) fn parse(bytes: &[u8], mut complain: impl FnMut(usize, String)) -> Vec<Entry> {
-    let text = String::from_utf8_lossy(bytes);
     let mut entries = Vec::new();
-    for (index, line) in text.trim_start_matches('\u{feff}').lines().enumerate() {
-        match split_fields(line).and_then(|fields| parse_entry(&fields)) {
+    for (number, line) in file::lines(bytes) {
+        match split_fields(&line).and_then(|fields| parse_entry(&fields)) {
             Ok(entry) => entries.extend(entry),
-            Err(cause) => complain(index + 1, cause),
+            Err(cause) => complain(number, cause),
         }
     }
     entries

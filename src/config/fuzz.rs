@@ -1,6 +1,6 @@
 //! The fuzz targets for the parsers of dat.conf and of the settings.
 
-use super::{Settings, dat_conf};
+use super::{dat_conf, sources::Sources};
 use crate::fuzzing::Target;
 
 pub const DAT_CONF: Target = Target {
@@ -24,13 +24,19 @@ pub const SETTINGS: Target = Target {
         let text = String::from_utf8_lossy(bytes);
         let pairs = text.lines().filter_map(|line| line.split_once('='));
         let variables: Vec<_> = pairs.map(|(name, value)| (name.into(), value.into())).collect();
-        let settings = Settings::from_sources(&text, &variables, drop);
+        let sources = Sources {
+            provider_defaults: "",
+            host_file: bytes,
+            dat_conf_field: &text,
+            variables: &variables,
+        };
+        let settings = sources.load(drop).settings;
         assert!(settings.service_level < 16 && (256..=4096).contains(&settings.reported_mtu));
         assert!(!settings.path_timeout.is_zero());
     },
     seed: || {
-        let text = "qos_map=premium:0x60:3,economy:8 rails=a,b gid_index=auto multipath=Always\n\
-                    DAPL_IB_MTU=0512\nDATRAIL_PATH_TIMEOUT=70\nDAPL_IB_SL=3";
+        let text = "qos_map=premium:0x60:3,economy:8 rails=a[01],^b,10.0.0.0/8 gid_index=auto multipath=Always\n\
+                    DAPL_IB_MTU=0512\nDATRAIL_PATH_TIMEOUT=1.5s\nDAPL_IB_SL=3";
         text.into()
     },
 };

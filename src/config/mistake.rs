@@ -14,7 +14,7 @@ pub enum Mistake {
         line: usize,
         cause: String,
     },
-    /// `source` is `dat.conf`, or the name of an environment variable.
+    /// `source` is `dat.conf`, a file and its line, or the name of an environment variable.
     UnknownSetting {
         source: String,
         name: String,
@@ -26,8 +26,10 @@ pub enum Mistake {
         value: String,
     },
     Clamped {
-        number: u64,
+        source: String,
+        name: &'static str,
         range: String,
+        number: u64,
         used: u64,
     },
 }
@@ -53,8 +55,8 @@ impl fmt::Display for Mistake {
             Self::WrongValue { source, name, range, value } => {
                 write!(formatter, "{source}: {name} takes {range}, not {value:?}; ignored")
             }
-            Self::Clamped { number, range, used } => {
-                write!(formatter, "{number} is outside {range}; using {used}")
+            Self::Clamped { source, name, range, number, used } => {
+                write!(formatter, "{source}: {name} takes {range}, not {number}; using {used}")
             }
         }
     }

@@ -1,19 +1,25 @@
 //! The library's configuration: the adapters that dat.conf names, their providers, and the settings
-//! that dat.conf and the environment give each adapter.
+//! that files and the environment give each adapter.
 
 mod dat_conf;
+mod domain;
+mod file;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
 mod mistake;
 mod provider;
 mod qos;
+mod rail_list;
 mod settings;
+mod sources;
 
 pub use dat_conf::{Entry, check_dat_conf, read_dat_conf};
 pub use mistake::Mistake;
 pub use provider::Provider;
 pub use qos::{CLASSES, Qos, TrafficClass};
+pub use rail_list::{RailList, Selector};
 pub use settings::{ExtraPaths, IpVersion, Multipath, Primary, SETTINGS, Scheduling, Settings};
+pub use sources::Origin;
 
 /// Reads a number as C does: decimal, `0x` hexadecimal or `0` octal.
 pub fn parse_number(text: &str) -> Option<u64> {

@@ -2,8 +2,9 @@
 //! get.
 
 use super::{
-    Settings, parse_number,
-    settings::{Complain, Domain},
+    Settings,
+    domain::{Complain, Domain, items},
+    parse_number,
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -46,7 +47,7 @@ impl Domain<QosMap> for MapEntries {
     fn parse(&self, text: &str, complain: Complain<'_>) -> Option<QosMap> {
         let mut map = DEFAULT_TOS.map(|tos| TrafficClass { tos, service_level: None });
         let byte = |text| u8::try_from(parse_number(text)?).ok();
-        for entry in text.split(',').filter(|entry| !entry.trim().is_empty()) {
+        for entry in items(text) {
             let (class, tos, service_level) = match entry.split(':').collect::<Vec<_>>()[..] {
                 [class, tos] => (class, tos, None),
                 [class, tos, level] => (class, tos, Some(byte(level).filter(|&level| level < 16)?)),
@@ -60,6 +61,17 @@ impl Domain<QosMap> for MapEntries {
 
     fn describe(&self) -> String {
         "class:tos or class:tos:level, with commas between".to_owned()
+    }
+
+    fn show(&self, map: &QosMap) -> String {
+        let entry =
+            |((class, _), TrafficClass { tos, service_level }): (&(&str, Qos), &TrafficClass)| {
+                format!(
+                    "{class}:{tos}{}",
+                    service_level.map(|it| format!(":{it}")).unwrap_or_default()
+                )
+            };
+        CLASSES.iter().zip(map).map(entry).collect::<Vec<_>>().join(",")
     }
 }
 

@@ -7,8 +7,8 @@ use super::{
     topology::{self, Kind},
     verbs,
 };
-use crate::config::{IpVersion, Settings};
-use std::fmt;
+use crate::config::{IpVersion, RailList, Selector, Settings};
+use std::{cell::LazyCell, fmt};
 
 pub struct RailChoice {
     pub rails: Vec<Interface>,
@@ -28,6 +28,7 @@ pub enum LeftOutReason {
     /// One of the rail and the adapter has an IPv4 address, and the other an IPv6 address.
     OtherFamily,
     NoRdmaPort,
+    NoMatch,
 }
 
 impl fmt::Display for LeftOutRail {
@@ -36,6 +37,7 @@ impl fmt::Display for LeftOutRail {
             LeftOutReason::Unresolved(error) => error,
             LeftOutReason::OtherFamily => &"its address is of another family",
             LeftOutReason::NoRdmaPort => &"it names no RDMA port",
+            LeftOutReason::NoMatch => &"no port of this host matches it",
         };
         write!(formatter, "rail {} is left out: {reason}", self.name)
     }
@@ -72,84 +74,142 @@ fn by_default(
     })
 }
 
+impl Candidate {
+    fn matches(&self, selector: &Selector) -> bool {
+        selector
+            .matches(&names_of(&self.interface, &self.port.name), Some(self.interface.address.ip()))
+    }
+}
+
+/// The names by which the setting `rails` can mean a rail: its netdev, its port and that port's device.
+fn names_of<'a>(interface: &'a Interface, port: &'a str) -> [&'a str; 4] {
+    [&interface.name, interface.netdev(), port, device_of(port)]
+}
+
+fn device_of(port: &str) -> &str {
+    port.split_once(':').map_or(port, |(device, _)| device)
+}
+
 /// For providers that open an IP address.
 pub fn by_address(
     own: &Interface,
     settings: &Settings,
     port_of: fn(&Interface) -> Option<Port>,
 ) -> RailChoice {
+    let list = &settings.rails;
     let mut known = netdev::interfaces().unwrap_or_default();
     known.retain(|other| other.address.is_ipv4() == own.address.is_ipv4());
-    let mut rails = vec![own.clone()];
-    if settings.rails.is_empty() {
-        known.retain(|other| other.address.ip().is_loopback() == own.address.ip().is_loopback());
-        // Every veth has a link-local address.
-        known.retain(|other| own.is_link_local() || !other.is_link_local());
-        let running = netdev::running();
-        known.retain(|other| other.netdev() != own.netdev() && running.contains(&other.name));
-        let describe = |interface| {
+    // A pattern or a subnet chooses among the rails that there would be by default.
+    let running = LazyCell::new(netdev::running);
+    let choose = |selector: Option<&Selector>| {
+        let is_usual = |other: &&Interface| {
+            other.address.ip().is_loopback() == own.address.ip().is_loopback()
+                // Every veth has a link-local address.
+                && (own.is_link_local() || !other.is_link_local())
+                && other.netdev() != own.netdev()
+                && running.contains(&other.name)
+        };
+        let describe = |interface: &Interface| {
             Some(Candidate {
-                port: port_of(&interface)?,
-                kind: topology::of(&interface).kind,
-                interface,
+                port: port_of(interface)?,
+                kind: topology::of(interface).kind,
+                interface: interface.clone(),
             })
         };
-        let candidates: Vec<_> = known.into_iter().filter_map(describe).collect();
-        if !candidates.is_empty() {
-            rails.extend(by_default(port_of(own), candidates));
-        }
-        return RailChoice { rails, left_out: Vec::new() };
-    }
-    let version = if own.address.is_ipv4() { IpVersion::V4 } else { IpVersion::V6 };
-    let mut left_out = Vec::new();
-    for name in &settings.rails {
-        let mut leave_out = |reason| left_out.push(LeftOutRail { name: name.clone(), reason });
-        let found = netdev::resolve(name, version).or_else(|error| {
-            known
-                .iter()
-                .find(|other| port_of(other).is_some_and(|port| port.name == *name))
-                .cloned()
-                .ok_or(error)
+        let mut candidates: Vec<_> = known.iter().filter(is_usual).filter_map(describe).collect();
+        candidates.retain(|it| {
+            selector.is_none_or(|selector| it.matches(selector))
+                && !list.excluded.iter().any(|selector| it.matches(selector))
         });
-        match found {
-            Ok(rail) if rails.iter().any(|known| known.address == rail.address) => {}
-            Ok(rail) if rail.address.is_ipv4() == own.address.is_ipv4() => rails.push(rail),
-            Ok(_) => leave_out(LeftOutReason::OtherFamily),
-            Err(error) => leave_out(LeftOutReason::Unresolved(error)),
+        match candidates.is_empty() {
+            true => Vec::new(),
+            false => by_default(port_of(own), candidates).collect(),
+        }
+    };
+    let is_meant = |selector: &Selector, rail: &Interface| {
+        let port = port_of(rail).map(|port| port.name).unwrap_or_default();
+        selector.matches(&names_of(rail, &port), Some(rail.address.ip()))
+    };
+    let version = if own.address.is_ipv4() { IpVersion::V4 } else { IpVersion::V6 };
+    let resolve = |selector: &Selector| {
+        if !selector.is_name() {
+            let has_match = known.iter().any(|other| is_meant(selector, other));
+            return if has_match {
+                Ok(choose(Some(selector)))
+            } else {
+                Err(LeftOutReason::NoMatch)
+            };
+        }
+        let of_port = |error| known.iter().find(|it| is_meant(selector, it)).cloned().ok_or(error);
+        let rail = netdev::resolve(&selector.text, version).or_else(of_port);
+        match rail.map_err(LeftOutReason::Unresolved)? {
+            rail if rail.address.is_ipv4() != own.address.is_ipv4() => {
+                Err(LeftOutReason::OtherFamily)
+            }
+            rail if list.excluded.iter().any(|it| is_meant(it, &rail)) => Ok(Vec::new()),
+            rail => Ok(vec![rail]),
+        }
+    };
+    let (found, left_out) = gather(list, || choose(None), resolve);
+    let mut rails = vec![own.clone()];
+    for rail in found {
+        if rails.iter().all(|known| known.address != rail.address) {
+            rails.push(rail);
         }
     }
     RailChoice { rails, left_out }
 }
 
+/// What `resolve` gives for each item that `list` wants, or `by_default` if it wants none.
+fn gather<T>(
+    list: &RailList,
+    by_default: impl FnOnce() -> Vec<T>,
+    resolve: impl Fn(&Selector) -> Result<Vec<T>, LeftOutReason>,
+) -> (Vec<T>, Vec<LeftOutRail>) {
+    let mut found = if list.wanted.is_empty() { by_default() } else { Vec::new() };
+    let mut left_out = Vec::new();
+    for selector in &list.wanted {
+        match resolve(selector) {
+            Ok(rails) => found.extend(rails),
+            Err(reason) => left_out.push(LeftOutRail { name: selector.text.clone(), reason }),
+        }
+    }
+    (found, left_out)
+}
+
 /// For the socket connection manager. An RDMA port's handshakes use its IPv4 address if it has one,
 /// and otherwise that of `own`.
 pub fn by_rdma_port(own: &Interface, settings: &Settings) -> RailChoice {
+    let list = &settings.rails;
     let mut addressed = netdev::interfaces().unwrap_or_default();
     addressed.retain(|known| known.address.is_ipv4() && !known.address.ip().is_loopback());
     for known in &mut addressed {
         known.serves = verbs::port_behind(known);
     }
     let ports = verbs::ports();
-    let mut left_out = Vec::new();
-    let named = |name: &String| {
-        let by_address = || verbs::port_behind(&netdev::resolve(name, IpVersion::V4).ok()?);
-        let port = ports.iter().find(|port| port.to_string() == *name).cloned().or_else(by_address);
-        if port.is_none() {
-            left_out.push(LeftOutRail { name: name.clone(), reason: LeftOutReason::NoRdmaPort });
-        }
-        port
+    let is_meant = |selector: &Selector, port: &PortName| {
+        let name = port.to_string();
+        let mut own_addresses = addressed.iter().filter(|it| it.serves.as_ref() == Some(port));
+        selector.matches(&[&name, &port.device], None)
+            || own_addresses.any(|it| selector.matches(&names_of(it, &name), Some(it.address.ip())))
     };
-    let wanted: Vec<_> = match settings.rails.is_empty() {
-        true => {
-            let link_layer = own.serves.as_ref().map(PortName::link_layer);
-            let is_alike =
-                |port: &&PortName| Some(port.link_layer()) == link_layer && !port.is_iwarp();
-            ports.iter().filter(is_alike).filter(|port| verbs::is_active(port)).cloned().collect()
-        }
-        false => settings.rails.iter().filter_map(named).collect(),
+    let link_layer = own.serves.as_ref().map(PortName::link_layer);
+    let is_usual = |port: &&PortName| {
+        Some(port.link_layer()) == link_layer && !port.is_iwarp() && verbs::is_active(port)
     };
+    let resolve = |selector: &Selector| {
+        let meant: Vec<_> = ports.iter().filter(|port| is_meant(selector, port)).collect();
+        match (meant.is_empty(), selector.is_name()) {
+            (true, true) => Err(LeftOutReason::NoRdmaPort),
+            (true, false) => Err(LeftOutReason::NoMatch),
+            (false, true) => Ok(meant),
+            (false, false) => Ok(meant.into_iter().filter(is_usual).collect()),
+        }
+    };
+    let (mut wanted, left_out) = gather(list, || ports.iter().filter(is_usual).collect(), resolve);
+    wanted.retain(|port| !list.excluded.iter().any(|selector| is_meant(selector, port)));
     let mut rails = vec![own.clone()];
-    for serves in wanted.into_iter().map(Some) {
+    for serves in wanted.into_iter().cloned().map(Some) {
         if rails.iter().all(|rail| rail.serves != serves) {
             let its_own = addressed.iter().find(|known| known.serves == serves);
             rails.push(Interface { serves, ..its_own.unwrap_or(own).clone() });

@@ -59,6 +59,9 @@ pub fn check(report: &mut Report, binary: Option<&Path>) {
             Some(need) => (name, need),
             None => (name, by_default()),
         };
+    // Where datrail is installed in a home folder, that is how programs are meant to get it.
+    let needs_run = installation::library().is_ok()
+        && matches!(need, Ok(Need::Found(_) | Need::Missing | Need::Nothing));
     let (text, advice) = match need {
         Ok(Need::Found(path)) if installation::is_ours(&path) => {
             return report
@@ -80,7 +83,7 @@ pub fn check(report: &mut Report, binary: Option<&Path>) {
         ),
     };
     match binary {
-        Some(_) => report.problem("library", text, advice),
-        None => report.warning("library", text, advice),
+        Some(_) if !needs_run => report.problem("library", text, advice),
+        _ => report.warning("library", text, advice),
     }
 }

@@ -1,7 +1,7 @@
 //! `datrail doctor`: checks this host's configuration, ports and library, tries a transfer, and
 //! reports each finding with advice.
 
-mod configuration;
+pub mod configuration;
 mod loading;
 mod network;
 mod transfer;
@@ -41,13 +41,14 @@ struct Finding {
 }
 
 /// Prints each finding as it comes, since a transfer that fails takes a while.
-struct Report {
+pub struct Report {
     findings: Vec<Finding>,
     is_shown: bool,
 }
 
 impl Report {
     fn add(&mut self, level: Level, check: &'static str, text: String, advice: Option<String>) {
+        let text = output::printable(text);
         if self.is_shown {
             println!("{:<8} {check:<13} {text}", ["ok", "warning", "PROBLEM"][level as usize]);
             if let Some(advice) = &advice {

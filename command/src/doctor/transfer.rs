@@ -50,21 +50,21 @@ pub fn check(report: &mut Report, only: Option<String>) {
 }
 
 /// The name of one working adapter for each pair of RDMA port and connection manager. Adapters on
-/// an active port that will not open are reported.
+/// an active port that will not open are reported. That is a problem only for a line of dat.conf.
 fn working_rdma_adapters(report: &mut Report) -> Vec<String> {
     let mut adapters: Vec<_> =
         list::entries().unwrap_or_default().iter().map(Adapter::examine).collect();
+    let lines = inspect::read_dat_conf().unwrap_or_default();
     let active = inspect::ports().into_iter().filter(inspect::is_active);
     let active: Vec<_> = active.map(|port| port.to_string()).collect();
     for Adapter { name, problem, .. } in
         adapters.iter().filter(|adapter| active.contains(&adapter.device))
     {
-        if let Some(why) = problem {
-            report.problem(
-                "transfer",
-                format!("{name} will not open: {why}"),
-                "mend that, or remove its line",
-            );
+        let Some(why) = problem else { continue };
+        let text = format!("{name} will not open: {why}");
+        match lines.iter().any(|line| line.name == *name) {
+            true => report.problem("transfer", text, "mend that, or remove its line"),
+            false => report.warning("transfer", text, "mend that, if a program is to use it"),
         }
     }
     adapters.retain(|adapter| {

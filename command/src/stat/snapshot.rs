@@ -1,7 +1,7 @@
 //! Asks running processes for their connections, over the abstract socket that each open adapter
 //! listens on. `src/dat/monitor.rs` is the other end.
 
-use crate::{installation, procfs};
+use crate::{installation, output::printable, procfs};
 use anyhow::{Context, Result, bail};
 use datrail::inspect::{MONITOR_HEADING, MONITOR_PREFIX};
 use nix::{
@@ -125,9 +125,6 @@ fn fetch(stream: &OwnedFd, pid: u32) -> Result<Option<String>> {
 fn parse(text: &str) -> Option<Vec<Connection>> {
     let mut connections = Vec::<Connection>::new();
     for line in text.strip_prefix(MONITOR_HEADING)?.lines() {
-        // Root may be reading another user's text, so control characters must not reach the
-        // terminal.
-        let printable = |field: &str| field.replace(char::is_control, "?");
         match line.split('\t').collect::<Vec<_>>()[..] {
             ["connection", adapter, endpoint, state, peer, qualifier, ..] => {
                 connections.push(Connection {
@@ -182,7 +179,7 @@ pub fn take(only: Option<u32>) -> Result<Vec<Process>> {
     }
     let describe = |(pid, connections)| {
         let command = procfs::read(&format!("/proc/{pid}/comm")).unwrap_or_default();
-        Process { pid, command: command.replace(char::is_control, "?"), connections }
+        Process { pid, command: printable(command), connections }
     };
     Ok(found.into_iter().map(describe).collect())
 }
