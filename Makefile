@@ -238,6 +238,8 @@ test-native: test-build checked-build
 	$(TIMED) network-suite c-tests/network-suite $(DIST)
 	$(TIMED) release-suite c-tests/release-suite $(DIST) $(RELEASE_DIST)
 	$(TIMED) command-suite c-tests/command-suite $(DIST)
+	c-tests/fetch-promtool $(DIST)/bin/promtool
+	$(TIMED) operator-suite c-tests/operator-suite $(DIST)
 	$(TIMED) package-test c-tests/package-test $(DIST)
 
 intel-mpi: test-packages

@@ -1,29 +1,34 @@
 //! What the `datrail` command needs beyond the C functions: this host's adapters and ports, the
 //! mistakes in its configuration, and the reasons for failed calls. It is no stable interface.
 
-use crate::transport;
 pub use crate::{
     config::{
-        CLASSES, Entry, Mistake, Multipath, Origin, Provider, SETTINGS, Settings, check_dat_conf,
-        forced_adapter, read_dat_conf,
+        CLASSES, DRAINED_FOLDER, Entry, Mistake, Multipath, Origin, Provider, SETTINGS, Settings,
+        check_dat_conf, drained_rails, forced_adapter, read_dat_conf,
     },
     dat::{
         monitor::{MONITOR_HEADING, MONITOR_PREFIX},
         registry::{list, look_up},
     },
-    multipath::MAX_RAILS,
+    multipath::{MAX_RAILS, RailUse},
     runtime::{
         diagnostics::start as start_log,
         error::{Cause, Error, FailedCall, observe_failed_calls},
     },
     transport::{
         GidEntry, LeftOutRail, LeftOutReason, PortDetails, PortName, PortState, RailChoice,
-        discover, is_active, locate,
-        netdev::{Interface, interfaces, socket_address},
+        discover, find_rdma_port, is_active, locate,
+        netdev::{Interface, interfaces, running, socket_address},
         ports, topology,
     },
 };
-use std::fs;
+use crate::{
+    dat::{ep::Ep, handle::Handle},
+    multipath,
+    spec::DAT_EP_HANDLE,
+    transport,
+};
+use std::{fs, net::IpAddr};
 
 /// What opening an adapter would use.
 pub struct Placement {
@@ -61,6 +66,24 @@ pub fn rails(entry: &Entry, settings: &Settings) -> Result<RailChoice, Error> {
         &transport::find_interface(entry, settings)?,
         settings,
     ))
+}
+
+/// The indices of the rails that a connection would pair, given the addresses of the peer's.
+pub fn pair_rails(own: &[Interface], peer: &[IpAddr]) -> Vec<(usize, usize)> {
+    let listener = |&address| multipath::JoinAddress { address, qualifier: 0 };
+    multipath::pair_rails(
+        own,
+        &peer.iter().map(listener).collect::<Vec<_>>(),
+        transport::netdev::is_own,
+    )
+}
+
+/// Fails one path of a connection that is not lazy and that this side has made. `index` is as for
+/// `datrail_query_paths`.
+pub fn fail_path(ep: DAT_EP_HANDLE, index: usize) {
+    if let Some(mut ep) = Handle::<Ep>::from_raw(ep).find() {
+        ep.fail_path(index);
+    }
 }
 
 /// The IP addresses of an RDMA port, other than link-local ones.

@@ -161,6 +161,33 @@ bench_compares() {
     fi
 }
 
+# Node 1 is the client of the check, and has this u32 filter drop what it sends on rail 1.
+check_with_filter() { # name, exit status, expression, adapter, filter
+    if [ "$NODE" = 0 ]; then
+        "$datrail" check --ia "$4" >"$scratch/listening" &
+        await grep -q Listening "$scratch/listening"
+        barrier
+        check_aloud "check: $1, the server" wait $!
+        rm "$scratch/listening"
+    else
+        # shellcheck disable=SC2086 # the filter's words
+        [ -z "${5-}" ] || tc filter add dev eth1 parent 2: pref 1 protocol $5 flowid 2:3
+        barrier
+        DATRAIL_DEMOTION_LIMIT=300 check "check: $1" check_reports "$2" "$3" "$datrail" check --ia "$4" --timeout 3 "$server"
+        [ -z "${5-}" ] || tc filter delete dev eth1 parent 2: pref 1
+    fi
+    barrier
+}
+
+check_tests() {
+    local versions='all(.host, .peer | .rails[]; (.device | test("^rxe[01]:1$")) and has("firmware") and has("driver_version"))'
+    check_with_filter "healthy rails" 0 "$is_healthy_report and $versions" cma
+    check_with_filter "healthy rails, on the socket manager" 0 "$is_healthy_report" scm
+    check_with_filter "a dead rail" 1 "$(has_cause dead)" cma "ip u32 match u8 0 0"
+    check_with_filter "a rail that drops large packets" 1 "$(has_cause drops_large_packets)" cma "ip u32 match u16 0x1000 0x1000 at 2"
+    check_with_filter "a firewall" 1 "$(has_cause firewall)" cma "ip u32 match ip protocol 17 0xff match ip dport 4791 0xffff"
+}
+
 command_part() {
     [ -n "${IN_LAB-}" ] || { skip "the command" "it needs the lab" && return; }
     barrier
@@ -177,5 +204,6 @@ command_part() {
     stat_tests
     check "bench" bench_compares
     barrier
+    check_tests
     free_cables
 }

@@ -33,7 +33,6 @@ fi
 check "run names a misspelt setting" fails 0 'DATRAIL_MULTIPTH: there is no' env DATRAIL_MULTIPTH=1 "$datrail" run true
 check "run names an unreadable value" fails 0 'path_timeout takes .*"soon"' env DATRAIL_PATH_TIMEOUT=soon "$datrail" run true
 check "run names a mistake in dat.conf" fails 0 'for good, .*multipth' env DAT_OVERRIDE="$scratch/dat.conf" "$datrail" run true
-is_silent() { [ -z "$("$@" 2>&1 | tee /dev/stderr)" ]; }
 check "run is silent about right settings" is_silent env DATRAIL_MULTIPATH=ON DATRAIL_LOG=error "$datrail" run true
 check "doctor: a number that is clamped" finds warning settings 'DAPL_ACK_RETRY.* using 7' env DAPL_ACK_RETRY=10 "${doctor[@]}"
 

@@ -92,6 +92,27 @@ survives_a_cut() { # adapter
     wait $job && return $status
 }
 
+# Each rail is drained while the program streams. It must then send none of its data, while the
+# other sends two of its messages.
+survives_drains() { # adapter
+    local -x DATRAIL_MULTIPATH=always DATRAIL_SCHEDULING=equal DATRAIL_PATH_TIMEOUT=5s
+    local job status=0 r before
+    has_sent() { [ "$(sent_on "$1")" -gt "$2" ]; }
+    both_carry() { "$datrail" stat --json --interval 1 | holds '[.[].connections[].paths[] | select(.bytes_out_per_second + .bytes_in_per_second > 1e5)] | length == 2'; }
+    across_guests "$ours" "$1" stream "$scratch/restored" &
+    job=$!
+    for r in 0 1; do
+        while_job_runs_await $job both_carry && "$datrail" drain "rail$r" && before=$(sent_on "rail$r") &&
+            while_job_runs_await $job has_sent "rail$((1 - r))" $(($(sent_on "rail$((1 - r))") + 9000000)) &&
+            echo "rail$r has sent $(($(sent_on "rail$r") - before)) bytes" && ! has_sent "rail$r" $((before + 20000)) || status=1
+        "$datrail" drain --undo "rail$r"
+    done
+    while_job_runs_await $job both_carry &&
+        "$datrail" stat --json --interval 0.05 | holds '.[0].rank == 0 and all(.[].rails[]; .failovers == 0)' || status=1
+    touch "$scratch/restored"
+    wait $job && return $status
+}
+
 has_queue_pairs() { [ "$(rdma resource show qp | grep -c 'type RC')" = "$1" ]; }
 
 # Each of this guest's four ranks is connected to the seven others, with one QP each on a plain connection.
@@ -139,6 +160,7 @@ mpi_part() {
     check_across_guests "8 ranks hold one QP for each peer" holds_one_qp_for_each_peer cma
 
     limit_cables 40
+    check_across_guests "each rail is drained and restored" survives_drains cma
     check_across_guests "the first rail is cut" survives_a_cut cma
     barrier
     free_cables

@@ -24,7 +24,7 @@ TEST(a_rail_that_drops_large_packets_stays_out_until_it_carries_them)
         while (!log_has("Check the MTU"))
             write_large();
         uint64_t before = path_of(&side, 1).traffic.bytes_out;
-        while (!log_has("fails its trial, and stays out 2s"))
+        while (!log_has("is demoted, and stays out 2s"))
             write_large();
         EQUAL(path_of(&side, 1).traffic.bytes_out, before);
         EQUAL(failovers(&side, 1), 1);

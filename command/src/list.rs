@@ -1,8 +1,10 @@
 //! `datrail list`: opens each of this host's adapters, and shows its state or why it will not open.
 
 use crate::{output, session::Session};
-use anyhow::{Result, anyhow};
-use datrail::inspect::{self, Cause, Entry, LeftOutRail, Multipath, PortName, Provider, Settings};
+use anyhow::{Context, Result, anyhow};
+use datrail::inspect::{
+    self, Cause, Entry, LeftOutRail, Multipath, PortName, Provider, RailUse, Settings,
+};
 use serde::Serialize;
 use std::{io::Write, net::IpAddr};
 
@@ -33,6 +35,9 @@ pub struct Adapter {
     numa_node: Option<u32>,
     address: Option<IpAddr>,
     rails: Vec<String>,
+    /// Those of `rails` that are used only if no other works.
+    standby_rails: Vec<String>,
+    drained_rails: Vec<String>,
     /// Why the adapter will not open.
     pub problem: Option<String>,
 }
@@ -54,7 +59,18 @@ impl Adapter {
                 inspect::MAX_RAILS
             });
         }
+        let drained = inspect::drained_rails();
+        let in_use = |wanted| {
+            let is_meant = |rail: &&inspect::Interface| {
+                let names =
+                    rail.rail_names(inspect::find_rdma_port(&entry.provider, rail).as_ref());
+                RailUse::of(&names, rail.address.ip(), &settings, &drained) == wanted
+            };
+            rails.iter().filter(is_meant).map(inspect::Interface::label).collect()
+        };
         Self {
+            standby_rails: in_use(RailUse::Standby),
+            drained_rails: in_use(RailUse::Drained),
             name: entry.name.clone(),
             transport: description.label,
             device: match placement.as_ref().and_then(|placement| placement.rdma_port.as_ref()) {
@@ -141,6 +157,15 @@ pub fn take_forced_adapter() -> Option<String> {
     forced
 }
 
+/// The adapter that an option names, or else `DATRAIL_IA`, or else the first that works.
+pub fn choose_adapter(named: Option<String>) -> Result<String> {
+    let first = || inspect::list().into_iter().next().map(|entry| entry.name);
+    named
+        .or(take_forced_adapter())
+        .or_else(first)
+        .context("this host has no adapter; see `datrail doctor`")
+}
+
 pub fn list(options: &Options) -> Result<()> {
     if let Some(name) = take_forced_adapter() {
         output::complain(format!(
@@ -168,9 +193,16 @@ pub fn list(options: &Options) -> Result<()> {
         numa_node,
         address,
         rails,
+        standby_rails,
+        drained_rails,
         problem,
     } in adapters
     {
+        let describe = |rail: &String| match rail {
+            _ if drained_rails.contains(rail) => format!("{rail}(drained)"),
+            _ if standby_rails.contains(rail) => format!("{rail}(standby)"),
+            _ => rail.clone(),
+        };
         // The rows above show which devices the host has, so the table does not repeat them.
         let missing = problem.as_ref().and_then(|_| missing_device(&name));
         if missing.is_some() && !options.all {
@@ -185,7 +217,7 @@ pub fn list(options: &Options) -> Result<()> {
                 output::or_dash(mtu),
                 output::or_dash(numa_node),
                 output::or_dash(address),
-                rails.join(","),
+                rails.iter().map(describe).collect::<Vec<_>>().join(","),
             ],
         };
         rows.push(output::row([name, transport.to_owned(), device].into_iter().chain(rest)));

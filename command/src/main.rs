@@ -5,7 +5,9 @@
 #![no_main]
 
 mod bench;
+mod check;
 mod doctor;
+mod drain;
 mod installation;
 mod list;
 mod logging;
@@ -35,11 +37,20 @@ enum Command {
     ///
     /// The program takes the place of this command, so its signals and exit status are its own.
     Run(run::Options),
-    /// Show the connections and paths of running processes
+    /// Show the traffic of running processes on each rail, and what is degraded
     ///
     /// A side counts what it posts and what it receives. A peer's RDMA writes and reads pass
     /// unseen, so look at the side that posts them.
     Stat(stat::Options),
+    /// Prove each rail between two hosts, and the failover between them
+    ///
+    /// Start it with no host on one machine, and then with that machine's address on another. The
+    /// exit status is 1 if anything has failed.
+    Check(check::Options),
+    /// Move all connections off a rail, so that it can be serviced
+    ///
+    /// It needs root. The exit status is 1 if a connection cannot leave the rail.
+    Drain(drain::Options),
     /// Measure latency and bandwidth, on one rail and on all
     ///
     /// Start it with no host on one machine, and then with that machine's address on another.
@@ -53,13 +64,15 @@ enum Command {
     Manual { folder: PathBuf },
 }
 
-/// Returns false if `doctor` has found a problem.
+/// Returns false if the subcommand has found a problem.
 fn execute(command: Command) -> anyhow::Result<bool> {
     match command {
         Command::List(options) => list::list(&options)?,
         Command::Doctor(options) => return doctor::examine(&options),
         Command::Run(options) => match run::run(options)? {},
-        Command::Stat(options) => stat::show(&options)?,
+        Command::Stat(options) => return stat::show(&options),
+        Command::Check(options) => return check::check(&options),
+        Command::Drain(options) => return drain::drain(&options),
         Command::Bench(options) => bench::bench(&options)?,
         Command::Settings(options) => settings::show(&options)?,
         Command::Completions { shell } => {

@@ -1,17 +1,17 @@
-//! An open IA with one PZ, one LMR and one EVD, on which `list`, `doctor` and `bench` work. It
+//! An open IA with one PZ, one LMR and one EVD, on which `list`, `doctor`, `bench` and `check` work. It
 //! makes the same DAT calls as a C program.
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use datrail::{abi::*, inspect, spec::*};
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 use std::{
     cell::Cell,
     ffi::{CStr, CString},
     mem,
-    net::{IpAddr, SocketAddr},
+    net::{IpAddr, SocketAddr, ToSocketAddrs},
     ptr::null_mut,
     slice,
-    sync::atomic::AtomicU8,
+    sync::atomic::{AtomicU8, Ordering::Relaxed},
     time::Duration,
 };
 
@@ -20,6 +20,13 @@ pub const DEPTH: u32 = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Endpoint(DAT_EP_HANDLE);
+
+impl Endpoint {
+    /// Fails the path with this index in `Session::paths`.
+    pub fn fail_path(self, index: usize) {
+        inspect::fail_path(self.0, index);
+    }
+}
 
 /// A connection request (CR).
 pub struct Request(DAT_CR_HANDLE);
@@ -31,12 +38,30 @@ pub struct Target {
     pub key: u32,
 }
 
+impl Target {
+    /// The private data of a server's accept, which starts with the name of its protocol.
+    pub fn encode(self, protocol: &[u8]) -> Vec<u8> {
+        [protocol, &self.address.to_le_bytes(), &self.key.to_le_bytes()].concat()
+    }
+
+    fn decode(protocol: &[u8], answer: &[u8]) -> Option<Self> {
+        let (address, rest) = answer.strip_prefix(protocol)?.split_first_chunk()?;
+        Some(Self {
+            address: u64::from_le_bytes(*address),
+            key: u32::from_le_bytes(*rest.first_chunk()?),
+        })
+    }
+}
+
 pub enum Event {
     Request(Request),
     /// On the active side, this holds the private data of the accept.
     Established(Vec<u8>),
     /// A connection or a connect has ended, for this reason. Its EP has been freed.
-    Ended(&'static str),
+    Ended {
+        ep: Endpoint,
+        why: &'static str,
+    },
     Received {
         ep: Endpoint,
         length: u32,
@@ -47,10 +72,12 @@ pub enum Event {
     Failed,
 }
 
-/// A connection's paths. A plain connection has none.
-pub struct PathCount {
-    pub up: usize,
-    pub known: usize,
+pub struct Path {
+    pub local: Option<IpAddr>,
+    pub remote: Option<IpAddr>,
+    pub is_up: bool,
+    pub is_primary: bool,
+    pub failovers: u64,
 }
 
 pub struct Session {
@@ -178,7 +205,7 @@ impl Session {
         let mut ep = null_mut();
         let evd = self.evd;
         let attributes = DAT_EP_ATTR {
-            max_recv_dtos: 2,
+            max_recv_dtos: 8,
             max_request_dtos: DEPTH as _,
             max_recv_iov: 1,
             max_request_iov: 1,
@@ -210,6 +237,31 @@ impl Session {
         Ok(ep)
     }
 
+    /// Connects to a server of this command's that speaks `protocol`, and returns its buffer too.
+    pub fn connect_to_server(
+        &self,
+        protocol: &[u8],
+        peer: IpAddr,
+        qualifier: u64,
+        is_multipath: bool,
+        limit: Duration,
+    ) -> Result<(Endpoint, Target)> {
+        let ep = self.connect(peer, qualifier, is_multipath, limit)?;
+        let Event::Established(answer) = self.expect(2 * limit)? else { bail!("it spoke first") };
+        let target = Target::decode(protocol, &answer)
+            .context("that is another command, or another version")?;
+        Ok((ep, target))
+    }
+
+    /// An address of `host` that the adapter can connect to.
+    pub fn resolve(&self, host: &str) -> Result<IpAddr> {
+        let is_v4 = self.address()?.is_ipv4();
+        let mut addresses =
+            (host, 0).to_socket_addrs().with_context(|| format!("cannot find {host}"))?;
+        let found = addresses.find(|address| address.is_ipv4() == is_v4);
+        Ok(found.with_context(|| format!("{host} has no address of the adapter's family"))?.ip())
+    }
+
     pub fn accept(&self, request: Request, answer: &[u8]) -> Result<Endpoint> {
         let ep = self.endpoint()?;
         let data = answer.as_ptr().cast_mut().cast();
@@ -218,7 +270,8 @@ impl Session {
         Ok(ep)
     }
 
-    pub fn paths(&self, ep: Endpoint) -> Result<PathCount> {
+    /// A plain connection has none.
+    pub fn paths(&self, ep: Endpoint) -> Result<Vec<Path>> {
         // SAFETY: the structure holds only integers, for which zero is valid.
         let mut paths: [DATRAIL_PATH; inspect::MAX_RAILS] = unsafe { mem::zeroed() };
         let mut count = 0;
@@ -226,8 +279,32 @@ impl Session {
         call(|| unsafe {
             datrail_query_paths(ep.0, paths.len() as _, paths.as_mut_ptr(), &mut count)
         })?;
-        let up = paths.iter().filter(|path| path.is_up != DAT_FALSE).count();
-        Ok(PathCount { up, known: count as usize })
+        let address = |text: &[std::ffi::c_char]| {
+            // SAFETY: the library has written a C string there.
+            unsafe { CStr::from_ptr(text.as_ptr()) }.to_str().ok()?.parse().ok()
+        };
+        let describe = |path: &DATRAIL_PATH| Path {
+            local: address(&path.local_address),
+            remote: address(&path.remote_address),
+            is_up: path.is_up != DAT_FALSE,
+            is_primary: path.is_lead != DAT_FALSE,
+            failovers: path.traffic.failovers,
+        };
+        Ok(paths.iter().take(count as usize).map(describe).collect())
+    }
+
+    pub fn store(&self, offset: u32, bytes: &[u8]) {
+        for (target, &byte) in self.buffer[offset as usize..].iter().zip(bytes) {
+            target.store(byte, Relaxed);
+        }
+    }
+
+    pub fn load(&self, offset: u32, length: u32) -> Vec<u8> {
+        self.buffer[offset as usize..]
+            .iter()
+            .take(length as usize)
+            .map(|it| it.load(Relaxed))
+            .collect()
     }
 
     fn segment(&self, offset: u32, length: u32) -> Result<DAT_LMR_TRIPLET> {
@@ -245,18 +322,18 @@ impl Session {
         call(|| unsafe { dat_ep_post_recv(ep.0, 1, &mut local, NO_COOKIE, 0) })
     }
 
-    /// Sends the first `length` bytes of the buffer. The completion is suppressed unless it fails.
-    pub fn send(&self, ep: Endpoint, length: u32) -> Result<()> {
-        let mut local = self.segment(0, length)?;
+    /// Sends a part of the buffer. The completion is suppressed unless it fails.
+    pub fn send_from(&self, ep: Endpoint, offset: u32, length: u32) -> Result<()> {
+        let mut local = self.segment(offset, length)?;
         // SAFETY: the segment lies in the buffer, which outlives the IA.
         call(|| unsafe {
             dat_ep_post_send(ep.0, 1, &mut local, NO_COOKIE, DAT_COMPLETION_SUPPRESS_FLAG)
         })
     }
 
-    /// Posts an RDMA write of the first `length` bytes of the buffer.
-    pub fn write(&self, ep: Endpoint, length: u32, to: Target) -> Result<()> {
-        let mut local = self.segment(0, length)?;
+    /// Posts an RDMA write of a part of the buffer.
+    pub fn write_from(&self, ep: Endpoint, offset: u32, length: u32, to: Target) -> Result<()> {
+        let mut local = self.segment(offset, length)?;
         let remote = DAT_RMR_TRIPLET {
             virtual_address: to.address,
             segment_length: length,
@@ -305,8 +382,9 @@ impl Session {
             }
             number => {
                 // SAFETY: every other event on this EVD is a connection event.
-                dat_ep_free(unsafe { data.connect_event_data.ep_handle });
-                Event::Ended(match number {
+                let ep = Endpoint(unsafe { data.connect_event_data.ep_handle });
+                dat_ep_free(ep.0);
+                let why = match number {
                     DAT_CONNECTION_EVENT_PEER_REJECTED => "the peer has refused the connection",
                     DAT_CONNECTION_EVENT_NON_PEER_REJECTED => {
                         "nothing listens there for this kind of adapter"
@@ -316,7 +394,8 @@ impl Session {
                     }
                     DAT_CONNECTION_EVENT_DISCONNECTED => "the peer has disconnected",
                     _ => "the connection has broken",
-                })
+                };
+                Event::Ended { ep, why }
             }
         })
     }
@@ -326,7 +405,7 @@ impl Session {
         loop {
             match self.next(limit)? {
                 Event::Failed => {}
-                Event::Ended(why) => bail!(why),
+                Event::Ended { why, .. } => bail!(why),
                 event => return Ok(event),
             }
         }

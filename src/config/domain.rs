@@ -159,6 +159,22 @@ impl Domain<String> for Name {
     }
 }
 
+pub(super) struct Text;
+
+impl Domain<String> for Text {
+    fn parse(&self, text: &str, _: Complain<'_>) -> Option<String> {
+        Some(text.to_owned())
+    }
+
+    fn describe(&self) -> String {
+        "text".to_owned()
+    }
+
+    fn show(&self, value: &String) -> String {
+        value.clone()
+    }
+}
+
 /// The items of a list that has commas or spaces between them.
 pub(super) fn items(list: &str) -> impl Iterator<Item = &str> {
     list.split(|it: char| it == ',' || it.is_whitespace()).filter(|item| !item.is_empty())

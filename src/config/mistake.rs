@@ -25,6 +25,10 @@ pub enum Mistake {
         range: String,
         value: String,
     },
+    /// A setting of the whole process is in a line of dat.conf.
+    NotForOneAdapter {
+        name: &'static str,
+    },
     Clamped {
         source: String,
         name: &'static str,
@@ -54,6 +58,12 @@ impl fmt::Display for Mistake {
             }
             Self::WrongValue { source, name, range, value } => {
                 write!(formatter, "{source}: {name} takes {range}, not {value:?}; ignored")
+            }
+            Self::NotForOneAdapter { name } => {
+                write!(
+                    formatter,
+                    "dat.conf: {name} belongs in /etc/datrail.conf or a variable; ignored"
+                )
             }
             Self::Clamped { source, name, range, number, used } => {
                 write!(formatter, "{source}: {name} takes {range}, not {number}; using {used}")

@@ -3,6 +3,7 @@
 
 mod dat_conf;
 mod domain;
+mod drained;
 mod file;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
@@ -14,6 +15,7 @@ mod settings;
 mod sources;
 
 pub use dat_conf::{Entry, check_dat_conf, read_dat_conf};
+pub use drained::{DRAINED_FOLDER, drained_rails};
 pub use mistake::Mistake;
 pub use provider::Provider;
 pub use qos::{CLASSES, Qos, TrafficClass};

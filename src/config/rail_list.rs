@@ -38,13 +38,13 @@ impl Selector {
     }
 
     /// Whether it is for a rail that has one of these names, or this address.
-    pub fn matches(&self, names: &[&str], address: Option<IpAddr>) -> bool {
+    pub fn matches(&self, names: &[impl AsRef<str>], address: Option<IpAddr>) -> bool {
         match &self.kind {
             Kind::Name => {
-                names.contains(&&*self.text)
+                names.iter().any(|name| name.as_ref() == self.text)
                     || address.is_some_and(|it| self.text.parse() == Ok(it))
             }
-            Kind::Pattern(pattern) => names.iter().any(|name| pattern.matches(name)),
+            Kind::Pattern(pattern) => names.iter().any(|name| pattern.matches(name.as_ref())),
             Kind::Subnet(subnet) => address.is_some_and(|it| subnet.contains(&it)),
         }
     }
@@ -55,6 +55,14 @@ pub struct RailList {
     /// If this is empty, the rails are chosen by default.
     pub wanted: Vec<Selector>,
     pub excluded: Vec<Selector>,
+}
+
+impl RailList {
+    /// Whether the list wants a rail that has these names and this address.
+    pub fn has(&self, names: &[String], address: IpAddr) -> bool {
+        let matches = |selector: &Selector| selector.matches(names, Some(address));
+        self.wanted.iter().any(matches) && !self.excluded.iter().any(matches)
+    }
 }
 
 pub(super) struct Selectors;

@@ -2,7 +2,7 @@
 //! `man 7 datrail` is made from it.
 
 use super::{
-    domain::{Automatic, Complain, Domain, Name, ON_OR_OFF, Switch, micros, millis},
+    domain::{Automatic, Complain, Domain, Name, ON_OR_OFF, Switch, Text, micros, millis},
     qos::{CLASSES, MapEntries, Qos, QosMap},
     rail_list::{RailList, Selectors},
 };
@@ -99,6 +99,8 @@ settings! {
         in MULTIPATH, None;
     /// The [rails](multipath.md#rails) besides the adapter's own, as in `ib1`, `mlx5_1:1`, `ib[01]`, `192.0.2.0/24` or `^eth0`. By default, the ports that are up.
     rails: RailList = "" in Selectors, None;
+    /// Rails that are used only [when all others are down](multipath.md#standby-rails), such as a management network.
+    standby_rails: RailList = "" in Selectors, None;
     /// Whether a connection makes its further paths [when it needs them](multipath.md#lazy-connections) or at once. `auto` is `eager` if the program passes a flag, and otherwise `lazy`.
     extra_paths: ExtraPaths = "auto"
         in [("auto", ExtraPaths::Auto), ("lazy", ExtraPaths::Lazy), ("eager", ExtraPaths::Eager)], None;
@@ -157,6 +159,12 @@ settings! {
     srq_in_events: bool = "off" in ON_OR_OFF, None;
     /// Whether [`datrail stat`](command.md#stat) can see the adapter.
     monitor: bool = "on" in ON_OR_OFF, None;
+    /// The level of the [log](troubleshooting.md#the-log), or an `env_logger` filter. This and the next two hold for the whole process, and cannot be set in `dat.conf`.
+    log: String = "" in Text, None;
+    /// Where the log goes: `stderr`, `syslog`, or a path. If this is set, the level is `warn` by default.
+    log_to: String = "" in Text, None;
+    /// Whether a process logs the traffic of each rail when it ends.
+    log_summary: bool = "off" in ON_OR_OFF, None;
     /// The netdev or IPv4 address for the handshakes of the [socket manager](adapters.md#the-socket-manager). This and the following settings apply to that manager only.
     socket_netdev: String = "" in Name, Some("DAPL_SCM_NETDEV");
     /// The index of the source GID in the port's GID table.

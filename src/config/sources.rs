@@ -7,8 +7,9 @@ use std::{env, io, path::Path};
 const HOST_FILE: &str = "/etc/datrail.conf";
 const PREFIX: &str = "DATRAIL_";
 /// The `DATRAIL_` variables that hold for the whole process, and so are not in the table.
-const PROCESS_VARIABLES: [&str; 3] = ["LOG", "IA", "ALLOCATOR"];
+const PROCESS_VARIABLES: [&str; 2] = ["IA", "ALLOCATOR"];
 const DEFAULT: &str = "default";
+const DAT_CONF: &str = "dat.conf";
 
 /// All that can override the defaults, from the weakest to the strongest.
 #[derive(Default)]
@@ -76,7 +77,7 @@ impl Sources<'_> {
             let text = line.split_once('#').map_or(&*line, |(text, _)| text);
             loaded.set_all(&format!("{HOST_FILE}:{number}"), text, complain);
         }
-        loaded.set_all("dat.conf", self.dat_conf_field, complain);
+        loaded.set_all(DAT_CONF, self.dat_conf_field, complain);
         let set = self.variables.iter().filter(|(_, value)| !value.trim().is_empty());
         for (variable, value) in set.clone() {
             if let Some(row) = SETTINGS.iter().find(|row| row.stock_variable == Some(variable)) {
@@ -103,9 +104,12 @@ pub(super) struct Loaded {
 
 impl Loaded {
     /// Takes `name=value` words. A value may have spaces, if its setting can read it whole.
-    fn set_all(&mut self, source: &str, text: &str, complain: &mut impl FnMut(Mistake)) {
-        let spaced = text.replace('=', " = ");
-        let words: Vec<_> = spaced.split_whitespace().collect();
+    fn set_all<'a>(&mut self, source: &str, text: &'a str, complain: &mut impl FnMut(Mistake)) {
+        // Only a word's first `=` ends a name. A filter for the log has more.
+        let split =
+            |word: &'a str| word.split_once('=').map_or([word, "", ""], |(a, b)| [a, "=", b]);
+        let words: Vec<_> =
+            text.split_whitespace().flat_map(split).filter(|it| !it.is_empty()).collect();
         let mut rest = &words[..];
         while let [name, after @ ..] = rest {
             let ["=", after @ ..] = after else {
@@ -132,6 +136,9 @@ impl Loaded {
             return complain(Mistake::UnknownSetting { source: source.into(), name: name.into() });
         };
         let Row { name, range, store, .. } = SETTINGS[index];
+        if source == DAT_CONF && name.starts_with("log") {
+            return complain(Mistake::NotForOneAdapter { name });
+        }
         let mut clamp = |Clamping { number, used }| {
             complain(Mistake::Clamped { source: source.into(), name, range: range(), number, used })
         };
@@ -225,7 +232,7 @@ mod tests {
     #[test]
     fn mistakes_are_named_and_change_nothing() {
         let (settings, complaints) =
-            load("tos=high", &[("DATRAIL_MAXINLINE", "1"), ("DATRAIL_LOG", "1"), ("DAPL_X", "1")]);
+            load("tos=high", &[("DATRAIL_MAXINLINE", "1"), ("DATRAIL_IA", "1"), ("DAPL_X", "1")]);
         assert_eq!((settings, vec![]), load("", &[]));
         assert_eq!(
             complaints,
@@ -319,6 +326,7 @@ mod tests {
         let settings = loaded.settings.clone();
         let shown: String =
             loaded.origins().iter().map(|it| format!("{}={} ", it.name, it.value)).collect();
-        assert_eq!(load(&shown, &[]), (settings, vec![]));
+        let again = Sources { host_file: shown.as_bytes(), ..Sources::default() };
+        assert_eq!(again.load(|it| panic!("{it}")).settings, settings);
     }
 }

@@ -7,7 +7,7 @@ use super::{
     handle::{Handle, UntypedHandle},
     ia::{Ia, Query},
     ia_core::{IaCore, IaObject},
-    monitor, registry,
+    monitor, rail_totals, registry,
 };
 use crate::{runtime::reactor::Lease, spec::*, transport::AdapterEvent};
 use std::sync::Arc;
@@ -35,6 +35,7 @@ impl Ia {
             };
             async_handle = async_evd.0;
             ia.async_evd.get_or_init(|| async_handle.untyped());
+            rail_totals::include_in_summary(&ia);
             Ok(Self { _monitor: monitor::start(&ia), _async_evd: async_evd, ia, _lease: lease })
         })?;
         Ok((handle, async_handle))

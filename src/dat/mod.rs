@@ -30,6 +30,7 @@ pub mod lmr;
 pub mod monitor;
 pub mod objects;
 pub mod pz;
+mod rail_totals;
 pub mod registry;
 pub mod rmr;
 pub mod service_point;

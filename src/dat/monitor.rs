@@ -7,9 +7,14 @@ use super::{
     ep::{Ep, LivePeer},
     handle::Handle,
     ia_core::IaCore,
+    rail_totals,
 };
 use crate::{
-    runtime::reactor::{Interest, Watch},
+    multipath::{RailState, RailUse},
+    runtime::{
+        diagnostics,
+        reactor::{Interest, Watch},
+    },
     spec::*,
     transport::{PathStatistics, Traffic},
 };
@@ -92,12 +97,20 @@ fn answer(ia: &Arc<IaCore>, stream: &UnixStream) -> io::Result<()> {
 fn write_file(ia: &Arc<IaCore>) -> io::Result<File> {
     let mut out = BufWriter::new(File::from(memfd_create("datrail-stat", MFdFlags::MFD_CLOEXEC)?));
     out.write_all(MONITOR_HEADING.as_bytes())?;
+    writeln!(out, "process\t{}", diagnostics::rank().map(|it| it.to_string()).unwrap_or_default())?;
+    let rails = ia.rails.review();
+    for RailState { label, rail_use, is_running } in &rails {
+        writeln!(out, "rail\t{label}\t{}", rail_use.state(*is_running))?;
+    }
     for handle in Handle::<Ep>::all_of(ia) {
-        let seen = handle.find().and_then(|ep| Some((ep.live_peer()?, ep.paths(), ep.traffic())));
+        let seen = handle.find().and_then(|mut ep| {
+            ep.add_to_totals();
+            Some((ep.live_peer()?, ep.paths(), ep.traffic()))
+        });
         let Some((LivePeer { state, address: peer, qualifier }, mut paths, traffic)) = seen else {
             continue;
         };
-        let name = ia.name.replace('\t', " ");
+        let name = ia.name.replace(char::is_control, "?");
         let ep = handle.raw();
         let remote = peer.ip();
         let status = match state {
@@ -105,7 +118,11 @@ fn write_file(ia: &Arc<IaCore>) -> io::Result<File> {
             DAT_EP_STATE_DISCONNECT_PENDING => "closing",
             _ => "connecting",
         };
-        writeln!(out, "connection\t{name}\t{ep:p}\t{status}\t{remote}\t{qualifier}")?;
+        let is_multipath = !paths.is_empty();
+        writeln!(
+            out,
+            "connection\t{name}\t{ep:p}\t{status}\t{remote}\t{qualifier}\t{is_multipath}"
+        )?;
         if paths.is_empty() {
             let local = ia.adapter.info().address.ip();
             let is_up = status != "connecting";
@@ -116,19 +133,32 @@ fn write_file(ia: &Arc<IaCore>) -> io::Result<File> {
                 is_up,
                 is_lead: true,
                 is_unneeded: false,
+                has_qp: true,
+                is_withdrawn: false,
+                failure: None,
                 traffic,
             });
         }
-        for PathStatistics { rail, local, remote, is_up, is_lead, traffic, .. } in paths {
-            let adapter = if rail == 0 { ia.adapter.clone() } else { ia.rails.adapter(rail) };
+        for path in paths {
+            let PathStatistics { rail, local, remote, is_up, is_lead, has_qp, traffic, .. } = path;
             let Traffic { bytes_out, bytes_in, failovers, replayed_bytes, .. } = traffic;
-            write!(
-                out,
-                "path\t{}\t{local}\t{remote}\t{is_up}\t{is_lead}",
-                adapter.info().interface.label()
-            )?;
-            writeln!(out, "\t{bytes_out}\t{bytes_in}\t{failovers}\t{replayed_bytes}")?;
+            let rail_use = rails.get(usize::from(rail)).map_or(RailUse::Normal, |it| it.rail_use);
+            let state = match path.failure {
+                _ if is_up => "up",
+                _ if rail_use != RailUse::Normal => rail_use.state(true),
+                Some(_) => "down",
+                None if path.is_withdrawn => "withdrawn",
+                None => "joining",
+            };
+            let why = path.failure.filter(|_| state == "down").unwrap_or_default();
+            write!(out, "path\t{}\t{local}\t{remote}\t{is_up}\t{is_lead}", ia.rails.label(rail))?;
+            write!(out, "\t{bytes_out}\t{bytes_in}\t{failovers}\t{replayed_bytes}")?;
+            writeln!(out, "\t{state}\t{has_qp}\t{why}")?;
         }
+    }
+    for (rail, Traffic { bytes_out, bytes_in, failovers, replayed_bytes, .. }) in rail_totals::all()
+    {
+        writeln!(out, "total\t{rail}\t{bytes_out}\t{bytes_in}\t{failovers}\t{replayed_bytes}")?;
     }
     let mut file = out.into_inner()?;
     file.rewind().map(|()| file)

@@ -30,3 +30,5 @@ pub use cq_owner::{CqLease, CqOwner, LeaseSpec, Polled, SharedReceives, Supervis
 pub use engine::{FLUSH_EXPLANATION_WAIT, QpId, Tag};
 pub use hosts::learn_from_hint;
 pub use rails::{AlternateListeners, Rails, RequestGate, for_one_path};
+pub use rails::{RailState, RailUse};
+pub use {engine::pair_rails, wire::JoinAddress};

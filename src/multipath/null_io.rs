@@ -141,6 +141,7 @@ impl Io for NullIo {
     fn is_watcher(&mut self, _: IpAddr) -> bool {
         self.is_watcher
     }
+    fn log_news(&mut self, _: u8, _: IpAddr, _: super::engine::PathNews) {}
     fn report_loss(&mut self, _: u8, _: IpAddr) {}
     fn next_turn(&mut self) -> u32 {
         0

@@ -1,16 +1,34 @@
-//! The logger: one env_logger for each process, which writes to descriptor 2.
+//! The logger: one env_logger for each process.
 //!
 //! A line may be logged under a TCP stream's lock, where the program's `malloc` must not be called
 //! (see `allocator`). env_logger keeps its buffer in a thread-local, for which libc would allocate
 //! twice. `prepare_thread` and `adopt_destructor` each avoid one of the two.
 
-use super::{cancellation, fork::PerProcess};
-use env_logger::{Builder, Target};
-use log::{LevelFilter, Log, Metadata, Record};
-use std::{cell::Cell, ffi::c_void, hint, io};
+use super::{
+    cancellation, diagnostics,
+    fork::PerProcess,
+    log_sink::{self, Destination, Sink},
+};
+use env_logger::{Builder, Target, fmt::Formatter};
+use log::{Level, LevelFilter, Log, Metadata, Record};
+use once_cell::race::OnceBox;
+use std::{
+    cell::Cell,
+    ffi::{c_int, c_void},
+    hint,
+    io::Write,
+    process,
+};
+
+static DESTINATION: OnceBox<Destination> = OnceBox::new();
 
 /// Starts to log what `filter` selects, which is in env_logger's syntax.
-pub fn install(filter: &str) {
+pub(super) fn install(filter: &str, destination: Destination) {
+    // Whoever starts a set-user-ID program must not choose a file for it to write.
+    // SAFETY: the call has no preconditions.
+    if unsafe { libc::getauxval(libc::AT_SECURE) } == 0 {
+        DESTINATION.get_or_init(|| Box::new(destination));
+    }
     let filter = Builder::new().parse_filters(filter).build();
     let level = filter.filter();
     if log::set_logger(Box::leak(Box::new(Logger { filter }))).is_ok() {
@@ -35,7 +53,7 @@ impl Log for Logger {
         }
         let _postponed = cancellation::postpone();
         // Formatted first, so that a `Display` which panics can be logged in its turn.
-        let text = record.args().to_string();
+        let text = printable(record.args().to_string());
         let mut line = Record::builder();
         line.level(record.level()).target(record.target());
 
@@ -59,28 +77,36 @@ static WRITER: PerProcess<Writer> = PerProcess::new();
 
 impl Default for Writer {
     fn default() -> Self {
-        Self(
-            Builder::new()
-                .filter_level(LevelFilter::Trace)
-                .format_timestamp_millis()
-                .format_indent(None)
-                .target(Target::Pipe(Box::new(Descriptor2)))
-                .build(),
-        )
+        let destination = DESTINATION.get().cloned().unwrap_or_default();
+        let is_syslog = destination == Destination::Syslog;
+        let pid = process::id();
+        let rank = diagnostics::rank().map(|rank| format!(" rank {rank}")).unwrap_or_default();
+        let origin = format!("{} pid {pid}{rank}", printable(log_sink::host_name()));
+        let format = move |out: &mut Formatter, record: &Record<'_>| {
+            let (level, target, text) = (record.level(), record.target(), record.args());
+            if is_syslog {
+                let priority = libc::LOG_USER | syslog_severity(level);
+                return writeln!(out, "<{priority}>datrail[{pid}]: [{origin}] {text}");
+            }
+            writeln!(out, "[{} {origin} {level:<5} {target}] {text}", out.timestamp_millis())
+        };
+        let sink = Target::Pipe(Box::new(Sink::new(&destination)));
+        Self(Builder::new().filter_level(LevelFilter::Trace).format(format).target(sink).build())
     }
 }
 
-/// Standard error without the lock of `io::Stderr`, which is one for all generations.
-struct Descriptor2;
-
-impl io::Write for Descriptor2 {
-    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        Ok(nix::unistd::write(io::stderr(), line)?)
+fn syslog_severity(level: Level) -> c_int {
+    match level {
+        Level::Error => libc::LOG_ERR,
+        Level::Warn => libc::LOG_WARNING,
+        Level::Info => libc::LOG_INFO,
+        Level::Debug | Level::Trace => libc::LOG_DEBUG,
     }
+}
 
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
+/// A name from a peer or a file must not end a line, or reach a terminal as an escape sequence.
+fn printable(text: String) -> String {
+    text.replace(char::is_control, "?")
 }
 
 pub type Destructor = unsafe extern "C" fn(*mut c_void);

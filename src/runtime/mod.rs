@@ -10,6 +10,7 @@ pub mod error;
 pub mod event_fd;
 mod fatal;
 pub mod fork;
+mod log_sink;
 pub mod logger;
 mod pages;
 pub mod rank;

@@ -35,3 +35,9 @@ pub fn join_unless_current(thread: JoinHandle<()>) {
 pub fn survive(task: impl FnOnce()) {
     catch_unwind(AssertUnwindSafe(task)).ok();
 }
+
+/// Has `function` called when the process exits, or when this library is unloaded.
+pub fn at_exit(function: extern "C" fn()) {
+    // SAFETY: libc calls the function before it unmaps the library that has registered it.
+    unsafe { libc::atexit(function) };
+}

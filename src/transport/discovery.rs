@@ -162,7 +162,16 @@ pub fn find_rdma_port(provider: &Provider, interface: &Interface) -> Option<Port
 
 /// The rails for multipath of an adapter on the interface `own`, which is the first of them.
 pub fn choose_rails(provider: &Provider, own: &Interface, settings: &Settings) -> RailChoice {
-    (operations(provider).find_rails)(own, settings)
+    let find = operations(provider).find_rails;
+    let mut choice = find(own, settings);
+    if !settings.standby_rails.wanted.is_empty() {
+        let RailChoice { mut rails, left_out } =
+            find(own, &Settings { rails: settings.standby_rails.clone(), ..settings.clone() });
+        rails.retain(|rail| !choice.rails.contains(rail));
+        choice.rails.extend(rails);
+        choice.left_out.extend(left_out);
+    }
+    choice
 }
 
 /// As `choose_rails`, but logs the names that are left out.

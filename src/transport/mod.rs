@@ -114,6 +114,8 @@ pub struct AdapterInfo {
     /// device, can use each other's PDs and MRs.
     pub memory_owner: String,
     pub interface: netdev::Interface,
+    /// As `Interface::rail_names`.
+    pub rail_names: Vec<String>,
     /// Whether the adapter can carry multipath, which needs a send completion to mean that the peer
     /// has the data. On iWARP it does not.
     pub has_paths: bool,

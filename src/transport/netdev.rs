@@ -40,7 +40,23 @@ impl fmt::Display for PortName {
     }
 }
 
+impl AsRef<Self> for Interface {
+    fn as_ref(&self) -> &Self {
+        self
+    }
+}
+
 impl Interface {
+    /// Every name by which a setting or `datrail drain` can mean the rail of this interface and `port`.
+    /// The socket manager's interface may belong to another port than its own.
+    pub fn rail_names(&self, port: Option<&PortName>) -> Vec<String> {
+        let own = [self.name.clone(), self.netdev().to_owned()];
+        let of_port =
+            |port: &PortName| [Some(port.to_string()), Some(port.device.clone()), port.netdev()];
+        let of_port = port.into_iter().flat_map(of_port).flatten();
+        own.into_iter().filter(|_| self.serves.is_none()).chain(of_port).collect()
+    }
+
     /// The name of this interface in the setting `rails`: its RDMA port if set, or else its netdev.
     pub fn label(&self) -> String {
         self.serves.as_ref().map_or(self.name.clone(), PortName::to_string)

@@ -175,6 +175,21 @@ impl std::ops::Add for Traffic {
     }
 }
 
+impl Traffic {
+    /// What has been counted since `earlier`.
+    pub fn since(self, earlier: Self) -> Self {
+        Self {
+            operations_out: self.operations_out.saturating_sub(earlier.operations_out),
+            bytes_out: self.bytes_out.saturating_sub(earlier.bytes_out),
+            operations_in: self.operations_in.saturating_sub(earlier.operations_in),
+            bytes_in: self.bytes_in.saturating_sub(earlier.bytes_in),
+            errors: self.errors.saturating_sub(earlier.errors),
+            failovers: self.failovers.saturating_sub(earlier.failovers),
+            replayed_bytes: self.replayed_bytes.saturating_sub(earlier.replayed_bytes),
+        }
+    }
+}
+
 /// The addresses, state and counters of one path.
 #[derive(Clone, Copy, Debug)]
 pub struct PathStatistics {
@@ -186,5 +201,11 @@ pub struct PathStatistics {
     pub is_lead: bool,
     /// A lazy connection has not made the path, or has given it back.
     pub is_unneeded: bool,
+    /// It has a data QP, which may carry work even if the path counts as down.
+    pub has_qp: bool,
+    /// Either side wants its rail used only if no other works.
+    pub is_withdrawn: bool,
+    /// The fault that keeps it down, or has last done so.
+    pub failure: Option<&'static str>,
     pub traffic: Traffic,
 }

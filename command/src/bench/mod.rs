@@ -4,16 +4,19 @@
 //! The server answers each send with a send of the same length.
 
 mod client;
+mod connection;
 mod server;
 
-use crate::session::{Session, Target};
+pub use {connection::Connection, server::echo};
+
+use crate::session::Session;
 use anyhow::{Context, Result};
-use datrail::inspect;
 use std::env;
 
 /// The name and the version of the protocol.
 const PROTOCOL: &[u8] = b"datrail bench 1";
 const LARGEST: u32 = 1 << 20;
+pub const BUFFER_BYTES: u32 = 2 * LARGEST;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -37,27 +40,13 @@ pub struct Options {
     json: bool,
 }
 
-fn encode_target(target: Target) -> Vec<u8> {
-    [PROTOCOL, &target.address.to_le_bytes(), &target.key.to_le_bytes()].concat()
-}
-
-fn decode_target(answer: &[u8]) -> Option<Target> {
-    let (address, rest) = answer.strip_prefix(PROTOCOL)?.split_first_chunk()?;
-    Some(Target {
-        address: u64::from_le_bytes(*address),
-        key: u32::from_le_bytes(*rest.first_chunk()?),
-    })
-}
-
 pub fn bench(options: &Options) -> Result<()> {
-    let first = || inspect::list().into_iter().next().map(|entry| entry.name);
-    let name = options.ia.clone().or(crate::list::take_forced_adapter()).or_else(first);
-    let name = name.context("this host has no adapter; see `datrail doctor`")?;
+    let name = crate::list::choose_adapter(options.ia.clone())?;
     // The client compares a plain connection with a multipath one, so the connect flag must decide.
     // SAFETY: no adapter has been opened, so there is no other thread.
     unsafe { env::set_var("DATRAIL_MULTIPATH", "flag") };
     let session =
-        Session::open(&name, 2 * LARGEST).with_context(|| format!("cannot open {name}"))?;
+        Session::open(&name, BUFFER_BYTES).with_context(|| format!("cannot open {name}"))?;
     match &options.host {
         Some(host) => client::measure(&session, &name, host, options),
         None => server::serve(&session, &name, options.qualifier),

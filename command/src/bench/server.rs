@@ -1,6 +1,6 @@
 //! The server of `datrail bench`, which echoes sends. It ends when its last connection does.
 
-use super::{LARGEST, encode_target};
+use super::{LARGEST, PROTOCOL};
 use crate::session::{Event, Session};
 use anyhow::{Context, Result};
 use std::time::Duration;
@@ -11,12 +11,17 @@ pub fn serve(session: &Session, name: &str, qualifier: u64) -> Result<()> {
         "Listening. On the other host, run: datrail bench --ia {name} --qualifier {qualifier} {}",
         session.address()?
     );
+    echo(session)
+}
+
+/// Serves a session that listens, until its last connection has ended.
+pub fn echo(session: &Session) -> Result<()> {
     let mut connections = 0;
     loop {
         match session.next(Duration::MAX)? {
             Event::Request(request) => {
                 session.receive(
-                    session.accept(request, &encode_target(session.target()))?,
+                    session.accept(request, &session.target().encode(PROTOCOL))?,
                     LARGEST,
                     LARGEST,
                 )?;
@@ -24,10 +29,13 @@ pub fn serve(session: &Session, name: &str, qualifier: u64) -> Result<()> {
             }
             // If either post is refused, the connection is ending, and its event will say so.
             Event::Received { ep, length } => {
-                session.receive(ep, LARGEST, LARGEST).and_then(|()| session.send(ep, length)).ok();
+                session
+                    .receive(ep, LARGEST, LARGEST)
+                    .and_then(|()| session.send_from(ep, 0, length))
+                    .ok();
             }
-            Event::Ended(_) if connections == 1 => return Ok(()),
-            Event::Ended(_) => connections -= 1,
+            Event::Ended { .. } if connections == 1 => return Ok(()),
+            Event::Ended { .. } => connections -= 1,
             Event::Established(_) | Event::Done | Event::Failed => {}
         }
     }

@@ -9,6 +9,13 @@ use datrail::inspect::{
 pub fn check(report: &mut Report) {
     check_ports(report);
     check_subnets(report);
+    for rail in inspect::drained_rails() {
+        let advice = format!(
+            "when it has been serviced, run `datrail drain --undo {}`",
+            crate::output::printable(&rail)
+        );
+        report.warning("ports", format!("{rail} is drained"), advice);
+    }
 }
 
 fn check_ports(report: &mut Report) {

@@ -116,7 +116,12 @@ fn transfer(name: &str) -> Result<Transfer> {
         }
     }
     let whole = session.target();
-    session.write(ep, BYTES, Target { address: whole.address + u64::from(BYTES), ..whole })?;
+    session.write_from(
+        ep,
+        0,
+        BYTES,
+        Target { address: whole.address + u64::from(BYTES), ..whole },
+    )?;
     session.expect(TIMEOUT)?;
     // On iWARP a write completes when TCP has taken its data, which may not have arrived yet.
     let deadline = Instant::now() + TIMEOUT;
@@ -124,6 +129,6 @@ fn transfer(name: &str) -> Result<Transfer> {
         ensure!(Instant::now() < deadline, "the data has changed on its way");
         thread::sleep(Duration::from_millis(1));
     }
-    let was_multipath = session.paths(ep)?.known > 0;
+    let was_multipath = !session.paths(ep)?.is_empty();
     Ok(Transfer { session, was_multipath })
 }

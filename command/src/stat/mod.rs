@@ -1,9 +1,12 @@
-//! `datrail stat`: samples the connections of running processes twice, and shows each path's rates.
+//! `datrail stat`: samples the connections of running processes twice, and shows each rail's traffic.
 
-mod snapshot;
+mod metrics;
+pub mod snapshot;
+mod summary;
 
-use crate::output::{self, bytes};
+use crate::output;
 use anyhow::{Result, bail, ensure};
+use datrail::inspect;
 use snapshot::{Connection, Path, Process};
 use std::{
     collections::HashMap,
@@ -14,8 +17,17 @@ use std::{
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The process; by default, all that this user may see
+    /// The process, with all its paths; by default, all that this user may see
     pid: Option<u32>,
+    /// Show every path, and not only those that are degraded
+    #[arg(long, short)]
+    all: bool,
+    /// Exit with status 1 if a path is degraded
+    #[arg(long, conflicts_with = "watch")]
+    check: bool,
+    /// Print metrics for node_exporter's textfile collector
+    #[arg(long, conflicts_with_all = ["watch", "json", "all"])]
+    prometheus: bool,
     /// Go on until the process ends
     #[arg(long, short)]
     watch: bool,
@@ -34,7 +46,8 @@ struct Sample {
 
 impl Sample {
     fn take(pid: Option<u32>) -> Result<Self> {
-        let processes = snapshot::take(pid)?;
+        let snapshot::Answers { processes, silent } = snapshot::take(pid)?;
+        silent.iter().for_each(output::complain);
         Ok(Self { time: Instant::now(), processes })
     }
 
@@ -57,25 +70,26 @@ impl Sample {
             .flat_map(|process| process.connections.iter().map(move |it| (process, it)))
     }
 
-    fn print(&self) -> Result<()> {
-        if self.connections().next().is_none() {
-            let pids: Vec<_> =
-                self.processes.iter().map(|process| process.pid.to_string()).collect();
-            return output::table([match pids.is_empty() {
-                true => "No process has an adapter open.".to_owned(),
-                false => format!("There is no connection in process {}.", pids.join(", ")),
-            }]);
+    fn print(&self, shows_all: bool) -> Result<()> {
+        let drained = Vec::from_iter(inspect::drained_rails());
+        if !drained.is_empty() {
+            println!("Drained on this host: {}\n", output::printable(drained.join(", ")));
         }
-        let heading = "PROCESS\tADAPTER\tCONNECTION\tRAIL\tPEER\tSTATE\tOUT/S\tIN/S\tSHARE\tOUT\tIN\tFAILOVERS";
-        let rows = self.connections().flat_map(|(process, connection)| {
-            connection.paths.iter().enumerate().map(move |(index, path)| {
-                let Connection { adapter, peer, qualifier, .. } = connection;
-                let owner =
-                    format!("{} {}\t{adapter}\t{peer}:{qualifier}", process.pid, process.command);
-                format!("{}\t{}", if index == 0 { &owner } else { "\t\t" }, row(connection, path))
-            })
-        });
-        output::table([heading.to_owned()].into_iter().chain(rows))
+        if self.processes.is_empty() {
+            return output::table(["No process has an adapter open.".to_owned()]);
+        }
+        summary::print_rails(&self.processes)?;
+        if shows_all {
+            summary::print_paths(&self.processes)?;
+        }
+        match shows_all && !self.has_degraded_path() {
+            true => Ok(()),
+            false => summary::print_degraded(&self.processes),
+        }
+    }
+
+    fn has_degraded_path(&self) -> bool {
+        self.processes.iter().flat_map(Process::paths).any(Path::is_degraded)
     }
 }
 
@@ -100,28 +114,8 @@ fn add_rates(paths: &mut [Path], old: &[Path], seconds: f64) {
     }
 }
 
-fn row(connection: &Connection, path: &Path) -> String {
-    let state = match (connection.state.as_str(), path.is_up) {
-        ("connected", true) if path.is_lead && connection.paths.len() > 1 => "up, lead",
-        ("connected", true) => "up",
-        ("connected", false) => "down",
-        (other, _) => other,
-    };
-    let [out_rate, in_rate, out, inward] = [
-        path.bytes_out_per_second,
-        path.bytes_in_per_second,
-        path.bytes_out as f64,
-        path.bytes_in as f64,
-    ]
-    .map(bytes);
-    let Path { rail, remote, failovers, .. } = path;
-    let share = 100.0 * path.share;
-    format!(
-        "{rail}\t{remote}\t{state}\t{out_rate}\t{in_rate}\t{share:.0}%\t{out}\t{inward}\t{failovers}"
-    )
-}
-
-pub fn show(options: &Options) -> Result<()> {
+/// Returns false if `--check` has found a degraded path.
+pub fn show(options: &Options) -> Result<bool> {
     let mut last = Sample::take(options.pid)?;
     if let Some(pid) = options.pid {
         ensure!(snapshot::exists(pid), "there is no process {pid}");
@@ -129,13 +123,17 @@ pub fn show(options: &Options) -> Result<()> {
             bail!("process {pid} {}", snapshot::explain_absence(pid));
         }
     }
+    if options.prometheus {
+        metrics::print(&last.processes)?;
+        return Ok(!(options.check && last.has_degraded_path()));
+    }
     loop {
         if options.watch || !last.processes.is_empty() {
             thread::sleep(options.interval);
         }
         let mut sample = Sample::take(options.pid)?;
         if options.watch && options.pid.is_some_and(|pid| !snapshot::exists(pid)) {
-            return Ok(());
+            return Ok(true);
         }
         sample.add_rates(&last);
         if options.json {
@@ -144,10 +142,10 @@ pub fn show(options: &Options) -> Result<()> {
             if options.watch {
                 print!("{}", if io::stdout().is_terminal() { "\x1b[H\x1b[2J" } else { "\n" });
             }
-            sample.print()?;
+            sample.print(options.all || options.pid.is_some())?;
         }
         if !options.watch {
-            return Ok(());
+            return Ok(!(options.check && sample.has_degraded_path()));
         }
         last = sample;
     }

@@ -20,11 +20,44 @@ const TIMEOUT: TimeVal = TimeVal::new(5, 0);
 /// Enough for a hundred thousand connections of eight paths.
 const MAX_ANSWER_BYTES: u64 = 128 << 20;
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Process {
     pub pid: u32,
     pub command: String,
+    pub rank: Option<u32>,
+    pub rails: Vec<Rail>,
     pub connections: Vec<Connection>,
+}
+
+impl Process {
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.connections.iter().flat_map(|connection| &connection.paths)
+    }
+
+    pub fn title(&self) -> String {
+        let rank = self.rank.map(|rank| format!(", rank {rank}")).unwrap_or_default();
+        format!("{} {}{rank}", self.pid, self.command)
+    }
+
+    fn rail(&mut self, name: String) -> &mut Rail {
+        let index = self.rails.iter().position(|rail| rail.name == name).unwrap_or_else(|| {
+            self.rails.push(Rail { name, ..Rail::default() });
+            self.rails.len() - 1
+        });
+        &mut self.rails[index]
+    }
+}
+
+/// The counters include the connections that have ended.
+#[derive(Default, Serialize)]
+pub struct Rail {
+    pub name: String,
+    /// `up`, `down`, `standby` or `drained`. `None` if no open adapter has the rail.
+    pub state: Option<String>,
+    pub bytes_out: u64,
+    pub bytes_in: u64,
+    pub failovers: u64,
+    pub replayed_bytes: u64,
 }
 
 #[derive(Serialize)]
@@ -34,6 +67,8 @@ pub struct Connection {
     pub state: String,
     pub peer: String,
     pub qualifier: u64,
+    /// `None` if the library is too old to say.
+    pub is_multipath: Option<bool>,
     pub paths: Vec<Path>,
 }
 
@@ -49,10 +84,23 @@ pub struct Path {
     pub bytes_in: u64,
     pub failovers: u64,
     pub replayed_bytes: u64,
+    /// `up`, `down`, `joining`, `standby`, `drained`, or `withdrawn` by the peer.
+    pub state: String,
+    /// Why it is down.
+    pub why: Option<String>,
+    /// It may carry work, even if it is not up.
+    #[serde(skip)]
+    pub has_qp: bool,
     /// This and the next two fields are computed from the previous sample.
     pub bytes_out_per_second: f64,
     pub bytes_in_per_second: f64,
     pub share: f64,
+}
+
+impl Path {
+    pub fn is_degraded(&self) -> bool {
+        self.state == "down"
+    }
 }
 
 /// The monitor sockets of process `pid`, or of all processes: one for each open adapter. A name
@@ -120,68 +168,108 @@ fn fetch(stream: &OwnedFd, pid: u32) -> Result<Option<String>> {
     Ok(Some(io::read_to_string(file.context("the answer is no file")?.take(MAX_ANSWER_BYTES))?))
 }
 
-/// Parses a monitor's report. Unknown lines and extra last fields, which later versions may add,
-/// are skipped.
-fn parse(text: &str) -> Option<Vec<Connection>> {
-    let mut connections = Vec::<Connection>::new();
+/// Adds a monitor's report to `process`. Unknown lines and extra last fields, which later versions may
+/// add, are skipped. Release 7061f02 has only the first fields of `connection` and `path`.
+fn parse(text: &str, process: &mut Process) -> Option<()> {
     for line in text.strip_prefix(MONITOR_HEADING)?.lines() {
         match line.split('\t').collect::<Vec<_>>()[..] {
-            ["connection", adapter, endpoint, state, peer, qualifier, ..] => {
-                connections.push(Connection {
+            ["process", rank, ..] => process.rank = rank.parse().ok(),
+            ["rail", name, state, ..] => {
+                process.rail(printable(name)).state = Some(printable(state))
+            }
+            // Each adapter gives the whole process's totals, so the last are the latest.
+            ["total", name, out, inward, failovers, replayed, ..] => {
+                let rail = process.rail(printable(name));
+                rail.bytes_out = out.parse().ok()?;
+                rail.bytes_in = inward.parse().ok()?;
+                rail.failovers = failovers.parse().ok()?;
+                rail.replayed_bytes = replayed.parse().ok()?;
+            }
+            ["connection", adapter, endpoint, state, peer, qualifier, ref later @ ..] => {
+                process.connections.push(Connection {
                     adapter: printable(adapter),
                     endpoint: printable(endpoint),
                     state: printable(state),
                     peer: printable(peer),
                     qualifier: qualifier.parse().ok()?,
+                    is_multipath: later.first().and_then(|it| it.parse().ok()),
                     paths: Vec::new(),
                 })
             }
-            ["path", rail, local, remote, is_up, is_lead, out, inward, failovers, replayed, ..] => {
-                connections.last_mut()?.paths.push(Path {
+            [
+                "path",
+                rail,
+                local,
+                remote,
+                is_up,
+                is_lead,
+                out,
+                inward,
+                failovers,
+                replayed,
+                ref later @ ..,
+            ] => {
+                let connection = process.connections.last_mut()?;
+                let is_up = is_up.parse().ok()?;
+                let (state, has_qp, why) = match *later {
+                    [state, has_qp, why, ..] => (state, has_qp.parse().ok()?, why),
+                    _ if is_up => ("up", true, ""),
+                    _ if connection.state == "connecting" => ("joining", true, ""),
+                    _ => ("down", false, ""),
+                };
+                connection.paths.push(Path {
                     rail: printable(rail),
                     local: printable(local),
                     remote: printable(remote),
-                    is_up: is_up.parse().ok()?,
+                    is_up,
                     is_lead: is_lead.parse().ok()?,
                     bytes_out: out.parse().ok()?,
                     bytes_in: inward.parse().ok()?,
                     failovers: failovers.parse().ok()?,
                     replayed_bytes: replayed.parse().ok()?,
+                    state: printable(state),
+                    why: (!why.is_empty()).then(|| printable(why)),
+                    has_qp,
                     ..Path::default()
                 });
             }
             _ => {}
         }
     }
-    Some(connections)
+    Some(())
 }
 
-/// The connections of the process `only`, or else of all processes that answer.
-pub fn take(only: Option<u32>) -> Result<Vec<Process>> {
-    let mut found = BTreeMap::<u32, Vec<Connection>>::new();
+pub struct Answers {
+    pub processes: Vec<Process>,
+    /// Why each of the other adapters has given no answer.
+    pub silent: Vec<anyhow::Error>,
+}
+
+/// Asks the process `only`, or else all processes.
+pub fn take(only: Option<u32>) -> Result<Answers> {
+    let mut found = BTreeMap::<u32, Process>::new();
     let mut ask = |name: &str| -> Result<()> {
         let is_wanted =
             |&Monitor { pid, .. }: &Monitor| only.is_none_or(|only| only == pid) && exists(pid);
         if let Some(Monitor { stream, pid }) = connect_to_monitor(name)?.filter(is_wanted)
             && let Some(text) = fetch(&stream, pid)?
         {
-            let connections = parse(&text)
+            let command = printable(procfs::read(&format!("/proc/{pid}/comm")).unwrap_or_default());
+            let process =
+                found.entry(pid).or_insert(Process { pid, command, ..Process::default() });
+            parse(&text, process)
                 .with_context(|| format!("process {pid} has a newer library than this command"))?;
-            found.entry(pid).or_default().extend(connections);
         }
         Ok(())
     };
+    let mut silent = Vec::new();
     for name in socket_names(only) {
         match ask(&name) {
-            Err(error) if only.is_none() => eprintln!("datrail: {error}"),
+            Err(error) if only.is_none() => silent.push(error),
             outcome => outcome?,
         }
     }
-    let describe = |(pid, connections)| {
-        let command = procfs::read(&format!("/proc/{pid}/comm")).unwrap_or_default();
-        Process { pid, command: printable(command), connections }
-    };
-    Ok(found.into_iter().map(describe).collect())
+    Ok(Answers { processes: found.into_values().collect(), silent })
 }
 
 /// Why a process that exists has no monitor socket, as the end of a sentence about the process.

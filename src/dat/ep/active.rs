@@ -12,7 +12,7 @@ use crate::{
     queue::{Direction, Marks, PerQueue, Record},
     runtime::reactor::{self, Timer},
     spec::*,
-    transport::{Paths, Request},
+    transport::{Paths, Request, Traffic},
 };
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -38,6 +38,8 @@ pub(super) struct ActiveConnection {
     pub accepting: Option<Arc<()>>,
     /// The program has disconnected without knowing of any failure.
     pub ends_as_disconnected: bool,
+    /// For each rail, the traffic of a multipath connection at the last `Ep::add_to_totals`.
+    pub in_totals: Vec<Traffic>,
     has_drain_wr: bool,
 }
 
@@ -93,6 +95,7 @@ impl ActiveConnection {
             timer: None,
             accepting: None,
             ends_as_disconnected: false,
+            in_totals: Vec::new(),
             has_drain_wr: false,
         })
     }

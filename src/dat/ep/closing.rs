@@ -70,6 +70,7 @@ impl Ep {
     /// Starts to end the connection, if there is one. The caller must go on to `settle`.
     pub(super) fn start_closing(&mut self, number: DAT_EVENT_NUMBER) -> Option<&mut Closing> {
         self.past_recoveries = self.recoveries();
+        self.add_to_totals();
         let mut active = self.active.take()?;
         active.timer = None;
         active.accepting = None;

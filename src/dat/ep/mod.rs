@@ -79,6 +79,8 @@ pub struct Ep {
     pub counters: Arc<EpCounters>,
     /// The failovers and replays of the connections that have ended.
     past_recoveries: Traffic,
+    /// The counters at the last `add_to_totals`.
+    in_totals: Traffic,
     /// Whether an operation failed on the last connection that has ended.
     last_connection_failed: bool,
     /// The peer of the current connection, or else of the last.
@@ -224,6 +226,7 @@ impl Ep {
             srq_ref,
             counters: Arc::default(),
             past_recoveries: Traffic::default(),
+            in_totals: Traffic::default(),
             last_connection_failed: false,
             peer: None,
             connect_flags: DAT_CONNECT_DEFAULT_FLAG,
@@ -304,6 +307,39 @@ impl Ep {
     fn all_paths(&self) -> Vec<PathStatistics> {
         let qp = self.active.as_ref().and_then(|active| active.qp.as_ref());
         qp.map(|qp| qp.path_statistics()).unwrap_or_default()
+    }
+
+    /// Adds to the totals of each rail what the connection has moved since the last call.
+    pub fn add_to_totals(&mut self) {
+        let counted = self.counters.traffic();
+        let on_one_path = counted.since(std::mem::replace(&mut self.in_totals, counted));
+        let paths = self.all_paths();
+        let add = |rail, traffic| super::rail_totals::add(self.ia.rails.label(rail), traffic);
+        let (Some(active), Some(last)) = (&mut self.active, paths.iter().map(|it| it.rail).max())
+        else {
+            if on_one_path.operations_in + on_one_path.operations_out > 0 {
+                add(0, on_one_path);
+            }
+            return;
+        };
+        active
+            .in_totals
+            .resize(active.in_totals.len().max(usize::from(last) + 1), Traffic::default());
+        for (rail, before) in (0..).zip(&mut active.in_totals) {
+            let on_rail = paths.iter().filter(|path| path.rail == rail).map(|path| path.traffic);
+            if let Some(now) = on_rail.reduce(|sum, traffic| sum + traffic) {
+                add(rail, now.since(std::mem::replace(before, now)));
+            }
+        }
+    }
+
+    /// Fails the path with this index in `paths`, for `datrail check`.
+    pub fn fail_path(&mut self, index: usize) {
+        if let Some(qp::Qp::Multipath(connection)) =
+            self.active.as_mut().and_then(|it| it.qp.as_mut())
+        {
+            connection.fail_path(index);
+        }
     }
 
     fn recoveries(&self) -> Traffic {

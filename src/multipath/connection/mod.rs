@@ -436,6 +436,11 @@ impl Connection {
         self.shared.run_jobs();
     }
 
+    /// As `Engine::fail_on_purpose`.
+    pub fn fail_path(&mut self, pair: usize) {
+        self.shared.with(|state| state.engine.fail_on_purpose(&mut state.network, pair));
+    }
+
     /// The state and counters of each path. Empty if the peer has offered one path only.
     pub fn path_statistics(&self) -> Vec<PathStatistics> {
         let statistics = |state: &mut State| {

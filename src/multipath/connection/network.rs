@@ -6,7 +6,7 @@ use crate::{
     memory::{MultiPd, RailKeys, RkeyHolder},
     multipath::{
         cq_owner::{CqLease, CqOwner, SharedReceives},
-        engine::{Engine, Findings, Io, Liveness, QpId, Tag},
+        engine::{Engine, Findings, Io, Liveness, PathNews, QpId, Tag},
         hosts,
         key_cache::KeyCache,
         rails::Rails,
@@ -557,6 +557,10 @@ impl Io for Network {
         }
         self.watched_host = Some(host);
         self.rails.is_watcher(host, self.token, self.connection.clone())
+    }
+
+    fn log_news(&mut self, rail: u8, peer: IpAddr, news: PathNews) {
+        self.rails.log_news(rail, peer, news);
     }
 
     fn report_loss(&mut self, rail: u8, host: IpAddr) {

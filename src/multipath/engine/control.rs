@@ -123,7 +123,10 @@ impl Engine {
             Message::Prefer { rail_pair, is_needed } => {
                 self.take_preference(io, rail_pair, is_needed)
             }
-            Message::Rail(rail, join_address) => self.take_peer_rail(io, rail, join_address),
+            Message::Rail(rail, join_address) => self.take_peer_rail(io, rail, join_address, false),
+            Message::Standby(rail, join_address) => {
+                self.take_peer_rail(io, rail, join_address, true)
+            }
             Message::RailReopened(rail) => self.take_reopened_rail(rail),
             Message::AtomicAnswer(id, value) => {
                 if let Some(index) = self.path_with_id(id) {

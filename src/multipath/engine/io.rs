@@ -145,6 +145,8 @@ pub trait Io {
     fn working_connections(&self) -> u32;
     /// Whether this is the one connection of the IA's that sends heartbeats to `host` while idle.
     fn is_watcher(&mut self, host: IpAddr) -> bool;
+    /// Logs a change of the path from `rail` to `peer`, unless another connection has.
+    fn log_news(&mut self, rail: u8, peer: IpAddr, news: super::PathNews);
     /// Has the IA's other connections to the peer's host run `Engine::check_paths`.
     fn report_loss(&mut self, rail: u8, host: IpAddr);
     /// A number that goes up by one with each call by any of the IA's connections.

@@ -34,6 +34,7 @@ mod peer_region;
 mod primary;
 mod prompts;
 mod rail_pair;
+mod rails;
 mod receives;
 mod recovery;
 mod rmrs;
@@ -50,7 +51,7 @@ mod watch;
 pub use cause::Cause;
 pub(super) use guard::Guard;
 pub use io::{Io, QpId, Tag};
-pub use rail_pair::{Findings, LocalRail};
+pub use rail_pair::{Findings, LocalRail, PathNews, pair_rails};
 pub use watch::Liveness;
 
 use super::wire::{Features, JoinAddress, PathId, Terms, Token};
@@ -167,6 +168,9 @@ pub struct Engine {
     /// Where each of the peer's rails listens for joins or prompts. The passive side knows that only
     /// on a lazy connection.
     peer_rails: Vec<JoinAddress>,
+    /// Which of those the peer has said to use only if no other works.
+    peer_standby_rails: [bool; super::MAX_RAILS],
+    has_told_standby_rails: bool,
 
     /// Live paths, and lost paths whose reports have yet to be exchanged.
     paths: Vec<Path>,
@@ -236,6 +240,8 @@ impl Engine {
             prompts: Prompts::default(),
             peer_features: Features::empty(),
             peer_rails: Vec::new(),
+            peer_standby_rails: [false; super::MAX_RAILS],
+            has_told_standby_rails: false,
             paths: vec![path],
             rail_pairs: Vec::new(),
             primary: Some(Primary { path: PathId::FIRST, is_agreed: true }),
@@ -534,6 +540,12 @@ impl Engine {
             is_up: self.is_pair_up(index),
             is_lead: primary == Some(index),
             is_unneeded: self.wants_one_path() && primary != Some(index) && !self.is_pair_up(index),
+            has_qp: self
+                .paths
+                .iter()
+                .any(|it| usize::from(it.id.rail_pair) == index && it.is_in_use()),
+            is_withdrawn: self.is_pair_withdrawn(pair),
+            failure: pair.failure(),
             traffic: pair.traffic,
         };
         self.rail_pairs

@@ -36,10 +36,21 @@ pub struct LocalRail {
     pub generation: u32,
 }
 
+impl AsRef<Interface> for LocalRail {
+    fn as_ref(&self) -> &Interface {
+        &self.interface
+    }
+}
+
 impl LocalRail {
     /// Whether a QP on this rail can have an endpoint's receives, which may be those of an SRQ.
     pub fn has_receives(&self, are_shared: bool) -> bool {
         !are_shared || self.is_on_own_device
+    }
+
+    /// Whether the rail cannot be used even if no other works.
+    pub fn is_absent(&self) -> bool {
+        self.is_withdrawn && !self.is_running
     }
 
     pub fn join_address(&self) -> JoinAddress {
@@ -70,6 +81,21 @@ impl Findings {
             chosen: self.chosen.max(earlier.chosen),
         }
     }
+}
+
+/// A change in a pair's health, which the log reports once for all connections that share the pair.
+#[derive(Clone, Copy)]
+pub enum PathNews {
+    Lost {
+        since: Duration,
+        why: &'static str,
+    },
+    /// It is kept out for `wait`.
+    Demoted {
+        wait: Duration,
+        why: &'static str,
+    },
+    Returned,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -105,6 +131,8 @@ pub struct RailPair {
     pub lost_since: Option<Duration>,
     /// Its path was drained while it worked, and is being joined again.
     pub is_rejoining: bool,
+    /// Why it was last lost or demoted, until it is up again.
+    pub why_down: Option<&'static str>,
 
     pub trust: Trust,
     /// How long the last demotion lasts.
@@ -141,6 +169,7 @@ impl RailPair {
             may_be_another_host: false,
             lost_since: None,
             is_rejoining: false,
+            why_down: None,
             trust: Trust::Trusted(Duration::ZERO),
             demotion: Duration::ZERO,
             findings: Findings::default(),
@@ -161,6 +190,13 @@ impl RailPair {
     /// Whether the pair is that of the two IAs' own ports.
     pub fn is_own(&self) -> bool {
         self.is_known() && (self.rail, self.peer_rail) == (0, 0)
+    }
+
+    /// What keeps the pair down, if that is a fault.
+    pub fn failure(&self) -> Option<&'static str> {
+        let never_joins = !self.has_been_up && self.failed_joins > 0;
+        self.why_down
+            .or(never_joins.then_some("it cannot be joined. Check the route and the firewall"))
     }
 
     pub fn is_trusted(&self) -> bool {
@@ -226,7 +262,7 @@ impl RailPair {
 /// partner. The rest are paired in order, in case there is a route between them. A peer on another
 /// host cannot be reached at an address that `is_own`, such as that of a container bridge.
 pub fn pair_rails(
-    rails: &[LocalRail],
+    rails: &[impl AsRef<Interface>],
     join_addresses: &[JoinAddress],
     is_own: impl Fn(IpAddr) -> bool,
 ) -> Vec<(usize, usize)> {
@@ -235,7 +271,7 @@ pub fn pair_rails(
     let mut pairs = vec![(0, 0)];
     // `most_taken` is how many of the two rails may already have a partner.
     let mut add_pairs = |on_one_subnet: bool, most_taken: usize| {
-        for (rail, LocalRail { interface, .. }) in rails.iter().enumerate() {
+        for (rail, interface) in rails.iter().map(AsRef::as_ref).enumerate() {
             let peer_has_it = |peer: &JoinAddress| peer.address == interface.address.ip();
             if !is_this_host && join_addresses.iter().any(peer_has_it) {
                 continue;

@@ -5,7 +5,7 @@
 //! connection's would, until `drain` has agreed with the peer to give it up.
 
 use super::{
-    Engine, FLUSH_EXPLANATION_WAIT, Flow, Guard, Io, Role,
+    Engine, FLUSH_EXPLANATION_WAIT, Flow, Guard, Io, PathNews, Role,
     path::{Loss, MIN_CHUNK, Part, Path, PathState, WorkRequest},
 };
 use crate::multipath::wire::{Features, PathId};
@@ -108,21 +108,42 @@ impl Engine {
         loss.is_confirmed = true;
         let pair = &mut self.rail_pairs[usize::from(path.id.rail_pair)];
         let address = pair.join_address.address;
+        let Loss { since, why, .. } = *loss;
+        pair.why_down = Some(why);
         if loss.was_up {
-            log::warn!("the path to {address} is lost: {}", loss.why);
+            io.log_news(pair.rail, address, PathNews::Lost { since, why });
             pair.traffic.failovers += 1;
             io.report_loss(pair.rail, host);
         } else {
-            let wait = pair.demotion;
-            log::warn!(
-                "the path to {address} fails its trial, and stays out {wait:?}: {}",
-                loss.why
-            );
+            io.log_news(pair.rail, address, PathNews::Demoted { wait: pair.demotion, why });
         }
         pair.lost_since = Some(loss.since);
         pair.traffic.errors += 1;
         io.remember(pair.rail, address, pair.findings);
         self.notify_path_count(io);
+    }
+
+    /// Logs the return of each pair that had failed, and is up again.
+    pub(super) fn report_returns(&mut self, io: &mut impl Io) {
+        for number in 0..self.rail_pairs.len() {
+            if self.rail_pairs[number].why_down.is_some() && self.is_pair_up(number) {
+                let pair = &mut self.rail_pairs[number];
+                pair.why_down = None;
+                io.log_news(pair.rail, pair.join_address.address, PathNews::Returned);
+            }
+        }
+    }
+
+    /// Fails the path of a pair of rails on purpose, to test the failover. Where both devices can
+    /// report what has landed, its QP is stopped with no warning to the peer.
+    pub fn fail_on_purpose(&mut self, io: &mut impl Io, pair: usize) {
+        const WHY: &str = "`datrail check` has failed it";
+        let is_meant = |path: &Path| usize::from(path.id.rail_pair) == pair && path.is_healthy();
+        let Some(index) = self.paths.iter().position(is_meant) else { return };
+        let path = &self.paths[index];
+        let is_exact = path.peer_info.is_some_and(|info| info.traits.can_report)
+            && path.data.is_some_and(|qp_id| io.traits(qp_id).can_report);
+        if is_exact { self.lose_path(io, index, WHY) } else { self.suspect_path(io, index, WHY) }
     }
 
     /// When the loss of `path` is confirmed without a word from the peer.

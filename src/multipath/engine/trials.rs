@@ -188,9 +188,10 @@ impl Engine {
             let pair = &mut self.rail_pairs[usize::from(path.id.rail_pair)];
             pair.demote(now, self.config.longest_demotion);
             let (address, wait) = (pair.join_address.address, pair.demotion);
-            log::warn!(
-                "the path to {address} stays out {wait:?}: it took {time:?} for {bytes} bytes"
-            );
+            let why = "it is far slower than it was measured to be";
+            log::debug!("the path to {address} took {time:?} for {bytes} bytes");
+            pair.why_down = Some(why);
+            io.log_news(pair.rail, address, super::PathNews::Demoted { wait, why });
             io.remember(pair.rail, address, pair.findings);
             self.notify_path_count(io);
         }
@@ -413,7 +414,6 @@ impl Engine {
             pair.findings.passed = Some(io.now());
             io.remember(pair.rail, pair.join_address.address, pair.findings);
             if !pair.is_trusted() {
-                log::info!("the path to {} has passed its trial", pair.join_address.address);
                 pair.trust = Trust::Trusted(io.now());
                 self.notify_path_count(io);
             }

@@ -22,7 +22,7 @@ use super::{
     wire::{BROKEN_REJECT, Join, Token},
 };
 use crate::{
-    config::{Multipath, Provider, Settings},
+    config::{self, Multipath, Provider, Settings},
     memory::MAX_RAILS,
     runtime::{rank, reactor::Reactor, sync::Mutex},
     transport::{
@@ -32,7 +32,7 @@ use crate::{
 };
 use peers::Peers;
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{BTreeSet, HashMap, VecDeque},
     net::IpAddr,
     ops::Range,
     sync::{
@@ -76,6 +76,49 @@ pub(super) struct Table {
     pub rails: Vec<LocalRail>,
     /// All of this host's addresses, also those that are no rails.
     pub own_addresses: Vec<IpAddr>,
+    /// The names that were drained when the rails were last looked at.
+    pub drained: BTreeSet<String>,
+}
+
+/// Whether a rail is to carry traffic while others work.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum RailUse {
+    Normal,
+    Standby,
+    Drained,
+}
+
+impl RailUse {
+    pub fn of(
+        names: &[String],
+        address: IpAddr,
+        settings: &Settings,
+        drained: &BTreeSet<String>,
+    ) -> Self {
+        if names.iter().any(|name| drained.contains(name)) {
+            Self::Drained
+        } else if settings.standby_rails.has(names, address) {
+            Self::Standby
+        } else {
+            Self::Normal
+        }
+    }
+
+    /// The word for a rail that is in this use, and whose port is up if `is_running`.
+    pub fn state(self, is_running: bool) -> &'static str {
+        match self {
+            Self::Drained => "drained",
+            _ if !is_running => "down",
+            Self::Standby => "standby",
+            Self::Normal => "up",
+        }
+    }
+}
+
+pub struct RailState {
+    pub label: String,
+    pub rail_use: RailUse,
+    pub is_running: bool,
 }
 
 impl Table {
@@ -219,6 +262,35 @@ impl Rails {
     /// The adapter of a rail that a connection has.
     pub fn adapter(self: &Arc<Self>, rail: u8) -> Arc<dyn Adapter> {
         self.table().adapters[usize::from(rail)].clone()
+    }
+
+    /// The name of a rail that a connection has.
+    pub fn label(self: &Arc<Self>, rail: u8) -> String {
+        let adapter = if rail == 0 { self.ia_rail.clone() } else { self.adapter(rail) };
+        adapter.info().interface.label()
+    }
+
+    /// The state of each rail that is open. If `datrail drain` has changed any, connections now follow.
+    pub fn review(self: &Arc<Self>) -> Vec<RailState> {
+        let drained = config::drained_rails();
+        let describe = |adapter: &Arc<dyn Adapter>, is_running| {
+            let info = adapter.info();
+            let rail_use =
+                RailUse::of(&info.rail_names, info.address.ip(), &self.settings, &drained);
+            RailState { label: info.interface.label(), rail_use, is_running }
+        };
+        let Some(table) = self.current_table() else {
+            return vec![describe(&self.ia_rail, self.ia_rail.link().is_running)];
+        };
+        if table.drained != drained {
+            self.note_change();
+        }
+        table
+            .adapters
+            .iter()
+            .zip(&table.rails)
+            .map(|(it, rail)| describe(it, rail.is_running))
+            .collect()
     }
 
     pub fn has_connections(&self) -> bool {

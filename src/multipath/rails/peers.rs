@@ -5,7 +5,7 @@ use super::{Member, OWN_QUALIFIERS, Rails};
 use crate::{
     config::Provider,
     multipath::{
-        engine::{Findings, Liveness},
+        engine::{Findings, Liveness, PathNews},
         wire::{JoinAddress, Token},
     },
 };
@@ -29,11 +29,21 @@ struct Watched {
     told: BTreeMap<u8, Duration>,
 }
 
+/// What the log has last said of a path.
+#[derive(Clone, Copy)]
+enum Logged {
+    /// It has returned at this time.
+    Up(Duration),
+    /// It is down, and is kept out for this long.
+    Down(Duration),
+}
+
 #[derive(Default)]
 pub(super) struct Peers {
     /// By the local rail and the peer's address.
     findings: HashMap<(u8, IpAddr), Findings>,
     liveness: HashMap<(u8, IpAddr), Liveness>,
+    logged: HashMap<(u8, IpAddr), Logged>,
     /// The addresses for which failed joins have been logged.
     unjoinable: HashSet<IpAddr>,
     /// The addresses at which a prompt has been answered.
@@ -132,6 +142,34 @@ impl Rails {
                 rails.tell_in_turn(members, |member| member.check_paths());
             }
         });
+    }
+
+    /// Logs each change of a path once, however many connections report it.
+    pub(in crate::multipath) fn log_news(self: &Arc<Self>, rail: u8, peer: IpAddr, news: PathNews) {
+        let mut peers = self.peers.lock();
+        let logged = peers.logged.entry((rail, peer)).or_insert(Logged::Up(Duration::ZERO));
+        *logged = match (news, *logged) {
+            (PathNews::Lost { since, .. }, Logged::Up(time)) if since >= time => {
+                Logged::Down(Duration::ZERO)
+            }
+            (PathNews::Demoted { wait, .. }, Logged::Up(_)) => Logged::Down(wait),
+            (PathNews::Demoted { wait, .. }, Logged::Down(before)) if wait > before => {
+                Logged::Down(wait)
+            }
+            (PathNews::Returned, Logged::Down(_)) => Logged::Up(self.epoch.elapsed()),
+            _ => return,
+        };
+        drop(peers);
+        let path = format_args!("the path to {peer} on {}", self.label(rail)).to_string();
+        match news {
+            PathNews::Lost { why, .. } => log::warn!("{path} is lost: {why}"),
+            PathNews::Demoted { wait, why } => {
+                log::warn!("{path} is demoted, and stays out {wait:?}: {why}")
+            }
+            PathNews::Returned => {
+                log::warn!("{path} has returned: it is joined, and trusted again")
+            }
+        }
     }
 
     /// Warns once for each address, however many connections go there.

@@ -1,9 +1,9 @@
 //! Opens an IA's rails and their listeners, and keeps them current as the host's netdevs change.
 //! All of this blocks in the driver.
 
-use super::{OWN_QUALIFIERS, Rails, Table, alternate::Service, random};
+use super::{OWN_QUALIFIERS, RailUse, Rails, Table, alternate::Service, random};
 use crate::{
-    config::IpVersion,
+    config::{self, IpVersion},
     memory::MAX_RAILS,
     multipath::engine::LocalRail,
     runtime::reactor::Watch,
@@ -69,7 +69,7 @@ impl Rails {
     /// Starts the listeners for joins that are missing, even those that have failed before.
     pub(in crate::multipath) fn take_joins(self: &Arc<Self>) -> Arc<Table> {
         let table = self.table();
-        if table.rails.iter().all(|rail| rail.qualifier != 0 || rail.is_withdrawn) {
+        if table.rails.iter().all(|rail| rail.qualifier != 0 || rail.is_absent()) {
             return table;
         }
         let mut upkeep = self.upkeep.lock();
@@ -220,10 +220,21 @@ impl Rails {
                 }
             }
         }
+        let drained = config::drained_rails();
         for (number, (rail, adapter)) in table.rails.iter_mut().zip(&table.adapters).enumerate() {
             let Link { is_running, megabits } = adapter.link();
-            rail.is_withdrawn = is_gone(&rail.interface) || adapter.has_failed();
-            rail.is_running = is_running && !rail.is_withdrawn;
+            let is_absent = is_gone(&rail.interface) || adapter.has_failed();
+            let names = &adapter.info().rail_names;
+            let use_among =
+                |drained| RailUse::of(names, rail.interface.address.ip(), &self.settings, drained);
+            let rail_use = use_among(&drained);
+            match (use_among(&table.drained) == RailUse::Drained, rail_use == RailUse::Drained) {
+                (false, true) => log::warn!("rail {} is drained", rail.interface.label()),
+                (true, false) => log::warn!("rail {} is no longer drained", rail.interface.label()),
+                _ => {}
+            }
+            rail.is_withdrawn = is_absent || rail_use != RailUse::Normal;
+            rail.is_running = is_running && !is_absent;
             if is_running {
                 rail.megabits = megabits;
             }
@@ -238,6 +249,7 @@ impl Rails {
                 Pinning::Paths
             });
         }
+        table.drained = drained;
     }
 
     fn open_rail(self: &Arc<Self>, number: u8, interface: &Interface) -> Result<Arc<dyn Adapter>> {
@@ -283,7 +295,7 @@ impl Rails {
     /// Starts the listeners that `table` calls for, and makes it the current one.
     fn publish(self: &Arc<Self>, upkeep: &mut Upkeep, mut table: Table) -> Arc<Table> {
         for (number, (rail, adapter)) in table.rails.iter_mut().zip(&table.adapters).enumerate() {
-            if upkeep.takes_joins && rail.qualifier == 0 && !rail.is_withdrawn {
+            if upkeep.takes_joins && rail.qualifier == 0 && !rail.is_absent() {
                 match self.listen_for_joins(&**adapter, number as u8) {
                     Ok((qualifier, listener)) => {
                         rail.qualifier = qualifier;

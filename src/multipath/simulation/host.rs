@@ -181,6 +181,7 @@ impl Io for Host<'_> {
             Some(Message::NeedPaths { .. } | Message::ReleasePaths | Message::Suspend(_)) => {
                 Features::LAZY_PATHS
             }
+            Some(Message::Standby(..)) => Features::STANDBY_RAILS,
             Some(Message::Spread(_)) => Features::SPREADING,
             Some(Message::Broken) => Features::BREAK_NOTICE,
             _ => Features::empty(),
@@ -288,6 +289,8 @@ impl Io for Host<'_> {
     fn is_watcher(&mut self, _host: IpAddr) -> bool {
         !self.fabric.scenario.has_watcher[self.side]
     }
+
+    fn log_news(&mut self, _rail: u8, _peer: IpAddr, _news: crate::multipath::engine::PathNews) {}
 
     fn report_loss(&mut self, _rail: u8, _host: IpAddr) {}
 

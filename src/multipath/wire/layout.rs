@@ -93,6 +93,7 @@ pub mod kind {
     pub const SUSPEND: u8 = 19;
     pub const SPREAD: u8 = 20;
     pub const RAIL_REOPENED: u8 = 21;
+    pub const STANDBY: u8 = 22;
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]

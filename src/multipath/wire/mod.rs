@@ -40,7 +40,7 @@ bitflags::bitflags! {
         const DRAINS = 1;
         /// The probe address names `PROBE_BYTES` that the peer may read and write.
         const TRIALS = 2;
-        /// `Rail`.
+        /// `Rail` and `RailReopened`.
         const RAIL_UPDATES = 4;
         /// `Broken`.
         const BREAK_NOTICE = 8;
@@ -50,6 +50,8 @@ bitflags::bitflags! {
         const SPREADING = 32;
         /// `PathInfo::lacks_receives` is heeded.
         const SHARED_RECEIVES = 64;
+        /// `Standby`.
+        const STANDBY_RAILS = 128;
     }
 }
 
@@ -417,6 +419,8 @@ pub enum Message {
     Rail(u8, JoinAddress),
     /// This rail of the sender's is on a new device, so the rkeys that were given for it are void.
     RailReopened(u8),
+    /// One of the sender's rails is withdrawn, but works, and has this listener for when no other does.
+    Standby(u8, JoinAddress),
     /// The sender needs all paths of a lazy connection. If that is for good, it is lazy no longer.
     NeedPaths {
         is_for_good: bool,
@@ -501,8 +505,8 @@ impl Envelope {
             Message::Suspend(path) => padded(head(SUSPEND), Path::new(path)),
             Message::Spread(rail_pair) => padded(head(SPREAD), rail_pair),
             Message::RailReopened(rail) => padded(head(RAIL_REOPENED), rail),
-            Message::Rail(rail, to) => padded(
-                head(RAIL),
+            Message::Rail(rail, to) | Message::Standby(rail, to) => padded(
+                head(if matches!(message, Message::Rail(..)) { RAIL } else { STANDBY }),
                 layout::Rail { rail, join_address: layout::JoinAddress::new(to) },
             ),
         }
@@ -565,9 +569,10 @@ impl Envelope {
             SUSPEND => Message::Suspend(take::<Path>(body)?.decode()?),
             SPREAD => Message::Spread(rail_index(take(body)?)?),
             RAIL_REOPENED => Message::RailReopened(rail_index(take(body)?)?),
-            RAIL => {
+            RAIL | STANDBY => {
                 let rail: layout::Rail = take(body)?;
-                Message::Rail(rail_index(rail.rail)?, rail.join_address.decode())
+                let message = if head.kind == RAIL { Message::Rail } else { Message::Standby };
+                message(rail_index(rail.rail)?, rail.join_address.decode())
             }
             _ => return None,
         };

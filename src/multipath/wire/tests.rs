@@ -146,14 +146,15 @@ fn each_control_message_has_the_released_layout() {
         (Message::Spread(7), 20, "07"),
         (Message::RailReopened(7), 21, "07"),
         (Message::Rail(7, listener), 15, "07 00000000000000000000ffffc0000201 4142"),
+        (Message::Standby(7, listener), 22, "07 00000000000000000000ffffc0000201 4142"),
     ] {
         let envelope =
             Envelope { acknowledged: 0xa4a3_a2a1, content: Some((0xb4b3_b2b1, message)) };
         let bytes = hex(&format!("01 a1a2a3a4 {kind:02x} b1b2b3b4 {body}"));
         assert_eq!(envelope.encode()[..], padded(&bytes, MESSAGE_BYTES), "{message:?}");
         check_decoding(&bytes, envelope, Envelope::decode);
-        assert_eq!(Envelope::decode(&with_byte(&bytes, 5, 22)), None);
-        if matches!(kind, 1..=4 | 9..=13 | 15 | 16 | 19..=21) {
+        assert_eq!(Envelope::decode(&with_byte(&bytes, 5, 23)), None);
+        if matches!(kind, 1..=4 | 9..=13 | 15 | 16 | 19..=22) {
             assert_eq!(Envelope::decode(&with_byte(&bytes, 10, 8)), None, "rail pair 8");
         }
     }

@@ -36,6 +36,7 @@ impl TcpAdapter {
         let info = AdapterInfo {
             device: format!("tcp-{}", interface.name),
             memory_owner: "tcp".to_owned(),
+            rail_names: interface.rail_names(None),
             interface: interface.clone(),
             has_paths: true,
             is_slow_to_connect: false,

@@ -152,7 +152,7 @@ impl PortName {
         self.attribute("link_layer").unwrap_or_default()
     }
 
-    fn netdev(&self) -> Option<String> {
+    pub fn netdev(&self) -> Option<String> {
         self.attribute("gid_attrs/ndevs/0").or_else(|| self.ipoib_netdev())
     }
 

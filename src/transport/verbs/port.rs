@@ -97,6 +97,7 @@ impl Port {
             device: device.name(),
             memory_owner: format!("{} {}", device.name(), device.serial),
             interface: interface.clone(),
+            rail_names: interface.rail_names(Some(&PortName { device: device.name(), number })),
             has_paths: !is_iwarp,
             is_slow_to_connect: true,
             address: interface.address,
