@@ -92,13 +92,17 @@ survives_a_cut() { # adapter
     wait $job && return $status
 }
 
+has_sent() { [ "$(sent_on "$1")" -gt "$2" ]; } # netdev, bytes
+both_carry() {
+    "$datrail" stat --json --interval 1 |
+        holds '[.[].connections[].paths[] | select(.bytes_out_per_second + .bytes_in_per_second > 1e5)] | length == 2'
+}
+
 # Each rail is drained while the program streams. It must then send none of its data, while the
 # other sends two of its messages.
 survives_drains() { # adapter
     local -x DATRAIL_MULTIPATH=always DATRAIL_SCHEDULING=equal DATRAIL_PATH_TIMEOUT=5s
     local job status=0 r before
-    has_sent() { [ "$(sent_on "$1")" -gt "$2" ]; }
-    both_carry() { "$datrail" stat --json --interval 1 | holds '[.[].connections[].paths[] | select(.bytes_out_per_second + .bytes_in_per_second > 1e5)] | length == 2'; }
     across_guests "$ours" "$1" stream "$scratch/restored" &
     job=$!
     for r in 0 1; do

@@ -210,12 +210,19 @@ impl Engine {
             if path.has_data {
                 pair.slow_connects = 0;
             }
-            if self.peer_rails.is_empty() {
-                self.peer_rails = join_addresses;
+            if !self.has_had_control {
+                // A message about a rail may have overtaken this event, and is the later news.
+                let count = join_addresses.len().max(self.peer_rails.len());
+                self.peer_rails.resize(count, UNKNOWN);
+                for (known, listed) in self.peer_rails.iter_mut().zip(join_addresses) {
+                    if *known == UNKNOWN {
+                        *known = listed;
+                    }
+                }
                 // The first path is there already, even if the peer has withdrawn its rail.
                 for pair in &mut self.rail_pairs {
                     let listener = self.peer_rails.get(usize::from(pair.peer_rail));
-                    pair.is_withdrawn_by_peer = listener.is_some_and(|it| it.qualifier == 0);
+                    pair.is_withdrawn_by_peer |= listener.is_some_and(|it| it.qualifier == 0);
                 }
                 self.add_pairs(io);
                 self.spread(io);
@@ -231,7 +238,7 @@ impl Engine {
             }
             self.advance_joins(io);
         }
-        if !std::mem::replace(&mut self.has_told_standby_rails, true) {
+        if !std::mem::replace(&mut self.has_had_control, true) {
             (0..self.config.rails.len()).for_each(|rail| self.tell_if_standby(rail));
         }
         self.paths[index].is_joined = true;

@@ -170,7 +170,8 @@ pub struct Engine {
     peer_rails: Vec<JoinAddress>,
     /// Which of those the peer has said to use only if no other works.
     peer_standby_rails: [bool; super::MAX_RAILS],
-    has_told_standby_rails: bool,
+    /// A control QP has been connected at some time.
+    has_had_control: bool,
 
     /// Live paths, and lost paths whose reports have yet to be exchanged.
     paths: Vec<Path>,
@@ -241,7 +242,7 @@ impl Engine {
             peer_features: Features::empty(),
             peer_rails: Vec::new(),
             peer_standby_rails: [false; super::MAX_RAILS],
-            has_told_standby_rails: false,
+            has_had_control: false,
             paths: vec![path],
             rail_pairs: Vec::new(),
             primary: Some(Primary { path: PathId::FIRST, is_agreed: true }),
