@@ -9,7 +9,10 @@ use crate::{
 };
 use anyhow::{Context, Result, ensure};
 use datrail::inspect::{self, DRAINED_FOLDER};
-use nix::sys::stat::{Mode, umask};
+use nix::{
+    net::if_::{if_indextoname, if_nametoindex},
+    sys::stat::{Mode, umask},
+};
 use std::{
     collections::BTreeMap,
     fs::{self, File},
@@ -37,7 +40,8 @@ pub struct Options {
 fn canonical_name(rail: &str) -> Option<String> {
     match inspect::ports().into_iter().find(|port| port.to_string() == rail) {
         Some(port) => port.details().netdev.or(Some(rail.to_owned())),
-        None => nix::net::if_::if_nametoindex(rail).is_ok().then(|| rail.to_owned()),
+        // The kernel also takes a netdev's alternative names, by which no process knows it.
+        None => if_nametoindex(rail).and_then(if_indextoname).ok()?.into_string().ok(),
     }
 }
 

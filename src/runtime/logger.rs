@@ -24,11 +24,13 @@ static DESTINATION: OnceBox<Destination> = OnceBox::new();
 
 /// Starts to log what `filter` selects, which is in env_logger's syntax.
 pub(super) fn install(filter: &str, destination: Destination) {
-    // Whoever starts a set-user-ID program must not choose a file for it to write.
     // SAFETY: the call has no preconditions.
-    if unsafe { libc::getauxval(libc::AT_SECURE) } == 0 {
-        DESTINATION.get_or_init(|| Box::new(destination));
+    let is_privileged = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
+    // Whoever starts a set-user-ID program must not choose a file for it to write.
+    if is_privileged && matches!(destination, Destination::File(_)) {
+        return;
     }
+    DESTINATION.get_or_init(|| Box::new(destination));
     let filter = Builder::new().parse_filters(filter).build();
     let level = filter.filter();
     if log::set_logger(Box::leak(Box::new(Logger { filter }))).is_ok() {

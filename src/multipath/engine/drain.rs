@@ -48,12 +48,19 @@ impl Engine {
 
     /// Whether a path other than `paths[index]` could take over from it.
     fn has_successor(&self, index: usize) -> bool {
+        let leaving = &self.paths[index];
+        // A withdrawn path that works is better than a demoted one, which may fail again.
+        let is_good_enough = |path: &Path| match leaving.loss {
+            Some(_) => true,
+            None if self.is_withdrawn(leaving) => self.is_trusted(path),
+            None => !self.is_withdrawn(path),
+        };
         let can_succeed = |(other, path): (usize, &Path)| {
             other != index
                 && path.is_healthy()
                 && path.drain.is_none()
-                && (!self.paths[index].holds_receives || self.can_be_primary(path))
-                && (self.paths[index].loss.is_some() || !self.is_withdrawn(path))
+                && (!leaving.holds_receives || self.can_be_primary(path))
+                && is_good_enough(path)
         };
         self.paths.iter().enumerate().any(can_succeed)
     }

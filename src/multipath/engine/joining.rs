@@ -233,7 +233,10 @@ impl Engine {
                     }
                 }
             }
-            if self.config.is_required && self.rail_pairs.len() == 1 {
+            // A rail that the peer lists as withdrawn may yet be offered as a standby rail.
+            let may_get_standby = self.peer_features.contains(Features::STANDBY_RAILS)
+                && self.peer_rails.iter().any(|rail| rail.qualifier == 0);
+            if self.config.is_required && self.rail_pairs.len() == 1 && !may_get_standby {
                 return self.end(io, ConnectionEvent::Refused, Cause::OnlyOnePair);
             }
             self.advance_joins(io);

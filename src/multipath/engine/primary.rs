@@ -307,8 +307,8 @@ impl Engine {
         let merit = |path: &Path| {
             let pair = self.pair_of(path);
             (
-                !self.is_withdrawn(path) || (pair.is_own() && self.preference.needs_own_rail),
                 pair.is_trusted(),
+                !self.is_withdrawn(path) || (pair.is_own() && self.preference.needs_own_rail),
                 // Among demoted pairs, that which has failed least often.
                 std::cmp::Reverse(if pair.is_trusted() { Duration::ZERO } else { pair.demotion }),
                 Some(path.id.rail_pair) == preferred,

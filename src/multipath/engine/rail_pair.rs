@@ -53,6 +53,12 @@ impl LocalRail {
         self.is_withdrawn && !self.is_running
     }
 
+    /// The listener of a rail that is withdrawn but works.
+    pub fn standby_address(&self) -> Option<JoinAddress> {
+        let listener = JoinAddress { qualifier: self.qualifier, ..self.join_address() };
+        (self.is_withdrawn && self.is_running).then_some(listener)
+    }
+
     pub fn join_address(&self) -> JoinAddress {
         let qualifier = if self.is_withdrawn { 0 } else { self.qualifier };
         JoinAddress { address: self.interface.address.ip(), qualifier }

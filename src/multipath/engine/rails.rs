@@ -36,8 +36,9 @@ impl Engine {
             if before.get(rail) == Some(now) || self.is_ending() {
                 continue;
             }
+            let listeners = |rail: &LocalRail| (rail.join_address(), rail.standby_address());
             let is_news = match self.wants_one_path() {
-                true => before.get(rail).map(LocalRail::join_address) != Some(now.join_address()),
+                true => before.get(rail).map(listeners) != Some(listeners(now)),
                 false => now.is_running || now.is_withdrawn,
             };
             if has_updates && before.get(rail).is_some_and(|old| old.generation != now.generation) {
@@ -61,14 +62,10 @@ impl Engine {
 
     /// Gives the peer the listener of a rail that is withdrawn but works, for when no other does.
     pub(super) fn tell_if_standby(&mut self, rail: usize) {
-        let LocalRail { interface, qualifier, is_running, is_withdrawn, .. } =
-            &self.config.rails[rail];
-        if *is_running
-            && *is_withdrawn
+        if let Some(listener) = self.config.rails[rail].standby_address()
             && self.peer_features.contains(Features::STANDBY_RAILS)
             && (self.role == Role::Passive || self.is_lazy())
         {
-            let listener = JoinAddress { address: interface.address.ip(), qualifier: *qualifier };
             self.channel.send(Message::Standby(rail as u8, listener));
         }
     }

@@ -64,7 +64,7 @@ fn a_join_has_the_released_layout() {
         hex("01 30313233343536373839616263646566 07 11121314 01 05 2122232425262728 31323334");
     assert_eq!(join.encode(), padded(&bytes, 38));
     let data = Join { qp_role: QpRole::Data, features: Features::all(), ..join };
-    assert_eq!(data.encode(), [with_byte(&bytes, 22, 0), hex("7f00")].concat());
+    assert_eq!(data.encode(), [with_byte(&bytes, 22, 0), hex("ff00")].concat());
     assert_eq!(Join::decode(&data.encode()), Some(data));
     check_decoding(&bytes, join, Join::decode);
     for (qp_role, byte) in [(QpRole::Prompt, 2), (QpRole::TestPrompt, 3)] {
