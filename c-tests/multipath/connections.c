@@ -44,6 +44,19 @@ TEST(the_required_flag_needs_two_paths)
                DAT_MODEL_NOT_SUPPORTED);
 }
 
+TEST(the_required_flag_takes_a_peers_standby_rail)
+{
+    if (is_server())
+        setenv("DATRAIL_STANDBY_RAILS", "rail1", 1);
+    struct side side = new_side(open_adapter());
+    struct card peer = swap_cards(&side, 0);
+
+    OK(is_server() ? dat_cr_accept(next_request(side.adapter), side.ep, 0, NULL)
+                   : connect_with_flags(&side, &peer, DAT_CONNECT_MULTIPATH_REQUIRED_FLAG));
+    EXPECT_CONNECTION(side, ESTABLISHED);
+    meet();
+}
+
 /* The server has one rail in some rounds, and multipath switched off in the others. */
 TEST(a_peer_without_rails_refuses_the_required_flag_and_serves_the_other)
 {

@@ -40,6 +40,8 @@ pub struct Adapter {
     drained_rails: Vec<String>,
     /// Why the adapter will not open.
     pub problem: Option<String>,
+    #[serde(skip)]
+    is_foreign_on_missing_port: bool,
 }
 
 impl Adapter {
@@ -71,6 +73,7 @@ impl Adapter {
         Self {
             standby_rails: in_use(RailUse::Standby),
             drained_rails: in_use(RailUse::Drained),
+            is_foreign_on_missing_port: is_foreign_on_missing_port(entry),
             name: entry.name.clone(),
             transport: description.label,
             device: match placement.as_ref().and_then(|placement| placement.rdma_port.as_ref()) {
@@ -149,6 +152,15 @@ fn missing_device(name: &str) -> Option<String> {
     }
 }
 
+/// Whether the line is another provider's, and names an RDMA port that this host lacks.
+fn is_foreign_on_missing_port(entry: &Entry) -> bool {
+    let port = entry.device.split_once(' ').and_then(|(device, number)| {
+        Some(PortName { device: device.to_owned(), number: number.parse().ok()? })
+    });
+    matches!(entry.provider, Provider::Foreign(_))
+        && port.is_some_and(|port| port.number > 0 && !inspect::ports().contains(&port))
+}
+
 /// Unsets `DATRAIL_IA`, so that each name opens its own adapter, and returns the value that it had.
 pub fn take_forced_adapter() -> Option<String> {
     let forced = inspect::forced_adapter();
@@ -196,6 +208,7 @@ pub fn list(options: &Options) -> Result<()> {
         standby_rails,
         drained_rails,
         problem,
+        is_foreign_on_missing_port,
     } in adapters
     {
         let describe = |rail: &String| match rail {
@@ -205,7 +218,8 @@ pub fn list(options: &Options) -> Result<()> {
         };
         // The rows above show which devices the host has, so the table does not repeat them.
         let missing = problem.as_ref().and_then(|_| missing_device(&name));
-        if missing.is_some() && !options.all {
+        let is_lacking = missing.is_some() || (problem.is_some() && is_foreign_on_missing_port);
+        if is_lacking && !options.all {
             hidden += 1;
             continue;
         }
