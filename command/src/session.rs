@@ -12,6 +12,7 @@ use std::{
     ptr::null_mut,
     slice,
     sync::atomic::{AtomicU8, Ordering::Relaxed},
+    thread,
     time::Duration,
 };
 
@@ -22,6 +23,13 @@ pub const DEPTH: u32 = 64;
 pub struct Endpoint(DAT_EP_HANDLE);
 
 impl Endpoint {
+    fn is_accepting(self) -> bool {
+        let mut state = DAT_EP_STATE_UNCONNECTED;
+        // SAFETY: each output is writable or null.
+        unsafe { dat_ep_get_status(self.0, &mut state, null_mut(), null_mut()) };
+        state == DAT_EP_STATE_COMPLETION_PENDING
+    }
+
     /// Fails the path with this index in `Session::paths`.
     pub fn fail_path(self, index: usize) {
         inspect::fail_path(self.0, index);
@@ -262,12 +270,19 @@ impl Session {
         Ok(found.with_context(|| format!("{host} has no address of the adapter's family"))?.ip())
     }
 
-    pub fn accept(&self, request: Request, answer: &[u8]) -> Result<Endpoint> {
+    /// `prepare` posts the first receives. On iWARP, a send that finds none breaks the connection.
+    pub fn accept<T>(
+        &self,
+        request: Request,
+        answer: &[u8],
+        prepare: impl FnOnce(Endpoint) -> Result<T>,
+    ) -> Result<T> {
         let ep = self.endpoint()?;
+        let prepared = prepare(ep)?;
         let data = answer.as_ptr().cast_mut().cast();
         // SAFETY: `data` has that many bytes, and the call only reads them.
         call(|| unsafe { dat_cr_accept(request.0, ep.0, answer.len() as _, data) })?;
-        Ok(ep)
+        Ok(prepared)
     }
 
     /// A plain connection has none.
@@ -325,9 +340,18 @@ impl Session {
     /// Sends a part of the buffer. The completion is suppressed unless it fails.
     pub fn send_from(&self, ep: Endpoint, offset: u32, length: u32) -> Result<()> {
         let mut local = self.segment(offset, length)?;
-        // SAFETY: the segment lies in the buffer, which outlives the IA.
-        call(|| unsafe {
-            dat_ep_post_send(ep.0, 1, &mut local, NO_COOKIE, DAT_COMPLETION_SUPPRESS_FLAG)
+        let mut post = || {
+            // SAFETY: the segment lies in the buffer, which outlives the IA.
+            call(|| unsafe {
+                dat_ep_post_send(ep.0, 1, &mut local, NO_COOKIE, DAT_COMPLETION_SUPPRESS_FLAG)
+            })
+        };
+        // A server's first receive may complete before its accept does, and only then can it answer.
+        post().or_else(|_| {
+            while ep.is_accepting() {
+                thread::sleep(Duration::from_millis(1));
+            }
+            post()
         })
     }
 

@@ -20,11 +20,8 @@ pub fn echo(session: &Session) -> Result<()> {
     loop {
         match session.next(Duration::MAX)? {
             Event::Request(request) => {
-                session.receive(
-                    session.accept(request, &session.target().encode(PROTOCOL))?,
-                    LARGEST,
-                    LARGEST,
-                )?;
+                let answer = session.target().encode(PROTOCOL);
+                session.accept(request, &answer, |ep| session.receive(ep, LARGEST, LARGEST))?;
                 connections += 1;
             }
             // If either post is refused, the connection is ending, and its event will say so.

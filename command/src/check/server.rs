@@ -54,15 +54,17 @@ pub fn serve(session: &Session, host: &Host, options: &Options) -> Result<()> {
         "Listening. On the other host, run: datrail check --ia {adapter} --qualifier {qualifier} {address}"
     );
     let mut messages = describe(host)?.into_iter();
-    let accept = |request| session.accept(request, &session.target().encode(PROTOCOL));
+    let answer = session.target().encode(PROTOCOL);
     let await_question = |ep| session.receive(ep, traffic::END + MESSAGE_BYTES, MESSAGE_BYTES);
     let (mut first, mut verifier) = (None, None::<Verifier>);
     loop {
         match session.next(Duration::MAX)? {
             Event::Request(request) if first.is_none() => {
-                await_question(*first.insert(accept(request)?))?
+                session.accept(request, &answer, |ep| await_question(*first.insert(ep)))?
             }
-            Event::Request(request) => verifier = Some(Verifier::new(session, accept(request)?)?),
+            Event::Request(request) => {
+                verifier = Some(session.accept(request, &answer, |ep| Verifier::new(session, ep))?)
+            }
             // If a post is refused, the connection is ending, and its event will say so.
             Event::Received { ep, .. } => match verifier.as_mut().filter(|it| it.ep == ep) {
                 Some(verifier) => _ = verifier.verify(session),

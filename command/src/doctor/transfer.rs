@@ -111,7 +111,7 @@ fn transfer(name: &str) -> Result<Transfer> {
     let mut established = 0;
     while established < 2 {
         match session.expect(TIMEOUT)? {
-            Event::Request(request) => drop(session.accept(request, &[])?),
+            Event::Request(request) => session.accept(request, &[], |_| Ok(()))?,
             _ => established += 1,
         }
     }
