@@ -152,6 +152,9 @@ impl Engine {
                 }
                 if let Some(index) = index {
                     self.take_report(io, index, report);
+                    if self.phase == Phase::Starting {
+                        self.notify_path_count(io);
+                    }
                 }
             }
             Message::SetPrimary(id) if self.role == Role::Passive => self.take_primary(id),

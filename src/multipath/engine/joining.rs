@@ -476,8 +476,12 @@ impl Engine {
         let joined = self.paths.iter().filter(|path| path.is_fully_up()).count();
         // Off rail 0, a path needs its control QP for the peer's rkeys.
         let needs_no_join = |path: &Path| path.is_usable() && path.rail == 0 && path.peer_rail == 0;
+        // The active side drains a standby rail's path as soon as it is up, which may be before its RTU arrives.
+        let has_come_and_gone = |path: &Path| {
+            self.role == Role::Passive && path.is_announced && path.state != PathState::Live
+        };
         let has_enough = match self.config.is_required {
-            true => joined > 1,
+            true => joined > 1 || (joined > 0 && self.paths.iter().any(has_come_and_gone)),
             false => joined > 0 || self.paths.iter().any(needs_no_join),
         };
         if self.phase == Phase::Starting && has_enough {
