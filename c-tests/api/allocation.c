@@ -88,7 +88,7 @@ OURS(logging_does_not_enter_the_programs_hooks, "allocator")
     open_adapter();
     OK(pthread_create(&thread, NULL, log_two_lines, NULL));
     OK(pthread_join(thread, NULL));
-    CHECK(log_has("Z ERROR datrail::abi] dat_ep_free: DAT_INVALID_HANDLE"));
+    CHECK(log_has(" ERROR datrail::abi] dat_ep_free: DAT_INVALID_HANDLE"));
 }
 
 /* On a multipath connection, each of these regions has had its rkeys sent to the peer. */
