@@ -1,4 +1,4 @@
-# make            builds target/dist/lib/libdat2.so.2 and target/dist/bin/datrail
+# make            builds libdat2.so.2 and libdat.so.1 in target/dist/lib, and target/dist/bin/datrail
 # make check      runs the unit, ABI and tcp-lo tests, with no root and no lab
 # make test       runs every test
 # make test-iwarp runs the API tests and the stock suite on Soft-iWARP, in the lab
@@ -8,7 +8,7 @@
 # make soak       keeps traffic and reconnects going through faults for 20 minutes, in the lab
 # make install    honours PREFIX, LIBDIR, INCLUDEDIR, PKGCONFIGDIR and DESTDIR; so does uninstall
 # make deb, rpm   build packages in target/dist/packages
-# make headers    regenerates include/dat2 from the Rust types
+# make headers    regenerates the headers in include from the Rust types
 
 PREFIX ?= /usr/local
 LIBDIR ?= $(PREFIX)/lib
@@ -22,11 +22,13 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 DIST := $(abspath $(CARGO_TARGET_DIR))/dist
 BUILT := $(CARGO_TARGET_DIR)$(addprefix /,$(CARGO_BUILD_TARGET))
 LIBRARY := $(DIST)/lib/libdat2.so.2
+DAT1_LIBRARY := $(DIST)/lib/libdat.so.1
 COMMAND := $(DIST)/bin/datrail
 MANUAL := $(DIST)/share/man/man1/datrail.1
 PACKAGES := $(DIST)/packages
-HEADERS := $(wildcard include/dat2/*.h)
-SOURCES := Cargo.toml Cargo.lock build.rs $(HEADERS) $(shell find src build cdylib -type f)
+HEADERS := $(shell find include -name '*.h')
+HEADER_FOLDERS := dat2 dat dat1-on-dat2/dat
+SOURCES := Cargo.toml Cargo.lock build.rs $(HEADERS) $(shell find src spec build cdylib dat1 -type f)
 
 BUILD_PACKAGES := gcc libc6-dev pkg-config libclang-dev libibverbs-dev librdmacm-dev
 CHECK_PACKAGES := g++ python3 iproute2 dapl2-utils libdapl-dev
@@ -46,9 +48,12 @@ all: $(LIBRARY) $(COMMAND) $(MANUAL)
 PROFILE_FLAGS := --release
 PROFILE_FOLDER := release
 
+# This makes DAT1_LIBRARY too.
 $(LIBRARY): $(SOURCES)
 	@build/need-packages $(BUILD_PACKAGES)
 	$(CARGO) build --locked $(PROFILE_FLAGS)
+	@install -D $(BUILT)/$(PROFILE_FOLDER)/libdat.so $(DAT1_LIBRARY)
+	@ln -sf libdat.so.1 $(@D)/libdat.so
 	@install -D $(BUILT)/$(PROFILE_FOLDER)/libdat2.so $@
 	@ln -sf libdat2.so.2 $(@D)/libdat2.so
 
@@ -68,25 +73,29 @@ $(MANUAL): $(COMMAND)
 SHARE = $(DESTDIR)$(PREFIX)/share
 REFRESH_LOADER = [ -n "$(DESTDIR)" ] || [ "$$(id -u)" != 0 ] || /sbin/ldconfig
 
-# libdat.so is kept off the loader's path, where binaries for DAT 1.2 would find it.
-# `datrail run` puts share/datrail/lib on that path, so that it brings no other library along.
+# `datrail run` puts share/datrail/lib on the loader's path, so that it brings no other library along.
+# dat1-on-dat2 is for dat.pc, and dat1 for builds that name it beside the headers of the prefix.
 install: all
 	@for pair in "$(DESTDIR)$(LIBDIR)/libdat2.so.2:DATRAIL_0" "$(DESTDIR)$(INCLUDEDIR)/dat2/udat.h:make headers" \
+	    "$(DESTDIR)$(LIBDIR)"/libdat.so:DATRAIL_ "$(DESTDIR)$(LIBDIR)"/libdat.so.1:DATRAIL_ \
 	    "$(DESTDIR)$(INCLUDEDIR)/dat/udat.h:DATRAIL_"; do \
 	    [ ! -e "$${pair%:*}" ] || grep -q "$${pair##*:}" "$${pair%:*}" || \
 	        { echo "$${pair%:*} is not datrail's; choose another PREFIX, or use make deb or make rpm" >&2; exit 1; }; \
 	done
 	install -D -m 755 -t "$(DESTDIR)$(PREFIX)/bin" $(COMMAND)
-	install -D -m 755 -t "$(DESTDIR)$(LIBDIR)" $(LIBRARY)
-	install -D -m 644 -t "$(DESTDIR)$(INCLUDEDIR)/dat2" $(HEADERS)
-	install -D -m 644 -t "$(DESTDIR)$(INCLUDEDIR)/dat" include/dat/udat.h
+	install -D -m 755 -t "$(DESTDIR)$(LIBDIR)" $(LIBRARY) $(DAT1_LIBRARY)
+	for folder in $(HEADER_FOLDERS); do \
+	    install -D -m 644 -t "$(DESTDIR)$(INCLUDEDIR)/$$folder" include/$$folder/*.h || exit; \
+	done
 	install -D -m 644 -t "$(SHARE)/doc/datrail" README.md LICENSE-*
 	install -D -m 644 -t "$(SHARE)/doc/datrail/docs" docs/*.md
-	install -d "$(DESTDIR)$(PKGCONFIGDIR)" "$(DESTDIR)$(LIBDIR)/dat1" "$(SHARE)/datrail/lib"
-	ln -sf libdat2.so.2 "$(DESTDIR)$(LIBDIR)/libdat2.so"
-	ln -sf ../libdat2.so.2 "$(DESTDIR)$(LIBDIR)/dat1/libdat.so"
-	ln -sfr "$(DESTDIR)$(LIBDIR)/libdat2.so.2" "$(SHARE)/datrail/lib/libdat2.so.2"
-	ln -sf libdat2.so.2 "$(SHARE)/datrail/lib/libdat2.so"
+	install -d "$(DESTDIR)$(PKGCONFIGDIR)" "$(DESTDIR)$(LIBDIR)/dat1" "$(DESTDIR)$(LIBDIR)/dat1-on-dat2" "$(SHARE)/datrail/lib"
+	for file in libdat2.so.2 libdat.so.1; do \
+	    ln -sf $$file "$(DESTDIR)$(LIBDIR)/$${file%.*}" && ln -sf $$file "$(SHARE)/datrail/lib/$${file%.*}" && \
+	    ln -sfr "$(DESTDIR)$(LIBDIR)/$$file" "$(SHARE)/datrail/lib/$$file" || exit; \
+	done
+	ln -sf ../libdat.so.1 "$(DESTDIR)$(LIBDIR)/dat1/libdat.so"
+	ln -sf ../libdat2.so.2 "$(DESTDIR)$(LIBDIR)/dat1-on-dat2/libdat.so"
 	@for file in $$(find $(DIST)/share -type f -printf '%P '); do \
 	    install -D -m 644 $(DIST)/share/$$file "$(SHARE)/$$file" || exit; \
 	done
@@ -104,11 +113,15 @@ uninstall:
 	    { echo "datrail is not installed in $(DESTDIR)$(PREFIX); give the variables that make install had" >&2; exit 1; }
 	rm -f "$(DESTDIR)$(PREFIX)/bin/datrail" "$(SHARE)"/man/man[17]/datrail*.[17] \
 	    $(foreach pair,$(COMPLETIONS),"$(SHARE)/$(lastword $(subst :, ,$(pair)))") \
-	    $(foreach file,libdat2.so.2 libdat2.so dat1/libdat.so,"$(DESTDIR)$(LIBDIR)/$(file)") \
+	    $(foreach file,libdat2.so.2 libdat2.so dat1/libdat.so dat1-on-dat2/libdat.so,"$(DESTDIR)$(LIBDIR)/$(file)") \
 	    $(foreach file,dat.pc dat2.pc,"$(DESTDIR)$(PKGCONFIGDIR)/$(file)") \
-	    $(foreach file,$(HEADERS:include/%=%) dat/udat.h,"$(DESTDIR)$(INCLUDEDIR)/$(file)")
+	    $(foreach file,$(HEADERS:include/%=%),"$(DESTDIR)$(INCLUDEDIR)/$(file)")
+	if grep -qs DATRAIL_ "$(DESTDIR)$(LIBDIR)/libdat.so.1"; then \
+	    rm -f "$(DESTDIR)$(LIBDIR)/libdat.so.1" "$(DESTDIR)$(LIBDIR)/libdat.so"; \
+	fi
 	rm -rf "$(SHARE)/doc/datrail" "$(SHARE)/datrail"
-	for folder in "$(DESTDIR)$(LIBDIR)/dat1" "$(DESTDIR)$(INCLUDEDIR)"/dat "$(DESTDIR)$(INCLUDEDIR)"/dat2; do \
+	for folder in "$(DESTDIR)$(LIBDIR)/dat1" "$(DESTDIR)$(LIBDIR)/dat1-on-dat2" \
+	    $(foreach folder,$(HEADER_FOLDERS) dat1-on-dat2,"$(DESTDIR)$(INCLUDEDIR)/$(folder)"); do \
 	    [ ! -d "$$folder" ] || rmdir --ignore-fail-on-non-empty "$$folder" || exit; \
 	done
 	$(REFRESH_LOADER)
@@ -133,9 +146,10 @@ TEST_CFLAGS := -std=gnu11 -D_GNU_SOURCE -O1 -g -Wall -Wextra -Werror -pthread -I
 TEST_LIBS := -L$(DIST)/lib -ldat2
 HARNESS := $(wildcard c-tests/harness/*)
 FIXTURE := $(filter-out %/runner.c,$(HARNESS))
+DAT1_PROGRAMS := dat1-tests dat1-provider.so dat1-pair-tests dat2-pair-tests
 PROGRAMS := api-tests redirected-api-tests pair-tests multipath-tests network-tests tcp-tests release-tests transfer unload \
     scale bench rates lab-rates crowds lab-crowds quarantine instructions priority bare-verbs \
-    slow-firmware.so profiles.so late-flush.so
+    slow-firmware.so profiles.so late-flush.so $(DAT1_PROGRAMS)
 
 API_TESTS := $(DIST)/bin/api-tests $(DIST)/bin/redirected-api-tests
 $(API_TESTS): $(wildcard c-tests/api/*.[ch]) $(HARNESS)
@@ -164,6 +178,17 @@ $(DIST)/bin/lab-crowds: c-tests/bench/crowds.c $(wildcard c-tests/multipath/rail
 $(DIST)/bin/tcp-tests: $(wildcard c-tests/tcp/*) $(HARNESS)
 $(DIST)/bin/release-tests: c-tests/release/transfers.c $(wildcard c-tests/tcp/loopback_rails.[ch] c-tests/pair/peer.[ch]) \
     $(HARNESS)
+$(DIST)/bin/dat1-tests: $(addprefix c-tests/dat1/,calls.c registry.c provider.c guards.c guards.h) $(HARNESS)
+$(DIST)/bin/dat1-provider.so: c-tests/dat1/provider.c
+$(DIST)/bin/dat1-pair-tests $(DIST)/bin/dat2-pair-tests: c-tests/dat1/pair.c c-tests/multipath/lab_faults.c \
+    $(wildcard c-tests/tcp/loopback_rails.[ch] c-tests/pair/peer.[ch]) $(HARNESS)
+$(DIST)/bin/dat1-%: private TEST_CFLAGS += -DTEST_DAT1
+$(DIST)/bin/dat1-tests: TEST_LIBS := -L$(DIST)/lib -ldat
+$(DIST)/bin/dat1-provider.so: TEST_LIBS := -shared -fPIC -L$(DIST)/lib -ldat
+# The second library is for datrail_query_paths.
+$(DIST)/bin/dat1-pair-tests: TEST_LIBS := -L$(DIST)/lib -ldat -ldat2
+# Linked against stock, so that it also runs there.
+$(DIST)/bin/dat2-pair-tests: TEST_LIBS := -ldat2
 $(DIST)/bin/bench: c-tests/bench/bench.c $(FIXTURE)
 $(DIST)/bin/instructions: c-tests/bench/instructions.c c-tests/bench/counting.h $(FIXTURE)
 $(DIST)/bin/instructions: TEST_LIBS += -rdynamic
@@ -216,7 +241,7 @@ checked-build:
 	$(TIMED) "build with debug assertions" $(MAKE) DIST=$(CHECK_DIST) \
 	    PROFILE_FLAGS='--profile test --lib --tests' PROFILE_FOLDER=debug check-programs
 
-check-programs: $(LIBRARY) $(addprefix $(DIST)/bin/,api-tests tcp-tests pair-tests network-tests)
+check-programs: $(LIBRARY) $(addprefix $(DIST)/bin/,api-tests tcp-tests pair-tests network-tests $(DAT1_PROGRAMS))
 
 check:
 	@build/need-packages $(CHECK_PACKAGES)
@@ -267,7 +292,7 @@ test-cross:
 
 # c-tests/cross/build makes this, with the other architecture's CC and SYSROOT.
 cross-programs: $(LIBRARY) $(COMMAND) \
-    $(addprefix $(DIST)/bin/,api-tests redirected-api-tests tcp-tests pair-tests transfer unload)
+    $(addprefix $(DIST)/bin/,api-tests redirected-api-tests tcp-tests pair-tests transfer unload $(DAT1_PROGRAMS))
 
 demo: $(LIBRARY) $(DIST)/bin/transfer
 	LD_LIBRARY_PATH=$(DIST)/lib $(DIST)/bin/transfer tcp-lo

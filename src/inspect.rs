@@ -1,15 +1,19 @@
 //! What the `datrail` command needs beyond the C functions: this host's adapters and ports, the
 //! mistakes in its configuration, and the reasons for failed calls. It is no stable interface.
 
+use crate::{
+    config::{self, Api},
+    dat::{self, ep::Ep, handle::Handle, registry},
+    multipath,
+    spec::DAT_EP_HANDLE,
+    transport,
+};
 pub use crate::{
     config::{
-        CLASSES, DRAINED_FOLDER, Entry, Mistake, Multipath, Origin, Provider, SETTINGS, Settings,
-        check_dat_conf, drained_rails, forced_adapter, read_dat_conf,
+        CLASSES, DAT_1_2, DAT_2_0, DRAINED_FOLDER, Entry, Mistake, Multipath, Origin, Provider,
+        SETTINGS, Settings, drained_rails, forced_adapter,
     },
-    dat::{
-        monitor::{MONITOR_HEADING, MONITOR_PREFIX},
-        registry::{list, look_up},
-    },
+    dat::monitor::{MONITOR_HEADING, MONITOR_PREFIX},
     multipath::{MAX_RAILS, RailUse},
     runtime::{
         diagnostics::start as start_log,
@@ -17,18 +21,39 @@ pub use crate::{
     },
     transport::{
         GidEntry, LeftOutRail, LeftOutReason, PortDetails, PortName, PortState, RailChoice,
-        discover, find_rdma_port, is_active, locate,
+        find_rdma_port, is_active,
         netdev::{Interface, interfaces, running, socket_address},
         ports, topology,
     },
 };
-use crate::{
-    dat::{ep::Ep, handle::Handle},
-    multipath,
-    spec::DAT_EP_HANDLE,
-    transport,
-};
 use std::{fs, net::IpAddr};
+
+/// The command sees the adapters of both versions of DAT.
+const API: Api = Api::Dat1OnDat2;
+
+pub fn read_dat_conf() -> Result<Vec<Entry>, String> {
+    config::read_dat_conf(API)
+}
+
+pub fn check_dat_conf(complain: impl FnMut(Mistake)) -> Result<Vec<Entry>, String> {
+    config::check_dat_conf(API, complain)
+}
+
+pub fn list() -> Vec<Entry> {
+    registry::list(API)
+}
+
+pub fn look_up(name: &str) -> dat::Result<Entry> {
+    registry::look_up(name, API)
+}
+
+pub fn locate(name: &str) -> Option<Entry> {
+    transport::locate(name, API)
+}
+
+pub fn discover(configured: Vec<Entry>) -> Vec<Entry> {
+    transport::discover(configured, API)
+}
 
 /// What opening an adapter would use.
 pub struct Placement {

@@ -20,9 +20,9 @@ mod memory;
 mod multipath;
 mod queue;
 mod runtime;
-pub mod spec;
 mod transport;
 
+pub use datrail_spec as spec;
 // For the crate in `cdylib`.
 pub use runtime::logger::{Destructor, adopt_destructor};
 

@@ -6,8 +6,14 @@
 #include <limits.h>
 
 #pragma weak dat_registry_providers_related
+#pragma weak datrail_dat1_ia_openv
+#pragma weak datrail_dat1_list_providers
 #pragma weak datrail_query_paths
 #pragma weak datrail_query_traffic
+
+/* Their header would change the types of DAT 2.0. */
+extern typeof(dat_ia_openv) datrail_dat1_ia_openv;
+extern typeof(dat_registry_list_providers) datrail_dat1_list_providers;
 
 /* Every argument is an integer or a pointer. A structure that is passed by value is two of them. */
 typedef DAT_RETURN (*function)(uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t,
@@ -127,10 +133,12 @@ OURS(every_wrong_argument_is_refused_and_changes_nothing, "arguments")
     OK(dat_ib_query_counters(ia, DCNT_IA_ALL_COUNTERS, before, 0));
 
     TRY(dat_ia_openv, P(name), N(8), P(&out), V(&out), V(2), V(0), V(0));
+    TRY(datrail_dat1_ia_openv, P(name), N(8), P(&out), V(&out), V(2), V(0), V(0));
     TRY(dat_ia_query, H(ia), V(NULL), V(1), P(&out), V(1), P(&out));
     TRY(dat_ia_close, H(ia), F(0));
     TRY(dats_get_ia_handle, H(ia), P(&out));
     TRY(dat_registry_list_providers, V(1), P(&out), P(&out));
+    TRY(datrail_dat1_list_providers, V(1), P(&out), P(&out));
     TRY(dat_registry_add_provider, P(&out), P(&out));
     TRY(dat_registry_remove_provider, P(&out), P(&out));
     TRY(dat_registry_providers_related, P(name), P(name), P(&out));

@@ -1,12 +1,17 @@
 /* A small test runner. Each test runs in a process of its own, on the library that the
  * loader finds; TEST_LIBRARY says whether that should be "datrail", "stock" or
- * "release", which is the earlier datrail that c-tests/release-suite tests against. */
+ * "release", which is the earlier datrail that c-tests/release-suite tests against.
+ * With TEST_DAT1, the harness is built for DAT 1.2. */
 #ifndef CHECK_H
 #define CHECK_H
 
+#ifdef TEST_DAT1
+#include <dat/udat.h>
+#else
 #include <dat2/udat.h>
 
 #include <dat2/dat_ib_extensions.h>
+#endif
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>

@@ -8,7 +8,13 @@
 #include <time.h>
 
 #define FOR_EVER DAT_TIMEOUT_INFINITE
+#ifdef TEST_DAT1
+#define ALL_ACCESS DAT_MEM_PRIV_ALL_FLAG
+#define TRIPLET(address, size, key) {key, 0, address, size}
+#else
 #define ALL_ACCESS (DAT_MEM_PRIV_ALL_FLAG | DAT_IB_MEM_PRIV_REMOTE_ATOMIC)
+#define TRIPLET(address, size, key) {address, size, key}
+#endif
 /* A MESSAGE is too large to be sent inline. */
 enum { MESSAGE = 1000, BUFFER = 1 << 16 };
 
@@ -84,9 +90,9 @@ DAT_EVENT next_event(DAT_EVD_HANDLE evd);
 int drain(DAT_EVD_HANDLE evd);
 
 #define LOCAL(buffer, offset, size)                                                                \
-    (&(DAT_LMR_TRIPLET){(uintptr_t)(buffer).bytes + (offset), size, (buffer).local_key})
+    (&(DAT_LMR_TRIPLET)TRIPLET((uintptr_t)(buffer).bytes + (offset), size, (buffer).local_key))
 #define REMOTE(buffer, offset, size)                                                               \
-    (&(DAT_RMR_TRIPLET){(uintptr_t)(buffer).bytes + (offset), size, (buffer).remote_key})
+    (&(DAT_RMR_TRIPLET)TRIPLET((uintptr_t)(buffer).bytes + (offset), size, (buffer).remote_key))
 #define COOKIE(value) ((DAT_DTO_COOKIE){.as_64 = (value)})
 #define RECEIVE(side, offset, size, cookie)                                                        \
     dat_ep_post_recv((side).ep, 1, LOCAL((side).memory, offset, size), COOKIE(cookie), 0)

@@ -78,8 +78,10 @@ int main(int argc, char **argv)
     int passed = 0, failed = 0, skipped = 0;
 
     setvbuf(stdout, NULL, _IOLBF, 0);
+#ifndef TEST_DAT1
     /* Stock is recognised by its dat_strerror, which has no name for DAT_PORT_IN_USE. */
     on_stock = dat_strerror(DAT_PORT_IN_USE, &(const char *){0}, NULL) != DAT_SUCCESS;
+#endif
     if (library)
         EQUAL(on_stock, strcmp(library, "stock") == 0);
 

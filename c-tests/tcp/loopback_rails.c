@@ -4,6 +4,9 @@
 #include <arpa/inet.h>
 #include <linux/filter.h>
 
+/* Weak, for a program that must also load on stock. */
+#pragma weak datrail_query_paths
+
 enum { DESCRIPTORS = 1024 };
 
 static const char *const rails[] = {"127.0.0.1", "127.0.0.2"};

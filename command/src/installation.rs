@@ -1,5 +1,4 @@
-//! Finds the `libdat2.so.2` that was installed with this command, and tells it from other builds of
-//! libdat2.
+//! Finds the libraries that were installed with this command, and tells them from other builds of DAT.
 
 use anyhow::{Context, Result};
 use std::{
@@ -7,27 +6,31 @@ use std::{
     path::{Path, PathBuf},
 };
 
-/// Where the library may be, relative to the command's folder: among the links that `make install`
+pub const DAT2: &str = "libdat2.so.2";
+pub const DAT1: &str = "libdat.so.1";
+
+/// Where the libraries may be, relative to the command's folder: among the links that `make install`
 /// leaves, or in the build tree.
 const PLACES: [&str; 2] = ["../share/datrail/lib", "../lib"];
-const OUR_SYMBOL_VERSION: &[u8] = b"DATRAIL_0.1\0";
+/// The start of each of our symbol versions. libdat2 defines them, and libdat needs one.
+const OUR_SYMBOL_VERSION: &[u8] = b"\0DATRAIL_";
 
-/// Whether the file is datrail's library, which alone has our symbol version.
+/// Whether the file is one of datrail's libraries, which alone have our symbol versions.
 pub fn is_ours(library: &Path) -> bool {
     fs::read(library).is_ok_and(|bytes| {
         bytes.windows(OUR_SYMBOL_VERSION.len()).any(|part| part == OUR_SYMBOL_VERSION)
     })
 }
 
-pub fn library() -> Result<PathBuf> {
+/// The folder of both libraries.
+pub fn folder() -> Result<PathBuf> {
     let command = env::current_exe().context("cannot find this command's own file")?;
-    let mut candidates = PLACES
-        .iter()
-        .filter_map(|place| command.with_file_name(place).canonicalize().ok())
-        .map(|folder| folder.join("libdat2.so.2"));
-    candidates.find(|path| is_ours(path)).with_context(|| {
+    let mut candidates =
+        PLACES.iter().filter_map(|place| command.with_file_name(place).canonicalize().ok());
+    let has_both = |folder: &PathBuf| [DAT2, DAT1].iter().all(|name| is_ours(&folder.join(name)));
+    candidates.find(has_both).with_context(|| {
         format!(
-            "datrail's libdat2.so.2 is not installed with {}; install both again",
+            "datrail's {DAT2} and {DAT1} are not installed with {}; install all three again",
             command.display()
         )
     })

@@ -3,7 +3,7 @@
 use crate::{output, session::Session};
 use anyhow::{Context, Result, anyhow};
 use datrail::inspect::{
-    self, Cause, Entry, LeftOutRail, Multipath, PortName, Provider, RailUse, Settings,
+    self, Cause, DAT_2_0, Entry, LeftOutRail, Multipath, PortName, Provider, RailUse, Settings,
 };
 use serde::Serialize;
 use std::{io::Write, net::IpAddr};
@@ -25,6 +25,8 @@ pub struct Options {
 #[derive(Serialize)]
 pub struct Adapter {
     pub name: String,
+    /// The version of DAT that the name is meant for, such as `2.0`.
+    dat_version: String,
     pub transport: &'static str,
     /// An RDMA port or a netdev.
     pub device: String,
@@ -75,6 +77,7 @@ impl Adapter {
             drained_rails: in_use(RailUse::Drained),
             is_foreign_on_missing_port: is_foreign_on_missing_port(entry),
             name: entry.name.clone(),
+            dat_version: entry.version.to_string(),
             transport: description.label,
             device: match placement.as_ref().and_then(|placement| placement.rdma_port.as_ref()) {
                 Some(port) => port.to_string(),
@@ -121,14 +124,14 @@ pub fn entries() -> Result<Vec<Entry>> {
     let of_ports = ports.iter().flat_map(|port| {
         port.details()
             .netdev
-            .map(|netdev| Provider::RdmaCm.adapter_name(netdev))
+            .map(|netdev| Provider::RdmaCm.adapter_name(DAT_2_0, netdev))
             .into_iter()
-            .chain((!port.is_iwarp()).then(|| port.adapter_name()))
+            .chain((!port.is_iwarp()).then(|| port.adapter_name(DAT_2_0)))
     });
     let of_netdevs = inspect::interfaces()
         .unwrap_or_default()
         .into_iter()
-        .map(|known| Provider::Tcp.adapter_name(known.name));
+        .map(|known| Provider::Tcp.adapter_name(DAT_2_0, known.name));
     for entry in of_ports.chain(of_netdevs).filter_map(|name| inspect::locate(&name)) {
         if entries.iter().all(|listed| listed.name != entry.name) {
             entries.push(entry);
@@ -209,6 +212,7 @@ pub fn list(options: &Options) -> Result<()> {
         drained_rails,
         problem,
         is_foreign_on_missing_port,
+        ..
     } in adapters
     {
         let describe = |rail: &String| match rail {
@@ -249,7 +253,7 @@ pub fn list(options: &Options) -> Result<()> {
 fn print_dat_conf() -> Result<()> {
     let mut text = String::from("# This host's adapters, from `datrail list --dat-conf`.\n");
     for Entry { name, provider, device, port, .. } in inspect::discover(Vec::new()) {
-        for library in provider.description().libraries {
+        for library in provider.variant(DAT_2_0).libraries {
             text += &format!(
                 "{name}{} u2.0 nonthreadsafe default {} dapl.2.0 \"{device} {port}\" \"\"\n",
                 library.name_suffix, library.file

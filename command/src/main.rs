@@ -10,6 +10,7 @@ mod doctor;
 mod drain;
 mod installation;
 mod list;
+mod loader;
 mod logging;
 mod manual;
 mod output;

@@ -1,6 +1,10 @@
-//! `datrail run`: executes a program in an environment that makes it load this library.
+//! `datrail run`: executes a program in an environment that makes it load these libraries.
 
-use crate::{doctor::configuration, installation, list, output};
+use crate::{
+    doctor::configuration,
+    installation::{self, DAT1, DAT2},
+    list, loader, output,
+};
 use anyhow::{Result, ensure};
 use datrail::inspect;
 use nix::{errno::Errno, unistd::execvp};
@@ -10,6 +14,7 @@ use std::{
     ffi::{CString, OsStr, OsString},
     fmt,
     os::unix::ffi::{OsStrExt, OsStringExt},
+    path::Path,
 };
 
 #[derive(clap::Args)]
@@ -63,22 +68,33 @@ fn extended(variable: &str, new: &OsStr, is_first: bool) -> OsString {
     }
 }
 
+/// Both libraries, as a value for `LD_PRELOAD`. They export the same names, and a program that was
+/// linked with no symbol versions gets those of the first. So that must be the one that it links.
+fn to_preload(folder: &Path, program: &Path) -> OsString {
+    let needed = loader::needed_by(program).unwrap_or_default();
+    let names = match needed.first() {
+        Some(first) if first.is_dat1() => [DAT1, DAT2],
+        _ => [DAT2, DAT1],
+    };
+    // The loader splits LD_PRELOAD at spaces, so a path with one is replaced by the soname.
+    let folder = if folder.as_os_str().as_bytes().contains(&b' ') { Path::new("") } else { folder };
+    names.map(|name| folder.join(name).into_os_string()).join(OsStr::new(":"))
+}
+
 pub fn run(Options { ia, multipath, rails, qos, program }: Options) -> Result<Infallible> {
-    let library = installation::library()?;
-    let (path, folder) = (library.as_os_str(), library.parent().unwrap_or(&library).as_os_str());
+    let folder = installation::folder()?;
     ensure!(
-        !path.as_bytes().contains(&b':'),
+        !folder.as_os_str().as_bytes().contains(&b':'),
         "the loader cannot take the colon in {}",
-        library.display()
+        folder.display()
     );
     // LD_LIBRARY_PATH serves programs that use dlopen, and LD_PRELOAD overrides a program's RPATH.
-    // The loader splits LD_PRELOAD at spaces, so a path with one is replaced by the soname. The
-    // library is preloaded last, because sanitizers insist on being first.
-    let preload = if path.as_bytes().contains(&b' ') { OsStr::new("libdat2.so.2") } else { path };
+    // The libraries are preloaded last, because sanitizers insist on being first.
+    let preload = to_preload(&folder, Path::new(&program[0]));
     let has_rails = rails.is_some();
     let variables = [
-        ("LD_LIBRARY_PATH", Some(extended("LD_LIBRARY_PATH", folder, true))),
-        ("LD_PRELOAD", Some(extended("LD_PRELOAD", preload, false))),
+        ("LD_LIBRARY_PATH", Some(extended("LD_LIBRARY_PATH", folder.as_os_str(), true))),
+        ("LD_PRELOAD", Some(extended("LD_PRELOAD", &preload, false))),
         ("DATRAIL_IA", ia.as_ref().map(Into::into)),
         ("DATRAIL_MULTIPATH", multipath.then(|| "always".into())),
         ("DATRAIL_RAILS", rails.map(Into::into)),

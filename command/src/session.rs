@@ -127,7 +127,15 @@ impl Session {
         let mut ia = null_mut();
         // SAFETY: `name` is a C string, which is only read, and both outputs are writable.
         call(|| unsafe {
-            dat_ia_openv(name.as_ptr().cast_mut(), 8, &mut null_mut(), &mut ia, 2, 0, DAT_TRUE)
+            datrail_dat1_ia_openv(
+                name.as_ptr().cast_mut(),
+                8,
+                &mut null_mut(),
+                &mut ia,
+                2,
+                0,
+                DAT_TRUE,
+            )
         })?;
         let mut this = Self { ia, pz: null_mut(), evd: null_mut(), lkey: 0, rkey: 0, buffer };
         // SAFETY: the output is writable.

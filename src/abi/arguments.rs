@@ -19,8 +19,6 @@ use std::{
     slice,
 };
 
-/// More SGEs than any device accepts, so that a garbage count is refused before the list is read.
-const MAX_SEGMENTS: u32 = 1024;
 const MAX_PRIVATE_DATA: u32 = 256;
 
 // `segments` and `read_target` cast triplets to `Sge`. Its fields are private, so offsets are compared
@@ -40,7 +38,7 @@ const _: () = {
 };
 
 #[cold]
-fn null(argument: DAT_RETURN_SUBTYPE) -> Error {
+pub fn null(argument: DAT_RETURN_SUBTYPE) -> Error {
     error!(DAT_INVALID_PARAMETER, argument, "a pointer that is needed is null")
 }
 
@@ -140,7 +138,7 @@ pub unsafe fn name(pointer: *const c_char, argument: DAT_RETURN_SUBTYPE) -> Resu
 #[inline]
 pub unsafe fn segments<'a>(count: DAT_COUNT, list: *const DAT_LMR_TRIPLET) -> Result<&'a [Sge]> {
     ensure!(
-        count as u32 <= MAX_SEGMENTS,
+        count as u32 <= private::MAX_SEGMENTS as u32,
         DAT_INVALID_PARAMETER,
         DAT_INVALID_ARG2,
         "a wild count of segments"

@@ -120,7 +120,7 @@ unsafe extern "C" fn datrail_open_query(
             DAT_INVALID_ARG5,
             "there is nowhere to put the attributes"
         );
-        let handle = Query::open(&name, super::provider_table::address_for)?;
+        let handle = Query::open(super::ia::look_up(&name, super::Caller::Dat2)?)?;
         let ia_mask = if ia_attr.is_null() { 0 } else { ia_mask };
         let provider_mask = if provider_attr.is_null() { 0 } else { provider_mask };
         let locked = handle.lock()?;

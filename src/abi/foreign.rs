@@ -2,11 +2,12 @@
 //! in dat.conf that this one does not replace.
 //!
 //! Such a provider makes its own handles, whose first word points to its `DAT_PROVIDER` table. Each
-//! export starts with `forward!`, which calls through that table.
+//! export starts with `forward!`, which calls through that table. `libdat.so.1` does the same for
+//! providers of DAT 1.2, which are registered here too.
 
 use super::arguments;
 use crate::{
-    config::{self, Entry, Provider},
+    config::{self, Api, DAT_2_0, Entry, Provider, Version},
     dat::{Result, ia_attributes::name_field, registry},
     runtime::{
         arena,
@@ -39,20 +40,13 @@ macro_rules! forward {
 }
 pub(super) use forward;
 
-/// A version of the DAT API.
-#[derive(Clone, Copy, PartialEq)]
-pub struct Version {
-    pub major: u32,
-    pub minor: u32,
-}
-
-const DAT_2_0: Version = Version { major: 2, minor: 0 };
-
 /// What a provider is registered under, and what `dat_ia_openv` looks it up by.
 #[derive(Clone, PartialEq)]
 pub struct Key {
     pub name: String,
     pub version: Version,
+    /// The version of its table, which is that of the library with which it has registered.
+    pub abi: Version,
     pub is_thread_safe: bool,
 }
 
@@ -67,7 +61,7 @@ struct Registration {
 static REGISTRATIONS: PerProcess<RwLock<rank::Leaf, Vec<Registration>>> = PerProcess::new();
 /// Whether `REGISTRATIONS` has any entry, so that a process with no foreign provider never takes
 /// that lock on the data path.
-static HAS_ANY: AtomicBool = AtomicBool::new(false);
+pub static HAS_ANY: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     /// The IA names that this thread is opening through a foreign provider. A provider that wraps
@@ -77,11 +71,12 @@ thread_local! {
 }
 
 impl Key {
-    pub fn of(info: &DAT_PROVIDER_INFO) -> Result<Self> {
+    pub fn of(info: &DAT_PROVIDER_INFO, abi: Version) -> Result<Self> {
         Ok(Self {
             // SAFETY: `ia_name` is readable for `DAT_NAME_MAX_LENGTH` bytes.
             name: unsafe { arguments::name(info.ia_name.as_ptr(), DAT_INVALID_ARG2) }?,
             version: Version { major: info.dapl_version_major, minor: info.dapl_version_minor },
+            abi,
             is_thread_safe: info.is_thread_safe != DAT_FALSE,
         })
     }
@@ -89,7 +84,7 @@ impl Key {
 
 /// # Safety
 /// The table, and the functions in it, stay valid until it is removed.
-pub unsafe fn add(table: *const DAT_PROVIDER, key: Key) -> Result<()> {
+pub unsafe fn add(table: *const c_void, key: Key) -> Result<()> {
     let mut all = REGISTRATIONS.get().write();
     let is_new = all.iter().all(|known| known.key != key);
     ensure!(is_new, DAT_PROVIDER_ALREADY_REGISTERED, DAT_NO_SUBTYPE, "{} has a provider", key.name);
@@ -128,27 +123,29 @@ pub fn keep_across(start_afresh: impl FnOnce()) {
     }
 }
 
-/// The table of the foreign provider that has made `handle`.
+/// The table of the foreign 2.0 provider that has made `handle`.
 #[inline(always)]
 pub fn table_of(handle: DAT_HANDLE) -> Option<&'static DAT_PROVIDER> {
-    if HAS_ANY.load(Relaxed) { registered_table_of(handle) } else { None }
+    let table = HAS_ANY.load(Relaxed).then(|| registered_table_of(handle, DAT_2_0))??;
+    // SAFETY: the caller of `add` keeps a table valid for as long as it is registered.
+    Some(unsafe { &*table.cast() })
 }
 
+/// The table of the foreign provider that has made `handle`, if that table is of the version `abi`.
 #[cold]
 #[inline(never)]
-fn registered_table_of(handle: DAT_HANDLE) -> Option<&'static DAT_PROVIDER> {
+pub fn registered_table_of(handle: DAT_HANDLE, abi: Version) -> Option<*const c_void> {
     const FIRST_PAGE: usize = 4096;
-    let first_word = handle.cast::<*const DAT_PROVIDER>();
-    if handle.addr() < FIRST_PAGE || !first_word.is_aligned() || arena::contains(handle.addr()) {
+    let first_word = handle.cast::<*const c_void>();
+    let may_be_address = handle.addr() >= FIRST_PAGE && first_word.is_aligned();
+    if !HAS_ANY.load(Relaxed) || !may_be_address || arena::contains(handle.addr()) {
         return None;
     }
     // SAFETY: while a foreign provider is registered, the program must pass handles whose first word
     // is readable, as with stock libdat2. Nothing else tells which provider has made a handle.
     let table = unsafe { first_word.read() };
     let all = REGISTRATIONS.get().read();
-    let is_registered = all.iter().any(|known| known.table == table.addr());
-    // SAFETY: the caller of `add` keeps a table valid for as long as it is registered.
-    is_registered.then(|| unsafe { &*table })
+    all.iter().any(|known| known.table == table.addr() && known.key.abi == abi).then_some(table)
 }
 
 /// `table_of` for `extension_op.c`, with null for `None`.
@@ -163,13 +160,14 @@ fn acquire(key: &Key) -> Option<usize> {
     let mut all = REGISTRATIONS.get().write();
     let found = all
         .iter_mut()
-        .filter(|known| known.key.name == key.name && known.key.version == key.version)
+        .filter(|known| known.key.name == key.name)
+        .filter(|known| (known.key.version, known.key.abi) == (key.version, key.abi))
         .min_by_key(|known| known.key != *key)?;
     found.open_count += 1;
     Some(found.table)
 }
 
-fn release(table: usize) {
+pub fn release(table: usize) {
     let mut all = REGISTRATIONS.get().write();
     if let Some(known) = all.iter_mut().find(|known| known.table == table && known.open_count > 0) {
         known.open_count -= 1;
@@ -182,12 +180,13 @@ fn release(table: usize) {
 /// Both pointers are writable.
 pub unsafe fn open(
     key: Key,
+    api: Api,
     async_evd_qlen: DAT_COUNT,
     async_evd: *mut DAT_EVD_HANDLE,
     ia: *mut DAT_IA_HANDLE,
 ) -> Result<Option<DAT_RETURN>> {
     let key = Key { name: config::forced_adapter().unwrap_or(key.name), ..key };
-    if !HAS_ANY.load(Relaxed) && registry::foreign_line(&key.name).is_none() {
+    if !HAS_ANY.load(Relaxed) && registry::foreign_line(&key.name, api).is_none() {
         return Ok(None);
     }
     if OPENING.with_borrow(|names| names.contains(&key.name)) {
@@ -195,7 +194,7 @@ pub unsafe fn open(
     }
     OPENING.with_borrow_mut(|names| names.push(key.name.clone()));
     // SAFETY: `async_evd` and `ia` are writable.
-    let outcome = unsafe { open_registered(key, async_evd_qlen, async_evd, ia) };
+    let outcome = unsafe { open_registered(key, api, async_evd_qlen, async_evd, ia) };
     OPENING.with_borrow_mut(Vec::pop);
     outcome
 }
@@ -204,19 +203,21 @@ pub unsafe fn open(
 /// Both pointers are writable.
 unsafe fn open_registered(
     key: Key,
+    api: Api,
     async_evd_qlen: DAT_COUNT,
     async_evd: *mut DAT_EVD_HANDLE,
     ia: *mut DAT_IA_HANDLE,
 ) -> Result<Option<DAT_RETURN>> {
     let table = match acquire(&key) {
         Some(table) => table,
-        None => match registry::foreign_line(&key.name).filter(|_| key.version == DAT_2_0) {
+        None => match registry::foreign_line(&key.name, api).filter(|_| key.version == key.abi) {
             Some(line) => load(&line, &key)?,
             None => return Ok(None),
         },
     };
     let mut name = name_field::<DAT_NAME_MAX_LENGTH>(&key.name);
     // SAFETY: the table is registered, and `acquire` has counted an IA, so it cannot be removed.
+    // Both versions have this member at one offset.
     let open = unsafe { (*ptr::with_exposed_provenance::<DAT_PROVIDER>(table)).ia_open_func };
     let code = match open {
         // SAFETY: `name` is a C string, and `async_evd` and `ia` are writable.
@@ -226,7 +227,7 @@ unsafe fn open_registered(
     // A provider that wraps this library may return one of our IAs. `close` never releases the
     // count for such a handle, so it is released here.
     // SAFETY: on success the provider has stored a handle in `ia`.
-    if code != DAT_SUCCESS || table_of(unsafe { ia.read() }).is_none() {
+    if code != DAT_SUCCESS || registered_table_of(unsafe { ia.read() }, key.abi).is_none() {
         release(table);
     }
     Ok(Some(code))
@@ -276,8 +277,8 @@ fn load(line: &Entry, key: &Key) -> Result<usize> {
     let parameters = c_string(&line.device)?;
     let info = DAT_PROVIDER_INFO {
         ia_name: name_field(&line.name),
-        dapl_version_major: 2,
-        dapl_version_minor: 0,
+        dapl_version_major: line.version.major,
+        dapl_version_minor: line.version.minor,
         is_thread_safe: line.thread_safe.into(),
     };
     let loaded = {

@@ -2,21 +2,24 @@
 //! is DAT's counterpart of a device context.
 
 use super::{
+    Caller,
     arguments::{self, output, store},
     call, call_for_code,
-    foreign::{self, Key, Version, forward},
+    foreign::{self, Key, forward},
+    provider_table,
 };
 use crate::{
+    config::{Api, Version},
     dat::{
         Result, count,
         handle::Handle,
-        ia::{Ia, IaCore},
+        ia::{Ia, IaCore, Target},
         ia_attributes::name_field,
         ia_open::AsyncTarget,
         registry,
     },
     runtime::diagnostics,
-    spec::*,
+    spec::{private::Opened, *},
 };
 
 /// Describes up to `capacity` IAs, working ones first, in the structures that `list` points to.
@@ -27,11 +30,23 @@ pub unsafe extern "C" fn dat_registry_list_providers(
     listed: *mut DAT_COUNT,
     list: *mut *mut DAT_PROVIDER_INFO,
 ) -> DAT_RETURN {
+    // SAFETY: the arguments are the export's.
+    unsafe { list_providers(Api::Dat2, capacity, listed, list) }
+}
+
+/// # Safety
+/// `listed` is null or writable. `list` is null, or holds `capacity` pointers that are.
+pub(super) unsafe fn list_providers(
+    api: Api,
+    capacity: DAT_COUNT,
+    listed: *mut DAT_COUNT,
+    list: *mut *mut DAT_PROVIDER_INFO,
+) -> DAT_RETURN {
     call_for_code("dat_registry_list_providers", || {
         diagnostics::start();
         // SAFETY: `listed` is null or writable.
         let listed = unsafe { output(listed, DAT_INVALID_ARG2) }?;
-        let mut entries = registry::list();
+        let mut entries = registry::list(api);
         if capacity <= 0 {
             listed.write(count(entries.len()));
             return Ok(DAT_CLASS_ERROR | DAT_INVALID_PARAMETER | DAT_INVALID_ARG1);
@@ -51,8 +66,8 @@ pub unsafe extern "C" fn dat_registry_list_providers(
         for (&slot, entry) in slots.iter().zip(&entries) {
             let info = DAT_PROVIDER_INFO {
                 ia_name: name_field(&entry.name),
-                dapl_version_major: 2,
-                dapl_version_minor: 0,
+                dapl_version_major: entry.version.major,
+                dapl_version_minor: entry.version.minor,
                 is_thread_safe: entry.thread_safe.into(),
             };
             // SAFETY: each pointer in the list is writable.
@@ -75,7 +90,25 @@ pub unsafe extern "C" fn dat_ia_openv(
     minor: DAT_UINT32,
     thread_safe: DAT_BOOLEAN,
 ) -> DAT_RETURN {
-    call_for_code("dat_ia_openv", || {
+    let version = Version { major, minor };
+    // SAFETY: the arguments are the export's.
+    unsafe { open(Caller::Dat2, name, async_evd_qlen, async_evd, ia, version, thread_safe) }.code
+}
+
+/// # Safety
+/// `name` is null or a C string, and `async_evd` and `ia` are each null or writable.
+pub(super) unsafe fn open(
+    caller: Caller,
+    name: DAT_NAME_PTR,
+    async_evd_qlen: DAT_COUNT,
+    async_evd: *mut DAT_EVD_HANDLE,
+    ia: *mut DAT_IA_HANDLE,
+    version: Version,
+    thread_safe: DAT_BOOLEAN,
+) -> Opened {
+    let api = caller.api();
+    let mut is_foreign = false;
+    let code = call_for_code("dat_ia_openv", || {
         diagnostics::start();
         ensure!(!ia.is_null(), DAT_INVALID_HANDLE, DAT_INVALID_HANDLE_IA, "the IA pointer is null");
         // SAFETY: `name` is null or a C string.
@@ -84,24 +117,33 @@ pub unsafe extern "C" fn dat_ia_openv(
         let given = *unsafe { arguments::input(async_evd, DAT_INVALID_ARG3) }?;
         let key = Key {
             name: name.clone(),
-            version: Version { major, minor },
+            version,
+            abi: api.abi(),
             is_thread_safe: thread_safe != DAT_FALSE,
         };
         // SAFETY: `async_evd` and `ia` were found not to be null, so they are writable.
-        if let Some(code) = unsafe { foreign::open(key, async_evd_qlen, async_evd, ia) }? {
+        if let Some(code) = unsafe { foreign::open(key, api, async_evd_qlen, async_evd, ia) }? {
+            is_foreign = true;
             return Ok(code);
         }
-        registry::check_version(major, minor)?;
+        registry::check_version(version, api)?;
         let target = Handle::optional(given)
             .map_or(AsyncTarget::New { length: async_evd_qlen }, AsyncTarget::Shared);
-        let (opened, evd) = Ia::open(&name, super::provider_table::address_for, target)?;
+        let (opened, evd) = Ia::open(look_up(&name, caller)?, target)?;
         // SAFETY: `async_evd` and `ia` are writable.
         unsafe {
             store(async_evd, evd.raw());
             store(ia, opened.raw());
         }
         Ok(DAT_SUCCESS)
-    })
+    });
+    Opened { code, is_foreign }
+}
+
+pub(super) fn look_up(name: &str, caller: Caller) -> Result<Target> {
+    let api = caller.api();
+    let entry = registry::look_up(name, api)?;
+    Ok(Target { provider_table: provider_table::address_for(&entry.name, caller), entry, api })
 }
 
 /// Describes an IA. Each structure is filled whole unless its mask is 0, and the pointers in it are

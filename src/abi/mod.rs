@@ -32,6 +32,7 @@
 mod arguments;
 mod cno;
 mod cr;
+mod dat1;
 mod dto;
 mod ep;
 mod evd;
@@ -53,14 +54,36 @@ mod traffic;
 mod wait;
 
 // The `datrail` command calls these directly.
-pub use {cr::*, dto::*, ep::*, evd::*, ia::*, lmr::*, pz::*, service_point::*, traffic::*};
+pub use {
+    cr::*, dat1::*, dto::*, ep::*, evd::*, ia::*, lmr::*, pz::*, service_point::*, traffic::*,
+};
 
 use crate::{
+    config::Api,
     dat::{Error, Result},
     runtime::cancellation,
     spec::*,
 };
 use std::panic::{AssertUnwindSafe, catch_unwind};
+
+/// The kind of program that opens an IA.
+#[derive(Clone, Copy)]
+enum Caller {
+    Dat2,
+    Dat1OnDat2,
+    /// With the provider table of `libdat.so.1`.
+    Dat1(&'static private::Dat1Table),
+}
+
+impl Caller {
+    fn api(self) -> Api {
+        match self {
+            Self::Dat2 => Api::Dat2,
+            Self::Dat1OnDat2 => Api::Dat1OnDat2,
+            Self::Dat1(_) => Api::Dat1,
+        }
+    }
+}
 
 /// Runs the body of the export `name`. A panic becomes `DAT_INTERNAL_ERROR`, an error is logged,
 /// and `pthread_cancel` is held off until the body returns.

@@ -1,14 +1,16 @@
 //! The exports of dat_registry.h, with which other providers register themselves.
 
 use super::{
-    arguments::{input, name, output},
+    arguments::{input, name, null, output},
     call,
     foreign::{self, Key},
 };
 use crate::{
-    dat::{handle::Handle, ia::Ia, registry},
+    config::{Api, DAT_2_0, Version},
+    dat::{Result, handle::Handle, ia::Ia, registry},
     spec::*,
 };
+use std::ffi::c_void;
 
 /// Registers another provider, whose IA dat_ia_open then opens by the name in `info`. The table
 /// must stay valid until the provider is removed.
@@ -17,15 +19,30 @@ pub unsafe extern "C" fn dat_registry_add_provider(
     provider: *const DAT_PROVIDER,
     info: *const DAT_PROVIDER_INFO,
 ) -> DAT_RETURN {
-    call("dat_registry_add_provider", || {
-        // SAFETY: `provider` is null or readable.
-        let provider = unsafe { input(provider, DAT_INVALID_ARG1) }?;
-        // SAFETY: `info` is null or readable.
-        let info = unsafe { input(info, DAT_INVALID_ARG2) }?;
-        let key = Key::of(info)?;
-        // SAFETY: the program keeps the table and its functions valid until it removes the provider.
-        unsafe { foreign::add(provider, key) }
-    })
+    // SAFETY: the arguments are the export's.
+    unsafe { add_provider(DAT_2_0, provider.cast(), info) }
+}
+
+/// # Safety
+/// `info` is null or readable. `table` is null, or a provider table of the version `abi`, which stays
+/// valid with its functions until it is removed.
+pub(super) unsafe fn add_provider(
+    abi: Version,
+    table: *const c_void,
+    info: *const DAT_PROVIDER_INFO,
+) -> DAT_RETURN {
+    // SAFETY: the caller vouches for both pointers.
+    call("dat_registry_add_provider", || unsafe { foreign::add(table, key(abi, table, info)?) })
+}
+
+/// # Safety
+/// `info` is null or readable.
+unsafe fn key(abi: Version, table: *const c_void, info: *const DAT_PROVIDER_INFO) -> Result<Key> {
+    if table.is_null() {
+        return Err(null(DAT_INVALID_ARG1));
+    }
+    // SAFETY: `info` is null or readable.
+    Key::of(unsafe { input(info, DAT_INVALID_ARG2) }?, abi)
 }
 
 /// Undoes dat_registry_add_provider, unless an IA of the provider is open.
@@ -34,13 +51,19 @@ pub unsafe extern "C" fn dat_registry_remove_provider(
     provider: *const DAT_PROVIDER,
     info: *const DAT_PROVIDER_INFO,
 ) -> DAT_RETURN {
-    call("dat_registry_remove_provider", || {
-        // SAFETY: `provider` is null or readable.
-        unsafe { input(provider, DAT_INVALID_ARG1) }?;
-        // SAFETY: `info` is null or readable.
-        let info = unsafe { input(info, DAT_INVALID_ARG2) }?;
-        foreign::remove(&Key::of(info)?)
-    })
+    // SAFETY: `info` is null or readable.
+    unsafe { remove_provider(DAT_2_0, provider.cast(), info) }
+}
+
+/// # Safety
+/// `info` is null or readable.
+pub(super) unsafe fn remove_provider(
+    abi: Version,
+    table: *const c_void,
+    info: *const DAT_PROVIDER_INFO,
+) -> DAT_RETURN {
+    // SAFETY: `info` is null or readable.
+    call("dat_registry_remove_provider", || foreign::remove(&unsafe { key(abi, table, info) }?))
 }
 
 /// Checks an IA handle and copies it. Stock libdat2 translates between two forms of IA handle here;
@@ -50,8 +73,19 @@ pub unsafe extern "C" fn dats_get_ia_handle(
     ia: DAT_IA_HANDLE,
     copy: *mut DAT_IA_HANDLE,
 ) -> DAT_RETURN {
+    // SAFETY: `copy` is null or writable.
+    unsafe { get_ia_handle(DAT_2_0, ia, copy) }
+}
+
+/// # Safety
+/// `copy` is null or writable.
+pub(super) unsafe fn get_ia_handle(
+    abi: Version,
+    ia: DAT_IA_HANDLE,
+    copy: *mut DAT_IA_HANDLE,
+) -> DAT_RETURN {
     call("dats_get_ia_handle", || {
-        if foreign::table_of(ia).is_none() {
+        if foreign::registered_table_of(ia, abi).is_none() {
             Handle::<Ia>::from_raw(ia).lock().map(drop)?;
         }
         // SAFETY: `copy` is null or writable.
@@ -75,7 +109,7 @@ pub unsafe extern "C" fn dat_registry_providers_related(
         let second = unsafe { name(second, DAT_INVALID_ARG2) }?;
         // SAFETY: `relationship` is null or writable.
         let relationship = unsafe { output(relationship, DAT_INVALID_ARG3) }?;
-        relationship.write(registry::relationship(&first, &second)?);
+        relationship.write(registry::relationship(&first, &second, Api::Dat2)?);
         Ok(())
     })
 }

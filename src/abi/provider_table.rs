@@ -30,11 +30,19 @@ unsafe extern "C" {
 
 /// The address of the table for the IA with this name. A table is never freed, because stale
 /// handles still point to it.
-pub fn address_for(name: &str) -> usize {
-    static TABLES: PerProcess<Mutex<rank::Leaf, BTreeMap<String, usize>>> = PerProcess::new();
-    *TABLES.get().lock().entry(name.to_owned()).or_insert_with(|| {
+pub fn address_for(name: &str, caller: Caller) -> usize {
+    type Addresses = BTreeMap<(String, Api), usize>;
+    static TABLES: PerProcess<Mutex<rank::Leaf, Addresses>> = PerProcess::new();
+    *TABLES.get().lock().entry((name.to_owned(), caller.api())).or_insert_with(|| {
         let device_name = CString::new(name).unwrap_or_default().into_raw();
-        Box::into_raw(Box::new(table(device_name))).expose_provenance()
+        match caller {
+            Caller::Dat1(template) => {
+                let mut table = Box::new(*template);
+                table[0] = device_name.cast_const().cast();
+                Box::into_raw(table).expose_provenance()
+            }
+            _ => Box::into_raw(Box::new(table(device_name))).expose_provenance(),
+        }
     })
 }
 
@@ -56,17 +64,17 @@ unsafe extern "C" fn ia_ha_related(
     is_related: *mut DAT_BOOLEAN,
 ) -> DAT_RETURN {
     call("DAT_IA_HA_RELATED", || {
-        let own_name = Handle::<Ia>::from_raw(ia).lock()?.ia.name.clone();
+        let ia = Ia::core(Handle::from_raw(ia))?;
         // SAFETY: `name` is null or a C string.
         let name = unsafe { arguments::name(name, DAT_INVALID_ARG2) }?;
         // SAFETY: `is_related` is null or writable.
         let is_related = unsafe { output(is_related, DAT_INVALID_ARG3) }?;
-        is_related.write((registry::relationship(&own_name, &name)? == DAT_HA_TRUE).into());
+        is_related.write((registry::relationship(&ia.name, &name, ia.api)? == DAT_HA_TRUE).into());
         Ok(())
     })
 }
 
-fn table(device_name: *const c_char) -> DAT_PROVIDER {
+pub const fn table(device_name: *const c_char) -> DAT_PROVIDER {
     DAT_PROVIDER {
         device_name,
         extension: ptr::null_mut(),

@@ -3,16 +3,20 @@
 //! A line has eight fields: the adapter's name, the API version, `threadsafe` or `nonthreadsafe`,
 //! `default` or `nondefault`, the provider's library, its version, the device, and settings.
 
-use super::{Mistake, Provider, file};
+use super::{Api, DAT_1_2, DAT_2_0, Mistake, Provider, Version, file};
 use std::{env, ffi::OsStr, io, os::unix::ffi::OsStrExt, path::Path};
 
 const USUAL_PLACES: [&str; 3] = ["/etc/dat.conf", "/etc/rdma/dat.conf", "/usr/local/etc/dat.conf"];
+/// Where Red Hat keeps the lines for DAT 1.2, apart from those for 2.0.
+const DAT1_PLACE: &str = "/etc/rdma/compat-dapl/dat.conf";
 const MAX_NAME_BYTES: usize = 255;
 
 /// One adapter of dat.conf.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
     pub name: String,
+    /// The version of DAT that the line or the name is meant for.
+    pub version: Version,
     pub thread_safe: bool,
     pub provider: Provider,
     /// From field 7: a netdev, an IP address or this host's name. For `Sockets` it is an RDMA
@@ -24,31 +28,51 @@ pub struct Entry {
     pub settings: String,
 }
 
-/// The DAT 2.0 entries in file order. Only an unreadable `DAT_OVERRIDE` is an error.
-pub fn read_dat_conf() -> Result<Vec<Entry>, String> {
-    check_dat_conf(Mistake::log)
+/// The entries that a program can open, in file order but with those of its own version first. Only an
+/// unreadable `DAT_OVERRIDE` is an error.
+pub fn read_dat_conf(api: Api) -> Result<Vec<Entry>, String> {
+    check_dat_conf(api, Mistake::log)
 }
 
 /// As `read_dat_conf`, but passes each mistake to `complain` instead of logging it.
-pub fn check_dat_conf(mut complain: impl FnMut(Mistake)) -> Result<Vec<Entry>, String> {
+pub fn check_dat_conf(api: Api, mut complain: impl FnMut(Mistake)) -> Result<Vec<Entry>, String> {
     let named = env::var_os("DAT_OVERRIDE").unwrap_or_default();
     // A job script that was saved with CRLF line ends leaves a CR in the variable.
-    if let path @ [_, ..] = named.as_bytes().strip_suffix(b"\r").unwrap_or(named.as_bytes()) {
-        let path = Path::new(OsStr::from_bytes(path));
-        return read(path, &mut complain).map_err(|error| {
-            format!("cannot read {}, which DAT_OVERRIDE names: {error}", path.display())
-        });
-    }
-    for path in USUAL_PLACES {
-        match read(Path::new(path), &mut complain) {
-            Ok(entries) => return Ok(entries),
+    let mut entries = match named.as_bytes().strip_suffix(b"\r").unwrap_or(named.as_bytes()) {
+        [] => {
+            let places = api.opens(DAT_1_2).then_some(DAT1_PLACE);
+            let mut entries = read_first(places, &mut complain);
+            entries.retain(|entry| entry.version == DAT_1_2);
+            entries.extend(read_first(USUAL_PLACES, &mut complain));
+            entries
+        }
+        path => {
+            let path = Path::new(OsStr::from_bytes(path));
+            read(path, &mut complain).map_err(|error| {
+                format!("cannot read {}, which DAT_OVERRIDE names: {error}", path.display())
+            })?
+        }
+    };
+    entries.retain(|entry| api.opens(entry.version));
+    entries.sort_by_key(|entry| entry.version != api.abi());
+    Ok(entries)
+}
+
+/// The entries of the first of `places` that can be read.
+fn read_first(
+    places: impl IntoIterator<Item = &'static str>,
+    complain: &mut impl FnMut(Mistake),
+) -> Vec<Entry> {
+    for path in places {
+        match read(Path::new(path), complain) {
+            Ok(entries) => return entries,
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             Err(error) => {
                 complain(Mistake::UnreadableFile { path: path.into(), cause: error.to_string() })
             }
         }
     }
-    Ok(Vec::new())
+    Vec::new()
 }
 
 fn read(path: &Path, complain: &mut impl FnMut(Mistake)) -> io::Result<Vec<Entry>> {
@@ -100,7 +124,7 @@ fn unquote(text: &str) -> Option<(String, &str)> {
 }
 
 /// Returns `None` for a line that is valid, but is blank, `nondefault` or not for user-level DAT
-/// 2.0.
+/// 1.2 or 2.0.
 fn parse_entry(fields: &[String]) -> Result<Option<Entry>, String> {
     let (name, api, threading, default, library, parameters, settings) = match fields {
         [] => return Ok(None),
@@ -114,9 +138,10 @@ fn parse_entry(fields: &[String]) -> Result<Option<Entry>, String> {
     if name.is_empty() || name.len() > MAX_NAME_BYTES || name.contains('\0') {
         return Err(format!("a name has 1 to {MAX_NAME_BYTES} characters"));
     }
-    let version = api_version(api).ok_or_else(|| format!("{api:?} is not a version like u2.0"))?;
+    let (level, version) =
+        api_version(api).ok_or_else(|| format!("{api:?} is not a version like u2.0"))?;
     let thread_safe = keyword(threading, "threadsafe")?;
-    if !keyword(default, "default")? || version != USER_DAT_2_0 {
+    if !keyword(default, "default")? || level != 'u' || ![DAT_1_2, DAT_2_0].contains(&version) {
         return Ok(None);
     }
     let provider = Provider::of_library(library);
@@ -133,6 +158,7 @@ fn parse_entry(fields: &[String]) -> Result<Option<Entry>, String> {
     };
     Ok(Some(Entry {
         name: name.clone(),
+        version,
         thread_safe,
         provider,
         port,
@@ -141,21 +167,11 @@ fn parse_entry(fields: &[String]) -> Result<Option<Entry>, String> {
     }))
 }
 
-/// Field 2, such as `u2.0`.
-#[derive(PartialEq, Eq)]
-struct ApiVersion {
-    /// `u` for user level, or `k` for the kernel.
-    level: char,
-    major: u32,
-    minor: u32,
-}
-
-const USER_DAT_2_0: ApiVersion = ApiVersion { level: 'u', major: 2, minor: 0 };
-
-fn api_version(field: &str) -> Option<ApiVersion> {
+/// Reads field 2, such as `u2.0`. Its letter is `u` for user level, or `k` for the kernel.
+fn api_version(field: &str) -> Option<(char, Version)> {
     let level = field.chars().next()?.to_ascii_lowercase();
     let (major, minor) = matches!(level, 'u' | 'k').then(|| field[1..].split_once('.'))??;
-    Some(ApiVersion { level, major: major.parse().ok()?, minor: minor.parse().ok()? })
+    Some((level, Version { major: major.parse().ok()?, minor: minor.parse().ok()? }))
 }
 
 /// True for `word`, false for `nonword`. Only the start of the field counts, as in stock.
@@ -185,6 +201,7 @@ mod tests {
     fn a_line_means_the_same_however_it_was_saved() {
         let expected = Entry {
             name: "ib".into(),
+            version: DAT_2_0,
             thread_safe: false,
             provider: Provider::RdmaCm,
             device: "ib0".into(),
@@ -213,7 +230,7 @@ mod tests {
 
     #[test]
     fn other_versions_and_nondefault_lines_are_passed_over() {
-        for (from, to) in [("u2.0", "u1.2"), ("u2.0", "k2.0"), (" default", " nondefault")] {
+        for (from, to) in [("u2.0", "u1.1"), ("u2.0", "k2.0"), (" default", " nondefault")] {
             assert_eq!(parsed(LINE.replace(from, to)), (vec![], vec![]));
         }
     }

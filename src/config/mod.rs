@@ -1,6 +1,7 @@
 //! The library's configuration: the adapters that dat.conf names, their providers, and the settings
 //! that files and the environment give each adapter.
 
+mod api;
 mod dat_conf;
 mod domain;
 mod drained;
@@ -14,6 +15,7 @@ mod rail_list;
 mod settings;
 mod sources;
 
+pub use api::{Api, DAT_1_2, DAT_2_0, Version};
 pub use dat_conf::{Entry, check_dat_conf, read_dat_conf};
 pub use drained::{DRAINED_FOLDER, drained_rails};
 pub use mistake::Mistake;

@@ -119,8 +119,10 @@ settings! {
         in [("measured", Scheduling::Measured), ("equal", Scheduling::Equal)], None;
     /// How long an RDMA port may be down before the connections that have no other path break.
     port_timeout: Duration = "10000" in millis(1..=HOUR_MS), None;
-    /// Sends and RDMA writes of up to this many bytes are posted inline, which copies them. On the socket manager the default is 200.
+    /// Sends and RDMA writes of up to this many bytes are posted inline, which copies them. On the socket manager, and on the adapters of [DAT 1.2](dat1.md#adapters), the default is 200.
     max_inline: u32 = "64" in 0..=1024, Some("DAPL_MAX_INLINE");
+    /// Whether RDMA adapters take as much [private data](dat1.md#private-data) as in DAT 1.2. On the adapters of that version, the default is `on`.
+    long_private_data: bool = "off" in ON_OR_OFF, None;
     /// The longest that `dat_evd_wait` polls before it sleeps. 0 sleeps at once.
     wait_spin: Duration = "50" in micros(0..=10_000), None;
     /// How many of a device's completion vectors the CQs are spread over. 0 means all.

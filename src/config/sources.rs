@@ -56,7 +56,7 @@ fn load(entry: Option<&Entry>, mut complain: impl FnMut(Mistake)) -> Loaded {
         .map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()))
         .collect();
     let sources = Sources {
-        provider_defaults: entry.map_or("", |entry| entry.provider.description().defaults),
+        provider_defaults: entry.map_or("", |entry| entry.provider.variant(entry.version).defaults),
         host_file: &host_file,
         dat_conf_field: entry.map_or("", |entry| &entry.settings),
         variables: &variables,

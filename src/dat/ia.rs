@@ -2,7 +2,7 @@
 //!
 //! `ia_open` and `ia_close` are separate modules, because they depend on those objects.
 
-pub use super::ia_core::IaCore;
+pub use super::ia_core::{IaCore, Target};
 
 use super::{
     Result,

@@ -6,7 +6,7 @@ use super::{
     ep::{ALL_QOS, RESERVED_REQUESTS},
     ia_core::IaCore,
 };
-use crate::spec::*;
+use crate::{config::Api, spec::*};
 use std::{array, ffi::c_char, ptr};
 
 const OPTIMAL_ALIGNMENT: u32 = 256;
@@ -137,17 +137,18 @@ impl IaCore {
     fn specific_attributes(&self) -> (DAT_COUNT, *mut DAT_NAMED_ATTR) {
         let info = self.adapter.info();
         let mut current = self.adapter.describe();
-        current.extend(
-            [
+        // DAT 1.2 has no extensions, and its provider table ends before their entry.
+        if self.api != Api::Dat1 {
+            let extensions = [
                 ("DAT_EXTENSION_INTERFACE", info.has_immediate),
                 ("DAT_IB_FETCH_AND_ADD", info.has_atomics),
                 ("DAT_IB_CMP_AND_SWAP", info.has_atomics),
                 ("DAT_IB_IMMED_DATA", info.has_immediate),
                 ("DAT_COUNTERS", true),
-            ]
-            .map(|(name, offered)| (name, offered.to_string().to_uppercase())),
-        );
-        current.extend(info.datagram_bytes.map(|_| ("DAT_IB_UD", "TRUE".to_owned())));
+            ];
+            current.extend(extensions.map(|(name, has)| (name, has.to_string().to_uppercase())));
+            current.extend(info.datagram_bytes.map(|_| ("DAT_IB_UD", "TRUE".to_owned())));
+        }
         let mut versions = self.named_attributes.lock();
         let index = versions.iter().position(|(known, _)| *known == current).unwrap_or_else(|| {
             versions.push((current.clone(), AbiBuffer::named_attributes(&current)));

@@ -10,7 +10,7 @@ use super::{
     handle::{Object, Owner, UntypedHandle},
 };
 use crate::{
-    config::{Entry, Settings},
+    config::{Api, Entry, Settings},
     multipath::Rails,
     runtime::{
         rank,
@@ -24,10 +24,18 @@ use std::sync::{Arc, OnceLock};
 
 type NamedAttributes = Vec<(&'static str, String)>;
 
+/// The adapter that an IA is to be opened on, and for which kind of program.
+pub struct Target {
+    pub entry: Entry,
+    pub api: Api,
+    pub provider_table: usize,
+}
+
 /// The state of an IA that all its objects share, and can use without the IA's lock.
 pub struct IaCore {
     pub handle: UntypedHandle,
     pub name: String,
+    pub api: Api,
     /// The address of the `DAT_PROVIDER` table that all its handles point to.
     pub provider_table: usize,
     pub settings: Arc<Settings>,
@@ -88,8 +96,7 @@ pub(super) use object;
 impl IaCore {
     /// Opens the port. `on_event` is called with `handle` for each of the port's events.
     pub(super) fn open(
-        entry: Entry,
-        provider_table: usize,
+        Target { entry, api, provider_table }: Target,
         handle: UntypedHandle,
         lease: &Lease,
         on_event: fn(UntypedHandle, AdapterEvent),
@@ -107,6 +114,7 @@ impl IaCore {
             handle,
             rails: Rails::new(&adapter, entry.provider, &settings, lease.reactor()),
             name: entry.name,
+            api,
             provider_table,
             settings,
             address: AbiBuffer::socket_address(Some(adapter.info().address)),

@@ -6,14 +6,11 @@ use super::{
     evd::Evd,
     handle::{Handle, UntypedHandle},
     ia::{Ia, Query},
-    ia_core::{IaCore, IaObject},
-    monitor, rail_totals, registry,
+    ia_core::{IaCore, IaObject, Target},
+    monitor, rail_totals,
 };
 use crate::{runtime::reactor::Lease, spec::*, transport::AdapterEvent};
 use std::sync::Arc;
-
-/// Returns the address of the `DAT_PROVIDER` table for an adapter's name.
-pub type TableOf = fn(&str) -> usize;
 
 /// The async EVD of an IA that is being opened: a new one, or that of another IA.
 pub enum AsyncTarget {
@@ -22,14 +19,10 @@ pub enum AsyncTarget {
 }
 
 impl Ia {
-    pub fn open(
-        name: &str,
-        table_of: TableOf,
-        target: AsyncTarget,
-    ) -> Result<(Handle<Self>, Handle<Evd>)> {
+    pub fn open(target: Target, async_target: AsyncTarget) -> Result<(Handle<Self>, Handle<Evd>)> {
         let mut async_handle = Handle::NULL;
-        let handle = open(name, table_of, |ia, lease| {
-            let async_evd = match target {
+        let handle = open(target, |ia, lease| {
+            let async_evd = match async_target {
                 AsyncTarget::New { length } => Evd::create_async(&ia, length)?,
                 AsyncTarget::Shared(evd) => evd.lock_as(DAT_INVALID_HANDLE_EVD_ASYNC)?.share()?,
             };
@@ -43,23 +36,20 @@ impl Ia {
 }
 
 impl Query {
-    pub fn open(name: &str, table_of: TableOf) -> Result<Handle<Self>> {
-        open(name, table_of, |ia, lease| Ok(Self { ia, _lease: lease }))
+    pub fn open(target: Target) -> Result<Handle<Self>> {
+        open(target, |ia, lease| Ok(Self { ia, _lease: lease }))
     }
 }
 
-/// Opens the adapter `name`, and has `build` make the object that owns it.
+/// Opens the adapter, and has `build` make the object that owns it.
 fn open<T: IaObject>(
-    name: &str,
-    table_of: TableOf,
+    target: Target,
     build: impl FnOnce(Arc<IaCore>, Arc<Lease>) -> Result<T>,
 ) -> Result<Handle<T>> {
     // Taken outside the new object's lock, and so dropped outside it if the open fails.
     let lease = Lease::take()?;
-    let entry = registry::look_up(name)?;
-    let provider_table = table_of(&entry.name);
-    Handle::create(provider_table, |handle| {
-        let ia = IaCore::open(entry, provider_table, handle.untyped(), &lease, on_adapter_event)?;
+    Handle::create(target.provider_table, |handle| {
+        let ia = IaCore::open(target, handle.untyped(), &lease, on_adapter_event)?;
         build(ia, lease.clone())
     })
 }

@@ -2,46 +2,62 @@
 
 use super::Result;
 use crate::{
-    config::{self, Entry, Multipath, Provider, Settings},
+    config::{self, Api, DAT_1_2, DAT_2_0, Entry, Multipath, Provider, Settings, Version},
     spec::*,
     transport::{self, netdev::Interface},
 };
 
 /// The entry for `name`, or for the adapter that `DATRAIL_IA` puts in its place.
-pub fn look_up(name: &str) -> Result<Entry> {
+pub fn look_up(name: &str, api: Api) -> Result<Entry> {
     crate::runtime::event_fd::check_spare_descriptors(3)?;
-    let name = config::forced_adapter().unwrap_or_else(|| name.to_owned());
+    let forced = config::forced_adapter();
+    // `DATRAIL_IA` may name any adapter of `datrail list`, whatever the program was built for.
+    let api = if forced.is_some() && api == Api::Dat2 { Api::Dat1OnDat2 } else { api };
+    let name = forced.as_deref().unwrap_or(name);
     let not_found = |why: &str| error!(DAT_PROVIDER_NOT_FOUND, DAT_NAME_NOT_REGISTERED, "{why}");
-    let configured = config::read_dat_conf().map_err(|why| not_found(&why))?;
-    let lines: Vec<_> = configured.iter().filter(|entry| entry.name == name).collect();
-    let supported = lines.iter().find(|entry| !matches!(entry.provider, Provider::Foreign(_)));
-    match (supported, lines.first().map(|entry| &entry.provider)) {
-        (Some(&entry), _) => Ok(entry.clone()),
-        (None, Some(Provider::Foreign(library))) => Err(not_found(&format!(
+    match line_for(name, api).map_err(|why| not_found(&why))? {
+        Some(Entry { provider: Provider::Foreign(library), .. }) => Err(not_found(&format!(
             "the dat.conf line for {name} names {library}, which datrail does not replace; \
              set DATRAIL_IA to another adapter"
         ))),
-        _ => transport::locate(&name).ok_or_else(|| {
+        Some(entry) => Ok(entry),
+        None => transport::locate(name, api).ok_or_else(|| {
             not_found(&format!(
                 "{name} is neither in dat.conf nor the name of a netdev's or a port's adapter; \
-                 set DATRAIL_IA to one such as ofa-v2-ib0 or tcp-lo"
+                 set DATRAIL_IA to one such as {} or tcp-lo",
+                Provider::RdmaCm.adapter_name(api.abi(), "ib0")
             ))
         }),
     }
 }
 
-/// The first line for `name`, if all its lines name libraries that this one does not replace.
-pub fn foreign_line(name: &str) -> Option<Entry> {
-    let mut lines = config::read_dat_conf().ok()?;
-    lines.retain(|entry| entry.name == name);
-    let are_foreign = lines.iter().all(|entry| matches!(entry.provider, Provider::Foreign(_)));
-    lines.into_iter().next().filter(|_| are_foreign)
+/// The line that counts for `name`. Lines of the program's own version come first, and among those
+/// of one version, the lines for providers that this library replaces.
+fn line_for(name: &str, api: Api) -> std::result::Result<Option<Entry>, String> {
+    let lines = config::read_dat_conf(api)?.into_iter().filter(|entry| entry.name == name);
+    let is_foreign = |entry: &Entry| matches!(entry.provider, Provider::Foreign(_));
+    Ok(lines.min_by_key(|entry| (entry.version != api.abi(), is_foreign(entry))))
+}
+
+/// The line for `name`, if it names a library that this one does not replace, and that the program
+/// can use.
+pub fn foreign_line(name: &str, api: Api) -> Option<Entry> {
+    let line = line_for(name, api).ok()??;
+    (matches!(line.provider, Provider::Foreign(_)) && line.version == api.abi()).then_some(line)
 }
 
 /// The adapters that `dat_registry_list_providers` reports, with those that work first.
-pub fn list() -> Vec<Entry> {
-    match config::read_dat_conf() {
-        Ok(configured) => transport::discover_for_programs(configured),
+pub fn list(api: Api) -> Vec<Entry> {
+    let is_listed = |entry: &Entry| api.lists(entry.version);
+    match config::read_dat_conf(api) {
+        Ok(mut configured) => {
+            configured.retain(is_listed);
+            // `DATRAIL_IA` adds its adapter, which may be of the other version.
+            transport::discover_for_programs(configured, api)
+                .into_iter()
+                .filter(is_listed)
+                .collect()
+        }
         Err(why) => {
             log::error!("{why}");
             Vec::new()
@@ -57,9 +73,9 @@ struct AdapterRails {
 }
 
 /// Whether each of two adapters counts the other among its rails.
-pub fn relationship(first: &str, second: &str) -> Result<DAT_HA_RELATIONSHIP> {
+pub fn relationship(first: &str, second: &str, api: Api) -> Result<DAT_HA_RELATIONSHIP> {
     let rails_of = |name| -> Result<_> {
-        let entry = look_up(name)?;
+        let entry = look_up(name, api)?;
         let settings = Settings::of(&entry);
         let own = transport::find_interface(&entry, &settings)?;
         let mut rails = transport::find_rails(&entry.provider, &own, &settings);
@@ -81,13 +97,19 @@ pub fn relationship(first: &str, second: &str) -> Result<DAT_HA_RELATIONSHIP> {
     })
 }
 
-pub fn check_version(major: u32, minor: u32) -> Result<()> {
+/// Refuses a program whose structures are not those of the library that it has called.
+pub fn check_version(version: Version, api: Api) -> Result<()> {
+    let advice = match version {
+        DAT_1_2 => "link it with -ldat, and load libdat.so.1 before libdat2.so.2",
+        DAT_2_0 => "link it with -ldat2",
+        _ => "rebuild it for 1.2 or 2.0",
+    };
     ensure!(
-        (major, minor) == (2, 0),
+        version == api.abi(),
         DAT_PROVIDER_NOT_FOUND,
         DAT_NAME_NOT_REGISTERED,
-        "the program was built for DAT {major}.{minor}, whose structures differ from 2.0's; \
-         rebuild it with <dat2/udat.h>"
+        "the program was built for DAT {version}, whose structures differ from {}'s; {advice}",
+        api.abi()
     );
     Ok(())
 }

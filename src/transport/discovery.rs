@@ -3,50 +3,17 @@
 
 use super::{
     Adapter, AdapterEvent, Observer, PortName, Result,
+    names::locate,
     netdev::{self, Interface},
     provider::{Operations, operations},
     rails::RailChoice,
     verbs,
 };
 use crate::{
-    config::{self, Entry, Multipath, Provider, Settings},
+    config::{self, Api, Entry, Multipath, Provider, Settings},
     runtime::reactor::Reactor,
 };
 use std::{cmp::Reverse, collections::BTreeSet, sync::Arc};
-
-/// The entry that `name` implies, if it spells out a netdev or an RDMA port of this host.
-pub fn locate(name: &str) -> Option<Entry> {
-    let entry = |provider, device, port| Entry {
-        name: name.to_owned(),
-        thread_safe: false,
-        provider,
-        device,
-        port,
-        settings: String::new(),
-    };
-    for provider in Provider::BUILT_IN {
-        let description = provider.description();
-        let mut devices =
-            description.prefixes.iter().filter_map(|prefix| name.strip_prefix(prefix));
-        if !description.names_rdma_port
-            && let Some(netdev) =
-                devices.find(|&netdev| nix::net::if_::if_nametoindex(netdev).is_ok())
-        {
-            return Some(entry(provider, netdev.to_owned(), 0));
-        }
-    }
-    // Stock's own dat.conf ends the names of ucm lines with u, and of some scm lines with s.
-    let without_suffix = name.strip_suffix(['u', 's']).unwrap_or(name);
-    let port = verbs::ports().into_iter().find(|port| port.adapter_name() == without_suffix)?;
-    Some(entry(Provider::Sockets, port.device, port.number))
-}
-
-impl PortName {
-    /// The adapter name that opens this port with the socket connection manager.
-    pub fn adapter_name(&self) -> String {
-        Provider::Sockets.adapter_name(format_args!("{}-{}", self.device, self.number))
-    }
-}
 
 /// This host's adapters, each probed once and each name listed once.
 struct Survey {
@@ -56,7 +23,7 @@ struct Survey {
 }
 
 impl Survey {
-    fn take(configured: Vec<Entry>) -> Self {
+    fn take(configured: Vec<Entry>, api: Api) -> Self {
         let works_in_any_way = |entry: &Entry| works(entry) || has_another_rail(entry);
         let (working, not_working): (Vec<_>, Vec<_>) =
             configured.into_iter().partition(works_in_any_way);
@@ -65,9 +32,9 @@ impl Survey {
         survey.working.retain(|entry| listed.insert(entry.name.clone()));
         let mut probed = listed.clone();
         let first_implied = survey.working.len();
-        for name in implied_names() {
+        for name in implied_names(api) {
             if probed.insert(name.clone())
-                && let Some(entry) = locate(&name).filter(works)
+                && let Some(entry) = locate(&name, api).filter(works)
             {
                 listed.insert(name);
                 survey.working.push(entry);
@@ -101,31 +68,34 @@ fn rank_by_rate(entries: &mut [Entry]) {
 }
 
 /// The names to list although dat.conf lacks them, best first. A name may occur more than once.
-fn implied_names() -> Vec<String> {
+fn implied_names(api: Api) -> Vec<String> {
     // Programs take the first that opens, and on a host with RDMA that must not be TCP.
     let provider = if verbs::has_devices() { Provider::RdmaCm } else { Provider::Tcp };
     let mut interfaces = netdev::interfaces().unwrap_or_default();
     // Peers on other hosts cannot reach a loopback address.
     interfaces.sort_by_key(|interface| interface.address.ip().is_loopback());
-    let of_netdevs = interfaces.iter().map(|interface| provider.adapter_name(&interface.name));
-    let of_ports =
-        verbs::ports().into_iter().filter(verbs::is_active).map(|port| port.adapter_name());
+    let of_netdevs =
+        interfaces.iter().map(|interface| provider.adapter_name(api.abi(), &interface.name));
+    let of_ports = verbs::ports()
+        .into_iter()
+        .filter(verbs::is_active)
+        .map(|port| port.adapter_name(api.abi()));
     config::forced_adapter().into_iter().chain(of_netdevs).chain(of_ports).collect()
 }
 
 /// Lists the `configured` entries and the adapters that need no dat.conf line, each name once, with
 /// those that work first.
-pub fn discover(configured: Vec<Entry>) -> Vec<Entry> {
-    Survey::take(configured).into_entries()
+pub fn discover(configured: Vec<Entry>, api: Api) -> Vec<Entry> {
+    Survey::take(configured, api).into_entries()
 }
 
 /// What `discover` finds, without a `tcp-lo` that nobody has asked for while another adapter works.
 /// Open MPI opens every adapter that is listed, and over loopback each rank would reach itself.
-pub fn discover_for_programs(configured: Vec<Entry>) -> Vec<Entry> {
+pub fn discover_for_programs(configured: Vec<Entry>, api: Api) -> Vec<Entry> {
     const LOOPBACK: &str = "tcp-lo";
     let is_asked_for = config::forced_adapter().as_deref() == Some(LOOPBACK)
         || configured.iter().any(|entry| entry.name == LOOPBACK);
-    let mut survey = Survey::take(configured);
+    let mut survey = Survey::take(configured, api);
     if !is_asked_for && survey.working.iter().any(|entry| entry.name != LOOPBACK) {
         survey.working.retain(|entry| entry.name != LOOPBACK);
     }

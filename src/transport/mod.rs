@@ -9,6 +9,7 @@ mod cqe;
 mod discovery;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
+mod names;
 pub mod netdev;
 pub mod netdev_events;
 mod path;
@@ -25,8 +26,9 @@ pub use crate::runtime::error::{Error, Fault, Result};
 pub use cqe::{BATCH, Batch, Cqe};
 pub use discovery::{
     choose_rails, discover, discover_for_programs, find_interface, find_rails, find_rdma_port,
-    locate, open, open_interface,
+    open, open_interface,
 };
+pub use names::locate;
 pub use netdev::PortName;
 pub use path::*;
 pub use rails::{LeftOutRail, LeftOutReason, RailChoice};
@@ -161,6 +163,8 @@ pub struct Limits {
 pub struct PrivateDataLimits {
     pub request: usize,
     pub accept: usize,
+    /// An accept with more than this has no room for a multipath offer, so its connection is plain.
+    pub accept_with_offer: usize,
     pub reject: usize,
 }
 

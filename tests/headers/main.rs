@@ -1,28 +1,28 @@
 //! The committed headers are the ones that the Rust types give. `make headers` rewrites them.
 
+mod dat1;
 mod generate;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    env,
-    ffi::OsString,
-    fs,
+    env, fs,
     path::Path,
 };
 
-fn files(folder: &Path) -> BTreeMap<OsString, String> {
-    let entries = fs::read_dir(folder).unwrap().map(Result::unwrap);
-    entries.map(|entry| (entry.file_name(), fs::read_to_string(entry.path()).unwrap())).collect()
+fn files(include: &Path) -> BTreeMap<String, String> {
+    let name = |path: &Path| path.strip_prefix(include).unwrap().display().to_string();
+    let paths = glob::glob("include/**/*.h").unwrap().map(Result::unwrap);
+    paths.map(|path| (name(&path), fs::read_to_string(path).unwrap())).collect()
 }
 
 #[test]
 fn committed_headers_are_current() {
     let generated = generate::headers(Path::new(env!("CARGO_TARGET_TMPDIR"))).unwrap();
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("include/dat2");
+    let folder = Path::new("include");
     if env::var_os("UPDATE_HEADERS").is_some() {
         generated.iter().for_each(|(name, text)| fs::write(folder.join(name), text).unwrap());
     }
-    let committed = files(&folder);
+    let committed = files(folder);
     let names = generated.keys().chain(committed.keys());
     let stale: BTreeSet<_> =
         names.filter(|name| generated.get(*name) != committed.get(*name)).collect();

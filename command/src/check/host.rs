@@ -143,7 +143,8 @@ pub fn adapter_of(rail: Option<usize>) -> String {
 /// long as the result.
 pub fn name_adapters(entry: &Entry, interfaces: &[Interface]) -> Result<File> {
     let mut file = File::from(memfd_create("dat.conf", MFdFlags::MFD_CLOEXEC)?);
-    let library = entry.provider.description().libraries.first().map_or("", |it| it.file);
+    let library = entry.provider.variant(entry.version).libraries.first().map_or("", |it| it.file);
+    let version = entry.version;
     let rails = interfaces.iter().enumerate().map(|(index, interface)| (Some(index), interface));
     for (rail, interface) in [(None, &interfaces[0])].into_iter().chain(rails) {
         let address = interface.address.ip();
@@ -155,7 +156,7 @@ pub fn name_adapters(entry: &Entry, interfaces: &[Interface]) -> Result<File> {
         let name = adapter_of(rail);
         writeln!(
             file,
-            r#"{name} u2.0 threadsafe default {library} - "{device}" "{settings} socket_netdev={address}""#
+            r#"{name} u{version} threadsafe default {library} - "{device}" "{settings} socket_netdev={address}""#
         )?;
     }
     // SAFETY: no adapter has been opened, so there is no other thread.

@@ -2,7 +2,7 @@
 
 use super::Report;
 use crate::output;
-use datrail::inspect::{self, Entry, Mistake, Settings};
+use datrail::inspect::{self, DAT_1_2, Entry, Mistake, Provider, Settings};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use std::{collections::BTreeSet, fmt};
 
@@ -15,11 +15,16 @@ pub fn check(report: &mut Report) {
     match &entries {
         Err(why) => report.problem("dat.conf", why.clone(), "correct DAT_OVERRIDE, or unset it"),
         Ok(entries) if entries.is_empty() && mistakes.is_empty() => {
-            report.ok("dat.conf", "there is no line for DAT 2.0, and none is needed".to_owned());
+            report.ok(
+                "dat.conf",
+                "there is no line for DAT 2.0 or 1.2, and none is needed".to_owned(),
+            );
         }
         Ok(entries) if mistakes.is_empty() => {
-            report
-                .ok("dat.conf", format!("{} lines for DAT 2.0, and none is wrong", entries.len()));
+            report.ok(
+                "dat.conf",
+                format!("{} lines for DAT 2.0 or 1.2, and none is wrong", entries.len()),
+            );
         }
         Ok(_) => {}
     }
@@ -32,7 +37,11 @@ pub fn check(report: &mut Report) {
     }
 
     let entries = entries.unwrap_or_default();
-    check_repeated_names(report, &entries);
+    // One name may have a line for each version.
+    for lines in entries.chunk_by(|a, b| a.version == b.version) {
+        check_repeated_names(report, lines);
+    }
+    check_dat1_sockets(report, &entries);
     let advice = "`man 7 datrail` lists the settings";
     for mistake in self::mistakes(&entries) {
         match mistake.mistake {
@@ -88,6 +97,23 @@ fn check_repeated_names(report: &mut Report, entries: &[Entry]) {
             );
             report.warning("dat.conf", text, "remove the others, or give them names of their own");
         }
+    }
+}
+
+fn check_dat1_sockets(report: &mut Report, entries: &[Entry]) {
+    let is_meant = |entry: &&Entry| {
+        (entry.version, &entry.provider) == (DAT_1_2, &Provider::Sockets)
+            && inspect::place(entry, &Settings::check(Some(entry), drop)).is_ok()
+    };
+    let names: Vec<_> = entries.iter().filter(is_meant).map(|entry| &*entry.name).collect();
+    if !names.is_empty() {
+        let text =
+            format!("{} cannot reach a peer that runs stock 1.2's libdaplscm", names.join(", "));
+        report.warning(
+            "dat.conf",
+            text,
+            "move all hosts of a job together, or use libdaplcma lines",
+        );
     }
 }
 

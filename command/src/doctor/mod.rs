@@ -13,7 +13,7 @@ use std::path::PathBuf;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Tell which libdat2 this program would load
+    /// Tell which DAT library this program would load
     binary: Option<PathBuf>,
     /// Try the transfer on this adapter only
     #[arg(long, value_name = "NAME")]

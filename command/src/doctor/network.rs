@@ -59,7 +59,7 @@ fn check_ports(report: &mut Report) {
             None => {
                 let mut advice = format!("`ip address add <address> dev {netdev}`");
                 if !is_iwarp {
-                    advice += &format!(", or use {}", port.adapter_name());
+                    advice += &format!(", or use {}", port.adapter_name(inspect::DAT_2_0));
                 }
                 let text = format!("{port} has no IP address, which rdma_cm needs");
                 report.warning("ports", text, advice);

@@ -20,7 +20,9 @@ const TIMEOUT: Duration = Duration::from_secs(15);
 pub fn check(report: &mut Report, only: Option<String>) {
     let names = match only {
         Some(name) => vec![name],
-        None if inspect::ports().is_empty() => vec![Provider::Tcp.adapter_name("lo")],
+        None if inspect::ports().is_empty() => {
+            vec![Provider::Tcp.adapter_name(inspect::DAT_2_0, "lo")]
+        }
         None => working_rdma_adapters(report),
     };
     if names.is_empty() {

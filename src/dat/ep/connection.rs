@@ -5,6 +5,7 @@
 
 use super::{Ep, PeerAddress, active::ActiveConnection, qp_builder::QpBuilder};
 use crate::{
+    config::Api,
     config::{ExtraPaths, Multipath, Qos},
     dat::{
         Result,
@@ -214,8 +215,11 @@ impl Ep {
             return Ok(());
         }
         let asked = cr.request.as_ref().map(|request| request.paths());
-        let paths =
-            asked.filter(|&paths| paths != Paths::One && self.can_have_paths()).unwrap_or_default();
+        let has_room_for_offer =
+            private_data.len() <= self.ia.adapter.info().private_data.accept_with_offer;
+        let paths = asked
+            .filter(|&paths| paths != Paths::One && has_room_for_offer && self.can_have_paths())
+            .unwrap_or_default();
         let (mut active, qp_builder) =
             self.open_connection(paths, DAT_CONNECT_DEFAULT_FLAG, DAT_QOS_BEST_EFFORT)?;
         active.accepting = Some(self.ia.accepting.clone());
@@ -472,9 +476,10 @@ impl Ep {
                 self.report_broken();
                 self.end(DAT_CONNECTION_EVENT_BROKEN);
             }
-            // Only a program that asked for several paths expects to hear of them.
+            // Only a program that asked for several paths expects to hear of them, and DAT 1.2 has
+            // no such events.
             ConnectionEvent::DownToOnePath | ConnectionEvent::UpToSeveralPaths
-                if self.connect_flags == 0 => {}
+                if self.connect_flags == 0 || self.ia.api == Api::Dat1 => {}
             ConnectionEvent::DownToOnePath => {
                 self.ia.report(DAT_HA_DOWN_TO_1, self.handle.raw(), 0)
             }

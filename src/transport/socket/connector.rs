@@ -35,6 +35,8 @@ pub struct Connector {
     tos: u8,
     /// The netdev to which each socket is bound, if any.
     pub netdev: Option<String>,
+    /// A kind of peer that listens on another port, to be named in the log if nothing listens.
+    pub unreachable_peer: Option<&'static str>,
     log_level: log::Level,
     backoff: ConnectBackoff,
     has_sent_request: bool,
@@ -55,6 +57,7 @@ impl Connector {
             peer: destination(local, params.address.ip(), port),
             tos,
             netdev: None,
+            unreachable_peer: None,
             log_level: params.log_level(),
             backoff: ConnectBackoff::new(params, settings),
             has_sent_request: false,
@@ -120,12 +123,15 @@ impl Connector {
         if nothing_listens && let Some(pause) = self.backoff.next_pause() {
             return Progress::TryAgain(pause);
         }
+        let hint = self.unreachable_peer.filter(|_| nothing_listens);
+        let hint = hint.map(|peer| format!("; nothing listens, or the peer is {peer}"));
         log::log!(
             self.log_level,
-            "cannot connect to {}, TCP port {}: {}",
+            "cannot connect to {}, TCP port {}: {}{}",
             self.peer.ip(),
             self.peer.port(),
-            describe(cause)
+            describe(cause),
+            hint.unwrap_or_default()
         );
         Progress::Done(failure(cause, ConnectionEvent::Refused).into())
     }

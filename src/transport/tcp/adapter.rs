@@ -65,6 +65,7 @@ impl TcpAdapter {
                 shared_segments: MAX_SEGMENTS as u32,
             },
             private_data: PrivateDataLimits {
+                accept_with_offer: usize::MAX,
                 request: MAX_PRIVATE_DATA,
                 accept: MAX_PRIVATE_DATA,
                 reject: MAX_PRIVATE_DATA,

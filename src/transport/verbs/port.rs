@@ -108,7 +108,12 @@ impl Port {
             can_invalidate: has_windows || has(ibv_device_cap_flags::IBV_DEVICE_MEM_MGT_EXTENSIONS),
             datagram_bytes: has_sockets.then(|| mtu(&of_port, settings)),
             limits: limits(&attributes, &of_port, is_iwarp),
-            private_data: if has_sockets { scm::LIMITS } else { cma::LIMITS },
+            private_data: match (has_sockets, settings.long_private_data) {
+                (true, false) => scm::LIMITS,
+                (true, true) => scm::LONG_LIMITS,
+                (false, false) => cma::LIMITS,
+                (false, true) => cma::LONG_LIMITS,
+            },
         };
         // rdma_cm makes each connection on the port that has the address just then, which under a
         // bond may be any port of the device.

@@ -9,7 +9,7 @@ mod private_data;
 
 pub use handshake::Handshake;
 pub use id::Channel;
-pub use private_data::LIMITS;
+pub use private_data::{LIMITS, LONG_LIMITS};
 
 use super::has_devices;
 use crate::transport::{

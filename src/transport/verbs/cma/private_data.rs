@@ -6,7 +6,10 @@
 
 use crate::transport::{Offer, PrivateDataLimits};
 
-pub const LIMITS: PrivateDataLimits = PrivateDataLimits { request: 56, accept: 160, reject: 144 };
+pub const LIMITS: PrivateDataLimits =
+    PrivateDataLimits { request: 56, accept: 160, accept_with_offer: 160, reject: 144 };
+/// DAT 1.2 lets the program fill the whole REP.
+pub const LONG_LIMITS: PrivateDataLimits = PrivateDataLimits { accept: REPLY_BYTES, ..LIMITS };
 
 /// The size of a REP's private data on the wire.
 const REPLY_BYTES: usize = 196;
@@ -20,8 +23,12 @@ const REJECT_TAG: u8 = 0x81;
 /// The offset of the flag that says whether a multipath offer follows the program's data.
 const HAS_OFFER_AT: usize = 191;
 
+/// Data that leaves no room for the offer and the length goes without them, as stock's does.
 pub fn encode_reply(data: &[u8], offer: Option<Offer>) -> Vec<u8> {
     let mut reply = data.to_vec();
+    if data.len() > LIMITS.accept {
+        return reply;
+    }
     reply.resize(LIMITS.accept, 0);
     reply.extend(offer.unwrap_or_default());
     reply.resize(HAS_OFFER_AT, 0);

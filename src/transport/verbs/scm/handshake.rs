@@ -471,15 +471,13 @@ impl handshake::Handshake for Handshake {
         // A random PSN keeps the QP from accepting a late packet for an earlier QP with its QPN.
         extension.first_psn = getrandom::u32().unwrap_or(STOCK_PSN).into();
         extension.routable_gid = routable_gid.map(|gid| gid.value).unwrap_or_default();
+        let PortCore { info, settings, .. } = &*self.port;
+        let mut connector =
+            Connector::new(info.address, &params, tcp_port(params.qualifier), 0, settings);
+        connector.unreachable_peer = Some(message::DAT1_PEER);
         state.phase = Phase::Connecting(Box::new(Connecting {
             request: self.header(REQUEST, queue_pair, plain_gid, extension)?,
-            connector: Connector::new(
-                self.port.info.address,
-                &params,
-                tcp_port(params.qualifier),
-                0,
-                &self.port.settings,
-            ),
+            connector,
             params,
             plain_gid,
             routable_gid,

@@ -3,7 +3,7 @@
 //! A request, reply or rejection is a `Header` followed by private data. The RTU and the disconnect
 //! request are four bytes each.
 
-use super::LIMITS;
+use super::{LIMITS, LONG_LIMITS};
 use crate::transport::{Offer, Paths, socket::Reader};
 use socket2::Socket;
 use std::{
@@ -17,6 +17,8 @@ use zerocopy::{
 
 const VERSION: u16 = 9;
 const OLDEST_VERSION: u16 = 6;
+/// The version of DAT 1.2's provider, whose header is shorter and has another layout.
+const DAT1_VERSION: u16 = 2;
 const HEADER_BYTES: usize = size_of::<Header>();
 /// The bytes of padding between the header and the private data in versions 6 and 7.
 const PADDING: usize = 2;
@@ -28,6 +30,9 @@ const TAG: [u8; 3] = [b'd', b'r', 1];
 const PATHS: [Paths; 4] = [Paths::One, Paths::Requested, Paths::Required, Paths::Join];
 /// `IBV_MTU_2048`, assumed for a peer whose header has no valid MTU.
 const ASSUMED_MTU: u8 = 4;
+
+pub const DAT1_PEER: &str = "DAT 1.2's libdaplscm, whose handshake datrail does not speak; \
+                             use datrail at both ends, or libdaplcma lines";
 
 pub const REQUEST: u16 = 1;
 pub const REPLY: u16 = 2;
@@ -163,7 +168,8 @@ impl Header {
         let (header, _) = Self::read_from_prefix(bytes).map_err(|_| ErrorKind::UnexpectedEof)?;
         let limit = match header.extension() {
             Some(_) if header.kind.get() == REPLY => MAX_PRIVATE_DATA,
-            _ => LIMITS.request,
+            Some(_) => LONG_LIMITS.request,
+            None => LIMITS.request,
         };
         if header.version.get() < OLDEST_VERSION || usize::from(header.length.get()) > limit {
             return Err(io::Error::other("it does not speak uDAPL's socket protocol"));
@@ -178,6 +184,13 @@ pub fn is_rtu(bytes: &[u8]) -> bool {
 
 /// Reads a header and its private data. `None` until both are complete.
 pub fn read(reader: &mut Reader, socket: &Socket) -> io::Result<Option<(Header, Vec<u8>)>> {
+    match reader.bytes(socket, size_of::<U16>())? {
+        None => return Ok(None),
+        Some(version) if version == DAT1_VERSION.to_be_bytes() => {
+            return Err(io::Error::other(format!("it is {DAT1_PEER}")));
+        }
+        Some(_) => {}
+    }
     let Some(header) = reader.bytes(socket, HEADER_BYTES)?.map(Header::parse).transpose()? else {
         return Ok(None);
     };
@@ -250,6 +263,12 @@ mod tests {
     fn an_obsolete_version_or_too_much_private_data_is_refused() {
         assert!(read(&[&request(5, b"", b"")]).is_err());
         assert!(read(&[&request(9, b"", &[1; 69])]).is_err());
+    }
+
+    #[test]
+    fn the_short_request_of_dat_1_2_is_refused_at_once_and_by_name() {
+        let error = read(&[&request(2, b"", b"")[..64]]).err().unwrap();
+        assert!(error.to_string().contains("DAT 1.2's libdaplscm"), "{error}");
     }
 
     #[test]

@@ -17,7 +17,10 @@ pub use request::listen;
 
 use crate::transport::PrivateDataLimits;
 
-pub const LIMITS: PrivateDataLimits = PrivateDataLimits { request: 68, accept: 68, reject: 68 };
+pub const LIMITS: PrivateDataLimits =
+    PrivateDataLimits { request: 68, accept: 68, accept_with_offer: usize::MAX, reject: 68 };
+/// Those of DAT 1.2's provider. Only datrail takes a message that exceeds `LIMITS`.
+pub const LONG_LIMITS: PrivateDataLimits = PrivateDataLimits { request: 92, accept: 196, ..LIMITS };
 
 /// The TCP port for a connection qualifier. The offset of 1000 is stock's, and must match.
 fn tcp_port(qualifier: u64) -> u16 {

@@ -92,7 +92,7 @@ c_enum! {
         DCNT_IA_DIAG_ERR_SQ_TREE = 84,
         DCNT_IA_ALL_COUNTERS = 85,
     }
-    pub(crate) const IA_COUNTER_NAMES: Names;
+    pub const IA_COUNTER_NAMES: Names;
 }
 
 c_enum! {
@@ -124,7 +124,7 @@ c_enum! {
         DCNT_EP_RECV_RDMA_IMM_DATA = 23,
         DCNT_EP_ALL_COUNTERS = 24,
     }
-    pub(crate) const EP_COUNTER_NAMES: Names;
+    pub const EP_COUNTER_NAMES: Names;
 }
 
 c_enum! {
@@ -142,7 +142,7 @@ c_enum! {
         DCNT_EVD_DTO_CALLBACK = 9,
         DCNT_EVD_ALL_COUNTERS = 10,
     }
-    pub(crate) const EVD_COUNTER_NAMES: Names;
+    pub const EVD_COUNTER_NAMES: Names;
 }
 
 c_enum! {

@@ -42,7 +42,7 @@ c_enum! {
         DAT_EXTENSION_BASE = 0x10000000,
         DAT_NOT_IMPLEMENTED = 0x3FFF0000,
     }
-    pub(crate) const RETURN_TYPE_NAMES: Names;
+    pub const RETURN_TYPE_NAMES: Names;
 }
 
 c_enum! {
@@ -153,5 +153,5 @@ c_enum! {
         DAT_MINOR_NOT_FOUND = 102,
         DAT_THREAD_SAFETY_NOT_FOUND = 103,
     }
-    pub(crate) const RETURN_SUBTYPE_NAMES: Names;
+    pub const RETURN_SUBTYPE_NAMES: Names;
 }

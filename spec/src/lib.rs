@@ -1,4 +1,5 @@
-//! The names, numbers and layouts of DAT 2.0. The C headers are generated from these files.
+//! The names, numbers and layouts of DAT 2.0, and in `dat1` of DAT 1.2. The C headers are generated
+//! from these files.
 
 #![allow(non_camel_case_types)]
 
@@ -14,16 +15,17 @@ macro_rules! c_enum {
     };
     (
         $(#[$doc:meta])* pub enum $name:ident { $($variant:ident = $value:expr,)* }
-        pub(crate) const $names:ident: Names;
+        pub const $names:ident: Names;
     ) => {
         c_enum! { $(#[$doc])* pub enum $name { $($variant = $value,)* } }
-        pub(crate) const $names: Names = Names(&[$(($value, concat!(stringify!($variant), "\0")),)*]);
+        pub const $names: Names = Names(&[$(($value, concat!(stringify!($variant), "\0")),)*]);
     };
 }
 
 mod collectives;
 mod common;
 mod counters;
+pub mod dat1;
 mod datrail;
 mod ep;
 mod error;
@@ -33,6 +35,7 @@ mod ia;
 mod ib;
 mod memory;
 mod platform;
+pub mod private;
 mod provider_table;
 mod registry;
 mod service_point;
@@ -56,15 +59,15 @@ pub use service_point::*;
 pub type DAT_SOCK_ADDR = libc::sockaddr;
 
 /// The names of an enum's values, each ending in a NUL so that C can be given a pointer to it.
-pub(crate) struct Names(&'static [(u32, &'static str)]);
+pub struct Names(&'static [(u32, &'static str)]);
 
 impl Names {
-    pub(crate) fn c_name(&self, value: u32) -> Option<&'static std::ffi::CStr> {
+    pub fn c_name(&self, value: u32) -> Option<&'static std::ffi::CStr> {
         let (_, name) = self.0.iter().find(|(known, _)| *known == value)?;
         std::ffi::CStr::from_bytes_with_nul(name.as_bytes()).ok()
     }
 
-    pub(crate) fn name(&self, value: u32) -> &'static str {
+    pub fn name(&self, value: u32) -> &'static str {
         self.c_name(value).and_then(|name| name.to_str().ok()).unwrap_or("?")
     }
 }

@@ -87,7 +87,7 @@ c_enum! {
         DAT_EP_STATE_CONNECTED_SINGLE_PATH = 13,
         DAT_EP_STATE_CONNECTED_MULTI_PATH = 14,
     }
-    pub(crate) const EP_STATE_NAMES: Names;
+    pub const EP_STATE_NAMES: Names;
 }
 
 /// What dat_ep_query reports about an endpoint.
