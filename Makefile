@@ -148,7 +148,7 @@ HARNESS := $(wildcard c-tests/harness/*)
 FIXTURE := $(filter-out %/runner.c,$(HARNESS))
 DAT1_PROGRAMS := dat1-tests dat1-provider.so dat1-pair-tests dat2-pair-tests
 PROGRAMS := api-tests redirected-api-tests pair-tests multipath-tests network-tests tcp-tests release-tests transfer unload \
-    scale bench rates lab-rates crowds lab-crowds quarantine instructions priority bare-verbs \
+    scale bench rates lab-rates crowds lab-crowds quarantine instructions dat1-instructions priority bare-verbs \
     slow-firmware.so profiles.so late-flush.so $(DAT1_PROGRAMS)
 
 API_TESTS := $(DIST)/bin/api-tests $(DIST)/bin/redirected-api-tests
@@ -190,7 +190,8 @@ $(DIST)/bin/dat1-pair-tests: TEST_LIBS := -L$(DIST)/lib -ldat -ldat2
 # Linked against stock, so that it also runs there.
 $(DIST)/bin/dat2-pair-tests: TEST_LIBS := -ldat2
 $(DIST)/bin/bench: c-tests/bench/bench.c $(FIXTURE)
-$(DIST)/bin/instructions: c-tests/bench/instructions.c c-tests/bench/counting.h $(FIXTURE)
+$(DIST)/bin/instructions $(DIST)/bin/dat1-instructions: c-tests/bench/instructions.c c-tests/bench/counting.h $(FIXTURE)
+$(DIST)/bin/dat1-instructions: TEST_LIBS := -L$(DIST)/lib -ldat -rdynamic
 $(DIST)/bin/instructions: TEST_LIBS += -rdynamic
 $(DIST)/bin/quarantine: c-tests/bench/quarantine.c c-tests/bench/counting.h $(wildcard c-tests/tcp/loopback_rails.[ch]) \
     $(FIXTURE)

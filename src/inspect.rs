@@ -18,6 +18,7 @@ pub use crate::{
     runtime::{
         diagnostics::start as start_log,
         error::{Cause, Error, FailedCall, observe_failed_calls},
+        logger::printable,
     },
     transport::{
         GidEntry, LeftOutRail, LeftOutReason, PortDetails, PortName, PortState, RailChoice,

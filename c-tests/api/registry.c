@@ -114,6 +114,15 @@ OURS(working_lines_are_listed_first, "names")
     OK(try_open("good"));
 }
 
+OURS(lines_for_dat_1_2_are_listed_last_with_that_version, "names")
+{
+    use_dat_conf("old u1.2 nonthreadsafe default %s dapl.1.2 \"%s\" \"\"\n" CMA("absent", "absent0 0"),
+                 library_under_test(), need("TEST_NETDEV"));
+    DAT_PROVIDER_INFO *last = &listed[list(COUNT(listed)) - 1];
+    CHECK(strcmp(last->ia_name, "old") == 0 && last->dapl_version_major == 1 && last->dapl_version_minor == 2);
+    FAILS(try_open("old"), DAT_PROVIDER_NOT_FOUND, DAT_NAME_NOT_REGISTERED);
+}
+
 OURS(a_line_may_give_an_address, "names")
 {
     struct sockaddr_in *own = (struct sockaddr_in *)open_adapter()->attr.ia_address_ptr;

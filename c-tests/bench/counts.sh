@@ -10,7 +10,7 @@ count() { # library, program and its arguments
         --compress-strings=no --callgrind-out-file="$file" "$dist/bin/$2" "${@:3}" >&2 || echo "$2 has failed" >&2
     awk '
         /^desc: Trigger:/ {name = $NF}
-        /^ob=/ {is_library = /libdat2|libdapl|libfabric/}
+        /^ob=/ {is_library = /libdat|libdapl|libfabric/}
         /^fn=/ {is_main = $0 == "fn=main"}
         /^calls=/ {getline; next}
         /^[-+*0-9]/ && !is_main {all += $2; locked += $3; if (is_library) own += $2}

@@ -100,7 +100,7 @@ int main(int argc, char **argv)
     for (int i = 1; argc > 2 && i < atoi(argv[2]); i++)
         OK(dat_lmr_create(a.adapter->ia, DAT_MEM_TYPE_VIRTUAL,
                           (DAT_REGION_DESCRIPTION){.for_va = a.memory.bytes}, 8, a.adapter->pz,
-                          ALL_ACCESS, DAT_VA_TYPE_VA, &(DAT_LMR_HANDLE){0}, NULL, NULL, NULL, NULL));
+                          ALL_ACCESS, VA_TYPE_ARGUMENT &(DAT_LMR_HANDLE){0}, NULL, NULL, NULL, NULL));
     if (getenv("DATRAIL_MULTIPATH"))
         await_two_paths(0);
     DAT_LMR_TRIPLET *from = LOCAL(a.memory, 0, 8), *to = LOCAL(b.memory, 0, 8);

@@ -147,13 +147,10 @@ struct buffer new_buffer_in(struct adapter *adapter, DAT_PZ_HANDLE pz, size_t si
         .bytes = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)};
 
     CHECK(buffer.bytes != MAP_FAILED);
-    DAT_RETURN code = dat_lmr_create(adapter->ia, DAT_MEM_TYPE_VIRTUAL,
-                                     (DAT_REGION_DESCRIPTION){.for_va = buffer.bytes}, size, pz, privileges,
-#ifndef TEST_DAT1
-                                     DAT_VA_TYPE_VA,
-#endif
-                                     &buffer.lmr, &buffer.local_key, &buffer.remote_key, NULL, NULL);
-    OK(code);
+    OK(dat_lmr_create(adapter->ia, DAT_MEM_TYPE_VIRTUAL,
+                      (DAT_REGION_DESCRIPTION){.for_va = buffer.bytes}, size, pz, privileges,
+                      VA_TYPE_ARGUMENT &buffer.lmr, &buffer.local_key, &buffer.remote_key, NULL,
+                      NULL));
     return buffer;
 }
 

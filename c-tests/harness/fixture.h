@@ -11,9 +11,11 @@
 #ifdef TEST_DAT1
 #define ALL_ACCESS DAT_MEM_PRIV_ALL_FLAG
 #define TRIPLET(address, size, key) {key, 0, address, size}
+#define VA_TYPE_ARGUMENT
 #else
 #define ALL_ACCESS (DAT_MEM_PRIV_ALL_FLAG | DAT_IB_MEM_PRIV_REMOTE_ATOMIC)
 #define TRIPLET(address, size, key) {address, size, key}
+#define VA_TYPE_ARGUMENT DAT_VA_TYPE_VA,
 #endif
 /* A MESSAGE is too large to be sent inline. */
 enum { MESSAGE = 1000, BUFFER = 1 << 16 };

@@ -64,6 +64,8 @@ mpi_paths_show() { # expression about the paths of this guest's busiest connecti
         holds "[.[].connections[].paths] | max_by(.[0] | .bytes_out + .bytes_in) | $1"
 }
 
+on_libdat() { "$@" && grep "loaded $ours/libdat\.so\.1" "$scratch/mpi.log"; } # a job
+
 cut_first_rail() { tc filter add dev eth0 parent 2: pref 1 protocol all u32 match u8 0 0 flowid 2:3; }
 
 # MPI_Init connects only some pairs of six ranks. The log shows that the others connect on the second rail.
@@ -140,7 +142,7 @@ mpi_part() {
     [ ! -e "$mpi/missing" ] || { skip "Intel MPI" "$(<"$mpi/missing")" && return; }
     [ -e "$mpi/verify" ] || { fail "Intel MPI: run make intel-mpi first" && return; }
     # mpiexec gives every rank node 0's environment, so the file needs the same path in both guests.
-    cp "$DAT_OVERRIDE" /run/mpi-dat.conf
+    { cat "$DAT_OVERRIDE" && line1 OpenIB-cma cma "${rails[0]} 0"; } >/run/mpi-dat.conf
     local -x DAT_OVERRIDE=/run/mpi-dat.conf
     # Left to itself, Intel MPI keeps no registration cache here, and registers each buffer for each transfer.
     local -x I_MPI_DAPL_TRANSLATION_CACHE=1 I_MPI_DAPL_UD_TRANSLATION_CACHE=1
@@ -161,11 +163,16 @@ mpi_part() {
     I_MPI_DAPL_TRANSLATION_CACHE=0 check_across_guests "no registration cache" across_guests "$ours" cma
     I_MPI_DAPL_UD=1 check_across_guests "datagrams" across_guests "$ours" ucm
     DATRAIL_MULTIPATH=always check_across_guests "always multipath" across_guests "$ours" cma
+    check_across_guests "a line for DAT 1.2" on_libdat across_guests "$ours" OpenIB-cma
     check_across_guests "8 ranks hold one QP for each peer" holds_one_qp_for_each_peer cma
 
     limit_cables 40
     check_across_guests "each rail is drained and restored" survives_drains cma
     check_across_guests "the first rail is cut" survives_a_cut cma
+    barrier
+    free_cables
+    limit_cables 40
+    check_across_guests "the first rail is cut, on DAT 1.2" on_libdat survives_a_cut OpenIB-cma
     barrier
     free_cables
     limit_cables 40

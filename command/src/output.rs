@@ -1,6 +1,7 @@
 //! Formats the command's output, as tables or JSON, and the quantities in it.
 
 use anyhow::Result;
+pub use datrail::inspect::printable;
 use serde::Serialize;
 use std::{
     fmt::Display,
@@ -14,11 +15,6 @@ pub fn table(rows: impl IntoIterator<Item = String>) -> Result<()> {
     let mut writer = TabWriter::new(io::stdout().lock());
     rows.into_iter().try_for_each(|row| writeln!(writer, "{row}"))?;
     Ok(writer.flush()?)
-}
-
-/// Text from a peer, a process or a file, with no control character left to reach a terminal.
-pub fn printable(text: impl Display) -> String {
-    text.to_string().replace(char::is_control, "?")
 }
 
 /// A row for `table`.

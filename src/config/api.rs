@@ -39,8 +39,13 @@ impl Api {
         self != Self::Dat2 || version == DAT_2_0
     }
 
-    /// Whether the registry lists such an adapter to the program. Intel MPI asks both libraries, and
-    /// must not find 2.0's adapters through the one that lacks the extensions.
+    /// The same ABI, with the adapters of both versions.
+    pub fn with_dat1_names(self) -> Self {
+        if self == Self::Dat2 { Self::Dat1OnDat2 } else { self }
+    }
+
+    /// Whether the registry offers such an adapter as one that the program can open. A 1.2 binary gets
+    /// those of its own version only, since it may open every adapter that is listed.
     pub fn lists(self, version: Version) -> bool {
         self == Self::Dat1OnDat2 || version == self.abi()
     }

@@ -13,6 +13,7 @@ use crate::{
     multipath::{RailState, RailUse},
     runtime::{
         diagnostics,
+        logger::printable,
         reactor::{Interest, Watch},
     },
     spec::*,
@@ -110,7 +111,7 @@ fn write_file(ia: &Arc<IaCore>) -> io::Result<File> {
         let Some((LivePeer { state, address: peer, qualifier }, mut paths, traffic)) = seen else {
             continue;
         };
-        let name = ia.name.replace(char::is_control, "?");
+        let name = printable(&ia.name);
         let ep = handle.raw();
         let remote = peer.ip();
         let status = match state {

@@ -12,7 +12,7 @@ pub fn look_up(name: &str, api: Api) -> Result<Entry> {
     crate::runtime::event_fd::check_spare_descriptors(3)?;
     let forced = config::forced_adapter();
     // `DATRAIL_IA` may name any adapter of `datrail list`, whatever the program was built for.
-    let api = if forced.is_some() && api == Api::Dat2 { Api::Dat1OnDat2 } else { api };
+    let api = if forced.is_some() { api.with_dat1_names() } else { api };
     let name = forced.as_deref().unwrap_or(name);
     let not_found = |why: &str| error!(DAT_PROVIDER_NOT_FOUND, DAT_NAME_NOT_REGISTERED, "{why}");
     match line_for(name, api).map_err(|why| not_found(&why))? {
@@ -48,21 +48,26 @@ pub fn foreign_line(name: &str, api: Api) -> Option<Entry> {
 
 /// The adapters that `dat_registry_list_providers` reports, with those that work first.
 pub fn list(api: Api) -> Vec<Entry> {
-    let is_listed = |entry: &Entry| api.lists(entry.version);
-    match config::read_dat_conf(api) {
-        Ok(mut configured) => {
-            configured.retain(is_listed);
-            // `DATRAIL_IA` adds its adapter, which may be of the other version.
-            transport::discover_for_programs(configured, api)
-                .into_iter()
-                .filter(is_listed)
-                .collect()
-        }
+    let is_own = |entry: &Entry| api.lists(entry.version);
+    let lines = match config::read_dat_conf(api.with_dat1_names()) {
+        Ok(lines) => lines,
         Err(why) => {
             log::error!("{why}");
-            Vec::new()
+            return Vec::new();
+        }
+    };
+    let (own, others): (Vec<_>, Vec<_>) = lines.into_iter().partition(is_own);
+    let mut listed = transport::discover_for_programs(own, api);
+    // `DATRAIL_IA` adds its adapter, which may be of the other version.
+    listed.retain(is_own);
+    // As in stock, libdat2 lists the lines for 1.2 with that version. Intel MPI loads libdat.so.1 only
+    // for a name that it finds so.
+    for line in others.into_iter().filter(|line| line.version == DAT_1_2) {
+        if listed.iter().all(|entry| entry.name != line.name) {
+            listed.push(line);
         }
     }
+    listed
 }
 
 /// An adapter's provider, its own interface, and the interfaces that it would use as rails.

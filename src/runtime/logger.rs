@@ -55,7 +55,7 @@ impl Log for Logger {
         }
         let _postponed = cancellation::postpone();
         // Formatted first, so that a `Display` which panics can be logged in its turn.
-        let text = printable(record.args().to_string());
+        let text = printable(record.args());
         let mut line = Record::builder();
         line.level(record.level()).target(record.target());
 
@@ -107,8 +107,8 @@ fn syslog_severity(level: Level) -> c_int {
 }
 
 /// A name from a peer or a file must not end a line, or reach a terminal as an escape sequence.
-fn printable(text: String) -> String {
-    text.replace(char::is_control, "?")
+pub fn printable(text: impl std::fmt::Display) -> String {
+    text.to_string().replace(char::is_control, "?")
 }
 
 pub type Destructor = unsafe extern "C" fn(*mut c_void);

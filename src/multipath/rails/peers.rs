@@ -160,7 +160,7 @@ impl Rails {
             _ => return,
         };
         drop(peers);
-        let path = format_args!("the path to {peer} on {}", self.label(rail)).to_string();
+        let path = format!("the path to {peer} on {}", self.label(rail));
         match news {
             PathNews::Lost { why, .. } => log::warn!("{path} is lost: {why}"),
             PathNews::Demoted { wait, why } => {
