@@ -96,6 +96,7 @@ install: all
 	done
 	ln -sf ../libdat.so.1 "$(DESTDIR)$(LIBDIR)/dat1/libdat.so"
 	ln -sf ../libdat2.so.2 "$(DESTDIR)$(LIBDIR)/dat1-on-dat2/libdat.so"
+	ln -sf ../libdat2.so.2 "$(DESTDIR)$(LIBDIR)/dat1-on-dat2/libdat1-on-dat2.so"
 	@for file in $$(find $(DIST)/share -type f -printf '%P '); do \
 	    install -D -m 644 $(DIST)/share/$$file "$(SHARE)/$$file" || exit; \
 	done
@@ -113,7 +114,8 @@ uninstall:
 	    { echo "datrail is not installed in $(DESTDIR)$(PREFIX); give the variables that make install had" >&2; exit 1; }
 	rm -f "$(DESTDIR)$(PREFIX)/bin/datrail" "$(SHARE)"/man/man[17]/datrail*.[17] \
 	    $(foreach pair,$(COMPLETIONS),"$(SHARE)/$(lastword $(subst :, ,$(pair)))") \
-	    $(foreach file,libdat2.so.2 libdat2.so dat1/libdat.so dat1-on-dat2/libdat.so,"$(DESTDIR)$(LIBDIR)/$(file)") \
+	    $(foreach file,libdat2.so.2 libdat2.so dat1/libdat.so,"$(DESTDIR)$(LIBDIR)/$(file)") \
+	    $(foreach file,libdat.so libdat1-on-dat2.so,"$(DESTDIR)$(LIBDIR)/dat1-on-dat2/$(file)") \
 	    $(foreach file,dat.pc dat2.pc,"$(DESTDIR)$(PKGCONFIGDIR)/$(file)") \
 	    $(foreach file,$(HEADERS:include/%=%),"$(DESTDIR)$(INCLUDEDIR)/$(file)")
 	if grep -qs DATRAIL_ "$(DESTDIR)$(LIBDIR)/libdat.so.1"; then \

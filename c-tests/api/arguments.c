@@ -7,13 +7,11 @@
 
 #pragma weak dat_registry_providers_related
 #pragma weak datrail_dat1_ia_openv
-#pragma weak datrail_dat1_list_providers
 #pragma weak datrail_query_paths
 #pragma weak datrail_query_traffic
 
-/* Their header would change the types of DAT 2.0. */
+/* Its header would change the types of DAT 2.0. */
 extern typeof(dat_ia_openv) datrail_dat1_ia_openv;
-extern typeof(dat_registry_list_providers) datrail_dat1_list_providers;
 
 /* Every argument is an integer or a pointer. A structure that is passed by value is two of them. */
 typedef DAT_RETURN (*function)(uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t,
@@ -138,7 +136,6 @@ OURS(every_wrong_argument_is_refused_and_changes_nothing, "arguments")
     TRY(dat_ia_close, H(ia), F(0));
     TRY(dats_get_ia_handle, H(ia), P(&out));
     TRY(dat_registry_list_providers, V(1), P(&out), P(&out));
-    TRY(datrail_dat1_list_providers, V(1), P(&out), P(&out));
     TRY(dat_registry_add_provider, P(&out), P(&out));
     TRY(dat_registry_remove_provider, P(&out), P(&out));
     TRY(dat_registry_providers_related, P(name), P(name), P(&out));

@@ -114,13 +114,16 @@ OURS(working_lines_are_listed_first, "names")
     OK(try_open("good"));
 }
 
-OURS(lines_for_dat_1_2_are_listed_last_with_that_version, "names")
+OURS(lines_for_dat_1_2_are_listed_with_that_version_and_never_first, "names")
 {
     use_dat_conf("old u1.2 nonthreadsafe default %s dapl.1.2 \"%s\" \"\"\n" CMA("absent", "absent0 0"),
                  library_under_test(), need("TEST_NETDEV"));
-    DAT_PROVIDER_INFO *last = &listed[list(COUNT(listed)) - 1];
-    CHECK(strcmp(last->ia_name, "old") == 0 && last->dapl_version_major == 1 && last->dapl_version_minor == 2);
+    int count = list(COUNT(listed));
+    DAT_PROVIDER_INFO *old = &listed[count - 2];
+    CHECK(count > 2 && strcmp(old->ia_name, "old") == 0);
+    CHECK(old->dapl_version_major == 1 && old->dapl_version_minor == 2);
     FAILS(try_open("old"), DAT_PROVIDER_NOT_FOUND, DAT_NAME_NOT_REGISTERED);
+    OK(try_open(listed[0].ia_name));
 }
 
 OURS(a_line_may_give_an_address, "names")

@@ -227,6 +227,20 @@ TEST(requests_are_rejected_handed_off_and_accepted)
     expect(b.connection, DAT_CONNECTION_EVENT_DISCONNECTED);
 }
 
+/* Stock 1.2 rejects so. A request that is dropped unanswered gets the same REJ from the kernel. */
+TEST(a_reject_with_no_private_data_is_the_peers)
+{
+    struct side side = new_side(open_adapter());
+
+    if (is_on_tcp() || is_on_sockets() || side.adapter->is_iwarp)
+        skip("it needs the REJ of InfiniBand or RoCE");
+    struct adapter *server = open_adapter();
+    OK(connect_locally(&side, listen_anywhere(server).qualifier, 0, NULL));
+    next_request(server);
+    close_adapter(server);
+    EXPECT_CONNECTION(side, PEER_REJECTED);
+}
+
 TEST(private_data_may_be_as_long_as_on_stock)
 {
     struct adapter *adapter = open_adapter();
@@ -413,6 +427,9 @@ TEST(a_short_send_is_copied_as_on_stock)
     unsigned char bytes[200];
     struct side a, b;
 
+    /* That holds on an adapter for 2.0 too. */
+    if (is_on_tcp())
+        use_dat_conf("tcp-lo u2.0 nonthreadsafe default libdatrail-tcp.so dapl.2.0 \"lo 0\" \"\"\n");
     connected_pair(&a, &b);
     if (a.adapter->is_iwarp)
         skip("on iWARP, stock copies 64 bytes");

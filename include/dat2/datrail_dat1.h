@@ -26,11 +26,6 @@ DAT_RETURN datrail_dat1_ia_openv(DAT_NAME_PTR name,
                                  DAT_UINT32 minor,
                                  DAT_BOOLEAN thread_safe);
 
-/* As dat_registry_list_providers, but it also lists the `u1.2` lines of dat.conf. */
-DAT_RETURN datrail_dat1_list_providers(DAT_COUNT capacity,
-                                       DAT_COUNT *listed,
-                                       DAT_PROVIDER_INFO **list);
-
 #ifdef __cplusplus
 }
 #endif
@@ -175,6 +170,19 @@ static __inline__ DAT_RETURN dat1_cno_query(DAT_CNO_HANDLE cno, DAT_CNO_PARAM_MA
     return code;
 }
 
+/* If a link has put libdat.so.1 first, the calls go there, and would be given the wrong structures. That
+ * library's dat_strerror lacks 2.0's last subtype, and its dat_ia_openv refuses version 2.0 and logs why. */
+static __inline__ DAT_RETURN dat1_ia_openv(DAT_NAME_PTR name, DAT_COUNT async_evd_qlen,
+                                           DAT_EVD_HANDLE *async_evd, DAT_IA_HANDLE *ia,
+                                           DAT_UINT32 major, DAT_UINT32 minor, DAT_BOOLEAN thread_safe)
+{
+    const char *type, *subtype;
+
+    if (dat_strerror(DAT_THREAD_SAFETY_NOT_FOUND, &type, &subtype) != DAT_SUCCESS)
+        return dat_ia_openv(name, async_evd_qlen, async_evd, ia, 2, 0, thread_safe);
+    return datrail_dat1_ia_openv(name, async_evd_qlen, async_evd, ia, major, minor, thread_safe);
+}
+
 #define DAT_LMR_TRIPLET DAT1_LMR_TRIPLET
 #define DAT_RMR_TRIPLET DAT1_RMR_TRIPLET
 #define DAT_RMR_PARAM DAT1_RMR_PARAM
@@ -212,7 +220,6 @@ static __inline__ DAT_RETURN dat1_cno_query(DAT_CNO_HANDLE cno, DAT_CNO_PARAM_MA
 #undef DAT_VERSION_MINOR
 #define DAT_VERSION_MAJOR 1
 #define DAT_VERSION_MINOR 2
-#define dat_ia_openv datrail_dat1_ia_openv
-#define dat_registry_list_providers datrail_dat1_list_providers
+#define dat_ia_openv dat1_ia_openv
 
 #endif

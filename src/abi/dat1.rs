@@ -1,4 +1,4 @@
-//! The exports for programs that were written for DAT 1.2: two for the header `datrail_dat1.h`, and
+//! The exports for programs that were written for DAT 1.2: one for the header `datrail_dat1.h`, and
 //! the private interface of `libdat.so.1`.
 
 use super::{
@@ -36,17 +36,6 @@ pub unsafe extern "C" fn datrail_dat1_ia_openv(
     // SAFETY: the arguments are as for `dat_ia_openv`.
     unsafe { open(Caller::Dat1OnDat2, name, async_evd_qlen, async_evd, ia, version, thread_safe) }
         .code
-}
-
-/// As dat_registry_list_providers, but it also lists the `u1.2` lines of dat.conf.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn datrail_dat1_list_providers(
-    capacity: DAT_COUNT,
-    listed: *mut DAT_COUNT,
-    list: *mut *mut DAT_PROVIDER_INFO,
-) -> DAT_RETURN {
-    // SAFETY: the arguments are as for `dat_registry_list_providers`.
-    unsafe { list_providers(Api::Dat1OnDat2, capacity, listed, list) }
 }
 
 #[unsafe(export_name = "datrail_dat1_interface")]

@@ -43,10 +43,4 @@ impl Api {
     pub fn with_dat1_names(self) -> Self {
         if self == Self::Dat2 { Self::Dat1OnDat2 } else { self }
     }
-
-    /// Whether the registry offers such an adapter as one that the program can open. A 1.2 binary gets
-    /// those of its own version only, since it may open every adapter that is listed.
-    pub fn lists(self, version: Version) -> bool {
-        self == Self::Dat1OnDat2 || version == self.abi()
-    }
 }

@@ -49,7 +49,7 @@ impl Provider {
     pub fn description(&self) -> &'static Description {
         // Stock's scm provider, and both of 1.2's, send up to 200 bytes inline. Their programs reuse
         // such a buffer as soon as they have posted it.
-        const DAT1_DEFAULTS: &str = "max_inline=200 long_private_data=on";
+        const DAT1_DEFAULTS: &str = "max_inline=200 long_private_data=on empty_rejects=on";
         const TCP: Variant = Variant {
             libraries: &[Library { file: "libdatrail-tcp.so", name_suffix: "" }],
             prefixes: &["tcp-"],

@@ -123,6 +123,8 @@ settings! {
     max_inline: u32 = "64" in 0..=1024, Some("DAPL_MAX_INLINE");
     /// Whether RDMA adapters take as much [private data](dat1.md#private-data) as in DAT 1.2. On the adapters of that version, the default is `on`.
     long_private_data: bool = "off" in ON_OR_OFF, None;
+    /// Whether a reject on rdma_cm that has no private data, as [stock 1.2's](dat1.md#peers), gives `PEER_REJECTED` and not `NON_PEER_REJECTED`. On 1.2's adapters, the default is `on`.
+    empty_rejects: bool = "off" in ON_OR_OFF, None;
     /// The longest that `dat_evd_wait` polls before it sleeps. 0 sleeps at once.
     wait_spin: Duration = "50" in micros(0..=10_000), None;
     /// How many of a device's completion vectors the CQs are spread over. 0 means all.

@@ -15,7 +15,7 @@ pub fn look_up(name: &str, api: Api) -> Result<Entry> {
     let api = if forced.is_some() { api.with_dat1_names() } else { api };
     let name = forced.as_deref().unwrap_or(name);
     let not_found = |why: &str| error!(DAT_PROVIDER_NOT_FOUND, DAT_NAME_NOT_REGISTERED, "{why}");
-    match line_for(name, api).map_err(|why| not_found(&why))? {
+    let mut entry = match line_for(name, api).map_err(|why| not_found(&why))? {
         Some(Entry { provider: Provider::Foreign(library), .. }) => Err(not_found(&format!(
             "the dat.conf line for {name} names {library}, which datrail does not replace; \
              set DATRAIL_IA to another adapter"
@@ -28,7 +28,12 @@ pub fn look_up(name: &str, api: Api) -> Result<Entry> {
                 Provider::RdmaCm.adapter_name(api.abi(), "ib0")
             ))
         }),
+    }?;
+    // A 1.2 binary relies on the defaults of 1.2's providers, whichever name it is given.
+    if api == Api::Dat1 {
+        entry.version = DAT_1_2;
     }
+    Ok(entry)
 }
 
 /// The line that counts for `name`. Lines of the program's own version come first, and among those
@@ -47,27 +52,21 @@ pub fn foreign_line(name: &str, api: Api) -> Option<Entry> {
 }
 
 /// The adapters that `dat_registry_list_providers` reports, with those that work first.
+///
+/// As in stock, libdat2 also lists the lines for 1.2, with that version: Intel MPI loads libdat.so.1 only
+/// for a name that it finds so. A 1.2 binary gets its own version's only, since it may open them all.
 pub fn list(api: Api) -> Vec<Entry> {
-    let is_own = |entry: &Entry| api.lists(entry.version);
-    let lines = match config::read_dat_conf(api.with_dat1_names()) {
-        Ok(lines) => lines,
+    match config::read_dat_conf(api.with_dat1_names()) {
+        Ok(configured) => {
+            let mut listed = transport::discover_for_programs(configured, api);
+            listed.retain(|entry| api != Api::Dat1 || entry.version == DAT_1_2);
+            listed
+        }
         Err(why) => {
             log::error!("{why}");
-            return Vec::new();
-        }
-    };
-    let (own, others): (Vec<_>, Vec<_>) = lines.into_iter().partition(is_own);
-    let mut listed = transport::discover_for_programs(own, api);
-    // `DATRAIL_IA` adds its adapter, which may be of the other version.
-    listed.retain(is_own);
-    // As in stock, libdat2 lists the lines for 1.2 with that version. Intel MPI loads libdat.so.1 only
-    // for a name that it finds so.
-    for line in others.into_iter().filter(|line| line.version == DAT_1_2) {
-        if listed.iter().all(|entry| entry.name != line.name) {
-            listed.push(line);
+            Vec::new()
         }
     }
-    listed
 }
 
 /// An adapter's provider, its own interface, and the interfaces that it would use as rails.
@@ -106,7 +105,7 @@ pub fn relationship(first: &str, second: &str, api: Api) -> Result<DAT_HA_RELATI
 pub fn check_version(version: Version, api: Api) -> Result<()> {
     let advice = match version {
         DAT_1_2 => "link it with -ldat, and load libdat.so.1 before libdat2.so.2",
-        DAT_2_0 => "link it with -ldat2",
+        DAT_2_0 => "link it with -ldat2, ahead of any -ldat",
         _ => "rebuild it for 1.2 or 2.0",
     };
     ensure!(

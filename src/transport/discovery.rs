@@ -25,8 +25,9 @@ struct Survey {
 impl Survey {
     fn take(configured: Vec<Entry>, api: Api) -> Self {
         let works_in_any_way = |entry: &Entry| works(entry) || has_another_rail(entry);
-        let (working, not_working): (Vec<_>, Vec<_>) =
-            configured.into_iter().partition(works_in_any_way);
+        let (own, of_other_version): (Vec<_>, Vec<_>) =
+            configured.into_iter().partition(|entry| entry.version == api.abi());
+        let (working, not_working): (Vec<_>, Vec<_>) = own.into_iter().partition(works_in_any_way);
         let mut survey = Self { working, not_working };
         let mut listed = BTreeSet::new();
         survey.working.retain(|entry| listed.insert(entry.name.clone()));
@@ -42,6 +43,14 @@ impl Survey {
         }
         rank_by_rate(&mut survey.working[first_implied..]);
         survey.not_working.retain(|entry| listed.insert(entry.name.clone()));
+        // Lines of the other version come after all that they could displace as a program's first.
+        for entry in of_other_version.into_iter().filter(|entry| listed.insert(entry.name.clone()))
+        {
+            match works_in_any_way(&entry) {
+                true => survey.working.push(entry),
+                false => survey.not_working.push(entry),
+            }
+        }
         survey
     }
 
@@ -96,7 +105,8 @@ pub fn discover_for_programs(configured: Vec<Entry>, api: Api) -> Vec<Entry> {
     let is_asked_for = config::forced_adapter().as_deref() == Some(LOOPBACK)
         || configured.iter().any(|entry| entry.name == LOOPBACK);
     let mut survey = Survey::take(configured, api);
-    if !is_asked_for && survey.working.iter().any(|entry| entry.name != LOOPBACK) {
+    let is_alternative = |entry: &Entry| entry.name != LOOPBACK && entry.version == api.abi();
+    if !is_asked_for && survey.working.iter().any(is_alternative) {
         survey.working.retain(|entry| entry.name != LOOPBACK);
     }
     survey.into_entries()

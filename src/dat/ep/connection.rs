@@ -217,6 +217,12 @@ impl Ep {
         let asked = cr.request.as_ref().map(|request| request.paths());
         let has_room_for_offer =
             private_data.len() <= self.ia.adapter.info().private_data.accept_with_offer;
+        if !has_room_for_offer && asked.is_some_and(|paths| paths != Paths::One) {
+            log::warn!(
+                "{} gets one path: the accept's private data leaves no room for more",
+                cr.peer
+            );
+        }
         let paths = asked
             .filter(|&paths| paths != Paths::One && has_room_for_offer && self.can_have_paths())
             .unwrap_or_default();

@@ -487,6 +487,13 @@ impl Handshake {
         {
             return Some(ConnectionEvent::Rejected(data));
         }
+        // The programs of stock 1.2 reject with no data. The requests for further paths never reach one.
+        if reason == CONSUMER_REJECT
+            && self.port.settings.empty_rejects
+            && connecting.params.paths != Paths::Join
+        {
+            return Some(ConnectionEvent::Rejected(Vec::new()));
+        }
         let nothing_listens = reason == INVALID_SERVICE_ID || is_errno;
         let Some(pause) = connecting.backoff.next_pause().filter(|_| nothing_listens) else {
             return Some(ConnectionEvent::Refused);
