@@ -238,7 +238,11 @@ TEST(a_reject_with_no_private_data_is_the_peers)
     OK(connect_locally(&side, listen_anywhere(server).qualifier, 0, NULL));
     next_request(server);
     close_adapter(server);
-    EXPECT_CONNECTION(side, PEER_REJECTED);
+    /* Multipath knows by its address that this peer is datrail, and tries other rails after a refusal. */
+    if (getenv("DATRAIL_MULTIPATH") && side.adapter->provider.supports_multipath)
+        EXPECT_CONNECTION(side, NON_PEER_REJECTED);
+    else
+        EXPECT_CONNECTION(side, PEER_REJECTED);
 }
 
 TEST(private_data_may_be_as_long_as_on_stock)
@@ -309,7 +313,9 @@ TEST(a_wrong_list_of_segments_is_refused)
     FAILS(dat_ep_post_send(a.ep, 1025, BOUNDED(*many), COOKIE(0), 0), DAT_INVALID_PARAMETER, DAT_INVALID_ARG2);
     FAILS(dat_ep_post_recv(a.ep, 1, NULL, COOKIE(0), 0), DAT_INVALID_PARAMETER, DAT_INVALID_ARG3);
     FAILS(WRITE(a, 8, NULL, 0, 0), DAT_INVALID_PARAMETER, DAT_INVALID_ARG5);
-    FAILS_WITH(dat_ep_post_send(a.ep, COUNT(many), many, COOKIE(0), 0), DAT_INVALID_PARAMETER);
+    /* Soft-iWARP's provider does not count the segments of a post. */
+    if (!is_soft_iwarp(a.adapter))
+        FAILS_WITH(dat_ep_post_send(a.ep, COUNT(many), many, COOKIE(0), 0), DAT_INVALID_PARAMETER);
     /* A long list is converted to its end. */
     many[COUNT(many) - 1].segment_length += FOUR_GIB;
     FAILS(dat_ep_post_send(a.ep, COUNT(many), many, COOKIE(0), 0), DAT_LENGTH_ERROR, 0);

@@ -278,6 +278,9 @@ pub struct ConnectParams {
     pub responder_resources: u32,
     pub initiator_depth: u32,
     pub paths: Paths,
+    /// Whether the peer is known to run this library, whose programs' rejects always have private data.
+    /// Multipath must then learn that a request was dropped, since it may try another rail.
+    pub is_to_datrail: bool,
     /// When the program's timeout ends the attempt.
     pub deadline: Option<std::time::Instant>,
 }

@@ -87,6 +87,7 @@ impl Ep {
             responder_resources: self.attributes.max_rdma_read_in as u32,
             initiator_depth: self.attributes.max_rdma_read_out as u32,
             paths,
+            is_to_datrail: false,
             deadline: options.timeout.map(|timeout| Instant::now() + timeout),
         };
         if self.is_datagram() {

@@ -96,8 +96,9 @@ fn rails_towards(rails: &[LocalRail], address: IpAddr, shares_receives: bool) ->
 
 impl State {
     /// Prepares to try the host's other addresses, if any are known.
-    pub(super) fn start_search(&mut self, params: &ConnectParams) {
+    pub(super) fn start_search(&mut self, params: &mut ConnectParams) {
         let Some(host) = hosts::find(params.address.ip()) else { return };
+        params.is_to_datrail = true;
         let is_doubtful = !self.network.rails.table().rails[0].is_running
             || host.last_diverted.is_some_and(|time| time.elapsed() < DIVERSION_MEMORY);
         self.search = Some(Box::new(Search {

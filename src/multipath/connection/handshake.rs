@@ -23,7 +23,7 @@ impl Connection {
         self.shared.with(|state| {
             state.peer = Some(params.address.ip());
             state.engine.withhold_receives(true);
-            state.start_search(&params);
+            state.start_search(&mut params);
         });
         let started =
             self.shared.on_first_path(&self.shared.factory.lock(), |path| path.connect(params));

@@ -216,6 +216,7 @@ impl QpFactory {
             responder_resources: READ_DEPTH.min(limits.responder_resources),
             initiator_depth: READ_DEPTH.min(limits.initiator_depth),
             paths: Paths::Join,
+            is_to_datrail: true,
             deadline: None,
         })
     }

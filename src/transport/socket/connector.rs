@@ -167,6 +167,7 @@ mod tests {
             responder_resources: 0,
             initiator_depth: 0,
             paths: Paths::One,
+            is_to_datrail: false,
             deadline: None,
         };
         Connector::new((address.ip(), 0).into(), &params, address.port(), 0, settings)

@@ -487,10 +487,10 @@ impl Handshake {
         {
             return Some(ConnectionEvent::Rejected(data));
         }
-        // The programs of stock 1.2 reject with no data. The requests for further paths never reach one.
+        // The programs of stock 1.2 reject with no data.
         if reason == CONSUMER_REJECT
             && self.port.settings.empty_rejects
-            && connecting.params.paths != Paths::Join
+            && !connecting.params.is_to_datrail
         {
             return Some(ConnectionEvent::Rejected(Vec::new()));
         }
