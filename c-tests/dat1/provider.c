@@ -32,6 +32,9 @@ DAT_PROVIDER *foreign_provider(void)
 
 void dat_provider_init(const DAT_PROVIDER_INFO *info, const char *parameters)
 {
-    (void)parameters;
-    dat_registry_add_provider(foreign_provider(), info);
+    /* The registry never frees these, since a provider may keep them. */
+    static const void *volatile kept[2];
+
+    kept[0] = info, kept[1] = parameters;
+    dat_registry_add_provider(foreign_provider(), kept[0]);
 }
