@@ -1,6 +1,7 @@
 /* Makes two hosts in network namespaces, and causes faults on their rails; see hosts.h. */
 #include "hosts.h"
 
+#include <fcntl.h>
 #include <sched.h>
 #include <signal.h>
 #include <spawn.h>
@@ -108,6 +109,18 @@ int queue_pairs(void)
     return number_from("ss -Htn state established | wc -l");
 }
 
+/* A namespace ends with its last user, and deletes the far ends of its veths. A host that finishes first
+ * would thus take the other's rails away. */
+static void hold_peers_namespace(void)
+{
+    char path[40];
+    pid_t peer;
+
+    exchange(&(pid_t){getpid()}, &peer, sizeof peer);
+    snprintf(path, sizeof path, "/proc/%d/ns/net", peer);
+    CHECK(open(path, O_RDONLY | O_CLOEXEC) >= 0);
+}
+
 void prepare_hosts(void)
 {
     int sockets[2];
@@ -128,7 +141,7 @@ void prepare_hosts(void)
         close(sockets[1 - node]);
         use_peer_socket(sockets[node]);
         server = pids[0];
-        meet();
+        hold_peers_namespace();
         if (!is_server()) {
             run_on(BOTH, "ip link set lo up");
             for (int rail = 0; rail < rail_count(); rail++)
