@@ -7,9 +7,13 @@ use super::{
     handle::{Handle, UntypedHandle},
     ia::{Ia, Query},
     ia_core::{IaCore, IaObject, Target},
-    monitor, rail_totals,
+    monitor, rail_totals, registry,
 };
-use crate::{runtime::reactor::Lease, spec::*, transport::AdapterEvent};
+use crate::{
+    runtime::{event_fd, reactor::Lease},
+    spec::*,
+    transport::AdapterEvent,
+};
 use std::sync::Arc;
 
 /// The async EVD of an IA that is being opened: a new one, or that of another IA.
@@ -48,6 +52,8 @@ fn open<T: IaObject>(
 ) -> Result<Handle<T>> {
     // Taken outside the new object's lock, and so dropped outside it if the open fails.
     let lease = Lease::take()?;
+    // The reactor has just taken descriptors of its own.
+    event_fd::check_spare_descriptors(registry::SPARE_DESCRIPTORS)?;
     Handle::create(target.provider_table, |handle| {
         let ia = IaCore::open(target, handle.untyped(), &lease, on_adapter_event)?;
         build(ia, lease.clone())

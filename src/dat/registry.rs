@@ -7,9 +7,12 @@ use crate::{
     transport::{self, netdev::Interface},
 };
 
+/// Finding an adapter's device takes this many descriptors. A lack of them would look like absent hardware.
+pub const SPARE_DESCRIPTORS: usize = 3;
+
 /// The entry for `name`, or for the adapter that `DATRAIL_IA` puts in its place.
 pub fn look_up(name: &str, api: Api) -> Result<Entry> {
-    crate::runtime::event_fd::check_spare_descriptors(3)?;
+    crate::runtime::event_fd::check_spare_descriptors(SPARE_DESCRIPTORS)?;
     let forced = config::forced_adapter();
     // `DATRAIL_IA` may name any adapter of `datrail list`, whatever the program was built for.
     let api = if forced.is_some() { api.with_dat1_names() } else { api };
