@@ -433,6 +433,8 @@ TEST(a_short_send_is_copied_as_on_stock)
     unsigned char bytes[200];
     struct side a, b;
 
+    if (getenv("UNDER_QEMU"))
+        skip("qemu-user has no process_vm_readv");
     /* That holds on an adapter for 2.0 too. */
     if (is_on_tcp())
         use_dat_conf("tcp-lo u2.0 nonthreadsafe default libdatrail-tcp.so dapl.2.0 \"lo 0\" \"\"\n");
